@@ -1,0 +1,19 @@
+"""Batched embedding tables for PyTorch."""
+
+from embank import errors, init, optim
+from embank.batch import Batch
+from embank.engine.vbe import VBEMetadata, generate_vbe_metadata
+from embank.modules.bags import EmbeddingBags, Embeddings
+from embank.table import Table
+
+__all__ = [
+    "Batch",
+    "EmbeddingBags",
+    "Embeddings",
+    "Table",
+    "VBEMetadata",
+    "errors",
+    "generate_vbe_metadata",
+    "init",
+    "optim",
+]

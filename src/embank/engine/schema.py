@@ -1,0 +1,202 @@
+"""A module's features, and how a batch of them maps onto the output.
+
+The output is one buffer: first the pooled features, then a block per unpooled feature in the batch's order.
+The methods that take a `Batch` are plain Python and torch, so that torch.compile can trace them.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank.batch import Batch
+from embank.engine.vbe import block_offsets, prefix_sums
+from embank.errors import BatchError, ConfigError
+from embank.kernels.arrays import MEAN, SEGMENT, SUM, TABLE, UNPOOLED, Layout
+from embank.table import Table
+
+_NOTHING: tuple[int, ...] = ()
+
+
+class Form(NamedTuple):
+    """All that decides a batch's layout. Sequences follow the batch's order of features.
+
+    Attributes:
+        features: How many the batch has. The module may read only some.
+        order: Where each of the module's features is in the batch; empty if they are the same.
+        ranks: 0 for a fixed batch.
+        sizes: Bags per feature and rank, or the one size of a fixed batch.
+        id_counts: Ids per feature, where the layout depends on them.
+        expanded: Output rows per feature after `inverse`, if there is one.
+    """
+
+    features: int
+    order: tuple[int, ...]
+    ranks: int
+    sizes: tuple[int, ...]
+    id_counts: tuple[int, ...]
+    expanded: tuple[int, ...]
+
+
+class Schema:
+    """`joined` asks for the output of `Embeddings`: all ids' rows as one matrix."""
+
+    def __init__(self, tables: Sequence[Table], joined: bool) -> None:
+        features = [(index, *entry) for index, table in enumerate(tables) for entry in table.poolings.items()]
+        self.names = tuple(name for _, name, _ in features)
+        for kind, names in (("tables", [table.name for table in tables]), ("features", self.names)):
+            if repeated := [name for name, count in Counter(names).items() if count > 1]:
+                raise ConfigError(f"two {kind} are named {repeated[0]!r}")
+        self.joined = joined
+        self.tables = tuple(index for index, _, _ in features)
+        self.dims = tuple(tables[index].dim for index in self.tables)
+        self.pooled = tuple(index for index, feature in enumerate(features) if feature[2])
+        self.unpooled = tuple(index for index, feature in enumerate(features) if not feature[2])
+        self.width = sum(self.dims[index] for index in self.pooled)
+
+        self._template = template = np.zeros(len(features), SEGMENT)
+        template["table"], template["feature"], template["ids"] = self.tables, range(len(features)), -1
+        template["pooling"] = [{"sum": SUM, "mean": MEAN, None: UNPOOLED}[feature[2]] for feature in features]
+        self._dims = np.array(self.dims)
+        self._pooled_dims = self._dims * (template["pooling"] != UNPOOLED)
+        template["start"] = prefix_sums(self._pooled_dims)[:-1]
+        template["stride"] = np.where(self._pooled_dims, self.width, self._dims)
+
+    def form(self, batch: Batch) -> Form:
+        """The form of a batch, before any `inverse` is applied."""
+        names, order = batch.features or self.names, _NOTHING
+        if names != self.names:
+            order = self._order(names)
+        bags = batch.bags_per_feature(len(names))
+        counts = _NOTHING
+        if self.unpooled and not (self.joined and len(names) == len(self.names) and batch.inverse is None):
+            counts = batch.ids_per_feature(len(names))
+        if batch.inverse is not None:
+            return Form(len(names), order, 1, bags, counts, ())
+        if batch.batch_sizes is None:
+            return Form(len(names), order, 0, bags[:1], counts, ())
+        sizes = tuple(size for ranks in batch.batch_sizes for size in ranks)
+        return Form(len(names), order, len(batch.batch_sizes[0]), sizes, counts, ())
+
+    def _order(self, names: tuple[str, ...]) -> tuple[int, ...]:
+        places = {name: place for place, name in enumerate(names)}
+        if len(places) < len(names):
+            raise BatchError(f"the batch names a feature twice: {list(names)}")
+        if missing := [name for name in self.names if name not in places]:
+            raise BatchError(f"the batch lacks the features {missing}; it has {list(names)}")
+        return tuple(places[name] for name in self.names)
+
+    def expand(self, batch: Batch, form: Form) -> tuple[Form, Tensor]:
+        """Applies `inverse`. Per output row, the tensor has the de-duplicated bag, or unpooled id, to copy."""
+        inverse, offsets = batch.inverse, batch.offsets
+        assert inverse is not None
+        if inverse.shape[0] != form.features:
+            raise BatchError(f"inverse has shape {tuple(inverse.shape)}, but needs {form.features} features x samples")
+        rows = [inverse.shape[1]] * form.features
+        if not self.unpooled:
+            return Form(*form[:-1], tuple(rows)), inverse.reshape(-1)
+        parts = list(inverse.long())
+        for feature in self.unpooled:
+            place = form.order[feature] if form.order else feature
+            bounds = offsets[sum(form.sizes[:place]) :][: form.sizes[place] + 1]
+            parts[place] = _ids_of_bags(parts[place], bounds.long().clamp(0, batch.ids.shape[0]))
+            rows[place] = parts[place].shape[0]
+        return Form(*form[:-1], tuple(rows)), torch.cat(parts)
+
+    def shapes(self, form: Form) -> tuple[tuple[int, ...], list[tuple[int, int]]]:
+        """The shape of the pooled output, and each unpooled feature with its rows, in the output's order."""
+        order = form.order or tuple(range(form.features))
+        if form.expanded:
+            pooled: tuple[int, ...] = (form.expanded[order[self.pooled[0]]] if self.pooled else 0, self.width)
+        elif form.ranks:
+            bags = [sum(form.sizes[place * form.ranks :][: form.ranks]) for place in order]
+            pooled = (sum(bags[feature] * self.dims[feature] for feature in self.pooled),)
+        else:
+            pooled = (form.sizes[0], self.width)
+        rows = form.expanded or form.id_counts
+        unpooled = sorted(self.unpooled, key=lambda feature: order[feature]) if rows else []
+        return pooled, [(feature, rows[order[feature]]) for feature in unpooled]
+
+    def output_shape(self, form: Form) -> tuple[int, ...]:
+        """The shape of the whole buffer. -1 stands for the number of ids."""
+        if self.joined and not form.id_counts:
+            return (-1, self.dims[0])
+        pooled, unpooled = self.shapes(form)
+        if not unpooled:
+            return pooled
+        size = pooled[0] * (self.width if len(pooled) == 2 else 1)
+        return (size + sum(rows * self.dims[feature] for feature, rows in unpooled),)
+
+    def layout(self, form: Form) -> Layout:
+        """Where the lookup puts every bag, before any `inverse` is applied."""
+        order = np.array(form.order or range(form.features))
+        sizes = np.array(form.sizes if form.ranks else form.sizes * form.features).reshape(form.features, -1)
+        first_bags = prefix_sums(sizes)
+        sizes, ranks = sizes[order], sizes.shape[1]
+        segments = self._template.repeat(ranks).reshape(sizes.shape)
+        segments["first_bag"], segments["bags"] = first_bags[:-1].reshape(-1, ranks)[order], sizes
+        if form.ranks:
+            segments["start"] = block_offsets(sizes, self._pooled_dims)[:-1].reshape(ranks, -1).T
+            segments["stride"] = self._dims[:, None]
+        used = sizes > 0
+        if self.unpooled:
+            # An unpooled feature is one block, whatever its ranks.
+            unpooled = list(self.unpooled)
+            used[unpooled], segments["bags"][:, 0][unpooled] = np.arange(ranks) == 0, sizes[unpooled].sum(1)
+            self._place_unpooled(segments[:, 0], order, form.id_counts, int(sizes.sum(1) @ self._pooled_dims))
+        return Layout(segments[used], int(first_bags[-1]), self.output_shape(form._replace(expanded=())))
+
+    def expansion(self, form: Form, layout: Layout) -> tuple[np.ndarray, Layout, np.ndarray]:
+        """`inverse` as a second, unpooled lookup, whose tables are the blocks of the first one's output.
+
+        Returns those tables, addressed from the output's start, the second layout, and its offsets.
+        """
+        order, blocks = np.array(form.order or range(form.features)), layout.segments
+        tables = np.zeros(len(self.names), TABLE)
+        tables["dim"], tables["strides"][:, 0] = self._dims, 4 * self._dims
+        tables["rows"][blocks["feature"]] = np.where(blocks["pooling"] == UNPOOLED, blocks["ids"], blocks["bags"])
+        tables["columns"][blocks["feature"], 0] = 4 * blocks["start"]
+        offsets = prefix_sums(np.array(form.expanded))
+        segments = self._template.copy()
+        segments["table"], segments["pooling"] = segments["feature"], UNPOOLED
+        segments["first_bag"], segments["bags"] = order, 1
+        segments["first_id"], segments["ids"] = offsets[order], np.array(form.expanded)[order]
+        self._place_unpooled(segments, order, form.expanded, int(segments["ids"] @ self._pooled_dims))
+        return tables, Layout(segments[blocks["feature"]], form.features, self.output_shape(form)), offsets
+
+    def rows_layout(self, counts: Mapping[int, int]) -> tuple[Layout, np.ndarray]:
+        """The layout and offsets of an unpooled batch that has `counts[table]` ids for some tables, in order."""
+        tables = sorted(counts)
+        segments = self._template[np.searchsorted(self._template["table"], tables)]
+        segments["pooling"], segments["first_bag"], segments["bags"] = UNPOOLED, range(len(tables)), 1
+        segments["ids"], segments["stride"] = [counts[table] for table in tables], self._dims[segments["feature"]]
+        offsets, starts = prefix_sums(segments["ids"]), prefix_sums(segments["ids"] * segments["stride"])
+        segments["first_id"], segments["start"] = offsets[:-1], starts[:-1]
+        return Layout(segments, len(tables), (int(starts[-1]),)), offsets
+
+    def _place_unpooled(self, segments: np.ndarray, order: np.ndarray, rows: tuple[int, ...], start: int) -> None:
+        if rows:
+            features, counts = np.array(sorted(self.unpooled, key=order.__getitem__), int), np.array(rows)
+            places = order[features]
+            segments["first_id"][features], segments["ids"][features] = prefix_sums(counts)[places], counts[places]
+            segments["start"][features] = start + prefix_sums(counts[places] * self._dims[features])[:-1]
+        else:
+            segments["start"] = 0
+
+
+def _ids_of_bags(bags: Tensor, bounds: Tensor) -> Tensor:
+    """The positions of all ids of `bags`, counted from `bounds[0]`.
+
+    A bag that does not exist gives one position that does not exist, for the lookup to report.
+    """
+    count = bounds.shape[0] - 1
+    if count == 0:
+        return bags[:0]
+    exists, safe = (bags >= 0) & (bags < count), bags.clamp(0, count - 1)
+    lengths = torch.where(exists, bounds.diff().clamp(min=0)[safe], 1)
+    shifts = torch.where(exists, bounds[safe] - bounds[0], -1) - (lengths.cumsum(0) - lengths)
+    positions = shifts.repeat_interleave(lengths)
+    return positions + torch.arange(positions.shape[0], device=bags.device)

@@ -1,0 +1,25 @@
+"""Every error that embank raises on purpose. Each is also the built-in error that a caller would expect."""
+
+
+class EmbankError(Exception):
+    """The base of all errors below."""
+
+
+class ConfigError(EmbankError, ValueError):
+    """A table, module or optimizer was declared in a way that cannot be honoured."""
+
+
+class BatchError(EmbankError, ValueError):
+    """A batch is malformed, or does not fit the module that it was given to."""
+
+
+class IdError(BatchError, IndexError):
+    """An id lies outside its table."""
+
+
+class UsageError(EmbankError, RuntimeError):
+    """A call would train wrongly. The message says what to do instead."""
+
+
+class CheckpointError(EmbankError, ValueError):
+    """A checkpoint is missing or damaged, or was saved from a different model."""

@@ -1,0 +1,93 @@
+"""Arrays in, arrays out: the interface that each back end implements."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank.errors import ConfigError
+from embank.kernels.arrays import Fault, Gradient, Layout, Problem
+
+if TYPE_CHECKING:
+    from embank.kernels.rules import Program
+
+
+class Backend(Protocol):
+    """The kernels of one module on one device. It also collects the faults that they find."""
+
+    def allocate(self, shapes: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[Tensor]:
+        """Zeroed memory for columns."""
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Memory for an output."""
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        """`array` on the device, without waiting for it."""
+
+    def fill(self, tables: np.ndarray, program: "Program") -> None:
+        """Runs `program`, which reads no gradient, on every row of `tables`."""
+
+    def bind(self, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None) -> "Tables":
+        """Kernels over `TABLE` records, with outputs of `dtype`. Without `on_bad_id`, bad ids are counted."""
+
+    def take_fault(self, wait: bool = False) -> Fault | None:
+        """The first fault since the last call. Unless `wait` is set, one still on its way is left for later."""
+
+    def skipped(self) -> list[int]:
+        """How many bad ids each feature has had."""
+
+
+class Tables(Protocol):
+    """A fixed set of tables. `base` is added to their addresses, so that one set can serve many buffers."""
+
+    @property
+    def backend(self) -> Backend: ...
+
+    def lookup(
+        self,
+        layout: Layout,
+        ids: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None,
+        out: Tensor,
+        keep: bool,
+        base: int = 0,
+    ) -> Any:
+        """Fills `out`. With `keep`, returns what `keep` would."""
+
+    def keep(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Any:
+        """A private copy of a batch that passed its lookup, as `Gradient.batch`."""
+
+    def weight_gradient(self, batch: Any, values: Tensor) -> Tensor:
+        """The gradient of the per-sample weights."""
+
+    def updater(self, programs: Sequence["Program | None"]) -> "Updater":
+        """An update of the tables that have a program."""
+
+    def squares(self, gradients: Sequence[Gradient]) -> Tensor:
+        """Per table, the squared norm of its gradient, in float64."""
+
+    def sums(self, gradients: Sequence[Gradient], tables: frozenset[int]) -> dict[int, tuple[Tensor, Tensor]]:
+        """Per table, its distinct rows in order, and their gradients."""
+
+
+class Updater(Protocol):
+    def __call__(self, gradients: Sequence[Gradient], skip: Tensor | None = None, base: int = 0) -> None:
+        """Counts a step and updates each distinct row once, unless `skip` is non-zero."""
+
+
+def backend_for(device: torch.device, features: int) -> Backend:
+    # Imported late: Triton may be absent, and a GPU job need not load Numba.
+    if device.type == "cpu":
+        from embank.kernels.cpu import CpuBackend
+
+        return CpuBackend(features)
+    if device.type == "cuda":
+        try:
+            from embank.kernels.gpu import GpuBackend
+        except ModuleNotFoundError as error:
+            raise ConfigError(f"tables on {device} need Triton: {error}") from error
+        return GpuBackend(device, features)
+    raise ConfigError(f"tables can live on 'cpu', 'cuda' or 'meta', not on {str(device)!r}")

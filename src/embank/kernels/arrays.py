@@ -1,0 +1,98 @@
+"""What the engine and the kernels hand each other. Every field of a record is an int64."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+MAX_COLUMNS = 6  # the weights and five states
+MAX_IDS = 2**31 - 1  # in one step; positions are 32 bits wide
+
+SUM, MEAN, UNPOOLED = range(3)
+
+
+def record(*names: str, **arrays: int) -> np.dtype:
+    """A record of int64 fields, followed by fixed-length arrays of them."""
+    scalars: list[Any] = [(name, np.int64) for name in names]
+    return np.dtype(scalars + [(name, np.int64, (size,)) for name, size in arrays.items()], align=True)
+
+
+TABLE = record(
+    "rows",
+    "dim",
+    "dtype",  # of the weights, as an index into DTYPES
+    "key",  # of its random numbers
+    "step",  # the address of its int64 count of applied steps, or 0
+    "options",  # the address of its rule's float64 options
+    "backend",  # the back end's own
+    "seen",  # the back end's own
+    columns=MAX_COLUMNS,  # the address of row 0 in each column
+    strides=MAX_COLUMNS,  # bytes from one row to the next
+)
+
+# A run of bags of one feature whose results are evenly spaced. A pooled bag `first_bag + i`, or an unpooled
+# id `first_id + i`, goes to element `start + i * stride` of the output.
+SEGMENT = record(
+    "table",
+    "feature",
+    "pooling",
+    "first_bag",
+    "bags",
+    "first_id",
+    "ids",  # how many ids the output has room for; -1 if it has room for all
+    "start",
+    "stride",
+)
+
+
+@dataclass(eq=False, slots=True)
+class Layout:
+    """Where every bag of a batch goes. Nothing is padded, so a variable batch is just another layout.
+
+    Attributes:
+        segments: `SEGMENT` records, ordered by table.
+        bags: In the whole batch, with those of features that no segment reads.
+        shape: Of the output. If it is 2-D, every segment's stride is one row of it.
+        prepared: What a back end derives from this layout and keeps with it.
+    """
+
+    segments: np.ndarray
+    bags: int
+    shape: tuple[int, ...]
+    prepared: Any = field(default=None, repr=False)
+
+
+@dataclass(eq=False, slots=True)
+class Gradient:
+    """One backward pass, kept until the step.
+
+    Attributes:
+        batch: The back end's private copy of the batch.
+        values: The output's gradient: contiguous, or 2-D with contiguous rows.
+        tables: The tables for which it still counts.
+        scales: One fp32 factor per table, after unscaling or clipping.
+    """
+
+    batch: Any
+    values: Tensor
+    tables: frozenset[int]
+    scales: Tensor | None = None
+    version: int = 0
+
+
+class Problem(IntEnum):
+    ID = 1
+    OFFSET = 2
+    ID_COUNT = 3
+    INVERSE = 4
+
+
+class Fault(NamedTuple):
+    """A flaw in a batch. `feature` is -1 for a feature that the module does not read."""
+
+    problem: Problem
+    feature: int
+    position: int
+    value: int

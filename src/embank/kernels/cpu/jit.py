@@ -1,0 +1,52 @@
+"""Compiles kernels with Numba, and keeps them on disk where a folder can be written."""
+
+import hashlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core.codegen import get_host_cpu_features
+
+# Kernels work on raw addresses: no array types to dispatch on, no reference counts, quick to compile.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+
+# For functions that only kernels call. They are compiled into their callers.
+helper: Callable[[Callable[..., Any]], Any] = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+_loaded: list[Any] = []  # the code behind an address lives as long as its Numba object
+
+
+def digest(value: Any) -> str:
+    return hashlib.blake2b(repr(value).encode(), digest_size=10).hexdigest()
+
+
+def address_of(function: Callable[..., Any], *variant: Any) -> int:
+    """The address of `function` as native code that takes and returns int64."""
+    _loaded.append(compiled := _compile(numba.cfunc, function, variant))
+    return compiled.address
+
+
+@cache
+def entry(function: Callable[..., Any]) -> Callable[..., int]:
+    """`function`, callable from Python with integers. It runs without the GIL."""
+    return _compile(numba.njit, function, (), nogil=True, no_cfunc_wrapper=True)
+
+
+def _compile(decorator: Any, function: Any, variant: tuple[Any, ...], **options: bool) -> Any:
+    # Numba names cache files and symbols after the function, and notices edits to its own file only. A name
+    # per variant and build keeps stale code out, and processes that compile at once out of each other's files.
+    function.__qualname__ = f"{function.__name__}_{digest((_build(), variant))}"
+    signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
+    try:
+        return decorator(signature, cache=True, **_OPTIONS, **options)(function)
+    except (RuntimeError, OSError):  # no folder can be written, or the disk is full
+        return decorator(signature, **_OPTIONS, **options)(function)
+
+
+@cache
+def _build() -> str:
+    here = Path(__file__).parent
+    sources = [path.read_bytes() for path in sorted([*here.glob("*.py"), here.parent / "arrays.py"])]
+    return digest((sources, numba.config.CPU_NAME, get_host_cpu_features()))

@@ -1,0 +1,150 @@
+"""The forward pass, and the gradient of per-sample weights. Both read the rows of every bag."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from embank.kernels.arrays import SEGMENT, TABLE, UNPOOLED
+from embank.kernels.cpu.calls import CALL, bag_factor, first_bag_from, id_range, weight_at
+from embank.kernels.cpu.jit import address_of, helper
+from embank.kernels.cpu.raw import address, atomic_add, index_at, inside, invoke, item, least, most, pointer
+from embank.kernels.cpu.simd import ITEM_SIZE, add, clear, dot, look_ahead, new_row, prefetch, put
+from embank.kernels.cpu.threads import parallel_for
+
+BAD_OFFSETS = -1
+
+_ROW_COST = 16  # the fixed cost of touching a row, in elements
+_TASK_COST = 1 << 16  # a few microseconds: less is not worth another thread
+_TASKS_PER_THREAD = 16
+
+
+@cache
+def pool_kernel(dim: int, dtype: int, out_dtype: int) -> int:
+    """Looks up items `first` to `last` of a segment: bags, or ids if it is unpooled. Returns the bad ids."""
+    row_bytes, out_size = dim * ITEM_SIZE[dtype], ITEM_SIZE[out_dtype]
+    out_bytes, ahead = dim * out_size, look_ahead(row_bytes)
+
+    def pool(call_at: int, segment_at: int, table_at: int, base: int, first: int, last: int) -> int:
+        call, segment, table = item(call_at, CALL, 0), item(segment_at, SEGMENT, 0), item(table_at, TABLE, 0)
+        ids, wide, offsets, wide_offsets = call.ids, call.wide_ids, call.offsets, call.wide_offsets
+        weights, final, pooling = call.weights, call.id_count - 1, segment.pooling
+        rows, count, stride = base + table.columns[0], table.rows, table.strides[0]
+        pooled, step = pooling != UNPOOLED, segment.stride * out_size
+        out = call.values + segment.start * out_size
+        out += (first - (segment.first_bag if pooled else segment.first_id)) * step
+        total, bad = new_row(dim), 0
+        at = index_at(offsets, wide_offsets, first) if pooled else first
+        coming = at
+        while coming < least(at + ahead, final + 1):
+            prefetch(rows + index_at(ids, wide, coming) * stride, row_bytes)
+            coming += 1
+        while first < last:
+            first += 1
+            start, end = at, index_at(offsets, wide_offsets, first) if pooled else first
+            prefetch(out + least(ahead >> 1, last - first) * step, out_bytes)
+            clear(total)
+            while at < end:
+                prefetch(rows + index_at(ids, wide, least(at + ahead, final)) * stride, row_bytes)
+                row = index_at(ids, wide, at)
+                if inside(row, count):
+                    add(total, rows + row * stride, dtype, weight_at(weights, at))
+                else:
+                    bad += 1
+                at += 1
+            put(total, out, out_dtype, bag_factor(call, pooling, count, start, end))
+            out += step
+        return bad
+
+    return address_of(pool, dim, dtype, out_dtype)
+
+
+@cache
+def weight_gradient_kernel(dim: int, dtype: int) -> int:
+    """Takes the arguments of `pool`. It reads `call.values` and overwrites `call.weights`."""
+    row_bytes = dim * ITEM_SIZE[dtype]
+    ahead = look_ahead(row_bytes)
+
+    def weight_gradient(call_at: int, segment_at: int, table_at: int, base: int, first: int, last: int) -> int:
+        call, segment, table = item(call_at, CALL, 0), item(segment_at, SEGMENT, 0), item(table_at, TABLE, 0)
+        ids, wide, final, results = call.ids, call.wide_ids, call.id_count - 1, pointer(call.weights, np.float32)
+        rows, count, stride = base + table.columns[0], table.rows, table.strides[0]
+        pooled, step = segment.pooling != UNPOOLED, (call.row_stride or segment.stride) * 4
+        gradient = call.values + segment.start * 4
+        gradient += (first - (segment.first_bag if pooled else segment.first_id)) * step
+        at = index_at(call.offsets, call.wide_offsets, first) if pooled else first
+        while first < last:
+            first += 1
+            end = index_at(call.offsets, call.wide_offsets, first) if pooled else first
+            factor = bag_factor(call, segment.pooling, count, at, end)
+            while at < end:
+                prefetch(rows + index_at(ids, wide, least(at + ahead, final)) * stride, row_bytes)
+                row = index_at(ids, wide, at)
+                if inside(row, count):
+                    results[at] = factor * dot(dim, gradient, rows + row * stride, dtype)
+                at += 1
+            gradient += step
+        return 0
+
+    return address_of(weight_gradient, dim, dtype)
+
+
+def read_rows(call_at: int, tables: int, base: int, skipped: int, threads: int) -> int:
+    """Runs each table's `backend` kernel over a batch. Returns the number of bad ids, or `BAD_OFFSETS`."""
+    call = item(call_at, CALL, 0)
+    if not _offsets_are_sound(call.offsets, call.wide_offsets, call.bags, call.id_count):
+        return BAD_OFFSETS
+    cost = 0
+    for index in range(call.segment_count):
+        segment = item(call.segments, SEGMENT, index)
+        first, end = id_range(call, segment)
+        if segment.ids >= 0 and (first != segment.first_id or end - first != segment.ids):
+            return BAD_OFFSETS
+        cost += (end - first + segment.bags) * (item(tables, TABLE, segment.table).dim + _ROW_COST)
+    tasks = 1 if threads == 1 else most(1, least(cost // _TASK_COST, threads * _TASKS_PER_THREAD))
+    share = cost // tasks + 1
+    return parallel_for(least(threads, tasks), tasks, _read_share, (share, call_at, tables, base, skipped))
+
+
+@helper
+def _offsets_are_sound(offsets: int, wide: int, bags: int, ids: int) -> bool:
+    # No early exit, so that the loop vectorizes.
+    falls = False
+    for bag in range(bags):
+        falls |= index_at(offsets, wide, bag) > index_at(offsets, wide, bag + 1)
+    return not falls and index_at(offsets, wide, 0) == 0 and index_at(offsets, wide, bags) == ids
+
+
+@helper
+def _read_share(task: int, share: int, call_at: int, tables: int, base: int, skipped: int) -> int:
+    """Does an equal share of the whole cost, wherever that cuts the segments."""
+    call, bad = item(call_at, CALL, 0), 0
+    low = task * share  # from the start of the current segment
+    for index in range(call.segment_count):
+        if low + share <= 0:
+            break
+        segment = item(call.segments, SEGMENT, index)
+        table = item(tables, TABLE, segment.table)
+        first_id, end_id = id_range(call, segment)
+        units, unit_cost = end_id - first_id + segment.bags, table.dim + _ROW_COST
+        if low < units * unit_cost:
+            first = _item_at(call, segment, most(low, 0) // unit_cost)
+            last = _item_at(call, segment, (low + share) // unit_cost)
+            found = invoke(table.backend, (call_at, address(segment), address(table), base, first, last))
+            if found and skipped:
+                atomic_add(skipped + 8 * segment.feature, found)
+            bad += found
+        low -= units * unit_cost
+    return bad
+
+
+@helper
+def _item_at(call: Any, segment: Any, units: int) -> int:
+    """The bag, or unpooled id, that lies `units` bags and ids into a segment."""
+    first_id, end_id = id_range(call, segment)
+    whole = end_id - first_id + segment.bags
+    if segment.pooling == UNPOOLED:
+        return end_id if units >= whole else first_id + np.int64((end_id - first_id) * (units / whole))
+    if units == 0 or units >= whole:
+        return segment.first_bag + (segment.bags if units else 0)
+    return first_bag_from(call, segment, first_id + segment.first_bag + units, 1)

@@ -1,0 +1,69 @@
+"""Host memory on huge pages. With 4 KiB pages, nearly every row read would also miss the TLB."""
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+_RECYCLED_FROM = 1 << 20  # malloc recycles smaller blocks well by itself
+
+
+def _map(size: int) -> np.ndarray:
+    """`size` zero bytes, which take no memory until they are touched."""
+    private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+    slack = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else 0
+    try:
+        pages = mmap.mmap(-1, size + 2 * slack + 1, **private)  # type: ignore[arg-type]
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot allocate {size / 2**30:,.1f} GiB for embedding tables") from error
+    block = np.frombuffer(pages, np.uint8)
+    if not slack:
+        return block[:size]
+    with contextlib.suppress(AttributeError, OSError):  # Linux only, and not in every kernel
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return block[-block.ctypes.data % _HUGE_PAGE :][:size]
+
+
+def allocate(shapes: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[Tensor]:
+    """Zeroed tensors, each with its own storage, in one mapping so that small ones share huge pages."""
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in shapes]
+    # The odd line staggers the columns. Were they a power of two apart, one row of each would share a cache set.
+    starts = [0, *accumulate(-(-size // 64) * 64 + 17 * 64 for size in sizes)]
+    block = _map(starts[-1])
+    return [
+        torch.from_numpy(block[start : start + size]).view(dtype).view(shape)
+        for start, size, (shape, dtype) in zip(starts, sizes, shapes, strict=False)
+    ]
+
+
+class Outputs:
+    """Hands large outputs the memory of earlier ones that have died, since fresh pages cost more than a lookup."""
+
+    def __init__(self) -> None:
+        self._spare: deque[np.ndarray] = deque(maxlen=2)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _RECYCLED_FROM:
+            return torch.empty(*shape, dtype=dtype, device="cpu")
+        block = self._take(size)
+        lease = block[:size]
+        weakref.finalize(lease, self._spare.append, block).atexit = False
+        # Not a view, which autograd would refuse to let the caller change in place.
+        storage = torch.from_numpy(lease).untyped_storage()
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+
+    def _take(self, size: int) -> np.ndarray:
+        with contextlib.suppress(IndexError):
+            while not size <= len(block := self._spare.pop()) <= 4 * size:
+                pass
+            return block
+        return _map(size + size // 4)  # room for the next batch to be a little larger

@@ -1,0 +1,46 @@
+"""Makes it harmless to give `model.parameters()`, handles and all, to one of torch's optimizers."""
+
+import weakref
+from functools import cache
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from embank.engine.pending import PendingGradient
+from embank.errors import UsageError
+
+_hidden: weakref.WeakKeyDictionary[Any, list[tuple[Any, Any]]] = weakref.WeakKeyDictionary()
+
+
+@cache
+def watch() -> None:
+    """From now on, a dense optimizer's step sees no gradient on any handle, and so passes it over."""
+    register_optimizer_step_pre_hook(_hide_handles)
+    register_optimizer_step_post_hook(_show_handles)
+
+
+def _hide_handles(optimizer: Any, *_: Any) -> None:
+    if torch.compiler.is_compiling() or getattr(optimizer, "trains_tables", False):
+        return
+    groups = optimizer.param_groups
+    found = [(p, p.grad) for group in groups for p in group["params"] if type(p.grad) is PendingGradient]
+    for _, gradient in found:
+        pending = gradient.pending
+        if not pending.has_optimizer(gradient.table):
+            raise UsageError(
+                f"{type(optimizer).__name__} cannot train table {pending.names[gradient.table]!r}. Add an optimizer "
+                "from embank.optim, such as embank.optim.RowwiseAdagrad(model, lr=0.05), or freeze the table"
+            )
+    for handle, gradient in found:
+        gradient.pending.passed_over |= {gradient.table}
+        handle.grad = None
+    if found:
+        _hidden[optimizer] = found
+
+
+def _show_handles(optimizer: Any, *_: Any) -> None:
+    if not torch.compiler.is_compiling() and _hidden:
+        for handle, gradient in _hidden.pop(optimizer, ()):
+            if gradient.is_current():
+                handle.grad = gradient

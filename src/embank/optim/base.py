@@ -1,0 +1,268 @@
+"""The base of all table optimizers: `torch.optim.Optimizer`'s interface over the engine's fused step."""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from embank.engine.engine import Engine
+from embank.engine.rows import load_column
+from embank.errors import ConfigError, UsageError
+from embank.kernels.rules import Row
+from embank.kernels.symbolic import maximum, minimum, norm, where
+from embank.modules.bags import engines_of
+from embank.optim.groups import Group, check_free, check_options
+
+Tables = Iterable[str] | Iterable[Mapping[str, Any]] | None
+
+_LABELS = {"tables", "params", "name", "initial_lr"}  # keys of a group that are not options
+
+
+class TableOptimizer(torch.optim.Optimizer):
+    """Updates each row that has a gradient once per `step()`. Other rows are not touched, not even by decay.
+
+    A subclass passes its options as `defaults` and defines `rule`.
+
+    Args:
+        model: An `EmbeddingBags`, or any module that holds some.
+        tables: Names, or parameter groups such as `{"tables": ["user"], "lr": 0.1}`. By default, all tables.
+        clip_value: Clamps each element of a row's summed gradient to ±`clip_value`.
+        max_norm: After its update, scales a row down to this L2 norm if it is longer.
+        maximize: Ascends the gradient.
+        in_backward: Updates rows during each backward pass, as FBGEMM does.
+    """
+
+    trains_tables = True
+
+    def __init__(
+        self,
+        model: nn.Module,
+        defaults: Mapping[str, Any],
+        *,
+        tables: Tables = None,
+        clip_value: float | None = None,
+        max_norm: float | None = None,
+        maximize: bool = False,
+        in_backward: bool = False,
+    ) -> None:
+        engines = engines_of(model)
+        if not engines:
+            raise ConfigError(f"{type(model).__name__} holds no embank tables")
+        if isinstance(tables, str | Mapping):
+            raise ConfigError(f"tables must be a list of names or of groups, not {tables!r}")
+        entries: list[Any] = [] if tables is None else list(tables)
+        if not entries or not all(isinstance(entry, Mapping) for entry in entries):
+            entries = [{"tables": None if tables is None else entries}]
+        shared = {"clip_value": clip_value, "max_norm": max_norm, "maximize": maximize}
+        self._set_up(engines, {**defaults, **shared}, entries, in_backward)
+
+    def _set_up(
+        self, engines: dict[str, Engine], defaults: dict[str, Any], groups: list[Any], in_backward: bool
+    ) -> None:
+        self._engines, self.in_backward, self.has_stepped = engines, in_backward, in_backward
+        self._groups: list[Group] = []
+        self._members: dict[Engine, frozenset[int]] = {}
+        self._versions: list[int] = []
+        # With in_backward, training goes on even if the caller keeps no reference to the optimizer.
+        if not in_backward:
+            weakref.finalize(self, _detach, self._groups).atexit = False
+        try:
+            super().__init__(groups, defaults)
+        except BaseException:
+            self.close()
+            raise
+
+    def rule(self, row: Row, **options: Any) -> None:
+        """The update of one row, as plain arithmetic. It is traced once and compiled. See docs/optimizers.md."""
+        raise NotImplementedError
+
+    def check(self, options: Mapping[str, Any]) -> None:
+        """Raises `ConfigError` unless a group's options make sense. By default, no number may be negative."""
+        check_options(options)
+
+    def _formula(self, row: Row, options: dict[str, Any]) -> None:
+        clip_value, max_norm = options.pop("clip_value"), options.pop("max_norm")
+        if clip_value is not None:
+            row.grad = minimum(maximum(row.grad, -clip_value), clip_value)
+        if options.pop("maximize"):
+            row.grad = -row.grad
+        self.rule(row, **options)
+        if max_norm is not None:
+            length = norm(row.weight)
+            row.weight = row.weight * where(length > max_norm, max_norm / length, 1)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds tables with options of their own, as in `{"tables": ["user"], "lr": 0.1}`."""
+        if unknown := sorted(param_group.keys() - self.defaults.keys() - _LABELS):
+            raise ConfigError(f"{type(self).__name__} has no option {unknown[0]!r}; it has {list(self.defaults)}")
+        options = {name: param_group.get(name, default) for name, default in self.defaults.items()}
+        self.check(options)
+        found = self._find(param_group)
+        members = {
+            engine: frozenset(t for e, t in found if e is engine) for engine in dict.fromkeys(e for e, _ in found)
+        }
+        for engine, tables in members.items():
+            check_free(engine, tables, self)
+        labels = {
+            "params": [engine.handles[table] for engine, table in found],
+            "tables": [engine.rows.tables[table].name for engine, table in found],
+        }
+        group = Group({**param_group, **options, **labels}, members, self)
+        group.attach(self.in_backward)
+        self._groups.append(group)
+        self.param_groups.append(group)
+        for engine, tables in members.items():
+            tables |= self._members.get(engine, frozenset())
+            self._members[engine] = engine.pending.all if tables == engine.pending.all else tables
+
+    def _find(self, group: Mapping[str, Any]) -> list[tuple[Engine, int]]:
+        """A group's tables. A name may be qualified by its module's path, and a handle stands for its table."""
+        known: dict[Any, list[tuple[Engine, int]]] = {None: []}
+        for path, engine in self._engines.items():
+            for index, table in enumerate(engine.rows.tables):
+                for key in {None, table.name, f"{path}.{table.name}", id(engine.handles[index])}:
+                    known.setdefault(key, []).append((engine, index))
+        if "tables" not in group and "params" not in group:
+            raise ConfigError(f'a group needs "tables": a list of names. It has {list(group)}')
+        wanted = group["params"] if "params" in group else group["tables"]
+        if wanted is None:
+            return known[None]
+        keys = [
+            id(key) if isinstance(key, Tensor) else key for key in ([wanted] if isinstance(wanted, str) else wanted)
+        ]
+        names = [table.name for engine in self._engines.values() for table in engine.rows.tables]
+        for key in keys or [[]]:
+            if not isinstance(key, str | int) or key not in known:
+                shown = "a dense parameter" if isinstance(key, int) else repr(key)
+                raise ConfigError(f"{shown} does not name a table; the tables are {names}")
+        return list(dict.fromkeys(entry for key in keys for entry in known[key]))
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        # GradScaler reads this just before it steps. It then leaves skipping to the kernels, and never waits.
+        if self.in_backward:
+            raise UsageError("in_backward=True applies gradients while they are still scaled: drop it or GradScaler")
+        return True
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        """Applies the gradients so far, and consumes them."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._check_groups()
+        self.has_stepped = True
+        found_inf, scale = self.__dict__.get("found_inf"), self.__dict__.get("grad_scale")
+        for engine, tables in self._members.items():
+            # GradScaler gives a plain 0 when there was no gradient to check.
+            skip = found_inf.to(engine.rows.device) if isinstance(found_inf, Tensor) else None
+            if scale is not None and engine.pending.tables:
+                engine.pending.unscale(
+                    tables & engine.pending.tables, scale.double().reciprocal().to(engine.handles[0])
+                )
+            engine.step(tables, skip)
+        return loss
+
+    def _check_groups(self) -> None:
+        if len(self.param_groups) != len(self._groups):
+            raise UsageError("param_groups was changed by hand: use add_param_group(), or freeze a table")
+        for index, group in enumerate(self._groups):
+            if self.param_groups[index] is not group:
+                group.update({key: value for key, value in self.param_groups[index].items() if key != "params"})
+                self.param_groups[index] = group
+            elif group.has_tensors:
+                group.send()
+        if self._versions != (versions := [engine.rows.version for engine in self._members]):
+            for group in self._groups:
+                group.check_attached()
+            self._versions = versions
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the tables' gradients."""
+        for engine, tables in self._members.items():
+            if engine.pending.tables:
+                with engine.lock:
+                    engine.pending.drop(tables)
+
+    def close(self) -> None:
+        """Frees the optimizer's state, and leaves its tables free for another optimizer."""
+        _detach(self._groups)
+
+    def _tables(self) -> list[tuple[Engine, int]]:
+        self._check_groups()
+        places = {id(h): (engine, table) for engine in self._members for table, h in enumerate(engine.handles)}
+        return [places[id(handle)] for group in self._groups for handle in group["params"]]
+
+    @property
+    def state(self) -> dict[Tensor, Any]:
+        """Live views of each table's state, by its handle. Change them in place."""
+        return {engine.handles[table]: engine.rows.state(table) for engine, table in self._tables()}
+
+    @state.setter
+    def state(self, state: Mapping[Tensor, Any]) -> None:
+        if state:
+            raise UsageError("the state of a table optimizer cannot be replaced: use load_state_dict()")
+
+    def check_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Raises `ConfigError` unless `load_state_dict` would accept `state_dict`. Changes nothing."""
+        saved_groups, tables = state_dict.get("param_groups", []), iter(self._tables())
+        if (saved := [group.get("tables") for group in saved_groups]) != (own := [g["tables"] for g in self._groups]):
+            raise ConfigError(f"the saved optimizer has groups of tables {saved}, and this one {own}")
+        for group, saved_group in zip(self._groups, saved_groups, strict=True):
+            if saved_group.get("rule") != type(self).__name__ or not self.defaults.keys() <= saved_group.keys():
+                raise ConfigError(
+                    f"the saved optimizer is {saved_group.get('rule')}, and this one {type(self).__name__}"
+                )
+            columns = group.trace(saved_group).columns[1:]
+            for number, (engine, index) in zip(saved_group["params"], tables, strict=False):
+                table, state = engine.rows.tables[index], state_dict["state"].get(number, {})
+                for name, shape in {"step": (), **{column.name: column.shape(table) for column in columns}}.items():
+                    if (found := getattr(state.get(name), "shape", None)) != shape:
+                        raise ConfigError(f"table {table.name!r} needs state {name!r} of shape {shape}, not {found}")
+
+    def state_dict(self) -> dict[str, Any]:
+        for engine in self._members:
+            engine.settle()
+        state_dict = super().state_dict.__wrapped__(self)  # type: ignore[attr-defined]
+        for group in state_dict["param_groups"]:
+            group["rule"] = type(self).__name__
+        return state_dict
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copies options and state in. Nothing changes unless all of it fits."""
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = hook(self, state_dict) or state_dict
+        self.check_state_dict(state_dict)
+        for group, saved in zip(self._groups, state_dict["param_groups"], strict=True):
+            group.update(
+                {key: _own(value, group.get(key)) for key, value in saved.items() if key not in ("params", "rule")}
+            )
+        numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
+        for number, (engine, table) in zip(numbers, self._tables(), strict=True):
+            for name, column in engine.rows.state(table).items():
+                if name in state_dict["state"][number]:
+                    load_column(column, state_dict["state"][number][name])
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        groups = [{**self.defaults, "params": group["params"]} for group in self._groups]
+        return {"set_up": (self._engines, self.defaults, groups, self.in_backward), "state_dict": self.state_dict()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._set_up(*state["set_up"])
+        self.load_state_dict(state["state_dict"])
+
+
+def _detach(groups: list[Group]) -> None:
+    for group in groups:
+        group.detach()
+
+
+def _own(saved: Any, current: Any) -> Any:
+    """A saved option that shares nothing with its source. A tensor stays in place, where a CUDA graph reads it."""
+    if isinstance(current, Tensor) and saved is not None:
+        return current.copy_(torch.as_tensor(saved))
+    return saved.clone() if isinstance(saved, Tensor) else saved

@@ -1,0 +1,130 @@
+"""What spans the dense and the table parts of a model: one optimizer, and one gradient norm."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from embank.engine.pending import by_module
+from embank.errors import ConfigError, UsageError
+from embank.modules.bags import engines_of
+
+
+def dense_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """`model.parameters()` without the tables' handles."""
+    handles = {id(handle) for engine in engines_of(model).values() for handle in engine.handles}
+    return [parameter for parameter in model.parameters() if id(parameter) not in handles]
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    model: nn.Module, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+) -> Tensor:
+    """Scales dense and table gradients so that their joint norm is at most `max_norm`. Returns the norm before.
+
+    The gradients of an id that repeats are summed first, as in a dense table.
+    """
+    if any(engine.in_backward for engine in engines_of(model).values()):
+        raise UsageError("with in_backward=True rows are updated before they can be clipped: use clip_value=")
+    if not max_norm >= 0:
+        raise ConfigError(f"max_norm must not be negative, but it is {max_norm}")
+    modules, dense = by_module(p.grad for p in model.parameters() if p.grad is not None)
+    norms = [pending.norms(tables, float(norm_type)) for pending, tables in modules.items()]
+    if dense:
+        norms.append(nn.utils.get_total_norm(dense, norm_type).reshape(1))
+    if not norms:
+        return torch.zeros(())
+    total = torch.linalg.vector_norm(torch.cat([norm.to(norms[0]) for norm in norms]), float(norm_type))
+    if error_if_nonfinite and not total.isfinite():
+        raise UsageError(f"the gradient norm is {float(total)}, so it cannot be clipped")
+    factor = (max_norm / (total + 1e-6)).clamp(max=1)
+    for pending, tables in modules.items():
+        pending.scale(tables, factor.to(pending.handles[0].device))
+    nn.utils.clip_grads_with_norm_(dense_parameters(model), max_norm, total)
+    return total
+
+
+class Combined(Optimizer):
+    """Several optimizers as one, for a scheduler, a checkpoint, or a GradScaler that must skip all or none."""
+
+    trains_tables = True
+
+    def __init__(self, *optimizers: Optimizer) -> None:
+        if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
+            raise ConfigError("Combined takes one or more optimizers, each as its own argument")
+        if len(set(map(id, optimizers))) < len(optimizers):
+            raise ConfigError("Combined was given the same optimizer twice")
+        self.optimizers = optimizers
+        shared = set.intersection(*(set(optimizer.defaults) for optimizer in optimizers))
+        # Unpickling sets up hooks as the constructor would, and leaves the groups to the properties below.
+        super().__setstate__({"defaults": {k: v for k, v in optimizers[0].defaults.items() if k in shared}})
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    @property
+    def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
+        return {key: state for optimizer in self.optimizers for key, state in optimizer.state.items()}
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        return all([getattr(optimizer, "_step_supports_amp_scaling", False) for optimizer in self.optimizers])  # noqa: C419
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        raise UsageError("add the group to one of Combined.optimizers")
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        scaling = {name: vars(self)[name] for name in ("grad_scale", "found_inf") if name in vars(self)}
+        # Tables go first, since only their step can refuse a batch.
+        for optimizer in sorted(self.optimizers, key=lambda part: not getattr(part, "trains_tables", False)):
+            vars(optimizer).update(scaling)
+            try:
+                optimizer.step()
+            finally:
+                for name in scaling:
+                    del vars(optimizer)[name]
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for optimizer in self.optimizers:
+            optimizer.zero_grad(set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimizers": [optimizer.state_dict() for optimizer in self.optimizers]}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        check_state_dict(self, state_dict)
+        for optimizer, part in zip(self.optimizers, state_dict["optimizers"], strict=True):
+            optimizer.load_state_dict(part)
+
+    def check_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        parts = state_dict.get("optimizers", [state_dict])
+        if "optimizers" not in state_dict or len(parts) != len(self.optimizers):
+            raise ConfigError(f"the saved optimizer is not a Combined of {len(self.optimizers)}")
+        for optimizer, part in zip(self.optimizers, parts, strict=True):
+            check_state_dict(optimizer, part)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Combined, self.optimizers
+
+    def __repr__(self) -> str:
+        return f"Combined({', '.join(map(repr, self.optimizers))})"
+
+
+def check_state_dict(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
+    """Raises `ConfigError` unless `state_dict` fits `optimizer`, whatever its kind. Changes nothing."""
+    if hasattr(optimizer, "check_state_dict"):
+        optimizer.check_state_dict(state_dict)
+        return
+    saved, own = (
+        [len(g["params"]) for g in groups] for groups in (state_dict.get("param_groups", []), optimizer.param_groups)
+    )
+    if saved != own:
+        raise ConfigError(f"the saved optimizer has groups of {saved} parameters, and {type(optimizer).__name__} {own}")

@@ -1,0 +1,287 @@
+"""The optimizers. Each `rule` is the only place where its formula is written, for every back end.
+
+All take the keyword arguments of `TableOptimizer` as well.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from embank.errors import ConfigError
+from embank.kernels.rules import Row
+from embank.kernels.symbolic import Value, maximum, mean, norm, sign, sqrt, where
+from embank.optim.base import TableOptimizer
+
+_TINY = 1e-37  # keeps 0 / 0 out when eps is 0, and vanishes beside any other eps
+
+
+class SGD(TableOptimizer):
+    """`torch.optim.SGD` on the rows that have a gradient."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        **common: Any,
+    ) -> None:
+        options = dict(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov)
+        super().__init__(model, options, **common)
+
+    def check(self, options: Mapping[str, Any]) -> None:
+        super().check(options)
+        if options["nesterov"] and (not options["momentum"] or options["dampening"]):
+            raise ConfigError("nesterov needs a momentum and no dampening")
+
+    def rule(self, row: Row, lr: Value, momentum: Value, dampening: Value, weight_decay: Value, nesterov: bool) -> None:
+        direction = grad = _with_decay(row, weight_decay)
+        if momentum:
+            damped = grad * where(row.step == 1, 1, 1 - dampening) if dampening else grad
+            buffer = momentum * row.state("momentum_buffer") + damped
+            row.store(momentum_buffer=buffer)
+            direction = grad + momentum * buffer if nesterov else buffer
+        row.weight -= lr * direction
+
+
+class Adagrad(TableOptimizer):
+    """`torch.optim.Adagrad` on the rows that have a gradient."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        **common: Any,
+    ) -> None:
+        options = dict(lr=lr, lr_decay=lr_decay, weight_decay=weight_decay, eps=eps)
+        super().__init__(model, options | {"initial_accumulator_value": initial_accumulator_value}, **common)
+
+    def rule(
+        self, row: Row, lr: Value, lr_decay: Value, weight_decay: Value, eps: Value, initial_accumulator_value: Any
+    ) -> None:
+        grad = _with_decay(row, weight_decay)
+        squares = row.state("sum", initial=initial_accumulator_value) + grad * grad
+        row.store(sum=squares)
+        row.weight -= lr / (1 + (row.step - 1) * lr_decay) * (grad / (sqrt(squares) + (eps + _TINY)))
+
+
+class RowwiseAdagrad(TableOptimizer):
+    """Adagrad with one accumulator per row, of the mean squared gradient: FBGEMM's EXACT_ROWWISE_ADAGRAD."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float | Tensor = 1e-2,
+        *,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        initial_accumulator_value: float = 0,
+        **common: Any,
+    ) -> None:
+        options = dict(lr=lr, eps=eps, weight_decay=weight_decay, decoupled_weight_decay=decoupled_weight_decay)
+        super().__init__(model, options | {"initial_accumulator_value": initial_accumulator_value}, **common)
+
+    def rule(
+        self,
+        row: Row,
+        lr: Value,
+        eps: Value,
+        weight_decay: Value,
+        decoupled_weight_decay: bool,
+        initial_accumulator_value: Any,
+    ) -> None:
+        grad = _decay(row, lr, weight_decay, decoupled_weight_decay)
+        squares = row.state("sum", per_row=True, initial=initial_accumulator_value) + mean(grad * grad)
+        row.store(sum=squares)
+        row.weight -= _ratio(lr, sqrt(squares) + eps, 0) * grad
+
+
+class Adam(TableOptimizer):
+    """`torch.optim.Adam` on the rows that have a gradient. Bias correction follows the table's step count."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        decoupled_weight_decay: bool = False,
+        **common: Any,
+    ) -> None:
+        options = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
+        super().__init__(model, options | {"decoupled_weight_decay": decoupled_weight_decay}, **common)
+
+    def rule(
+        self,
+        row: Row,
+        lr: Value,
+        betas: Any,
+        eps: Value,
+        weight_decay: Value,
+        amsgrad: bool,
+        decoupled_weight_decay: bool,
+    ) -> None:
+        grad = _decay(row, lr, weight_decay, decoupled_weight_decay)
+        row.weight -= lr * _adam_direction(row, grad, betas, eps, amsgrad=amsgrad)
+
+
+class AdamW(Adam):
+    """`torch.optim.AdamW` on the rows that have a gradient."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **common: Any,
+    ) -> None:
+        super().__init__(model, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **common)
+
+
+class _FbgemmAdam(TableOptimizer):
+    """Adam's direction plus decoupled decay, which FBGEMM's Adam and LAMB families share."""
+
+    _per_row: bool  # one second moment per row
+    _trust: bool  # scale the step by the ratio of the row's norm to its own
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        **common: Any,
+    ) -> None:
+        super().__init__(model, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay), **common)
+
+    def rule(self, row: Row, lr: Value, betas: Any, eps: Value, weight_decay: Value) -> None:
+        direction = _adam_direction(row, row.grad, betas, eps, per_row=self._per_row)
+        if weight_decay:
+            direction += weight_decay * row.weight
+        row.weight -= (lr * _trust(norm(row.weight), norm(direction)) if self._trust else lr) * direction
+
+
+class RowwiseAdam(_FbgemmAdam):
+    """AdamW with one second moment per row: FBGEMM's PARTIAL_ROWWISE_ADAM."""
+
+    _per_row, _trust = True, False
+
+
+class Lamb(_FbgemmAdam):
+    """LAMB with each row as a layer (You et al., 2019)."""
+
+    _per_row, _trust = False, True
+
+
+class RowwiseLamb(_FbgemmAdam):
+    """LAMB with one second moment per row: FBGEMM's PARTIAL_ROWWISE_LAMB."""
+
+    _per_row, _trust = True, True
+
+
+class Lars(TableOptimizer):
+    """LARS with each row as a layer (You et al., 2017). `eta` is the trust coefficient."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float | Tensor = 1e-2,
+        momentum: float = 0.9,
+        eta: float = 1e-3,
+        weight_decay: float = 0,
+        **common: Any,
+    ) -> None:
+        super().__init__(model, dict(lr=lr, momentum=momentum, eta=eta, weight_decay=weight_decay), **common)
+
+    def rule(self, row: Row, lr: Value, momentum: Value, eta: Value, weight_decay: Value) -> None:
+        length = norm(row.weight)
+        rate = lr * eta * _trust(length, norm(row.grad) + weight_decay * length)
+        buffer = momentum * row.state("momentum_buffer") + rate * _with_decay(row, weight_decay)
+        row.store(momentum_buffer=buffer)
+        row.weight -= buffer
+
+
+class Ftrl(TableOptimizer):
+    """FTRL-Proximal (McMahan et al., 2013), whose alpha is `lr`. `l1` drives weights to exactly zero.
+
+    A weight is a function of its state, so a row that `write` replaced returns at its next update.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float | Tensor = 1e-2,
+        *,
+        l1: float = 0,
+        l2: float = 0,
+        beta: float = 0,
+        initial_accumulator_value: float = 0,
+        **common: Any,
+    ) -> None:
+        options = dict(lr=lr, l1=l1, l2=l2, beta=beta, initial_accumulator_value=initial_accumulator_value)
+        super().__init__(model, options, **common)
+
+    def rule(self, row: Row, lr: Value, l1: Value, l2: Value, beta: Value, initial_accumulator_value: Any) -> None:
+        before = row.state("sum", initial=initial_accumulator_value)
+        after = before + row.grad * row.grad
+        # This is lr times the paper's z, so that lr can be scheduled, and can be 0.
+        linear = row.state("linear") + lr * row.grad - (sqrt(after) - sqrt(before)) * row.weight
+        row.store(sum=after, linear=linear)
+        curvature = beta + sqrt(after) + lr * l2
+        solved = where(abs(linear) <= lr * l1, 0, (sign(linear) * (lr * l1) - linear) / curvature)
+        row.weight = where(curvature == 0, row.weight, solved)
+
+
+def _with_decay(row: Row, weight_decay: Value) -> Value:
+    return row.grad + weight_decay * row.weight if weight_decay else row.grad
+
+
+def _decay(row: Row, lr: Value, weight_decay: Value, decoupled: bool) -> Value:
+    """Shrinks the row if decay is decoupled, and else adds it to the gradient. Returns the gradient."""
+    if not (decoupled and weight_decay):
+        return _with_decay(row, weight_decay)
+    row.weight *= 1 - lr * weight_decay
+    return row.grad
+
+
+def _adam_direction(
+    row: Row, grad: Value, betas: tuple[Value, Value], eps: Value, per_row: bool = False, amsgrad: bool = False
+) -> Value:
+    if not isinstance(betas, tuple) or len(betas) != 2:
+        raise ConfigError("betas must be two numbers")
+    beta1, beta2 = betas
+    first = beta1 * row.state("exp_avg") + (1 - beta1) * grad
+    square = mean(grad * grad) if per_row else grad * grad
+    second = beta2 * row.state("exp_avg_sq", per_row=per_row) + (1 - beta2) * square
+    row.store(exp_avg=first, exp_avg_sq=second)
+    if amsgrad:
+        second = maximum(second, row.state("max_exp_avg_sq"))
+        row.store(max_exp_avg_sq=second)
+    # Both bias corrections are folded into constants of the step.
+    correction = 1 - beta1**row.step
+    spread = sqrt(second) * (correction / sqrt(1 - beta2**row.step)) + (correction * eps + _TINY)
+    return first * (1 / spread) if per_row else first / spread
+
+
+def _ratio(numerator: Value, denominator: Value, otherwise: float) -> Value:
+    return where(denominator == 0, otherwise, numerator / denominator)
+
+
+def _trust(length: Value, step_length: Value) -> Value:
+    """Their ratio, or 1 where either is 0: a row of zeros can then start to move."""
+    return where(length == 0, 1, _ratio(length, step_length, 1))

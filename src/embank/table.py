@@ -1,0 +1,89 @@
+"""The declaration of one embedding table."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import torch
+
+from embank.errors import ConfigError
+from embank.init import Constant, Init, Normal, Uniform
+
+Pooling = Literal["sum", "mean"] | None
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+MAX_ROWS = 2**32 - 1  # the update groups rows by 32-bit keys
+MAX_DIM = 16_384  # a kernel holds one row on the stack, or in one GPU block's registers
+
+
+@dataclass(frozen=True)
+class Table:
+    """`rows` vectors of `dim` numbers, read by one or more features.
+
+    Args:
+        features: The features that read this table; by default one, named as the table. A dict gives each
+            feature its own pooling.
+        pooling: `"sum"` or `"mean"` gives one vector per bag, `None` one per id.
+        dtype: fp32, fp16 or bf16. Updates to the last two are rounded stochastically.
+        init: A value from `embank.init`; by default uniform in ±0.01.
+    """
+
+    name: str
+    rows: int
+    dim: int
+    _: KW_ONLY
+    features: Sequence[str] | Mapping[str, Pooling] | None = None
+    pooling: Pooling = "sum"
+    dtype: torch.dtype = torch.float32
+    init: Init | None = None
+    storage: None = None
+    ids: None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise ConfigError(f"a table's name must be a non-empty string, not {self.name!r}")
+        self._set("rows", self._size("rows", MAX_ROWS))
+        self._set("dim", self._size("dim", MAX_DIM))
+        self._set("features", self._copy_of_features())
+        self._set("init", Uniform() if self.init is None else self.init)
+        for pooling in (self.pooling, *self.poolings.values()):
+            if pooling not in ("sum", "mean", None):
+                raise self._error(f"pooling must be 'sum', 'mean' or None, not {pooling!r}")
+        if self.dtype not in DTYPES:
+            raise self._error(f"dtype must be torch.float32, float16 or bfloat16, not {self.dtype!r}")
+        if not isinstance(self.init, Uniform | Normal | Constant):
+            raise self._error(f"init must be embank.init.Uniform, Normal or Constant, not {self.init!r}")
+        if self.storage is not None:
+            raise self._error("storage must be None: tables live in the compute device's memory")
+        if self.ids is not None:
+            raise self._error("ids must be None: an id is its row's number")
+
+    @property
+    def poolings(self) -> dict[str, Pooling]:
+        """Each feature of this table, in order, with its pooling."""
+        if isinstance(self.features, Mapping):
+            return dict(self.features)
+        return dict.fromkeys(self.features or [self.name], self.pooling)
+
+    def _copy_of_features(self) -> Any:
+        features = self.features
+        if features is None:
+            return None
+        if isinstance(features, str) or not isinstance(features, Sequence | Mapping) or not features:
+            raise self._error(f"features must be a non-empty list or dict of names, not {features!r}")
+        if not all(isinstance(name, str) for name in features) or len(set(features)) < len(features):
+            raise self._error(f"features must be distinct strings, not {features!r}")
+        return dict(features) if isinstance(features, Mapping) else tuple(features)
+
+    def _size(self, field: str, limit: int) -> int:
+        value = getattr(self, field)
+        if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= value <= limit:
+            raise self._error(f"{field} must be an integer from 1 to {limit:,}, not {value!r}")
+        return operator.index(value)
+
+    def _set(self, field: str, value: Any) -> None:
+        object.__setattr__(self, field, value)
+
+    def _error(self, problem: str) -> ConfigError:
+        return ConfigError(f"table {self.name!r}: {problem}")

@@ -1,0 +1,56 @@
+"""The `device` fixture runs a test on each back end: Numba, and Triton on a GPU or else in its interpreter."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from embank.engine import rows
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "native: too large for Triton's interpreter, or about a real device")
+    config.addinivalue_line("markers", "cuda: needs a GPU; `make gpu-check` runs these")
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        backends = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+        if not metafunc.definition.get_closest_marker("native") and not torch.cuda.is_available():
+            backends[1] = "interpreter"
+        metafunc.parametrize("device", backends, indirect=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    torch.manual_seed(0)
+    if request.param != "interpreter":
+        return torch.device(request.param)
+    if not importlib.util.find_spec("triton"):
+        pytest.skip("needs Triton")
+    from embank.kernels.gpu import GpuBackend
+
+    real = rows.backend_for
+    monkeypatch.setattr(rows, "backend_for", lambda *args: (GpuBackend if args[0].type == "cpu" else real)(*args))
+    return torch.device("cpu")
+
+
+@pytest.fixture
+def threads():
+    """Sets PyTorch's thread count for one test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
