@@ -1,0 +1,154 @@
+"""A folder of immutable files, and the manifest whose rename commits them."""
+
+import contextlib
+import os
+import re
+import stat
+from collections.abc import Collection, Iterator, Mapping
+from io import FileIO
+from pathlib import Path
+
+from torch import Tensor
+
+from embank.checkpoint.blocks import SharedFile, Workers
+from embank.checkpoint.manifest import MAX_BYTES, NAME, DamagedError, Manifest, parse, render
+from embank.checkpoint.tensors import TensorFile, entries_of, write_tensors
+from embank.errors import CheckpointError
+
+StrPath = str | os.PathLike[str]
+
+_LOCK = "embank.lock"
+# The only files that embank reads through a manifest, and the only ones that it deletes.
+_OWN_FILE = re.compile(r"embank-[0-9a-f]{16}-[a-z]+\.(safetensors|tmp)")
+
+
+def commit(path: StrPath, manifest: Manifest, tensors: Mapping[str, Mapping[str, Tensor]]) -> None:
+    """Replaces what the folder holds, all at once. `tensors` has each file's contents, by its role."""
+    from filelock import FileLock  # it imports asyncio, which readers need not wait for
+
+    folder, prefix = Path(path), f"embank-{os.urandom(8).hex()}"
+    manifest["files"] = {
+        role: {"name": f"{prefix}-{role}.safetensors", "tensors": entries_of(named)} for role, named in tensors.items()
+    }
+    render(manifest)  # refuses one that is too large, before anything is written
+    with _explained(f"cannot save to {folder}"):
+        _make_folder(folder)
+        with FileLock(folder / _LOCK), Workers() as workers:
+            _check_replaceable(folder, manifest["kind"])
+            _sweep(folder)
+            try:
+                for role, entry in manifest["files"].items():
+                    with _new_file(folder / entry["name"]) as file:
+                        entry["tensors"] = write_tensors(file, tensors[role], workers)
+                with _new_file(draft := folder / f"{prefix}-manifest.tmp") as file:
+                    SharedFile(file).write(render(manifest), 0)
+                _sync_folder(folder)
+                draft.replace(folder / NAME)
+                _sync_folder(folder)
+            finally:
+                _sweep(folder)
+
+
+@contextlib.contextmanager
+def opened(
+    path: StrPath, kind: str | None = None, roles: Collection[str] | None = None
+) -> Iterator[tuple[Manifest, dict[str, TensorFile]]]:
+    """The manifest, and its files by role. It takes no lock: an open file outlives the save that deletes it."""
+    folder = Path(path)
+    with _explained(f"cannot read {folder}"), Workers() as workers:
+        while True:
+            manifest = _read_manifest(folder)
+            _check_kind(folder, manifest, kind)
+            entries = {role: entry for role, entry in manifest["files"].items() if roles is None or role in roles}
+            if missing := sorted(set(roles or ()) - entries.keys()):
+                raise DamagedError(folder / NAME, f"it names no {missing[0]} file")
+            with contextlib.ExitStack() as stack:
+                try:
+                    files = {role: stack.enter_context(_open(folder / e["name"])) for role, e in entries.items()}
+                except FileNotFoundError as error:
+                    if _read_manifest(folder)["files"] != manifest["files"]:
+                        continue  # a save came in between
+                    raise DamagedError(folder, f"{Path(error.filename).name} is missing") from error
+                yield manifest, {role: TensorFile(files[role], e["tensors"], workers) for role, e in entries.items()}
+                return
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    try:
+        with _open(folder / NAME) as file:
+            text = bytearray(min(os.fstat(file.fileno()).st_size, MAX_BYTES + 1))
+            SharedFile(file).read_into(text, 0)
+    except (FileNotFoundError, NotADirectoryError) as error:
+        problem = (
+            f"it has no {NAME}" if folder.is_dir() else "it is not a folder" if folder.exists() else "it is absent"
+        )
+        raise CheckpointError(f"embank has saved nothing at {folder}: {problem}") from error
+    manifest = parse(bytes(text), folder / NAME)
+    for entry in manifest["files"].values():
+        if not _OWN_FILE.fullmatch(entry["name"]):
+            raise DamagedError(folder / NAME, f"{entry['name']!r} is not the name of one of embank's files")
+    return manifest
+
+
+def _check_kind(folder: Path, manifest: Manifest, kind: str | None) -> None:
+    if kind not in (None, manifest["kind"]):
+        raise CheckpointError(f"{folder} is of kind {manifest['kind']!r}, not {kind!r}")
+
+
+def _check_replaceable(folder: Path, kind: str) -> None:
+    """A damaged manifest may be replaced. A stranger's, a newer one or one of another kind may not."""
+    if os.path.lexists(folder / NAME):
+        try:
+            _check_kind(folder, _read_manifest(folder), kind)
+        except DamagedError:
+            pass
+        except CheckpointError as error:
+            raise CheckpointError(f"will not overwrite {folder}, so save elsewhere. {error}") from error
+
+
+def _sweep(folder: Path) -> None:
+    """Deletes embank's files that the manifest does not name. What stays is left for the next save."""
+    with contextlib.suppress(OSError, CheckpointError):
+        entries = _read_manifest(folder)["files"].values() if os.path.lexists(folder / NAME) else []
+        if unused := set(filter(_OWN_FILE.fullmatch, os.listdir(folder))) - {entry["name"] for entry in entries}:
+            _sync_folder(folder)  # or a power cut could bring back a manifest that needs them
+            for name in unused:
+                with contextlib.suppress(OSError):
+                    (folder / name).unlink()
+
+
+def _open(path: Path) -> FileIO:
+    if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
+        raise DamagedError(path, "it is not a regular file")
+    return FileIO(path)
+
+
+@contextlib.contextmanager
+def _new_file(path: Path) -> Iterator[FileIO]:
+    with FileIO(path, "x") as file:
+        yield file
+        os.fsync(file.fileno())
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync_folder(folder.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    if hasattr(os, "O_DIRECTORY"):
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _explained(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"{failure}: {error}") from error

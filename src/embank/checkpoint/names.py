@@ -1,0 +1,60 @@
+"""What a checkpoint calls the parts of a model and of its optimizer."""
+
+from torch import nn
+from torch.optim import Optimizer
+
+from embank.engine.engine import Engine
+from embank.errors import ConfigError
+from embank.modules.bags import EmbeddingBags, engines_of
+from embank.optim import Combined
+
+
+class Names:
+    """Paths in `model` as they would be without torch.compile's and DistributedDataParallel's wrappers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        engines, self._model = engines_of(model), model
+        self._wrapped = {
+            (*filter(None, path.split(".")), child)
+            for path, module in model.named_modules(remove_duplicate=False)
+            for child in module._modules
+            if child == "_orig_mod"
+            or (child == "module" and isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel))
+        }
+        self.engines: dict[str, Engine] = {self.bare(path): engine for path, engine in engines.items()}
+        self.table_keys = {
+            self.bare(path): [self.bare(key) for key in module._state_keys(f"{path}." if path else "")]
+            for path, module in model.named_modules(remove_duplicate=False)
+            if isinstance(module, EmbeddingBags)
+        }
+
+    def bare(self, path: str) -> str:
+        parts = tuple(path.split("."))
+        return ".".join(part for end, part in enumerate(parts, 1) if parts[:end] not in self._wrapped)
+
+    def parameters(self, optimizer: Optimizer) -> list[str]:
+        """The name and shape of each parameter. An optimizer's own state dict knows them only by position."""
+        names = {parameter: self.bare(path) for path, parameter in self._model.named_parameters()}
+        return [
+            f"{names.get(parameter, '(not in the model)')} {list(parameter.shape)}"
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        ]
+
+
+def parts_of(optimizer: Optimizer | None) -> list[Optimizer]:
+    if isinstance(optimizer, Combined):
+        return [part for member in optimizer.optimizers for part in parts_of(member)]
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise ConfigError(
+            f"expected one optimizer, not {type(optimizer).__name__}: join several with embank.optim.Combined, "
+            "and pass other state as extra="
+        )
+    return [] if optimizer is None else [optimizer]
+
+
+def type_of(optimizer: Optimizer) -> str:
+    """Tells embank's Adam from torch's, and does not change when a user's class moves to another file."""
+    kind = type(optimizer)
+    package = kind.__module__.partition(".")[0]
+    return f"{package}.optim.{kind.__name__}" if package in ("embank", "torch") else kind.__name__

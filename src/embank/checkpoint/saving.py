@@ -1,0 +1,72 @@
+"""`embank.save`."""
+
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from embank.checkpoint.folder import StrPath, commit
+from embank.checkpoint.manifest import KINDS, Checkpoint, ModuleEntry, OptimizerEntry, TableEntry
+from embank.checkpoint.names import Names, parts_of, type_of
+from embank.checkpoint.tensors import dtype_name
+from embank.checkpoint.values import Encoder
+from embank.engine.rows import Rows
+from embank.kernels import noise
+
+
+def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, extra: Any = None) -> None:
+    """Saves to the folder `path`. Its previous checkpoint stays whole until this one is safely on disk.
+
+    Args:
+        model: Any module. Its tables and the rest of its `state_dict()` are saved together.
+        optimizer: One of embank's or of torch's, or several joined by `embank.optim.Combined`.
+        extra: What else resuming needs, such as a scheduler's `state_dict()`: plain containers of numbers, text,
+            bytes, tensors and NumPy arrays. `load` returns it.
+
+    Raises:
+        CheckpointError: A value cannot be saved, or the files cannot be written.
+    """
+    names, parts = Names(model), parts_of(optimizer)
+    encoders = {role: Encoder(role) for role in ("model", "optimizer", "extra")}
+    state = {names.bare(key): value for key, value in model.state_dict().items()}
+    state = {key: encoders["model"].encode(value, key) for key, value in state.items()}
+    manifest: Checkpoint = {
+        "kind": "checkpoint",
+        "version": KINDS["checkpoint"][0],
+        "modules": {name: _module(e.rows, names.table_keys[name], parts) for name, e in names.engines.items()},
+        "model": state,
+        "optimizers": [_optimizer(part, index, names, encoders["optimizer"]) for index, part in enumerate(parts)],
+        "extra": encoders["extra"].encode(extra),
+        "files": {},
+    }
+    commit(path, manifest, {role: encoder.tensors for role, encoder in encoders.items()})
+
+
+def _module(rows: Rows, keys: list[str], optimizers: list[Optimizer]) -> ModuleEntry:
+    tables: list[TableEntry] = []
+    for index, (table, key, steps) in enumerate(zip(rows.tables, keys, rows.steps.tolist(), strict=True)):
+        update = rows.update_of(index)
+        owner = next((optimizer for optimizer in optimizers if update and update.owner() is optimizer), None)
+        tables.append(
+            {
+                "name": table.name,
+                "key": key,
+                "rows": table.rows,
+                "dim": table.dim,
+                "dtype": dtype_name(table.dtype),
+                "features": {**table.poolings},
+                "optimizer": type_of(owner) if owner else None,
+                "steps": steps if owner else None,
+            }
+        )
+    return {"seed": rows.seed, "noise": noise.VERSION, "tables": tables}
+
+
+def _optimizer(optimizer: Optimizer, index: int, names: Names, encoder: Encoder) -> OptimizerEntry:
+    options = dict(optimizer.state_dict())
+    return {
+        "type": type_of(optimizer),
+        "parameters": names.parameters(optimizer),
+        "state": encoder.encode(options.pop("state", None), index, "state"),
+        "options": encoder.encode(options, index),
+    }

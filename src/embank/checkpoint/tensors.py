@@ -1,0 +1,166 @@
+"""Safetensors files, streamed. The library itself needs a whole file's tensors in host memory, and has no checksums."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from embank.checkpoint.blocks import Buffer, Checksum, Job, SharedFile, Workers, bytes_of, spans
+from embank.checkpoint.manifest import DamagedError, TensorEntry
+
+# Torch's names, and those of safetensors. A complex number is stored as a pair.
+DTYPES = {
+    "bool": "BOOL",
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"complex{2 * bits}": f"F{bits}" for bits in (32, 64)},
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+}
+_MAX_DIMS = 64
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def entries_of(tensors: Mapping[str, Tensor]) -> dict[str, TensorEntry]:
+    """A file's contents, with blank checksums. The widest dtypes go first, so that every tensor is aligned."""
+    return {
+        name: {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape), "checksum": "0" * 16}
+        for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize)
+    }
+
+
+def _layout(entries: Mapping[str, TensorEntry]) -> tuple[bytes, dict[str, int], int]:
+    """A file's header, each tensor's offset, and its size. A reader compares the header, and so need not parse it."""
+    fields: dict[str, Any] = {}
+    end = 0
+    for name, entry in entries.items():
+        dtype, shape = getattr(torch, entry["dtype"]), entry["shape"]
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        shape = [*shape, 2] if dtype.is_complex else shape
+        fields[name] = {"dtype": DTYPES[entry["dtype"]], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % 64)
+    header = len(text).to_bytes(8, "little") + text
+    return header, {name: len(header) + field["data_offsets"][0] for name, field in fields.items()}, len(header) + end
+
+
+def write_tensors(file: FileIO, tensors: Mapping[str, Tensor], workers: Workers) -> dict[str, TensorEntry]:
+    entries, shared = entries_of(tensors), SharedFile(file)
+    header, offsets, size = _layout(entries)
+    checksums = {name: Checksum(tensor.nbytes) for name, tensor in tensors.items()}
+
+    def write(name: str, memory: Any, span: slice, buffer: Buffer) -> None:
+        # From a copy, so that the checksum holds even if another thread changes the tensor.
+        data = buffer.take(memory, span)
+        checksums[name].add(span, data)
+        shared.write(data, offsets[name] + span.start)
+
+    def jobs() -> Iterator[Job]:
+        for name in entries:
+            memory = bytes_of(tensors[name].detach().resolve_conj().resolve_neg().contiguous())
+            yield from (partial(write, name, memory, span) for span in spans(len(memory)))
+
+    for device in {tensor.device for tensor in tensors.values() if not tensor.is_cpu}:
+        torch.accelerator.synchronize(device)  # before another thread, on another stream, reads them
+    shared.write(header, 0)
+    workers.run(jobs(), size)
+    for name, entry in entries.items():
+        entry["checksum"] = str(checksums[name])
+    return entries
+
+
+@dataclass(eq=False)
+class Stored:
+    """A tensor in an open file. Tables and their optimizers take it in place of a tensor."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    checksum: str
+    offset: int
+    file: "TensorFile"
+    verified: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> Tensor:
+        """A verified copy on the CPU."""
+        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        memory, checksum = bytes_of(tensor), Checksum(self.nbytes)
+        self.file.workers.run(self.jobs(memory, checksum), self.nbytes)
+        self.compare(checksum)
+        return tensor
+
+    def copy_into(self, tensor: Tensor) -> None:
+        """Streams into `tensor`. Call `TensorFile.verify` first."""
+        plain = tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+        if plain and (tensor.dtype, tensor.shape) == (self.dtype, self.shape):
+            self.file.workers.run(self.jobs(bytes_of(tensor), None), self.nbytes)
+        else:
+            tensor.detach().copy_(self.read())
+
+    def compare(self, checksum: Checksum) -> None:
+        if str(checksum) != self.checksum:
+            raise DamagedError(self.file.path, f"the checksum of {self.name!r} is wrong")
+        self.verified = True
+
+    def jobs(self, memory: Any, checksum: Checksum | None) -> Iterator[Job]:
+        """Reads each block into `memory` and adds it to `checksum`, where they are given."""
+
+        def read(span: slice, buffer: Buffer) -> None:
+            on_device = isinstance(memory, Tensor)
+            data = buffer.room(span) if on_device or memory is None else memory[span]
+            self.file.shared.read_into(data, self.offset + span.start)
+            if checksum:
+                checksum.add(span, data)
+            if on_device:
+                buffer.give(memory, span)
+
+        return (partial(read, span) for span in spans(self.nbytes))
+
+
+class TensorFile:
+    """An open file whose size and header are as `entries` say."""
+
+    def __init__(self, file: FileIO, entries: Mapping[str, TensorEntry], workers: Workers) -> None:
+        self.path, self.shared, self.workers = Path(file.name), SharedFile(file), workers
+        for name, entry in entries.items():
+            if entry["dtype"] not in DTYPES or not _is_shape(entry["shape"]):
+                raise DamagedError(self.path, f"the manifest gives {name!r} an impossible dtype or shape")
+        header, offsets, self.size = _layout(entries)
+        if (found := os.fstat(file.fileno()).st_size) != self.size:
+            raise DamagedError(self.path, f"it has {found:,} bytes, and was saved with {self.size:,}")
+        self.shared.read_into(start := bytearray(len(header)), 0)
+        if start != header:
+            raise DamagedError(self.path, "its header differs from the manifest")
+        self.tensors = {
+            name: Stored(name, getattr(torch, e["dtype"]), tuple(e["shape"]), e["checksum"], offsets[name], self)
+            for name, e in entries.items()
+        }
+
+    def verify(self) -> None:
+        """Raises if a checksum is wrong. It reads the tensors that `read` has not, and keeps none."""
+        checksums = {stored: Checksum(stored.nbytes) for stored in self.tensors.values() if not stored.verified}
+        jobs = (job for stored, checksum in checksums.items() for job in stored.jobs(None, checksum))
+        self.workers.run(jobs, sum(stored.nbytes for stored in checksums))
+        for stored, checksum in checksums.items():
+            stored.compare(checksum)
+
+
+def _is_shape(shape: list[int]) -> bool:
+    return len(shape) <= _MAX_DIMS and min(shape, default=0) >= 0 and math.prod(size or 1 for size in shape) < 2**58

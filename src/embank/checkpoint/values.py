@@ -1,0 +1,124 @@
+"""Python values as JSON, exactly and without pickle. Tensors, arrays and bytes go to a file, and leave their name."""
+
+import math
+import re
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from embank.checkpoint.manifest import NAME, DamagedError
+from embank.checkpoint.tensors import DTYPES, Stored, TensorFile, dtype_name
+from embank.errors import CheckpointError
+
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+_COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
+_NUMPY_DTYPE = re.compile(r"[<>|][biufcmMSU]\d+(\[\w+\])?")  # no objects, and no records
+_MAX_DEPTH = 64
+_EXACT_IN_JSON = 2**53
+
+
+def identity(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for tensors that are the same memory read in the same way, as tied weights are."""
+    view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), *view
+
+
+class Encoder:
+    """Collects one file's tensors, without copying them, from the values that it encodes."""
+
+    def __init__(self, role: str) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._role = role
+        self._names: dict[tuple[Any, ...], str] = {}
+
+    def encode(self, value: Any, *keys: Any) -> Any:
+        """`keys` lead to `value`. They name its tensors, and its place in an error."""
+        kind = type(value)  # a subclass would come back as its base, so it is refused
+        if len(keys) > _MAX_DEPTH:
+            raise self._refusal(keys[:4], f"it contains itself, or is nested over {_MAX_DEPTH} deep")
+        if value is None or kind in (bool, str):
+            return value
+        if kind is int:
+            return value if abs(value) <= _EXACT_IN_JSON else {"int": hex(value)}
+        if kind is float:
+            return value if math.isfinite(value) else {"float": repr(value)}
+        if kind is range:
+            return {"range": self.encode([value.start, value.stop, value.step], *keys)}
+        if kind is list or kind in _COLLECTIONS.values():
+            items = [self.encode(item, *keys, index) for index, item in enumerate(value)]
+            return items if kind is list else {kind.__name__: items}
+        if kind in _MAPPINGS.values():
+            pairs = [[self.encode(key, *keys, key), self.encode(item, *keys, key)] for key, item in value.items()]
+            return {kind.__name__: pairs}
+        if kind in (Tensor, nn.Parameter):
+            return {"tensor": self._add(value, keys)}
+        if kind is bytes:
+            return {"bytes": self._add_bytes(np.frombuffer(value, np.uint8), keys)}
+        if kind is np.ndarray or isinstance(value, np.generic):
+            array = np.asarray(value)
+            if not _NUMPY_DTYPE.fullmatch(array.dtype.str):
+                raise self._refusal(keys, f"NumPy's dtype {array.dtype} is not supported")
+            name = self._add_bytes(array.ravel().view(np.uint8), keys)
+            return {"ndarray" if kind is np.ndarray else "scalar": [name, array.dtype.str, list(array.shape)]}
+        raise self._refusal(keys, f"its type is {kind.__qualname__}. Use plain containers, numbers, text and tensors")
+
+    def _add_bytes(self, data: np.ndarray, keys: tuple[Any, ...]) -> str:
+        return self._add(torch.from_numpy(data if data.flags.writeable else data.copy()), keys)
+
+    def _add(self, tensor: Tensor, keys: tuple[Any, ...]) -> str:
+        if tensor.is_meta:
+            raise self._refusal(keys, "it is on the meta device, so it has no values. Call to_empty(device=...) first")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise self._refusal(keys, "sparse and nested tensors are not supported")
+        if dtype_name(tensor.dtype) not in DTYPES:
+            raise self._refusal(keys, f"{tensor.dtype} is not supported")
+        if (same := identity(tensor)) not in self._names:
+            name = ".".join(map(str, keys or [self._role])).encode(errors="backslashreplace").decode()
+            while name in self.tensors or name == "__metadata__":
+                name += f"~{len(self.tensors)}"
+            self._names[same], self.tensors[name] = name, tensor
+        return self._names[same]
+
+    def _refusal(self, keys: tuple[Any, ...], problem: str) -> CheckpointError:
+        return CheckpointError(f"cannot save {self._role}{''.join(f'[{key!r}]' for key in keys)}: {problem}")
+
+
+def decode(tree: Any, file: TensorFile, tensor: Callable[[Stored], Any] = Stored.read) -> Any:
+    """The value that `Encoder.encode` was given. `tensor` decides what stands for each of its tensors."""
+
+    def value_of(node: Any) -> Any:
+        if isinstance(node, list):
+            return [value_of(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        [(tag, body)] = node.items()
+        match tag, body:
+            case "int", str():
+                return int(body, 16)
+            case "float", str():
+                return float(body)
+            case "range", list():
+                return range(*value_of(body))
+            case "tensor", str():
+                return tensor(file.tensors[body])
+            case "bytes", str():
+                return file.tensors[body].read().numpy().tobytes()
+            case "ndarray" | "scalar", [name, dtype, list(shape)] if _NUMPY_DTYPE.fullmatch(dtype):
+                array = np.frombuffer(file.tensors[name].read().numpy(), dtype).reshape(shape)
+                return array if tag == "ndarray" else array[()]
+            case _, list() if tag in _MAPPINGS:
+                return _MAPPINGS[tag](dict(value_of(body)))
+            case _, list() if tag in _COLLECTIONS:
+                return _COLLECTIONS[tag](value_of(body))
+        raise ValueError(f"bad {tag!r}")
+
+    try:
+        return value_of(tree)
+    except CheckpointError:
+        raise
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        raise DamagedError(file.path.with_name(NAME), f"it holds a malformed value ({error!r})") from error
