@@ -1,0 +1,1 @@
+"""The `embank` command. The library never imports it."""

@@ -1,0 +1,1 @@
+"""Click logs on disk, streamed as batches: files -> columns -> cells -> log -> samples."""

@@ -1,0 +1,184 @@
+"""Text and Parquet files, read as blocks of Arrow columns."""
+
+import csv
+import io
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from itertools import islice
+from pathlib import Path
+from statistics import median_high
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from embank.cli.clicklog.errors import DataError
+
+CRITEO_DENSE = [f"i{number}" for number in range(1, 14)]
+CRITEO_IDS = [f"c{number}" for number in range(1, 27)]
+UNNAMED = "unnamed: "  # as pandas names the columns that a header leaves blank
+
+_SEPARATORS = "\t,;|"
+_HEAD_LINES = 50
+_TEXT_BLOCK_BYTES = 2 << 20  # also the longest line. Arrow reads up to 32 blocks ahead
+_PARQUET_BLOCK_ROWS = 16_384
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some rows of one file, with the number of each one's line or row."""
+
+    file: "LogFile"
+    cells: pa.RecordBatch
+    numbers: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, rows: slice) -> "Block":
+        return Block(self.file, self.cells[rows], self.numbers[rows])
+
+    def error(self, column: str, row: int, problem: str) -> DataError:
+        return DataError(f"{self.file.path}, {self.file.unit} {self.numbers[row]}, column {column!r}", problem)
+
+
+class LogFile(ABC):
+    path: Path
+    names: list[str]  # normalized
+    unit: str  # what a place in the file is called
+    _first_number: int
+
+    def blocks(self, columns: Sequence[str]) -> Iterator[Block]:
+        """All rows in order, except those where all of `columns` are empty."""
+        number = self._first_number
+        with _reading(self.path):
+            for cells in self._read(columns):
+                numbers = np.arange(number, number + len(cells))
+                number += len(cells)
+                if all(column.null_count for column in cells.columns):
+                    filled = reduce(pc.or_, map(pc.is_valid, cells.columns))
+                    cells, numbers = cells.filter(filled), numbers[np.asarray(filled)]
+                if len(cells):
+                    yield Block(self, cells, numbers)
+
+    @abstractmethod
+    def _read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]: ...
+
+
+class TextFile(LogFile):
+    """Delimited text, compressed or not. Every cell is read as a string, so no id is rounded or overflows."""
+
+    unit = "line"
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with io.TextIOWrapper(pa.input_stream(path), encoding="utf-8-sig") as text:
+            head = list(islice(text, _HEAD_LINES))
+        if not "".join(head).strip():
+            raise DataError(path, "the file is empty")
+        self._separator = max(_SEPARATORS, key=lambda separator: _usual_width(_split(head, separator)))
+        rows = _split(head, self._separator)
+        width = _usual_width(rows)
+        titles = next((index for index, row in enumerate(rows) if not _is_title(row, width)), None)
+        if titles is None:
+            raise DataError(path, "found no columns separated by tabs, commas, semicolons or bars")
+        first = rows[titles]
+        headless = _is_raw_criteo(first, width)
+        if headless and width == len(CRITEO_DENSE + CRITEO_IDS):
+            raise DataError(
+                f"{path}, line {titles + 1}", "39 cells and no label, as in Criteo's test set: training needs all 40"
+            )
+        self.names = ["label", *CRITEO_DENSE, *CRITEO_IDS] if headless else _column_names(path, first)
+        self._first_number = titles + (1 if headless else 2)
+        if len(rows) < self._first_number:
+            raise DataError(path, "there are no rows below the header")
+
+    def _read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        # Arrow numbers the rows in its errors only without threads. Empty lines are kept, so those are line numbers.
+        read = pa.csv.ReadOptions(
+            column_names=self.names, skip_rows=self._first_number - 1, block_size=_TEXT_BLOCK_BYTES, use_threads=False
+        )
+        parse = pa.csv.ParseOptions(delimiter=self._separator, ignore_empty_lines=False, newlines_in_values=True)
+        convert = pa.csv.ConvertOptions(
+            column_types=dict.fromkeys(columns, pa.string()),
+            include_columns=columns,
+            null_values=[""],
+            strings_can_be_null=True,
+        )
+        with pa.csv.open_csv(self.path, read, parse, convert) as reader:
+            yield from reader
+
+
+class ParquetFile(LogFile):
+    unit = "row"
+    _first_number = 1
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        stored = pa.parquet.read_schema(path).names
+        self.names = _column_names(path, stored)
+        self._stored_names = dict(zip(self.names, stored, strict=True))
+
+    def _read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        stored = [self._stored_names[name] for name in columns]
+        # With these options a row group is streamed, however large it is.
+        with pa.parquet.ParquetFile(self.path, buffer_size=1 << 16, pre_buffer=False) as file:
+            for cells in file.iter_batches(_PARQUET_BLOCK_ROWS, columns=stored, use_threads=False):
+                yield cells.select(stored).rename_columns(columns)
+
+
+def open_file(path: Path) -> LogFile:
+    with _reading(path):
+        if path.exists() and not path.is_file():
+            raise DataError(path, "not a regular file. Name the files in a folder, and save a pipe to a file first")
+        with path.open("rb") as file:
+            is_parquet = file.read(4) == b"PAR1"
+        return ParquetFile(path) if is_parquet else TextFile(path)
+
+
+def normalize(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _column_names(path: Path, header: Sequence[str]) -> list[str]:
+    names = [normalize(name) or f"{UNNAMED}{index}" for index, name in enumerate(header)]
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise DataError(path, f"{count} columns are named {name!r}. The file needs a header of distinct names")
+    return names
+
+
+def _split(lines: Sequence[str], separator: str) -> list[list[str]]:
+    return [next(csv.reader([line], delimiter=separator)) for line in lines]
+
+
+def _usual_width(rows: Sequence[list[str]]) -> int:
+    return median_high([len(row) for row in rows if row])
+
+
+def _is_title(row: list[str], width: int) -> bool:
+    return len(row) <= width // 2 or sum(bool(cell.strip()) for cell in row) < 2
+
+
+def _is_raw_criteo(row: list[str], width: int) -> bool:
+    return width in (39, 40) and any(re.fullmatch(r"-?\d+", cell.strip()) for cell in row[: len(CRITEO_DENSE)])
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError:
+        raise DataError(path, "not Parquet, UTF-8 text, or compressed text with a suffix such as .gz") from None
+    except (OSError, pa.ArrowException, csv.Error) as error:
+        if ragged := re.search(r"Row #(\d+): Expected (\d+) columns, got (\d+)", str(error)):
+            line, expected, found = ragged.groups()
+            raise DataError(f"{path}, line {line}", f"expected {expected} cells, found {found}") from None
+        raise DataError(path, getattr(error, "strerror", None) or str(error)) from None

@@ -1,0 +1,62 @@
+"""Blocks of cells, turned into the tensors that the model takes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from embank import Batch
+from embank.cli.clicklog import cells
+from embank.cli.clicklog.columns import Columns
+from embank.cli.clicklog.files import Block
+from embank.cli.clicklog.hashing import hash_to_rows
+
+
+class Samples(NamedTuple):
+    labels: Tensor
+    dense: Tensor  # (samples, dense columns), with NaN for a missing value
+    sparse: Batch  # the id columns, then the multi-valued ones
+
+    def to(self, device: torch.device) -> "Samples":
+        return Samples(self.labels.to(device), self.dense.to(device), self.sparse.to(device))
+
+
+class Window:
+    """Consecutive rows of a log, parsed and hashed, from which batches are drawn in any order."""
+
+    def __init__(self, blocks: Sequence[Block], columns: Columns, table_rows: int) -> None:
+        labels = [cells.labels(block, columns.label, columns.label_threshold) for block in blocks]
+        self._labels = np.concatenate(labels, dtype=np.float32)
+        self._dense = dense_values(blocks, columns)
+        self._ids = np.empty((len(columns.ids), len(self)), np.int64)
+        for rows, name in zip(self._ids, columns.ids, strict=True):
+            np.concatenate([hash_to_rows(cells.ids(block, name), table_rows) for block in blocks], out=rows)
+        self._bags = [_hashed_bags(blocks, name, columns.multi_separator, table_rows) for name in columns.multi]
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def take(self, rows: np.ndarray) -> Samples:
+        ids = [self._ids.take(rows, axis=1).ravel()]
+        offsets = [np.arange(len(ids[0]) + 1)]
+        for bags in (column.take(rows) for column in self._bags):
+            ids.append(bags.values.to_numpy())
+            offsets.append(offsets[-1][-1] + bags.offsets.to_numpy()[1:])
+        sparse = Batch(torch.from_numpy(np.concatenate(ids)), torch.from_numpy(np.concatenate(offsets)))
+        return Samples(torch.from_numpy(self._labels[rows]), torch.from_numpy(self._dense[rows]), sparse)
+
+
+def dense_values(blocks: Sequence[Block], columns: Columns) -> np.ndarray:
+    values = np.empty((len(columns.dense), sum(map(len, blocks))), np.float32)
+    for column, name in zip(values, columns.dense, strict=True):
+        np.concatenate([cells.numbers(block, name) for block in blocks], out=column)
+    return np.ascontiguousarray(values.T)
+
+
+def _hashed_bags(blocks: Sequence[Block], name: str, separator: str, table_rows: int) -> pa.LargeListArray:
+    ids, lengths = zip(*(cells.bags(block, name, separator) for block in blocks), strict=True)
+    rows = np.concatenate([hash_to_rows(part, table_rows) for part in ids])
+    return pa.LargeListArray.from_arrays(np.concatenate([[0], *lengths]).cumsum(), rows)
