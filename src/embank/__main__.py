@@ -11,9 +11,9 @@ def main() -> None:
         sys.exit(
             f"embank: the command line needs {', '.join(missing)}. In a clone of embank, run: pip install '.[cli]'"
         )
-    from embank.cli.app import run
+    from embank.cli import app
 
-    run(sys.argv[1:])
+    app.main()
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import typer
 
@@ -14,6 +15,17 @@ app = typer.Typer(
 )
 app.command()(train)
 app.command()(inspect)
+
+
+def main() -> None:
+    sys.unraisablehook = _unraisable
+    run(sys.argv[1:])
+
+
+def _unraisable(event: Any) -> None:
+    # PyArrow prints a traceback when it cannot decode a ragged line for its callback. The line is refused anyway.
+    if event.exc_type is not UnicodeDecodeError:
+        sys.__unraisablehook__(event)
 
 
 def run(arguments: Sequence[str]) -> None:

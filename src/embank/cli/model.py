@@ -8,9 +8,12 @@ from embank.cli.clicklog.columns import Columns
 from embank.cli.settings import Settings
 
 _HIDDEN = 64
+_MIXTURES = 3
 
 
 class ClickModel(nn.Module):
+    """Each embedding is dotted with a few learned mixtures of all of them, so the cost is linear in the columns."""
+
     def __init__(self, columns: Columns, dense_sample: Tensor, settings: Settings, device: torch.device) -> None:
         super().__init__()
         rows, dim = settings.rows, settings.dim
@@ -19,7 +22,8 @@ class ClickModel(nn.Module):
         self.bags = EmbeddingBags(tables, seed=settings.seed, device=device)
         self.scale = DenseScaler(dense_sample)
         self.bottom = _mlp(self.scale.width, dim)
-        self.top = _mlp(dim + (len(tables) + 1) ** 2, 1)
+        self.mix = nn.Parameter(torch.randn(_MIXTURES, len(tables)) / len(tables) ** 0.5)
+        self.top = _mlp(dim + (_MIXTURES + 1) * len(tables), 1)
         self.linear = nn.Linear(self.scale.width, 1)
         nn.init.zeros_(self.linear.weight)
         self.to(device)
@@ -27,11 +31,12 @@ class ClickModel(nn.Module):
     def forward(self, dense: Tensor, sparse: Batch) -> Tensor:
         """The logit of a click."""
         dense = self.scale(dense)
-        bottom, pooled = self.bottom(dense), self.bags(sparse)
-        vectors = torch.cat([bottom, pooled], 1).unflatten(1, (-1, bottom.shape[1]))
-        products = (vectors @ vectors.mT).flatten(1)
-        deep = self.top(torch.cat([bottom, products], 1))
-        return (deep + self.linear(dense)).squeeze(1) + pooled.sum(1) / bottom.shape[1]
+        bottom = self.bottom(dense)
+        vectors = self.bags(sparse).view(len(dense), -1, bottom.shape[1])
+        mixtures = torch.bmm(self.mix.expand(len(dense), -1, -1), vectors)
+        products = torch.cat([mixtures, bottom[:, None]], 1) @ vectors.mT
+        deep = self.top(torch.cat([bottom, products.flatten(1)], 1))
+        return (deep + self.linear(dense)).squeeze(1) + vectors.sum((1, 2)) / bottom.shape[1]
 
 
 class DenseScaler(nn.Module):

@@ -20,7 +20,7 @@ def describe(log: ClickLog) -> None:
     stderr.print(f"{log.rows:,} rows; the last {log.rows - log.train_rows:,} are held out. Label: {columns.label}")
     for role, names in (("Dense", columns.dense), ("Ids", columns.ids), ("Multi-valued", columns.multi)):
         if names:
-            stderr.print(f"{role}: {brief(names, 12)}")
+            stderr.print(f"{role}: {brief(names, 30)}")
 
 
 def progress_bars() -> Progress:

@@ -16,13 +16,14 @@ _MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", r"\n"]
 _WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"} | dict.fromkeys(_MISSING)
 
 
-def numbers(block: Block, name: str) -> np.ndarray:
+def numbers(block: Block, name: str, advice: str = "If the column holds ids, name it with --ids") -> np.ndarray:
     """The column as float32, with NaN for a missing value."""
     try:
         values = pc.cast(block.cells[name], pa.float64(), safe=False)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         text = _spelled_as_numbers(_text(block, name, block.cells[name]))
-        _refuse(block, name, pc.invert(pc.match_substring_regex(text, _NUMBER)), "is not a number such as 1234.5")
+        faulty = pc.invert(pc.match_substring_regex(text, _NUMBER))
+        _refuse(block, name, faulty, f"is not a number such as 1234.5. {advice}")
         values = pc.cast(text, pa.float64())
     result = pc.cast(values, pa.float32()).to_numpy(zero_copy_only=False)
     _refuse(block, name, np.isinf(result), "is too large for float32")
@@ -31,7 +32,7 @@ def numbers(block: Block, name: str) -> np.ndarray:
 
 def labels(block: Block, name: str, threshold: float | None) -> np.ndarray:
     """The column as booleans."""
-    values = numbers(block, name)
+    values = numbers(block, name, "A label can also be true, false, yes or no")
     _refuse(block, name, np.isnan(values), "is no label, and every row needs one")
     if threshold is not None:
         return values >= threshold

@@ -1,5 +1,6 @@
 """Which column plays which role: as the user says, or else by default."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -12,7 +13,7 @@ from embank.cli.clicklog.files import CRITEO_DENSE, CRITEO_IDS, UNNAMED, Block, 
 Role = Literal["label", "dense", "ids", "multi", "ignore"]
 
 _LABELS = ("label", "click", "clicked", "is_click", "target", "y")
-_AVAZU = {"id", "click", "hour", "site_id", "app_id", "device_id"}
+_AVAZU = {"id", "click", "hour", "c1", "c14", "c21"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def choose_columns(roles: Mapping[str, Role], sample: Sequence[Block], choices: 
     """Completes `roles` from the values in `sample`."""
     file = sample[0].file
     found: dict[Role, list[str]] = {"label": [], "dense": [], "ids": [], "multi": [], "ignore": []}
-    for name in sorted(file.names):
+    for name in sorted(file.names, key=_natural_order):
         found[roles.get(name) or _guess(sample, name)].append(name)
     if not found["ids"] and not found["multi"]:
         raise DataError(file.path, "no column holds ids: name some with --ids or --multi")
@@ -95,6 +96,10 @@ def _known_roles(names: Sequence[str]) -> dict[str, Role]:
     if is_criteo or _AVAZU.issubset(names):
         roles["id"] = "ignore"  # it numbers the rows
     return roles
+
+
+def _natural_order(name: str) -> tuple[str, str]:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
 
 
 def _guess(sample: Sequence[Block], name: str) -> Role:

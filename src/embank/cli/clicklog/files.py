@@ -53,15 +53,11 @@ class LogFile(ABC):
     path: Path
     names: list[str]  # normalized
     unit: str  # what a place in the file is called
-    _first_number: int
 
     def blocks(self, columns: Sequence[str]) -> Iterator[Block]:
         """All rows in order, except those where all of `columns` are empty."""
-        number = self._first_number
         with _reading(self.path):
-            for cells in self._read(columns):
-                numbers = np.arange(number, number + len(cells))
-                number += len(cells)
+            for cells, numbers in self._read(columns):
                 if all(column.null_count for column in cells.columns):
                     filled = reduce(pc.or_, map(pc.is_valid, cells.columns))
                     cells, numbers = cells.filter(filled), numbers[np.asarray(filled)]
@@ -69,7 +65,7 @@ class LogFile(ABC):
                     yield Block(self, cells, numbers)
 
     @abstractmethod
-    def _read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]: ...
+    def _read(self, columns: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]: ...
 
 
 class TextFile(LogFile):
@@ -95,30 +91,52 @@ class TextFile(LogFile):
             raise DataError(
                 f"{path}, line {titles + 1}", "39 cells and no label, as in Criteo's test set: training needs all 40"
             )
-        self.names = ["label", *CRITEO_DENSE, *CRITEO_IDS] if headless else _column_names(path, first)
-        self._first_number = titles + (1 if headless else 2)
-        if len(rows) < self._first_number:
+        self.names = _column_names(path, ["label", *CRITEO_DENSE, *CRITEO_IDS, ""][:width] if headless else first)
+        self._first_line = titles + (1 if headless else 2)
+        if len(rows) < self._first_line:
             raise DataError(path, "there are no rows below the header")
 
-    def _read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    def _read(self, columns: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+        blanks: list[int] = []  # for each line of spaces, the number it has once the earlier ones are left out
+
+        def skip_if_blank(row: pa.csv.InvalidRow) -> str:
+            if row.text.strip():
+                return "error"
+            blanks.append(row.number - len(blanks))
+            return "skip"
+
         # Arrow numbers the rows in its errors only without threads. Empty lines are kept, so those are line numbers.
         read = pa.csv.ReadOptions(
-            column_names=self.names, skip_rows=self._first_number - 1, block_size=_TEXT_BLOCK_BYTES, use_threads=False
+            column_names=self.names, skip_rows=self._first_line - 1, block_size=_TEXT_BLOCK_BYTES, use_threads=False
         )
-        parse = pa.csv.ParseOptions(delimiter=self._separator, ignore_empty_lines=False, newlines_in_values=True)
-        convert = pa.csv.ConvertOptions(
-            column_types=dict.fromkeys(columns, pa.string()),
-            include_columns=columns,
-            null_values=[""],
-            strings_can_be_null=True,
+        parse = pa.csv.ParseOptions(
+            delimiter=self._separator,
+            ignore_empty_lines=False,
+            newlines_in_values=True,
+            invalid_row_handler=skip_if_blank,
         )
+        strings = dict.fromkeys(self.names, pa.string())
+        convert = pa.csv.ConvertOptions(column_types=strings, null_values=[""], strings_can_be_null=True)
+        line = self._first_line
         with pa.csv.open_csv(self.path, read, parse, convert) as reader:
-            yield from reader
+            for cells in reader:
+                lines = line + np.arange(len(cells))
+                lines += np.searchsorted(blanks, lines, "right")
+                self._check_quotes(Block(self, cells, lines))
+                yield cells.select(columns), lines
+                line += len(cells)
+
+    def _check_quotes(self, block: Block) -> None:
+        """A stray quote makes one cell of the rows below it, which would then be lost in silence."""
+        for name, column in zip(self.names, block.cells.columns, strict=True):
+            if b"\n" in column.buffers()[-1].to_pybytes():
+                wide = pc.greater_equal(pc.count_substring(column, self._separator), len(self.names) - 1)
+                if (row := pc.index(pc.and_(wide, pc.match_substring(column, "\n")), True).as_py()) >= 0:
+                    raise block.error(name, row, "a quote opens this cell, and is not closed before the next row")
 
 
 class ParquetFile(LogFile):
     unit = "row"
-    _first_number = 1
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -126,12 +144,14 @@ class ParquetFile(LogFile):
         self.names = _column_names(path, stored)
         self._stored_names = dict(zip(self.names, stored, strict=True))
 
-    def _read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    def _read(self, columns: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
         stored = [self._stored_names[name] for name in columns]
+        row = 1
         # With these options a row group is streamed, however large it is.
         with pa.parquet.ParquetFile(self.path, buffer_size=1 << 16, pre_buffer=False) as file:
             for cells in file.iter_batches(_PARQUET_BLOCK_ROWS, columns=stored, use_threads=False):
-                yield cells.select(stored).rename_columns(columns)
+                yield cells.select(stored).rename_columns(columns), row + np.arange(len(cells))
+                row += len(cells)
 
 
 def open_file(path: Path) -> LogFile:
@@ -168,7 +188,8 @@ def _is_title(row: list[str], width: int) -> bool:
 
 
 def _is_raw_criteo(row: list[str], width: int) -> bool:
-    return width in (39, 40) and any(re.fullmatch(r"-?\d+", cell.strip()) for cell in row[: len(CRITEO_DENSE)])
+    fits = width in (39, 40) or (width == 41 and not row[-1])  # no label, or a separator at the end
+    return fits and any(re.fullmatch(r"-?[\d.]+", cell.strip()) for cell in row[: len(CRITEO_DENSE)])
 
 
 @contextmanager
@@ -181,4 +202,6 @@ def _reading(path: Path) -> Iterator[None]:
         if ragged := re.search(r"Row #(\d+): Expected (\d+) columns, got (\d+)", str(error)):
             line, expected, found = ragged.groups()
             raise DataError(f"{path}, line {line}", f"expected {expected} cells, found {found}") from None
+        if undecodable := re.search(r"Row #(\d+): .*invalid UTF8", str(error)):
+            raise DataError(f"{path}, line {undecodable[1]}", "not UTF-8 text") from None
         raise DataError(path, getattr(error, "strerror", None) or str(error)) from None
