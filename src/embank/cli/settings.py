@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from embank import optim
 
 # Each with its default learning rate.
@@ -31,6 +33,11 @@ class Settings:
 def default_batch_size(train_rows: int) -> int:
     """A short log needs small batches to get enough steps. A long one can have large batches, which are faster."""
     return min(max(1 << (train_rows // 512).bit_length(), 64), 4096)
+
+
+def default_threads() -> int:
+    """Leaves a core to the reader: torch's threads all wait for any one of them that has to share its core."""
+    return min(max(torch.get_num_threads() - 1, 1), 8)
 
 
 def default_table_rows(train_rows: int) -> int:

@@ -16,7 +16,7 @@ from embank.cli.clicklog.columns import Choices, Role
 from embank.cli.clicklog.log import ClickLog
 from embank.cli.clicklog.synthetic import write_synthetic_log
 from embank.cli.metrics import Metrics
-from embank.cli.settings import OPTIMIZERS, Settings, default_batch_size, default_table_rows
+from embank.cli.settings import OPTIMIZERS, Settings, default_batch_size, default_table_rows, default_threads
 from embank.cli.trainer import Trainer
 from embank.errors import ConfigError
 
@@ -32,7 +32,7 @@ def _training(help: str, **more: Any) -> Any:
 def train(
     files: Annotated[
         list[Path] | None,
-        typer.Argument(help="Criteo's raw TSV, CSV or TSV with a header (also .gz), or Parquet.", metavar="FILE..."),
+        typer.Argument(help="Criteo's raw TSV, CSV or TSV with a header (also .gz), or Parquet.", metavar="FILE"),
     ] = None,
     label: Annotated[str | None, _data("The label column.", metavar="NAME", show_default="label, click, ...")] = None,
     label_threshold: Annotated[float | None, _data("Labels of at least this count as 1, the others as 0.")] = None,
@@ -49,8 +49,9 @@ def train(
     optimizer: Annotated[str, _training(f"For the tables: {', '.join(OPTIMIZERS)}.")] = "rowwise-adagrad",
     lr: Annotated[float | None, _training("The tables' learning rate.", show_default="by optimizer")] = None,
     dense_lr: Annotated[float, _training("The learning rate of Adam, for the dense layers.")] = 0.002,
-    seed: Annotated[int, _training("Decides the first weights and the shuffling.", min=0, max=2**63 - 1)] = 0,
+    seed: Annotated[int, _training("Decides the first weights and the shuffling.", min=0, max=2**32 - 1)] = 0,
     device: Annotated[str, _training("cpu, cuda or cuda:N.")] = "cpu",
+    threads: Annotated[int | None, _training("For the model.", min=1, show_default="cores - 1, up to 8")] = None,
     checkpoint: Annotated[Path | None, typer.Option(help="Save here, and resume from here.", metavar="DIR")] = None,
     checkpoint_every: Annotated[float, typer.Option(help="Seconds between saves.", min=0)] = 300,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
@@ -65,6 +66,7 @@ def train(
     devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     device = "cuda:0" if device == "cuda" else device
     _require(device in devices, f"--device {device} is not available: this machine has {', '.join(devices)}")
+    torch.set_num_threads(threads or default_threads())
 
     patterns: dict[Role, list[str]] = {"dense": dense or [], "ids": ids or [], "multi": multi or []}
     choices = Choices(label, label_threshold, patterns | {"ignore": ignore or []}, multi_separator)
