@@ -6,14 +6,17 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from io import FileIO
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 BLOCK = 1 << 20  # part of the format: checksums are taken block by block
+_RUN = 16  # adjacent blocks that one thread takes at once, so that the kernel reads ahead for it
 _MAX_THREADS = 8
 
 Job = Callable[["Buffer"], Any]
@@ -41,7 +44,7 @@ def bytes_of(tensor: Tensor) -> np.ndarray | Tensor:
     """A contiguous tensor's memory: an array on the host, and a tensor on a device."""
     flat = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     if flat.is_cpu:
-        return torch.from_dlpack(flat).numpy()  # numpy() on the original would forbid resizing it for good
+        return from_dlpack(to_dlpack(flat)).numpy()  # numpy() on the original would forbid resizing it for good
     torch.accelerator.synchronize(flat.device)  # the threads do not share the caller's stream
     return flat
 
@@ -59,13 +62,18 @@ class Buffer:
     def take(self, memory: np.ndarray | Tensor, span: slice) -> np.ndarray:
         room = self.room(span)
         if isinstance(memory, Tensor):
-            self._tensor[: len(room)].copy_(memory[span])
+            _copy(self._tensor[: len(room)], memory[span])
         else:
             room[:] = memory[span]
         return room
 
     def give(self, memory: Tensor, span: slice) -> None:
-        memory[span].copy_(self._tensor[: span.stop - span.start])
+        _copy(memory[span], self._tensor[: span.stop - span.start])
+
+
+def _copy(target: Tensor, source: Tensor) -> None:
+    with torch.inference_mode():  # the caller may be in it, and the threads do not inherit that
+        target.copy_(source)
 
 
 class Workers(contextlib.AbstractContextManager["Workers"]):
@@ -81,15 +89,17 @@ class Workers(contextlib.AbstractContextManager["Workers"]):
     def run(self, jobs: Iterable[Job], size: int) -> None:
         """Does `jobs`, which move `size` bytes in all. The first error stops the rest."""
         queue, lock, stop = iter(jobs), threading.Lock(), threading.Event()
+        share = min(_RUN, 1 + size // (BLOCK * len(self._buffers)))
 
         def work(buffer: Buffer) -> None:
             try:
                 while not stop.is_set():
                     with lock:
-                        job = next(queue, None)
-                    if job is None:
+                        mine = list(islice(queue, share))
+                    if not mine:
                         return
-                    job(buffer)
+                    for job in mine:
+                        job(buffer)
             finally:
                 stop.set()
 
@@ -110,6 +120,8 @@ class SharedFile:
 
     def __init__(self, file: FileIO) -> None:
         self._file, self._lock = file, threading.Lock()
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
 
     def write(self, data: Any, offset: int) -> None:
         rest = memoryview(data)

@@ -60,8 +60,6 @@ def opened(
             manifest = _read_manifest(folder)
             _check_kind(folder, manifest, kind)
             entries = {role: entry for role, entry in manifest["files"].items() if roles is None or role in roles}
-            if missing := sorted(set(roles or ()) - entries.keys()):
-                raise DamagedError(folder / NAME, f"it names no {missing[0]} file")
             with contextlib.ExitStack() as stack:
                 try:
                     files = {role: stack.enter_context(_open(folder / e["name"])) for role, e in entries.items()}
@@ -79,9 +77,7 @@ def _read_manifest(folder: Path) -> Manifest:
             text = bytearray(min(os.fstat(file.fileno()).st_size, MAX_BYTES + 1))
             SharedFile(file).read_into(text, 0)
     except (FileNotFoundError, NotADirectoryError) as error:
-        problem = (
-            f"it has no {NAME}" if folder.is_dir() else "it is not a folder" if folder.exists() else "it is absent"
-        )
+        problem = f"it has no {NAME}" if folder.is_dir() else "there is no such folder"
         raise CheckpointError(f"embank has saved nothing at {folder}: {problem}") from error
     manifest = parse(bytes(text), folder / NAME)
     for entry in manifest["files"].values():

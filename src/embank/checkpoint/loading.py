@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable
 from itertools import zip_longest
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from embank.checkpoint.folder import StrPath, opened
 from embank.checkpoint.manifest import Checkpoint, ModuleEntry, OptimizerEntry
 from embank.checkpoint.names import Names, parts_of, type_of
-from embank.checkpoint.tensors import Stored, TensorFile
-from embank.checkpoint.values import decode, identity
+from embank.checkpoint.tensors import Stored, TensorFile, identity
+from embank.checkpoint.values import decode
 from embank.errors import CheckpointError
 from embank.kernels import noise
 from embank.optim import TableOptimizer
@@ -25,35 +25,39 @@ class _Mismatch(Exception):
     """`load` adds the path."""
 
 
+class _Restore(NamedTuple):
+    """Live tensors are filled straight from the file. `load_state_dict` does the rest, and runs the owner's hooks."""
+
+    owner: nn.Module | Optimizer
+    state_dict: dict[str, Any]
+    file: TensorFile
+    in_place: list[tuple[Stored, Tensor]]
+
+
 def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) -> Any:
     """Restores `model` and `optimizer` in place from the folder `path`, and returns the `extra` saved with them.
 
     Raises:
-        CheckpointError: The checkpoint is missing, damaged or of another model. Nothing has been changed.
+        CheckpointError: The checkpoint is missing, damaged or of another model. This is found before anything changes.
     """
     names, parts = Names(model), parts_of(optimizer)
     roles = ["model", "extra", "optimizer"] if parts else ["model", "extra"]
-    with torch.inference_mode(False), torch.no_grad(), opened(path, "checkpoint", roles) as (manifest, files):
+    with opened(path, "checkpoint", roles) as (manifest, files):
         saved = cast(Checkpoint, manifest)
         try:
-            state, streamed = _model_state(model, names, saved["model"], files["model"])
+            restores = [_model_restore(model, names, saved["model"], files["model"])]
             _check_modules(names, saved["modules"])
-            optimizer_states = _optimizer_states(parts, names, saved["optimizers"], files["optimizer"]) if parts else []
+            if parts:
+                restores += _optimizer_restores(parts, names, saved["optimizers"], files["optimizer"])
         except _Mismatch as mismatch:
             raise CheckpointError(f"cannot load {path}: {mismatch}") from None
         extra = decode(saved["extra"], files["extra"])
         for file in files.values():
             file.verify()
-
-        for name, engine in names.engines.items():
-            with engine.lock:
-                engine.pending.drop(engine.pending.all)
-                engine.rows.reseed(saved["modules"][name]["seed"])
-        for stored, tensor in streamed:
-            stored.copy_into(tensor)
-        model.load_state_dict(state)
-        for part, part_state in zip(parts, optimizer_states, strict=True):
-            part.load_state_dict(part_state)
+        try:
+            _apply(restores, names, saved["modules"])
+        except Exception as error:  # such as from the model's own hooks
+            raise CheckpointError(f"{path} was only partly loaded, so do not use the model: {error!r}") from error
     return extra
 
 
@@ -63,27 +67,35 @@ def read_extra(path: StrPath) -> Any:
         return decode(cast(Checkpoint, manifest)["extra"], files["extra"])
 
 
-def _model_state(
-    model: nn.Module, names: Names, saved: dict[str, Any], file: TensorFile
-) -> tuple[dict[str, Any], list[tuple[Stored, Tensor]]]:
-    """What to give `load_state_dict`, and the dense tensors in it that must first be filled in place."""
+def _apply(restores: list[_Restore], names: Names, modules: dict[str, ModuleEntry]) -> None:
+    for name, engine in names.engines.items():
+        with engine.lock:
+            engine.pending.drop(engine.pending.all)
+            engine.rows.reseed(modules[name]["seed"])
+    for restore in restores:
+        restore.file.fill(restore.in_place)
+        restore.owner.load_state_dict(restore.state_dict)
+
+
+def _model_restore(model: nn.Module, names: Names, saved: dict[str, Any], file: TensorFile) -> _Restore:
     state = model.state_dict()
     keys = {names.bare(key): key for key in state}
-    _check_same("state", saved.keys(), keys.keys())
+    _check_same("state", saved, keys)
     tables = {key for keys_of_module in names.table_keys.values() for key in keys_of_module}
-    dense: dict[Any, tuple[Stored, Tensor]] = {}
+    in_place: dict[Any, tuple[Stored, Tensor]] = {}
     for name, key in keys.items():
         own = state[key]
         if not isinstance(own, Tensor) or is_lazy(own) or name.rpartition(".")[2] == "_extra_state":
             state[key] = decode(saved[name], file)
             continue
-        stored = decode(saved[name], file, lambda stored: stored)
+        stored = decode(saved[name], file, lazy=True)
         _check_fits(name, stored, own)
+        tied, _ = in_place.setdefault(identity(own), (stored, own))
+        if tied.checksum != stored.checksum:
+            raise _Mismatch(f"{name!r} is tied to {tied.name!r}, but they were saved with different values")
         if name in tables:
-            state[key] = stored
-        elif dense.setdefault(identity(own), (stored, own))[0].checksum != stored.checksum:
-            raise _Mismatch(f"{name!r} is tied to {dense[identity(own)][0].name!r}, but was saved with other values")
-    return state, list(dense.values())
+            state[key] = stored  # torch skips copying a parameter onto itself, and this does so for a table
+    return _Restore(model, state, file, list(in_place.values()))
 
 
 def _check_fits(name: str, stored: Any, own: Tensor) -> None:
@@ -119,31 +131,36 @@ def _check_modules(names: Names, saved: dict[str, ModuleEntry]) -> None:
         )
 
 
-def _optimizer_states(
+def _optimizer_restores(
     optimizers: list[Optimizer], names: Names, saved: list[OptimizerEntry], file: TensorFile
-) -> list[dict[str, Any]]:
+) -> list[_Restore]:
     if not saved:
         raise _Mismatch("it was saved without an optimizer, so load it without one")
     if (found := [entry["type"] for entry in saved]) != (own := [type_of(optimizer) for optimizer in optimizers]):
         raise _Mismatch(f"its optimizer is {' + '.join(found)}, and this one is {' + '.join(own)}")
-    return [_optimizer_state(optimizer, names, entry, file) for optimizer, entry in zip(optimizers, saved, strict=True)]
+    return [_optimizer_restore(part, names, entry, file) for part, entry in zip(optimizers, saved, strict=True)]
 
 
-def _optimizer_state(optimizer: Optimizer, names: Names, saved: OptimizerEntry, file: TensorFile) -> dict[str, Any]:
+def _optimizer_restore(optimizer: Optimizer, names: Names, saved: OptimizerEntry, file: TensorFile) -> _Restore:
     for found, own in zip_longest(saved["parameters"], names.parameters(optimizer), fillvalue="nothing"):
         if found != own:
             raise _Mismatch(f"its {saved['type']} trains {found} where this one trains {own}")
-    streams = isinstance(optimizer, TableOptimizer)
-    state = decode(saved["state"], file, (lambda stored: stored) if streams else Stored.read)
-    options = decode(saved["options"], file)
+    streams = isinstance(optimizer, TableOptimizer)  # torch's make their state only at their first step
+    state, options = decode(saved["state"], file, lazy=streams), decode(saved["options"], file)
+    live = optimizer.state_dict()["state"] if streams else {}
     try:
-        state_dict = {**options} if state is None else {"state": state, **options}
+        state_dict = {"state": state, **options}
         check_state_dict(optimizer, state_dict)
-        for group, saved_group in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
-            for name, value in saved_group.items():
-                # A tensor as learning rate stays on its device.
-                if isinstance(value, Tensor) and isinstance(group.get(name), Tensor):
-                    saved_group[name] = value.to(group[name].device)
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        _keep_devices(state_dict["param_groups"], optimizer.param_groups)
+        in_place = [(state[key][name], live[key][name]) for key in live for name in live[key] if name in state[key]]
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise _Mismatch(f"the state of its {saved['type']} does not fit: {error}") from error
-    return state_dict
+    return _Restore(optimizer, state_dict, file, in_place)
+
+
+def _keep_devices(saved_groups: list[dict[str, Any]], groups: list[dict[str, Any]]) -> None:
+    """An option that is a tensor, as a capturable optimizer's learning rate is, must stay on its device."""
+    for saved, group in zip(saved_groups, groups, strict=True):
+        for name, value in saved.items():
+            if isinstance(value, Tensor) and isinstance(group.get(name), Tensor):
+                saved[name] = value.to(group[name].device)

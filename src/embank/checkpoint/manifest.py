@@ -3,8 +3,7 @@
 import json
 from functools import cache
 from pathlib import Path
-from types import UnionType
-from typing import Any, TypedDict, cast, get_args, get_origin, get_type_hints, is_typeddict
+from typing import Any, NamedTuple, TypedDict, cast, get_args, get_origin, get_type_hints, is_typeddict
 
 import xxhash
 
@@ -65,8 +64,13 @@ class Checkpoint(Manifest):
     extra: Any
 
 
-# Each kind's newest version, and its fields.
-KINDS: dict[str, tuple[int, type]] = {"checkpoint": (1, Checkpoint)}
+class Kind(NamedTuple):
+    version: int  # the one that is written, and the newest that is read
+    schema: type
+    roles: tuple[str, ...]
+
+
+KINDS = {"checkpoint": Kind(1, Checkpoint, ("model", "optimizer", "extra"))}
 
 
 class DamagedError(CheckpointError):
@@ -99,16 +103,17 @@ def parse(text: bytes, path: Path) -> Manifest:
     except (ValueError, RecursionError) as error:
         raise DamagedError(path, f"it is not JSON ({error})") from error
     # The version comes first, since a later one may change anything else.
-    kind, version = str(fields.get("kind")), fields.get("version")
-    newest, schema = KINDS.get(kind, (0, None))
-    if schema and isinstance(version, int) and version > newest:
-        raise CheckpointError(f"{path} has format version {version}, and this embank reads up to {newest}: upgrade it")
+    kind, version = KINDS.get(str(fields.get("kind"))), fields.get("version")
+    if kind and isinstance(version, int) and version > kind.version:
+        raise CheckpointError(f"{path} has format version {version}, and this embank reads {kind.version}: upgrade it")
     first_line, _, body = text.partition(b"\n")
     if first_line != _first_line(body):
         raise DamagedError(path, "its checksum is wrong")
-    if not schema:
-        raise CheckpointError(f"{path} is of kind {kind!r}, which this embank does not know: upgrade it")
-    _check(fields, schema, "manifest", path)
+    if not kind:
+        raise CheckpointError(f"{path} is of kind {fields.get('kind')!r}, which this embank does not know: upgrade it")
+    _check(fields, kind.schema, "manifest", path)
+    if fields["files"].keys() != set(kind.roles):
+        raise DamagedError(path, f"it must name one file for each of {kind.roles}")
     return cast(Manifest, fields)
 
 
@@ -116,21 +121,25 @@ def _first_line(body: bytes) -> bytes:
     return SIGNATURE + f' "checksum": "{xxhash.xxh3_64_hexdigest(body)}",'.encode()
 
 
-_fields_of = cache(get_type_hints)
-
-
 def _check(value: Any, schema: Any, where: str, path: Path) -> None:
     """Raises unless `value` has the type that the annotation `schema` gives."""
-    if schema is Any:
-        return
-    origin = dict if is_typeddict(schema) else get_origin(schema)
-    if type(value) not in (get_args(schema) if origin is UnionType else [origin or schema]):
-        raise DamagedError(path, f"{where} is missing or has the wrong type")
+    types, fields, items = _meaning(schema)
+    if types and type(value) not in types:
+        raise DamagedError(path, f"{where} has the wrong type")
+    for name, field in fields.items():
+        if name not in value:
+            raise DamagedError(path, f"{where} has no field {name!r}")
+        _check(value[name], field, f"{where}.{name}", path)
+    if items is not Any:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _check(item, items, f"{where}[{key!r}]", path)
+
+
+@cache
+def _meaning(schema: Any) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+    """The types that an annotation allows, the fields that it requires, and the annotation of its items."""
     if is_typeddict(schema):
-        for name, field in _fields_of(schema).items():
-            if name not in value:
-                raise DamagedError(path, f"{where} has no field {name!r}")
-            _check(value[name], field, f"{where}.{name}", path)
-    elif origin in (dict, list):
-        for key, item in value.items() if origin is dict else enumerate(value):
-            _check(item, get_args(schema)[-1], f"{where}[{key!r}]", path)
+        return (dict,), get_type_hints(schema), Any
+    if get_origin(schema) in (dict, list):
+        return (get_origin(schema),), {}, get_args(schema)[-1]
+    return () if schema is Any else get_args(schema) or (schema,), {}, Any

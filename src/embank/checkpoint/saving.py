@@ -13,6 +13,8 @@ from embank.checkpoint.values import Encoder
 from embank.engine.rows import Rows
 from embank.kernels import noise
 
+_KIND = KINDS["checkpoint"]
+
 
 def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, extra: Any = None) -> None:
     """Saves to the folder `path`. Its previous checkpoint stays whole until this one is safely on disk.
@@ -27,12 +29,12 @@ def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, ex
         CheckpointError: A value cannot be saved, or the files cannot be written.
     """
     names, parts = Names(model), parts_of(optimizer)
-    encoders = {role: Encoder(role) for role in ("model", "optimizer", "extra")}
+    encoders = {role: Encoder(role) for role in _KIND.roles}
     state = {names.bare(key): value for key, value in model.state_dict().items()}
     state = {key: encoders["model"].encode(value, key) for key, value in state.items()}
     manifest: Checkpoint = {
         "kind": "checkpoint",
-        "version": KINDS["checkpoint"][0],
+        "version": _KIND.version,
         "modules": {name: _module(e.rows, names.table_keys[name], parts) for name, e in names.engines.items()},
         "model": state,
         "optimizers": [_optimizer(part, index, names, encoders["optimizer"]) for index, part in enumerate(parts)],
@@ -67,6 +69,6 @@ def _optimizer(optimizer: Optimizer, index: int, names: Names, encoder: Encoder)
     return {
         "type": type_of(optimizer),
         "parameters": names.parameters(optimizer),
-        "state": encoder.encode(options.pop("state", None), index, "state"),
+        "state": encoder.encode(options.pop("state", {}), index, "state"),
         "options": encoder.encode(options, index),
     }

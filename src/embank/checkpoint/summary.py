@@ -29,7 +29,7 @@ def _checkpoint(saved: Checkpoint, files: dict[str, TensorFile]) -> dict[str, An
     tables = [{"module": name, **table} for name, module in saved["modules"].items() for table in module["tables"]]
     keys = {table["key"] for table in tables}
     dense = [stored for name, stored in files["model"].tensors.items() if name not in keys]
-    extra = decode(saved["extra"], files["extra"], _unread)
+    extra = decode(saved["extra"], files["extra"], lazy=True)
     return {
         "tables": tables,
         "dense": {
@@ -46,11 +46,7 @@ def _checkpoint(saved: Checkpoint, files: dict[str, TensorFile]) -> dict[str, An
 
 def _steps(optimizer: OptimizerEntry, file: TensorFile) -> int | None:
     """The most steps that any of its parameters has had, if it counts them."""
-    state = decode(optimizer["state"], file, _unread)
+    state = decode(optimizer["state"], file, lazy=True)
     counts = [part.get("step") for part in state.values() if isinstance(part, dict)] if isinstance(state, dict) else []
     counts = [count.read().item() if isinstance(count, Stored) and not count.shape else count for count in counts]
     return max((int(count) for count in counts if isinstance(count, int | float) and count % 1 == 0), default=None)
-
-
-def _unread(stored: Stored) -> Stored:
-    return stored

@@ -3,10 +3,11 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from io import FileIO
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,12 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def identity(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for tensors that are the same memory read in the same way, as tied weights are."""
+    view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), *view
+
+
 def entries_of(tensors: Mapping[str, Tensor]) -> dict[str, TensorEntry]:
     """A file's contents, with blank checksums. The widest dtypes go first, so that every tensor is aligned."""
     return {
@@ -54,7 +61,7 @@ def _layout(entries: Mapping[str, TensorEntry]) -> tuple[bytes, dict[str, int], 
     text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
     header = len(text).to_bytes(8, "little") + text
-    return header, {name: len(header) + field["data_offsets"][0] for name, field in fields.items()}, len(header) + end
+    return header, {name: len(header) + fields[name]["data_offsets"][0] for name in fields}, len(header) + end
 
 
 def write_tensors(file: FileIO, tensors: Mapping[str, Tensor], workers: Workers) -> dict[str, TensorEntry]:
@@ -93,6 +100,7 @@ class Stored:
     offset: int
     file: "TensorFile"
     verified: bool = False
+    copies: list[Any] = field(default_factory=list)  # the identities of the tensors that it has filled
 
     @property
     def nbytes(self) -> int:
@@ -107,12 +115,8 @@ class Stored:
         return tensor
 
     def copy_into(self, tensor: Tensor) -> None:
-        """Streams into `tensor`. Call `TensorFile.verify` first."""
-        plain = tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-        if plain and (tensor.dtype, tensor.shape) == (self.dtype, self.shape):
-            self.file.workers.run(self.jobs(bytes_of(tensor), None), self.nbytes)
-        else:
-            tensor.detach().copy_(self.read())
+        if identity(tensor) not in self.copies:
+            self.file.fill([(self, tensor)])
 
     def compare(self, checksum: Checksum) -> None:
         if str(checksum) != self.checksum:
@@ -160,6 +164,18 @@ class TensorFile:
         self.workers.run(jobs, sum(stored.nbytes for stored in checksums))
         for stored, checksum in checksums.items():
             stored.compare(checksum)
+
+    def fill(self, pairs: Sequence[tuple[Stored, Tensor]]) -> None:
+        """Streams into tensors in place, after `verify`. Many at once keep all threads busy."""
+        jobs: list[Iterator[Job]] = []
+        for stored, tensor in pairs:
+            plain = tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+            if plain and (tensor.dtype, tensor.shape) == (stored.dtype, stored.shape):
+                jobs.append(stored.jobs(bytes_of(tensor), None))
+            else:
+                tensor.detach().copy_(stored.read())
+            stored.copies.append(identity(tensor))
+        self.workers.run(chain.from_iterable(jobs), sum(stored.nbytes for stored, _ in pairs))
 
 
 def _is_shape(shape: list[int]) -> bool:

@@ -3,7 +3,6 @@
 import math
 import re
 from collections import Counter, OrderedDict
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from embank.checkpoint.manifest import NAME, DamagedError
-from embank.checkpoint.tensors import DTYPES, Stored, TensorFile, dtype_name
+from embank.checkpoint.tensors import DTYPES, TensorFile, dtype_name, identity
 from embank.errors import CheckpointError
 
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
@@ -19,12 +18,6 @@ _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, fro
 _NUMPY_DTYPE = re.compile(r"[<>|][biufcmMSU]\d+(\[\w+\])?")  # no objects, and no records
 _MAX_DEPTH = 64
 _EXACT_IN_JSON = 2**53
-
-
-def identity(tensor: Tensor) -> tuple[Any, ...]:
-    """Equal for tensors that are the same memory read in the same way, as tied weights are."""
-    view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
-    return tensor.device, tensor.data_ptr(), *view
 
 
 class Encoder:
@@ -46,8 +39,6 @@ class Encoder:
             return value if abs(value) <= _EXACT_IN_JSON else {"int": hex(value)}
         if kind is float:
             return value if math.isfinite(value) else {"float": repr(value)}
-        if kind is range:
-            return {"range": self.encode([value.start, value.stop, value.step], *keys)}
         if kind is list or kind in _COLLECTIONS.values():
             items = [self.encode(item, *keys, index) for index, item in enumerate(value)]
             return items if kind is list else {kind.__name__: items}
@@ -87,8 +78,8 @@ class Encoder:
         return CheckpointError(f"cannot save {self._role}{''.join(f'[{key!r}]' for key in keys)}: {problem}")
 
 
-def decode(tree: Any, file: TensorFile, tensor: Callable[[Stored], Any] = Stored.read) -> Any:
-    """The value that `Encoder.encode` was given. `tensor` decides what stands for each of its tensors."""
+def decode(tree: Any, file: TensorFile, *, lazy: bool = False) -> Any:
+    """The value that `Encoder.encode` was given. With `lazy`, its tensors are left unread, as `Stored`."""
 
     def value_of(node: Any) -> Any:
         if isinstance(node, list):
@@ -101,17 +92,15 @@ def decode(tree: Any, file: TensorFile, tensor: Callable[[Stored], Any] = Stored
                 return int(body, 16)
             case "float", str():
                 return float(body)
-            case "range", list():
-                return range(*value_of(body))
             case "tensor", str():
-                return tensor(file.tensors[body])
+                return file.tensors[body] if lazy else file.tensors[body].read()
             case "bytes", str():
                 return file.tensors[body].read().numpy().tobytes()
             case "ndarray" | "scalar", [name, dtype, list(shape)] if _NUMPY_DTYPE.fullmatch(dtype):
                 array = np.frombuffer(file.tensors[name].read().numpy(), dtype).reshape(shape)
                 return array if tag == "ndarray" else array[()]
             case _, list() if tag in _MAPPINGS:
-                return _MAPPINGS[tag](dict(value_of(body)))
+                return _MAPPINGS[tag]({value_of(key): value_of(item) for key, item in body})
             case _, list() if tag in _COLLECTIONS:
                 return _COLLECTIONS[tag](value_of(body))
         raise ValueError(f"bad {tag!r}")
