@@ -1,0 +1,60 @@
+import json
+
+import pytest
+import typer
+from torch import nn
+from typer.testing import CliRunner
+
+import embank
+from embank.cli.inspect import inspect
+from embank.errors import EmbankError
+from tests.checkpoint.models import file_of, trained
+
+
+def run(*arguments):
+    app = typer.Typer()
+    app.command()(inspect)
+    return CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "200"}, catch_exceptions=False).stdout
+
+
+def test_json(tmp_path):
+    embank.save(tmp_path, *trained(steps=3), extra={"epoch": 1, 2: None})
+    summary = json.loads(run(tmp_path, "--json"))
+    assert (summary["kind"], summary["version"], summary["extra"]) == ("checkpoint", 1, ["epoch", "2"])
+    assert summary["bytes"] == sum(path.stat().st_size for path in tmp_path.glob("*.safetensors"))
+    assert summary["dense"]["elements"] == 4 * 8 + 1 + 8 * 8 + 2 * 8
+    assert summary["optimizers"] == [{"type": name, "steps": 3} for name in ("embank.optim.Adam", "torch.optim.AdamW")]
+    assert summary["tables"][2] == {
+        "module": "more",
+        "name": "user",
+        "key": "more.user.weight",
+        "rows": 30,
+        "dim": 1,
+        "dtype": "bfloat16",
+        "features": {"user": "sum"},
+        "optimizer": "embank.optim.Adam",
+        "steps": 3,
+    }
+
+
+def test_names_are_shown_as_text(tmp_path):
+    bags = embank.EmbeddingBags([embank.Table("[/bold]:x:", 1200, 2, features={"\x1b[2J": None})])
+    embank.save(tmp_path, bags, embank.optim.SGD(bags, lr=1), {"[red]": 1})
+    words = run(tmp_path).split()
+    assert words[-8:] == ["[/bold]:x:", "1,200", "2", "float32", r"\x1b[2J", "(unpooled)", "SGD", "0"]
+    assert "[red]" in words
+
+
+def test_only_verify_reads_the_data(tmp_path):
+    embank.save(tmp_path, nn.Linear(2, 2))
+    assert "all correct" in run(tmp_path, "--verify")
+    path = file_of(tmp_path, "model")
+    path.write_bytes(path.read_bytes()[:-4] + b"oops")
+    assert "not checked" in run(tmp_path)
+    with pytest.raises(EmbankError, match="checksum of 'bias'"):
+        run(tmp_path, "--verify")
+
+
+def test_a_folder_of_something_else(tmp_path):
+    with pytest.raises(EmbankError, match=r"has no embank\.json"):
+        run(tmp_path)
