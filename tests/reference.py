@@ -1,5 +1,6 @@
 """What embank should compute, in plain float64 PyTorch, and the helpers that compare it with the real thing."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -7,8 +8,10 @@ import textwrap
 from pathlib import Path
 
 import torch
+from torch import nn
 
-from embank import Batch, Embeddings, optim
+from embank import Batch, EmbeddingBags, Embeddings, Table, optim
+from embank.init import Normal
 
 ROOT = Path(__file__).parent.parent
 
@@ -58,6 +61,34 @@ class Reference:
         else:
             joined = torch.cat(list(pooled.values()), 1) if pooled else torch.zeros(0)
         return [joined, *(rows[name] for name in poolings if not poolings[name])]
+
+
+class Model(nn.Module):
+    """Two tables under a linear layer. Calling it gives a loss."""
+
+    def __init__(self, device, rows=7):
+        super().__init__()
+        tables = [Table("a", rows, 16, init=Normal()), Table("b", 30, 10, pooling="mean", init=Normal())]
+        self.bags, self.head = EmbeddingBags(tables, device=device), nn.Linear(26, 1, device=device)
+
+    def inputs(self, samples=6):
+        return {name: torch.randint(7, (samples, 3), device=self.bags.device) for name in "ab"}
+
+    def forward(self, inputs):
+        if isinstance(self.bags, EmbeddingBags):
+            pooled = self.bags(Batch.from_dict(inputs))
+        else:
+            pooled = torch.cat([table(inputs[name]) for name, table in self.bags.items()], 1)
+        return (self.head(pooled) - 1).square().mean()
+
+    def twin(self):
+        """The same model on `nn.EmbeddingBag`, with dense gradients."""
+        twin, rows = copy.deepcopy(self), weights_of(self.bags)
+        tables = {
+            t.name: nn.EmbeddingBag.from_pretrained(rows[t.name], False, mode=t.pooling) for t in self.bags.tables
+        }
+        twin.bags = nn.ModuleDict(tables).to(self.bags.device)
+        return twin
 
 
 def tensors_of(output):

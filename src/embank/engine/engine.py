@@ -17,7 +17,6 @@ from embank.engine.schema import Form, Schema
 from embank.errors import BatchError, IdError, UsageError
 from embank.kernels import Tables
 from embank.kernels.arrays import MAX_IDS, Fault, Gradient, Layout, Problem
-from embank.kernels.rules import GRADIENT
 from embank.table import Table
 
 _FOLD_FROM = 32  # backward passes that are kept as they came
@@ -105,7 +104,7 @@ class Engine:
             features, expanded = len(self.schema.names), values
             values = self.rows.backend.empty(kept.layout.shape, torch.float32).zero_()
             gradient = Gradient(kept.inverse, expanded, frozenset(range(features)))
-            kept.expansion.kernels.updater([GRADIENT] * features)([gradient], None, values.data_ptr())
+            kept.expansion.sum_copies([gradient], None, values.data_ptr())
         result = kept.kernels.weight_gradient(kept.batch, values) if for_weights else None
         if for_tables and (tables := self.pending.trainable()):
             with self.lock:

@@ -9,17 +9,19 @@ from embank.engine.rows import Rows
 from embank.engine.schema import Form, Schema
 from embank.kernels import Tables, Updater
 from embank.kernels.arrays import Layout, Problem
+from embank.kernels.rules import GRADIENT
 from embank.table import DTYPES
 
 _CACHE_SIZE = 256
 
 
 class Expansion(NamedTuple):
-    """The second lookup that applies `inverse`."""
+    """The second lookup that applies `inverse`. Its update sums the gradients of the copies of each bag."""
 
     kernels: Tables
     layout: Layout
     offsets: Tensor
+    sum_copies: Updater
 
 
 class Plans:
@@ -61,8 +63,9 @@ class Plans:
             layout, expansion = self._schema.layout(form), None
             if form.expanded:
                 tables, second, offsets = self._schema.expansion(form, layout)
+                bounds = self.rows.backend.upload(offsets)
                 kernels = self.rows.backend.bind(tables, self._output_dtype, Problem.INVERSE)
-                expansion = Expansion(kernels, second, self.rows.backend.upload(offsets))
+                expansion = Expansion(kernels, second, bounds, kernels.updater([GRADIENT] * len(tables)))
             if len(self._routes) >= _CACHE_SIZE:
                 self._routes.clear()
             route = self._routes[form] = layout, expansion

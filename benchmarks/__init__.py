@@ -1,0 +1,1 @@
+"""Run from the repository's root, as in `python -m benchmarks.cpu`. docs/benchmarks.md has the results."""

@@ -1,0 +1,59 @@
+"""The GPU back end: Triton kernels. Nothing in a training step waits for the device."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from embank.kernels.arrays import Fault, Problem
+from embank.kernels.gpu import update
+from embank.kernels.gpu.common import Tile
+from embank.kernels.gpu.faults import Faults
+from embank.kernels.gpu.streams import Streams, Upload
+from embank.kernels.gpu.tables import GpuTables
+from embank.kernels.gpu.updater import functions_for, settle
+from embank.kernels.rules import Program
+
+
+class GpuBackend:
+    def __init__(self, device: torch.device, features: int) -> None:
+        self.skip_counts = torch.zeros(features, dtype=torch.int64, device=device)
+        self.device = self.skip_counts.device
+        self.faults, self.streams = Faults(self.device), Streams(self.device)
+        self.sort_early = True  # unless the last step joined several batches, and so had to sort them again
+
+    def allocate(self, shapes: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[Tensor]:
+        return [torch.zeros(shape, dtype=dtype, device=self.device) for shape, dtype in shapes]
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        return Upload(self.device, array).whole[: len(array)]
+
+    def fill(self, tables: np.ndarray, program: Program) -> None:
+        for index in range(len(tables)):
+            table = tables[index : index + 1].copy()
+            table["step"] = 0
+            tile, upload = Tile.of(int(table["dim"][0]), 16, 4), Upload(self.device, table, np.ones(1, np.int64))
+            with self.streams.current(upload):
+                constants = settle(program, 1, *upload.parts, None, None)
+                update.fill[(triton.cdiv(int(table["rows"][0]), tile.rows),)](
+                    upload.parts[0],
+                    constants,
+                    *functions_for(program, table),
+                    tile.rows,
+                    tile.width,
+                    num_warps=tile.warps,
+                )
+
+    def bind(self, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None) -> GpuTables:
+        return GpuTables(self, tables, on_bad_id)
+
+    def take_fault(self, wait: bool = False) -> Fault | None:
+        return self.faults.take(wait)
+
+    def skipped(self) -> list[int]:
+        return self.skip_counts.tolist()

@@ -1,0 +1,78 @@
+"""What all Triton kernels share: records, searches and tile shapes.
+
+Loops with a bound known at run time are `while` loops, since Triton's interpreter cannot run `range` on one.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from embank.kernels import arrays
+
+TYPES = ("float32", "float16", "bfloat16")  # as in DTYPES
+
+
+def _place(record: Any, name: str) -> Any:
+    return tl.constexpr(record.fields[name][1] // 8)
+
+
+TABLE, SEGMENT = (tl.constexpr(record.itemsize // 8) for record in (arrays.TABLE, arrays.SEGMENT))
+ROWS, DIM, KEY, STEP, OPTIONS, FIRST_KEY, COLUMNS = (
+    _place(arrays.TABLE, name) for name in ("rows", "dim", "key", "step", "options", "backend", "columns")
+)
+OF_TABLE, FEATURE, POOLING, FIRST_BAG, BAGS, FIRST_ID, IDS, START, STRIDE = (
+    _place(arrays.SEGMENT, name) for name in arrays.SEGMENT.names or ()
+)
+MEAN, UNPOOLED = tl.constexpr(arrays.MEAN), tl.constexpr(arrays.UNPOOLED)
+
+
+def kernel(*varying: str) -> Any:
+    """`triton.jit` that compiles nothing new when the `varying` integers change."""
+    return triton.jit(do_not_specialize=varying)
+
+
+def top_step(count: int) -> int:
+    """The first step of a search among `count` entries."""
+    return 1 << max(count - 1, 0).bit_length() >> 1
+
+
+def alignment(*byte_counts: Any) -> int:
+    """The largest power of two, up to the 16 bytes of a vector load, that divides all the numbers or arrays."""
+    return math.gcd(
+        16, *(int(np.gcd.reduce(count)) if isinstance(count, np.ndarray) else count for count in byte_counts)
+    )
+
+
+class Tile(NamedTuple):
+    """A program works on `rows` rows of `width` lanes at once."""
+
+    rows: int
+    width: int
+    warps: int
+
+    @classmethod
+    def of(cls, dim: int, per_thread: int, warps: int, at_least: int = 1) -> "Tile":
+        """About `per_thread` elements for each thread. A row too wide for that gets more warps."""
+        per_thread = max(per_thread, at_least)
+        width = 1 << (dim - 1).bit_length()
+        warps = min(16, max(warps, width // (32 * per_thread)))
+        return cls(max(1, min(32 * warps * per_thread // width, 32 * warps)), width, warps)
+
+
+@triton.jit
+def last_at_most(values: tl.tensor, goal: tl.tensor, low: tl.tensor, high: tl.tensor, step: tl.tensor) -> tl.tensor:
+    """The last index from `low` and below `high` whose value is at most `goal`, or `low`."""
+    while step > 0:
+        inside = step < high - low
+        low = tl.where(inside & (tl.load(values + low + step, inside) <= goal), low + step, low)
+        step >>= 1
+    return low
+
+
+@triton.jit
+def row_pointers(address: tl.tensor, TYPE: tl.constexpr, ALIGN: tl.constexpr) -> tl.tensor:
+    """A column of addresses as pointers. Without the hint, Triton would load one element at a time."""
+    return tl.multiple_of(address.to(tl.pointer_type(TYPE)), [ALIGN, ALIGN])

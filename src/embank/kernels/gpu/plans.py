@@ -1,0 +1,109 @@
+"""What the host works out for the kernels: groups of like tables, and the tiles of a layout."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from embank.kernels.arrays import MEAN, SEGMENT, UNPOOLED, Layout
+from embank.kernels.gpu.common import TYPES, Tile, alignment, top_step
+from embank.kernels.gpu.streams import Upload
+
+# Elements per thread and warps per program.
+POOLED_TILE = (4, 4)
+UNPOOLED_TILE = (16, 4)
+
+
+class Group(NamedTuple):
+    """Tables that one launch serves, so that narrow ones do not pay for wide ones. They have adjacent ranks."""
+
+    members: np.ndarray
+    first_rank: int
+    dim: int
+    shape: dict[str, Any]  # as compile-time arguments
+
+    @property
+    def vector(self) -> int:
+        """The weights in a 16-byte load."""
+        return 128 // self.shape["TYPE"].primitive_bitwidth
+
+    @property
+    def end_rank(self) -> int:
+        return self.first_rank + len(self.members)
+
+
+class Keys:
+    """Ranks tables by group, and numbers all their rows in that order."""
+
+    def __init__(self, tables: np.ndarray, device: torch.device) -> None:
+        kinds = np.stack([tables["dim"], tables["dtype"], tables["strides"][:, 0]], 1).tolist()
+        self.group_of = np.zeros(len(tables), np.int64)
+        self.groups: list[Group] = []
+        for number, (dim, dtype, stride) in enumerate(sorted(set(map(tuple, kinds)))):
+            members = np.flatnonzero([kind == [dim, dtype, stride] for kind in kinds])
+            align = alignment(tables["columns"][members, 0], stride)
+            shape = {"DIM": dim, "TYPE": getattr(tl, TYPES[dtype]), "ROW_STRIDE": stride, "ALIGN": align}
+            self.groups.append(Group(members, self.groups[-1].end_rank if self.groups else 0, dim, shape))
+            self.group_of[members] = number
+        self.order = np.concatenate([group.members for group in self.groups])
+        first_keys = np.concatenate([[0], tables["rows"][self.order].cumsum()])
+        self.records = tables.copy()
+        self.records["backend"][self.order] = first_keys[:-1]
+        self.no_key = int(first_keys[-1])  # for bad ids
+        # A radix sort takes a pass per byte of its keys.
+        self.dtype = next(t for t in (torch.int16, torch.int32, torch.int64) if self.no_key <= torch.iinfo(t).max)
+        first_ranks = np.array([0, *(group.end_rank for group in self.groups)])
+        self.upload = Upload(device, self.records, self.order, first_keys, first_ranks)
+        self.tables, self.ranked, first_keys_there, self.first_ranks = self.upload.parts
+        self.count, self.first_keys = len(tables), first_keys_there[: len(first_keys)]
+        self.boundaries = self.first_keys.to(self.dtype)
+
+    def mask(self, tables: frozenset[int]) -> Tensor:
+        """1 for each of `tables`, made on the device so that a CUDA graph can hold it."""
+        mask = torch.ones_like(self.ranked)
+        for table in set(range(self.count)) - tables:
+            mask[table].zero_()
+        return mask
+
+
+class Launch(NamedTuple):
+    """A stretch of `Plan.by_group`: one group's pooled, or unpooled, segments."""
+
+    group: Group
+    pooled: bool
+    first: int
+    end: int
+    tile: Tile
+    tiles: int | None  # None where only the device knows how many ids each segment has
+
+
+class Plan:
+    """A layout on the device."""
+
+    def __init__(self, layout: Layout, keys: Keys, device: torch.device) -> None:
+        segments = layout.segments
+        by_bag = segments[np.lexsort((segments["bags"], segments["first_bag"]))]
+        kinds = keys.group_of[by_bag["table"]] * 2 + (by_bag["pooling"] == UNPOOLED)
+        order = kinds.argsort(kind="stable")
+        by_group, first_tiles = by_bag[order], np.zeros(len(segments), np.int64)
+        self.launches, first = [], 0
+        for kind, count in enumerate(np.bincount(kinds).tolist()):
+            if count:
+                group, pooled = keys.groups[kind // 2], kind % 2 == 0
+                tile = Tile.of(group.dim, *(POOLED_TILE if pooled else UNPOOLED_TILE), group.vector)
+                items = by_group["bags" if pooled else "ids"][first : first + count]
+                ends = (-(-items // tile.rows)).cumsum()
+                first_tiles[first + 1 : first + count] = ends[:-1]
+                tiles = None if items[0] < 0 else int(ends[-1])
+                self.launches.append(Launch(group, pooled, first, first + count, tile, tiles))
+                first += count
+        # With no segment at all, offsets are still checked. A stand-in then gives the searches something to read.
+        by_bag = by_bag if len(segments) else np.zeros(1, SEGMENT)
+        self.upload = Upload(device, by_bag, by_bag["first_bag"], by_group, first_tiles)
+        self.by_bag, self.first_bags, self.by_group, self.first_tiles = self.upload.parts
+        self.count, pooled_bags = len(by_bag), by_bag["bags"][by_bag["pooling"] != UNPOOLED]
+        self.bag_step = top_step(int(pooled_bags.max(initial=0)))
+        self.has_mean = bool((by_bag["pooling"] == MEAN).any())
+        self.align = alignment(by_bag["start"], by_bag["stride"])  # in elements

@@ -1,0 +1,122 @@
+"""Turns a rule's program into Triton functions, which the kernels take as compile-time arguments."""
+
+import hashlib
+import linecache
+from functools import cache
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from embank.kernels.gpu import common
+from embank.kernels.rules import Node, Program
+from embank.kernels.symbolic import Level
+
+_EXPRESSIONS = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "and": "{} & {}",
+    "or": "{} | {}",
+    "xor": "{} ^ {}",
+    "shift": "{} >> {}",
+    "less": "{} < {}",
+    "at_most": "{} <= {}",
+    "equal": "{} == {}",
+    "unequal": "{} != {}",
+    "where": "tl.where({}, {}, {})",
+    "sqrt": "tl.sqrt({})",
+    "abs": "tl.abs({})",
+    "floor": "tl.floor({})",
+    "exp": "tl.exp({})",
+    "log": "tl.log({})",
+    "bits_of": "{}.to(tl.uint32, bitcast=True)",
+    "from_bits": "{}.to(tl.float32, bitcast=True)",
+    "to_float": "{}.to(tl.float32)",
+    "total": "tl.sum(tl.where(mask, {}, 0.0), 1, keep_dims=True)",
+    "gradient": "gradient",
+    "column": "column.to(tl.uint32)",
+    "id_low": "row.to(tl.uint32)",
+    "id_high": "(row >> 32).to(tl.uint32)",
+    "key_low": "tl.load(table + KEY, live).to(tl.uint32)",
+    "key_high": "(tl.load(table + KEY, live) >> 32).to(tl.uint32)",
+    "step_low": "tl.load(tl.load(table + STEP, live).to(tl.pointer_type(tl.int64)), live).to(tl.uint32)",
+    "step": "step.to(tl.float64)",
+    "dim": "tl.load(table + DIM).to(tl.float64)",
+}
+
+
+class RowFunctions(NamedTuple):
+    """A rule in two halves, so that its loads are in flight while the gradient is summed."""
+
+    fetch: Any
+    finish: Any
+
+
+def constant_count(program: Program) -> int:
+    """The floats kept per table and step: whether to go ahead, then the rule's constants."""
+    return 1 + len(program.constants())
+
+
+@cache
+def table_function(program: Program) -> Any:
+    """Works out one table's constants for this step, in float64."""
+    lines = ["options = tl.load(table + OPTIONS).to(tl.pointer_type(tl.float64))"]
+    for index, node in enumerate(program.nodes):
+        if node.level <= Level.TABLE and not node.integer:
+            lines.append(f"v{index} = {_expression(node, 'float64')}")
+    lines += [f"tl.store(constants + {1 + n}, v{index}.to(tl.float32))" for n, index in enumerate(program.constants())]
+    return _define("table, step, constants", lines)
+
+
+@cache
+def row_functions(program: Program, strides: tuple[int, ...], aligns: tuple[int, ...]) -> RowFunctions:
+    """The rule for a tile of rows, whose columns have these strides and alignments in bytes."""
+    nodes = list(enumerate(program.nodes))
+    loads = [(index, node) for index, node in nodes if node.op == "load"]
+    per_row = {node.detail: node.level == Level.ROW for _, node in loads} | {c: one for c, one, _ in program.stores}
+    types = {column: f"tl.{common.TYPES[0 if column else program.dtype]}" for column in per_row}
+    masks = {column: "live" if one else "mask" for column, one in per_row.items()}
+    fetched = ", ".join(["live", *(f"p{column}" for column in per_row), *(f"v{index}" for index, _ in loads)])
+
+    fetch = []
+    for column, one in per_row.items():
+        address = f"tl.load(table + COLUMNS + {column}, live) + base + slot * {strides[column]}"
+        fetch.append(
+            f"p{column} = row_pointers({address}, {types[column]}, {aligns[column]})" + " + column" * (not one)
+        )
+    fetch += [f"v{index} = tl.load(p{node.detail}, {masks[node.detail]}, other=0.0)" for index, node in loads]
+
+    finish = [f"{fetched}, = fetched", *(f"v{index} = v{index}.to(tl.float32)" for index, _ in loads)]
+    finish += [f"v{index} = tl.load(constants + {1 + n}, live)" for n, index in enumerate(program.constants())]
+    for index, node in nodes:
+        if node.level != Level.TABLE and node.op != "load":
+            finish.append(f"v{index} = {_expression(node, 'float32')}")
+    finish += [
+        f"tl.store(p{column}, v{index}.to({types[column]}), {masks[column]})" for column, _, index in program.stores
+    ]
+    return RowFunctions(
+        _define("table, base, slot, column, live, mask", [*fetch, f"return {fetched},"]),
+        _define("fetched, table, constants, row, column, mask, gradient", finish),
+    )
+
+
+def _expression(node: Node, floats: str) -> str:
+    if node.op == "literal":
+        value = node.detail & 0xFFFFFFFF if node.integer else f"float('{node.detail!r}')"
+        return f"tl.full([], {value}, tl.{'uint32' if node.integer else floats})"
+    if node.op == "option":
+        return f"tl.load(options + {node.detail})"
+    return _EXPRESSIONS[node.op].format(*(f"v{arg}" for arg in node.args))
+
+
+def _define(parameters: str, lines: list[str]) -> Any:
+    # The text holds numbers and the names above, and nothing that a user wrote.
+    source = f"def rule({parameters}):\n" + "".join(f"    {line}\n" for line in lines)
+    name = f"rule_{hashlib.blake2b(source.encode(), digest_size=8).hexdigest()}"
+    source, file = source.replace("rule", name, 1), f"<embank {name}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # Triton reads the source
+    scope = {**vars(common), "tl": tl, "__name__": __name__}
+    exec(compile(source, file, "exec"), scope)
+    return triton.jit(scope[name])

@@ -1,0 +1,163 @@
+"""Launches the update kernels: for a step, and for the gradient's norm and sums."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from embank.kernels.arrays import Gradient
+from embank.kernels.gpu import update
+from embank.kernels.gpu.common import Tile, alignment
+from embank.kernels.gpu.plans import Keys
+from embank.kernels.gpu.rules import RowFunctions, constant_count, row_functions, table_function
+from embank.kernels.gpu.runs import CHUNK, SHORT, sum_per_table
+from embank.kernels.gpu.sorting import Arranged, arrange
+from embank.kernels.gpu.streams import Upload
+from embank.kernels.rules import GRADIENT, SQUARE, Program
+
+if TYPE_CHECKING:
+    from embank.kernels.gpu import GpuBackend
+
+# Elements per thread, and gradients in flight per row.
+SHORT_SHAPE = (8, 2)
+LONG_SHAPE = (4, 8)
+WARPS = 1
+PROGRAMS = 16384  # per list: a few times what a large GPU runs at once
+
+
+def functions_for(program: Program, tables: np.ndarray) -> RowFunctions:
+    """The rule for `TABLE` records that have the same dim, and so the same strides."""
+    strides = tables["strides"][0].tolist()
+    aligns = (alignment(tables["columns"][:, column], stride) for column, stride in enumerate(strides))
+    return row_functions(program, tuple(strides), tuple(aligns))
+
+
+def settle(
+    program: Program, count: int, tables: Tensor, members: Tensor, skip: Tensor | None, status: Tensor | None
+) -> Tensor:
+    constants = torch.empty(count, constant_count(program), dtype=torch.float32, device=tables.device)
+    update.prepare[(count,)](
+        tables, members, constants, skip, status, table_function(program), constants.shape[1], num_warps=1
+    )
+    return constants
+
+
+class _Pass(NamedTuple):
+    """The tables that share one program."""
+
+    program: Program
+    members: Tensor
+    groups: list[tuple[int, RowFunctions]]
+
+
+class GpuUpdater:
+    """`records` replaces the tables' own, to send the results elsewhere."""
+
+    def __init__(
+        self, backend: "GpuBackend", keys: Keys, programs: Sequence[Program | None], records: np.ndarray | None = None
+    ) -> None:
+        self._backend, self._keys = backend, keys
+        self._tables = frozenset(index for index, program in enumerate(programs) if program)
+        records = keys.records if records is None else records
+        distinct = list({id(program): program for program in programs if program}.values())
+        masks = [np.array([program is wanted for program in programs], np.int64) for wanted in distinct]
+        self._upload = Upload(backend.device, records, *masks)
+        self._passes = []
+        for program, mask, members in zip(distinct, masks, self._upload.parts[1:], strict=True):
+            chosen = [group.members[mask[group.members] != 0] for group in keys.groups]
+            groups = [(n, functions_for(program, records[own])) for n, own in enumerate(chosen) if len(own)]
+            self._passes.append(_Pass(program, members, groups))
+
+    def __call__(self, gradients: Sequence[Gradient], skip: Tensor | None = None, base: int = 0) -> None:
+        backend = self._backend
+        with backend.streams.current(self._keys.upload, self._upload) as stream:
+            backend.sort_early = len(gradients) == 1
+            self.run(arrange(self._keys, gradients, self._tables, stream), skip, backend.faults.status, base, None)
+
+    def run(
+        self, arranged: Arranged | None, skip: Tensor | None, status: Tensor | None, base: int, slots: Tensor | None
+    ) -> None:
+        tables = self._upload.parts[0]
+        for program, members, groups in self._passes:
+            constants = settle(program, self._keys.count, tables, members, skip, status)
+            for number, functions in groups if arranged else ():
+                assert arranged
+                self._launch(arranged, number, functions, constants, base, slots)
+
+    def _launch(
+        self,
+        arranged: Arranged,
+        number: int,
+        functions: RowFunctions,
+        constants: Tensor,
+        base: int,
+        slots: Tensor | None,
+    ) -> None:
+        group, ((keys, sources, factors), *lists) = self._keys.groups[number], arranged.runs
+        short = Tile.of(group.dim, SHORT_SHAPE[0], WARPS)
+        long = Tile.of(group.dim, LONG_SHAPE[0], short.warps)
+        count = keys.numel()
+        chunks = 2 * triton.cdiv(count, CHUNK.value)
+        partials = torch.empty(chunks * group.dim, dtype=torch.float32, device=keys.device)
+        chunk_programs, long_programs, short_programs, hot_programs = (
+            min(PROGRAMS, triton.cdiv(most, tile.rows))
+            for most, tile in ((chunks, long), (count // SHORT.value + 1, long), (count, short), (chunks // 2, long))
+        )
+        for hot in (False, True) if count > CHUNK.value else (False,):
+            update.update[(hot_programs if hot else chunk_programs + long_programs + short_programs,)](
+                *(arranged.values, sources, factors, partials, slots, self._upload.parts[0], constants, *lists),
+                *(base, number, group.first_rank, group.end_rank, chunk_programs, long_programs),
+                *(*functions, constants.shape[1], group.dim, arranged.align, short.width),
+                *(short.rows, SHORT_SHAPE[1], long.rows, LONG_SHAPE[1] if long.width <= 2048 else 2, hot),
+                num_warps=long.warps,
+            )
+
+
+class Squarer(GpuUpdater):
+    """Measures the gradient with the update's own kernels."""
+
+    def __init__(self, backend: "GpuBackend", keys: Keys) -> None:
+        records = keys.records.copy()
+        records["step"], records["columns"], records["strides"] = 0, 0, 4
+        super().__init__(backend, keys, [SQUARE] * keys.count, records)
+
+    def squares(self, gradients: Sequence[Gradient]) -> Tensor:
+        keys, device = self._keys, self._backend.device
+        tables = frozenset[int]().union(*(gradient.tables for gradient in gradients))
+        sums = torch.zeros(keys.count, 16, dtype=torch.float64, device=device)
+        with self._backend.streams.current(keys.upload, self._upload) as stream:
+            if arranged := arrange(keys, gradients, tables, stream):
+                count = arranged.runs.occurrences.keys.numel()
+                squares = torch.zeros(count, dtype=torch.float32, device=device)
+                self.run(arranged, None, None, squares.data_ptr(), torch.arange(count, device=device))
+                sum_per_table[tuple(sums.shape)](squares, arranged.runs.starts, keys.ranked, sums, BLOCK=1024)
+        return sums.sum(1)
+
+
+def per_row_sums(
+    backend: "GpuBackend", keys: Keys, gradients: Sequence[Gradient], tables: frozenset[int]
+) -> dict[int, tuple[Tensor, Tensor]]:
+    """Waits for the device, since the results' sizes depend on the ids."""
+    records, result = keys.records.copy(), {}
+    with backend.streams.current(keys.upload) as stream:
+        arranged = arrange(keys, gradients, tables, stream)
+        in_order = arranged.runs.occurrences.keys if arranged else keys.boundaries[:0]
+        distinct, slots = in_order.unique_consecutive(return_inverse=True)
+        bounds = torch.searchsorted(distinct, keys.boundaries).tolist()
+        for rank, table in enumerate(keys.order.tolist()):
+            if table in tables:
+                dim, rows = int(records["dim"][table]), distinct[bounds[rank] : bounds[rank + 1]].long()
+                values = torch.zeros(len(rows), dim, dtype=torch.float32, device=backend.device)
+                result[table] = rows - int(records["backend"][table]), values
+                # Slots count through all tables.
+                records["columns"][table, 0], records["strides"][table, 0] = (
+                    values.data_ptr() - bounds[rank] * 4 * dim,
+                    4 * dim,
+                )
+        records["step"] = 0
+        programs = [GRADIENT if table in tables else None for table in range(keys.count)]
+        GpuUpdater(backend, keys, programs, records).run(arranged, None, None, 0, slots)
+    return result

@@ -1,0 +1,82 @@
+"""Runs training steps with every Triton launch replaced by a compilation for a GPU that need not be there.
+
+Usage: python -m tests.kernels.compile_only cuda 90 32. Prints one JSON object per compiled kernel.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from embank import EmbeddingBags, Table, optim
+from embank.engine import rows
+from embank.kernels.gpu import GpuBackend
+from tests.reference import random_batch, tensors_of
+
+
+class AbsentGpu:
+    def __init__(self, target):
+        self.get_current_target = lambda: target
+        self.get_current_device = self.get_current_stream = lambda *_: 0
+
+
+def compile_instead_of_launching(target):
+    """Returns a dict that collects the compiled kernels."""
+    compiled, run = {}, triton.JITFunction.run
+
+    def warm_up(self, *args, grid, warmup, **kwargs):
+        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        compiled[kernel.hash] = kernel
+
+    triton.runtime.driver.set_active(AbsentGpu(target))
+    triton.JITFunction.run = warm_up
+    rows.backend_for = GpuBackend
+    return compiled
+
+
+def describe(kernel):
+    if "cubin" not in kernel.asm:
+        return {"name": kernel.name}
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "wide_loads": len(re.findall(r"ld\.global\S*\.(v4\.b32|v2\.b64)", ptx)),
+        "float_atomics": len(re.findall(r"(atom|red)\.\S*\.b?f(16|32|64)", ptx)),
+    }
+
+
+def backward(bags, weighted):
+    batch = random_batch(bags, 50, weighted=weighted)
+    if weighted:
+        batch.weights.requires_grad_()
+    outputs = tensors_of(bags(batch))
+    torch.autograd.backward(outputs, [torch.ones_like(out) for out in outputs])
+
+
+def main():
+    backend, arch, warp = sys.argv[1:]
+    compiled = compile_instead_of_launching(GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(warp)))
+    table = Table("t", 99, 128, features={"a": "mean", "b": None}, dtype=torch.bfloat16)
+    bags = EmbeddingBags([table], out_of_range="skip")
+    optimizer = optim.Lamb(bags, max_norm=1.0)
+    backward(bags, weighted=True)
+    backward(bags, weighted=True)
+    optim.clip_grad_norm_(bags, 1.0)
+    optimizer.step()
+    for kernel in compiled.values():
+        print(json.dumps(describe(kernel)))
+
+
+if __name__ == "__main__":
+    main()

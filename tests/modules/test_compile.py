@@ -1,0 +1,96 @@
+"""torch.compile, through the registered operators."""
+
+import copy
+
+import pytest
+import torch
+
+from embank import Batch, EmbeddingBags, Embeddings, optim
+from tests.modules.test_bags import mixed_tables, pooled_tables, sequence_tables
+from tests.reference import Model, assert_near, random_batch, tensors_of, train, weights_of
+
+pytestmark = pytest.mark.native
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler(monkeypatch):
+    # By default the compiler bets that sizes which happen to be equal stay equal.
+    monkeypatch.setattr("torch.fx.experimental._config.use_duck_shape", False)
+    torch.compiler.reset()
+
+
+def test_two_lookups_in_one_compiled_model(device):
+    def loss_of(model, first, second):
+        same_again = model.bags(first) + model.bags(first)
+        return model.head(same_again * model.bags(second).sin()).square().mean()
+
+    eager = Model(device)
+    model, compiled = copy.deepcopy(eager), torch.compile(loss_of, fullgraph=True, dynamic=True)
+    runs = [
+        (m, run, optim.Combined(torch.optim.SGD(m.parameters()), optim.Adagrad(m)))
+        for m, run in ((eager, loss_of), (model, compiled))
+    ]
+    for step in range(4):
+        batches = [random_batch(eager.bags, 4 + step, 3 + 4 * n, weighted=True) for n in range(2)]
+        for module, run, optimizer in runs:
+            optimizer.param_groups[1]["lr"] = 0.1 / (step + 1)
+            with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+                for _ in range(2):
+                    run(module, *batches).backward()
+            optim.clip_grad_norm_(module, 0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+    for name, rows in weights_of(model.bags).items():
+        assert_near(rows, weights_of(eager.bags)[name])
+    assert [int(state["step"]) for state in runs[1][2].optimizers[1].state.values()] == [4, 4]
+
+
+@pytest.mark.parametrize("tables", [pooled_tables, sequence_tables, mixed_tables])
+@pytest.mark.parametrize("form", ["fixed", "variable", "inverse"])
+def test_every_batch_form(device, tables, form):
+    eager = (Embeddings if tables is sequence_tables else EmbeddingBags)(tables(), device=device)
+    bags, features = copy.deepcopy(eager), len(eager.features)
+    compiled = torch.compile(bags, fullgraph=True, backend="aot_eager")
+    ours, theirs = optim.SGD(bags, lr=0.01), optim.SGD(eager, lr=0.01)
+    for _ in range(3):
+        sizes = 4 if form == "fixed" else torch.randint(1, 4, (features, 2)).tolist()
+        inverse = torch.randint(2, (features, 5)) if form == "inverse" else None
+        batch = random_batch(eager, sizes, weighted=True, names=eager.features[::-1], inverse=inverse)
+        batch.weights.requires_grad_()
+        with torch.no_grad():
+            torch.testing.assert_close(tensors_of(compiled(batch)), tensors_of(eager(batch)))
+        train(compiled, ours, batch)
+        found, batch.weights.grad = batch.weights.grad, None
+        train(eager, theirs, batch)
+        assert_near(found, batch.weights.grad)
+    torch.testing.assert_close(weights_of(bags), weights_of(eager))
+
+
+def test_id_count_compiles_at_most_twice(device):
+    bags = Embeddings(sequence_tables(), device=device)
+    compiled = torch.compile(lambda ids, offsets: bags(Batch(ids, offsets)), fullgraph=True, backend="aot_eager")
+    for count in range(4, 9):
+        with torch.compiler.set_stance("fail_on_recompile" if count > 5 else "default"):
+            ids = torch.arange(count, device=device)
+            assert compiled(ids, torch.tensor([0, 1, 2, count], device=device)).shape == (count, 16)
+
+
+def test_gradient_of_other_inputs_queues_no_update(device):
+    model = Model(device)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    torch.autograd.grad(compiled(model.inputs()), model.head.weight)
+    assert not model.bags.gradients()
+    model.bags.freeze("a")
+    compiled(model.inputs()).backward()
+    assert list(model.bags.gradients()) == ["b"]
+
+
+def test_opcheck(device):
+    bags = EmbeddingBags(pooled_tables(), device=device)
+    batch, form = random_batch(bags, weighted=True), [0, 1, 0, 0, 3, 0, 5]
+    arrays = batch.ids, batch.offsets, batch.weights.requires_grad_(), None
+    # Stand-ins for the handles, since opcheck differentiates with torch.autograd.grad.
+    handles = [handle.detach().requires_grad_() for handle in bags.parameters()]
+    torch.library.opcheck(torch.ops.embank.lookup, (handles, *arrays, bags._key, form, True))
+    arrays = torch.randn(5, 36, device=device), batch.ids, batch.offsets, batch.weights.detach(), None
+    torch.library.opcheck(torch.ops.embank.lookup_backward, (*arrays, bags._key, form, 2, True, 0))
