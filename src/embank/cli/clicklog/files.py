@@ -30,6 +30,9 @@ _HEAD_LINES = 50
 _TEXT_BLOCK_BYTES = 2 << 20  # also the longest line. Arrow reads up to 32 blocks ahead
 _PARQUET_BLOCK_ROWS = 16_384
 
+# If one of Arrow's threads frees a Python callback while the interpreter exits, the process aborts.
+_kept_until_exit: list[pa.csv.ParseOptions] = []
+
 
 @dataclass(frozen=True)
 class Block:
@@ -115,6 +118,7 @@ class TextFile(LogFile):
             newlines_in_values=True,
             invalid_row_handler=skip_if_blank,
         )
+        _kept_until_exit.append(parse)
         strings = dict.fromkeys(self.names, pa.string())
         convert = pa.csv.ConvertOptions(column_types=strings, null_values=[""], strings_can_be_null=True)
         line = self._first_line
