@@ -74,6 +74,9 @@ def main():
     backward(bags, weighted=True)
     optim.clip_grad_norm_(bags, 1.0)
     optimizer.step()
+    wide = EmbeddingBags([Table("t", 9, 2048)])  # a tile of one row
+    backward(wide, weighted=False)
+    optim.SGD(wide).step()
     for kernel in compiled.values():
         print(json.dumps(describe(kernel)))
 

@@ -31,7 +31,7 @@ def test_two_lookups_in_one_compiled_model(device):
         for m, run in ((eager, loss_of), (model, compiled))
     ]
     for step in range(4):
-        batches = [random_batch(eager.bags, 4 + step, 3 + 4 * n, weighted=True) for n in range(2)]
+        batches = [random_batch(eager.bags, 20, 3 + 4 * n + step, weighted=True) for n in range(2)]
         for module, run, optimizer in runs:
             optimizer.param_groups[1]["lr"] = 0.1 / (step + 1)
             with torch.compiler.set_stance("fail_on_recompile" if step else "default"):

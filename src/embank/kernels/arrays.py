@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 MAX_COLUMNS = 6  # the weights and five states
-MAX_IDS = 2**31 - 1  # in one step; positions are 32 bits wide
+MAX_IDS = 2**30  # in one step: positions, and sums of two, are int32
 
 SUM, MEAN, UNPOOLED = range(3)
 

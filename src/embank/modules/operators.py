@@ -35,7 +35,7 @@ def lookup(
     inverse: Tensor | None,
 ) -> Tensor:
     trained = [handle for handle in handles if handle.requires_grad and torch.is_grad_enabled()]
-    keep = bool(trained) or (weights is not None and weights.requires_grad and torch.is_grad_enabled())
+    keep = len(trained) > 0 or (weights is not None and weights.requires_grad and torch.is_grad_enabled())
     numbers = [form.features, form.ranks, *form.order, *form.sizes, *form.id_counts, *form.expanded]
     lengths = [len(form.order), len(form.sizes), len(form.id_counts), len(form.expanded)]
     weights = None if weights is None else weights.float()

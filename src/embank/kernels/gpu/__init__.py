@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-import triton
 from torch import Tensor
 
 from embank.kernels.arrays import Fault, Problem
 from embank.kernels.gpu import update
-from embank.kernels.gpu.common import Tile
+from embank.kernels.gpu.common import Tile, blocks
 from embank.kernels.gpu.faults import Faults
-from embank.kernels.gpu.streams import Streams, Upload
+from embank.kernels.gpu.streams import OnDevice, Streams, Upload
 from embank.kernels.gpu.tables import GpuTables
 from embank.kernels.gpu.updater import functions_for, settle
 from embank.kernels.rules import Program
@@ -38,16 +37,10 @@ class GpuBackend:
             table = tables[index : index + 1].copy()
             table["step"] = 0
             tile, upload = Tile.of(int(table["dim"][0]), 16, 4), Upload(self.device, table, np.ones(1, np.int64))
-            with self.streams.current(upload):
-                constants = settle(program, 1, *upload.parts, None, None)
-                update.fill[(triton.cdiv(int(table["rows"][0]), tile.rows),)](
-                    upload.parts[0],
-                    constants,
-                    *functions_for(program, table),
-                    tile.rows,
-                    tile.width,
-                    num_warps=tile.warps,
-                )
+            with OnDevice(self.streams, upload):
+                arrays = upload.parts[0], settle(program, 1, *upload.parts, None, None)
+                constants = *functions_for(program, table), tile.rows, tile.width
+                update.fill(blocks(int(table["rows"][0]), tile.rows), arrays, (), *constants, warps=tile.warps)
 
     def bind(self, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None) -> GpuTables:
         return GpuTables(self, tables, on_bad_id)

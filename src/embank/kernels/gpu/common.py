@@ -1,14 +1,16 @@
-"""What all Triton kernels share: records, searches and tile shapes.
+"""What all Triton kernels share: launching, records, searches and tile shapes.
 
 Loops with a bound known at run time are `while` loops, since Triton's interpreter cannot run `range` on one.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from embank.kernels import arrays
 
@@ -29,9 +31,34 @@ OF_TABLE, FEATURE, POOLING, FIRST_BAG, BAGS, FIRST_ID, IDS, START, STRIDE = (
 MEAN, UNPOOLED = tl.constexpr(arrays.MEAN), tl.constexpr(arrays.UNPOOLED)
 
 
-def kernel(*varying: str) -> Any:
-    """`triton.jit` that compiles nothing new when the `varying` integers change."""
-    return triton.jit(do_not_specialize=varying)
+class Kernel:
+    """Decorates a Triton kernel whose arguments are arrays, then integers with a type, then constants.
+
+    Triton's own dispatch takes longer than most of these kernels run, so it is used only to compile. Integers
+    are never specialized on, and so a new batch size compiles nothing.
+    """
+
+    def __init__(self, function: Any) -> None:
+        integers = [name for name, kind in function.__annotations__.items() if isinstance(kind, tl.dtype)]
+        self._function = triton.jit(function, do_not_specialize=integers)
+        self._compiled: dict[Any, Any] = {}
+
+    def __call__(
+        self, programs: int, arrays: Sequence[Tensor | None], integers: Sequence[int], *constants: Any, warps: int = 4
+    ) -> None:
+        addresses = [None if array is None else array.data_ptr() for array in arrays]
+        kinds = [None if array is None else array.dtype for array in arrays]
+        aligned = [not address or not address % 16 for address in addresses]
+        key = (arrays[0].device, warps, *kinds, *aligned, *constants)  # type: ignore[union-attr]
+        if compiled := self._compiled.get(key):
+            compiled[programs, 1, 1](*addresses, *integers, *constants)
+        else:
+            self._compiled[key] = self._function[(programs,)](*arrays, *integers, *constants, num_warps=warps)
+
+
+def blocks(count: Any, size: int) -> Any:
+    """How many blocks of `size` hold `count`."""
+    return -(-count // size)
 
 
 def top_step(count: int) -> int:
@@ -73,6 +100,6 @@ def last_at_most(values: tl.tensor, goal: tl.tensor, low: tl.tensor, high: tl.te
 
 
 @triton.jit
-def row_pointers(address: tl.tensor, TYPE: tl.constexpr, ALIGN: tl.constexpr) -> tl.tensor:
-    """A column of addresses as pointers. Without the hint, Triton would load one element at a time."""
-    return tl.multiple_of(address.to(tl.pointer_type(TYPE)), [ALIGN, ALIGN])
+def across(starts: tl.tensor, column: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """Pointers to whole rows, which start on `ALIGN` bytes. Without the hint, each element is its own load."""
+    return tl.multiple_of(starts + column, [1, ALIGN])

@@ -20,7 +20,7 @@ from embank.kernels.gpu.common import (
     STRIDE,
     TABLE,
     UNPOOLED,
-    kernel,
+    Kernel,
     last_at_most,
 )
 from embank.kernels.gpu.faults import report
@@ -28,7 +28,7 @@ from embank.kernels.gpu.faults import report
 _OFFSET, _ID_COUNT = tl.constexpr(int(Problem.OFFSET)), tl.constexpr(int(Problem.ID_COUNT))
 
 
-@kernel("id_count", "bag_count", "segment_count", "segment_step", "bag_step", "no_key")
+@Kernel
 def inspect_batch(
     ids: tl.tensor,
     offsets: tl.tensor,

@@ -20,13 +20,13 @@ from embank.kernels.gpu.common import (
     START,
     STRIDE,
     TABLE,
-    kernel,
+    Kernel,
+    across,
     last_at_most,
-    row_pointers,
 )
 
 
-@kernel("base", "id_count", "first_segment", "end_segment", "segment_step")
+@Kernel
 def lookup(
     out: tl.tensor,
     ids: tl.tensor,
@@ -101,8 +101,8 @@ def lookup(
             place = at - tl.load(segment + FIRST_ID)
         else:
             live = place < tl.load(segment + IDS)
-    target = tl.multiple_of(tl.load(segment + START) + place * tl.load(segment + STRIDE), [OUT_ALIGN, OUT_ALIGN])
-    tl.store(out + target + column, total, live & (column < DIM), eviction_policy="evict_first")
+    target = across(out + (tl.load(segment + START) + place * tl.load(segment + STRIDE)), column, OUT_ALIGN)
+    tl.store(target, total, live & (column < DIM), eviction_policy="evict_first")
 
 
 @triton.jit
@@ -138,14 +138,14 @@ def _rows(
     """The weighted rows of the ids at positions `at`, with zeros for bad ids, and which ids were good."""
     row = tl.load(ids + at, live, other=-1).to(tl.int64)
     good = row.to(tl.uint64) < row_count.to(tl.uint64)
-    pointers = row_pointers(rows + row * ROW_STRIDE, TYPE, ALIGN) + column
+    pointers = across((rows + row * ROW_STRIDE).to(tl.pointer_type(TYPE)), column, ALIGN)
     values = tl.load(pointers, good & (column < DIM), other=0.0).to(tl.float32)
     if weights is not None:
         values *= tl.load(weights + at, good, other=0.0)
     return values, good
 
 
-@kernel("id_count", "first_rank", "end_rank", "rank_step")
+@Kernel
 def weight_gradient(
     result: tl.tensor,
     values: tl.tensor,
@@ -172,7 +172,7 @@ def weight_gradient(
     live = (key >= tl.load(first_keys + first_rank)) & (key < tl.load(first_keys + end_rank))
     rank = last_at_most(first_keys, key, first_rank + tl.zeros_like(at), end_rank, rank_step)
     rows = tl.load(tables + tl.load(ranked + rank) * TABLE + COLUMNS)
-    pointers = row_pointers(rows + (key - tl.load(first_keys + rank)) * ROW_STRIDE, TYPE, ALIGN) + column
-    source, mask = tl.multiple_of(tl.load(sources + at, live), [OUT_ALIGN, OUT_ALIGN]), live & (column < DIM)
-    products = tl.load(pointers, mask, other=0.0).to(tl.float32) * tl.load(values + source + column, mask, other=0.0)
+    pointers = across((rows + (key - tl.load(first_keys + rank)) * ROW_STRIDE).to(tl.pointer_type(TYPE)), column, ALIGN)
+    source, mask = across(values + tl.load(sources + at, live), column, OUT_ALIGN), live & (column < DIM)
+    products = tl.load(pointers, mask, other=0.0).to(tl.float32) * tl.load(source, mask, other=0.0)
     tl.store(result + at, tl.sum(products, 1, keep_dims=True) * tl.load(bag_factors + at, live), live)

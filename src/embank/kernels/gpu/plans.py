@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from embank.kernels.arrays import MEAN, SEGMENT, UNPOOLED, Layout
-from embank.kernels.gpu.common import TYPES, Tile, alignment, top_step
+from embank.kernels.gpu.common import TYPES, Tile, alignment, blocks, top_step
 from embank.kernels.gpu.streams import Upload
 
 # Elements per thread and warps per program.
@@ -22,12 +22,12 @@ class Group(NamedTuple):
     members: np.ndarray
     first_rank: int
     dim: int
-    shape: dict[str, Any]  # as compile-time arguments
+    shape: tuple[Any, ...]  # the constants DIM, TYPE, ROW_STRIDE and ALIGN
 
     @property
     def vector(self) -> int:
         """The weights in a 16-byte load."""
-        return 128 // self.shape["TYPE"].primitive_bitwidth
+        return 128 // self.shape[1].primitive_bitwidth
 
     @property
     def end_rank(self) -> int:
@@ -44,7 +44,7 @@ class Keys:
         for number, (dim, dtype, stride) in enumerate(sorted(set(map(tuple, kinds)))):
             members = np.flatnonzero([kind == [dim, dtype, stride] for kind in kinds])
             align = alignment(tables["columns"][members, 0], stride)
-            shape = {"DIM": dim, "TYPE": getattr(tl, TYPES[dtype]), "ROW_STRIDE": stride, "ALIGN": align}
+            shape = dim, getattr(tl, TYPES[dtype]), stride, align
             self.groups.append(Group(members, self.groups[-1].end_rank if self.groups else 0, dim, shape))
             self.group_of[members] = number
         self.order = np.concatenate([group.members for group in self.groups])
@@ -54,11 +54,11 @@ class Keys:
         self.no_key = int(first_keys[-1])  # for bad ids
         # A radix sort takes a pass per byte of its keys.
         self.dtype = next(t for t in (torch.int16, torch.int32, torch.int64) if self.no_key <= torch.iinfo(t).max)
-        first_ranks = np.array([0, *(group.end_rank for group in self.groups)])
-        self.upload = Upload(device, self.records, self.order, first_keys, first_ranks)
-        self.tables, self.ranked, first_keys_there, self.first_ranks = self.upload.parts
+        group_keys = first_keys[[0, *(group.end_rank for group in self.groups)]]
+        self.upload = Upload(device, self.records, self.order, first_keys, group_keys)
+        self.tables, self.ranked, first_keys_there, self.group_keys = self.upload.parts
         self.count, self.first_keys = len(tables), first_keys_there[: len(first_keys)]
-        self.boundaries = self.first_keys.to(self.dtype)
+        self.step = top_step(self.count)
 
     def mask(self, tables: frozenset[int]) -> Tensor:
         """1 for each of `tables`, made on the device so that a CUDA graph can hold it."""
@@ -94,7 +94,7 @@ class Plan:
                 group, pooled = keys.groups[kind // 2], kind % 2 == 0
                 tile = Tile.of(group.dim, *(POOLED_TILE if pooled else UNPOOLED_TILE), group.vector)
                 items = by_group["bags" if pooled else "ids"][first : first + count]
-                ends = (-(-items // tile.rows)).cumsum()
+                ends = blocks(items, tile.rows).cumsum()
                 first_tiles[first + 1 : first + count] = ends[:-1]
                 tiles = None if items[0] < 0 else int(ends[-1])
                 self.launches.append(Launch(group, pooled, first, first + count, tile, tiles))

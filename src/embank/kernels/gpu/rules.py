@@ -54,20 +54,15 @@ class RowFunctions(NamedTuple):
     finish: Any
 
 
-def constant_count(program: Program) -> int:
-    """The floats kept per table and step: whether to go ahead, then the rule's constants."""
-    return 1 + len(program.constants())
-
-
 @cache
-def table_function(program: Program) -> Any:
-    """Works out one table's constants for this step, in float64."""
+def table_function(program: Program) -> tuple[Any, int]:
+    """Works out one table's constants for this step, in float64. Also how many there are, the go-ahead included."""
     lines = ["options = tl.load(table + OPTIONS).to(tl.pointer_type(tl.float64))"]
     for index, node in enumerate(program.nodes):
         if node.level <= Level.TABLE and not node.integer:
             lines.append(f"v{index} = {_expression(node, 'float64')}")
     lines += [f"tl.store(constants + {1 + n}, v{index}.to(tl.float32))" for n, index in enumerate(program.constants())]
-    return _define("table, step, constants", lines)
+    return _define("table, step, constants", lines), 1 + len(program.constants())
 
 
 @cache
@@ -83,9 +78,9 @@ def row_functions(program: Program, strides: tuple[int, ...], aligns: tuple[int,
     fetch = []
     for column, one in per_row.items():
         address = f"tl.load(table + COLUMNS + {column}, live) + base + slot * {strides[column]}"
-        fetch.append(
-            f"p{column} = row_pointers({address}, {types[column]}, {aligns[column]})" + " + column" * (not one)
-        )
+        fetch.append(f"p{column} = ({address}).to(tl.pointer_type({types[column]}))")
+        if not one:
+            fetch.append(f"p{column} = across(p{column}, column, {aligns[column]})")
     fetch += [f"v{index} = tl.load(p{node.detail}, {masks[node.detail]}, other=0.0)" for index, node in loads]
 
     finish = [f"{fetched}, = fetched", *(f"v{index} = v{index}.to(tl.float32)" for index, _ in loads)]

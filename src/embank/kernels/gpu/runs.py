@@ -8,7 +8,7 @@ and long ones from the back. The order within a list is left to chance, as no re
 import triton
 import triton.language as tl
 
-from embank.kernels.gpu.common import kernel, last_at_most
+from embank.kernels.gpu.common import Kernel, last_at_most
 
 SHORT = tl.constexpr(8)  # runs up to here share a program with others
 CHUNK = tl.constexpr(128)  # a longer run is hot, and is summed in chunks of this size
@@ -34,7 +34,20 @@ def _list(
     tl.store(entry + 3, row.to(tl.int32), mask)
 
 
-@kernel("count", "count_step", "table_count", "table_step", "group_count")
+@triton.jit
+def _first_at_least(keys: tl.tensor, count: tl.tensor, goal: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Where `goal` belongs among the sorted keys. All lanes probe at once, so it takes a few rounds."""
+    low, high = 0, count
+    while low < high:
+        stride = tl.cdiv(high - low, BLOCK)
+        probe = low + tl.arange(0, BLOCK) * stride
+        below = tl.sum(((probe < high) & (tl.load(keys + probe, probe < high) < goal)).to(tl.int32))
+        high = tl.minimum(high, low + below * stride)
+        low = tl.maximum(low, low + (below - 1) * stride + 1)
+    return low
+
+
+@Kernel
 def find_runs(
     keys: tl.tensor,
     order: tl.tensor,
@@ -44,11 +57,9 @@ def find_runs(
     sorted_factors: tl.tensor,
     ranked: tl.tensor,
     first_keys: tl.tensor,
-    first_ranks: tl.tensor,
-    starts: tl.tensor,
+    group_keys: tl.tensor,
     runs: tl.tensor,
-    chunks: tl.tensor,
-    listed: tl.tensor,
+    index: tl.tensor,
     count: tl.int32,
     count_step: tl.int32,
     table_count: tl.int32,
@@ -56,43 +67,55 @@ def find_runs(
     group_count: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`starts` has each table's first sorted position, and `listed` counts each group's short and long runs."""
-    block = tl.program_id(0) * BLOCK
-    at = block + tl.arange(0, BLOCK)
-    inside = at < tl.load(starts + table_count)  # bad ids sort last
+    """`index` starts as zeros. It gets an entry per group, and after those the chunks.
+
+    A group's entry counts its short and its long runs, and says where its stretch starts and ends.
+    """
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    no_key = tl.load(group_keys + group_count)
+    key = tl.load(keys + at, at < count, other=no_key)
+    inside = key < no_key
     origin = tl.load(order + at, inside, other=0)
     tl.store(sorted_sources + at, tl.load(sources + origin, inside), inside)
     if factors is not None:
         tl.store(sorted_factors + at, tl.load(factors + origin, inside), inside)
-    key = tl.load(keys + at, inside, other=0)
-    head = inside & (tl.load(keys + at - 1, inside & (at > 0), other=-1) != key)
-    long = head & (tl.load(keys + at + SHORT, head & (at + SHORT < count), other=-1) == key)
-    limit = tl.where(long, count, tl.where(head, tl.minimum(at + SHORT, count), at))
-    length = last_at_most(keys, key, at, limit, count_step) + 1 - at
-    rank = last_at_most(first_keys, key, tl.zeros_like(at), tl.where(head, table_count, 0), table_step)
-    table, row, hot = tl.load(ranked + rank), key - tl.load(first_keys + rank), length > CHUNK
 
-    group = 0
+    head, length = inside & (tl.load(keys + at - 1, inside & (at > 0), other=-1) != key), tl.zeros_like(at) + 1
+    for ahead in tl.static_range(1, SHORT + 1):
+        length += (tl.load(keys + at + ahead, head & (at + ahead < count), other=-1) == key).to(tl.int32)
+    long, hot = length > SHORT, tl.load(keys + at + CHUNK, head & (at + CHUNK < count), other=-1) == key
+    step = tl.max(tl.where(hot, count_step, tl.where(long, CHUNK // 2, 0)))
+    limit = tl.where(hot, count, tl.where(long, tl.minimum(at + CHUNK, count), at))
+    length = tl.where(long, last_at_most(keys, key, at, limit, step) + 1 - at, length)
+    rank = last_at_most(first_keys, key, tl.zeros_like(at), tl.where(head, table_count, 0), table_step)
+    table, row = tl.load(ranked + rank), key - tl.load(first_keys + rank)
+
+    group, least, most = 0, tl.min(key), tl.max(key)
     while group < group_count:
-        first = tl.load(starts + tl.load(first_ranks + group))
-        end = tl.load(starts + tl.load(first_ranks + group + 1))
-        if (first < block + BLOCK) & (block < end):
-            mine = head & ~hot & (first <= at) & (at < end)
+        first_key, end_key = tl.load(group_keys + group), tl.load(group_keys + group + 1)
+        if (first_key <= most) & (least < end_key):
+            first = _first_at_least(keys, count, first_key, BLOCK) if group > 0 else 0
+            end = _first_at_least(keys, count, end_key, BLOCK) if group < group_count - 1 else count
+            entry, mine = index + group * RUN, head & ~hot & (first_key <= key) & (key < end_key)
+            tl.store(entry + 2, first)
+            tl.store(entry + 3, end)
             # One scan and one integer atomic serve both lists: short runs count in the low half.
             ones = tl.where(mine, tl.where(long, 1 << 32, 1), 0).to(tl.int64)
-            before = tl.atomic_add(listed + group, tl.sum(ones), sem="relaxed") + tl.cumsum(ones, 0) - ones
+            before = tl.atomic_add(entry.to(tl.pointer_type(tl.int64)), tl.sum(ones), sem="relaxed")
+            before += tl.cumsum(ones, 0) - ones
             place = tl.where(long, end - 1 - (before >> 32), first + (before & 0xFFFFFFFF))
             _list(runs + place * RUN, at, length, table, row, mine)
         group += 1
 
-    number, longest = 0, tl.max(tl.where(hot, length, 0))
-    while number * CHUNK < longest:
-        done = number * CHUNK
-        _list(chunks + chunk_slot(at, number) * RUN, at + done, length - done, table, row, hot & (done < length))
-        number += 1
+    if step >= CHUNK:
+        number, longest, chunks = 0, tl.max(tl.where(hot, length, 0)), index + group_count * RUN
+        while number * CHUNK < longest:
+            done = number * CHUNK
+            _list(chunks + chunk_slot(at, number) * RUN, at + done, length - done, table, row, hot & (done < length))
+            number += 1
 
 
-@kernel("count", "table_count", "table_step", "shift", "width", "gap")
+@Kernel
 def adjust(
     keys: tl.tensor,
     sources: tl.tensor,
@@ -131,15 +154,15 @@ def adjust(
         tl.store(new_keys + at, key, inside)
 
 
-@kernel()
+@Kernel
 def sum_per_table(
-    values: tl.tensor, starts: tl.tensor, ranked: tl.tensor, sums: tl.tensor, BLOCK: tl.constexpr
+    values: tl.tensor, starts: tl.tensor, ranked: tl.tensor, sums: tl.tensor, PARTS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """Adds up `values`, one per sorted position, in a fixed order. Each table has `num_programs(1)` sums."""
-    rank, part, parts = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    """Adds up `values`, one per sorted position, in a fixed order. Each table has `PARTS` sums."""
+    rank, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
     at, end, total = tl.load(starts + rank) + part * BLOCK, tl.load(starts + rank + 1), tl.zeros([BLOCK], tl.float64)
     while at < end:
         lanes = at + tl.arange(0, BLOCK)
         total += tl.load(values + lanes, lanes < end, other=0.0).to(tl.float64)
-        at += parts * BLOCK
-    tl.store(sums + tl.load(ranked + rank) * parts + part, tl.sum(total))
+        at += PARTS * BLOCK
+    tl.store(sums + tl.load(ranked + rank) * PARTS + part, tl.sum(total))

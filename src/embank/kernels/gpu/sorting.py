@@ -1,19 +1,19 @@
 """Launches the kernels that bring a step's gradients into runs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from embank.kernels.arrays import Gradient
-from embank.kernels.gpu.common import alignment, top_step
+from embank.kernels.gpu.common import alignment, blocks, top_step
 from embank.kernels.gpu.plans import Keys
 from embank.kernels.gpu.runs import CHUNK, RUN, adjust, find_runs
-from embank.kernels.gpu.streams import join
+from embank.kernels.gpu.streams import OnDevice
 
+WARPS = 4
 BLOCK = 256  # ids for one program, in kernels that work on ids alone
 
 
@@ -35,21 +35,19 @@ class Runs(NamedTuple):
     """Sorted occurrences, and the lists that `find_runs` makes of them."""
 
     occurrences: Occurrences
-    starts: Tensor
     runs: Tensor
-    chunks: Tensor
-    listed: Tensor
+    index: Tensor
 
 
 @dataclass(eq=False, slots=True)
 class Kept:
-    """A batch after its forward pass. `runs` can be read once the events in `sorted` have passed."""
+    """A batch after its forward pass. `runs` can be read once the event `sorted` has passed."""
 
     occurrences: Occurrences
     bag_factors: Tensor | None
     align: int  # of the sources, in elements
     runs: Runs | None = None
-    sorted: list[Any] = field(default_factory=list)
+    sorted: Any = None
 
 
 class Arranged(NamedTuple):
@@ -57,31 +55,35 @@ class Arranged(NamedTuple):
 
     runs: Runs
     values: Tensor
-    align: int
+    align: int  # in bytes
     held: list[Tensor]  # other gradients that the sources reach
 
 
 def sort(keys: Keys, occurrences: Occurrences) -> Runs:
     count, device, groups = occurrences.keys.numel(), occurrences.keys.device, len(keys.groups)
     in_order, order = occurrences.keys.sort(stable=True)
-    sources, factors = (None if array is None else torch.empty_like(array) for array in occurrences[1:])
-    starts = torch.searchsorted(in_order, keys.boundaries, out_int32=True)
+    sources = torch.empty_like(occurrences.sources)
+    factors = None if occurrences.factors is None else torch.empty_like(occurrences.factors)
     runs = torch.empty(count * RUN.value, dtype=torch.int32, device=device)
-    chunk_words = triton.cdiv(count, CHUNK.value) * RUN.value  # two entries per chunk's length, two int32 per word
-    chunks, listed = torch.zeros(chunk_words + groups, dtype=torch.int64, device=device).split_with_sizes(
-        [chunk_words, groups]
+    index = torch.zeros((groups + 2 * blocks(count, CHUNK.value)) * RUN.value, dtype=torch.int32, device=device)
+    arrays = (
+        in_order,
+        order,
+        *occurrences[1:],
+        sources,
+        factors,
+        keys.ranked,
+        keys.first_keys,
+        keys.group_keys,
+        runs,
+        index,
     )
-    chunks = chunks.view(torch.int32)
-    find_runs[(triton.cdiv(count, BLOCK),)](
-        *(in_order, order, *occurrences[1:], sources, factors, keys.ranked, keys.first_keys, keys.first_ranks),
-        *(starts, runs, chunks, listed, count, top_step(count), keys.count, top_step(keys.count), groups),
-        BLOCK=BLOCK,
-    )
-    assert sources is not None
-    return Runs(Occurrences(in_order, sources, factors), starts, runs, chunks, listed)
+    integers = count, top_step(count), keys.count, keys.step, groups
+    find_runs(blocks(count, BLOCK), arrays, integers, BLOCK, warps=WARPS)
+    return Runs(Occurrences(in_order, sources, factors), runs, index)
 
 
-def arrange(keys: Keys, gradients: Sequence[Gradient], tables: frozenset[int], stream: Any) -> Arranged | None:
+def arrange(keys: Keys, gradients: Sequence[Gradient], tables: frozenset[int], here: OnDevice) -> Arranged | None:
     """The runs of all `gradients` together, or None if they have no ids."""
     present = [gradient for gradient in gradients if gradient.batch.occurrences.keys.numel()]
     if not present:
@@ -99,17 +101,14 @@ def arrange(keys: Keys, gradients: Sequence[Gradient], tables: frozenset[int], s
 
     def write(gradient: Gradient, values: Tensor, old: Occurrences, new: Sequence[Tensor | None]) -> None:
         count, width = old.keys.numel(), values.shape[-1]
-        adjust[(triton.cdiv(count, BLOCK),)](
-            *(*old, *new, keys.ranked, keys.first_keys, gradient.scales),
-            None if tables <= gradient.tables else keys.mask(gradient.tables),
-            *(count, keys.count, top_step(keys.count), (values.data_ptr() - origin) // size, width),
-            0 if values.is_contiguous() else values.stride(0) - width,
-            BLOCK=BLOCK,
-        )
+        live = None if tables <= gradient.tables else keys.mask(gradient.tables)
+        shift, gap = (values.data_ptr() - origin) // size, 0 if values.is_contiguous() else values.stride(0) - width
+        arrays = *old, *new, keys.ranked, keys.first_keys, gradient.scales, live
+        adjust(blocks(count, BLOCK), arrays, (count, keys.count, keys.step, shift, width, gap), BLOCK)
 
     if len(gradients) == 1:
         gradient, kept = present[0], present[0].batch
-        join(stream, kept.sorted)
+        here.wait_for(kept.sorted)
         runs = kept.runs = kept.runs or sort(keys, kept.occurrences)
         if gradient.scales is not None or not held[0].is_contiguous():
             old = runs.occurrences
@@ -124,4 +123,4 @@ def arrange(keys: Keys, gradients: Sequence[Gradient], tables: frozenset[int], s
             write(gradient, values, gradient.batch.occurrences, part)
             start += count
         runs = sort(keys, joined)
-    return Arranged(runs, held[0], align // size, held)
+    return Arranged(runs, held[0], align, held)

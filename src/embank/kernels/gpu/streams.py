@@ -1,12 +1,9 @@
-"""Streams, uploads and CUDA graphs. In Triton's interpreter the device is the CPU, and all of this does nothing."""
+"""Streams, uploads and CUDA graphs. In Triton's interpreter the device is the CPU, and all of this does little."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from embank.errors import UsageError
 
@@ -28,60 +25,66 @@ class Upload:
             start += size
         self.whole = host.to(device, non_blocking=True)
         self.parts = self.whole.split_with_sizes(sizes)
-        self.stream = torch.cuda.current_stream(device) if cuda else None
+        self.stream = torch.accelerator.current_stream(device) if cuda else None
         self.ready = self.stream.record_event() if self.stream else None
 
 
-class Streams:
-    """The caller's stream, and a side stream on which a batch is sorted while the model runs.
+class OnDevice:
+    """A context in which `device` is current and `uploads` are safe to read on `stream`, the caller's.
 
-    The side stream waits for the caller's before each use. So memory that it allocates can be used by the
-    caller's stream and then freed, with no further bookkeeping.
+    A CUDA graph reads memory for as long as it lives, so one that is being captured keeps `uploads` and `keep`.
+    """
+
+    __slots__ = ("_guard", "capturing", "stream")
+
+    def __init__(self, streams: "Streams", *uploads: Upload, keep: object = None) -> None:
+        self._guard, self.capturing, self.stream = None, False, None
+        if (index := streams.device.index) is None:
+            return
+        if torch.cuda.current_device() != index:
+            self._guard = torch.cuda.device(index)
+            self._guard.__enter__()
+        self.stream, self.capturing = torch.accelerator.current_stream(index), torch.cuda.is_current_stream_capturing()
+        if self.capturing:
+            streams.captured.append((uploads, keep))
+        for upload in () if self.capturing else uploads:
+            if upload.stream != self.stream:
+                self.stream.wait_event(upload.ready)
+                upload.whole.record_stream(self.stream)
+
+    def __enter__(self) -> "OnDevice":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        if self._guard:
+            self._guard.__exit__(*error)
+
+    def wait_for(self, event: Any) -> None:
+        if self.stream and event:
+            self.stream.wait_event(event)
+
+
+class Streams:
+    """A side stream, on which a batch is sorted while the model runs.
+
+    It waits for the caller's stream before each use. So memory that it allocates can be used on the caller's
+    stream and then freed, with no further bookkeeping.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._side = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
-        self._captured: list[object] = []
+        self.device, self.captured = device, list[object]()
+        self._side = torch.Stream(device, priority=-1) if device.type == "cuda" else None
 
-    @contextmanager
-    def current(self, *uploads: Upload, keep: object = None) -> Iterator[Any]:
-        """Makes the device current and `uploads` safe to read. A CUDA graph keeps them, and `keep`, for good."""
-        if self._side is None:
-            yield None
-            return
-        with torch.cuda.device(self.device.index):
-            stream = torch.cuda.current_stream(self.device.index)
-            if torch.cuda.is_current_stream_capturing():
-                self._captured.append((uploads, keep))
-            else:
-                for upload in uploads:
-                    if upload.stream != stream:
-                        stream.wait_event(upload.ready)
-                        upload.whole.record_stream(stream)
-            yield stream
-
-    @contextmanager
-    def aside(self, stream: Any, follow: bool) -> Iterator[list[Any]]:
-        """Runs the body on the side stream, after `stream` if `follow`. The list then gets the closing event."""
-        events: list[Any] = []
-        if self._side is None:
-            yield events
-            return
-        if follow:
+    def follow(self, stream: Any) -> None:
+        """Has the side stream wait for all that `stream` holds so far."""
+        if self._side:
             self._side.wait_stream(stream)
-        torch.cuda.set_stream(self._side)
-        try:
-            yield events
-        finally:
-            torch.cuda.set_stream(stream)
-            events.append(self._side.record_event())
 
+    def switch(self, stream: Any = None) -> None:
+        """Makes `stream` current, or else the side stream."""
+        if self._side:
+            torch.accelerator.set_stream(stream or self._side)
 
-def join(stream: Any, events: list[Any]) -> None:
-    for event in events:
-        stream.wait_event(event)
-
-
-def capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    def mark(self) -> Any:
+        """An event after the side stream's work so far."""
+        return self._side.record_event() if self._side else None

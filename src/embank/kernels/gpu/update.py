@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 
 from embank.kernels.gpu.common import DIM as DIM_FIELD
-from embank.kernels.gpu.common import ROWS, STEP, TABLE, kernel
+from embank.kernels.gpu.common import ROWS, STEP, TABLE, Kernel, across
 from embank.kernels.gpu.runs import CHUNK, RUN, chunk_slot
 
 # What a program does with the entries of a list.
 _APPLY, _SUM_CHUNK, _APPLY_CHUNKS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
-@kernel()
+@Kernel
 def prepare(
     tables: tl.tensor,
     members: tl.tensor,
@@ -35,7 +35,7 @@ def prepare(
         SETTLE(table, step, own)
 
 
-@kernel()
+@Kernel
 def fill(
     table: tl.tensor,
     constants: tl.tensor,
@@ -51,7 +51,7 @@ def fill(
     FINISH(FETCH(table + same, 0, row, column, live, mask), table + same, constants + same, row, column, mask, 0.0)
 
 
-@kernel("base", "group", "first_rank", "end_rank", "chunk_programs", "long_programs")
+@Kernel
 def update(
     values: tl.tensor,
     sources: tl.tensor,
@@ -60,14 +60,11 @@ def update(
     slots: tl.tensor,
     tables: tl.tensor,
     constants: tl.tensor,
-    starts: tl.tensor,
     runs: tl.tensor,
-    chunks: tl.tensor,
-    listed: tl.tensor,
+    index: tl.tensor,
     base: tl.int64,
     group: tl.int32,
-    first_rank: tl.int32,
-    end_rank: tl.int32,
+    group_count: tl.int32,
     chunk_programs: tl.int32,
     long_programs: tl.int32,
     FETCH: tl.constexpr,
@@ -88,7 +85,8 @@ def update(
     updates the hot rows. Columns are indexed by row, or by the entry of `slots` at the run's start.
     """
     program, programs = tl.program_id(0), tl.num_programs(0)
-    first, end, counts = tl.load(starts + first_rank), tl.load(starts + end_rank), tl.load(listed + group)
+    entry, chunks = index + group * RUN, index + group_count * RUN
+    first, end = tl.load(entry + 2), tl.load(entry + 3)
     arrays = (values, sources, partials, tables, constants, base, first, end)
     first_chunk, end_chunk = first // CHUNK * 2, tl.cdiv(end, CHUNK) * 2
     if HOT:
@@ -103,13 +101,13 @@ def update(
         )  # fmt: skip
     elif program < chunk_programs + long_programs:
         _work(
-            arrays, factors, slots, runs, end - (counts >> 32).to(tl.int32), end, 1, program - chunk_programs,
+            arrays, factors, slots, runs, end - tl.load(entry + 1), end, 1, program - chunk_programs,
             long_programs, _APPLY, FETCH, FINISH, CONSTANTS, DIM, ALIGN, WIDTH, LONG_TILE, LONG_UNROLL,
         )  # fmt: skip
     else:
         others = chunk_programs + long_programs
         _work(
-            arrays, factors, slots, runs, first, first + counts.to(tl.int32), 1, program - others, programs - others,
+            arrays, factors, slots, runs, first, first + tl.load(entry), 1, program - others, programs - others,
             _APPLY, FETCH, FINISH, CONSTANTS, DIM, ALIGN, WIDTH, SHORT_TILE, SHORT_UNROLL,
         )  # fmt: skip
 
@@ -158,8 +156,8 @@ def _work(
                     source = chunk_slot(start, done + k).to(tl.int64) * DIM
                     total += tl.load(partials + source + column, more & (column < DIM), other=0.0)
                 else:
-                    source = tl.multiple_of(tl.load(sources + start + done + k, more), [ALIGN, ALIGN])
-                    term = tl.load(values + source + column, more & (column < DIM), other=0.0).to(tl.float32)
+                    source = across(values + tl.load(sources + start + done + k, more), column, ALIGN)
+                    term = tl.load(source, more & (column < DIM), other=0.0).to(tl.float32)
                     if factors is not None:
                         term *= tl.load(factors + start + done + k, more, other=0.0)
                     total += term

@@ -5,17 +5,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
-import triton
 from torch import Tensor
 
 from embank.kernels.arrays import Gradient
 from embank.kernels.gpu import update
-from embank.kernels.gpu.common import Tile, alignment
+from embank.kernels.gpu.common import Tile, alignment, blocks
 from embank.kernels.gpu.plans import Keys
-from embank.kernels.gpu.rules import RowFunctions, constant_count, row_functions, table_function
+from embank.kernels.gpu.rules import RowFunctions, row_functions, table_function
 from embank.kernels.gpu.runs import CHUNK, SHORT, sum_per_table
 from embank.kernels.gpu.sorting import Arranged, arrange
-from embank.kernels.gpu.streams import Upload
+from embank.kernels.gpu.streams import OnDevice, Upload
 from embank.kernels.rules import GRADIENT, SQUARE, Program
 
 if TYPE_CHECKING:
@@ -38,10 +37,9 @@ def functions_for(program: Program, tables: np.ndarray) -> RowFunctions:
 def settle(
     program: Program, count: int, tables: Tensor, members: Tensor, skip: Tensor | None, status: Tensor | None
 ) -> Tensor:
-    constants = torch.empty(count, constant_count(program), dtype=torch.float32, device=tables.device)
-    update.prepare[(count,)](
-        tables, members, constants, skip, status, table_function(program), constants.shape[1], num_warps=1
-    )
+    function, width = table_function(program)
+    constants = torch.empty(count, width, dtype=torch.float32, device=tables.device)
+    update.prepare(count, (tables, members, constants, skip, status), (), function, width, warps=1)
     return constants
 
 
@@ -73,9 +71,9 @@ class GpuUpdater:
 
     def __call__(self, gradients: Sequence[Gradient], skip: Tensor | None = None, base: int = 0) -> None:
         backend = self._backend
-        with backend.streams.current(self._keys.upload, self._upload) as stream:
+        with OnDevice(backend.streams, self._keys.upload, self._upload) as here:
             backend.sort_early = len(gradients) == 1
-            self.run(arrange(self._keys, gradients, self._tables, stream), skip, backend.faults.status, base, None)
+            self.run(arrange(self._keys, gradients, self._tables, here), skip, backend.faults.status, base, None)
 
     def run(
         self, arranged: Arranged | None, skip: Tensor | None, status: Tensor | None, base: int, slots: Tensor | None
@@ -96,24 +94,23 @@ class GpuUpdater:
         base: int,
         slots: Tensor | None,
     ) -> None:
-        group, ((keys, sources, factors), *lists) = self._keys.groups[number], arranged.runs
-        short = Tile.of(group.dim, SHORT_SHAPE[0], WARPS)
-        long = Tile.of(group.dim, LONG_SHAPE[0], short.warps)
-        count = keys.numel()
-        chunks = 2 * triton.cdiv(count, CHUNK.value)
-        partials = torch.empty(chunks * group.dim, dtype=torch.float32, device=keys.device)
-        chunk_programs, long_programs, short_programs, hot_programs = (
-            min(PROGRAMS, triton.cdiv(most, tile.rows))
+        groups, ((keys, sources, factors), *lists) = self._keys.groups, arranged.runs
+        count, dim = keys.numel(), groups[number].dim
+        short = Tile.of(dim, SHORT_SHAPE[0], WARPS)
+        long = Tile.of(dim, LONG_SHAPE[0], short.warps)
+        chunks = 2 * blocks(count, CHUNK.value)
+        partials = torch.empty(chunks * dim, dtype=torch.float32, device=keys.device)
+        for_chunks, for_long, for_short, for_hot = (
+            min(PROGRAMS, blocks(most, tile.rows))
             for most, tile in ((chunks, long), (count // SHORT.value + 1, long), (count, short), (chunks // 2, long))
         )
-        for hot in (False, True) if count > CHUNK.value else (False,):
-            update.update[(hot_programs if hot else chunk_programs + long_programs + short_programs,)](
-                *(arranged.values, sources, factors, partials, slots, self._upload.parts[0], constants, *lists),
-                *(base, number, group.first_rank, group.end_rank, chunk_programs, long_programs),
-                *(*functions, constants.shape[1], group.dim, arranged.align, short.width),
-                *(short.rows, SHORT_SHAPE[1], long.rows, LONG_SHAPE[1] if long.width <= 2048 else 2, hot),
-                num_warps=long.warps,
-            )
+        arrays = arranged.values, sources, factors, partials, slots, self._upload.parts[0], constants, *lists
+        integers = base, number, len(groups), for_chunks, for_long
+        tiles = short.width, short.rows, SHORT_SHAPE[1], long.rows, LONG_SHAPE[1] if long.width <= 2048 else 2
+        shape = *functions, constants.shape[1], dim, arranged.align, *tiles
+        update.update(for_chunks + for_long + for_short, arrays, integers, *shape, False, warps=long.warps)
+        if count > CHUNK.value:
+            update.update(for_hot, arrays, integers, *shape, True, warps=long.warps)
 
 
 class Squarer(GpuUpdater):
@@ -128,12 +125,13 @@ class Squarer(GpuUpdater):
         keys, device = self._keys, self._backend.device
         tables = frozenset[int]().union(*(gradient.tables for gradient in gradients))
         sums = torch.zeros(keys.count, 16, dtype=torch.float64, device=device)
-        with self._backend.streams.current(keys.upload, self._upload) as stream:
-            if arranged := arrange(keys, gradients, tables, stream):
-                count = arranged.runs.occurrences.keys.numel()
+        with OnDevice(self._backend.streams, keys.upload, self._upload) as here:
+            if arranged := arrange(keys, gradients, tables, here):
+                count = len(in_order := arranged.runs.occurrences.keys)
                 squares = torch.zeros(count, dtype=torch.float32, device=device)
                 self.run(arranged, None, None, squares.data_ptr(), torch.arange(count, device=device))
-                sum_per_table[tuple(sums.shape)](squares, arranged.runs.starts, keys.ranked, sums, BLOCK=1024)
+                starts = torch.searchsorted(in_order, keys.first_keys.to(keys.dtype), out_int32=True)
+                sum_per_table(sums.numel(), (squares, starts, keys.ranked, sums), (), sums.shape[1], 1024)
         return sums.sum(1)
 
 
@@ -142,11 +140,11 @@ def per_row_sums(
 ) -> dict[int, tuple[Tensor, Tensor]]:
     """Waits for the device, since the results' sizes depend on the ids."""
     records, result = keys.records.copy(), {}
-    with backend.streams.current(keys.upload) as stream:
-        arranged = arrange(keys, gradients, tables, stream)
-        in_order = arranged.runs.occurrences.keys if arranged else keys.boundaries[:0]
+    with OnDevice(backend.streams, keys.upload) as here:
+        arranged = arrange(keys, gradients, tables, here)
+        in_order = arranged.runs.occurrences.keys if arranged else keys.first_keys[:0]
         distinct, slots = in_order.unique_consecutive(return_inverse=True)
-        bounds = torch.searchsorted(distinct, keys.boundaries).tolist()
+        bounds = torch.searchsorted(distinct, keys.first_keys.to(distinct.dtype)).tolist()
         for rank, table in enumerate(keys.order.tolist()):
             if table in tables:
                 dim, rows = int(records["dim"][table]), distinct[bounds[rank] : bounds[rank + 1]].long()

@@ -1,0 +1,73 @@
+"""Interleaved timing, so that a noisy moment hits every contender alike."""
+
+import time
+from dataclasses import dataclass
+from itertools import cycle
+
+import numpy as np
+
+
+@dataclass
+class Timing:
+    """The median in seconds, and half the interquartile range as a share of it."""
+
+    median: float
+    spread: float
+
+    def __str__(self):
+        return f"{self.median * 1e3:.3g} ±{self.spread:.0%}"
+
+
+def race(contenders, rounds=7, turn=0.1):
+    """Times named calls, which take turns of `turn` seconds. A turn's first call only warms the caches."""
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            call()
+            end, deadline = 0, time.perf_counter() + turn
+            while end < deadline:
+                start = time.perf_counter()
+                call()
+                times[name].append((end := time.perf_counter()) - start)
+    quartiles = {name: np.percentile(taken, [25, 50, 75]) for name, taken in times.items()}
+    return {name: Timing(middle, (high - low) / 2 / middle) for name, (low, middle, high) in quartiles.items()}
+
+
+def looker(forward, inputs):
+    inputs = cycle(inputs)
+    return lambda: forward(next(inputs))
+
+
+def stepper(forward, optimizer, inputs, gradients):
+    """A whole training step on each of `inputs` in turn. Without an optimizer, `backward` does the update."""
+    cases = cycle(zip(inputs, gradients, strict=True))
+
+    def step():
+        batch, gradient = next(cases)
+        forward(batch).backward(gradient)
+        if optimizer:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return step
+
+
+def output_gradients(outputs):
+    """A gradient for each output, all in the same memory, as a dense model would leave them."""
+    shapes = [out.shape for out in outputs]
+    values = outputs[0].new_empty(max(shape.numel() for shape in shapes)).normal_()
+    return [values[: shape.numel()].view(shape) for shape in shapes]
+
+
+def geometric_mean(ratios):
+    return float(np.exp(np.log(ratios).mean()))
+
+
+def print_row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_header(*cells):
+    print()
+    print_row(*cells)
+    print_row(*["---"] * len(cells))
