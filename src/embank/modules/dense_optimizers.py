@@ -5,7 +5,12 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from embank.engine.pending import PendingGradient
 from embank.errors import UsageError
@@ -18,6 +23,13 @@ def watch() -> None:
     """From now on, a dense optimizer's step sees no gradient on any handle, and so passes it over."""
     register_optimizer_step_pre_hook(_hide_handles)
     register_optimizer_step_post_hook(_show_handles)
+
+
+def is_watched(optimizer: Any) -> bool:
+    """Whether a profiler, or a hook other than the two here, waits for this optimizer's steps."""
+    hooks = len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks)
+    hooks += len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+    return hooks > 2 or torch.autograd._profiler_enabled()
 
 
 def _hide_handles(optimizer: Any, *_: Any) -> None:

@@ -13,6 +13,7 @@ from embank.errors import ConfigError, UsageError
 from embank.kernels.rules import Row
 from embank.kernels.symbolic import maximum, minimum, norm, where
 from embank.modules.bags import engines_of
+from embank.modules.dense_optimizers import is_watched
 from embank.optim.groups import Group, check_free, check_options
 
 Tables = Iterable[str] | Iterable[Mapping[str, Any]] | None
@@ -148,6 +149,13 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         """Applies the gradients so far, and consumes them."""
+        if is_watched(self):
+            return _watched_step(self, closure)
+        return self._step(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -254,6 +262,11 @@ class TableOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._set_up(*state["set_up"])
         self.load_state_dict(state["state_dict"])
+
+
+# torch wraps every step to run hooks and mark the profile. That takes longer than a small step, so `hooked` turns
+# it off, and it is used only when someone is there to see it.
+_watched_step = torch.optim.Optimizer.profile_hook_step(TableOptimizer._step)
 
 
 def _detach(groups: list[Group]) -> None:

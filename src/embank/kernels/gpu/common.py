@@ -5,6 +5,7 @@ Loops with a bound known at run time are `while` loops, since Triton's interpret
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,10 +47,12 @@ class Kernel:
     def __call__(
         self, programs: int, arrays: Sequence[Tensor | None], integers: Sequence[int], *constants: Any, warps: int = 4
     ) -> None:
-        addresses = [None if array is None else array.data_ptr() for array in arrays]
-        kinds = [None if array is None else array.dtype for array in arrays]
-        aligned = [not address or not address % 16 for address in addresses]
-        key = (arrays[0].device, warps, *kinds, *aligned, *constants)  # type: ignore[union-attr]
+        addresses: list[int | None] = []
+        key: Any = [warps, *constants, arrays[0].get_device()]  # type: ignore[union-attr]
+        for array in arrays:
+            addresses.append(address := None if array is None else array.data_ptr())
+            key.append(None if array is None else (array.dtype,) if address % 16 else array.dtype)
+        key = tuple(key)
         if compiled := self._compiled.get(key):
             compiled[programs, 1, 1](*addresses, *integers, *constants)
         else:
@@ -81,6 +84,7 @@ class Tile(NamedTuple):
     warps: int
 
     @classmethod
+    @cache
     def of(cls, dim: int, per_thread: int, warps: int, at_least: int = 1) -> "Tile":
         """About `per_thread` elements for each thread. A row too wide for that gets more warps."""
         per_thread = max(per_thread, at_least)

@@ -6,7 +6,9 @@ import triton.language as tl
 
 from embank.kernels.arrays import Fault, Problem
 
-# Word 0 of the status withholds all steps. Then each problem has four: claimed, feature, position and value.
+# Word 0 of the status withholds all steps, and word 1 says that some lookup has met a bad id.
+# After the first four, each problem has four: claimed, feature, position and value.
+SAW_BAD_ID = tl.constexpr(1)
 _WORDS = tl.constexpr(4)
 _CAUSES_FIRST = (Problem.OFFSET, Problem.ID_COUNT, Problem.ID, Problem.INVERSE)
 

@@ -23,7 +23,7 @@ from embank.kernels.gpu.common import (
     Kernel,
     last_at_most,
 )
-from embank.kernels.gpu.faults import report
+from embank.kernels.gpu.faults import SAW_BAD_ID, report
 
 _OFFSET, _ID_COUNT = tl.constexpr(int(Problem.OFFSET)), tl.constexpr(int(Problem.ID_COUNT))
 
@@ -64,6 +64,9 @@ def inspect_batch(
         _check_offsets(
             offsets, segments, first_bags, status, alarm, at, id_count, bag_count, segment_count, segment_step
         )
+    if keys is None and dropped is None:  # noqa: SIM102 (the outer test is decided when compiling)
+        if tl.load(status + SAW_BAD_ID) == 0:
+            return  # the lookup ran first, and found every id good
     index, step = tl.zeros_like(at), segment_step
     while step > 0:
         inside = index + step < segment_count

@@ -24,6 +24,7 @@ from embank.kernels.gpu.common import (
     across,
     last_at_most,
 )
+from embank.kernels.gpu.faults import SAW_BAD_ID
 
 
 @Kernel
@@ -32,6 +33,7 @@ def lookup(
     ids: tl.tensor,
     offsets: tl.tensor,
     weights: tl.tensor,
+    status: tl.tensor,
     tables: tl.tensor,
     segments: tl.tensor,
     first_tiles: tl.tensor,
@@ -91,16 +93,19 @@ def lookup(
                 total += values
                 found += good.to(tl.int32)
             done += UNROLL
+        bad = found < length
         if tl.load(segment + POOLING) == MEAN:
             total *= tl.div_rn(1.0, tl.maximum(found, 1).to(tl.float32))
     else:
         at = _clamp(tl.load(offsets + first_bag), id_count) + place
         live = (place >= 0) & (at < _clamp(tl.load(offsets + first_bag + tl.load(segment + BAGS)), id_count))
-        total, _ = _rows(ids, weights, at, live, rows, row_count, column, DIM, TYPE, ROW_STRIDE, ALIGN)
+        total, good = _rows(ids, weights, at, live, rows, row_count, column, DIM, TYPE, ROW_STRIDE, ALIGN)
+        bad = live & ~good
         if first_tiles is None:
             place = at - tl.load(segment + FIRST_ID)
         else:
             live = place < tl.load(segment + IDS)
+    tl.store(status + SAW_BAD_ID + 0 * place, 1, bad)
     target = across(out + (tl.load(segment + START) + place * tl.load(segment + STRIDE)), column, OUT_ALIGN)
     tl.store(target, total, live & (column < DIM), eviction_policy="evict_first")
 

@@ -11,9 +11,10 @@ from embank.kernels.arrays import MEAN, SEGMENT, UNPOOLED, Layout
 from embank.kernels.gpu.common import TYPES, Tile, alignment, blocks, top_step
 from embank.kernels.gpu.streams import Upload
 
-# Elements per thread and warps per program.
-POOLED_TILE = (4, 4)
-UNPOOLED_TILE = (16, 4)
+# Elements per thread, warps per program, and ids in flight per bag.
+_LONG_BAGS = (8, 1, 4)
+_SHORT_BAGS = (16, 2, 1)
+_UNPOOLED = (16, 4, 0)
 
 
 class Group(NamedTuple):
@@ -72,7 +73,7 @@ class Launch(NamedTuple):
     """A stretch of `Plan.by_group`: one group's pooled, or unpooled, segments."""
 
     group: Group
-    pooled: bool
+    unroll: int
     first: int
     end: int
     tile: Tile
@@ -80,9 +81,9 @@ class Launch(NamedTuple):
 
 
 class Plan:
-    """A layout on the device."""
+    """A layout on the device. `sparse` tunes it for bags of about one id, which changes no result."""
 
-    def __init__(self, layout: Layout, keys: Keys, device: torch.device) -> None:
+    def __init__(self, layout: Layout, keys: Keys, device: torch.device, sparse: bool) -> None:
         segments = layout.segments
         by_bag = segments[np.lexsort((segments["bags"], segments["first_bag"]))]
         kinds = keys.group_of[by_bag["table"]] * 2 + (by_bag["pooling"] == UNPOOLED)
@@ -92,12 +93,13 @@ class Plan:
         for kind, count in enumerate(np.bincount(kinds).tolist()):
             if count:
                 group, pooled = keys.groups[kind // 2], kind % 2 == 0
-                tile = Tile.of(group.dim, *(POOLED_TILE if pooled else UNPOOLED_TILE), group.vector)
+                *size, unroll = _UNPOOLED if not pooled else _SHORT_BAGS if sparse else _LONG_BAGS
+                tile = Tile.of(group.dim, *size, group.vector)
                 items = by_group["bags" if pooled else "ids"][first : first + count]
                 ends = blocks(items, tile.rows).cumsum()
                 first_tiles[first + 1 : first + count] = ends[:-1]
                 tiles = None if items[0] < 0 else int(ends[-1])
-                self.launches.append(Launch(group, pooled, first, first + count, tile, tiles))
+                self.launches.append(Launch(group, unroll, first, first + count, tile, tiles))
                 first += count
         # With no segment at all, offsets are still checked. A stand-in then gives the searches something to read.
         by_bag = by_bag if len(segments) else np.zeros(1, SEGMENT)
@@ -107,3 +109,4 @@ class Plan:
         self.bag_step = top_step(int(pooled_bags.max(initial=0)))
         self.has_mean = bool((by_bag["pooling"] == MEAN).any())
         self.align = alignment(by_bag["start"], by_bag["stride"])  # in elements
+        self.spacing = layout.shape[1] if layout.shape[0] < 0 else 0  # where id i simply goes to row i

@@ -26,25 +26,40 @@ def chunk_slot(start: tl.tensor, number: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _list(
-    entry: tl.tensor, start: tl.tensor, length: tl.tensor, table: tl.tensor, row: tl.tensor, mask: tl.tensor
+    entries: tl.tensor,
+    place: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    table: tl.tensor,
+    row: tl.tensor,
+    mask: tl.tensor,
 ) -> None:
-    tl.store(entry, start, mask)
-    tl.store(entry + 1, length, mask)
-    tl.store(entry + 2, table, mask)
-    tl.store(entry + 3, row.to(tl.int32), mask)
+    words = entries.to(tl.pointer_type(tl.int64)) + place.to(tl.int64) * 2
+    tl.store(words, length.to(tl.int64) << 32 | start, mask)
+    tl.store(words + 1, row.to(tl.int64) << 32 | table, mask)
 
 
 @triton.jit
-def _first_at_least(keys: tl.tensor, count: tl.tensor, goal: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """Where `goal` belongs among the sorted keys. All lanes probe at once, so it takes a few rounds."""
-    low, high = 0, count
+def _first_above(keys: tl.tensor, low: tl.tensor, high: tl.tensor, goal: tl.tensor) -> tl.tensor:
+    """The first sorted key from `low` that is above `goal`, or `high`. It probes `CHUNK` places in each round."""
+    low += 0 * high
     while low < high:
-        stride = tl.cdiv(high - low, BLOCK)
-        probe = low + tl.arange(0, BLOCK) * stride
-        below = tl.sum(((probe < high) & (tl.load(keys + probe, probe < high) < goal)).to(tl.int32))
+        stride = tl.cdiv(high - low, CHUNK)
+        probe = low + tl.arange(0, CHUNK) * stride
+        below = tl.sum(((probe < high) & (tl.load(keys + probe, probe < high) <= goal)).to(tl.int32))
         high = tl.minimum(high, low + below * stride)
         low = tl.maximum(low, low + (below - 1) * stride + 1)
     return low
+
+
+@triton.jit
+def _minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b)
+
+
+@triton.jit
+def _pick(values: tl.tensor, one: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(one, values, 0))
 
 
 @Kernel
@@ -61,58 +76,76 @@ def find_runs(
     runs: tl.tensor,
     index: tl.tensor,
     count: tl.int32,
-    count_step: tl.int32,
     table_count: tl.int32,
     table_step: tl.int32,
     group_count: tl.int32,
+    SPACING: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """`index` starts as zeros. It gets an entry per group, and after those the chunks.
 
     A group's entry counts its short and its long runs, and says where its stretch starts and ends.
+    `SPACING`, unless 0, says that each source is that multiple of its position, which saves gathering them.
     """
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    no_key = tl.load(group_keys + group_count)
-    key = tl.load(keys + at, at < count, other=no_key)
-    inside = key < no_key
-    origin = tl.load(order + at, inside, other=0)
-    tl.store(sorted_sources + at, tl.load(sources + origin, inside), inside)
+    block = tl.program_id(0) * BLOCK
+    at, stop = block + tl.arange(0, BLOCK), tl.minimum(block + BLOCK, count)
+    origin = tl.load(order + at, at < count, other=0)
+    tl.store(sorted_sources + at, origin * SPACING if SPACING else tl.load(sources + origin), at < count)
     if factors is not None:
-        tl.store(sorted_factors + at, tl.load(factors + origin, inside), inside)
+        tl.store(sorted_factors + at, tl.load(factors + origin), at < count)
+    least, most = tl.load(keys + block), tl.load(keys + stop - 1)
+    if most == tl.load(keys + block - 1, block > 0, other=-1):
+        return  # the middle of a hot run
 
-    head, length = inside & (tl.load(keys + at - 1, inside & (at > 0), other=-1) != key), tl.zeros_like(at) + 1
-    for ahead in tl.static_range(1, SHORT + 1):
-        length += (tl.load(keys + at + ahead, head & (at + ahead < count), other=-1) == key).to(tl.int32)
-    long, hot = length > SHORT, tl.load(keys + at + CHUNK, head & (at + CHUNK < count), other=-1) == key
-    step = tl.max(tl.where(hot, count_step, tl.where(long, CHUNK // 2, 0)))
-    limit = tl.where(hot, count, tl.where(long, tl.minimum(at + CHUNK, count), at))
-    length = tl.where(long, last_at_most(keys, key, at, limit, step) + 1 - at, length)
-    rank = last_at_most(first_keys, key, tl.zeros_like(at), tl.where(head, table_count, 0), table_step)
-    table, row = tl.load(ranked + rank), key - tl.load(first_keys + rank)
+    key = tl.load(keys + at, at < count, other=-1)
+    previous = tl.load(keys + at - 1, (at > 0) & (at < count), other=-1)
+    head = (key != previous) & (at < count)
+    # The block's last run may go on. Unless it is hot, one round of the search finds its end.
+    reach = tl.where(tl.load(keys + stop + CHUNK, stop + CHUNK < count, other=-1) == most, count, stop + CHUNK)
+    last_end = _first_above(keys, stop, tl.minimum(reach, count), most)
+    tail = (at + 1 < stop) & (tl.load(keys + at + 1, at + 1 < stop, other=-1) != key)
+    length = tl.associative_scan(tl.where(tail, at + 1, last_end), 0, _minimum, reverse=True) - at
+    rank = last_at_most(first_keys, key, tl.zeros_like(at), table_count, table_step)
+    table, row = tl.load(ranked + rank).to(tl.int32), (key - tl.load(first_keys + rank)).to(tl.int32)
+    long, hot = length > SHORT, head & (length > CHUNK) & (key < tl.load(first_keys + table_count))
 
-    group, least, most = 0, tl.min(key), tl.max(key)
+    group = 0
     while group < group_count:
         first_key, end_key = tl.load(group_keys + group), tl.load(group_keys + group + 1)
         if (first_key <= most) & (least < end_key):
-            first = _first_at_least(keys, count, first_key, BLOCK) if group > 0 else 0
-            end = _first_at_least(keys, count, end_key, BLOCK) if group < group_count - 1 else count
+            first = _first_above(keys, 0, tl.where(group > 0, stop, 0), first_key - 1)
+            end = _first_above(keys, tl.where(group < group_count - 1, block, count), count, end_key - 1)
             entry, mine = index + group * RUN, head & ~hot & (first_key <= key) & (key < end_key)
             tl.store(entry + 2, first)
             tl.store(entry + 3, end)
             # One scan and one integer atomic serve both lists: short runs count in the low half.
-            ones = tl.where(mine, tl.where(long, 1 << 32, 1), 0).to(tl.int64)
-            before = tl.atomic_add(entry.to(tl.pointer_type(tl.int64)), tl.sum(ones), sem="relaxed")
-            before += tl.cumsum(ones, 0) - ones
-            place = tl.where(long, end - 1 - (before >> 32), first + (before & 0xFFFFFFFF))
-            _list(runs + place * RUN, at, length, table, row, mine)
+            ones = tl.where(mine, tl.where(long, 1 << 16, 1), 0)
+            own = tl.sum(ones).to(tl.int64)
+            others = tl.atomic_add(entry.to(tl.pointer_type(tl.int64)), own >> 16 << 32 | own & 0xFFFF, sem="relaxed")
+            before = tl.cumsum(ones, 0) - ones
+            front, back = first + others.to(tl.int32), end - 1 - (others >> 32).to(tl.int32)
+            _list(runs, tl.where(long, back - (before >> 16), front + (before & 0xFFFF)), at, length, table, row, mine)
         group += 1
 
-    if step >= CHUNK:
-        number, longest, chunks = 0, tl.max(tl.where(hot, length, 0)), index + group_count * RUN
-        while number * CHUNK < longest:
-            done = number * CHUNK
-            _list(chunks + chunk_slot(at, number) * RUN, at + done, length - done, table, row, hot & (done < length))
-            number += 1
+    chunks, start = index + group_count * RUN, tl.min(tl.where(hot, at, count))
+    while start < count:
+        its = at == start
+        size, its_table, its_row = _pick(length, its), _pick(table, its), _pick(row, its)
+        listed = 0
+        while listed * CHUNK < size:
+            number = listed + tl.arange(0, 128)
+            done, same = number * CHUNK, tl.zeros_like(number)
+            _list(
+                chunks,
+                chunk_slot(start, number),
+                start + done,
+                size - done,
+                its_table + same,
+                its_row + same,
+                done < size,
+            )
+            listed += 128
+        start = tl.min(tl.where(hot & (at > start), at, count))
 
 
 @Kernel

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from embank.kernels.arrays import Gradient
-from embank.kernels.gpu.common import alignment, blocks, top_step
+from embank.kernels.gpu.common import alignment, blocks
 from embank.kernels.gpu.plans import Keys
 from embank.kernels.gpu.runs import CHUNK, RUN, adjust, find_runs
 from embank.kernels.gpu.streams import OnDevice
@@ -59,7 +59,7 @@ class Arranged(NamedTuple):
     held: list[Tensor]  # other gradients that the sources reach
 
 
-def sort(keys: Keys, occurrences: Occurrences) -> Runs:
+def sort(keys: Keys, occurrences: Occurrences, spacing: int = 0) -> Runs:
     count, device, groups = occurrences.keys.numel(), occurrences.keys.device, len(keys.groups)
     in_order, order = occurrences.keys.sort(stable=True)
     sources = torch.empty_like(occurrences.sources)
@@ -78,8 +78,8 @@ def sort(keys: Keys, occurrences: Occurrences) -> Runs:
         runs,
         index,
     )
-    integers = count, top_step(count), keys.count, keys.step, groups
-    find_runs(blocks(count, BLOCK), arrays, integers, BLOCK, warps=WARPS)
+    integers = count, keys.count, keys.step, groups
+    find_runs(blocks(count, BLOCK), arrays, integers, spacing, BLOCK, warps=WARPS)
     return Runs(Occurrences(in_order, sources, factors), runs, index)
 
 

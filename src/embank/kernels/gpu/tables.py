@@ -21,8 +21,7 @@ from embank.kernels.rules import Program
 if TYPE_CHECKING:
     from embank.kernels.gpu import GpuBackend
 
-POOL_UNROLL = 4
-INSPECT = (256, 4)
+INSPECT = (128, 1)
 
 _Batch = tuple[Tensor, Tensor, Tensor | None]  # ids, offsets and weights
 
@@ -41,7 +40,7 @@ class GpuTables:
         keep: bool,
         base: int = 0,
     ) -> Kept | None:
-        plan, streams = self._plan(layout), self.backend.streams
+        plan, streams = self._plan(layout, ids), self.backend.streams
         with OnDevice(streams, self.keys.upload, plan.upload, keep=offsets) as here:
             if keep:
                 streams.follow(here.stream)
@@ -54,7 +53,7 @@ class GpuTables:
                 kept = self._keep(plan, layout, (ids, offsets, weights), check=True)
                 here.wait_for(streams.mark())  # from here on, the caller may overwrite the batch
                 if self.backend.sort_early and ids.numel():
-                    kept.runs, kept.sorted = sort(self.keys, kept.occurrences), streams.mark()
+                    kept.runs, kept.sorted = sort(self.keys, kept.occurrences, plan.spacing), streams.mark()
             finally:
                 streams.switch(here.stream)
             if here.capturing:  # the graph may end before the step
@@ -63,7 +62,7 @@ class GpuTables:
             return kept
 
     def keep(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Kept:
-        plan = self._plan(layout)
+        plan = self._plan(layout, ids)
         with OnDevice(self.backend.streams, self.keys.upload, plan.upload):
             return self._keep(plan, layout, (ids, offsets, weights), check=False)
 
@@ -93,28 +92,22 @@ class GpuTables:
     def sums(self, gradients: Sequence[Gradient], tables: frozenset[int]) -> dict[int, tuple[Tensor, Tensor]]:
         return per_row_sums(self.backend, self.keys, gradients, tables)
 
-    def _plan(self, layout: Layout) -> Plan:
-        if layout.prepared is None:
-            layout.prepared = Plan(layout, self.keys, self.backend.device)
-        return layout.prepared
+    def _plan(self, layout: Layout, ids: Tensor) -> Plan:
+        plans = layout.prepared = layout.prepared or {}
+        if (sparse := ids.numel() < 2 * layout.bags) not in plans:
+            plans[sparse] = Plan(layout, self.keys, self.backend.device, sparse)
+        return plans[sparse]
 
     def _look_up(
         self, plan: Plan, ids: Tensor, offsets: Tensor, weights: Tensor | None, out: Tensor, base: int
     ) -> None:
         count, align = ids.numel(), min(plan.align * out.itemsize, 16)
-        for group, pooled, first, end, (rows, width, warps), tiles in plan.launches:
+        batch = out, ids, offsets, weights, self.backend.faults.status, self.keys.tables, plan.by_group
+        for group, unroll, first, end, (rows, width, warps), tiles in plan.launches:
             if tiles != 0:
-                arrays = (
-                    out,
-                    ids,
-                    offsets,
-                    weights,
-                    self.keys.tables,
-                    plan.by_group,
-                    plan.first_tiles if tiles else None,
-                )
+                arrays = *batch, plan.first_tiles if tiles else None
                 integers = base, count, first, end, top_step(end - first)
-                constants = *group.shape, align, rows, width, POOL_UNROLL if pooled else 0
+                constants = *group.shape, align, rows, width, unroll
                 lookup.lookup(tiles or count // rows + end - first, arrays, integers, *constants, warps=warps)
 
     def _keep(self, plan: Plan, layout: Layout, batch: _Batch, check: bool) -> Kept:
