@@ -22,7 +22,7 @@ def main():
     tests = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     if tests.returncode:
         sys.exit(tests.stdout + tests.stderr)
-    print(*gpu.report(), sep="\n")
+    gpu.report()
     print(f"tests: {tests.stdout.splitlines()[-1]}; {time.monotonic() - start:.0f} s in all")
 
 

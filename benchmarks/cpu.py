@@ -1,13 +1,12 @@
 """Lookups and row-wise Adagrad steps beside FBGEMM and `nn.EmbeddingBag(sparse=True)`.
 
-    python -m benchmarks.cpu [WORD...]                         # only shapes whose name has a WORD
-    THP_MEM_ALLOC_ENABLE=1 python -m benchmarks.cpu --no-torch  # FBGEMM's tables get huge pages too
+python -m benchmarks.cpu [WORD...]                         # only shapes whose name has a WORD
+THP_MEM_ALLOC_ENABLE=1 python -m benchmarks.cpu --no-torch  # FBGEMM's tables get huge pages too
 """
 
 import argparse
 
 import fbgemm_gpu.split_table_batched_embeddings_ops_training as fbgemm
-import numpy as np
 import torch
 
 from benchmarks.timing import geometric_mean, looker, output_gradients, print_header, print_row, race, stepper
@@ -29,8 +28,8 @@ def fbgemm_like(shape, bags):
 
 
 def measure(shape, with_torch):
-    rng, bags = np.random.default_rng(0), shape.module()
-    batches = [shape.draw(rng) for _ in range(16)]
+    bags = shape.module()
+    batches = shape.batches()
     arrays = [(b.ids, b.offsets, b.weights, b.batch_sizes and list(map(list, b.batch_sizes))) for b in batches]
 
     def ours(arrays):  # from the same raw tensors that FBGEMM gets
@@ -41,7 +40,7 @@ def measure(shape, with_torch):
         peer, parts = TorchTables(shape, bags, torch.float32), [per_table(batch, shape.tables) for batch in batches]
         torch.testing.assert_close(peer(parts[0]), ours(arrays[0]))
         runs["torch"] = peer, torch.optim.Adagrad(peer.parameters()), parts
-    gradients = output_gradients([bags(batch).detach() for batch in batches])
+    gradients = output_gradients(bags, batches)
     steps = {name: stepper(*run, gradients) for name, run in runs.items()}
     steps["embank"](), steps["FBGEMM"]()
     tolerance = 1e-4 if shape.dtype == torch.float32 else 1e-3
@@ -76,7 +75,9 @@ def main():
             ratios.append(taken["FBGEMM"].median / taken["embank"].median)
             rate = f"{least / taken['embank'].median / 1e9:.1f}"
             print_row(name, taken["embank"], rate, taken["FBGEMM"], f"{ratios[-1]:.1f}x", taken.get("torch", ""))
-        print_row("geometric mean", "", "", "", f"{geometric_mean(ratios):.1f}x", "")
+        fixed = [ratio for ratio, shape in zip(ratios, shapes, strict=True) if not shape.variable]
+        for name, chosen in (("geometric mean", ratios), ("the same without variable batch", fixed)):
+            print_row(name, "", "", "", f"{geometric_mean(chosen):.1f}x", "")
 
 
 if __name__ == "__main__":

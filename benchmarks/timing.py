@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import cycle
 
 import numpy as np
+import torch
 
 
 @dataclass
@@ -13,6 +14,11 @@ class Timing:
 
     median: float
     spread: float
+
+    @classmethod
+    def of(cls, seconds):
+        low, middle, high = np.percentile(seconds, [25, 50, 75])
+        return cls(middle, (high - low) / 2 / middle)
 
     def __str__(self):
         return f"{self.median * 1e3:.3g} ±{self.spread:.0%}"
@@ -29,8 +35,7 @@ def race(contenders, rounds=7, turn=0.1):
                 start = time.perf_counter()
                 call()
                 times[name].append((end := time.perf_counter()) - start)
-    quartiles = {name: np.percentile(taken, [25, 50, 75]) for name, taken in times.items()}
-    return {name: Timing(middle, (high - low) / 2 / middle) for name, (low, middle, high) in quartiles.items()}
+    return {name: Timing.of(taken) for name, taken in times.items()}
 
 
 def looker(forward, inputs):
@@ -52,10 +57,10 @@ def stepper(forward, optimizer, inputs, gradients):
     return step
 
 
-def output_gradients(outputs):
+def output_gradients(bags, batches):
     """A gradient for each output, all in the same memory, as a dense model would leave them."""
-    shapes = [out.shape for out in outputs]
-    values = outputs[0].new_empty(max(shape.numel() for shape in shapes)).normal_()
+    shapes = [bags(batch).shape for batch in batches]
+    values = torch.randn(max(shape.numel() for shape in shapes), device=bags.device)
     return [values[: shape.numel()].view(shape) for shape in shapes]
 
 

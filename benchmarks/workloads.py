@@ -1,6 +1,7 @@
 """The shapes that the benchmarks run, their batches, and the bytes that each must move."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, cycle, islice
 
 import numpy as np
@@ -11,7 +12,7 @@ from embank import Batch, EmbeddingBags, Embeddings, Table
 
 @dataclass(frozen=True)
 class Shape:
-    """`dims` repeat over the tables. `bag` is the mean number of ids in one, and `zipf` is 0 for uniform ids."""
+    """`dims` repeat over the tables. `bag` is the mean number of ids in one. `zipf` is 0 for uniform ids."""
 
     name: str
     tables: int
@@ -33,8 +34,16 @@ class Shape:
         tables = [Table(f"t{n}", self.rows, dim, dtype=self.dtype) for n, dim in enumerate(self.table_dims)]
         return (Embeddings if self.unpooled else EmbeddingBags)(tables, device=device)
 
-    def draw(self, rng):
-        """A batch. Bags vary in length around their mean, and a variable batch has sizes of its own."""
+    def batches(self, count=16):
+        """Variable batches come in more sizes than embank keeps layouts for, so each call works one out."""
+        rng = np.random.default_rng(0)
+        return [self._draw(rng) for _ in range(300 if self.variable else count)]
+
+    @cached_property
+    def _zipf_law(self):
+        return np.cumsum(np.arange(1, self.rows + 1) ** -self.zipf)
+
+    def _draw(self, rng):
         sizes = np.full(self.tables, self.batch)
         if self.variable:
             sizes = (sizes * np.geomspace(1, 1 / 32, self.tables) * rng.uniform(0.8, 1, self.tables)).astype(int)
@@ -43,8 +52,7 @@ class Shape:
         count = int(offsets[-1])
         if self.zipf:
             # An exact Zipf law over the rows, whose hot ones are spread through the table.
-            law = np.cumsum(np.arange(1, self.rows + 1) ** -self.zipf)
-            ids = np.searchsorted(law, rng.random(count) * law[-1]) * 2654435761 % self.rows
+            ids = np.searchsorted(self._zipf_law, rng.random(count) * self._zipf_law[-1]) * 2654435761 % self.rows
         else:
             ids = rng.integers(0, self.rows, count)
         weights = torch.from_numpy(rng.random(count, np.float32)) if self.weighted else None

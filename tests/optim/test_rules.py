@@ -178,9 +178,21 @@ def test_options_can_be_switched_on_later(device):
 
 @pytest.mark.parametrize(
     "options",
-    [dict(lr=-1), dict(lr=float("nan")), dict(lr="0.1"), dict(lr=None), dict(betas=(0.9, 1.0)), dict(betas=0.9)]
-    + [dict(max_norm=0), dict(tables="t"), dict(tables=["x"]), dict(tables=[]), dict(tables=[{"lr": 1}])]
-    + [dict(tables=[{"tables": ["t"], "momentum": 0.9}]), dict(tables=[{"tables": ["t"]}] * 2)],
+    [
+        dict(lr=-1),
+        dict(lr=float("nan")),
+        dict(lr="0.1"),
+        dict(lr=None),
+        dict(betas=(0.9, 1.0)),
+        dict(betas=0.9),
+        dict(max_norm=0),
+        dict(tables="t"),
+        dict(tables=["x"]),
+        dict(tables=[]),
+        dict(tables=[{"lr": 1}]),
+        dict(tables=[{"tables": ["t"], "momentum": 0.9}]),
+        dict(tables=[{"tables": ["t"]}] * 2),
+    ],
 )
 def test_bad_options(options):
     bags = Embeddings([Table("t", 1, 10)])

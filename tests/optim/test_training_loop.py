@@ -272,7 +272,7 @@ def test_gradient_of_per_sample_weights_queues_no_update(model):
         model.bags(Batch(batch.ids, batch.offsets, batch.weights.requires_grad_())).sum(), batch.weights
     )
     assert gradient.any() and not model.bags.gradients()
-    with pytest.raises(UsageError, match="gradients()"):
+    with pytest.raises(UsageError, match="cannot return the gradient"):
         torch.autograd.grad(model(model.inputs()), list(model.bags.parameters()), allow_unused=True)
 
 

@@ -23,7 +23,7 @@ class Names:
         }
         self.engines: dict[str, Engine] = {self.bare(path): engine for path, engine in engines.items()}
         self.table_keys = {
-            self.bare(path): [self.bare(key) for key in module._state_keys(f"{path}." if path else "")]
+            self.bare(path): [self.bare(key) for key in module.state_keys(f"{path}." if path else "")]
             for path, module in model.named_modules(remove_duplicate=False)
             if isinstance(module, EmbeddingBags)
         }

@@ -29,8 +29,9 @@ class Kept(NamedTuple):
     kernels: Tables
     batch: Any
     layout: Layout
-    expansion: Expansion | None = None
-    inverse: Any = None
+    id_count: int
+    expansion: Expansion | None
+    inverse: Any
 
 
 class Engine:
@@ -80,7 +81,7 @@ class Engine:
             arrays = self._checked(expansion.layout, inverse, expansion.offsets, None)
             second = expansion.kernels.lookup(expansion.layout, *arrays, out, keep, bags.data_ptr())
             self.check()
-        return out, Kept(kernels, batch, layout, expansion, second) if keep else None
+        return out, Kept(kernels, batch, layout, ids.numel(), expansion, second) if keep else None
 
     def keep(self, form: Form, ids: Tensor, offsets: Tensor, weights: Tensor | None, inverse: Tensor | None) -> Kept:
         """What `forward` would have kept of a batch that it accepted."""
@@ -89,9 +90,8 @@ class Engine:
         if expansion:
             arrays = self._checked(expansion.layout, inverse, expansion.offsets, None)
             second = expansion.kernels.keep(expansion.layout, *arrays)
-        return Kept(
-            kernels, kernels.keep(layout, *self._checked(layout, ids, offsets, weights)), layout, expansion, second
-        )
+        batch = kernels.keep(layout, *self._checked(layout, ids, offsets, weights))
+        return Kept(kernels, batch, layout, ids.numel(), expansion, second)
 
     def backward(self, kept: Kept, values: Tensor, for_tables: bool, for_weights: bool) -> Tensor | None:
         """Takes the output's gradient. Returns that of the per-sample weights, if it is asked for."""
@@ -108,7 +108,7 @@ class Engine:
         result = kept.kernels.weight_gradient(kept.batch, values) if for_weights else None
         if for_tables and (tables := self.pending.trainable()):
             with self.lock:
-                self.pending.add(Gradient(kept.batch, values, tables, None, values._version))
+                self.pending.add(Gradient(kept.batch, values, tables, None, values._version, kept.id_count))
                 self._after_backward()
         return result
 
@@ -197,7 +197,7 @@ class Engine:
         layout, offsets = self.schema.rows_layout({table: len(rows) for table, (rows, _) in sums.items()})
         ids, values = (torch.cat([sums[table][part].flatten() for table in sorted(sums)]) for part in (0, 1))
         batch = self._plans.kernels().keep(layout, ids, self.rows.backend.upload(offsets), None)
-        pending.gradients = [Gradient(batch, values, pending.tables)]
+        pending.gradients = [Gradient(batch, values, pending.tables, id_count=len(ids))]
 
     def _explain(self, fault: Fault) -> BatchError:
         problem, feature, position, value = fault
@@ -212,39 +212,29 @@ class Engine:
         details = {
             Problem.OFFSET: f"offset {value} at position {position} is bad: offsets rise from 0 to the number of ids",
             Problem.ID_COUNT: f"the {value} ids from position {position} do not agree with id_counts",
-            Problem.INVERSE: f"inverse names a bag that the feature does not have, for position {position} of the expanded batch",
+            Problem.INVERSE: f"inverse names a missing bag, at position {position} of the expanded batch",
         }
         return BatchError(f"{where}: {details[problem]}{late}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.settle()
+        settings = self.rows.seed, self.strict, self.output_dtype, self.schema.joined
         weights = [self.rows.weight(table) for table in range(len(self.handles))]
-        return _restore, (
-            self.rows.tables,
-            self.rows.seed,
-            self.strict,
-            self.output_dtype,
-            self.schema.joined,
-            self.handles,
-            weights,
-        )
+        return _restore, (self.rows.tables, settings, self.handles, weights)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
-        *settings, handles, weights = self.__reduce__()[1]
-        return _restore(*settings, copy.deepcopy(handles, memo), weights)
+        tables, settings, handles, weights = self.__reduce__()[1]
+        return _restore(tables, settings, copy.deepcopy(handles, memo), weights)
 
 
 def _restore(
     tables: Sequence[Table],
-    seed: int,
-    strict: bool,
-    output_dtype: torch.dtype,
-    joined: bool,
+    settings: tuple[int, bool, torch.dtype, bool],
     handles: list[Parameter],
     weights: list[Tensor],
 ) -> Engine:
     """A copy has the weights alone. As in PyTorch, an optimizer's state goes with the optimizer."""
-    engine = Engine(tables, weights[0].device, seed, strict, output_dtype, joined, handles)
+    engine = Engine(tables, weights[0].device, *settings, handles)
     for table, weight in enumerate(weights):
         engine.rows.weight(table).copy_(weight)
     return engine

@@ -18,7 +18,7 @@ from torch.nn import Parameter
 
 from embank.engine.plans import Plans
 from embank.errors import UsageError
-from embank.kernels.arrays import Gradient
+from embank.kernels.arrays import MAX_IDS, Gradient
 
 NO_TABLES = frozenset[int]()
 
@@ -47,7 +47,10 @@ class Pending:
         return self._plans.rows.update_of(table) is not None
 
     def add(self, gradient: Gradient) -> None:
-        self.refresh()
+        if self.tables:
+            self.refresh()
+            if sum(kept.id_count for kept in self.gradients) + gradient.id_count > MAX_IDS:
+                raise UsageError(f"one step can hold at most {MAX_IDS:,} ids: step more often")
         handles, markers = self.handles, self._markers
         for table in gradient.tables - self.tables if self.tables else gradient.tables:
             handles[table].grad = markers[table]
@@ -172,7 +175,7 @@ class PendingGradient(Tensor):
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"PendingGradient(table {self.table})"
 
-    def __deepcopy__(self, memo: Any) -> None:  # type: ignore[override]
+    def __deepcopy__(self, memo: Any) -> None:
         return None
 
     @classmethod

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from embank.batch import Batch
-from embank.engine.vbe import block_offsets, prefix_sums
+from embank.engine.vbe import block_offsets
 from embank.errors import BatchError, ConfigError
-from embank.kernels.arrays import MEAN, SEGMENT, SUM, TABLE, UNPOOLED, Layout
+from embank.kernels.arrays import MEAN, SEGMENT, SUM, TABLE, UNPOOLED, Layout, prefix_sums
 from embank.table import Table
 
 _NOTHING: tuple[int, ...] = ()

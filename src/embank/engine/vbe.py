@@ -9,13 +9,7 @@ from torch import Tensor
 
 from embank.batch import as_batch_sizes
 from embank.errors import BatchError
-
-
-def prefix_sums(values: np.ndarray) -> np.ndarray:
-    """0, then the running sums of `values` in row-major order."""
-    sums = np.zeros(values.size + 1, np.int64)
-    values.cumsum(out=sums[1:])
-    return sums
+from embank.kernels.arrays import prefix_sums
 
 
 def block_offsets(sizes: np.ndarray, dims: np.ndarray) -> np.ndarray:

@@ -13,6 +13,13 @@ MAX_IDS = 2**30  # in one step: positions, and sums of two, are int32
 SUM, MEAN, UNPOOLED = range(3)
 
 
+def prefix_sums(values: np.ndarray) -> np.ndarray:
+    """0, then the running sums of `values` in row-major order."""
+    sums = np.zeros(values.size + 1, np.int64)
+    values.cumsum(out=sums[1:])
+    return sums
+
+
 def record(*names: str, **arrays: int) -> np.dtype:
     """A record of int64 fields, followed by fixed-length arrays of them."""
     scalars: list[Any] = [(name, np.int64) for name in names]
@@ -73,6 +80,7 @@ class Gradient:
         values: The output's gradient: contiguous, or 2-D with contiguous rows.
         tables: The tables for which it still counts.
         scales: One fp32 factor per table, after unscaling or clipping.
+        version: Of `values` when it arrived, to notice a change in place.
     """
 
     batch: Any
@@ -80,6 +88,7 @@ class Gradient:
     tables: frozenset[int]
     scales: Tensor | None = None
     version: int = 0
+    id_count: int = 0
 
 
 class Problem(IntEnum):

@@ -239,12 +239,13 @@ class EmbeddingBags(nn.Module):
             self._connect()
         return self
 
-    def _state_keys(self, prefix: str) -> list[str]:
+    def state_keys(self, prefix: str = "") -> list[str]:
+        """The key of each table's weights in a state dict."""
         return [f"{prefix}{_escape(table.name)}.weight" for table in self.tables]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self._engine.settle()
-        for index, key in enumerate(self._state_keys(prefix)):
+        for index, key in enumerate(self.state_keys(prefix)):
             destination[key] = self._engine.rows.weight(index)
 
     def _load_from_state_dict(
@@ -259,7 +260,7 @@ class EmbeddingBags(nn.Module):
     ) -> None:
         for hook in self._load_state_dict_pre_hooks.values():
             hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        keys = {key: index for index, key in enumerate(self._state_keys(prefix))}
+        keys = {key: index for index, key in enumerate(self.state_keys(prefix))}
         missing_keys += [key for key in keys if key not in state_dict]
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in keys]
         found = {key: state_dict[key] for key in keys if key in state_dict}

@@ -75,7 +75,7 @@ class TableOptimizer(torch.optim.Optimizer):
             self.close()
             raise
 
-    def rule(self, row: Row, **options: Any) -> None:
+    def rule(self, row: Row, *args: Any, **options: Any) -> None:
         """The update of one row, as plain arithmetic. It is traced once and compiled. See docs/optimizers.md."""
         raise NotImplementedError
 
@@ -147,7 +147,7 @@ class TableOptimizer(torch.optim.Optimizer):
             raise UsageError("in_backward=True applies gradients while they are still scaled: drop it or GradScaler")
         return True
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Applies the gradients so far, and consumes them."""
         if is_watched(self):
             return _watched_step(self, closure)
@@ -203,7 +203,7 @@ class TableOptimizer(torch.optim.Optimizer):
         places = {id(h): (engine, table) for engine in self._members for table, h in enumerate(engine.handles)}
         return [places[id(handle)] for group in self._groups for handle in group["params"]]
 
-    @property
+    @property  # type: ignore[override]
     def state(self) -> dict[Tensor, Any]:
         """Live views of each table's state, by its handle. Change them in place."""
         return {engine.handles[table]: engine.rows.state(table) for engine, table in self._tables()}
@@ -219,11 +219,11 @@ class TableOptimizer(torch.optim.Optimizer):
         if (saved := [group.get("tables") for group in saved_groups]) != (own := [g["tables"] for g in self._groups]):
             raise ConfigError(f"the saved optimizer has groups of tables {saved}, and this one {own}")
         for group, saved_group in zip(self._groups, saved_groups, strict=True):
-            if saved_group.get("rule") != type(self).__name__ or not self.defaults.keys() <= saved_group.keys():
+            if saved_group.get("rule") != type(self).__name__:
                 raise ConfigError(
                     f"the saved optimizer is {saved_group.get('rule')}, and this one {type(self).__name__}"
                 )
-            columns = group.trace(saved_group).columns[1:]
+            columns = group.trace({**group, **saved_group}).columns[1:]
             for number, (engine, index) in zip(saved_group["params"], tables, strict=False):
                 table, state = engine.rows.tables[index], state_dict["state"].get(number, {})
                 for name, shape in {"step": (), **{column.name: column.shape(table) for column in columns}}.items():

@@ -76,12 +76,12 @@ class Combined(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise UsageError("add the group to one of Combined.optimizers")
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        scaling = {name: vars(self)[name] for name in ("grad_scale", "found_inf") if name in vars(self)}
+        scaling: dict[str, Any] = {name: vars(self)[name] for name in ("grad_scale", "found_inf") if name in vars(self)}
         # Tables go first, since only their step can refuse a batch.
         for optimizer in sorted(self.optimizers, key=lambda part: not getattr(part, "trains_tables", False)):
             vars(optimizer).update(scaling)

@@ -1,6 +1,7 @@
 """A parameter group of tables. It passes each change of an option on to the kernels at once."""
 
 import gc
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -19,17 +20,16 @@ _BELOW_ONE = ("betas",)
 _POSITIVE = ("clip_value", "max_norm")
 
 
-def check_options(options: Mapping[str, Any], signed: bool = False) -> None:
+def check_options(options: Mapping[str, Any]) -> None:
     for name, option in options.items():
         for value in option if isinstance(option, tuple | list) else [option]:
             if isinstance(value, Tensor):
                 if value.numel() != 1:
                     raise ConfigError(f"{name} must be one number, not a tensor of shape {tuple(value.shape)}")
             elif isinstance(value, Real) and not (
-                (signed or value >= 0)
-                and math.isfinite(value)
-                and (name not in _BELOW_ONE or value < 1)
-                and (name not in _POSITIVE or value > 0)
+                0 <= float(value) < math.inf
+                and (name not in _BELOW_ONE or float(value) < 1)
+                and (name not in _POSITIVE or float(value) > 0)
             ):
                 raise ConfigError(f"{name}={option!r} is out of range")
 
@@ -93,7 +93,7 @@ class Group(dict[str, Any]):
 
     def trace(self, options: Mapping[str, Any]) -> Rule:
         """The rule under `options`."""
-        count = iter(range(1 << 30))
+        count = itertools.count()
 
         def symbolic(value: Any) -> Any:
             if isinstance(value, tuple | list):

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from embank.kernels import Updater
-from embank.kernels.arrays import Fault, Gradient, Layout, Problem
+from embank.kernels.arrays import Fault, Gradient, Layout, Problem, prefix_sums
 from embank.kernels.cpu import memory
 from embank.kernels.cpu.calls import Arrays, call_fields
+from embank.kernels.cpu.exact import sum_exactly
 from embank.kernels.cpu.faults import first_fault
 from embank.kernels.cpu.fill import fill_kernel, fill_table
 from embank.kernels.cpu.jit import entry
@@ -49,7 +50,7 @@ class CpuBackend:
 class _Kernels:
     """`TABLE` records with a kernel each."""
 
-    def __init__(self, tables: np.ndarray, kernels: Sequence[int]) -> None:
+    def __init__(self, tables: np.ndarray, kernels: Sequence[int] | np.ndarray) -> None:
         self.records = tables.copy()
         self.records["backend"] = kernels
         self.address = self.records.ctypes.data
@@ -62,6 +63,7 @@ class CpuTables:
         self._pool = _Kernels(tables, [pool_kernel(*kind, DTYPES.index(dtype)) for kind in self._kinds])
         self._skip_counts = 0 if on_bad_id else backend.skip_counts.ctypes.data
         self._read_rows = entry(read_rows)
+        self._summaries: dict[int, _Kernels] = {}
 
     def lookup(
         self,
@@ -106,41 +108,44 @@ class CpuTables:
         return _Kernels(self._tables, [apply_kernel(program, dim) if program else 0 for program, (dim, _) in pairs])
 
     def squares(self, gradients: Sequence[Gradient]) -> Tensor:
-        tables = frozenset().union(*(gradient.tables for gradient in gradients))
+        tables = frozenset[int]().union(*(gradient.tables for gradient in gradients))
+        _, squares, starts = self._per_row(gradients, tables, SQUARE, np.ones(len(self._kinds), np.int64))
         totals = np.zeros(len(self._kinds))
-        for table, (_, squares) in self._per_row(gradients, tables, SQUARE).items():
-            # Rows come in an order that depends on the threads. Floats that share an exponent add up exactly.
-            values = squares.numpy().ravel()
-            totals[table] = np.bincount(values.view(np.uint32) >> 23, values, 512).sum()
+        entry(sum_exactly)(squares.ctypes.data, starts.ctypes.data, len(totals), totals.ctypes.data)
         return torch.from_numpy(totals)
 
     def sums(self, gradients: Sequence[Gradient], tables: frozenset[int]) -> dict[int, tuple[Tensor, Tensor]]:
-        result = {}
-        for table, (rows, values) in self._per_row(gradients, tables, GRADIENT).items():
-            rows, order = rows.sort()
-            used = rows >= 0
-            result[table] = rows[used], values[order[used]]
+        dims, result, first = self._tables["dim"], {}, 0
+        seen, values, starts = self._per_row(gradients, tables, GRADIENT, dims)
+        for table, block in enumerate(np.split(values, starts[1:-1])):
+            block = block.reshape(-1, dims[table])
+            rows, first = seen[first : first + len(block)], first + len(block)
+            if table in tables:
+                order = rows.argsort()[np.count_nonzero(rows < 0) :]
+                result[table] = torch.from_numpy(rows[order]), torch.from_numpy(block.take(order, 0))
         return result
 
     def _per_row(
-        self, gradients: Sequence[Gradient], tables: frozenset[int], program: Program
-    ) -> dict[int, tuple[Tensor, Tensor]]:
-        """Runs a program with one result on a fresh column. Gives its rows (-1 where unused) and values."""
-        kernels = self._appliers([program if index in tables else None for index in range(len(self._kinds))])
-        calls, counts = _Calls(gradients, tables, len(self._kinds)), np.zeros(len(self._kinds), np.int64)
+        self, gradients: Sequence[Gradient], tables: frozenset[int], program: Program, widths: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Runs a program whose one result, of `widths[table]` floats, goes to fresh memory with a place per id.
+
+        Returns each place's row (-1 if it stayed unused), the results, and where each table's results start.
+        """
+        if id(program) not in self._summaries:
+            self._summaries[id(program)] = self._appliers([program] * len(self._kinds))
+        chosen, counts = np.zeros(len(widths), np.int64), np.zeros(len(widths), np.int64)
+        chosen[list(tables)] = 1
+        kernels = _Kernels(self._tables, self._summaries[id(program)].records["backend"] * chosen)
+        calls = _Calls(gradients, tables, len(widths))
         entry(count_ids)(calls.address, calls.count, counts.ctypes.data, 8)
-        ((column, per_row, _),) = program.stores
-        records, result = kernels.records, {}
-        records["step"] = 0
-        for table in tables:
-            # One spare entry, since an empty tensor has no address.
-            count, width = int(counts[table]) + 1, 1 if per_row else self._kinds[table][0]
-            rows, values = np.full(count, -1), np.zeros((count, width), np.float32)
-            result[table] = seen, found = torch.from_numpy(rows), torch.from_numpy(values)
-            records["seen"][table] = seen.data_ptr()
-            records["columns"][table, column], records["strides"][table, column] = found.data_ptr(), 4 * width
+        places, starts = prefix_sums(counts * chosen), prefix_sums(counts * chosen * widths)
+        seen, values = np.full(places[-1], -1), np.zeros(starts[-1], np.float32)
+        ((column, _, _),), records = program.stores, kernels.records
+        records["step"], records["seen"] = 0, seen.ctypes.data + 8 * places[:-1]
+        records["columns"][:, column], records["strides"][:, column] = values.ctypes.data + 4 * starts[:-1], 4 * widths
         calls.run(kernels, 0)
-        return result
+        return seen, values, starts
 
 
 class _Calls:

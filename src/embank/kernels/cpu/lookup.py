@@ -9,7 +9,7 @@ from embank.kernels.arrays import SEGMENT, TABLE, UNPOOLED
 from embank.kernels.cpu.calls import CALL, bag_factor, first_bag_from, id_range, weight_at
 from embank.kernels.cpu.jit import address_of, helper
 from embank.kernels.cpu.raw import address, atomic_add, index_at, inside, invoke, item, least, most, pointer
-from embank.kernels.cpu.simd import ITEM_SIZE, add, clear, dot, look_ahead, new_row, prefetch, put
+from embank.kernels.cpu.simd import ITEM_SIZE, add, clear, dot, new_row, prefetch, put
 from embank.kernels.cpu.threads import parallel_for
 
 BAD_OFFSETS = -1
@@ -19,30 +19,35 @@ _TASK_COST = 1 << 16  # a few microseconds: less is not worth another thread
 _TASKS_PER_THREAD = 16
 
 
+def _look_ahead(row_bytes: int) -> int:
+    """Rows to prefetch. Hot rows are cached already, so it takes many to keep enough misses in flight."""
+    return max(2, min(160, 24_576 // row_bytes))
+
+
 @cache
 def pool_kernel(dim: int, dtype: int, out_dtype: int) -> int:
     """Looks up items `first` to `last` of a segment: bags, or ids if it is unpooled. Returns the bad ids."""
     row_bytes, out_size = dim * ITEM_SIZE[dtype], ITEM_SIZE[out_dtype]
-    out_bytes, ahead = dim * out_size, look_ahead(row_bytes)
+    out_bytes, ahead, out_ahead = dim * out_size, _look_ahead(row_bytes), max(1, min(16, 1024 // dim))
 
     def pool(call_at: int, segment_at: int, table_at: int, base: int, first: int, last: int) -> int:
         call, segment, table = item(call_at, CALL, 0), item(segment_at, SEGMENT, 0), item(table_at, TABLE, 0)
         ids, wide, offsets, wide_offsets = call.ids, call.wide_ids, call.offsets, call.wide_offsets
-        weights, final, pooling = call.weights, call.id_count - 1, segment.pooling
+        weights, pooling = call.weights, segment.pooling
         rows, count, stride = base + table.columns[0], table.rows, table.strides[0]
         pooled, step = pooling != UNPOOLED, segment.stride * out_size
         out = call.values + segment.start * out_size
         out += (first - (segment.first_bag if pooled else segment.first_id)) * step
         total, bad = new_row(dim), 0
         at = index_at(offsets, wide_offsets, first) if pooled else first
-        coming = at
+        coming, final = at, (index_at(offsets, wide_offsets, last) if pooled else last) - 1
         while coming < least(at + ahead, final + 1):
             prefetch(rows + index_at(ids, wide, coming) * stride, row_bytes)
             coming += 1
         while first < last:
             first += 1
             start, end = at, index_at(offsets, wide_offsets, first) if pooled else first
-            prefetch(out + least(ahead >> 1, last - first) * step, out_bytes)
+            prefetch(out + least(out_ahead, last - first) * step, out_bytes)
             clear(total)
             while at < end:
                 prefetch(rows + index_at(ids, wide, least(at + ahead, final)) * stride, row_bytes)
@@ -63,7 +68,7 @@ def pool_kernel(dim: int, dtype: int, out_dtype: int) -> int:
 def weight_gradient_kernel(dim: int, dtype: int) -> int:
     """Takes the arguments of `pool`. It reads `call.values` and overwrites `call.weights`."""
     row_bytes = dim * ITEM_SIZE[dtype]
-    ahead = look_ahead(row_bytes)
+    ahead = _look_ahead(row_bytes)
 
     def weight_gradient(call_at: int, segment_at: int, table_at: int, base: int, first: int, last: int) -> int:
         call, segment, table = item(call_at, CALL, 0), item(segment_at, SEGMENT, 0), item(table_at, TABLE, 0)

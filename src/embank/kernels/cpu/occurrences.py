@@ -15,6 +15,9 @@ OCCURRENCE_SIZE = OCCURRENCE.itemsize
 RUN = np.dtype([("row", np.uint32), ("start", np.uint32), ("end", np.uint32)], align=True)
 RUN_SIZE = RUN.itemsize
 
+SCRATCH_SIZE = 28  # bytes per occurrence that `group` needs
+_MIX = 0x2545F4914F6CDD1D
+
 
 @helper
 def list_occurrences(calls: int, call_count: int, table: int, rows: int, low: int, high: int, out: int) -> int:
@@ -73,53 +76,52 @@ def _first_segment(segments: int, count: int, table: int) -> int:
 
 
 @helper
-def slot_bits(count: int, rows: int) -> int:
-    """The size of the hash table for `count` occurrences, as a power of two."""
-    bits = 1
-    while 1 << bits < least(3 * count, rows):
-        bits += 1
-    return bits
+def group(occurrences: int, count: int, scratch: int, runs: int, out: int) -> int:
+    """Copies occurrences to `out` so that each row's are side by side and in order. Returns how many runs.
+
+    Unlike a sort, this costs the same for any table size, and leaves the runs in order of first use, so that
+    gradients are read almost in sequence. No branch depends on the ids: a probing hash table took twice as long.
+    """
+    leaders, waiting = pointer(scratch, np.uint32), pointer(scratch + 4 * count, np.uint32)
+    sizes, slots = pointer(scratch + 8 * count, np.uint32), pointer(scratch + 12 * count, np.uint32)
+    for at in range(count):
+        waiting[at], sizes[at] = at, 0
+    # Each slot elects the earliest occurrence that hashes to it. Rows that lost try again under another hash.
+    left, multiplier, size = count, _MIX, 4 * count
+    while left:
+        for index in range(left):
+            at = waiting[left - 1 - index]
+            slots[_slot(item(occurrences, OCCURRENCE, at).row, multiplier, size)] = at
+        losers = 0
+        for index in range(left):
+            at = waiting[index]
+            row = item(occurrences, OCCURRENCE, at).row
+            leaders[at] = leader = slots[_slot(row, multiplier, size)]
+            waiting[losers] = at
+            losers += item(occurrences, OCCURRENCE, leader).row != row
+        left, multiplier = losers, scramble(multiplier) | 1
+    for at in range(count):
+        sizes[leaders[at]] += 1
+    found = end = 0
+    for at in range(count):
+        run, size = item(runs, RUN, found), np.int64(sizes[at])
+        run.row, run.start, run.end = item(occurrences, OCCURRENCE, at).row, end, end + size
+        sizes[at], end, found = end, end + size, found + (size != 0)
+    for at in range(count):
+        leader = leaders[at]
+        place = np.int64(sizes[leader])
+        copy(out + place * OCCURRENCE_SIZE, occurrences + at * OCCURRENCE_SIZE, OCCURRENCE_SIZE)
+        sizes[leader] = place + 1
+    return found
 
 
 @helper
-def group(occurrences: int, count: int, rows: int, slots_at: int, owners_at: int, runs: int, out: int) -> int:
-    """Copies occurrences to `out` so that each row's are side by side and in order. Returns the runs.
-
-    Hashing takes one pass whatever the table's size, where a sort takes one per digit. It also leaves the runs
-    in order of first use, so gradients are read almost in sequence. Run 0 is a spare, and runs count from 1.
-    """
-    slots, owners = pointer(slots_at, np.uint32), pointer(owners_at, np.uint32)
-    bits = slot_bits(count, rows)
-    mask, direct, found = (1 << bits) - 1, 1 << bits >= rows, 0
-    for slot in range(mask + 1):
-        slots[slot] = 0
-    for at in range(count):
-        row = np.int64(item(occurrences, OCCURRENCE, at).row)
-        slot = row if direct else (scramble(row) >> (64 - bits)) & mask
-        while (slots[slot] != 0) & (item(runs, RUN, slots[slot]).row != row):
-            slot = (slot + 1) & mask
-        # New and known rows share one path, as no predictor could tell them apart.
-        item(runs, RUN, found + 1).end = 0
-        known = np.int64(slots[slot])
-        found += known == 0
-        owner = known if known else found
-        slots[slot] = owners[at] = owner
-        run = item(runs, RUN, owner)
-        run.row = row
-        run.end += 1
-    start = 0
-    for owner in range(1, found + 1):
-        run = item(runs, RUN, owner)
-        start, run.start, run.end = start + np.int64(run.end), start, start
-    for at in range(count):
-        run = item(runs, RUN, owners[at])
-        copy(out + np.int64(run.end) * OCCURRENCE_SIZE, occurrences + at * OCCURRENCE_SIZE, OCCURRENCE_SIZE)
-        run.end += 1
-    return found
+def _slot(row: np.uint32, multiplier: int, size: int) -> np.uint64:
+    return (np.uint64(np.int64(row) * multiplier) >> np.uint64(32)) * np.uint64(size) >> np.uint64(32)
 
 
 @helper
 def scramble(row: int) -> int:
     """Spreads rows, strided ones too, over all 64 bits."""
-    mixed = row * 0x2545F4914F6CDD1D
+    mixed = row * _MIX
     return (mixed ^ (mixed >> 32)) * 0x5851F42D4C957F2D

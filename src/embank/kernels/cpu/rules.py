@@ -121,7 +121,7 @@ class _Emitter:
         columns = {(node.detail, node.level == Level.ROW) for node in nodes if node.op == "load"}
         for column, per_row in sorted(columns | {store[:2] for store in self.program.stores}):
             size = 4 if per_row else self.dim * ITEM_SIZE[self.dtype(column)]
-            simd.emit_prefetch(self.builder, self.address(column), size)
+            simd.emit_prefetch(self.builder, self.address(column), size, write=True)
 
     def run(self, gradient: Any, row_id: Any, first_column: Any) -> None:
         builder = self.builder

@@ -182,21 +182,18 @@ def dot(_: Any, dim: Any, floats: Any, source: Any, dtype: Any) -> Any:
     return types.float32(dim, types.int64, types.int64, dtype), emit
 
 
-def emit_prefetch(builder: Any, address: Any, size: int) -> None:
+def emit_prefetch(builder: Any, address: Any, size: int, write: bool = False) -> None:
     """Asks for the lines of `size` bytes. Past the first 2 KiB, the hardware's own prefetcher has caught on."""
     hint = declare(builder, "llvm.prefetch.p0", ir.VoidType(), BYTES, I32, I32, I32)
     offsets = list(range(0, min(size, 2048), 64))
     if size % 64 and 64 % size:
         offsets.append(size - 1)  # such a row can straddle one more line
     for offset in offsets:
-        builder.call(hint, [builder.gep(builder.inttoptr(address, BYTES), [I64(offset)]), I32(0), I32(3), I32(1)])
+        builder.call(
+            hint, [builder.gep(builder.inttoptr(address, BYTES), [I64(offset)]), I32(int(write)), I32(3), I32(1)]
+        )
 
 
 @intrinsic(prefer_literal=True)
 def prefetch(_: Any, address: Any, size: Any) -> Any:
     return types.void(types.int64, size), lambda c, b, s, a: emit_prefetch(b, a[0], size.literal_value)
-
-
-def look_ahead(row_bytes: int) -> int:
-    """How many rows ahead to prefetch, so that enough lines are in flight to cover memory's latency."""
-    return max(2, min(32, 4096 // row_bytes))

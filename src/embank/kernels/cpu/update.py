@@ -18,14 +18,14 @@ from embank.kernels.cpu.occurrences import (
     OCCURRENCE_SIZE,
     RUN,
     RUN_SIZE,
+    SCRATCH_SIZE,
     group,
     list_occurrences,
     scramble,
-    slot_bits,
 )
 from embank.kernels.cpu.raw import address, calloc, copy, free, invoke, item, least, malloc, most, pointer
 from embank.kernels.cpu.rules import name_of, prefetch_columns, run_rule, settle
-from embank.kernels.cpu.simd import FP32, add, clear, look_ahead, new_row, prefetch, put
+from embank.kernels.cpu.simd import FP32, add, clear, new_row, prefetch, put
 from embank.kernels.cpu.threads import parallel_for
 from embank.kernels.rules import Program
 
@@ -34,14 +34,14 @@ CHUNK = 1024
 _ROW_COST = 32  # the fixed cost of an occurrence, in elements
 _PARALLEL_COST = 1 << 16  # less is not worth another thread
 _CACHED = 1 << 16  # occurrences that one task can group inside its core's cache
-_BUCKET, _MAX_BUCKETS = 4096, 1024  # occurrences in a bucket, and buckets in a table
-_SLICE = 16_384  # occurrences that one task deals
+_BUCKET, _MAX_BUCKETS = 8192, 1024  # occurrences in a bucket, and buckets in a table
+_SLICE = 4096  # occurrences that one task deals
 _SAMPLES, _MAX_HOT = 64, 8  # a row is hot if it is an eighth of a sample
 
 # One table's part of the step. `dealt` has its occurrences, slice after slice, each slice ordered by bucket,
 # and `bounds` has where each bucket starts within each slice. The hot rows' buckets come last.
 _PLAN = record("count", "first_task", "buckets", "hot_count", "slices", "dealt", "bounds", hot=_MAX_HOT)
-_PLAN_SIZE, _TABLE_SIZE = _PLAN.itemsize, TABLE.itemsize
+_PLAN_SIZE = _PLAN.itemsize
 
 
 @cache
@@ -51,7 +51,7 @@ def apply_kernel(program: Program, dim: int) -> int:
     Columns are indexed by row or, unless `first_slot` is negative, by `first_slot` plus the run's number.
     """
     name, row_bytes = name_of(program), 4 * dim
-    ahead = look_ahead(row_bytes)
+    ahead = max(2, min(32, 8192 // row_bytes))  # rows to prefetch
 
     def apply(table: int, base: int, occurrences: int, runs: int, count: int, first_slot: int, sums: int) -> int:
         settled, total = settle(name, table, base), new_row(dim)
@@ -113,7 +113,7 @@ def update(calls: int, call_count: int, tables: int, table_count: int, base: int
     for index in range(table_count):
         table, plan = item(tables, TABLE, index), item(plans, _PLAN, index)
         plan.first_task, plan.buckets = tasks, plan.count > 0
-        unbalanced = threads > 1 and plan.count * (table.dim + _ROW_COST) * 3 * threads > cost
+        unbalanced = threads > 1 and plan.count * (table.dim + _ROW_COST) * threads > cost * 0.6
         if plan.count > _CACHED or (unbalanced and plan.count > CHUNK):
             failed += _deal(calls, call_count, index, table.rows, address(plan), threads)
         tasks += plan.buckets
@@ -132,8 +132,8 @@ def update(calls: int, call_count: int, tables: int, table_count: int, base: int
 @helper
 def _deal(calls: int, call_count: int, table: int, rows: int, plan_at: int, threads: int) -> int:
     plan = item(plan_at, _PLAN, 0)
-    plan.slices = most(threads, plan.count // _SLICE)
-    while plan.buckets < _MAX_BUCKETS and (plan.buckets * _BUCKET < plan.count or plan.buckets < 4 * threads):
+    plan.slices = most(threads, least(plan.count // _SLICE, _MAX_BUCKETS))
+    while plan.buckets < _MAX_BUCKETS and (plan.buckets * _BUCKET < plan.count or plan.buckets < 2 * threads):
         plan.buckets *= 2
     size = plan.count * OCCURRENCE_SIZE
     plan.dealt = malloc(size + plan.slices * (plan.buckets + _MAX_HOT + 2) * 8)
@@ -208,8 +208,7 @@ def _update_bucket(
         count += bounds[number * width + bucket + 1] - bounds[number * width + bucket]
         before += bounds[number * width + bucket] - bounds[number * width]
     size, hot = count * OCCURRENCE_SIZE, bucket >= plan.buckets
-    grouping = 0 if hot else size + count * (RUN_SIZE + 4) + (4 << slot_bits(count, table.rows))
-    listed = malloc(size + 2 * RUN_SIZE + grouping)
+    listed = malloc(size + RUN_SIZE + (0 if hot else size + count * (RUN_SIZE + SCRATCH_SIZE)))
     if not listed:
         return 1
     filled = 0
@@ -218,16 +217,15 @@ def _update_bucket(
         copy(listed + filled, plan.dealt + start * OCCURRENCE_SIZE, (end - start) * OCCURRENCE_SIZE)
         filled += (end - start) * OCCURRENCE_SIZE
     if hot:
-        grouped, runs, found = listed, listed + size, np.int64(1)
+        grouped, runs, found = listed, listed + size, 1
         run = item(runs, RUN, 0)
         run.row, run.start, run.end = plan.hot[bucket - plan.buckets], 0, count
     else:
-        grouped, runs = listed + size, listed + 2 * size + RUN_SIZE
-        owners = runs + (count + 1) * RUN_SIZE
-        slots = owners + 4 * count
+        grouped, runs = listed + size, listed + 2 * size
+        scratch = runs + count * RUN_SIZE
         if not plan.dealt:
             count = list_occurrences(calls, call_count, index, table.rows, before, count, listed)
-        found = group(listed, count, table.rows, slots, owners, runs - RUN_SIZE, grouped)
+        found = group(listed, count, scratch, runs, grouped)
     for number in range(found if table.seen else 0):
         pointer(table.seen, np.int64)[before + number] = item(runs, RUN, number).row
     failed = found and _apply_runs(address(table), base, grouped, runs, found, before if table.seen else -1, threads)

@@ -38,7 +38,7 @@ class GpuBackend:
             table["step"] = 0
             tile, upload = Tile.of(int(table["dim"][0]), 16, 4), Upload(self.device, table, np.ones(1, np.int64))
             with OnDevice(self.streams, upload):
-                arrays = upload.parts[0], settle(program, 1, *upload.parts, None, None)
+                arrays = upload.parts[0], settle(program, 1, upload.parts[0], upload.parts[1], None, None)
                 constants = *functions_for(program, table), tile.rows, tile.width
                 update.fill(blocks(int(table["rows"][0]), tile.rows), arrays, (), *constants, warps=tile.warps)
 

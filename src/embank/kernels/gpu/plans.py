@@ -7,13 +7,13 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from embank.kernels.arrays import MEAN, SEGMENT, UNPOOLED, Layout
+from embank.kernels.arrays import MEAN, SEGMENT, UNPOOLED, Layout, prefix_sums
 from embank.kernels.gpu.common import TYPES, Tile, alignment, blocks, top_step
 from embank.kernels.gpu.streams import Upload
 
 # Elements per thread, warps per program, and ids in flight per bag.
 _LONG_BAGS = (8, 1, 4)
-_SHORT_BAGS = (16, 2, 1)
+_SHORT_BAGS = (16, 1, 1)
 _UNPOOLED = (16, 4, 0)
 
 
@@ -49,7 +49,7 @@ class Keys:
             self.groups.append(Group(members, self.groups[-1].end_rank if self.groups else 0, dim, shape))
             self.group_of[members] = number
         self.order = np.concatenate([group.members for group in self.groups])
-        first_keys = np.concatenate([[0], tables["rows"][self.order].cumsum()])
+        first_keys = prefix_sums(tables["rows"][self.order])
         self.records = tables.copy()
         self.records["backend"][self.order] = first_keys[:-1]
         self.no_key = int(first_keys[-1])  # for bad ids

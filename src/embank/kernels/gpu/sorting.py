@@ -13,8 +13,7 @@ from embank.kernels.gpu.plans import Keys
 from embank.kernels.gpu.runs import CHUNK, RUN, adjust, find_runs
 from embank.kernels.gpu.streams import OnDevice
 
-WARPS = 4
-BLOCK = 256  # ids for one program, in kernels that work on ids alone
+BLOCK = 512  # ids for one program, in kernels that work on ids alone
 
 
 class Occurrences(NamedTuple):
@@ -79,7 +78,7 @@ def sort(keys: Keys, occurrences: Occurrences, spacing: int = 0) -> Runs:
         index,
     )
     integers = count, keys.count, keys.step, groups
-    find_runs(blocks(count, BLOCK), arrays, integers, spacing, BLOCK, warps=WARPS)
+    find_runs(blocks(count, BLOCK), arrays, integers, spacing, BLOCK)
     return Runs(Occurrences(in_order, sources, factors), runs, index)
 
 

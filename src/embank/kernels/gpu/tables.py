@@ -21,7 +21,7 @@ from embank.kernels.rules import Program
 if TYPE_CHECKING:
     from embank.kernels.gpu import GpuBackend
 
-INSPECT = (128, 1)
+_INSPECTED = 128  # ids for one program, which is one warp
 
 _Batch = tuple[Tensor, Tensor, Tensor | None]  # ids, offsets and weights
 
@@ -133,5 +133,5 @@ class GpuTables:
         faults = backend.faults.status if check else None, backend.faults.alarm, backend.skip_counts
         arrays = *batch, self.keys.tables, plan.by_bag, plan.first_bags, *faults, dropped, *results
         integers = count, layout.bags, plan.count, top_step(plan.count), plan.bag_step, self.keys.no_key
-        programs = max(count, layout.bags, plan.count) // INSPECT[0] + 1
-        inspect_batch(programs, arrays, integers, int(self._on_bad_id or 0), INSPECT[0], warps=INSPECT[1])
+        programs = max(count, layout.bags, plan.count) // _INSPECTED + 1
+        inspect_batch(programs, arrays, integers, int(self._on_bad_id or 0), _INSPECTED, warps=1)

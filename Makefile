@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint benchmarks gpu-check
+
+demo: .venv/runs
+	$(BIN)/embank train
+
+test: .venv/tests
+	$(BIN)/pytest -q -n 2
+
+lint: .venv/tests
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+benchmarks: .venv/tests
+	$(BIN)/python -m benchmarks.cpu
+	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m benchmarks.cpu --no-torch
+	$(BIN)/python -m benchmarks.optimizers
+	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.checkpoint
+
+# Uses the Python that is there, since a GPU machine brings its own torch.
+gpu-check:
+	$(PYTHON) gpu_check.py
+
+.venv/runs: requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements.txt --editable .
+	touch $@
+
+# TorchRec would pull in FBGEMM's CUDA build. A CUDA build of torch brings its own Triton; a CPU build does not.
+.venv/tests: .venv/runs requirements-dev.txt
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps torchrec==1.8.0
+	[ "$$(uname)" != Linux ] || $(BIN)/pip show --quiet triton 2>/dev/null || $(BIN)/pip install --quiet triton==3.6.0
+	touch $@
