@@ -1,5 +1,7 @@
 """Every optimizer's whole step beside torch's sparse equivalent, and the cost of accumulating micro-batches."""
 
+from dataclasses import replace
+
 import torch
 
 from benchmarks.timing import geometric_mean, output_gradients, print_header, print_row, race, stepper
@@ -26,8 +28,7 @@ def speed_ups(shape, bags, batches, gradients):
 
 
 def warm(step):
-    for _ in range(4):  # state is paged in as it is first touched
-        step()
+    step()  # compiles, or allocates state
     return step
 
 
@@ -67,6 +68,8 @@ def main():
     torch.sparse.check_sparse_tensor_invariants.disable()
     ratios, costs = {}, {}
     for shape in CPU_SHAPES:
+        # At most 1 GiB of weights, so that two copies with Adam's state fit in memory.
+        shape = replace(shape, rows=min(shape.rows, 2**28 // sum(shape.table_dims)))
         bags, batches = shape.module(), shape.batches()
         gradients = output_gradients(bags, batches)
         for name, ratio in speed_ups(shape, bags, batches, gradients):

@@ -109,7 +109,7 @@ def test_strided_output_gradients(device, kind, loss):
 def test_runs_of_every_length(device):
     tables = [Table("t", 40, 16, pooling=None, init=Normal()), Table("u", 40, 3, pooling=None, init=Normal())]
     bags = EmbeddingBags(tables, device=device)
-    lengths = torch.tensor([1, 2, 7, 8, 9, 16, 127, 128, 129, 256, 257, 1024, 1025])
+    lengths = torch.tensor([1, 2, 7, 8, 9, 16, 255, 256, 257, 513, 1024, 1025])
     ids = torch.arange(len(lengths)).repeat_interleave(lengths)[torch.randperm(int(lengths.sum()))]
     check_step(bags, Batch(torch.cat([ids, ids[:700]]), [0, len(ids), len(ids) + 700], torch.randn(len(ids) + 700)))
 

@@ -180,7 +180,7 @@ class Rows:
         missing = [(table, column) for table, column in wanted if column.name not in self._columns[table].state]
         shapes = [(column.shape(self.tables[table]), torch.float32) for table, column in missing]
         for (table, column), array in zip(missing, self._allocate(shapes), strict=True):
-            self._columns[table].state[column.name] = array.fill_(column.initial) if column.initial else array
+            self._columns[table].state[column.name] = array.fill_(column.initial)
 
     def _checked(self, name: str, ids: Any) -> Tensor:
         ids, rows = as_indices("ids", ids).to(self.device, torch.int64), self.tables[self.index(name)].rows

@@ -18,7 +18,7 @@ class Backend(Protocol):
     """The kernels of one module on one device. It also collects the faults that they find."""
 
     def allocate(self, shapes: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[Tensor]:
-        """Zeroed memory for columns."""
+        """Memory for columns."""
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Memory for an output."""

@@ -143,7 +143,8 @@ def _flatten(results: Mapping[int, Value], columns: tuple[Column, ...], dtype: i
 def initializer(init: Init | None) -> tuple[Rule, list[float]]:
     """The rule that gives rows their first values, and its options."""
     assert init is not None
-    return _initializer(type(init)), [*astuple(init), 0.0][:2]
+    kind: Any = type(init)
+    return _initializer(kind), [*astuple(init), 0.0][:2]
 
 
 @cache

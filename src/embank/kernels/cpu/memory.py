@@ -33,7 +33,7 @@ def _map(size: int) -> np.ndarray:
 
 
 def allocate(shapes: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[Tensor]:
-    """Zeroed tensors, each with its own storage, in one mapping so that small ones share huge pages."""
+    """Tensors, each with its own storage, in one mapping so that small ones share huge pages."""
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in shapes]
     # The odd line staggers the columns. Were they a power of two apart, one row of each would share a cache set.
     starts = [0, *accumulate(-(-size // 64) * 64 + 17 * 64 for size in sizes)]

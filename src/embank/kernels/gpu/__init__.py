@@ -24,7 +24,7 @@ class GpuBackend:
         self.sort_early = True  # unless the last step joined several batches, and so had to sort them again
 
     def allocate(self, shapes: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[Tensor]:
-        return [torch.zeros(shape, dtype=dtype, device=self.device) for shape, dtype in shapes]
+        return [self.empty(shape, dtype) for shape, dtype in shapes]
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)

@@ -50,8 +50,12 @@ class Kernel:
         addresses: list[int | None] = []
         key: Any = [warps, *constants, arrays[0].get_device()]  # type: ignore[union-attr]
         for array in arrays:
-            addresses.append(address := None if array is None else array.data_ptr())
-            key.append(None if array is None else (array.dtype,) if address % 16 else array.dtype)
+            if array is None:
+                addresses.append(None)
+                key.append(None)
+            else:
+                addresses.append(address := array.data_ptr())
+                key.append((array.dtype, "unaligned") if address % 16 else array.dtype)
         key = tuple(key)
         if compiled := self._compiled.get(key):
             compiled[programs, 1, 1](*addresses, *integers, *constants)

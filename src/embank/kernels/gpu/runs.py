@@ -11,7 +11,7 @@ import triton.language as tl
 from embank.kernels.gpu.common import Kernel, last_at_most
 
 SHORT = tl.constexpr(8)  # runs up to here share a program with others
-CHUNK = tl.constexpr(128)  # a longer run is hot, and is summed in chunks of this size
+CHUNK = tl.constexpr(256)  # a longer run is hot, and is summed in chunks of this size
 RUN = tl.constexpr(4)  # int32 words of a listed run: start, length, table and row
 
 
@@ -74,7 +74,7 @@ def find_runs(
     first_keys: tl.tensor,
     group_keys: tl.tensor,
     runs: tl.tensor,
-    index: tl.tensor,
+    directory: tl.tensor,
     count: tl.int32,
     table_count: tl.int32,
     table_step: tl.int32,
@@ -82,7 +82,7 @@ def find_runs(
     SPACING: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`index` starts as zeros. It gets an entry per group, and after those the chunks.
+    """`directory` starts as zeros. It gets an entry per group, and after those the chunks.
 
     A group's entry counts its short and its long runs, and says where its stretch starts and ends.
     `SPACING`, unless 0, says that each source is that multiple of its position, which saves gathering them.
@@ -115,7 +115,7 @@ def find_runs(
         if (first_key <= most) & (least < end_key):
             first = _first_above(keys, 0, tl.where(group > 0, stop, 0), first_key - 1)
             end = _first_above(keys, tl.where(group < group_count - 1, block, count), count, end_key - 1)
-            entry, mine = index + group * RUN, head & ~hot & (first_key <= key) & (key < end_key)
+            entry, mine = directory + group * RUN, head & ~hot & (first_key <= key) & (key < end_key)
             tl.store(entry + 2, first)
             tl.store(entry + 3, end)
             # One scan and one integer atomic serve both lists: short runs count in the low half.
@@ -127,7 +127,7 @@ def find_runs(
             _list(runs, tl.where(long, back - (before >> 16), front + (before & 0xFFFF)), at, length, table, row, mine)
         group += 1
 
-    chunks, start = index + group_count * RUN, tl.min(tl.where(hot, at, count))
+    chunks, start = directory + group_count * RUN, tl.min(tl.where(hot, at, count))
     while start < count:
         its = at == start
         size, its_table, its_row = _pick(length, its), _pick(table, its), _pick(row, its)

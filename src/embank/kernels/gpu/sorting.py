@@ -35,7 +35,7 @@ class Runs(NamedTuple):
 
     occurrences: Occurrences
     runs: Tensor
-    index: Tensor
+    directory: Tensor
 
 
 @dataclass(eq=False, slots=True)
@@ -64,7 +64,7 @@ def sort(keys: Keys, occurrences: Occurrences, spacing: int = 0) -> Runs:
     sources = torch.empty_like(occurrences.sources)
     factors = None if occurrences.factors is None else torch.empty_like(occurrences.factors)
     runs = torch.empty(count * RUN.value, dtype=torch.int32, device=device)
-    index = torch.zeros((groups + 2 * blocks(count, CHUNK.value)) * RUN.value, dtype=torch.int32, device=device)
+    directory = torch.zeros((groups + 2 * blocks(count, CHUNK.value)) * RUN.value, dtype=torch.int32, device=device)
     arrays = (
         in_order,
         order,
@@ -75,11 +75,11 @@ def sort(keys: Keys, occurrences: Occurrences, spacing: int = 0) -> Runs:
         keys.first_keys,
         keys.group_keys,
         runs,
-        index,
+        directory,
     )
     integers = count, keys.count, keys.step, groups
     find_runs(blocks(count, BLOCK), arrays, integers, spacing, BLOCK)
-    return Runs(Occurrences(in_order, sources, factors), runs, index)
+    return Runs(Occurrences(in_order, sources, factors), runs, directory)
 
 
 def arrange(keys: Keys, gradients: Sequence[Gradient], tables: frozenset[int], here: OnDevice) -> Arranged | None:

@@ -61,7 +61,7 @@ def update(
     tables: tl.tensor,
     constants: tl.tensor,
     runs: tl.tensor,
-    index: tl.tensor,
+    directory: tl.tensor,
     base: tl.int64,
     group: tl.int32,
     group_count: tl.int32,
@@ -85,7 +85,7 @@ def update(
     updates the hot rows. Columns are indexed by row, or by the entry of `slots` at the run's start.
     """
     program, programs = tl.program_id(0), tl.num_programs(0)
-    entry, chunks = index + group * RUN, index + group_count * RUN
+    entry, chunks = directory + group * RUN, directory + group_count * RUN
     first, end = tl.load(entry + 2), tl.load(entry + 3)
     arrays = (values, sources, partials, tables, constants, base, first, end)
     first_chunk, end_chunk = first // CHUNK * 2, tl.cdiv(end, CHUNK) * 2

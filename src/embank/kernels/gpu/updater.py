@@ -20,11 +20,7 @@ from embank.kernels.rules import GRADIENT, SQUARE, Program
 if TYPE_CHECKING:
     from embank.kernels.gpu import GpuBackend
 
-# Elements per thread, and gradients in flight per row.
-SHORT_SHAPE = (8, 2)
-LONG_SHAPE = (4, 8)
-WARPS = 1
-PROGRAMS = 16384  # per list: a few times what a large GPU runs at once
+_PROGRAMS = 16_384  # per list: a few times what a large GPU runs at once
 
 
 def functions_for(program: Program, tables: np.ndarray) -> RowFunctions:
@@ -96,18 +92,18 @@ class GpuUpdater:
     ) -> None:
         groups, ((keys, sources, factors), *lists) = self._keys.groups, arranged.runs
         count, dim = keys.numel(), groups[number].dim
-        short = Tile.of(dim, SHORT_SHAPE[0], WARPS)
-        long = Tile.of(dim, LONG_SHAPE[0], short.warps)
+        short = Tile.of(dim, 8, 1)
+        long = Tile.of(dim, 4, short.warps)
         chunks = 2 * blocks(count, CHUNK.value)
         partials = torch.empty(chunks * dim, dtype=torch.float32, device=keys.device)
         for_chunks, for_long, for_short, for_hot = (
-            min(PROGRAMS, blocks(most, tile.rows))
+            min(_PROGRAMS, blocks(most, tile.rows))
             for most, tile in ((chunks, long), (count // SHORT.value + 1, long), (count, short), (chunks // 2, long))
         )
         arrays = arranged.values, sources, factors, partials, slots, self._upload.parts[0], constants, *lists
         integers = base, number, len(groups), for_chunks, for_long
-        tiles = short.width, short.rows, SHORT_SHAPE[1], long.rows, LONG_SHAPE[1] if long.width <= 2048 else 2
-        shape = *functions, constants.shape[1], dim, arranged.align, *tiles
+        in_flight = 8 if long.width <= 2048 else 2  # gradients of a long run; a very wide row lacks the registers
+        shape = *functions, constants.shape[1], dim, arranged.align, short.width, short.rows, 2, long.rows, in_flight
         update.update(for_chunks + for_long + for_short, arrays, integers, *shape, False, warps=long.warps)
         if count > CHUNK.value:
             update.update(for_hot, arrays, integers, *shape, True, warps=long.warps)
