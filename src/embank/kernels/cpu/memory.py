@@ -21,7 +21,7 @@ def _map(size: int) -> np.ndarray:
     private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
     slack = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else 0
     try:
-        pages = mmap.mmap(-1, size + 2 * slack + 1, **private)  # type: ignore[arg-type]
+        pages = mmap.mmap(-1, size + 2 * slack + 1, **private)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot allocate {size / 2**30:,.1f} GiB for embedding tables") from error
     block = np.frombuffer(pages, np.uint8)
@@ -58,8 +58,7 @@ class Outputs:
         lease = block[:size]
         weakref.finalize(lease, self._spare.append, block).atexit = False
         # Not a view, which autograd would refuse to let the caller change in place.
-        storage = torch.from_numpy(lease).untyped_storage()
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+        return torch.from_numpy(lease).view(dtype).view(shape).data
 
     def _take(self, size: int) -> np.ndarray:
         with contextlib.suppress(IndexError):

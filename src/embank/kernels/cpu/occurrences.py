@@ -104,9 +104,9 @@ def group(occurrences: int, count: int, scratch: int, runs: int, out: int) -> in
         sizes[leaders[at]] += 1
     found = end = 0
     for at in range(count):
-        run, size = item(runs, RUN, found), np.int64(sizes[at])
-        run.row, run.start, run.end = item(occurrences, OCCURRENCE, at).row, end, end + size
-        sizes[at], end, found = end, end + size, found + (size != 0)
+        run, start = item(runs, RUN, found), end
+        end, found, sizes[at] = end + sizes[at], found + (sizes[at] != 0), start
+        run.row, run.start, run.end = item(occurrences, OCCURRENCE, at).row, start, end
     for at in range(count):
         leader = leaders[at]
         place = np.int64(sizes[leader])

@@ -18,7 +18,7 @@ class Faults:
         self.status = torch.zeros(1 + len(Problem), _WORDS.value, dtype=torch.int64, device=device)
         # Kernels write this word of host memory directly, so checking it costs one read, even after a graph replay.
         self.alarm = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
-        self._alarm = memoryview(self.alarm.numpy())
+        self._alarm = self.alarm.numpy()
 
     def take(self, wait: bool) -> Fault | None:
         if not (wait or self._alarm[0]) or (self.status.is_cuda and torch.cuda.is_current_stream_capturing()):

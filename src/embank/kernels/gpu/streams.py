@@ -26,7 +26,7 @@ class Upload:
         self.whole = host.to(device, non_blocking=True)
         self.parts = self.whole.split_with_sizes(sizes)
         self.stream = torch.accelerator.current_stream(device) if cuda else None
-        self.ready = self.stream.record_event() if self.stream else None
+        self.ready: Any = self.stream.record_event() if self.stream else None
 
 
 class OnDevice:
