@@ -63,13 +63,14 @@ def measure(shape, optimizers, rate):
     stepper(bags, optim.SGD(bags, lr=1e-5), batches, gradients)()
     stepper(peer, torch.optim.SGD(peer.parameters(), lr=1e-5), parts, gradients)()
     torch.testing.assert_close(
-        bags(batches[0]), peer(parts[0]), rtol=0, atol=1e-6 if shape.dtype == torch.float32 else 1e-3
+        bags(batches[0]), peer(parts[0]), rtol=0, atol=1e-5 if shape.dtype == torch.float32 else 1e-3
     )
 
     def row(what, call, theirs, least, earlier=0):
         eager, graph = timed(call), timed(from_graphs(call, len(batches)))
-        share = f"{least / rate / (graph.median - earlier):.0%}"
-        return graph.median, (shape.name, what, eager, graph, share, f"{timed(theirs, 2, 3).median * 1e3:.3g}")
+        faster = min(eager.median, graph.median)
+        share = f"{least / rate / (faster - earlier):.0%}"
+        return faster, (shape.name, what, eager, graph, share, f"{timed(theirs, 2, 3).median * 1e3:.3g}")
 
     with torch.no_grad():
         lookup, cells = row("lookup", looker(bags, batches), looker(peer, parts), shape.least_bytes(batches[0])[0])

@@ -8,7 +8,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from embank.engine import rows
+from tests.reference import ROOT
 
+# So that subprocesses find the package in a checkout where nothing is installed.
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), str(ROOT)])
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

@@ -160,7 +160,7 @@ def train(bags, optimizer, batch, gradient=None):
 
 def run_python(code, *args, **environment):
     """Runs `code` in a new process, and returns what it printed."""
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)]), **environment}
+    environment = {**os.environ, **environment}
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
     assert done.returncode == 0, done.stderr

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.fx.experimental import _config
 
 from embank import Batch, EmbeddingBags, Embeddings, optim
 from tests.modules.test_bags import mixed_tables, pooled_tables, sequence_tables
@@ -13,10 +14,11 @@ pytestmark = pytest.mark.native
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler(monkeypatch):
+def fresh_compiler():
     # By default the compiler bets that sizes which happen to be equal stay equal.
-    monkeypatch.setattr("torch.fx.experimental._config.use_duck_shape", False)
-    torch.compiler.reset()
+    with _config.patch(use_duck_shape=False):
+        torch.compiler.reset()
+        yield
 
 
 def test_two_lookups_in_one_compiled_model(device):

@@ -13,7 +13,7 @@ from embank.kernels.gpu.plans import Keys
 from embank.kernels.gpu.runs import CHUNK, RUN, adjust, find_runs
 from embank.kernels.gpu.streams import OnDevice
 
-BLOCK = 512  # ids for one program, in kernels that work on ids alone
+BLOCK = 256  # ids for one program, in kernels that work on ids alone
 
 
 class Occurrences(NamedTuple):
