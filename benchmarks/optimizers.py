@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from benchmarks.timing import geometric_mean, output_gradients, print_header, print_row, race, stepper
+from benchmarks.timing import geometric_mean, output_gradients, print_header, print_row, race, stepper, views
 from benchmarks.workloads import CPU_SHAPES, TorchTables, per_table
 from embank import Batch, optim
 
@@ -51,7 +51,7 @@ def accumulation_cost(shape, bags, batches, gradients):
     # Each micro-batch has a gradient of its own, as the whole batch has four times as much.
     memory = torch.randn(4, max(gradient.numel() for gradient in gradients) // 2)
     shapes = [bags(batch).shape for batch in micro]
-    parts = [memory[number % 4, : size.numel()].view(size) for number, size in enumerate(shapes)]
+    parts = [views(memory[number % 4], [size])[0] for number, size in enumerate(shapes)]
     backward = stepper(bags, None, micro, parts)
 
     def accumulated():

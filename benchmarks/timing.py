@@ -58,10 +58,14 @@ def stepper(forward, optimizer, inputs, gradients):
 
 
 def output_gradients(bags, batches):
-    """A gradient for each output, all in the same memory, as a dense model would leave them."""
+    """A gradient for each output. They share memory, as they would when a dense model makes them in turn."""
     shapes = [bags(batch).shape for batch in batches]
-    values = torch.randn(max(shape.numel() for shape in shapes), device=bags.device)
-    return [values[: shape.numel()].view(shape) for shape in shapes]
+    return views(torch.randn(max(shape.numel() for shape in shapes), device=bags.device), shapes)
+
+
+def views(memory, shapes):
+    # Each gets a storage object of its own: a gradient that is seen to be shared would be copied.
+    return [torch.from_dlpack(memory[: shape.numel()].view(shape)) for shape in shapes]
 
 
 def geometric_mean(ratios):

@@ -246,7 +246,8 @@ def _join_weights(
         values, found = _flatten(f"the weights of feature {name!r}", weights[name])
         same_size = values.shape == ids.shape and found.shape == lengths.shape
         # Comparing lengths that lie on a GPU would wait for it.
-        if not same_size or (found.is_cpu and lengths.is_cpu and not torch.equal(found, lengths)):
+        readable = found.is_cpu and lengths.is_cpu and not torch.compiler.is_compiling()
+        if not same_size or (readable and not torch.equal(found, lengths)):
             raise BatchError(f"the weights of feature {name!r} do not have the shape of its ids")
         parts.append(values.to(device, torch.float32))
     return torch.cat(parts)

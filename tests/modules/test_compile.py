@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.fx.experimental import _config
 
-from embank import Batch, EmbeddingBags, Embeddings, optim
+from embank import Batch, EmbeddingBags, Embeddings, Table, optim
 from tests.modules.test_bags import mixed_tables, pooled_tables, sequence_tables
-from tests.reference import Model, assert_near, random_batch, tensors_of, train, weights_of
+from tests.reference import Model, assert_near, random_batch, run_python, tensors_of, train, weights_of
 
 pytestmark = pytest.mark.native
 
@@ -93,6 +93,56 @@ def test_opcheck(device):
     arrays = batch.ids, batch.offsets, batch.weights.requires_grad_(), None
     # Stand-ins for the handles, since opcheck differentiates with torch.autograd.grad.
     handles = [handle.detach().requires_grad_() for handle in bags.parameters()]
-    torch.library.opcheck(torch.ops.embank.lookup, (handles, *arrays, bags._key, form, True))
-    arrays = torch.randn(5, 36, device=device), batch.ids, batch.offsets, batch.weights.detach(), None
-    torch.library.opcheck(torch.ops.embank.lookup_backward, (*arrays, bags._key, form, 2, True, 0))
+    torch.library.opcheck(torch.ops.embank.lookup, (handles, bags._key, *arrays, form, [5, 36], torch.float32, True))
+    arrays = torch.randn(5, 36, device=device), bags._key, batch.ids, batch.offsets, batch.weights.detach(), None
+    torch.library.opcheck(torch.ops.embank.lookup_backward, (*arrays, form, 2, True, 0))
+
+
+def test_one_compilation_serves_every_module_of_its_shape(device):
+    for seed in range(10):
+        bags = EmbeddingBags(pooled_tables(), device=device, seed=seed)
+        batch = Batch([1, 2, 3], [0, 1, 2, 3]).to(device)
+        with torch.compiler.set_stance("fail_on_recompile" if seed else "default"):
+            assert torch.equal(torch.compile(bags, fullgraph=True, backend="aot_eager")(batch), bags(batch))
+
+
+def test_cached_code_of_another_shape_is_not_reused():
+    for dim, dtype in ((16, torch.float32), (3, torch.float32), (3, torch.bfloat16)):
+        torch.compiler.reset()
+        bags, batch = EmbeddingBags([Table("t", 9, dim)], output_dtype=dtype), Batch([1, 2], [0, 1, 2])
+        with torch.no_grad():
+            assert torch.equal(torch.compile(lambda m, b: m(b).float() * 2)(bags, batch), bags(batch).float() * 2)
+
+
+def test_a_whole_training_step_can_be_compiled():
+    def step(model, optimizer, inputs):
+        model(inputs).backward()
+        optim.clip_grad_norm_(model, 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    models = Model("cpu"), Model("cpu")
+    models[1].load_state_dict(models[0].state_dict())
+    inputs = models[0].inputs()
+    for model, run in zip(models, (step, torch.compile(step, backend="aot_eager")), strict=True):
+        optimizer = optim.Combined(torch.optim.SGD(model.parameters(), lr=0.1), optim.Adam(model, lr=0.1))
+        for _ in range(2):
+            run(model, optimizer, inputs)
+    torch.testing.assert_close(*(model.state_dict() for model in models))
+
+
+def test_an_exported_program_holds_its_rows(tmp_path):
+    class Scorer(Model):
+        def forward(self, ids, offsets):
+            return self.head(self.bags(Batch(ids, offsets)))
+
+    model, ids = Scorer("cpu"), {0: torch.export.Dim("ids")}
+    example = torch.tensor([1, 2, 3]), torch.tensor([0, 1, 2, 2, 3])
+    torch.export.save(torch.export.export(model, example, dynamic_shapes=(ids, None)), tmp_path / "model.pt2")
+    code = """
+        import sys, torch, embank
+        program = torch.export.load(sys.argv[1]).module()
+        print(program(torch.tensor([6, 5, 4, 3, 20, 21]), torch.tensor([0, 3, 3, 4, 6])).tolist())
+    """
+    expected = model(torch.tensor([6, 5, 4, 3, 20, 21]), torch.tensor([0, 3, 3, 4, 6]))
+    assert run_python(code, tmp_path / "model.pt2").strip() == str(expected.tolist())

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from embank import Batch, EmbeddingBags, Table, optim
 from embank.errors import ConfigError, UsageError
-from embank.init import Normal
+from embank.init import Constant, Normal
 from tests.reference import Model, assert_near, assert_same_bits, random_batch, run_python, train, weights_of
 
 
@@ -106,6 +106,14 @@ def averaged_by_hand(model, inputs):
     return sum(parameter.grad.norm() + parameter.grad.detach().norm(1) for parameter in model.parameters())
 
 
+def frozen_for_one_pass(model, inputs):
+    handle = list(model.bags.parameters())[1]
+    handle.requires_grad_(False)
+    loss = model(inputs)
+    handle.requires_grad_(True)
+    (loss + model(inputs)).backward()
+
+
 def many_micro_batches(model, inputs):
     for shift in range(35):
         model({name: (ids + shift) % 7 for name, ids in inputs.items()}).backward()
@@ -114,6 +122,7 @@ def many_micro_batches(model, inputs):
 @pytest.mark.parametrize(
     "backward",
     [
+        frozen_for_one_pass,
         *(two_backwards, called_twice, checkpointed, checkpointed_reentrant, only_some_inputs, cleared_by_the_model),
         *(cleared_for_one_table, clipped_by_torch, clipped_between_micro_batches, averaged_by_hand, many_micro_batches),
     ],
@@ -223,6 +232,9 @@ def test_a_table_has_one_optimizer(model):
     train(model.bags, first, batch)
     second = optim.Adam(model, tables=["a"])
     assert steps_of(second) == [0] and not next(iter(second.state.values()))["exp_avg"].any()
+    assert steps_of(first) == [1, 1] and first.state_dict()["state"][0]["exp_avg"].any()
+    with pytest.raises(ConfigError, match="typo"):
+        optim.SGD(model, tables=[{"tables": ["b"]}, {"tables": ["typo"]}])
     with pytest.raises(UsageError, match="taken over table 'a'"):
         first.step()
     del first
@@ -305,6 +317,7 @@ def test_dense_optimizer_on_all_parameters():
     dense.step()
     assert len(dense.state) == 2 and model.bags.gradients()
     dense.zero_grad()
+    model(model.inputs()).backward()
     with pytest.raises(UsageError, match="cleared by a dense optimizer"):
         tables.step()
 
@@ -443,3 +456,60 @@ def test_distributed_data_parallel(tmp_path):
     printed = run_python(code, tmp_path, GLOO_SOCKET_IFNAME="lo")
     assert printed.count("DistributedDataParallel does not exchange") == 2
     assert "1 [3, 3]" in printed
+
+
+def test_a_dense_gradient_in_the_same_memory(model):
+    batch, position = random_batch(model.bags), nn.Parameter(torch.zeros(5, 26, device=model.bags.device))
+    model.bags(batch).backward(torch.ones_like(position))
+    expected = model.bags.gradients()["a"].to_dense()
+    model.zero_grad()
+    ((model.bags(batch)[None] + position[None]) * 1).sum().backward()
+    position.grad.data.mul_(0.5)
+    assert_same_bits(model.bags.gradients()["a"].to_dense(), expected)
+
+
+def test_a_closure_for_a_dense_optimizer_on_all_parameters():
+    model = Model("cpu")
+    dense, tables = torch.optim.Adam(model.parameters()), optim.SGD(model)
+    dense.step(lambda: model(model.inputs()).backward())
+    tables.step()
+    assert len(dense.state) == 2 and steps_of(tables) == [1, 1]
+
+
+def test_update_in_backward_follows_a_tensor_rate_and_sums_lookups():
+    bags, rate = EmbeddingBags([Table("t", 1, 16, init=Constant(1))]), torch.tensor(1.0)
+    optimizer, batch = optim.SGD(bags, lr=rate, in_backward=True), Batch([0], [0, 1], torch.ones(1, requires_grad=True))
+    rate.fill_(0.25)
+    (bags(batch) + bags(batch)).sum().backward()
+    assert (weights_of(bags)["t"] == 0.5).all() and batch.weights.grad == 32 and steps_of(optimizer) == [1]
+
+
+def test_a_kept_loss_does_not_keep_its_batch():
+    model = Model("cpu")
+    out = model.bags(random_batch(model.bags))
+    out.sum().backward()
+    with pytest.raises(UsageError, match="second time"):
+        out.sum().backward()
+
+
+def test_options_are_checked_when_they_change():
+    group = (optimizer := optim.SGD(Model("cpu"))).param_groups[0]
+    for name, value in (("lr", float("nan")), ("max_norm", 0)):
+        with pytest.raises(ConfigError, match=name):
+            group[name] = value
+    assert optimizer.param_groups[0]["max_norm"] is None
+
+
+def test_averaging_through_parameters_is_pointed_out():
+    model = Model("cpu")
+    averaged = torch.optim.swa_utils.AveragedModel(model)
+    averaged.update_parameters(model)
+    with pytest.warns(UserWarning, match="changes no row"):
+        averaged(model.inputs())
+
+
+def test_a_module_can_be_sent_to_a_spawned_process():
+    bags = Model("cpu").bags.requires_grad_(False)
+    batch = random_batch(bags)
+    loader = torch.utils.data.DataLoader([batch], None, num_workers=1, collate_fn=bags, multiprocessing_context="spawn")
+    assert_same_bits(list(loader), [bags(batch)])

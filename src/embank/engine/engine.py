@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from embank.engine.faults import explain
 from embank.engine.pending import NO_TABLES, Pending
 from embank.engine.plans import Expansion, Plans
 from embank.engine.rows import Rows
 from embank.engine.schema import Form, Schema
-from embank.errors import BatchError, IdError, UsageError
+from embank.errors import BatchError, UsageError
 from embank.kernels import Tables
-from embank.kernels.arrays import MAX_IDS, Fault, Gradient, Layout, Problem
+from embank.kernels.arrays import MAX_IDS, Gradient, Layout
 from embank.table import Table
 
 _FOLD_FROM = 32  # backward passes that are kept as they came
@@ -46,17 +47,20 @@ class Engine:
         output_dtype: torch.dtype,
         joined: bool,
         handles: list[Parameter] | None = None,
+        weights: list[Tensor] | None = None,
     ) -> None:
         self.schema, self.strict = Schema(tables, joined), strict
-        self.rows = Rows(tables, device, seed)
+        self.rows = Rows(tables, device, seed, weights)
         self.handles = handles or [self._new_handle() for _ in tables]
         self.in_backward = NO_TABLES  # tables that step after each backward pass
         self.lock = threading.RLock()
         self._passes, self._stepped = 0, NO_TABLES
+        self._pickled: list[Tensor] = []
         self._bind(output_dtype)
 
     def _new_handle(self, requires_grad: bool = True) -> Parameter:
-        return Parameter(torch.zeros(1, dtype=torch.float32, device=self.rows.device), requires_grad)
+        with torch.inference_mode(False):
+            return Parameter(torch.zeros(1, dtype=torch.float32, device=self.rows.device), requires_grad)
 
     def _bind(self, output_dtype: torch.dtype) -> None:
         self.output_dtype = output_dtype
@@ -93,8 +97,8 @@ class Engine:
         batch = kernels.keep(layout, *self._checked(layout, ids, offsets, weights))
         return Kept(kernels, batch, layout, ids.numel(), expansion, second)
 
-    def backward(self, kept: Kept, values: Tensor, for_tables: bool, for_weights: bool) -> Tensor | None:
-        """Takes the output's gradient. Returns that of the per-sample weights, if it is asked for."""
+    def backward(self, kept: Kept, values: Tensor, tables: frozenset[int], for_weights: bool) -> Tensor | None:
+        """Keeps the output's gradient for `tables`. Returns that of the per-sample weights, if asked."""
         if kept.kernels.backend is not self.rows.backend:
             raise UsageError("the tables were moved between the forward pass and its backward pass")
         # A slice of a wider matrix, as `torch.cat` hands back, is read where it lies.
@@ -106,18 +110,32 @@ class Engine:
             gradient = Gradient(kept.inverse, expanded, frozenset(range(features)))
             kept.expansion.sum_copies([gradient], None, values.data_ptr())
         result = kept.kernels.weight_gradient(kept.batch, values) if for_weights else None
-        if for_tables and (tables := self.pending.trainable()):
+        if tables:
             with self.lock:
-                self.pending.add(Gradient(kept.batch, values, tables, None, values._version, kept.id_count))
-                self._after_backward()
+                if (trainable := self.pending.trainable()) is not tables:
+                    tables &= trainable
+                if tables:
+                    self.pending.add(Gradient(kept.batch, values, tables, None, values._version, kept.id_count))
         return result
+
+    def end_backward(self) -> None:
+        """Follows each backward pass that reached the tables, once the whole graph is done."""
+        with self.lock:
+            if self.in_backward:
+                for update in {self.rows.update_of(table) for table in self.in_backward}:
+                    if update and update.in_backward:
+                        update.in_backward()
+                self.step(self.in_backward)
+            self.pending.secure()
+            self._bound_memory()
 
     def step(self, tables: frozenset[int], skip: Tensor | None = None) -> None:
         """Updates those of `tables` that have a gradient, unless `skip` is non-zero, and consumes it."""
         with self.lock:
             pending = self.pending
-            passed_over = pending.passed_over
-            if lost := pending.refresh() & passed_over & tables:
+            pending.refresh()
+            if pending.lost and (lost := pending.lost & tables):
+                pending.lost -= tables
                 raise UsageError(
                     f"the gradient of table {pending.names[min(lost)]!r} was cleared by a dense optimizer's "
                     "zero_grad() before this step. Step both optimizers first, join them with "
@@ -130,6 +148,7 @@ class Engine:
             self.check()
             self._plans.updater(tables)(pending.of(tables), skip)
             pending.drop(tables)
+            self._pickled = []
             if self._stepped is not tables:
                 self._stepped = tables if self._stepped <= tables else self._stepped | tables
 
@@ -139,7 +158,7 @@ class Engine:
             if self.rows.device.type != "cpu":
                 with self.lock:
                     self.pending.drop(self.pending.all)
-            raise self._explain(fault)
+            raise explain(fault, self.schema, self.rows)
 
     def move(self, device: torch.device, dtypes: Mapping[torch.dtype, torch.dtype], keep_values: bool) -> None:
         """Moves the tables to `device`, and converts weights and output by `dtypes`."""
@@ -149,6 +168,7 @@ class Engine:
             if self.pending.tables:
                 raise UsageError("tables cannot move while they have a gradient: call step() or zero_grad() first")
             self.rows.move(device, dtypes, keep_values)
+            self._pickled = []
             for handle in self.handles:
                 # Optimizers hold the handles, so each must stay the same object.
                 if handle.device != self.rows.device:
@@ -175,9 +195,7 @@ class Engine:
             raise BatchError("the batch's tensors were resized after it was made")
         return ids.contiguous(), offsets.contiguous(), None if weights is None else weights.float().contiguous()
 
-    def _after_backward(self) -> None:
-        if self.in_backward:
-            self.step(self.in_backward)
+    def _bound_memory(self) -> None:
         gradients = self.pending.gradients
         # Folding only once the newer gradients outweigh the first keeps the total work linear.
         if len(gradients) >= _FOLD_FROM and sum(g.values.numel() for g in gradients) >= 2 * gradients[0].values.numel():
@@ -199,28 +217,12 @@ class Engine:
         batch = self._plans.kernels().keep(layout, ids, self.rows.backend.upload(offsets), None)
         pending.gradients = [Gradient(batch, values, pending.tables, id_count=len(ids))]
 
-    def _explain(self, fault: Fault) -> BatchError:
-        problem, feature, position, value = fault
-        where = f"feature {self.schema.names[feature]!r}" if feature >= 0 else "a feature that this module skips"
-        late = "" if self.rows.device.type == "cpu" else ". It may be from an earlier batch; no step was applied since"
-        if problem == Problem.ID:
-            table = self.rows.tables[self.schema.tables[feature]]
-            return IdError(
-                f"{where}: id {value} at position {position} is outside table {table.name!r}, "
-                f"which has {table.rows} rows{late}"
-            )
-        details = {
-            Problem.OFFSET: f"offset {value} at position {position} is bad: offsets rise from 0 to the number of ids",
-            Problem.ID_COUNT: f"the {value} ids from position {position} do not agree with id_counts",
-            Problem.INVERSE: f"inverse names a missing bag, at position {position} of the expanded batch",
-        }
-        return BatchError(f"{where}: {details[problem]}{late}")
-
     def __reduce__(self) -> tuple[Any, ...]:
         self.settle()
         settings = self.rows.seed, self.strict, self.output_dtype, self.schema.joined
-        weights = [self.rows.weight(table) for table in range(len(self.handles))]
-        return _restore, (self.rows.tables, settings, self.handles, weights)
+        # torch.multiprocessing moves these to shared memory, which must last until the other process has it.
+        self._pickled = [self.rows.weight(table) for table in range(len(self.handles))]
+        return _restore, (self.rows.tables, settings, self.handles, self._pickled)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
         tables, settings, handles, weights = self.__reduce__()[1]

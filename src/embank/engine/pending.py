@@ -5,17 +5,14 @@ and while the table has a gradient, the handle's `.grad` is a `PendingGradient` 
 scaling and measuring gradients work through PyTorch's usual calls.
 """
 
-import math
-import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from itertools import groupby
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from embank.engine.handles import PendingGradient
 from embank.engine.plans import Plans
 from embank.errors import UsageError
 from embank.kernels.arrays import MAX_IDS, Gradient
@@ -32,6 +29,7 @@ class Pending:
         self.all = frozenset(range(len(handles)))
         self.tables = NO_TABLES  # those with a gradient, as of the last `refresh`
         self.passed_over = NO_TABLES  # those whose handles a dense optimizer has stepped since
+        self.lost = NO_TABLES  # those that were then cleared, with no step of their own
         self.gradients: list[Gradient] = []
         self._markers = [PendingGradient.of(self, table) for table in range(len(handles))]
         self._squares: Tensor | None = None
@@ -58,20 +56,36 @@ class Pending:
         self.gradients.append(gradient)
         self._squares = None
 
-    def refresh(self) -> frozenset[int]:
-        """Forgets the gradients whose handles were cleared, as `model.zero_grad()` does. Returns their tables."""
+    def refresh(self) -> None:
+        """Forgets the gradients whose handles were cleared, as `model.zero_grad()` does."""
         handles, markers = self.handles, self._markers
         cleared = [table for table in self.tables if handles[table].grad is not markers[table]]
         if not cleared:
-            return NO_TABLES
+            return
         for table in cleared:
             if handles[table].grad is not None:
                 raise UsageError(
                     f"the .grad of table {self.names[table]!r} was replaced. It only stands for the table's "
                     "gradient: scale it in place, or read bags.gradients()"
                 )
-        self.drop(tables := frozenset(cleared))
-        return tables
+        self.clear(frozenset(cleared))
+
+    def clear(self, tables: frozenset[int]) -> None:
+        """Drops gradients at the request of someone other than their optimizer."""
+        self.lost |= tables & self.passed_over
+        self.drop(tables)
+
+    def secure(self) -> None:
+        """Copies a gradient whose memory others hold too. Autograd may have made it a dense parameter's `.grad`."""
+        for gradient in reversed(self.gradients):
+            if gradient.secured:
+                break
+            values, gradient.secured = gradient.values, True
+            own_references = 2 + (values._base is not None)  # with the storage object made to ask
+            if torch._C._storage_Use_Count(values.untyped_storage()._cdata) > own_references:
+                unchanged = values._version == gradient.version
+                gradient.values = values.clone(memory_format=torch.contiguous_format)
+                gradient.version = gradient.values._version if unchanged else -1
 
     def drop(self, tables: frozenset[int]) -> None:
         handles = self.handles
@@ -112,7 +126,7 @@ class Pending:
         """The norm of each table's gradient, in float32."""
         if order != 2:
             sums = self.sums(frozenset(tables := list(tables)))
-            flat = [torch.nn.functional.pad(sums[table][1].flatten(), (0, 1)) for table in tables]
+            flat = [sums[table][1] if len(sums[table][1]) else sums[table][1].new_zeros(1) for table in tables]
             return torch.stack([torch.linalg.vector_norm(values, order) for values in flat])
         if self._squares is None:
             self._squares = self._plans.kernels().squares(self.of(self.tables))
@@ -147,123 +161,3 @@ def _spans(tables: Iterable[int], keep_order: bool = False) -> list[slice]:
     numbered = enumerate(tables if keep_order else sorted(set(tables)))
     runs = [[table for _, table in run] for _, run in groupby(numbered, lambda pair: pair[1] - pair[0])]
     return [slice(run[0], run[-1] + 1) for run in runs]
-
-
-class PendingGradient(Tensor):
-    """A handle's `.grad`. What it can do for the table's real gradient it does, and the rest it refuses."""
-
-    _pending: weakref.ref[Pending]
-    table: int
-
-    @classmethod
-    def of(cls, pending: Pending, table: int) -> "PendingGradient":
-        marker = torch.zeros_like(pending.handles[table]).as_subclass(cls)
-        marker._pending, marker.table = weakref.ref(pending), table
-        return marker
-
-    def is_current(self) -> bool:
-        pending = self._pending()
-        return pending is not None and self.table in pending.tables
-
-    @property
-    def pending(self) -> Pending:
-        pending = self._pending()
-        if pending is None or not self.is_current():
-            raise UsageError("this gradient is gone: optimizer.step() and zero_grad() consume it")
-        return pending
-
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return f"PendingGradient(table {self.table})"
-
-    def __deepcopy__(self, memo: Any) -> None:
-        return None
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        name = func.__name__
-        if name == "__get__":
-            name = func.__self__.__name__
-        with torch._C.DisableTorchFunctionSubclass():
-            if name in _OPERATIONS:
-                return _OPERATIONS[name](*args, **(kwargs or {}))
-            result = func(*args, **(kwargs or {})) if name.startswith(_DESCRIPTIONS) else NotImplemented
-        if result is NotImplemented:
-            raise UsageError(
-                f"{name} cannot act on the gradient of an embank table. Read it with bags.gradients(), clip values "
-                "with the optimizer's clip_value=, or leave tables out with embank.optim.dense_parameters(model)"
-            )
-        return result
-
-
-def by_module(tensors: Iterable[Any]) -> tuple[dict[Pending, list[int]], list[Any]]:
-    """Splits gradients into the tables that they stand for, and ordinary tensors."""
-    tables, others = defaultdict(list), []
-    for tensor in tensors:
-        if type(tensor) is PendingGradient:
-            tables[tensor.pending].append(tensor.table)
-        else:
-            others.append(tensor)
-    return tables, others
-
-
-def _norm(gradient: Tensor, ord: Any = 2, *_: Any, p: Any = None, dtype: Any = None, **__: Any) -> Tensor:
-    order = ord if p is None else p
-    if not isinstance(gradient, PendingGradient):
-        return torch.linalg.vector_norm(gradient, order, dtype=dtype)
-    return gradient.pending.norms([gradient.table], 2.0 if order == "fro" else float(order))[0].to(dtype)
-
-
-def _multiply(gradient: Tensor, other: Any) -> Tensor:
-    if isinstance(other, PendingGradient) or (isinstance(other, Tensor) and other.numel() > 1):
-        raise UsageError("the gradient of an embank table can only be multiplied by one number")
-    if not isinstance(gradient, PendingGradient):
-        return gradient.mul_(other)
-    gradient.pending.scale([gradient.table], other)
-    return gradient
-
-
-def _zero(gradient: Tensor) -> Tensor:
-    if not isinstance(gradient, PendingGradient):
-        return gradient.zero_()
-    if (pending := gradient._pending()) is not None:
-        pending.drop(frozenset([gradient.table]))
-    return gradient
-
-
-def _unscale(gradients: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
-    modules, others = by_module(gradients)
-    if others:
-        torch._amp_foreach_non_finite_check_and_unscale_(others, found_inf, inverse_scale)
-    for pending, tables in modules.items():
-        pending.unscale(tables, inverse_scale)
-        found_inf.masked_fill_(~(pending.norms(tables).max() < math.inf), 1)
-
-
-def _each(operation: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
-    return lambda gradients, *args, **kwargs: [operation(gradient, *args, **kwargs) for gradient in gradients]
-
-
-def _divide(gradient: Tensor, other: Any) -> Tensor:
-    return _multiply(gradient, 1 / other) if isinstance(gradient, PendingGradient) else gradient.div_(other)
-
-
-_OPERATIONS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(["data", "detach", "detach_", "requires_grad_"], lambda gradient, *_: gradient),
-    **dict.fromkeys(["norm", "linalg_norm", "linalg_vector_norm"], _norm),
-    **dict.fromkeys(["mul_", "__imul__"], _multiply),
-    **dict.fromkeys(["div_", "__itruediv__", "__idiv__"], _divide),
-    "isfinite": lambda gradient: _norm(gradient).isfinite().reshape(1),
-    "isnan": lambda gradient: _norm(gradient).isnan().reshape(1),
-    "isinf": lambda gradient: _norm(gradient).isinf().reshape(1),
-    "zero_": _zero,
-    "_foreach_norm": _each(_norm),
-    "_foreach_mul_": _each(_multiply),
-    "_foreach_div_": _each(_divide),
-    "_foreach_zero_": _each(_zero),
-    "_amp_foreach_non_finite_check_and_unscale_": _unscale,
-}
-# Calls that only describe the tensor, by the start of their names.
-_DESCRIPTIONS = (
-    *("dtype", "device", "layout", "shape", "size", "stride", "dim", "ndim", "numel", "element_size", "names"),
-    *("requires_grad", "grad", "is_", "_is_", "_base", "_version", "storage_offset", "untyped_storage", "__len__"),
-)

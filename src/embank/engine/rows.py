@@ -1,7 +1,7 @@
 """A module's tables in memory: each is named columns of equal length, the weights first."""
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,13 +24,15 @@ class Update:
     Attributes:
         options: The rule's options as float64, on the tables' device, where a CUDA graph can follow them.
         owner: The optimizer.
-        in_backward: Whether each backward pass is followed by a step.
+        in_backward: If each backward pass ends in a step: a call that first brings the options up to date.
+        retired: The state of tables that a newer optimizer took over. It lasts as long as the older one.
     """
 
     rule: Rule
     options: Tensor
     owner: weakref.ref[Any]
-    in_backward: bool = False
+    in_backward: Callable[[], None] | None = None
+    retired: dict[int, dict[str, Tensor]] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -43,12 +45,14 @@ class _Columns:
 class Rows:
     """Owns the memory that kernels address. `version` changes whenever an address or a rule does."""
 
-    def __init__(self, tables: Sequence[Table], device: torch.device, seed: int) -> None:
+    def __init__(
+        self, tables: Sequence[Table], device: torch.device, seed: int, weights: list[Tensor] | None = None
+    ) -> None:
         self.tables, self.seed, self.version = tuple(tables), seed, 0
         self._index = {table.name: index for index, table in enumerate(tables)}
         self._use(device)
-        self._columns = [_Columns(weight) for weight in self._allocate_weights()]
-        self.steps = torch.zeros(len(tables), dtype=torch.int64, device=self.device)
+        self._columns = [_Columns(weight) for weight in weights or self._allocate_weights()]
+        self.steps = self._new_steps()
 
     @property
     def backend(self) -> Backend:
@@ -130,7 +134,7 @@ class Rows:
         except BaseException:
             vars(self).update(old)
             raise
-        self.steps = self.steps.to(self.device) if keep_values else torch.zeros_like(self.steps, device=self.device)
+        self.steps = self._new_steps().copy_(self.steps) if keep_values else self._new_steps()
         for source, target in zip(before, self._columns, strict=True):
             if source.update:
                 source.update.options = self.new_options(len(source.update.options), source.update.options)
@@ -172,6 +176,9 @@ class Rows:
             if self._backend is None:
                 return [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in shapes]
             return self._backend.allocate(shapes)
+
+    def _new_steps(self) -> Tensor:
+        return self._allocate([((len(self.tables),), torch.int64)])[0].zero_()
 
     def _allocate_weights(self) -> list[Tensor]:
         return self._allocate([((table.rows, table.dim), table.dtype) for table in self.tables])

@@ -6,6 +6,7 @@ The methods that take a `Batch` are plain Python and torch, so that torch.compil
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +40,17 @@ class Form(NamedTuple):
     sizes: tuple[int, ...]
     id_counts: tuple[int, ...]
     expanded: tuple[int, ...]
+
+    def packed(self) -> list[int]:
+        """As one list, which an operator can take."""
+        lengths = [len(self.order), len(self.sizes), len(self.id_counts), len(self.expanded)]
+        return [*lengths, self.features, self.ranks, *self.order, *self.sizes, *self.id_counts, *self.expanded]
+
+    @classmethod
+    def unpacked(cls, packed: list[int]) -> "Form":
+        numbers = iter(packed[6:])
+        order, sizes, id_counts, expanded = (tuple(islice(numbers, length)) for length in packed[:4])
+        return cls(packed[4], order, packed[5], sizes, id_counts, expanded)
 
 
 class Schema:
@@ -129,6 +141,9 @@ class Schema:
             return pooled
         size = pooled[0] * (self.width if len(pooled) == 2 else 1)
         return (size + sum(rows * self.dims[feature] for feature, rows in unpooled),)
+
+    def result_shape(self, form: Form, ids: Tensor) -> list[int]:
+        return [ids.shape[0], self.dims[0]] if self.joined and not form.id_counts else list(self.output_shape(form))
 
     def layout(self, form: Form) -> Layout:
         """Where the lookup puts every bag, before any `inverse` is applied."""

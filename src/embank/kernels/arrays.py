@@ -81,6 +81,7 @@ class Gradient:
         tables: The tables for which it still counts.
         scales: One fp32 factor per table, after unscaling or clipping.
         version: Of `values` when it arrived, to notice a change in place.
+        secured: Whether `values` is known not to be a dense gradient too.
     """
 
     batch: Any
@@ -89,6 +90,7 @@ class Gradient:
     scales: Tensor | None = None
     version: int = 0
     id_count: int = 0
+    secured: bool = False
 
 
 class Problem(IntEnum):

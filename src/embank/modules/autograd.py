@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import Variable
 from torch.nn.parallel import DistributedDataParallel
 
-from embank.engine.engine import Engine
+from embank.engine.engine import Engine, Kept
+from embank.engine.pending import NO_TABLES
 from embank.engine.schema import Form
 from embank.errors import UsageError
 
@@ -16,34 +18,44 @@ def lookup(
     engine: Engine, form: Form, ids: Tensor, offsets: Tensor, weights: Tensor | None, inverse: Tensor | None
 ) -> Tensor:
     if torch.is_grad_enabled():
-        # One handle puts the lookup in the graph for all tables, which saves microseconds per table.
-        for handle in engine.handles:
-            if handle.requires_grad:
-                handles = engine.handles if under_ddp(engine) else (handle,)
-                return _Lookup.apply((engine, form, ids, offsets, inverse), weights, *handles)
-        if weights is not None and weights.requires_grad:
-            return _Lookup.apply((engine, form, ids, offsets, inverse), weights)
+        tables = engine.pending.trainable()
+        if tables or (weights is not None and weights.requires_grad):
+            # One handle puts the lookup in the graph for all tables, which saves microseconds per table.
+            handles = (
+                () if not tables else engine.handles if under_ddp(engine) else (engine.handles[next(iter(tables))],)
+            )
+            return _Lookup.apply((engine, tables, form, ids, offsets, inverse), weights, *handles)
     return engine.forward(form, ids, offsets, weights, inverse, False)[0]
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], weights: Tensor | None, *handles: Tensor) -> Tensor:
-        engine, form, ids, offsets, inverse = call
+        engine, tables, form, ids, offsets, inverse = call
         out, kept = engine.forward(form, ids, offsets, weights, inverse, True)
-        ctx.call = engine, kept, len(handles)
+        ctx.call = engine, kept, tables, len(handles)
         return out
 
     @staticmethod
     def backward(ctx: Any, values: Tensor) -> tuple[Any, ...]:
-        engine, kept, handles = ctx.call
+        if ctx.call is None:
+            raise UsageError("trying to backward through a lookup a second time: pass retain_graph=True the first time")
+        engine, kept, tables, handles = ctx.call
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.call = None  # a loss that is kept for logging must not keep its batch
         for_weights = ctx.needs_input_grad[1]
-        if values.requires_grad or (for_weights and torch.is_grad_enabled()):
-            if for_weights:
-                raise UsageError("the gradient of per-sample weights cannot be differentiated again")
-            values = values.detach()
-        for_tables = handles and accumulates([node for node, _ in ctx.next_functions[-handles:]])
-        return None, engine.backward(kept, values, for_tables, for_weights), *(None,) * handles
+        if for_weights and torch.is_grad_enabled():
+            raise UsageError("the gradient of per-sample weights cannot be differentiated again")
+        if not (handles and accumulates([node for node, _ in ctx.next_functions[-handles:]])):
+            tables = NO_TABLES
+        values = values.detach() if values.requires_grad else values
+        return None, backward(engine, kept, values, tables, for_weights), *(None,) * handles
+
+
+def backward(engine: Engine, kept: Kept, values: Tensor, tables: frozenset[int], for_weights: bool) -> Tensor | None:
+    if tables:
+        Variable._execution_engine.queue_callback(engine.end_backward)
+    return engine.backward(kept, values, tables, for_weights)
 
 
 def accumulates(handle_nodes: Sequence[Any]) -> bool:
@@ -73,4 +85,6 @@ def under_ddp(engine: Engine) -> bool:
             "DistributedDataParallel does not exchange the gradients of embank tables, so each rank's copy would "
             "drift apart. Freeze the tables, or train them in one process"
         )
+    if ddp.gradient_as_bucket_view:
+        raise UsageError("gradient_as_bucket_view=True would replace the gradients of embank tables: turn it off")
     return True

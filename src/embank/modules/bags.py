@@ -2,6 +2,7 @@
 
 import math
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
@@ -15,7 +16,7 @@ from embank.engine.rows import load_column
 from embank.engine.schema import Form
 from embank.errors import BatchError, ConfigError, UsageError
 from embank.init import Constant
-from embank.modules import autograd, dense_optimizers, operators
+from embank.modules import autograd, dense_optimizers, export, operators
 from embank.table import DTYPES, Table
 
 
@@ -73,6 +74,7 @@ class EmbeddingBags(nn.Module):
         self._key = operators.register(self._engine)
         for table, handle in zip(self.tables, self._engine.handles, strict=True):
             self._parameters[f"{_escape(table.name)}_handle"] = handle
+        self._handle_version = self._engine.handles[0]._version
         dense_optimizers.watch()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -124,12 +126,25 @@ class EmbeddingBags(nn.Module):
         form, inverse = engine.schema.form(batch), None
         if batch.inverse is not None:
             form, inverse = engine.schema.expand(batch, form)
-        if torch.compiler.is_compiling():
-            handles = list(self._parameters.values())
-            out = operators.lookup(self._key, handles, form, batch.ids, batch.offsets, batch.weights, inverse)
+        arrays = batch.ids, batch.offsets, batch.weights, inverse
+        if not torch.compiler.is_compiling():
+            if engine.handles[0]._version != self._handle_version:
+                self._warn_of_write()
+            out = autograd.lookup(engine, form, *arrays)
+        elif torch.compiler.is_exporting():
+            out = export.lookup(engine, form, *arrays)
         else:
-            out = autograd.lookup(engine, form, batch.ids, batch.offsets, batch.weights, inverse)
+            out = operators.lookup(engine, self._key, form, *arrays)
         return self._unpack(out, form) if engine.schema.unpooled else out
+
+    def _warn_of_write(self) -> None:
+        self._handle_version = self._engine.handles[0]._version
+        if nn.parallel.DistributedDataParallel._active_ddp_module is None:  # its broadcast writes to handles too
+            warnings.warn(
+                "a table's handle in parameters() was written to, as nn.init and AveragedModel do. That changes no "
+                "row: use Table(init=...), write(), or the tensors in state_dict()",
+                stacklevel=2,
+            )
 
     def _unpack(self, out: Tensor, form: Form) -> Any:
         schema = self._engine.schema
@@ -272,7 +287,9 @@ class EmbeddingBags(nn.Module):
         ]
         if found and self.device.type == "meta" and not errors:
             if local_metadata.get("assign_to_params_buffers"):
-                self.to_empty(device=next(iter(found.values())).device)
+                dtypes = {self.tables[keys[key]].dtype: value.dtype for key, value in found.items()}
+                device = next(iter(found.values())).device
+                self._apply(lambda tensor: torch.empty_like(tensor, dtype=dtypes.get(tensor.dtype), device=device))
             else:
                 errors.append("the tables are on the meta device: call to_empty(device=...), or pass assign=True.")
         error_msgs += errors

@@ -12,7 +12,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from embank.engine.pending import PendingGradient
+from embank.engine.handles import PendingGradient
 from embank.errors import UsageError
 
 _hidden: weakref.WeakKeyDictionary[Any, list[tuple[Any, Any]]] = weakref.WeakKeyDictionary()
@@ -21,7 +21,7 @@ _hidden: weakref.WeakKeyDictionary[Any, list[tuple[Any, Any]]] = weakref.WeakKey
 @cache
 def watch() -> None:
     """From now on, a dense optimizer's step sees no gradient on any handle, and so passes it over."""
-    register_optimizer_step_pre_hook(_hide_handles)
+    register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_show_handles)
 
 
@@ -32,9 +32,24 @@ def is_watched(optimizer: Any) -> bool:
     return hooks > 2 or torch.autograd._profiler_enabled()
 
 
-def _hide_handles(optimizer: Any, *_: Any) -> None:
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if torch.compiler.is_compiling() or getattr(optimizer, "trains_tables", False):
-        return
+        return None
+    _hide_handles(optimizer)
+    closure = kwargs.get("closure", args[1] if len(args) == 2 else None)
+    if not callable(closure):
+        return None
+
+    def with_handles() -> Any:
+        _show_handles(optimizer)
+        loss = closure()
+        _hide_handles(optimizer)
+        return loss
+
+    return (args, {**kwargs, "closure": with_handles}) if "closure" in kwargs else ((args[0], with_handles), kwargs)
+
+
+def _hide_handles(optimizer: Any) -> None:
     groups = optimizer.param_groups
     found = [(p, p.grad) for group in groups for p in group["params"] if type(p.grad) is PendingGradient]
     for _, gradient in found:

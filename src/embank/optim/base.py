@@ -14,6 +14,7 @@ from embank.kernels.rules import Row
 from embank.kernels.symbolic import maximum, minimum, norm, where
 from embank.modules.bags import engines_of
 from embank.modules.dense_optimizers import is_watched
+from embank.modules.eager import eager
 from embank.optim.groups import Group, check_free, check_options
 
 Tables = Iterable[str] | Iterable[Mapping[str, Any]] | None
@@ -69,11 +70,12 @@ class TableOptimizer(torch.optim.Optimizer):
         # With in_backward, training goes on even if the caller keeps no reference to the optimizer.
         if not in_backward:
             weakref.finalize(self, _detach, self._groups).atexit = False
-        try:
-            super().__init__(groups, defaults)
-        except BaseException:
-            self.close()
-            raise
+        # Nothing is taken from an older optimizer until every group has proved sound.
+        self._checked: list[Group] | None = []
+        super().__init__(groups, defaults)
+        checked, self._checked = self._checked, None
+        for group in checked:
+            self._attach(group)
 
     def rule(self, row: Row, *args: Any, **options: Any) -> None:
         """The update of one row, as plain arithmetic. It is traced once and compiled. See docs/optimizers.md."""
@@ -105,16 +107,22 @@ class TableOptimizer(torch.optim.Optimizer):
             engine: frozenset(t for e, t in found if e is engine) for engine in dict.fromkeys(e for e, _ in found)
         }
         for engine, tables in members.items():
-            check_free(engine, tables, self)
+            check_free(engine, tables, [*self._groups, *(self._checked or ())])
         labels = {
             "params": [engine.handles[table] for engine, table in found],
             "tables": [engine.rows.tables[table].name for engine, table in found],
         }
         group = Group({**param_group, **options, **labels}, members, self)
+        if self._checked is None:
+            self._attach(group)
+        else:
+            self._checked.append(group)
+
+    def _attach(self, group: Group) -> None:
         group.attach(self.in_backward)
         self._groups.append(group)
         self.param_groups.append(group)
-        for engine, tables in members.items():
+        for engine, tables in group.members.items():
             tables |= self._members.get(engine, frozenset())
             self._members[engine] = engine.pending.all if tables == engine.pending.all else tables
 
@@ -123,7 +131,12 @@ class TableOptimizer(torch.optim.Optimizer):
         known: dict[Any, list[tuple[Engine, int]]] = {None: []}
         for path, engine in self._engines.items():
             for index, table in enumerate(engine.rows.tables):
-                for key in {None, table.name, f"{path}.{table.name}", id(engine.handles[index])}:
+                for key in {
+                    None,
+                    table.name,
+                    f"{path}.{table.name}".replace("_orig_mod.", ""),
+                    id(engine.handles[index]),
+                }:
                     known.setdefault(key, []).append((engine, index))
         if "tables" not in group and "params" not in group:
             raise ConfigError(f'a group needs "tables": a list of names. It has {list(group)}')
@@ -131,7 +144,8 @@ class TableOptimizer(torch.optim.Optimizer):
         if wanted is None:
             return known[None]
         keys = [
-            id(key) if isinstance(key, Tensor) else key for key in ([wanted] if isinstance(wanted, str) else wanted)
+            id(key) if isinstance(key, Tensor) else key
+            for key in ([wanted] if isinstance(wanted, str | Tensor) else wanted)
         ]
         names = [table.name for engine in self._engines.values() for table in engine.rows.tables]
         for key in keys or [[]]:
@@ -147,6 +161,7 @@ class TableOptimizer(torch.optim.Optimizer):
             raise UsageError("in_backward=True applies gradients while they are still scaled: drop it or GradScaler")
         return True
 
+    @eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Applies the gradients so far, and consumes them."""
         if is_watched(self):
@@ -187,12 +202,14 @@ class TableOptimizer(torch.optim.Optimizer):
                 group.check_attached()
             self._versions = versions
 
+    @eager
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the tables' gradients."""
         for engine, tables in self._members.items():
-            if engine.pending.tables:
+            if engine.pending.tables or engine.pending.lost:
                 with engine.lock:
                     engine.pending.drop(tables)
+                    engine.pending.lost -= tables
 
     def close(self) -> None:
         """Frees the optimizer's state, and leaves its tables free for another optimizer."""
@@ -206,7 +223,7 @@ class TableOptimizer(torch.optim.Optimizer):
     @property  # type: ignore[override]
     def state(self) -> dict[Tensor, Any]:
         """Live views of each table's state, by its handle. Change them in place."""
-        return {engine.handles[table]: engine.rows.state(table) for engine, table in self._tables()}
+        return {handle: state for group in self._groups for handle, state in group.state().items()}
 
     @state.setter
     def state(self, state: Mapping[Tensor, Any]) -> None:
@@ -254,6 +271,9 @@ class TableOptimizer(torch.optim.Optimizer):
                     load_column(column, state_dict["state"][number][name])
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
+
+    def __copy__(self) -> "TableOptimizer":
+        raise UsageError("a table has one optimizer: copy the model and the optimizer together with copy.deepcopy")
 
     def __getstate__(self) -> dict[str, Any]:
         groups = [{**self.defaults, "params": group["params"]} for group in self._groups]

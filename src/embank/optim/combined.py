@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from embank.engine.pending import by_module
+from embank.engine.handles import by_module
 from embank.errors import ConfigError, UsageError
 from embank.modules.bags import engines_of
+from embank.modules.eager import eager
 
 
 def dense_parameters(model: nn.Module) -> list[nn.Parameter]:
@@ -18,6 +19,7 @@ def dense_parameters(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if id(parameter) not in handles]
 
 
+@eager
 @torch.no_grad()
 def clip_grad_norm_(
     model: nn.Module, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
@@ -33,7 +35,8 @@ def clip_grad_norm_(
     modules, dense = by_module(p.grad for p in model.parameters() if p.grad is not None)
     norms = [pending.norms(tables, float(norm_type)) for pending, tables in modules.items()]
     if dense:
-        norms.append(nn.utils.get_total_norm(dense, norm_type).reshape(1))
+        values = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in dense]
+        norms.append(nn.utils.get_total_norm(values, norm_type).reshape(1))
     if not norms:
         return torch.zeros(())
     total = torch.linalg.vector_norm(torch.cat([norm.to(norms[0]) for norm in norms]), float(norm_type))
@@ -56,6 +59,8 @@ class Combined(Optimizer):
             raise ConfigError("Combined takes one or more optimizers, each as its own argument")
         if len(set(map(id, optimizers))) < len(optimizers):
             raise ConfigError("Combined was given the same optimizer twice")
+        if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers):
+            raise ConfigError("LBFGS calls its closure many times in a step, which Combined cannot do")
         self.optimizers = optimizers
         shared = set.intersection(*(set(optimizer.defaults) for optimizer in optimizers))
         # Unpickling sets up hooks as the constructor would, and leaves the groups to the properties below.
@@ -76,6 +81,7 @@ class Combined(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise UsageError("add the group to one of Combined.optimizers")
 
+    @eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:

@@ -42,18 +42,27 @@ class Group(dict[str, Any]):
         self.members, self._owner = members, weakref.ref(owner)
         self._names = tuple(owner.defaults)
         self._updates: dict[Engine, Update] = {}
-        self._traced: Any = None
+        self._rule, self._traced = self.trace(self), _flatten(self, self._names)[1]
         self._sent: list[Any] = []
         self.has_tensors = False
 
     def __setitem__(self, key: str, value: Any) -> None:
+        self._check({key: value})
         super().__setitem__(key, value)
         if key in self._names:
             self.send()
 
     def update(self, *args: Any, **kwargs: Any) -> None:
-        super().update(*args, **kwargs)
+        self._check(changes := dict(*args, **kwargs))
+        super().update(changes)
         self.send()
+
+    def _check(self, changes: Mapping[str, Any]) -> None:
+        # A schedule can end a rounding error below zero, and torch lets it.
+        if (owner := self._owner()) and any(
+            key in self._names and (key != "lr" or _is_nan(changes[key])) for key in changes
+        ):
+            owner.check({name: changes.get(name, self[name]) for name in self._names})
 
     def __ior__(self, other: Any) -> "Group":  # type: ignore[override,misc]
         self.update(other)
@@ -64,17 +73,28 @@ class Group(dict[str, Any]):
 
     def attach(self, in_backward: bool) -> None:
         """Becomes the optimizer of its tables."""
-        values, shape = _flatten(self, self._names)
-        rule = self.trace(self)
+        count = len(_flatten(self, self._names)[0])
         for engine, tables in self.members.items():
             with engine.lock:
+                for table in tables:
+                    if (older := engine.rows.update_of(table)) and older.owner():
+                        older.retired[table] = {**engine.rows.state(table), "step": engine.rows.steps[table].clone()}
                 engine.rows.release(tables)
-                update = Update(rule, engine.rows.new_options(len(values)), self._owner, in_backward)
+                update = Update(
+                    self._rule, engine.rows.new_options(count), self._owner, self.send if in_backward else None
+                )
                 engine.rows.assign(tables, update)
                 engine.in_backward = engine.in_backward | tables if in_backward else engine.in_backward - tables
             self._updates[engine] = update
-        self._traced, self._sent = shape, [None] * len(values)
+        self._sent = [None] * count
         self.send()
+
+    def state(self) -> dict[Tensor, dict[str, Tensor]]:
+        return {
+            engine.handles[table]: update.retired.get(table) or engine.rows.state(table)
+            for engine, update in self._updates.items()
+            for table in sorted(self.members[engine])
+        }
 
     def detach(self) -> None:
         """Frees the state of the tables that are still this group's."""
@@ -105,10 +125,10 @@ class Group(dict[str, Any]):
 
     def send(self) -> None:
         """Brings the kernels' options up to date. An option that turns on or off changes the rule."""
-        if not self._updates or self._owner() is None:
+        if not self._updates:
             return
         values, shape = _flatten(self, self._names)
-        if shape != self._traced:
+        if shape != self._traced and self._owner():
             self.check_attached()
             rule = self.trace(self)
             for engine, update in self._updates.items():
@@ -131,26 +151,31 @@ class Group(dict[str, Any]):
                 self._sent[index] = number
 
 
-def check_free(engine: Engine, tables: Iterable[int], claimant: Any) -> None:
+def check_free(engine: Engine, tables: frozenset[int], siblings: Iterable[Group]) -> None:
     """A new optimizer may succeed one that has stepped. Two that are set up together are a mistake."""
+    taken = {table for group in siblings for table in group.members.get(engine, ())}
     for table in sorted(tables):
-        if _is_claimed(engine, table, claimant):
+        if _is_claimed(engine, table):
             gc.collect()  # the other one may be garbage in a cycle
-            if _is_claimed(engine, table, claimant):
-                raise ConfigError(
-                    f"table {engine.rows.tables[table].name!r} already has an optimizer. Give each optimizer and "
-                    "group its own tables=[...], or close() the other optimizer"
-                )
+        if table in taken or _is_claimed(engine, table):
+            raise ConfigError(
+                f"table {engine.rows.tables[table].name!r} already has an optimizer. Give each optimizer and "
+                "group its own tables=[...], or close() the other optimizer"
+            )
 
 
-def _is_claimed(engine: Engine, table: int, claimant: Any) -> bool:
+def _is_claimed(engine: Engine, table: int) -> bool:
     update = engine.rows.update_of(table)
     owner = update.owner() if update else None
-    return owner is claimant or (owner is not None and not owner.has_stepped)
+    return owner is not None and not owner.has_stepped
 
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Tensor) or (isinstance(value, Real) and not isinstance(value, bool))
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
 
 
 def _known(value: Any) -> float:

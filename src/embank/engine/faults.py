@@ -1,0 +1,24 @@
+"""Puts a fault that a kernel found into the user's terms."""
+
+from embank.engine.rows import Rows
+from embank.engine.schema import Schema
+from embank.errors import BatchError, IdError
+from embank.kernels.arrays import Fault, Problem
+
+
+def explain(fault: Fault, schema: Schema, rows: Rows) -> BatchError:
+    problem, feature, position, value = fault
+    where = f"feature {schema.names[feature]!r}" if feature >= 0 else "a feature that this module skips"
+    late = "" if rows.device.type == "cpu" else ". It may be from an earlier batch; no step was applied since"
+    if problem == Problem.ID:
+        table = rows.tables[schema.tables[feature]]
+        return IdError(
+            f"{where}: id {value} at position {position} is outside table {table.name!r}, "
+            f"which has {table.rows} rows{late}"
+        )
+    details = {
+        Problem.OFFSET: f"offset {value} at position {position} is bad: offsets rise from 0 to the number of ids",
+        Problem.ID_COUNT: f"the {value} ids from position {position} do not agree with id_counts",
+        Problem.INVERSE: f"inverse names a missing bag, at position {position} of the expanded batch",
+    }
+    return BatchError(f"{where}: {details[problem]}{late}")
