@@ -41,7 +41,7 @@ def compile_instead_of_launching(target):
 
 def describe(kernel):
     if "cubin" not in kernel.asm:
-        return {"name": kernel.name}
+        return {"name": kernel.name, "narrow_offsets": "buffer_load" in kernel.asm["amdgcn"]}
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()

@@ -4,13 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from embank import EmbeddingBags, optim
+from embank import EmbeddingBags, Table, optim
 from embank.errors import IdError
 from tests.modules.test_bags import pooled_tables
 from tests.reference import ROOT, assert_same_bits, random_batch, run_python, train
@@ -96,3 +97,14 @@ def test_avx2():
     ]
     done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout
+
+
+def test_closing_during_lookups_in_another_thread():
+    bags = EmbeddingBags([Table("t", 100_000, 16)]).requires_grad_(False)
+    batch = random_batch(bags, 500_000)
+    with ThreadPoolExecutor(1) as pool:
+        first, rest = pool.submit(bags, batch), pool.submit(lambda: [bags(batch).sum() for _ in range(10_000)])
+        first.result()
+        time.sleep(0.02)
+        bags.close()
+        assert "meta" in str(rest.exception())

@@ -93,15 +93,15 @@ def test_only_empty_bags(device):
 
 
 @pytest.mark.parametrize("kind", [EmbeddingBags, Embeddings])
-@pytest.mark.parametrize("loss", ["cat", "sum", "transposed"])
-def test_strided_output_gradients(device, kind, loss):
+@pytest.mark.parametrize("loss", ["cat", "sum", "transposed", "lazy zeros"])
+def test_output_gradients_in_any_layout(device, kind, loss):
     bags = kind(sequence_tables(), device=device)
     reference, batch = Reference(bags), random_batch(bags)
     for out in (bags(batch), *reference.output(batch)):
         wide = torch.cat([out.new_ones(len(out), 3), out], 1)
         factors = torch.arange(wide.numel()).reshape(wide.shape).to(out)
         losses = {"cat": (wide * factors).sum(), "sum": out.sum(), "transposed": (out.T @ factors).sum()}
-        losses[loss].backward()
+        losses.get(loss, out.sgn().sum()).backward()
     for name, gradient in bags.gradients().items():
         assert_near(gradient.to_dense(), reference.weights[name].grad)
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from embank import Batch, EmbeddingBags, Table, optim
+from embank import Batch, EmbeddingBags, Embeddings, Table, optim
 from embank.errors import BatchError, IdError
 from embank.init import Normal
 from tests.reference import assert_same_bits, check_step, train, weights_of
@@ -89,3 +89,18 @@ def test_skip_drops_and_counts(device, pooling):
     check_step(bags, batch)
     assert bags.skipped_ids() == {"a": 2, "b": 2}
     assert_same_bits((bags.read("a", [0]), bags.read("items", [0])), first_rows)
+
+
+def test_an_offset_that_overflows_32_bits(device):
+    batch = Batch(torch.zeros(256, dtype=torch.long), [2**31 + 128, 256]).to(device)
+    bags = Embeddings([Table("t", 10, 16)], device=device)
+    with pytest.raises(BatchError, match="offset 2147483776"):
+        bags(batch)
+        bags.check()
+
+
+def test_a_batch_that_was_changed_after_it_was_made():
+    batch = Batch([0, 1], [0, 1, 2])
+    batch.ids = batch.ids.short()
+    with pytest.raises(BatchError, match="dtype"):
+        module("cpu")(batch)

@@ -219,3 +219,19 @@ def test_unknown_option():
 def test_mistakes_in_a_rule(rule, message):
     with pytest.raises(ConfigError, match=message):
         custom(rule)(Embeddings([Table("t", 1, 10)]), {"lr": 1})
+
+
+@pytest.mark.native
+def test_per_row_state_of_a_wide_row_that_then_becomes_per_element(device):
+    class Counting(optim.TableOptimizer):
+        def rule(self, row, lr, per_row):
+            count = row.state("count", per_row=per_row) + 1
+            row.store(count=count)
+            row.weight -= lr * count
+
+    bags = Embeddings([Table("t", 2000, 4097, init=Constant(0))], device=device)
+    optimizer, batch = Counting(bags, dict(lr=1, per_row=True)), Batch(range(2000), [0, 2000]).to(device)
+    for per_row in (True, True, False):
+        optimizer.param_groups[0]["per_row"] = per_row
+        train(bags, optimizer, batch)
+    assert (weights_of(bags)["t"] == -(1 + 2 + 1)).all()

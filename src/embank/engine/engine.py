@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from embank.batch import INDEX_DTYPES
 from embank.engine.faults import explain
 from embank.engine.pending import NO_TABLES, Pending
 from embank.engine.plans import Expansion, Plans
@@ -101,6 +102,7 @@ class Engine:
         """Keeps the output's gradient for `tables`. Returns that of the per-sample weights, if asked."""
         if kept.kernels.backend is not self.rows.backend:
             raise UsageError("the tables were moved between the forward pass and its backward pass")
+        values = _in_memory(values)
         # A slice of a wider matrix, as `torch.cat` hands back, is read where it lies.
         if not values.is_contiguous() and (values.ndim != 2 or values.stride(1) != 1 or not values.stride(0)):
             values = values.contiguous()
@@ -191,9 +193,11 @@ class Engine:
                 raise BatchError(f"the batch is on {array.device}, but the tables are on {device}: use batch.to(...)")
         if ids.numel() > MAX_IDS or layout.bags > MAX_IDS:
             raise BatchError(f"a batch can have at most {MAX_IDS:,} ids and as many bags")
-        if offsets.numel() != layout.bags + 1 or (weights is not None and weights.numel() != ids.numel()):
-            raise BatchError("the batch's tensors were resized after it was made")
-        return ids.contiguous(), offsets.contiguous(), None if weights is None else weights.float().contiguous()
+        sized = offsets.numel() == layout.bags + 1 and (weights is None or weights.numel() == ids.numel())
+        if not sized or ids.dtype not in INDEX_DTYPES or offsets.dtype not in INDEX_DTYPES:
+            raise BatchError("the batch's tensors changed their size or dtype after it was made")
+        weights = None if weights is None else _in_memory(weights).float().contiguous()
+        return _in_memory(ids).contiguous(), _in_memory(offsets).contiguous(), weights
 
     def _bound_memory(self) -> None:
         gradients = self.pending.gradients
@@ -227,6 +231,13 @@ class Engine:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
         tables, settings, handles, weights = self.__reduce__()[1]
         return _restore(tables, settings, copy.deepcopy(handles, memo), weights)
+
+
+def _in_memory(tensor: Tensor) -> Tensor:
+    """`tensor` with its values at its address. Autograd's lazy zeros and tensor subclasses have none there."""
+    if type(tensor) is Tensor and tensor.layout is torch.strided and tensor.data_ptr() and not tensor.is_neg():
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach().to_dense())
 
 
 def _restore(

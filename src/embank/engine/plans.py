@@ -40,7 +40,8 @@ class Plans:
         if self._version != rows.version:
             self._kernels, self._updaters, self._version = {}, {}, rows.version
         if (kernels := self._kernels.get(dtype)) is None:
-            kernels = self._kernels[dtype] = rows.backend.bind(rows.records(), dtype, self._on_bad_id)
+            memory = [rows.weight(table) for table in range(len(rows.tables))]
+            kernels = self._kernels[dtype] = rows.backend.bind(rows.records(), dtype, self._on_bad_id, memory)
         return kernels
 
     def updater(self, tables: frozenset[int]) -> Updater:

@@ -184,7 +184,11 @@ class Rows:
         return self._allocate([((table.rows, table.dim), table.dtype) for table in self.tables])
 
     def _add_state(self, wanted: list[tuple[int, Column]]) -> None:
-        missing = [(table, column) for table, column in wanted if column.name not in self._columns[table].state]
+        missing = [
+            (table, column)
+            for table, column in wanted
+            if getattr(self._columns[table].state.get(column.name), "shape", None) != column.shape(self.tables[table])
+        ]
         shapes = [(column.shape(self.tables[table]), torch.float32) for table, column in missing]
         for (table, column), array in zip(missing, self._allocate(shapes), strict=True):
             self._columns[table].state[column.name] = array.fill_(column.initial)

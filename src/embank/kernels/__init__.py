@@ -29,8 +29,13 @@ class Backend(Protocol):
     def fill(self, tables: np.ndarray, program: "Program") -> None:
         """Runs `program`, which reads no gradient, on every row of `tables`."""
 
-    def bind(self, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None) -> "Tables":
-        """Kernels over `TABLE` records, with outputs of `dtype`. Without `on_bad_id`, bad ids are counted."""
+    def bind(
+        self, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None, memory: object = None
+    ) -> "Tables":
+        """Kernels over `TABLE` records, with outputs of `dtype`. Without `on_bad_id`, bad ids are counted.
+
+        They keep `memory` alive, so that a lookup survives another thread's moving or closing the tables.
+        """
 
     def take_fault(self, wait: bool = False) -> Fault | None:
         """The first fault since the last call. Unless `wait` is set, one still on its way is left for later."""

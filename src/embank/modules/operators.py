@@ -92,7 +92,9 @@ def _lookup_backward(
     """Returns zeros for the handles, which keeps the compiler from dropping it, and the weights' gradient."""
     engine, node = _engines[int(key)], torch._C._current_autograd_node()
     places = {id(handle): table for table, handle in enumerate(engine.handles)}
-    inputs = [] if node is None else [entry for entry, _ in node.next_functions if hasattr(entry, "variable")]
+    inputs: list[Any] = (
+        [] if node is None else [entry for entry, _ in node.next_functions if hasattr(entry, "variable")]
+    )
     tables = frozenset(places[id(e.variable)] for e in inputs if id(e.variable) in places and accumulates([e]))
     kept = engine.keep(Form.unpacked(form), ids, offsets, weights, inverse)
     # The compiler reuses the gradient's buffer once this call returns.

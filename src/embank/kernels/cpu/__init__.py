@@ -11,13 +11,13 @@ from torch import Tensor
 
 from embank.kernels import Updater
 from embank.kernels.arrays import Fault, Gradient, Layout, Problem, prefix_sums
-from embank.kernels.cpu import memory
 from embank.kernels.cpu.calls import Arrays, call_fields
 from embank.kernels.cpu.exact import sum_exactly
 from embank.kernels.cpu.faults import first_fault
 from embank.kernels.cpu.fill import fill_kernel, fill_table
 from embank.kernels.cpu.jit import entry
 from embank.kernels.cpu.lookup import BAD_OFFSETS, pool_kernel, read_rows, weight_gradient_kernel
+from embank.kernels.cpu.memory import Outputs, allocate
 from embank.kernels.cpu.threads import thread_count
 from embank.kernels.cpu.update import apply_kernel, count_ids, update
 from embank.kernels.rules import GRADIENT, SQUARE, Program
@@ -25,11 +25,11 @@ from embank.table import DTYPES
 
 
 class CpuBackend:
-    allocate = staticmethod(memory.allocate)
+    allocate = staticmethod(allocate)
     upload = staticmethod(torch.from_numpy)
 
     def __init__(self, features: int) -> None:
-        self.empty = memory.Outputs().empty
+        self.empty = Outputs().empty
         self.skip_counts = np.zeros(features, np.int64)
         self.faults: dict[int, Fault] = {}  # by thread
 
@@ -37,8 +37,10 @@ class CpuBackend:
         for index in range(len(tables)):
             entry(fill_table)(tables[index:].ctypes.data, fill_kernel(program), thread_count())
 
-    def bind(self, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None) -> "CpuTables":
-        return CpuTables(self, tables, dtype, on_bad_id)
+    def bind(
+        self, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None, memory: object = None
+    ) -> "CpuTables":
+        return CpuTables(self, tables, dtype, on_bad_id, memory)
 
     def take_fault(self, wait: bool = False) -> Fault | None:
         return self.faults.pop(threading.get_ident(), None) if self.faults else None
@@ -57,8 +59,10 @@ class _Kernels:
 
 
 class CpuTables:
-    def __init__(self, backend: CpuBackend, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None) -> None:
-        self.backend, self._tables, self._on_bad_id = backend, tables, on_bad_id
+    def __init__(
+        self, backend: CpuBackend, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None, memory: object
+    ) -> None:
+        self.backend, self._tables, self._on_bad_id, self._memory = backend, tables, on_bad_id, memory
         self._kinds = list(zip(tables["dim"].tolist(), tables["dtype"].tolist(), strict=True))
         self._pool = _Kernels(tables, [pool_kernel(*kind, DTYPES.index(dtype)) for kind in self._kinds])
         self._skip_counts = 0 if on_bad_id else backend.skip_counts.ctypes.data
@@ -81,7 +85,7 @@ class CpuTables:
         if bad == BAD_OFFSETS or (bad and self._on_bad_id):
             fault = first_fault(layout, self._tables["rows"], batch.ids, batch.offsets, self._on_bad_id)
             self.backend.faults[threading.get_ident()] = fault
-        return batch
+        return batch._replace(dropping=False) if batch.dropping and not bad else batch
 
     def keep(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Arrays:
         return self._arrays(layout, ids.clone(), offsets.clone(), None if weights is None else weights.clone())

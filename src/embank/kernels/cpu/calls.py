@@ -79,15 +79,19 @@ def first_bag_from(call: Any, segment: Any, goal: int, bag_cost: int) -> int:
 
 
 @helper
+def pooling_factor(pooling: int, length: int) -> np.float32:
+    """What pooling multiplies the sum of `length` rows by."""
+    return np.float32(1) / np.float32(length) if pooling == MEAN and length else np.float32(1)
+
+
+@helper
 def bag_factor(call: Any, pooling: int, rows: int, start: int, end: int) -> np.float32:
-    """What pooling multiplies a bag's sum by."""
-    if pooling != MEAN:
-        return np.float32(1)
+    """The same for the bag of ids `start` to `end`, less its bad ids."""
     length = end - start
-    while call.dropping and start < end:
+    while call.dropping and pooling == MEAN and start < end:
         length -= not inside(index_at(call.ids, call.wide_ids, start), rows)
         start += 1
-    return np.float32(1) / np.float32(length if length else 1)
+    return pooling_factor(pooling, length)
 
 
 @helper

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from embank.kernels.arrays import SEGMENT, TABLE, UNPOOLED
-from embank.kernels.cpu.calls import CALL, bag_factor, first_bag_from, id_range, weight_at
+from embank.kernels.cpu.calls import CALL, bag_factor, first_bag_from, id_range, pooling_factor, weight_at
 from embank.kernels.cpu.jit import address_of, helper
 from embank.kernels.cpu.raw import address, atomic_add, index_at, inside, invoke, item, least, most, pointer
 from embank.kernels.cpu.simd import ITEM_SIZE, add, clear, dot, new_row, prefetch, put
@@ -49,6 +49,7 @@ def pool_kernel(dim: int, dtype: int, out_dtype: int) -> int:
             start, end = at, index_at(offsets, wide_offsets, first) if pooled else first
             prefetch(out + least(out_ahead, last - first) * step, out_bytes)
             clear(total)
+            bad_before = bad
             while at < end:
                 prefetch(rows + index_at(ids, wide, least(at + ahead, final)) * stride, row_bytes)
                 row = index_at(ids, wide, at)
@@ -57,7 +58,7 @@ def pool_kernel(dim: int, dtype: int, out_dtype: int) -> int:
                 else:
                     bad += 1
                 at += 1
-            put(total, out, out_dtype, bag_factor(call, pooling, count, start, end))
+            put(total, out, out_dtype, pooling_factor(pooling, end - start - (bad - bad_before)))
             out += step
         return bad
 

@@ -169,7 +169,7 @@ def _deal_slice(number: int, calls: int, call_count: int, table: int, rows: int,
         bounds[bucket] = 0
     for at in range(count):
         row = np.int64(item(listed, OCCURRENCE, at).row)
-        bucket = (scramble(row) >> 24) & (buckets - 1)  # other bits than the hash table's
+        bucket = (scramble(row) >> 24) & (buckets - 1)
         for hot in range(hot_count):
             bucket = buckets + hot if row == plan.hot[hot] else bucket
         homes[at] = bucket
@@ -224,7 +224,7 @@ def _update_bucket(
         grouped, runs = listed + size, listed + 2 * size
         scratch = runs + count * RUN_SIZE
         if not plan.dealt:
-            count = list_occurrences(calls, call_count, index, table.rows, before, count, listed)
+            count = list_occurrences(calls, call_count, index, table.rows, np.int64(0), count, listed)
         found = group(listed, count, scratch, runs, grouped)
     for number in range(found if table.seen else 0):
         pointer(table.seen, np.int64)[before + number] = item(runs, RUN, number).row

@@ -42,8 +42,10 @@ class GpuBackend:
                 constants = *functions_for(program, table), tile.rows, tile.width
                 update.fill(blocks(int(table["rows"][0]), tile.rows), arrays, (), *constants, warps=tile.warps)
 
-    def bind(self, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None) -> GpuTables:
-        return GpuTables(self, tables, on_bad_id)
+    def bind(
+        self, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None, memory: object = None
+    ) -> GpuTables:
+        return GpuTables(self, tables, on_bad_id, memory)
 
     def take_fault(self, wait: bool = False) -> Fault | None:
         return self.faults.take(wait)

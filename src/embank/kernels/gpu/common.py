@@ -60,7 +60,9 @@ class Kernel:
         if compiled := self._compiled.get(key):
             compiled[programs, 1, 1](*addresses, *integers, *constants)
         else:
-            self._compiled[key] = self._function[(programs,)](*arrays, *integers, *constants, num_warps=warps)
+            with triton.knobs.amd.scope():
+                triton.knobs.amd.use_buffer_ops = False  # they would cut offsets to 32 bits
+                self._compiled[key] = self._function[(programs,)](*arrays, *integers, *constants, num_warps=warps)
 
 
 def blocks(count: Any, size: int) -> Any:

@@ -58,9 +58,9 @@ def lookup(
         index, step = first_segment, segment_step
         while step > 0:
             probe = tl.minimum(index + step, end_segment - 1)
-            index = tl.where(_first_tile(offsets, segments, probe, first_segment, TILE) <= tile, probe, index)
+            index = tl.where(_first_tile(offsets, segments, probe, first_segment, id_count, TILE) <= tile, probe, index)
             step >>= 1
-        place = (tile - _first_tile(offsets, segments, index, first_segment, TILE)) * TILE
+        place = (tile - _first_tile(offsets, segments, index, first_segment, id_count, TILE)) * TILE
     else:
         index = last_at_most(first_tiles, tile, first_segment, end_segment, segment_step)
         place = (tile - tl.load(first_tiles + index)) * TILE
@@ -98,7 +98,9 @@ def lookup(
             total *= tl.div_rn(1.0, tl.maximum(found, 1).to(tl.float32))
     else:
         at = _clamp(tl.load(offsets + first_bag), id_count) + place
-        live = (place >= 0) & (at < _clamp(tl.load(offsets + first_bag + tl.load(segment + BAGS)), id_count))
+        live = (
+            (place >= 0) & (at >= 0) & (at < _clamp(tl.load(offsets + first_bag + tl.load(segment + BAGS)), id_count))
+        )
         total, good = _rows(ids, weights, at, live, rows, row_count, column, DIM, TYPE, ROW_STRIDE, ALIGN)
         bad = live & ~good
         if first_tiles is None:
@@ -112,13 +114,9 @@ def lookup(
 
 @triton.jit
 def _first_tile(
-    offsets: tl.tensor, segments: tl.tensor, index: tl.tensor, first_segment: tl.tensor, TILE: tl.constexpr
+    offsets: tl.tensor, segments: tl.tensor, index: tl.tensor, first: tl.tensor, id_count: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    return (
-        (tl.load(offsets + tl.load(segments + index * SEGMENT + FIRST_BAG)) // TILE).to(tl.int32)
-        + index
-        - first_segment
-    )
+    return _clamp(tl.load(offsets + tl.load(segments + index * SEGMENT + FIRST_BAG)), id_count) // TILE + index - first
 
 
 @triton.jit

@@ -88,6 +88,8 @@ def row_functions(program: Program, strides: tuple[int, ...], aligns: tuple[int,
     for index, node in nodes:
         if node.level != Level.TABLE and node.op != "load":
             finish.append(f"v{index} = {_expression(node, 'float32')}")
+    if any(node.level == Level.ROW for _, node in loads):
+        finish.append("tl.debug_barrier()")  # every warp has read a row's state before one replaces it
     finish += [
         f"tl.store(p{column}, v{index}.to({types[column]}), {masks[column]})" for column, _, index in program.stores
     ]

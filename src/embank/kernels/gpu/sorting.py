@@ -39,7 +39,7 @@ class Runs(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Kept:
+class Inspected:
     """A batch after its forward pass. `runs` can be read once the event `sorted` has passed."""
 
     occurrences: Occurrences

@@ -75,6 +75,11 @@ class Streams:
         self.device, self.captured = device, list[object]()
         self._side = torch.Stream(device, priority=-1) if device.type == "cuda" else None
 
+    def share(self, upload: Upload) -> None:
+        """For an upload that a sort reads: if its output is dropped, nothing else waits for that sort."""
+        if self._side:
+            upload.whole.record_stream(self._side)
+
     def follow(self, stream: Any) -> None:
         """Has the side stream wait for all that `stream` holds so far."""
         if self._side:

@@ -13,7 +13,7 @@ from embank.kernels.gpu import lookup
 from embank.kernels.gpu.common import Tile, alignment, blocks, top_step
 from embank.kernels.gpu.inspect import inspect_batch
 from embank.kernels.gpu.plans import Keys, Plan
-from embank.kernels.gpu.sorting import Kept, Occurrences, sort
+from embank.kernels.gpu.sorting import Inspected, Occurrences, sort
 from embank.kernels.gpu.streams import OnDevice
 from embank.kernels.gpu.updater import GpuUpdater, Squarer, per_row_sums
 from embank.kernels.rules import Program
@@ -21,14 +21,16 @@ from embank.kernels.rules import Program
 if TYPE_CHECKING:
     from embank.kernels.gpu import GpuBackend
 
-_INSPECTED = 128  # ids for one program, which is one warp
+_INSPECTED = 128  # ids for one program
 
 _Batch = tuple[Tensor, Tensor, Tensor | None]  # ids, offsets and weights
 
 
 class GpuTables:
-    def __init__(self, backend: "GpuBackend", tables: np.ndarray, on_bad_id: Problem | None) -> None:
+    def __init__(self, backend: "GpuBackend", tables: np.ndarray, on_bad_id: Problem | None, memory: object) -> None:
         self.backend, self.keys, self._on_bad_id = backend, Keys(tables, backend.device), on_bad_id
+        self._memory = memory
+        backend.streams.share(self.keys.upload)
 
     def lookup(
         self,
@@ -39,7 +41,7 @@ class GpuTables:
         out: Tensor,
         keep: bool,
         base: int = 0,
-    ) -> Kept | None:
+    ) -> Inspected | None:
         plan, streams = self._plan(layout, ids), self.backend.streams
         with OnDevice(streams, self.keys.upload, plan.upload, keep=offsets) as here:
             if keep:
@@ -61,12 +63,12 @@ class GpuTables:
                 kept.sorted = None
             return kept
 
-    def keep(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Kept:
+    def keep(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Inspected:
         plan = self._plan(layout, ids)
         with OnDevice(self.backend.streams, self.keys.upload, plan.upload):
             return self._keep(plan, layout, (ids, offsets, weights), check=False)
 
-    def weight_gradient(self, batch: Kept, values: Tensor) -> Tensor:
+    def weight_gradient(self, batch: Inspected, values: Tensor) -> Tensor:
         keys, (ids, sources, _) = self.keys, batch.occurrences
         values, result = values.contiguous(), torch.zeros_like(ids, dtype=torch.float32)
         align = alignment(values.data_ptr(), batch.align * values.itemsize)
@@ -110,7 +112,7 @@ class GpuTables:
                 constants = *group.shape, align, rows, width, unroll
                 lookup.lookup(tiles or count // rows + end - first, arrays, integers, *constants, warps=warps)
 
-    def _keep(self, plan: Plan, layout: Layout, batch: _Batch, check: bool) -> Kept:
+    def _keep(self, plan: Plan, layout: Layout, batch: _Batch, check: bool) -> Inspected:
         (ids, _, weights), dropped = batch, None
         if plan.has_mean and not self._on_bad_id:
             dropped = torch.zeros(layout.bags, dtype=torch.int32, device=ids.device)
@@ -118,7 +120,7 @@ class GpuTables:
         occurrences = Occurrences.empty(self.keys, ids.numel(), ids.device, plan.has_mean or weights is not None)
         bag_factors = None if weights is None else torch.empty_like(weights)
         self._inspect(plan, layout, batch, check, dropped, (*occurrences, bag_factors))
-        return Kept(occurrences, bag_factors, plan.align)
+        return Inspected(occurrences, bag_factors, plan.align)
 
     def _inspect(
         self,
@@ -134,4 +136,4 @@ class GpuTables:
         arrays = *batch, self.keys.tables, plan.by_bag, plan.first_bags, *faults, dropped, *results
         integers = count, layout.bags, plan.count, top_step(plan.count), plan.bag_step, self.keys.no_key
         programs = max(count, layout.bags, plan.count) // _INSPECTED + 1
-        inspect_batch(programs, arrays, integers, int(self._on_bad_id or 0), _INSPECTED, warps=1)
+        inspect_batch(programs, arrays, integers, int(self._on_bad_id or 0), _INSPECTED, warps=2)

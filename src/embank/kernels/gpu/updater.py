@@ -68,7 +68,8 @@ class GpuUpdater:
     def __call__(self, gradients: Sequence[Gradient], skip: Tensor | None = None, base: int = 0) -> None:
         backend = self._backend
         with OnDevice(backend.streams, self._keys.upload, self._upload) as here:
-            backend.sort_early = len(gradients) == 1
+            if not base:  # a step, and not the sum over the copies that `inverse` made
+                backend.sort_early = len(gradients) == 1
             self.run(arrange(self._keys, gradients, self._tables, here), skip, backend.faults.status, base, None)
 
     def run(
