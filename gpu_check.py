@@ -21,9 +21,10 @@ def main():
     command += ["--show-capture=no", "--disable-warnings", "-n", str(min(8, os.cpu_count()))]
     tests = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     if tests.returncode:
-        sys.exit(tests.stdout + tests.stderr)
+        print(tests.stdout + tests.stderr)
     gpu.report()
     print(f"tests: {tests.stdout.splitlines()[-1]}; {time.monotonic() - start:.0f} s in all")
+    sys.exit(tests.returncode)
 
 
 if __name__ == "__main__":

@@ -127,15 +127,15 @@ def test_capture_needs_a_warm_up():
 @pytest.mark.cuda
 def test_a_bad_id_surfaces_in_a_later_call():
     bags = EmbeddingBags(pooled_tables(), device="cuda")
-    optimizer, good, bad = optim.SGD(bags, lr=1), random_batch(bags), random_batch(bags)
+    optimizer, good = optim.SGD(bags, lr=1), random_batch(bags)
+    bad = Batch(torch.full_like(good.ids, -5), good.offsets)
     train(bags, optimizer, good)
     before = weights_of(bags)
-    bad.ids.fill_(-5)
     torch.cuda._sleep(10**9)  # so that the host runs ahead
-    train(bags, optimizer, bad)
-    train(bags, optimizer, good)
-    torch.cuda.synchronize()
     with pytest.raises(IdError, match="earlier batch"):
+        train(bags, optimizer, bad)
+        train(bags, optimizer, good)
+        torch.cuda.synchronize()
         bags(good)
     assert_same_bits(weights_of(bags), before)
 

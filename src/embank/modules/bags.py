@@ -131,7 +131,7 @@ class EmbeddingBags(nn.Module):
             if engine.handles[0]._version != self._handle_version:
                 self._warn_of_write()
             out = autograd.lookup(engine, form, *arrays)
-        elif torch.compiler.is_exporting():
+        elif torch.compiler._is_exporting_flag:  # torch 2.11 traces is_exporting() as always true
             out = export.lookup(engine, form, *arrays)
         else:
             out = operators.lookup(engine, self._key, form, *arrays)
