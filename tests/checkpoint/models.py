@@ -11,7 +11,7 @@ import embank
 from embank import EmbeddingBags, Table, optim
 from embank.checkpoint import manifest
 from embank.errors import CheckpointError
-from embank.modules.bags import engines_of
+from embank.modules.base import engines_of
 from tests.reference import assert_same_bits, random_batch
 
 

@@ -513,3 +513,13 @@ def test_a_module_can_be_sent_to_a_spawned_process():
     batch = random_batch(bags)
     loader = torch.utils.data.DataLoader([batch], None, num_workers=1, collate_fn=bags, multiprocessing_context="spawn")
     assert_same_bits(list(loader), [bags(batch)])
+
+
+def test_step_hooks_and_the_profiler_see_a_step():
+    optimizer, calls = optim.SGD(Model("cpu")), []
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.events()]
+    optimizer.register_step_post_hook(lambda *_: calls.append(1))
+    optimizer.step()
+    assert calls == [1]

@@ -5,7 +5,7 @@ from torch.optim import Optimizer
 
 from embank.engine.engine import Engine
 from embank.errors import ConfigError
-from embank.modules.bags import EmbeddingBags, engines_of
+from embank.modules.base import TableModule, engines_of
 from embank.optim import Combined
 
 
@@ -25,7 +25,7 @@ class Names:
         self.table_keys = {
             self.bare(path): [self.bare(key) for key in module.state_keys(f"{path}." if path else "")]
             for path, module in model.named_modules(remove_duplicate=False)
-            if isinstance(module, EmbeddingBags)
+            if isinstance(module, TableModule)
         }
 
     def bare(self, path: str) -> str:

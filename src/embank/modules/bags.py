@@ -2,25 +2,23 @@
 
 import math
 import operator
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from embank.batch import Batch
 from embank.engine.engine import Engine
-from embank.engine.rows import load_column
 from embank.engine.schema import Form
-from embank.errors import BatchError, ConfigError, UsageError
-from embank.init import Constant
-from embank.modules import autograd, dense_optimizers, export, operators
+from embank.errors import BatchError, ConfigError
+from embank.modules.base import TableModule
+from embank.modules.from_torch import TorchModules, tables_like
 from embank.table import DTYPES, Table
 
 
-class EmbeddingBags(nn.Module):
+class EmbeddingBags(TableModule):
     """Many embedding tables, looked up in one call.
 
     Calling it with a `Batch` gives the pooled features side by side, as (samples, sum of their dims). A variable
@@ -46,7 +44,6 @@ class EmbeddingBags(nn.Module):
         out_of_range: Literal["raise", "skip"] = "raise",
         output_dtype: torch.dtype = torch.float32,
     ) -> None:
-        super().__init__()
         if cache is not None:
             raise ConfigError("cache must be None: tables live in the compute device's memory")
         if out_of_range not in ("raise", "skip"):
@@ -57,67 +54,26 @@ class EmbeddingBags(nn.Module):
             raise ConfigError(f"seed must be an integer, not {seed!r}")
         place = torch.get_default_device() if device is None else torch.device(device)
         strict = out_of_range == "raise"
-        self._engine = Engine(self._declared(tables), place, operator.index(seed), strict, output_dtype, self._joined)
-        self._engine.rows.initialize()
-        self._connect()
+        super().__init__(
+            Engine(self._declared(tables), place, operator.index(seed), strict, output_dtype, self._joined)
+        )
+        self.reset_parameters()
 
     def _declared(self, tables: Iterable[Table]) -> list[Table]:
-        if (
-            not isinstance(tables, Iterable)
-            or not (tables := list(tables))
-            or not all(isinstance(t, Table) for t in tables)
-        ):
+        tables = list(tables) if isinstance(tables, Iterable) else []
+        if not tables or not all(isinstance(table, Table) for table in tables):
             raise ConfigError("tables must be a non-empty list of embank.Table")
         return tables
 
-    def _connect(self) -> None:
-        self._key = operators.register(self._engine)
-        for table, handle in zip(self.tables, self._engine.handles, strict=True):
-            self._parameters[f"{_escape(table.name)}_handle"] = handle
-        self._handle_version = self._engine.handles[0]._version
-        dense_optimizers.watch()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._connect()
-
     @classmethod
-    def from_torch(
-        cls,
-        modules: Mapping[str, nn.EmbeddingBag | nn.Embedding]
-        | nn.ModuleDict
-        | Iterable[nn.EmbeddingBag | nn.Embedding],
-        **options: Any,
-    ) -> Self:
+    def from_torch(cls, modules: TorchModules, **options: Any) -> Self:
         """Tables with the weights of torch's modules, given by name. Those of a list are named "0", "1" and so on."""
-        named: Any = modules if hasattr(modules, "items") else {str(i): module for i, module in enumerate(modules)}
-        tables: dict[int, Table] = {}  # modules that share their weight share a table
-        for name, module in named.items():
-            table = _table_like(name, module)
-            if (shared := tables.get(id(module.weight))) is not None:
-                table = replace(shared, features={**shared.poolings, **table.poolings})
-            tables[id(module.weight)] = table
-        if [feature for table in tables.values() for feature in table.poolings] != [name for name, _ in named.items()]:
-            raise ConfigError("modules that share a weight must be next to each other, as their outputs will be")
-        weights = [named[table.name].weight for table in tables.values()]
-        bags = cls(tables.values(), **{"device": weights[0].device if weights else None, **options})
+        tables, weights = tables_like(modules)
+        bags = cls(tables, **{"device": weights[0].device if weights else None, **options})
         for index, weight in enumerate(weights):
             bags._engine.rows.weight(index).copy_(weight.detach())
             bags._engine.handles[index].requires_grad_(weight.requires_grad)
         return bags
-
-    @property
-    def tables(self) -> tuple[Table, ...]:
-        return self._engine.rows.tables
-
-    @property
-    def features(self) -> tuple[str, ...]:
-        """All features' names, in the order that an unnamed batch and the pooled output follow."""
-        return self._engine.schema.names
-
-    @property
-    def device(self) -> torch.device:
-        return self._engine.rows.device
 
     def forward(self, batch: Batch) -> Any:
         engine = self._engine
@@ -126,25 +82,8 @@ class EmbeddingBags(nn.Module):
         form, inverse = engine.schema.form(batch), None
         if batch.inverse is not None:
             form, inverse = engine.schema.expand(batch, form)
-        arrays = batch.ids, batch.offsets, batch.weights, inverse
-        if not torch.compiler.is_compiling():
-            if engine.handles[0]._version != self._handle_version:
-                self._warn_of_write()
-            out = autograd.lookup(engine, form, *arrays)
-        elif torch.compiler._is_exporting_flag:  # torch 2.11 traces is_exporting() as always true
-            out = export.lookup(engine, form, *arrays)
-        else:
-            out = operators.lookup(engine, self._key, form, *arrays)
+        out = self._look_up(form, batch.ids, batch.offsets, batch.weights, inverse)
         return self._unpack(out, form) if engine.schema.unpooled else out
-
-    def _warn_of_write(self) -> None:
-        self._handle_version = self._engine.handles[0]._version
-        if nn.parallel.DistributedDataParallel._active_ddp_module is None:  # its broadcast writes to handles too
-            warnings.warn(
-                "a table's handle in parameters() was written to, as nn.init and AveragedModel do. That changes no "
-                "row: use Table(init=...), write(), or the tensors in state_dict()",
-                stacklevel=2,
-            )
 
     def _unpack(self, out: Tensor, form: Form) -> Any:
         schema = self._engine.schema
@@ -235,68 +174,6 @@ class EmbeddingBags(nn.Module):
         self._engine.pending.drop(self._engine.pending.all)
         self.to("meta")
 
-    def extra_repr(self) -> str:
-        return "\n".join(f"{t.name}: {t.rows} x {t.dim}, {t.dtype}, {t.poolings}" for t in self.tables)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # What `fn` does to small tensors shows what it asks for. It must not move the real ones behind the kernels.
-        dtypes = {self._engine.output_dtype, *(table.dtype for table in self.tables)}
-        was_meta = self.device.type == "meta"
-        results = {dtype: fn(torch.empty(1, dtype=dtype, device=self.device)) for dtype in dtypes}
-        example = results[self._engine.output_dtype]
-        if example.dtype not in DTYPES:
-            raise ConfigError(f"tables can be float32, float16 or bfloat16, not {example.dtype}")
-        if example.is_cpu and example.is_shared():
-            raise UsageError("tables cannot be moved to shared memory. Forked processes can read them as they are")
-        if example.device != self.device or any(result.dtype != dtype for dtype, result in results.items()):
-            changes = {dtype: result.dtype for dtype, result in results.items()}
-            self._engine.move(example.device, changes, keep_values=not was_meta)
-            self._connect()
-        return self
-
-    def state_keys(self, prefix: str = "") -> list[str]:
-        """The key of each table's weights in a state dict."""
-        return [f"{prefix}{_escape(table.name)}.weight" for table in self.tables]
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        self._engine.settle()
-        for index, key in enumerate(self.state_keys(prefix)):
-            destination[key] = self._engine.rows.weight(index)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        for hook in self._load_state_dict_pre_hooks.values():
-            hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        keys = {key: index for index, key in enumerate(self.state_keys(prefix))}
-        missing_keys += [key for key in keys if key not in state_dict]
-        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in keys]
-        found = {key: state_dict[key] for key in keys if key in state_dict}
-        errors = [
-            f"size mismatch for {key}: the table has shape {wanted}, and the checkpoint {shape}."
-            for key, value in found.items()
-            if (shape := tuple(getattr(value, "shape", ())))
-            != (wanted := (self.tables[keys[key]].rows, self.tables[keys[key]].dim))
-        ]
-        if found and self.device.type == "meta" and not errors:
-            if local_metadata.get("assign_to_params_buffers"):
-                dtypes = {self.tables[keys[key]].dtype: value.dtype for key, value in found.items()}
-                device = next(iter(found.values())).device
-                self._apply(lambda tensor: torch.empty_like(tensor, dtype=dtypes.get(tensor.dtype), device=device))
-            else:
-                errors.append("the tables are on the meta device: call to_empty(device=...), or pass assign=True.")
-        error_msgs += errors
-        if not errors:
-            for key, value in found.items():
-                load_column(self._engine.rows.weight(keys[key]), value)
-
 
 class Embeddings(EmbeddingBags):
     """Tables of one dim without pooling. The result is (ids, dim): each id's row, in the batch's order."""
@@ -328,26 +205,3 @@ class Embeddings(EmbeddingBags):
             raise BatchError(f"this batch's output has {sum(rows)} rows, not {output.shape[0]}")
         found = dict(zip(features, output.split(list(rows)), strict=True))
         return {name: found[feature] for feature, name in enumerate(schema.names)}
-
-
-def engines_of(model: nn.Module) -> dict[str, Engine]:
-    """The engine of every embank module in `model`, by the module's path."""
-    if not isinstance(model, nn.Module):
-        raise ConfigError(f"expected the model itself, an nn.Module, not {type(model).__name__}")
-    return {path: module._engine for path, module in model.named_modules() if isinstance(module, EmbeddingBags)}
-
-
-def _escape(name: str) -> str:
-    """A table's name as one part of a dotted key."""
-    return name.replace("%", "%25").replace(".", "%2E")
-
-
-def _table_like(name: str, module: nn.Module) -> Table:
-    if not isinstance(module, nn.EmbeddingBag | nn.Embedding):
-        raise ConfigError(f"{name!r} must be an nn.EmbeddingBag or nn.Embedding, not {type(module).__name__}")
-    for option in ("padding_idx", "max_norm", "scale_grad_by_freq"):
-        if (value := getattr(module, option)) is not None and value is not False:
-            raise ConfigError(f"{name!r} has {option}={value}, which a Table cannot honour")
-    pooling: Any = getattr(module, "mode", None)
-    rows, dim = module.weight.shape
-    return Table(name, rows, dim, pooling=pooling, dtype=module.weight.dtype, init=Constant())

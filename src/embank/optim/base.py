@@ -12,7 +12,7 @@ from embank.engine.rows import load_column
 from embank.errors import ConfigError, UsageError
 from embank.kernels.rules import Row
 from embank.kernels.symbolic import maximum, minimum, norm, where
-from embank.modules.bags import engines_of
+from embank.modules.base import engines_of
 from embank.modules.dense_optimizers import is_watched
 from embank.modules.eager import eager
 from embank.optim.groups import Group, check_free, check_options

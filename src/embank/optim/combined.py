@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from embank.engine.handles import by_module
 from embank.errors import ConfigError, UsageError
-from embank.modules.bags import engines_of
+from embank.modules.base import engines_of
 from embank.modules.eager import eager
 
 

@@ -1,0 +1,139 @@
+"""An engine as an `nn.Module`: its handles, its place in the graph, its moves and its state dict."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from embank.engine.engine import Engine
+from embank.engine.rows import load_column
+from embank.engine.schema import Form
+from embank.errors import ConfigError, UsageError
+from embank.modules import autograd, dense_optimizers, export, operators
+from embank.table import DTYPES, Table
+
+
+class TableModule(nn.Module):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self._engine = engine
+        self._connect()
+
+    def _connect(self) -> None:
+        self._key = operators.register(self._engine)
+        for table, handle in zip(self.tables, self._engine.handles, strict=True):
+            self._parameters[f"{_escape(table.name)}_handle"] = handle
+        self._handle_version = self._engine.handles[0]._version
+        dense_optimizers.watch()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._connect()
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        return self._engine.rows.tables
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """All features' names, in the order that an unnamed batch and the pooled output follow."""
+        return self._engine.schema.names
+
+    @property
+    def device(self) -> torch.device:
+        return self._engine.rows.device
+
+    def _look_up(self, form: Form, *arrays: Any) -> Tensor:
+        """The output buffer for ids, offsets, weights and inverse."""
+        engine = self._engine
+        if not torch.compiler.is_compiling():
+            if engine.handles[0]._version != self._handle_version:
+                self._warn_of_write()
+            return autograd.lookup(engine, form, *arrays)
+        if torch.compiler._is_exporting_flag:  # torch 2.11 traces is_exporting() as always true
+            return export.lookup(engine, form, *arrays)
+        return operators.lookup(engine, self._key, form, *arrays)
+
+    def _warn_of_write(self) -> None:
+        self._handle_version = self._engine.handles[0]._version
+        if nn.parallel.DistributedDataParallel._active_ddp_module is None:  # its broadcast writes to handles too
+            warnings.warn(
+                "a table's handle in parameters() was written to, as nn.init and AveragedModel do. That changes no "
+                "row: use Table(init=...), write(), or the tensors in state_dict()",
+                stacklevel=2,
+            )
+
+    def extra_repr(self) -> str:
+        return "\n".join(f"{t.name}: {t.rows} x {t.dim}, {t.dtype}, {t.poolings}" for t in self.tables)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # What `fn` does to small tensors shows what it asks for. It must not move the real ones behind the kernels.
+        dtypes = {self._engine.output_dtype, *(table.dtype for table in self.tables)}
+        was_meta = self.device.type == "meta"
+        results = {dtype: fn(torch.empty(1, dtype=dtype, device=self.device)) for dtype in dtypes}
+        example = results[self._engine.output_dtype]
+        if example.dtype not in DTYPES:
+            raise ConfigError(f"tables can be float32, float16 or bfloat16, not {example.dtype}")
+        if example.is_cpu and example.is_shared():
+            raise UsageError("tables cannot be moved to shared memory. Forked processes can read them as they are")
+        if example.device != self.device or any(result.dtype != dtype for dtype, result in results.items()):
+            changes = {dtype: result.dtype for dtype, result in results.items()}
+            self._engine.move(example.device, changes, keep_values=not was_meta)
+            self._connect()
+        return self
+
+    def state_keys(self, prefix: str = "") -> list[str]:
+        """The key of each table's weights in a state dict."""
+        return [f"{prefix}{_escape(table.name)}.weight" for table in self.tables]
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self._engine.settle()
+        for index, key in enumerate(self.state_keys(prefix)):
+            destination[key] = self._engine.rows.weight(index)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        keys = {key: index for index, key in enumerate(self.state_keys(prefix))}
+        missing_keys += [key for key in keys if key not in state_dict]
+        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in keys]
+        found = {key: state_dict[key] for key in keys if key in state_dict}
+        errors = []
+        for key, value in found.items():
+            table, shape = self.tables[keys[key]], tuple(getattr(value, "shape", ()))
+            if shape != (table.rows, table.dim):
+                errors.append(f"size mismatch for {key}: the table is {table.rows} x {table.dim}, and got {shape}.")
+        if found and self.device.type == "meta" and not errors:
+            if local_metadata.get("assign_to_params_buffers"):
+                dtypes = {self.tables[keys[key]].dtype: value.dtype for key, value in found.items()}
+                device = next(iter(found.values())).device
+                self._apply(lambda tensor: torch.empty_like(tensor, dtype=dtypes.get(tensor.dtype), device=device))
+            else:
+                errors.append("the tables are on the meta device: call to_empty(device=...), or pass assign=True.")
+        error_msgs += errors
+        if not errors:
+            for key, value in found.items():
+                load_column(self._engine.rows.weight(keys[key]), value)
+
+
+def engines_of(model: nn.Module) -> dict[str, Engine]:
+    """The engine of every embank module in `model`, by the module's path."""
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"expected the model itself, an nn.Module, not {type(model).__name__}")
+    return {path: module._engine for path, module in model.named_modules() if isinstance(module, TableModule)}
+
+
+def _escape(name: str) -> str:
+    """A table's name as one part of a dotted key."""
+    return name.replace("%", "%25").replace(".", "%2E")
