@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 
 import embank
-from embank.checkpoint import read_extra
+from embank.checkpoint import manifest, read_extra
 from embank.cli.trainer import Position, Trainer
 from embank.errors import CheckpointError
 
@@ -23,7 +23,7 @@ class Checkpoints:
         self._digests = [_digest(path) for path in trainer.log.paths]
         # All that decides the result, except --epochs: a finished run can be continued.
         self._options = {"holdout": trainer.log.holdout, **asdict(trainer.log.columns), **asdict(trainer.settings)}
-        if (folder / "embank.json").exists():
+        if (folder / manifest.NAME).exists():
             self._check_same_run(read_extra(folder))
             trainer.position = Position(**embank.load(folder, trainer.model, trainer.optimizer)["position"])
         self._saved_at: float | None = None

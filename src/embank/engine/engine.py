@@ -130,6 +130,7 @@ class Engine:
                 self.step(self.in_backward)
             self.pending.secure()
             self._bound_memory()
+            self._warn_if_never_stepped()
 
     def step(self, tables: frozenset[int], skip: Tensor | None = None) -> None:
         """Updates those of `tables` that have a gradient, unless `skip` is non-zero, and consumes it."""
@@ -204,6 +205,8 @@ class Engine:
         # Folding only once the newer gradients outweigh the first keeps the total work linear.
         if len(gradients) >= _FOLD_FROM and sum(g.values.numel() for g in gradients) >= 2 * gradients[0].values.numel():
             self._fold()
+
+    def _warn_if_never_stepped(self) -> None:
         self._passes += 1
         if self._passes == _WARN_AFTER and (idle := self.pending.tables - self._stepped):
             warnings.warn(

@@ -20,12 +20,15 @@ def lookup(
     if torch.is_grad_enabled():
         tables = engine.pending.trainable()
         if tables or (weights is not None and weights.requires_grad):
-            # One handle puts the lookup in the graph for all tables, which saves microseconds per table.
-            handles = (
-                () if not tables else engine.handles if under_ddp(engine) else (engine.handles[next(iter(tables))],)
-            )
-            return _Lookup.apply((engine, tables, form, ids, offsets, inverse), weights, *handles)
+            return _Lookup.apply((engine, tables, form, ids, offsets, inverse), weights, *_anchors(engine, tables))
     return engine.forward(form, ids, offsets, weights, inverse, False)[0]
+
+
+def _anchors(engine: Engine, tables: frozenset[int]) -> Sequence[Tensor]:
+    """The handles that put a lookup in the graph. One serves all tables, which saves microseconds per table."""
+    if not tables:
+        return ()
+    return engine.handles if under_ddp(engine) else (engine.handles[next(iter(tables))],)
 
 
 class _Lookup(torch.autograd.Function):

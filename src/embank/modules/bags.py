@@ -76,9 +76,7 @@ class EmbeddingBags(TableModule):
         return bags
 
     def forward(self, batch: Batch) -> Any:
-        engine = self._engine
-        if not isinstance(batch, Batch):
-            batch = Batch.from_keyed_jagged(batch)
+        engine, batch = self._engine, _as_batch(batch)
         form, inverse = engine.schema.form(batch), None
         if batch.inverse is not None:
             form, inverse = engine.schema.expand(batch, form)
@@ -102,8 +100,7 @@ class EmbeddingBags(TableModule):
 
         With several ranks a feature's bags are not adjacent, so they are copied together, rank after rank.
         """
-        schema = self._engine.schema
-        batch = batch if isinstance(batch, Batch) else Batch.from_keyed_jagged(batch)
+        schema, batch = self._engine.schema, _as_batch(batch)
         pooled, unpooled = output if schema.unpooled else (output, {})
         form, dims = schema.form(batch), [schema.dims[feature] for feature in schema.pooled]
         flat = form.ranks > 0 and batch.inverse is None
@@ -193,8 +190,7 @@ class Embeddings(EmbeddingBags):
         return out if out.ndim == 2 else out.view(-1, self.tables[0].dim)
 
     def split(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
-        schema = self._engine.schema
-        batch = batch if isinstance(batch, Batch) else Batch.from_keyed_jagged(batch)
+        schema, batch = self._engine.schema, _as_batch(batch)
         form = schema.form(batch)
         if batch.inverse is not None:
             form, _ = schema.expand(batch, form)
@@ -205,3 +201,7 @@ class Embeddings(EmbeddingBags):
             raise BatchError(f"this batch's output has {sum(rows)} rows, not {output.shape[0]}")
         found = dict(zip(features, output.split(list(rows)), strict=True))
         return {name: found[feature] for feature, name in enumerate(schema.names)}
+
+
+def _as_batch(batch: Any) -> Batch:
+    return batch if isinstance(batch, Batch) else Batch.from_keyed_jagged(batch)

@@ -80,7 +80,7 @@ def group(occurrences: int, count: int, scratch: int, runs: int, out: int) -> in
     """Copies occurrences to `out` so that each row's are side by side and in order. Returns how many runs.
 
     Unlike a sort, this costs the same for any table size, and leaves the runs in order of first use, so that
-    gradients are read almost in sequence. No branch depends on the ids: a probing hash table took twice as long.
+    gradients are read almost in sequence. No branch depends on the ids, where a probing hash table would mispredict.
     """
     leaders, waiting = pointer(scratch, np.uint32), pointer(scratch + 4 * count, np.uint32)
     sizes, slots = pointer(scratch + 8 * count, np.uint32), pointer(scratch + 12 * count, np.uint32)
