@@ -1,12 +1,12 @@
 """Puts a fault that a kernel found into the user's terms."""
 
-from embank.engine.rows import Rows
+from embank.engine.plans import Memory
 from embank.engine.schema import Schema
 from embank.errors import BatchError, IdError
 from embank.kernels.arrays import Fault, Problem
 
 
-def explain(fault: Fault, schema: Schema, rows: Rows) -> BatchError:
+def explain(fault: Fault, schema: Schema, rows: Memory) -> BatchError:
     problem, feature, position, value = fault
     where = f"feature {schema.names[feature]!r}" if feature >= 0 else "a feature that this module skips"
     late = "" if rows.device.type == "cpu" else ". It may be from an earlier batch; no step was applied since"

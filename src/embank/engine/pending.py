@@ -14,6 +14,7 @@ from torch.nn import Parameter
 
 from embank.engine.handles import PendingGradient
 from embank.engine.plans import Plans
+from embank.engine.rows import Rows
 from embank.errors import UsageError
 from embank.kernels.arrays import MAX_IDS, Gradient
 
@@ -23,9 +24,9 @@ NO_TABLES = frozenset[int]()
 class Pending:
     """The gradients of one module's tables."""
 
-    def __init__(self, plans: Plans, handles: list[Parameter]) -> None:
-        self._plans, self.handles = plans, handles
-        self.names = [table.name for table in plans.rows.tables]
+    def __init__(self, rows: Rows, plans: Plans, handles: list[Parameter]) -> None:
+        self._rows, self._plans, self.handles = rows, plans, handles
+        self.names = [table.name for table in rows.tables]
         self.all = frozenset(range(len(handles)))
         self.tables = NO_TABLES  # those with a gradient, as of the last `refresh`
         self.passed_over = NO_TABLES  # those whose handles a dense optimizer has stepped since
@@ -42,7 +43,7 @@ class Pending:
         return self.all
 
     def has_optimizer(self, table: int) -> bool:
-        return self._plans.rows.update_of(table) is not None
+        return self._rows.update_of(table) is not None
 
     def add(self, gradient: Gradient) -> None:
         if self.tables:

@@ -1,18 +1,36 @@
 """What is worked out once and reused from call to call: bound kernels, and layouts."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from embank.engine.rows import Rows
 from embank.engine.schema import Form, Schema
-from embank.kernels import Tables, Updater
+from embank.kernels import Backend, Tables, Updater
 from embank.kernels.arrays import Layout, Problem
-from embank.kernels.rules import GRADIENT
-from embank.table import DTYPES
+from embank.kernels.rules import GRADIENT, Program
+from embank.table import Table
 
 _CACHE_SIZE = 256
+
+
+class Memory(Protocol):
+    """Tables where kernels can address them. `version` changes whenever their records do."""
+
+    tables: tuple[Table, ...]
+    device: torch.device
+    version: int
+
+    @property
+    def backend(self) -> Backend: ...
+
+    def records(self) -> np.ndarray:
+        """A `TABLE` record for each table."""
+
+    def held(self) -> object:
+        """What must stay alive while a lookup reads those records."""
 
 
 class Expansion(NamedTuple):
@@ -27,7 +45,7 @@ class Expansion(NamedTuple):
 class Plans:
     """Valid while the rows stay on one device. It follows every other change to them."""
 
-    def __init__(self, schema: Schema, rows: Rows, output_dtype: torch.dtype, strict: bool) -> None:
+    def __init__(self, schema: Schema, rows: Memory, output_dtype: torch.dtype, strict: bool) -> None:
         self.rows, self._schema, self._output_dtype = rows, schema, output_dtype
         self._on_bad_id = Problem.ID if strict else None
         self._version = rows.version
@@ -40,20 +58,13 @@ class Plans:
         if self._version != rows.version:
             self._kernels, self._updaters, self._version = {}, {}, rows.version
         if (kernels := self._kernels.get(dtype)) is None:
-            memory = [rows.weight(table) for table in range(len(rows.tables))]
-            kernels = self._kernels[dtype] = rows.backend.bind(rows.records(), dtype, self._on_bad_id, memory)
+            kernels = self._kernels[dtype] = rows.backend.bind(rows.records(), dtype, self._on_bad_id, rows.held())
         return kernels
 
-    def updater(self, tables: frozenset[int]) -> Updater:
+    def updater(self, tables: frozenset[int], program_of: Callable[[int], Program | None]) -> Updater:
         kernels = self.kernels()
         if (updater := self._updaters.get(tables)) is None:
-            updates = [
-                self.rows.update_of(index) if index in tables else None for index in range(len(self.rows.tables))
-            ]
-            dtypes = [DTYPES.index(table.dtype) for table in self.rows.tables]
-            updater = kernels.updater(
-                [u.rule.program(dtype) if u else None for u, dtype in zip(updates, dtypes, strict=True)]
-            )
+            updater = kernels.updater([program_of(n) if n in tables else None for n in range(len(self.rows.tables))])
             if len(self._updaters) >= _CACHE_SIZE:
                 self._updaters.clear()
             self._updaters[tables] = updater

@@ -13,7 +13,7 @@ from embank.batch import as_indices
 from embank.errors import BatchError, ConfigError, IdError, UsageError
 from embank.kernels import Backend, backend_for, noise
 from embank.kernels.arrays import TABLE
-from embank.kernels.rules import Column, Rule, initializer
+from embank.kernels.rules import Column, Program, Rule, initializer
 from embank.table import DTYPES, Table
 
 
@@ -75,6 +75,13 @@ class Rows:
 
     def update_of(self, table: int) -> Update | None:
         return self._columns[table].update
+
+    def program_of(self, table: int) -> Program | None:
+        update = self._columns[table].update
+        return update.rule.program(DTYPES.index(self.tables[table].dtype)) if update else None
+
+    def held(self) -> object:
+        return [columns.weight for columns in self._columns]
 
     def read(self, name: str, ids: Any) -> Tensor:
         return self._columns[self.index(name)].weight.index_select(0, self._checked(name, ids))

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.autograd import Variable
 from torch.nn.parallel import DistributedDataParallel
 
-from embank.engine.engine import Engine, Kept
+from embank.engine.engine import Engine
 from embank.engine.pending import NO_TABLES
+from embank.engine.reader import Kept
 from embank.engine.schema import Form
 from embank.errors import UsageError
 

@@ -1,0 +1,97 @@
+"""The way from a batch to its output, which training and serving share."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from embank.batch import INDEX_DTYPES
+from embank.engine.faults import explain
+from embank.engine.plans import Expansion, Memory, Plans
+from embank.engine.schema import Form, Schema
+from embank.errors import BatchError
+from embank.kernels import Tables
+from embank.kernels.arrays import MAX_IDS, Layout
+
+
+class Kept(NamedTuple):
+    """What a forward pass leaves for its backward pass."""
+
+    kernels: Tables
+    batch: Any
+    layout: Layout
+    id_count: int
+    expansion: Expansion | None
+    inverse: Any
+
+
+class Reader:
+    """Lookups may run in many threads at once. `strict` makes a bad id an error."""
+
+    def __init__(self, schema: Schema, rows: Memory, strict: bool, output_dtype: torch.dtype) -> None:
+        self.schema, self.rows, self.strict = schema, rows, strict
+        self._bind(output_dtype)
+
+    def _bind(self, output_dtype: torch.dtype) -> None:
+        self.output_dtype = output_dtype
+        self._plans = Plans(self.schema, self.rows, output_dtype, self.strict)
+
+    def forward(
+        self, form: Form, ids: Tensor, offsets: Tensor, weights: Tensor | None, inverse: Tensor | None, keep: bool
+    ) -> tuple[Tensor, Kept | None]:
+        """The output buffer. `inverse` is the tensor from `Schema.expand`."""
+        backend, (layout, expansion) = self.rows.backend, self._plans.route(form)
+        ids, offsets, weights = self._checked(layout, ids, offsets, weights)
+        ids = self._rows_of(layout, ids, offsets)
+        dtype = torch.float32 if expansion else self.output_dtype
+        kernels, shape = self._plans.kernels(dtype), layout.shape
+        out = backend.empty(shape if shape[0] >= 0 else (ids.shape[0], shape[1]), dtype)
+        batch, second = kernels.lookup(layout, ids, offsets, weights, out, keep), None
+        self.check()
+        if expansion:
+            bags, out = out, backend.empty(expansion.layout.shape, self.output_dtype)
+            if len(expansion.layout.segments) < len(self.schema.names):
+                out.zero_()  # a feature without bags
+            arrays = self._checked(expansion.layout, inverse, expansion.offsets, None)
+            second = expansion.kernels.lookup(expansion.layout, *arrays, out, keep, bags.data_ptr())
+            self.check()
+        return out, Kept(kernels, batch, layout, ids.numel(), expansion, second) if keep else None
+
+    def check(self, wait: bool = False) -> None:
+        """Raises if a batch had a fault. A GPU reports one late, unless `wait` is set."""
+        if fault := self.rows.backend.take_fault(wait):
+            self._on_fault()
+            raise explain(fault, self.schema, self.rows)
+
+    def settle(self) -> None:
+        """Waits for any fault to surface, before rows are read or replaced."""
+        if self.rows.device.type != "meta":
+            self.check(wait=True)
+
+    def _on_fault(self) -> None:
+        """A reader holds nothing that a fault could spoil."""
+
+    def _rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor) -> Tensor:
+        """Each id's row. Without an id map, that is the id."""
+        return ids
+
+    def _checked(self, layout: Layout, ids: Any, offsets: Tensor, weights: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The arrays as kernels may read them."""
+        device = self.rows.device
+        for array in (ids, offsets) if weights is None else (ids, offsets, weights):
+            if array.device != device:
+                raise BatchError(f"the batch is on {array.device}, but the tables are on {device}: use batch.to(...)")
+        if ids.numel() > MAX_IDS or layout.bags > MAX_IDS:
+            raise BatchError(f"a batch can have at most {MAX_IDS:,} ids and as many bags")
+        sized = offsets.numel() == layout.bags + 1 and (weights is None or weights.numel() == ids.numel())
+        if not sized or ids.dtype not in INDEX_DTYPES or offsets.dtype not in INDEX_DTYPES:
+            raise BatchError("the batch's tensors changed their size or dtype after it was made")
+        weights = None if weights is None else in_memory(weights).float().contiguous()
+        return in_memory(ids).contiguous(), in_memory(offsets).contiguous(), weights
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    """`tensor` with its values at its address. Autograd's lazy zeros and tensor subclasses have none there."""
+    if type(tensor) is Tensor and tensor.layout is torch.strided and tensor.data_ptr() and not tensor.is_neg():
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach().to_dense())
