@@ -21,5 +21,9 @@ class UsageError(EmbankError, RuntimeError):
     """A call would train wrongly. The message says what to do instead."""
 
 
+class StoreError(EmbankError, OSError):
+    """A store is damaged, full, in use or out of reach."""
+
+
 class CheckpointError(EmbankError, ValueError):
     """A checkpoint is missing or damaged, or was saved from a different model."""

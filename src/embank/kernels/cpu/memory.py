@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ _HUGE_PAGE = 2 << 20
 _RECYCLED_FROM = 1 << 20  # malloc recycles smaller blocks well by itself
 
 
-def _map(size: int) -> np.ndarray:
+def zeros(size: int) -> np.ndarray:
     """`size` zero bytes, which take no memory until they are touched."""
     private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
     slack = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else 0
@@ -32,12 +33,19 @@ def _map(size: int) -> np.ndarray:
     return block[-block.ctypes.data % _HUGE_PAGE :][:size]
 
 
+def give_back(part: np.ndarray) -> None:
+    """Frees the pages of a part of `zeros` that starts on a page, and that will not be read again."""
+    block: Any = part.base
+    with contextlib.suppress(AttributeError, OSError):
+        block.base.obj.madvise(mmap.MADV_DONTNEED, part.ctypes.data - block.ctypes.data, part.nbytes)
+
+
 def allocate(shapes: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[Tensor]:
     """Tensors, each with its own storage, in one mapping so that small ones share huge pages."""
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in shapes]
     # The odd line staggers the columns. Were they a power of two apart, one row of each would share a cache set.
     starts = [0, *accumulate(-(-size // 64) * 64 + 17 * 64 for size in sizes)]
-    block = _map(starts[-1])
+    block = zeros(starts[-1])
     return [
         torch.from_numpy(block[start : start + size]).view(dtype).view(shape)
         for start, size, (shape, dtype) in zip(starts, sizes, shapes, strict=False)
@@ -65,4 +73,4 @@ class Outputs:
             while not size <= len(block := self._spare.pop()) <= 4 * size:
                 pass
             return block
-        return _map(size + size // 4)  # room for the next batch to be a little larger
+        return zeros(size + size // 4)  # room for the next batch to be a little larger

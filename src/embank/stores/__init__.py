@@ -1,0 +1,5 @@
+"""Rows at rest: the values of `Table(storage=...)`, and the protocol that your own store can follow."""
+
+from embank.stores.protocol import Records, Store
+
+__all__ = ["Records", "Store"]

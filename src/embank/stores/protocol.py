@@ -1,0 +1,43 @@
+"""What a table needs of a store: byte strings by key, many at a time."""
+
+from collections.abc import Iterator
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+
+
+@runtime_checkable
+class Store(Protocol):
+    """A value of `Table(storage=...)`. Tables of one module whose stores compare equal share one."""
+
+    def open(self) -> "Records":
+        """Takes the store for one user, until `close`."""
+
+
+class Records(Protocol):
+    """An open store. Calls come one at a time, though not always from the same thread.
+
+    Keys are distinct, non-negative int64. Records are the rows of a contiguous uint8 matrix, and their width may
+    differ from one `write` to the next. No argument may be kept after the call.
+    """
+
+    def read(self, keys: np.ndarray, out: np.ndarray) -> np.ndarray:
+        """Copies as much of each key's record as fits to its row of `out`. Returns whether each key has one."""
+
+    def write(self, keys: np.ndarray, records: np.ndarray) -> None:
+        """Adds or replaces records. After an error, each key has its old record or its new one."""
+
+    def keys(self) -> Iterator[np.ndarray]:
+        """Every key once, in batches of bounded size. `read` may be called in between."""
+
+    def commit(self, note: bytes) -> None:
+        """Makes all writes so far last, together with `note`."""
+
+    def note(self) -> bytes | None:
+        """The note of the last commit, or None if there was none."""
+
+    def clear(self) -> None:
+        """Removes every record. Like a write, this lasts from the next commit."""
+
+    def close(self) -> None:
+        """Lets go of the store, without a commit."""
