@@ -1,5 +1,6 @@
 """Rows at rest: the values of `Table(storage=...)`, and the protocol that your own store can follow."""
 
+from embank.stores.host import Host
 from embank.stores.protocol import Records, Store
 
-__all__ = ["Records", "Store"]
+__all__ = ["Host", "Records", "Store"]
