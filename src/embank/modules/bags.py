@@ -1,6 +1,5 @@
 """`EmbeddingBags` and `Embeddings`."""
 
-import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -9,13 +8,12 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
-from embank.batch import Batch
 from embank.engine.engine import Engine
-from embank.engine.schema import Form
-from embank.errors import BatchError, ConfigError
+from embank.errors import ConfigError
 from embank.modules.base import TableModule
 from embank.modules.from_torch import TorchModules, tables_like
-from embank.table import DTYPES, Table
+from embank.modules.lookup import check_output_dtype, is_strict
+from embank.table import Table
 
 
 class EmbeddingBags(TableModule):
@@ -46,14 +44,11 @@ class EmbeddingBags(TableModule):
     ) -> None:
         if cache is not None:
             raise ConfigError("cache must be None: tables live in the compute device's memory")
-        if out_of_range not in ("raise", "skip"):
-            raise ConfigError(f"out_of_range must be 'raise' or 'skip', not {out_of_range!r}")
-        if output_dtype not in DTYPES:
-            raise ConfigError(f"output_dtype must be torch.float32, float16 or bfloat16, not {output_dtype!r}")
         if not hasattr(seed, "__index__"):
             raise ConfigError(f"seed must be an integer, not {seed!r}")
         place = torch.get_default_device() if device is None else torch.device(device)
-        strict = out_of_range == "raise"
+        strict = is_strict(out_of_range)
+        check_output_dtype(output_dtype)
         super().__init__(
             Engine(self._declared(tables), place, operator.index(seed), strict, output_dtype, self._joined)
         )
@@ -74,51 +69,6 @@ class EmbeddingBags(TableModule):
             bags._engine.rows.weight(index).copy_(weight.detach())
             bags._engine.handles[index].requires_grad_(weight.requires_grad)
         return bags
-
-    def forward(self, batch: Batch) -> Any:
-        engine, batch = self._engine, _as_batch(batch)
-        form, inverse = engine.schema.form(batch), None
-        if batch.inverse is not None:
-            form, inverse = engine.schema.expand(batch, form)
-        out = self._look_up(form, batch.ids, batch.offsets, batch.weights, inverse)
-        return self._unpack(out, form) if engine.schema.unpooled else out
-
-    def _unpack(self, out: Tensor, form: Form) -> Any:
-        schema = self._engine.schema
-        shape, unpooled = schema.shapes(form)
-        sizes = [math.prod(shape), *(rows * schema.dims[feature] for feature, rows in unpooled)]
-        # The parts are this call's own, so changing them in place is safe.
-        pooled, *parts = out.unsafe_split_with_sizes(sizes)
-        found = {
-            feature: part.view(rows, schema.dims[feature])
-            for (feature, rows), part in zip(unpooled, parts, strict=True)
-        }
-        return pooled.view(shape), {schema.names[feature]: found[feature] for feature in schema.unpooled}
-
-    def split(self, output: Any, batch: Batch) -> dict[str, Tensor]:
-        """A (bags, dim) or (ids, dim) view of `output` for each feature, by name.
-
-        With several ranks a feature's bags are not adjacent, so they are copied together, rank after rank.
-        """
-        schema, batch = self._engine.schema, _as_batch(batch)
-        pooled, unpooled = output if schema.unpooled else (output, {})
-        form, dims = schema.form(batch), [schema.dims[feature] for feature in schema.pooled]
-        flat = form.ranks > 0 and batch.inverse is None
-        expected = schema.shapes(form)[0] if batch.inverse is None else (batch.inverse.shape[1], schema.width)
-        if dims and pooled.shape != expected:
-            raise BatchError(f"this batch's output has shape {expected}, not {tuple(pooled.shape)}")
-        if flat:
-            places = [form.order[feature] if form.order else feature for feature in schema.pooled]
-            sizes = [
-                form.sizes[p * form.ranks + r] * d for r in range(form.ranks) for p, d in zip(places, dims, strict=True)
-            ]
-            blocks = pooled.split(sizes) if sizes else []
-            joined = [torch.cat(blocks[i :: len(dims)]) if form.ranks > 1 else blocks[i] for i in range(len(dims))]
-            parts = [block.view(-1, dim) for block, dim in zip(joined, dims, strict=True)]
-        else:
-            parts = pooled.split(dims, 1) if dims else []
-        found = {schema.names[feature]: part for feature, part in zip(schema.pooled, parts, strict=True)} | unpooled
-        return {name: found[name] for name in schema.names}
 
     def read(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
         """A copy of the current rows `ids` of table `name`, in the table's dtype."""
@@ -154,14 +104,6 @@ class EmbeddingBags(TableModule):
     def unfreeze(self, name: str) -> None:
         self._engine.handles[self._engine.rows.index(name)].requires_grad_(True)
 
-    def skipped_ids(self) -> dict[str, int]:
-        """How many ids of each feature `out_of_range="skip"` has dropped on this device."""
-        return dict(zip(self.features, self._engine.rows.backend.skipped(), strict=True))
-
-    def check(self) -> None:
-        """Waits for the GPU, and raises if a batch so far had a bad id or offset."""
-        self._engine.settle()
-
     def reset_parameters(self) -> None:
         """Gives every row its first value again."""
         self._engine.rows.initialize()
@@ -185,23 +127,3 @@ class Embeddings(EmbeddingBags):
             if table.pooling == "mean" or (isinstance(table.features, Mapping) and any(table.poolings.values())):
                 raise ConfigError(f"table {table.name!r} asks for pooling, which Embeddings does not do")
         return [replace(table, pooling=None) for table in tables]
-
-    def _unpack(self, out: Tensor, form: Form) -> Tensor:
-        return out if out.ndim == 2 else out.view(-1, self.tables[0].dim)
-
-    def split(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
-        schema, batch = self._engine.schema, _as_batch(batch)
-        form = schema.form(batch)
-        if batch.inverse is not None:
-            form, _ = schema.expand(batch, form)
-        elif not form.id_counts:
-            form = form._replace(id_counts=batch.ids_per_feature(form.features))
-        features, rows = zip(*schema.shapes(form)[1], strict=True)
-        if output.shape[0] != sum(rows):
-            raise BatchError(f"this batch's output has {sum(rows)} rows, not {output.shape[0]}")
-        found = dict(zip(features, output.split(list(rows)), strict=True))
-        return {name: found[feature] for feature, name in enumerate(schema.names)}
-
-
-def _as_batch(batch: Any) -> Batch:
-    return batch if isinstance(batch, Batch) else Batch.from_keyed_jagged(batch)

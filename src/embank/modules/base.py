@@ -12,19 +12,20 @@ from embank.engine.rows import load_column
 from embank.engine.schema import Form
 from embank.errors import ConfigError, UsageError
 from embank.modules import autograd, dense_optimizers, export, operators
-from embank.table import DTYPES, Table
+from embank.modules.lookup import LookupModule, escape
+from embank.table import DTYPES
 
 
-class TableModule(nn.Module):
+class TableModule(LookupModule):
     def __init__(self, engine: Engine) -> None:
         super().__init__()
         self._engine = engine
         self._connect()
 
     def _connect(self) -> None:
-        self._key = operators.register(self._engine)
+        self._reader, self._key = self._engine, operators.register(self._engine)
         for table, handle in zip(self.tables, self._engine.handles, strict=True):
-            self._parameters[f"{_escape(table.name)}_handle"] = handle
+            self._parameters[f"{escape(table.name)}_handle"] = handle
         self._handle_version = self._engine.handles[0]._version
         dense_optimizers.watch()
 
@@ -32,21 +33,7 @@ class TableModule(nn.Module):
         super().__setstate__(state)
         self._connect()
 
-    @property
-    def tables(self) -> tuple[Table, ...]:
-        return self._engine.rows.tables
-
-    @property
-    def features(self) -> tuple[str, ...]:
-        """All features' names, in the order that an unnamed batch and the pooled output follow."""
-        return self._engine.schema.names
-
-    @property
-    def device(self) -> torch.device:
-        return self._engine.rows.device
-
     def _look_up(self, form: Form, *arrays: Any) -> Tensor:
-        """The output buffer for ids, offsets, weights and inverse."""
         engine = self._engine
         if not torch.compiler.is_compiling():
             if engine.handles[0]._version != self._handle_version:
@@ -86,7 +73,7 @@ class TableModule(nn.Module):
 
     def state_keys(self, prefix: str = "") -> list[str]:
         """The key of each table's weights in a state dict."""
-        return [f"{prefix}{_escape(table.name)}.weight" for table in self.tables]
+        return [f"{prefix}{escape(table.name)}.weight" for table in self.tables]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self._engine.settle()
@@ -132,8 +119,3 @@ def engines_of(model: nn.Module) -> dict[str, Engine]:
     if not isinstance(model, nn.Module):
         raise ConfigError(f"expected the model itself, an nn.Module, not {type(model).__name__}")
     return {path: module._engine for path, module in model.named_modules() if isinstance(module, TableModule)}
-
-
-def _escape(name: str) -> str:
-    """A table's name as one part of a dotted key."""
-    return name.replace("%", "%25").replace(".", "%2E")
