@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmarks gpu-check
+.PHONY: demo test lint benchmarks gpu-check redis-server
 
 demo: .venv/runs
 	$(BIN)/embank train
 
-test: .venv/tests
+test: redis-server .venv/tests
 	$(BIN)/pytest -q -n 2
 
 lint: .venv/tests
@@ -20,6 +20,10 @@ benchmarks: .venv/tests
 	$(BIN)/python -m benchmarks.optimizers
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.checkpoint
+
+redis-server:
+	@command -v redis-server >/dev/null || { \
+		echo "The tests need redis-server: sudo apt-get install redis-server, or brew install redis"; exit 1; }
 
 # Uses the Python that is there, since a GPU machine brings its own torch.
 gpu-check:

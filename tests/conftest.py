@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from embank.engine import rows
 from tests.reference import ROOT
+from tests.servers import RedisServer
 
 # So that subprocesses find the package in a checkout where nothing is installed.
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), str(ROOT)])
@@ -57,3 +58,11 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def redis_server(tmp_path_factory):
+    """A running server of the test's own."""
+    server = RedisServer(tmp_path_factory.mktemp("redis"))
+    yield server
+    server.kill()

@@ -13,8 +13,11 @@ from tests.stores.models import Checked, DictStore, ids
 PASSING = {
     "dict": lambda fixture: DictStore(),
     "host": lambda fixture: stores.Host(),
+    "redis": lambda fixture: stores.Redis(fixture("redis_server").url),
 }
-LASTING = {}
+LASTING = {
+    "named redis": lambda fixture: stores.Redis(fixture("redis_server").url, namespace="rows"),
+}
 STORES = PASSING | LASTING
 
 
@@ -83,6 +86,7 @@ def test_widths_change(opened):
 def test_wide_records(opened):
     opened.write(range(100), 5)
     opened.write(range(20, 70), 400_004)
+    opened.write(range(65, 105), 400_004)
     opened.check(range(110), 8)
     opened.check_all()
 

@@ -2,5 +2,6 @@
 
 from embank.stores.host import Host
 from embank.stores.protocol import Records, Store
+from embank.stores.redis import Redis
 
-__all__ = ["Host", "Records", "Store"]
+__all__ = ["Host", "Records", "Redis", "Store"]

@@ -11,7 +11,11 @@ class Store(Protocol):
     """A value of `Table(storage=...)`. Tables of one module whose stores compare equal share one."""
 
     def open(self) -> "Records":
-        """Takes the store for one user, until `close`."""
+        """Takes the store for one user, until `close`.
+
+        A store that lasts opens at its last commit. If it cannot undo later writes, it gives that commit's note, and
+        raises StoreError from `read`, `write`, `keys` and `commit` until `clear`.
+        """
 
 
 class Records(Protocol):

@@ -1,0 +1,129 @@
+"""A store's keys on the server, and the Lua scripts that change them atomically."""
+
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from embank.stores.redis.wire import Word, command
+
+FORMAT = 1
+MAX_ROWS = 2**32 - 1  # the fields of one hash
+
+
+class State(NamedTuple):
+    """The length of the hash of rows, and then the fields of the hash of state. Absent ones are 0 or empty."""
+
+    length: int
+    format: int
+    rows: int  # what `length` should be
+    widest: int
+    version: int  # it rises with every change
+    dirty: int
+    beat: int  # it rises while the owner lives
+    writer: str  # the token of the last job to change anything
+    owner: str  # the token of the job that holds the lease
+
+    @classmethod
+    def of(cls, reply: list[Any]) -> "State":
+        numbers, tokens = reply[:7], reply[7:9]
+        return cls._make([*(int(number or 0) for number in numbers), *((token or b"").decode() for token in tokens)])
+
+
+class Layout:
+    """The keys of a namespace, or else the private ones of the job that has `token`."""
+
+    def __init__(self, namespace: str | None, token: str) -> None:
+        self.token, self.private = token, namespace is None
+        name = quote(token if namespace is None else namespace, safe="", errors="surrogatepass")
+        self._prefix = f"embank:{'private' if self.private else 'named'}:{name}"
+        self.rows, self.writing = f"{self._prefix}:rows", f"{self._prefix}:writing"
+
+    def script(self, source: str, *arguments: Word) -> bytes:
+        keys = (f"{self._prefix}:state", self.rows, self.writing, "embank:private")
+        return command("EVAL", _NAMES + source, len(keys), *keys, self.token, *arguments)
+
+    def look(self, *more_fields: str) -> bytes:
+        """The request for a `State`."""
+        return self.script(_LOOK, *State._fields[1:], *more_fields)
+
+
+_NAMES = "local call, me, state, rows, writing, private = redis.call, ARGV[1], unpack(KEYS)\n"
+_LOOK = "return {call('HLEN', rows), unpack(call('HMGET', state, unpack(ARGV, 2)))}"
+_GET = "local function get(field) return call('HGET', state, field) or '' end\n"
+_NUMBER = _GET + "local function number(field) return tonumber(get(field)) or 0 end\n"
+
+# A full server lets a script go on if its first change frees memory. Otherwise such a store could not be cleared.
+_EVEN_IF_FULL = "call('UNLINK', writing)\n"
+
+# Arguments: whether the store is private.
+_STAY_ALIVE = f"""{_EVEN_IF_FULL}
+call('HINCRBY', state, 'beat', 1)
+local now = call('TIME')[1]
+if ARGV[2] == '1' then call('ZADD', private, now, state) end
+"""
+
+# Arguments: whether the store is private, and the beat that was last seen.
+TAKE = f"""{_NUMBER}
+if get('owner') ~= me and number('beat') ~= tonumber(ARGV[3]) then return 0 end
+{_STAY_ALIVE}
+call('HSET', state, 'owner', me, 'format', {FORMAT})
+return 1
+"""
+
+# Arguments: whether the store is private, and the seconds of silence after which to remove another private store.
+BEAT = f"""{_GET}
+if get('owner') ~= me then return 0 end
+{_STAY_ALIVE}
+if ARGV[3] then
+    for _, dead in ipairs(call('ZRANGEBYSCORE', private, 0, now - ARGV[3], 'LIMIT', 0, 16)) do
+        call('UNLINK', dead, string.sub(dead, 1, -6) .. 'rows')
+        call('ZREM', private, dead)
+    end
+end
+return 1
+"""
+
+RELEASE = _GET + "if get('owner') == me then call('HDEL', state, 'owner') end"
+REMOVE = "call('UNLINK', state, rows) call('ZREM', private, state)"
+
+# Every change has these arguments: its version, and the version and writer that its sender last saw. A request that
+# timed out may still arrive, after later ones, and its version then keeps it out.
+_IN_TURN = f"""{_NUMBER}
+local version = number('version')
+if get('owner') ~= me or version >= tonumber(ARGV[2]) then return 0 end
+"""
+_INTACT = """
+local seen = tonumber(ARGV[3])
+local ours = get('writer') == me and version >= seen
+local committed = get('writer') == ARGV[4] and version == seen and number('dirty') == 0
+if not (ours or committed) or call('HLEN', rows) ~= number('rows') then return 0 end
+"""
+_CHANGED = "call('HSET', state, 'writer', me, 'version', ARGV[2], "
+
+# A write is one transaction: BEGIN_WRITE, an HSET to `writing`, END_WRITE. Rows that passed through Lua would be
+# copied and hashed once more, but a transaction cannot be called off. So the hash of rows is renamed to meet the
+# HSET only if the writer is in order. If not, the HSET makes a hash of its own, which is thrown away.
+BEGIN_WRITE = f"""{_IN_TURN}{_INTACT}
+if number('rows') + ARGV[6] > {MAX_ROWS} then return 0 end
+{_CHANGED} 'dirty', 1, 'widest', math.max(number('widest'), ARGV[5]))
+if number('rows') > 0 then call('RENAME', rows, writing) end
+return 1
+"""
+END_WRITE = f"""{_GET}
+if get('writer') == me and get('version') == ARGV[2] then
+    call('RENAME', writing, rows)
+    call('HSET', state, 'rows', call('HLEN', rows))
+else
+    call('UNLINK', writing)
+end
+"""
+
+COMMIT = f"{_IN_TURN}{_INTACT}{_EVEN_IF_FULL}{_CHANGED} 'dirty', 0, 'note', ARGV[5]) return 1"
+CLEAR = f"{_IN_TURN}call('UNLINK', rows) {_CHANGED} 'dirty', 1, 'rows', 0, 'widest', 0) return 1"
+
+# Arguments: a cursor and a count. A cursor means nothing after a restart, so this also says which run it is of.
+SCAN = """
+local cursor, items = unpack(call('HSCAN', rows, ARGV[2], 'COUNT', ARGV[3]))
+local keys, info = {}, redis.pcall('INFO', 'server')
+for at = 1, #items, 2 do keys[#keys + 1] = items[at] end
+return {cursor, table.concat(keys), type(info) == 'string' and string.match(info, 'run_id:(%x+)')}
+"""

@@ -1,0 +1,179 @@
+"""An open `Redis` store. Every request is checked against the state that this job last saw."""
+
+import os
+import secrets
+import socket
+import weakref
+from collections.abc import Iterator
+
+import numpy as np
+
+from embank.errors import StoreError
+from embank.stores.redis.layout import BEGIN_WRITE, CLEAR, COMMIT, END_WRITE, FORMAT, MAX_ROWS, SCAN, Layout, State
+from embank.stores.redis.lease import Lease
+from embank.stores.redis.link import Link
+from embank.stores.redis.wire import Replies, Word, command, with_rows
+
+_CHUNK_ROWS, _CHUNK_BYTES = 8192, 4 << 20  # one command keeps the server from its other clients
+_LARGEST = 64 << 20  # a record, a note, or the records in one reply
+
+_RECOVER = "Use embank.load to go back to a checkpoint"
+
+
+class RedisRecords:
+    def __init__(self, link: Link, namespace: str | None) -> None:
+        self._link = link
+        self._name = f"the store at {link.address}" if namespace is None else f"{namespace!r} at {link.address}"
+        self._layout = Layout(namespace, f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(8)}")
+        self._lease = Lease(link, self._layout)
+        self._release = weakref.finalize(self, self._lease.release)
+        *fields, self._note = link.call(self._layout.look("note"))
+        state = State.of(fields)
+        if state.format not in (0, FORMAT):
+            self.close()
+            raise StoreError(f"{self._name} has format {state.format}, and this embank reads format {FORMAT}")
+        self._version, self._writer = state.version, state.writer  # of the last change that we know was made
+        self._sent = state.version  # the last version that we asked for
+        self._widest = state.widest
+
+    def read(self, keys: np.ndarray, out: np.ndarray) -> np.ndarray:
+        self._check_open()
+        found, look = np.empty(len(keys), bool), self._layout.look()
+
+        def request(part: slice) -> memoryview:
+            return with_rows(command("HMGET", self._layout.rows, more=len(keys[part])), keys[part], None, look)
+
+        def receive(part: slice, replies: Replies) -> None:
+            replies.rows(out[part], found[part])
+            self._check(State.of(replies.next()))  # no damage heals, so it is enough to look afterwards
+
+        self._link.pipeline(_parts(len(keys), self._rows_to_fetch(out.shape[1])), request, receive)
+        return found
+
+    def write(self, keys: np.ndarray, records: np.ndarray) -> None:
+        if not len(keys):
+            return
+        width = records.shape[1]
+        self._prepare_change(width)
+        self._widest = max(self._widest, width)
+        versions = {}
+
+        def request(part: slice) -> memoryview:
+            count, change = len(keys[part]), self._next_change()
+            versions[part.start] = self._sent
+            before = command("MULTI") + self._layout.script(BEGIN_WRITE, *change, width, count)
+            before += command("HSET", self._layout.writing, more=2 * count)
+            after = self._layout.script(END_WRITE, *change) + command("EXEC")
+            return with_rows(before, keys[part], records[part], after)
+
+        def receive(part: slice, replies: Replies) -> None:
+            for _ in range(4):  # OK, and QUEUED for each command
+                replies.next()
+            self._settle(replies.next()[0], versions[part.start])
+
+        self._link.pipeline(_parts(len(keys), _rows_in(_CHUNK_BYTES, width)), request, receive)
+
+    def keys(self) -> Iterator[np.ndarray]:
+        cursor, runs, listed = b"0", set(), 0
+        while True:
+            self._check_open()
+            cursor, keys, run = self._link.call(self._layout.script(SCAN, cursor, self._rows_to_fetch(1)))
+            self._check(state := self._lease.look())
+            runs.add(run)
+            listed += len(keys) // 8
+            if len(runs) > 1 or (cursor == b"0" and listed != state.rows):
+                raise StoreError(f"the server restarted while the rows of {self._name} were being listed. Try again")
+            if keys:
+                yield np.frombuffer(keys, np.int64).copy()
+            if cursor == b"0":
+                return
+
+    def commit(self, note: bytes) -> None:
+        self._prepare_change(len(note))
+        self._change(COMMIT, bytes(note))
+        self._note = bytes(note)
+
+    def note(self) -> bytes | None:
+        return self._note
+
+    def clear(self) -> None:
+        self._check_writable()
+        self._take_lease(intact=False)
+        self._change(CLEAR)
+        self._widest = 0
+
+    def close(self) -> None:
+        self._release()
+
+    def _rows_to_fetch(self, width: int) -> int:
+        """The server sends whole records, however little of them is wanted."""
+        return min(_rows_in(_CHUNK_BYTES, width), _rows_in(_LARGEST, self._widest))
+
+    def _prepare_change(self, size: int) -> None:
+        self._check_writable()
+        if size > _LARGEST:
+            raise StoreError(f"a Redis store takes records and notes of up to {_LARGEST >> 20} MiB, not {size:,} bytes")
+        if not self._lease.taken:
+            self._take_lease(intact=True)
+
+    def _take_lease(self, *, intact: bool) -> None:
+        state, alive = self._lease.watch()
+        if intact and not alive:
+            self._check(state)
+        if alive or not self._lease.take(state):
+            owner = state.owner or "unknown"
+            raise StoreError(f"{self._name} is in use by another job ({owner}). Give each job its own namespace")
+        self._sent = max(self._sent, state.version)
+
+    def _next_change(self) -> tuple[Word, ...]:
+        self._sent += 1
+        return self._sent, self._version, self._writer
+
+    def _change(self, script: str, *arguments: Word) -> None:
+        self._link.pipeline(
+            [script],
+            lambda _: self._layout.script(script, *self._next_change(), *arguments),
+            lambda _, replies: self._settle(replies.next(), self._sent),
+        )
+
+    def _settle(self, accepted: int, version: int) -> None:
+        """Notes a change that the server made, or raises why it did not."""
+        if accepted:
+            self._version, self._writer = version, self._layout.token
+            return
+        self._link.close()  # other replies may be on their way
+        self._check(state := self._lease.look())
+        if state.rows + _CHUNK_ROWS > MAX_ROWS:
+            raise StoreError(f"{self._name} is full: it holds at most {MAX_ROWS:,} rows")
+        raise StoreError(f"this job has lost its right to write {self._name} to another job. {_RECOVER}")
+
+    def _check(self, state: State) -> None:
+        """Raises unless the server has the rows that we left there, or those of the commit that we opened."""
+        if state.length != state.rows or state.version < self._version:
+            raise StoreError(f"{self._name} has lost data, by a flush, a restart or eviction. {_RECOVER}")
+        if state.writer == self._layout.token:
+            return
+        if (state.version, state.writer) != (self._version, self._writer):
+            raise StoreError(f"{self._name} was changed by another job ({state.writer}) while this one had it open")
+        if state.dirty:
+            raise StoreError(
+                f"{self._name} has rows that another job ({state.writer}) wrote and did not commit. If that job is "
+                f"still running, choose another namespace. If not, they are of mixed steps. {_RECOVER}"
+            )
+
+    def _check_open(self) -> None:
+        if not self._release.alive:
+            raise StoreError(f"{self._name} is closed")
+
+    def _check_writable(self) -> None:
+        self._check_open()
+        if self._lease.inherited:
+            raise StoreError(f"{self._name} was opened before a fork, so this process can only read it")
+
+
+def _rows_in(size: int, width: int) -> int:
+    return max(1, min(_CHUNK_ROWS, size // max(width, 1)))
+
+
+def _parts(count: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, count, size)]

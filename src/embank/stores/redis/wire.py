@@ -1,0 +1,152 @@
+"""Redis's protocol, RESP2. Rows go between matrices and the socket without the GIL, and never become objects."""
+
+import socket
+from typing import Any
+
+import numpy as np
+
+from embank.kernels.cpu.jit import entry, helper
+from embank.kernels.cpu.raw import copy, least, pointer
+from embank.stores.redis.address import Refusal
+
+Word = bytes | str | int
+
+_FIELD = len(b"$8\r\n12345678\r\n")
+_BULK, _MINUS, _ZERO, _EIGHT, _RETURN, _NEWLINE = b"$-08\r\n"
+_FIRST_BUFFER, _AMPLE_BUFFER = 16 << 10, 4 << 20
+_GARBLED = "its answer is not Redis's"
+
+
+def command(*words: Word, more: int = 0) -> bytes:
+    """A command, or the start of one that has `more` words to come."""
+    encoded = (word if isinstance(word, bytes) else str(word).encode() for word in words)
+    return b"*%d\r\n" % (len(words) + more) + b"".join(b"$%d\r\n%b\r\n" % (len(word), word) for word in encoded)
+
+
+def with_rows(before: bytes, keys: np.ndarray, records: np.ndarray | None, after: bytes) -> memoryview:
+    """Each key as a word, followed by its record if there are any, between `before` and `after`."""
+    keys, size = np.ascontiguousarray(keys, np.int64), _FIELD
+    values = (0, 0, 0, 0)
+    if records is not None:
+        records, width = np.ascontiguousarray(records), records.shape[1]
+        label = np.frombuffer(b"$%d\r\n" % width, np.uint8)
+        values = (label.ctypes.data, len(label), records.ctypes.data, width)
+        size += len(label) + width + 2
+    request = np.empty(len(before) + len(keys) * size + len(after), np.uint8)
+    view = request.data
+    view[: len(before)], view[len(view) - len(after) :] = before, after
+    entry(_pack)(request.ctypes.data + len(before), keys.ctypes.data, len(keys), *values)
+    return view
+
+
+class Replies:
+    """Reads a socket's replies in order. An error reply raises `Refusal`."""
+
+    def __init__(self, source: socket.socket) -> None:
+        self._source = source
+        self._buffer = bytearray(_FIRST_BUFFER)
+        self._start = self._end = 0  # of the bytes that have arrived and are not read yet
+
+    def next(self) -> Any:
+        kind, rest = self._line()
+        if kind == b"+":
+            return rest
+        if kind == b":":
+            return int(rest)
+        if (size := int(rest)) < 0:
+            return None
+        if kind == b"*":
+            return [self.next() for _ in range(size)]
+        return self._take(size)
+
+    def rows(self, out: np.ndarray, found: np.ndarray) -> None:
+        """Reads a list that has a record or nothing for each row of `out`."""
+        if self._line() != (b"*", b"%d" % len(out)):
+            raise Refusal(_GARBLED)
+        done = np.zeros(1, np.int64)
+        target = (out.ctypes.data, out.strides[0], out.shape[1], found.ctypes.data, len(out), done.ctypes.data)
+        while True:
+            base = np.frombuffer(self._buffer, np.uint8).ctypes.data
+            if not (reached := entry(_unpack)(base + self._start, base + self._end, *target)):
+                raise Refusal(_GARBLED)
+            self._start = reached - base
+            if done[0] == len(out):
+                return
+            self._receive()
+
+    def _line(self) -> tuple[bytes, bytes]:
+        while (end := self._buffer.find(b"\r\n", self._start, self._end)) < 0:
+            self._receive()
+        line = self._take(end - self._start)
+        kind, rest = line[:1], line[1:]
+        if kind == b"-":
+            raise Refusal(rest.decode(errors="replace"))
+        if kind != b"+" and not (kind in b":$*" and rest.removeprefix(b"-").isdigit()):
+            raise Refusal(_GARBLED)
+        return kind, rest
+
+    def _take(self, size: int) -> bytes:
+        """The next `size` bytes. It skips the line end after them."""
+        while self._end - self._start < size + 2:
+            self._receive()
+        start, self._start = self._start, self._start + size + 2
+        return bytes(self._buffer[start : start + size])
+
+    def _receive(self) -> None:
+        room, unread = len(self._buffer), self._end - self._start
+        if self._start or self._end == room:
+            rest = self._buffer[self._start : self._end]
+            if self._end == room and (room < _AMPLE_BUFFER or unread == room):
+                self._buffer = bytearray(4 * room)
+            self._buffer[:unread] = rest
+            self._start, self._end = 0, unread
+        if not (size := self._source.recv_into(memoryview(self._buffer)[self._end :])):
+            raise ConnectionError("the server closed the connection")
+        self._end += size
+
+
+def _pack(at: int, keys: int, count: int, label: int, label_size: int, records: int, width: int) -> int:
+    for row in range(count):
+        pointer(at, np.uint8)[0], pointer(at, np.uint8)[1] = _BULK, _EIGHT
+        copy(_end_line(at + 2), keys + 8 * row, 8)
+        at = _end_line(at + 12)
+        if label:
+            copy(at, label, label_size)
+            copy(at + label_size, records + row * width, width)
+            at = _end_line(at + label_size + width)
+    return 0
+
+
+@helper
+def _end_line(at: int) -> int:
+    pointer(at, np.uint8)[0], pointer(at, np.uint8)[1] = _RETURN, _NEWLINE
+    return at + 2
+
+
+@helper
+def _byte(at: int) -> Any:
+    return np.int64(pointer(at, np.uint8)[0])
+
+
+def _unpack(at: int, end: int, out: int, stride: int, width: int, found: int, count: int, done_at: int) -> int:
+    """Copies the records that have arrived whole, from row `done` on. Returns where it stopped, or 0 for nonsense."""
+    done = pointer(done_at, np.int64)
+    while done[0] < count and at + 5 <= end:  # nothing is shorter than "$-1\r\n"
+        if _byte(at) != _BULK:
+            return 0
+        present, after = _byte(at + 1) != _MINUS, at + 5
+        if present:
+            size, digit = 0, at + 1
+            while digit < end and _byte(digit) != _RETURN:
+                size = 10 * size + _byte(digit) - _ZERO
+                digit += 1
+                if size >> 32:
+                    return 0
+            after = digit + 2 + size + 2
+            if after > end:
+                break
+            copy(out + done[0] * stride, digit + 2, least(size, width))
+        pointer(found, np.uint8)[done[0]] = present
+        done[0] += 1
+        at = after
+    return at
