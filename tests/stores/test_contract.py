@@ -16,6 +16,7 @@ PASSING = {
     "redis": lambda fixture: stores.Redis(fixture("redis_server").url),
 }
 LASTING = {
+    "disk": lambda fixture: stores.Disk(fixture("tmp_path")),
     "named redis": lambda fixture: stores.Redis(fixture("redis_server").url, namespace="rows"),
 }
 STORES = PASSING | LASTING

@@ -14,6 +14,7 @@ from embank.checkpoint.blocks import SharedFile, Workers
 from embank.checkpoint.manifest import MAX_BYTES, NAME, DamagedError, Manifest, parse, render
 from embank.checkpoint.tensors import TensorFile, entries_of, write_tensors
 from embank.errors import CheckpointError
+from embank.files import make_folder, new_file, sync_folder
 
 StrPath = str | os.PathLike[str]
 
@@ -32,19 +33,19 @@ def commit(path: StrPath, manifest: Manifest, tensors: Mapping[str, Mapping[str,
     }
     render(manifest)  # refuses one that is too large, before anything is written
     with _explained(f"cannot save to {folder}"):
-        _make_folder(folder)
+        make_folder(folder)
         with FileLock(folder / _LOCK), Workers() as workers:
             _check_replaceable(folder, manifest["kind"])
             _sweep(folder)
             try:
                 for role, entry in manifest["files"].items():
-                    with _new_file(folder / entry["name"]) as file:
+                    with new_file(folder / entry["name"]) as file:
                         entry["tensors"] = write_tensors(file, tensors[role], workers)
-                with _new_file(draft := folder / f"{prefix}-manifest.tmp") as file:
+                with new_file(draft := folder / f"{prefix}-manifest.tmp") as file:
                     SharedFile(file).write(render(manifest), 0)
-                _sync_folder(folder)
+                sync_folder(folder)
                 draft.replace(folder / NAME)
-                _sync_folder(folder)
+                sync_folder(folder)
             finally:
                 _sweep(folder)
 
@@ -107,7 +108,7 @@ def _sweep(folder: Path) -> None:
     with contextlib.suppress(OSError, CheckpointError):
         entries = _read_manifest(folder)["files"].values() if os.path.lexists(folder / NAME) else []
         if unused := set(filter(_OWN_FILE.fullmatch, os.listdir(folder))) - {entry["name"] for entry in entries}:
-            _sync_folder(folder)  # or a power cut could bring back a manifest that needs them
+            sync_folder(folder)  # or a power cut could bring back a manifest that needs them
             for name in unused:
                 with contextlib.suppress(OSError):
                     (folder / name).unlink()
@@ -117,29 +118,6 @@ def _open(path: Path) -> FileIO:
     if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
         raise DamagedError(path, "it is not a regular file")
     return FileIO(path)
-
-
-@contextlib.contextmanager
-def _new_file(path: Path) -> Iterator[FileIO]:
-    with FileIO(path, "x") as file:
-        yield file
-        os.fsync(file.fileno())
-
-
-def _make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        _make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        _sync_folder(folder.parent)
-
-
-def _sync_folder(folder: Path) -> None:
-    if hasattr(os, "O_DIRECTORY"):
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 @contextlib.contextmanager

@@ -49,11 +49,14 @@ class Index:
 
     def put(self, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Sets the keys' values, in order. Returns what each had before."""
-        if self.count + len(keys) > _FULLEST * _WAYS * self.buckets:
-            self.reserve(self.count + int(np.count_nonzero(self.find(keys) == MISSING)))
+        self.make_room(keys)
         before, added = self._run(_put_all, keys, values.astype(np.int64))
         self.count += added
         return before
+
+    def make_room(self, keys: np.ndarray) -> None:
+        if self.count + len(keys) > _FULLEST * _WAYS * self.buckets:
+            self.reserve(self.count + int(np.count_nonzero(self.find(keys) == MISSING)))
 
     def remove(self, keys: np.ndarray) -> None:
         self.count -= self._run(_remove_all, keys, keys)[1]
@@ -144,7 +147,18 @@ def add(memory: int, buckets: int, bucket: int, key: int, value: int) -> None:
 
 
 @helper
-def _visit(memory: int, buckets: int, keys: int, at: int, count: int) -> tuple[int, int]:
+def swap(memory: int, buckets: int, home: int, key: int, value: int) -> Any:
+    """Sets a key's value, and returns what it had before. There must be room."""
+    place = _place_of(memory, buckets, home, key)
+    if not place:
+        add(memory, buckets, home, key, value)
+        return MISSING
+    before, pointer(place, np.uint32)[0] = pointer(place, np.uint32)[0], value
+    return np.int64(before)
+
+
+@helper
+def visit(memory: int, buckets: int, keys: int, at: int, count: int) -> tuple[int, int]:
     """Key `at` and its home. It also asks for the home of a later key."""
     prefetch(home_of(memory, buckets, pointer(keys, np.int64)[least(at + _AHEAD, count - 1)]), _BUCKET)
     key = pointer(keys, np.int64)[at]
@@ -153,7 +167,7 @@ def _visit(memory: int, buckets: int, keys: int, at: int, count: int) -> tuple[i
 
 def _find_all(memory: int, buckets: int, keys: int, values: int, count: int) -> int:
     for at in range(count):
-        key, home = _visit(memory, buckets, keys, at, count)
+        key, home = visit(memory, buckets, keys, at, count)
         pointer(values, np.int64)[at] = find(memory, buckets, home, key)
     return 0
 
@@ -161,20 +175,16 @@ def _find_all(memory: int, buckets: int, keys: int, values: int, count: int) -> 
 def _put_all(memory: int, buckets: int, keys: int, values_at: int, count: int) -> int:
     values, added = pointer(values_at, np.int64), 0
     for at in range(count):
-        key, home = _visit(memory, buckets, keys, at, count)
-        place, value = _place_of(memory, buckets, home, key), values[at]
-        if place:
-            values[at], pointer(place, np.uint32)[0] = pointer(place, np.uint32)[0], value
-        else:
-            add(memory, buckets, home, key, value)
-            values[at], added = MISSING, added + 1
+        key, home = visit(memory, buckets, keys, at, count)
+        values[at] = swap(memory, buckets, home, key, values[at])
+        added += values[at] == MISSING
     return added
 
 
 def _remove_all(memory: int, buckets: int, keys: int, _: int, count: int) -> int:
     removed = 0
     for at in range(count):
-        key, bucket = _visit(memory, buckets, keys, at, count)
+        key, bucket = visit(memory, buckets, keys, at, count)
         if _place_of(memory, buckets, bucket, key):
             while _way_of(bucket, ~key) == _WAYS:
                 pointer(bucket + _PASSED, np.uint32)[0] -= 1

@@ -1,0 +1,139 @@
+"""A store's folder: the writer's lock, the manifest whose rename is the commit, and the sweep of leftovers."""
+
+import base64
+import contextlib
+import fcntl
+import json
+import os
+import weakref
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from embank.errors import StoreError
+from embank.files import make_folder, sync_file, sync_folder
+from embank.stores.disk.segment import (
+    OWN_FILE,
+    VERSION,
+    SegmentEntry,
+    check_version,
+    damaged,
+    new_name,
+    open_regular,
+)
+
+# Segments have a folder of their own, so that a sweep cannot take those of a checkpoint saved at the same path.
+MANIFEST, LOCK, SEGMENTS = "embank-store.json", "embank-store.lock", "embank-segments"
+
+_held: "weakref.WeakSet[Folder]" = weakref.WeakSet()
+
+
+class Commit(NamedTuple):
+    segments: list[SegmentEntry]  # oldest first
+    note: bytes | None
+
+
+class Folder:
+    """Holds the lock until it is released or dropped."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.segments = path, path / SEGMENTS
+        make_folder(path)
+        self._lock = os.open(path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        self.release = weakref.finalize(self, _unlock, self._lock)
+        self.release.atexit = False  # other exit handlers may still commit
+        _held.add(self)
+        try:
+            self._take()
+        except BaseException:
+            self.release()
+            raise
+
+    def _take(self) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StoreError(f"{self.path} is in use by another writer: close that one, or use another path") from None
+        self._last = _read(self.path / MANIFEST)
+        make_folder(self.segments)
+        if self._last is None and not any(name.endswith(".rows") for name in self._own_files()):
+            self.commit(Commit([], None))  # from here on, a missing manifest is damage
+        self.sweep()
+
+    @property
+    def last(self) -> Commit:
+        if not isinstance(self._last, Commit):
+            raise damaged(self.path / MANIFEST, self._last or "it is missing")
+        return self._last
+
+    def commit(self, commit: Commit) -> None:
+        """The segments' contents must be on the disk already."""
+        if not os.path.samestat(os.fstat(self._lock), os.stat(self.path / LOCK)):
+            raise StoreError(f"{self.path} was replaced while it was open")
+        draft = self.segments / new_name("tmp")
+        try:
+            draft.write_bytes(_render(commit))
+            sync_file(draft)
+            sync_folder(self.segments)
+            draft.replace(self.path / MANIFEST)
+        finally:
+            draft.unlink(missing_ok=True)
+        self._last = commit
+        sync_folder(self.path)
+
+    def sweep(self) -> None:
+        """Deletes our files that the last commit does not name. Beside a damaged manifest, all of them stay."""
+        with contextlib.suppress(OSError):
+            if unused := self._own_files() - {entry["name"] for entry in self.last.segments}:
+                sync_folder(self.path)  # or a power cut could bring back a manifest that needs them
+                for name in unused:
+                    with contextlib.suppress(OSError):
+                        (self.segments / name).unlink()
+
+    def _own_files(self) -> set[str]:
+        return set(filter(OWN_FILE.fullmatch, os.listdir(self.segments)))
+
+
+def _unlock(lock: int) -> None:
+    with contextlib.suppress(OSError):
+        fcntl.flock(lock, fcntl.LOCK_UN)  # a child that was forked a moment ago may still share the descriptor
+    os.close(lock)
+
+
+def _disown() -> None:
+    """In a forked child: closes the copies of the locks, which leaves the parent's as they are."""
+    for folder in _held:
+        if folder.release.detach():
+            os.close(folder._lock)
+
+
+os.register_at_fork(after_in_child=_disown)
+
+
+def _render(commit: Commit) -> bytes:
+    """One JSON object. The first line has the checksum of all that follows it."""
+    note = None if commit.note is None else base64.b64encode(commit.note).decode()
+    body = json.dumps({"version": VERSION, "note": note, "segments": commit.segments})[1:].encode() + b"\n"
+    return _first_line(body) + b"\n" + body
+
+
+def _read(path: Path) -> Commit | str | None:
+    """The commit, or what is wrong with the manifest, or None if there is none."""
+    try:
+        with open_regular(path) as file:
+            fields = json.loads(text := file.read())
+        version = int(fields["version"])
+    except FileNotFoundError:
+        return None
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+        return "it is not a store's manifest"
+    check_version(path, version)  # it comes first, since a later version may change anything else
+    first_line, _, body = text.partition(b"\n")
+    if first_line != _first_line(body):
+        return "its checksum is wrong"
+    return Commit(fields["segments"], None if fields["note"] is None else base64.b64decode(fields["note"]))
+
+
+def _first_line(body: bytes) -> bytes:
+    return f'{{"format": "embank-store", "checksum": "{xxhash.xxh3_64_hexdigest(body)}",'.encode()
