@@ -1,14 +1,18 @@
 """Batched embedding tables for PyTorch."""
 
-from embank import checkpoint, errors, init, optim
+from embank import checkpoint, errors, init, optim, stores
 from embank.batch import Batch
+from embank.cache.settings import Cache, CacheStats
 from embank.checkpoint import load, save
 from embank.engine.vbe import VBEMetadata, generate_vbe_metadata
 from embank.modules.bags import EmbeddingBags, Embeddings
+from embank.modules.prefetching import prefetching
 from embank.table import Table
 
 __all__ = [
     "Batch",
+    "Cache",
+    "CacheStats",
     "EmbeddingBags",
     "Embeddings",
     "Table",
@@ -19,5 +23,7 @@ __all__ = [
     "init",
     "load",
     "optim",
+    "prefetching",
     "save",
+    "stores",
 ]

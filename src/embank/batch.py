@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank import origins
 from embank.errors import BatchError
 
 BatchSizes = tuple[tuple[int, ...], ...]
@@ -141,7 +142,7 @@ class Batch:
         return tuple(end - start for start, end in pairwise([0, *inner, total]))
 
     def _map(self, convert: Callable[[Tensor], Tensor]) -> "Batch":
-        return Batch(
+        batch = Batch(
             convert(self.ids),
             convert(self.offsets),
             None if self.weights is None else convert(self.weights),
@@ -150,6 +151,9 @@ class Batch:
             inverse=None if self.inverse is None else convert(self.inverse),
             id_counts=self.id_counts,
         )
+        if not torch.compiler.is_compiling():
+            origins.pass_on(self.ids, self.offsets, batch.ids, batch.offsets)
+        return batch
 
     def __repr__(self) -> str:
         bags = self.offsets.shape[0] - 1

@@ -1,19 +1,24 @@
 """The declaration of one embedding table."""
 
 import operator
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
 from embank.errors import ConfigError
 from embank.init import Constant, Init, Normal, Uniform
 
+if TYPE_CHECKING:
+    from embank.stores import Store
+
 Pooling = Literal["sum", "mean"] | None
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MAX_ROWS = 2**32 - 1  # the update groups rows by 32-bit keys
+MAX_STORED_ROWS = 2**47  # a store's key is a table's number and an id
 MAX_DIM = 16_384  # a kernel holds one row on the stack, or in one GPU block's registers
 
 
@@ -27,6 +32,7 @@ class Table:
         pooling: `"sum"` or `"mean"` gives one vector per bag, `None` one per id.
         dtype: fp32, fp16 or bf16. Updates to the last two are rounded stochastically.
         init: A value from `embank.init`; by default uniform in ±0.01.
+        storage: A value from `embank.stores`, or your own store; by default the compute device's memory.
     """
 
     name: str
@@ -37,13 +43,13 @@ class Table:
     pooling: Pooling = "sum"
     dtype: torch.dtype = torch.float32
     init: Init | None = None
-    storage: None = None
+    storage: "Store | None" = None
     ids: None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
             raise ConfigError(f"a table's name must be a non-empty string, not {self.name!r}")
-        self._set("rows", self._size("rows", MAX_ROWS))
+        self._set("rows", self._size("rows", MAX_ROWS if self.storage is None else MAX_STORED_ROWS))
         self._set("dim", self._size("dim", MAX_DIM))
         self._set("features", self._copy_of_features())
         self._set("init", Uniform() if self.init is None else self.init)
@@ -54,8 +60,9 @@ class Table:
             raise self._error(f"dtype must be torch.float32, float16 or bfloat16, not {self.dtype!r}")
         if not isinstance(self.init, Uniform | Normal | Constant):
             raise self._error(f"init must be embank.init.Uniform, Normal or Constant, not {self.init!r}")
-        if self.storage is not None:
-            raise self._error("storage must be None: tables live in the compute device's memory")
+        is_store = hasattr(self.storage, "open") and not isinstance(self.storage, type | os.PathLike)
+        if self.storage is not None and not is_store:
+            raise self._error("storage must be embank.stores.Host(), Disk(path), Redis(url) or a Store of your own")
         if self.ids is not None:
             raise self._error("ids must be None: an id is its row's number")
 

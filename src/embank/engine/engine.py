@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from embank.cache.settings import Cache
+from embank.engine import claims
 from embank.engine.pending import NO_TABLES, Pending
 from embank.engine.reader import Kept, Reader, in_memory
 from embank.engine.rows import Rows
 from embank.engine.schema import Form, Schema
 from embank.errors import UsageError
 from embank.kernels.arrays import Gradient
+from embank.stores import Host
 from embank.table import Table
 
 _FOLD_FROM = 32  # backward passes that are kept as they came
@@ -37,8 +40,9 @@ class Engine(Reader):
         joined: bool,
         handles: list[Parameter] | None = None,
         weights: list[Tensor] | None = None,
+        cache: Cache | None = None,
     ) -> None:
-        schema, self.rows = Schema(tables, joined), Rows(tables, device, seed, weights)
+        schema, self.rows = Schema(tables, joined), Rows(tables, device, seed, weights, cache)
         self.handles = handles or [self._new_handle() for _ in tables]
         self.in_backward = NO_TABLES  # tables that step after each backward pass
         self.lock = threading.RLock()
@@ -57,12 +61,12 @@ class Engine(Reader):
     def keep(self, form: Form, ids: Tensor, offsets: Tensor, weights: Tensor | None, inverse: Tensor | None) -> Kept:
         """What `forward` would have kept of a batch that it accepted."""
         layout, expansion = self._plans.route(form)
-        kernels, second = self._plans.kernels(), None
+        second = None
         if expansion:
             arrays = self._checked(expansion.layout, inverse, expansion.offsets, None)
             second = expansion.kernels.keep(expansion.layout, *arrays)
-        batch = kernels.keep(layout, *self._checked(layout, ids, offsets, weights))
-        return Kept(kernels, batch, layout, ids.numel(), expansion, second)
+        batch, claim = claims.keep(self._plans, layout, *self._checked(layout, ids, offsets, weights))
+        return Kept(self._plans.kernels(), batch, layout, ids.numel(), expansion, second, claim)
 
     def backward(self, kept: Kept, values: Tensor, tables: frozenset[int], for_weights: bool) -> Tensor | None:
         """Keeps the output's gradient for `tables`. Returns that of the per-sample weights, if asked."""
@@ -77,13 +81,16 @@ class Engine(Reader):
             values = self.rows.backend.empty(kept.layout.shape, torch.float32).zero_()
             gradient = Gradient(kept.inverse, expanded, frozenset(range(features)))
             kept.expansion.sum_copies([gradient], None, values.data_ptr())
-        result = kept.kernels.weight_gradient(kept.batch, values) if for_weights else None
+        gradient, result = Gradient(kept.batch, values, tables, None, values._version, kept.id_count, kept.claim), None
+        if for_weights:
+            with claims.steady(self._plans, [gradient]):
+                result = self._plans.kernels().weight_gradient(gradient.batch, values)
         if tables:
             with self.lock:
                 if (trainable := self.pending.trainable()) is not tables:
-                    tables &= trainable
-                if tables:
-                    self.pending.add(Gradient(kept.batch, values, tables, None, values._version, kept.id_count))
+                    gradient.tables &= trainable
+                if gradient.tables:
+                    self.pending.add(gradient)
         return result
 
     def end_backward(self) -> None:
@@ -115,11 +122,22 @@ class Engine(Reader):
             if not tables:
                 return
             self.check()
-            self._plans.updater(tables, self.rows.program_of)(pending.of(tables), skip)
+            gradients = pending.of(tables)
+            if self.rows.caches:
+                self._update_cached(gradients, tables, skip)
+            else:
+                self._plans.updater(tables, self.rows.program_of)(gradients, skip)
             pending.drop(tables)
             self._pickled = []
             if self._stepped is not tables:
                 self._stepped = tables if self._stepped <= tables else self._stepped | tables
+
+    def _update_cached(self, gradients: list[Gradient], tables: frozenset[int], skip: Tensor | None) -> None:
+        with claims.steady(self._plans, gradients, changing=True):
+            for gradient in gradients:
+                if gradient.claim.pins:
+                    gradient.claim.pins.train(gradient.tables & tables)
+            self._plans.updater(tables, self.rows.program_of)(gradients, skip)
 
     def _on_fault(self) -> None:
         if self.rows.device.type != "cpu":
@@ -165,19 +183,22 @@ class Engine(Reader):
         sums = pending.sums(pending.tables)
         layout, offsets = self.schema.rows_layout({table: len(rows) for table, (rows, _) in sums.items()})
         ids, values = (torch.cat([sums[table][part].flatten() for table in sorted(sums)]) for part in (0, 1))
-        batch = self._plans.kernels().keep(layout, ids, self.rows.backend.upload(offsets), None)
-        pending.gradients = [Gradient(batch, values, pending.tables, id_count=len(ids))]
+        batch, claim = claims.keep(self._plans, layout, ids, self.rows.backend.upload(offsets), None)
+        pending.gradients = [Gradient(batch, values, pending.tables, id_count=len(ids), claim=claim)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.settle()
-        settings = self.rows.seed, self.strict, self.output_dtype, self.schema.joined
+        rows, settings = self.rows, (self.rows.seed, self.strict, self.output_dtype, self.schema.joined)
+        if lasting := [table.name for table in rows.tables if not isinstance(table.storage, Host | None)]:
+            raise UsageError(f"table {lasting[0]!r} is in a store, so its module cannot be copied: use embank.save")
+        weights = [rows.weight(table) for table in range(len(self.handles))]
         # torch.multiprocessing moves these to shared memory, which must last until the other process has it.
-        self._pickled = [self.rows.weight(table) for table in range(len(self.handles))]
-        return _restore, (self.rows.tables, settings, self.handles, self._pickled)
+        self._pickled = [weight if isinstance(weight, Tensor) else copy.deepcopy(weight) for weight in weights]
+        return _restore, (rows.tables, settings, self.handles, self._pickled, rows.cache)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
-        tables, settings, handles, weights = self.__reduce__()[1]
-        return _restore(tables, settings, copy.deepcopy(handles, memo), weights)
+        tables, settings, handles, *rest = self.__reduce__()[1]
+        return _restore(tables, settings, copy.deepcopy(handles, memo), *rest)
 
 
 def _restore(
@@ -185,9 +206,10 @@ def _restore(
     settings: tuple[int, bool, torch.dtype, bool],
     handles: list[Parameter],
     weights: list[Tensor],
+    cache: Cache | None = None,
 ) -> Engine:
     """A copy has the weights alone. As in PyTorch, an optimizer's state goes with the optimizer."""
-    engine = Engine(tables, weights[0].device, *settings, handles)
+    engine = Engine(tables, handles[0].device, *settings, handles, cache=cache)
     for table, weight in enumerate(weights):
         engine.rows.weight(table).copy_(weight)
     return engine

@@ -6,10 +6,10 @@ from embank.errors import BatchError, IdError
 from embank.kernels.arrays import Fault, Problem
 
 
-def explain(fault: Fault, schema: Schema, rows: Memory) -> BatchError:
+def explain(fault: Fault, schema: Schema, rows: Memory, is_late: bool) -> BatchError:
     problem, feature, position, value = fault
     where = f"feature {schema.names[feature]!r}" if feature >= 0 else "a feature that this module skips"
-    late = "" if rows.device.type == "cpu" else ". It may be from an earlier batch; no step was applied since"
+    late = ". It may be from an earlier batch; no step was applied since" if is_late else ""
     if problem == Problem.ID:
         table = rows.tables[schema.tables[feature]]
         return IdError(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from embank.engine.claims import steady
 from embank.engine.handles import PendingGradient
 from embank.engine.plans import Plans
 from embank.engine.rows import Rows
@@ -121,7 +122,11 @@ class Pending:
         """For each of `tables` that has a gradient: its distinct rows in order, and their gradients."""
         self.refresh()
         tables &= self.tables
-        return self._plans.kernels().sums(self.of(tables), tables) if tables else {}
+        if not tables:
+            return {}
+        with steady(self._plans, gradients := self.of(tables)):
+            sums, caches = self._plans.kernels().sums(gradients, tables), self._rows.caches
+            return {table: caches.by_id(table, *rows) for table, rows in sums.items()} if caches else sums
 
     def norms(self, tables: Iterable[int], order: float = 2.0) -> Tensor:
         """The norm of each table's gradient, in float32."""
@@ -130,7 +135,8 @@ class Pending:
             flat = [sums[table][1] if len(sums[table][1]) else sums[table][1].new_zeros(1) for table in tables]
             return torch.stack([torch.linalg.vector_norm(values, order) for values in flat])
         if self._squares is None:
-            self._squares = self._plans.kernels().squares(self.of(self.tables))
+            with steady(self._plans, gradients := self.of(self.tables)):
+                self._squares = self._plans.kernels().squares(gradients)
         return torch.cat([self._squares[span] for span in _spans(tables, keep_order=True)]).sqrt().float()
 
     def scale(self, tables: Iterable[int], factor: Tensor | float) -> None:

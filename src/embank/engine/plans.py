@@ -1,7 +1,8 @@
 """What is worked out once and reused from call to call: bound kernels, and layouts."""
 
+import contextlib
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -13,6 +14,9 @@ from embank.kernels.arrays import Layout, Problem
 from embank.kernels.rules import GRADIENT, Program
 from embank.table import Table
 
+if TYPE_CHECKING:
+    from embank.cache.caches import Caches
+
 _CACHE_SIZE = 256
 
 
@@ -21,7 +25,12 @@ class Memory(Protocol):
 
     tables: tuple[Table, ...]
     device: torch.device
-    version: int
+
+    @property
+    def version(self) -> int: ...
+
+    @property
+    def caches(self) -> "Caches | None": ...
 
     @property
     def backend(self) -> Backend: ...
@@ -42,32 +51,38 @@ class Expansion(NamedTuple):
     sum_copies: Updater
 
 
+class _Bound(NamedTuple):
+    version: int
+    kernels: dict[torch.dtype, Tables]
+    updaters: dict[frozenset[int], Updater]
+
+
 class Plans:
     """Valid while the rows stay on one device. It follows every other change to them."""
 
     def __init__(self, schema: Schema, rows: Memory, output_dtype: torch.dtype, strict: bool) -> None:
         self.rows, self._schema, self._output_dtype = rows, schema, output_dtype
         self._on_bad_id = Problem.ID if strict else None
-        self._version = rows.version
-        self._kernels: dict[torch.dtype, Tables] = {}
-        self._updaters: dict[frozenset[int], Updater] = {}
+        self._bound = _Bound(rows.version, {}, {})
         self._routes: dict[Form, tuple[Layout, Expansion | None]] = {}
 
     def kernels(self, output_dtype: torch.dtype | None = None) -> Tables:
         rows, dtype = self.rows, output_dtype or self._output_dtype
-        if self._version != rows.version:
-            self._kernels, self._updaters, self._version = {}, {}, rows.version
-        if (kernels := self._kernels.get(dtype)) is None:
-            kernels = self._kernels[dtype] = rows.backend.bind(rows.records(), dtype, self._on_bad_id, rows.held())
+        if (bound := self._bound).version != (version := rows.version):
+            bound = self._bound = _Bound(version, {}, {})
+        if (kernels := bound.kernels.get(dtype)) is None:
+            caches = rows.caches
+            with caches.still if caches else contextlib.nullcontext():
+                kernels = bound.kernels[dtype] = rows.backend.bind(rows.records(), dtype, self._on_bad_id, rows.held())
         return kernels
 
     def updater(self, tables: frozenset[int], program_of: Callable[[int], Program | None]) -> Updater:
-        kernels = self.kernels()
-        if (updater := self._updaters.get(tables)) is None:
+        kernels, updaters = self.kernels(), self._bound.updaters
+        if (updater := updaters.get(tables)) is None:
             updater = kernels.updater([program_of(n) if n in tables else None for n in range(len(self.rows.tables))])
-            if len(self._updaters) >= _CACHE_SIZE:
-                self._updaters.clear()
-            self._updaters[tables] = updater
+            if len(updaters) >= _CACHE_SIZE:
+                updaters.clear()
+            updaters[tables] = updater
         return updater
 
     def route(self, form: Form) -> tuple[Layout, Expansion | None]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from embank import origins
 from embank.batch import INDEX_DTYPES
 from embank.engine.faults import explain
 from embank.engine.plans import Expansion, Memory, Plans
@@ -23,6 +24,7 @@ class Kept(NamedTuple):
     id_count: int
     expansion: Expansion | None
     inverse: Any
+    claim: Any
 
 
 class Reader:
@@ -41,13 +43,17 @@ class Reader:
     ) -> tuple[Tensor, Kept | None]:
         """The output buffer. `inverse` is the tensor from `Schema.expand`."""
         backend, (layout, expansion) = self.rows.backend, self._plans.route(form)
-        ids, offsets, weights = self._checked(layout, ids, offsets, weights)
-        ids = self._rows_of(layout, ids, offsets)
-        dtype = torch.float32 if expansion else self.output_dtype
-        kernels, shape = self._plans.kernels(dtype), layout.shape
+        given, arrays = (ids, offsets), self._checked(layout, ids, offsets, weights)
+        ids, (offsets, weights) = self._rows_of(layout, *arrays[:2]), arrays[1:]
+        dtype, shape = torch.float32 if expansion else self.output_dtype, layout.shape
         out = backend.empty(shape if shape[0] >= 0 else (ids.shape[0], shape[1]), dtype)
-        batch, second = kernels.lookup(layout, ids, offsets, weights, out, keep), None
+        if self.rows.caches:
+            kernels, batch, claim = self._through_cache(form, layout, given, ids, offsets, weights, out, keep)
+        else:
+            kernels, claim = self._plans.kernels(dtype), None
+            batch = kernels.lookup(layout, ids, offsets, weights, out, keep)
         self.check()
+        second = None
         if expansion:
             bags, out = out, backend.empty(expansion.layout.shape, self.output_dtype)
             if len(expansion.layout.segments) < len(self.schema.names):
@@ -55,13 +61,54 @@ class Reader:
             arrays = self._checked(expansion.layout, inverse, expansion.offsets, None)
             second = expansion.kernels.lookup(expansion.layout, *arrays, out, keep, bags.data_ptr())
             self.check()
-        return out, Kept(kernels, batch, layout, ids.numel(), expansion, second) if keep else None
+        return out, Kept(kernels, batch, layout, ids.numel(), expansion, second, claim) if keep else None
+
+    def prefetch(self, form: Form, ids: Tensor, offsets: Tensor) -> None:
+        """Starts to bring a batch's rows into the caches. The batch may be on the CPU still."""
+        if caches := self.rows.caches:
+            layout, origin = self._plans.route(form)[0], origins.origin_of(ids, offsets)
+            if (snapshot := origin.snapshot() if origin else None) is None:
+                arrays = self._checked(layout, ids, offsets, None, ids.device if ids.is_cpu else None)
+                snapshot = origins.Snapshot(*arrays[:2], self.rows.device.type == "cuda")
+                origins.mark(ids, offsets, origin := origins.Origin(snapshot))
+            assert origin
+            rows = self._rows_of(layout, snapshot.ids, snapshot.offsets)
+            caches.prefetch(form[:4], layout, rows, snapshot.offsets, origin, self.strict)
+
+    def _through_cache(
+        self,
+        form: Form,
+        layout: Layout,
+        given: tuple[Tensor, Tensor],
+        ids: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None,
+        out: Tensor,
+        keep: bool,
+    ) -> tuple[Tables, Any, Any]:
+        """Looks a batch up. Returns the kernels, what they kept, and the claim that pins its rows."""
+        while True:
+            caches = self.rows.caches
+            assert caches
+            origin = origins.origin_of(*given) if caches.expects_a_batch else None
+            claim = caches.claim(form[:4], layout, ids, offsets, origin, self.strict)
+            version, kernels = self.rows.version, self._plans.kernels(out.dtype)
+            if self.rows.caches is caches:  # or else another thread has changed the columns meanwhile
+                break
+        if claim.pins and claim.pins.fault:
+            raise explain(claim.pins.fault, self.schema, self.rows, is_late=False)
+        places = claim.ticket.places if claim.ticket else None
+        batch = kernels.lookup(layout, claim.slots(ids), offsets, weights, out, keep, 0, places)
+        caches.looked_up(claim)
+        if keep:
+            claim.remember(version, layout, ids, offsets, weights)
+        return kernels, batch, claim
 
     def check(self, wait: bool = False) -> None:
         """Raises if a batch had a fault. A GPU reports one late, unless `wait` is set."""
         if fault := self.rows.backend.take_fault(wait):
             self._on_fault()
-            raise explain(fault, self.schema, self.rows)
+            raise explain(fault, self.schema, self.rows, is_late=self.rows.device.type != "cpu")
 
     def settle(self) -> None:
         """Waits for any fault to surface, before rows are read or replaced."""
@@ -75,9 +122,11 @@ class Reader:
         """Each id's row. Without an id map, that is the id."""
         return ids
 
-    def _checked(self, layout: Layout, ids: Any, offsets: Tensor, weights: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _checked(
+        self, layout: Layout, ids: Any, offsets: Tensor, weights: Any, device: torch.device | None = None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The arrays as kernels may read them."""
-        device = self.rows.device
+        device = device or self.rows.device
         for array in (ids, offsets) if weights is None else (ids, offsets, weights):
             if array.device != device:
                 raise BatchError(f"the batch is on {array.device}, but the tables are on {device}: use batch.to(...)")

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 class Backend(Protocol):
     """The kernels of one module on one device. It also collects the faults that they find."""
 
-    def allocate(self, shapes: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[Tensor]:
+    reaches_host: bool  # whether it has memory of its own, and can read the host's as well
+
+    def allocate(self, shapes: Sequence[tuple[tuple[int, ...], torch.dtype]], on_host: bool = False) -> list[Tensor]:
         """Memory for columns."""
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -59,8 +61,12 @@ class Tables(Protocol):
         out: Tensor,
         keep: bool,
         base: int = 0,
+        places: Tensor | None = None,
     ) -> Any:
-        """Fills `out`. With `keep`, returns what `keep` would."""
+        """Fills `out`. With `keep`, returns what `keep` would.
+
+        For tables under a GPU's cache, `places` has the address of each id's weights.
+        """
 
     def keep(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Any:
         """A private copy of a batch that passed its lookup, as `Gradient.batch`."""

@@ -9,6 +9,9 @@ from torch import Tensor
 
 MAX_COLUMNS = 6  # the weights and five states
 MAX_IDS = 2**30  # in one step: positions, and sums of two, are int32
+ID_BITS = 47  # of a row's key in a store or cache; the bits above say which table it is
+ID_MASK = (1 << ID_BITS) - 1
+HALF_LIFE_BITS = 10  # an LFU cache halves a row's count for every 1,024 batches without it
 
 SUM, MEAN, UNPOOLED = range(3)
 
@@ -35,8 +38,13 @@ TABLE = record(
     "options",  # the address of its rule's float64 options
     "backend",  # the back end's own
     "seen",  # the back end's own
+    "ids",  # if its rows are slots: the address of the int64 id in each, which keys the random numbers
+    "first_key",  # under a GPU's cache: the key of row 0,
+    "directory",  # the address of its pool's directory,
+    "sets",  # and how many sets that has; else 0
     columns=MAX_COLUMNS,  # the address of row 0 in each column
     strides=MAX_COLUMNS,  # bytes from one row to the next
+    cached=MAX_COLUMNS,  # the address of slot 0 in each column of that pool
 )
 
 # A run of bags of one feature whose results are evenly spaced. A pooled bag `first_bag + i`, or an unpooled
@@ -81,6 +89,7 @@ class Gradient:
         tables: The tables for which it still counts.
         scales: One fp32 factor per table, after unscaling or clipping.
         version: Of `values` when it arrived, to notice a change in place.
+        claim: What pins the batch's rows in a cache.
         secured: Whether `values` is known not to be a dense gradient too.
     """
 
@@ -90,6 +99,7 @@ class Gradient:
     scales: Tensor | None = None
     version: int = 0
     id_count: int = 0
+    claim: Any = None
     secured: bool = False
 
 

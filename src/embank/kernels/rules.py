@@ -93,6 +93,9 @@ class Program(NamedTuple):
     stores: tuple[tuple[int, bool, int], ...]
     dtype: int
 
+    def is_random(self) -> bool:
+        return any(node.op == "id_low" for node in self.nodes)
+
     def constants(self) -> list[int]:
         """The per-table nodes that per-row work reads."""
         used = {arg for node in self.nodes if node.level > Level.TABLE for arg in node.args}

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
+from embank.cache.settings import Cache
 from embank.engine.engine import Engine
 from embank.errors import ConfigError
 from embank.modules.base import TableModule
@@ -26,6 +27,7 @@ class EmbeddingBags(TableModule):
     The rows are not Parameters. Train them with an optimizer from `embank.optim`.
 
     Args:
+        cache: For tables with a `storage`. Without it, host tables are read in place and others get 256 MiB.
         seed: Decides the first values of the rows, and the noise that rounds fp16 and bf16 updates.
         out_of_range: `"raise"` refuses a batch with a bad id. `"skip"` drops such ids and counts them.
     """
@@ -37,22 +39,23 @@ class EmbeddingBags(TableModule):
         tables: Iterable[Table],
         *,
         device: torch.device | str | int | None = None,
-        cache: None = None,
+        cache: Cache | None = None,
         seed: int = 0,
         out_of_range: Literal["raise", "skip"] = "raise",
         output_dtype: torch.dtype = torch.float32,
     ) -> None:
-        if cache is not None:
-            raise ConfigError("cache must be None: tables live in the compute device's memory")
+        tables = self._declared(tables)
+        if not isinstance(cache, Cache | None):
+            raise ConfigError(f"cache must be an embank.Cache, such as Cache('2GiB'), not {cache!r}")
+        if cache and all(table.storage is None for table in tables):
+            raise ConfigError("a cache is for tables with a storage=, and these all lie in the device's own memory")
         if not hasattr(seed, "__index__"):
             raise ConfigError(f"seed must be an integer, not {seed!r}")
         place = torch.get_default_device() if device is None else torch.device(device)
         strict = is_strict(out_of_range)
         check_output_dtype(output_dtype)
-        super().__init__(
-            Engine(self._declared(tables), place, operator.index(seed), strict, output_dtype, self._joined)
-        )
-        self.reset_parameters()
+        super().__init__(Engine(tables, place, operator.index(seed), strict, output_dtype, self._joined, cache=cache))
+        self._engine.rows.initialize()
 
     def _declared(self, tables: Iterable[Table]) -> list[Table]:
         tables = list(tables) if isinstance(tables, Iterable) else []
@@ -105,11 +108,11 @@ class EmbeddingBags(TableModule):
         self._engine.handles[self._engine.rows.index(name)].requires_grad_(True)
 
     def reset_parameters(self) -> None:
-        """Gives every row its first value again."""
-        self._engine.rows.initialize()
+        """Gives every row its first value again, in a store too."""
+        self._engine.rows.initialize(stored_too=True)
 
     def close(self) -> None:
-        """Frees the tables' memory, by moving them to the meta device."""
+        """Commits and closes the tables' stores, and frees their memory by moving them to the meta device."""
         self._engine.pending.drop(self._engine.pending.all)
         self.to("meta")
 

@@ -40,6 +40,8 @@ class TableModule(LookupModule):
                 self._warn_of_write()
             return autograd.lookup(engine, form, *arrays)
         if torch.compiler._is_exporting_flag:  # torch 2.11 traces is_exporting() as always true
+            if engine.rows.storage:
+                raise UsageError("an exported program holds its rows, so tables with a storage= cannot be exported")
             return export.lookup(engine, form, *arrays)
         return operators.lookup(engine, self._key, form, *arrays)
 

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from embank.batch import Batch
+from embank.cache.settings import CacheStats, Counters
 from embank.engine.reader import Reader
 from embank.engine.schema import Form, Schema
 from embank.errors import BatchError, ConfigError
+from embank.modules.eager import eager
 from embank.table import DTYPES, Table
 
 
@@ -49,6 +51,25 @@ class LookupModule(nn.Module):
         schema = self._reader.schema
         found = (_split_joined if schema.joined else _split)(schema, output, as_batch(batch))
         return {name: found[name] for name in schema.names}
+
+    @eager
+    def prefetch(self, batch: Batch) -> None:
+        """Starts to fetch the rows of a later batch into the cache, and returns at once.
+
+        It is a hint, and changes no result. The batch may then be moved with `to` or `pin_memory`.
+        """
+        reader, batch = self._reader, as_batch(batch)
+        if reader.rows.caches:
+            reader.prefetch(reader.schema.form(batch), batch.ids, batch.offsets)
+
+    def cache_stats(self) -> CacheStats:
+        """The counters of the latest prefetch, and of all so far. It waits for those that are under way."""
+        caches = self._reader.rows.caches
+        return caches.stats() if caches else CacheStats(Counters(), Counters())
+
+    def reset_cache_stats(self) -> None:
+        if caches := self._reader.rows.caches:
+            caches.reset_stats()
 
     def skipped_ids(self) -> dict[str, int]:
         """How many ids of each feature `out_of_range="skip"` has dropped on this device."""

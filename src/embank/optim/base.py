@@ -214,6 +214,8 @@ class TableOptimizer(torch.optim.Optimizer):
     def close(self) -> None:
         """Frees the optimizer's state, and leaves its tables free for another optimizer."""
         _detach(self._groups)
+        for engine in self._members:
+            engine.rows.trim()
 
     def _tables(self) -> list[tuple[Engine, int]]:
         self._check_groups()

@@ -78,11 +78,11 @@ class Group(dict[str, Any]):
             with engine.lock:
                 for table in tables:
                     if (older := engine.rows.update_of(table)) and older.owner():
-                        older.retired[table] = {**engine.rows.state(table), "step": engine.rows.steps[table].clone()}
+                        state = {} if table in engine.rows.stored else engine.rows.state(table)
+                        older.retired[table] = {**state, "step": engine.rows.steps[table].clone()}
                 engine.rows.release(tables)
-                update = Update(
-                    self._rule, engine.rows.new_options(count), self._owner, self.send if in_backward else None
-                )
+                options, kind = engine.rows.new_options(count), type(self._owner()).__name__
+                update = Update(self._rule, options, self._owner, kind, self.send if in_backward else None)
                 engine.rows.assign(tables, update)
                 engine.in_backward = engine.in_backward | tables if in_backward else engine.in_backward - tables
             self._updates[engine] = update

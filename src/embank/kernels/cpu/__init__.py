@@ -14,7 +14,7 @@ from embank.kernels.arrays import Fault, Gradient, Layout, Problem, prefix_sums
 from embank.kernels.cpu.calls import Arrays, call_fields
 from embank.kernels.cpu.exact import sum_exactly
 from embank.kernels.cpu.faults import first_fault
-from embank.kernels.cpu.fill import fill_kernel, fill_table
+from embank.kernels.cpu.fill import fill
 from embank.kernels.cpu.jit import entry
 from embank.kernels.cpu.lookup import BAD_OFFSETS, pool_kernel, read_rows, weight_gradient_kernel
 from embank.kernels.cpu.memory import Outputs, allocate
@@ -25,7 +25,7 @@ from embank.table import DTYPES
 
 
 class CpuBackend:
-    allocate = staticmethod(allocate)
+    reaches_host = False
     upload = staticmethod(torch.from_numpy)
 
     def __init__(self, features: int) -> None:
@@ -33,9 +33,11 @@ class CpuBackend:
         self.skip_counts = np.zeros(features, np.int64)
         self.faults: dict[int, Fault] = {}  # by thread
 
+    def allocate(self, shapes: Sequence[tuple[tuple[int, ...], torch.dtype]], on_host: bool = False) -> list[Tensor]:
+        return allocate(shapes)
+
     def fill(self, tables: np.ndarray, program: Program) -> None:
-        for index in range(len(tables)):
-            entry(fill_table)(tables[index:].ctypes.data, fill_kernel(program), thread_count())
+        fill(tables, [program] * len(tables))
 
     def bind(
         self, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None, memory: object = None
@@ -78,6 +80,7 @@ class CpuTables:
         out: Tensor,
         keep: bool,
         base: int = 0,
+        places: Tensor | None = None,
     ) -> Arrays:
         batch = (self.keep if keep else self._arrays)(layout, ids, offsets, weights)
         call = array("q", call_fields(batch, out))

@@ -98,7 +98,7 @@ def weight_gradient_kernel(dim: int, dtype: int) -> int:
 def read_rows(call_at: int, tables: int, base: int, skipped: int, threads: int) -> int:
     """Runs each table's `backend` kernel over a batch. Returns the number of bad ids, or `BAD_OFFSETS`."""
     call = item(call_at, CALL, 0)
-    if not _offsets_are_sound(call.offsets, call.wide_offsets, call.bags, call.id_count):
+    if not offsets_are_sound(call.offsets, call.wide_offsets, call.bags, call.id_count):
         return BAD_OFFSETS
     cost = 0
     for index in range(call.segment_count):
@@ -113,7 +113,7 @@ def read_rows(call_at: int, tables: int, base: int, skipped: int, threads: int) 
 
 
 @helper
-def _offsets_are_sound(offsets: int, wide: int, bags: int, ids: int) -> bool:
+def offsets_are_sound(offsets: int, wide: int, bags: int, ids: int) -> bool:
     # No early exit, so that the loop vectorizes.
     falls = False
     for bag in range(bags):

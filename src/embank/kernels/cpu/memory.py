@@ -5,7 +5,7 @@ import math
 import mmap
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -40,12 +40,14 @@ def give_back(part: np.ndarray) -> None:
         block.base.obj.madvise(mmap.MADV_DONTNEED, part.ctypes.data - block.ctypes.data, part.nbytes)
 
 
-def allocate(shapes: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[Tensor]:
+def allocate(
+    shapes: Sequence[tuple[tuple[int, ...], torch.dtype]], source: Callable[[int], np.ndarray] = zeros
+) -> list[Tensor]:
     """Tensors, each with its own storage, in one mapping so that small ones share huge pages."""
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in shapes]
     # The odd line staggers the columns. Were they a power of two apart, one row of each would share a cache set.
     starts = [0, *accumulate(-(-size // 64) * 64 + 17 * 64 for size in sizes)]
-    block = zeros(starts[-1])
+    block = source(starts[-1])
     return [
         torch.from_numpy(block[start : start + size]).view(dtype).view(shape)
         for start, size, (shape, dtype) in zip(starts, sizes, shapes, strict=False)

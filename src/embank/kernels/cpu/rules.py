@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -10,8 +11,8 @@ from numba.extending import intrinsic
 
 from embank.kernels.arrays import MAX_COLUMNS, TABLE
 from embank.kernels.cpu import simd
-from embank.kernels.cpu.jit import digest
-from embank.kernels.cpu.raw import F32, I32, I64
+from embank.kernels.cpu.jit import digest, helper
+from embank.kernels.cpu.raw import F32, I32, I64, pointer
 from embank.kernels.cpu.simd import FP32, ITEM_SIZE, Piece
 from embank.kernels.rules import Node, Program
 from embank.kernels.symbolic import Level
@@ -35,6 +36,11 @@ def name_of(program: Program) -> str:
     name = digest(program)
     _programs[name] = program
     return name
+
+
+@helper
+def id_of(table: Any, row: int) -> int:
+    return pointer(table.ids, np.int64)[row] if table.ids else row
 
 
 def _like(example: Any, kind: Any) -> Any:

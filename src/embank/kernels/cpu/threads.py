@@ -3,6 +3,7 @@
 Numba's pool would load a second OpenMP runtime, reset `torch.get_num_threads()` and abort after a fork.
 """
 
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,20 @@ for _library in (Path(torch.__file__).parent / "lib").glob("*torch_cpu.*"):
         binding.load_library_permanently(str(_library))
 
 
+class _Thread(threading.local):
+    alone = False
+
+
+_this_thread = _Thread()
+
+
+def work_alone() -> None:
+    """Keeps this thread's kernels to itself. It would get a team of its own, to compete with the main thread's."""
+    _this_thread.alone = True
+
+
 def thread_count() -> int:
-    return min(torch.get_num_threads(), _MAX_THREADS)
+    return 1 if _this_thread.alone else min(torch.get_num_threads(), _MAX_THREADS)
 
 
 @intrinsic

@@ -24,7 +24,7 @@ from embank.kernels.cpu.occurrences import (
     scramble,
 )
 from embank.kernels.cpu.raw import address, calloc, copy, free, invoke, item, least, malloc, most, pointer
-from embank.kernels.cpu.rules import name_of, prefetch_columns, run_rule, settle
+from embank.kernels.cpu.rules import id_of, name_of, prefetch_columns, run_rule, settle
 from embank.kernels.cpu.simd import FP32, add, clear, new_row, prefetch, put
 from embank.kernels.cpu.threads import parallel_for
 from embank.kernels.rules import Program
@@ -50,16 +50,18 @@ def apply_kernel(program: Program, dim: int) -> int:
 
     Columns are indexed by row or, unless `first_slot` is negative, by `first_slot` plus the run's number.
     """
-    name, row_bytes = name_of(program), 4 * dim
+    name, row_bytes, random = name_of(program), 4 * dim, program.is_random()
     ahead = max(2, min(32, 8192 // row_bytes))  # rows to prefetch
 
     def apply(table: int, base: int, occurrences: int, runs: int, count: int, first_slot: int, sums: int) -> int:
-        settled, total = settle(name, table, base), new_row(dim)
+        settled, total, record = settle(name, table, base), new_row(dim), item(table, TABLE, 0)
         final, by_row = np.int64(item(runs, RUN, count - 1).end) - 1, first_slot < 0 and not sums
         index = -ahead
         while index < count:
             if by_row and index + ahead < count:
                 prefetch_columns(name, total, settled, item(runs, RUN, index + ahead).row)
+                if random and record.ids:
+                    prefetch(record.ids + 8 * np.int64(item(runs, RUN, index + ahead).row), 8)
             if index >= 0:
                 run = item(runs, RUN, index)
                 at, end, row = np.int64(run.start), np.int64(run.end), np.int64(run.row)
@@ -72,7 +74,8 @@ def apply_kernel(program: Program, dim: int) -> int:
                 if sums:
                     put(total, sums + index * row_bytes, FP32, np.float32(1))
                 else:
-                    run_rule(name, total, settled, row if by_row else first_slot + index, row, 0)
+                    slot = row if by_row else first_slot + index
+                    run_rule(name, total, settled, slot, id_of(record, row) if random else row, 0)
             index += 1
         return 0
 

@@ -17,13 +17,19 @@ from embank.kernels.rules import Program
 
 
 class GpuBackend:
+    reaches_host = True
+
     def __init__(self, device: torch.device, features: int) -> None:
         self.skip_counts = torch.zeros(features, dtype=torch.int64, device=device)
         self.device = self.skip_counts.device
         self.faults, self.streams = Faults(self.device), Streams(self.device)
         self.sort_early = True  # unless the last step joined several batches, and so had to sort them again
 
-    def allocate(self, shapes: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[Tensor]:
+    def allocate(self, shapes: Sequence[tuple[tuple[int, ...], torch.dtype]], on_host: bool = False) -> list[Tensor]:
+        if on_host and shapes:
+            from embank.kernels.gpu.pinned import allocate  # which imports Numba
+
+            return allocate(shapes, self.device)
         return [self.empty(shape, dtype) for shape, dtype in shapes]
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -35,11 +41,11 @@ class GpuBackend:
     def fill(self, tables: np.ndarray, program: Program) -> None:
         for index in range(len(tables)):
             table = tables[index : index + 1].copy()
-            table["step"] = 0
+            table["step"] = table["sets"] = 0
             tile, upload = Tile.of(int(table["dim"][0]), 16, 4), Upload(self.device, table, np.ones(1, np.int64))
             with OnDevice(self.streams, upload):
                 arrays = upload.parts[0], settle(program, 1, upload.parts[0], upload.parts[1], None, None)
-                constants = *functions_for(program, table), tile.rows, tile.width
+                constants = *functions_for(program, table, exact=True), tile.rows, tile.width
                 update.fill(blocks(int(table["rows"][0]), tile.rows), arrays, (), *constants, warps=tile.warps)
 
     def bind(

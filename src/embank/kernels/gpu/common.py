@@ -26,6 +26,9 @@ TABLE, SEGMENT = (tl.constexpr(record.itemsize // 8) for record in (arrays.TABLE
 ROWS, DIM, KEY, STEP, OPTIONS, FIRST_KEY, COLUMNS = (
     _place(arrays.TABLE, name) for name in ("rows", "dim", "key", "step", "options", "backend", "columns")
 )
+SLOT_IDS, CACHE_KEY, DIRECTORY, SETS, STRIDES, CACHED = (
+    _place(arrays.TABLE, name) for name in ("ids", "first_key", "directory", "sets", "strides", "cached")
+)
 OF_TABLE, FEATURE, POOLING, FIRST_BAG, BAGS, FIRST_ID, IDS, START, STRIDE = (
     _place(arrays.SEGMENT, name) for name in arrays.SEGMENT.names or ()
 )
@@ -39,9 +42,10 @@ class Kernel:
     are never specialized on, and so a new batch size compiles nothing.
     """
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, **options: bool) -> None:
         integers = [name for name, kind in function.__annotations__.items() if isinstance(kind, tl.dtype)]
         self._function = triton.jit(function, do_not_specialize=integers)
+        self._options = options
         self._compiled: dict[Any, Any] = {}
 
     def __call__(
@@ -62,7 +66,8 @@ class Kernel:
         else:
             with triton.knobs.amd.scope():
                 triton.knobs.amd.use_buffer_ops = False  # they would cut offsets to 32 bits
-                self._compiled[key] = self._function[(programs,)](*arrays, *integers, *constants, num_warps=warps)
+                launch = self._function[(programs,)]
+                self._compiled[key] = launch(*arrays, *integers, *constants, num_warps=warps, **self._options)
 
 
 def blocks(count: Any, size: int) -> Any:

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from embank.kernels.gpu.common import (
     BAGS,
+    CACHED,
     COLUMNS,
     FIRST_BAG,
     FIRST_ID,
@@ -24,6 +25,7 @@ from embank.kernels.gpu.common import (
     across,
     last_at_most,
 )
+from embank.kernels.gpu.directory import slot_of
 from embank.kernels.gpu.faults import SAW_BAD_ID
 
 
@@ -166,6 +168,7 @@ def weight_gradient(
     TYPE: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
     ALIGN: tl.constexpr,
+    IS_CACHED: tl.constexpr,
     OUT_ALIGN: tl.constexpr,
     TILE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -174,8 +177,12 @@ def weight_gradient(
     key = tl.load(keys + at, at < id_count, other=-1)
     live = (key >= tl.load(first_keys + first_rank)) & (key < tl.load(first_keys + end_rank))
     rank = last_at_most(first_keys, key, first_rank + tl.zeros_like(at), end_rank, rank_step)
-    rows = tl.load(tables + tl.load(ranked + rank) * TABLE + COLUMNS)
-    pointers = across((rows + (key - tl.load(first_keys + rank)) * ROW_STRIDE).to(tl.pointer_type(TYPE)), column, ALIGN)
+    table, row = tables + tl.load(ranked + rank) * TABLE, key - tl.load(first_keys + rank)
+    rows = tl.load(table + COLUMNS)
+    if IS_CACHED:
+        slot = slot_of(table, row, live, False)
+        rows, row = tl.where(slot < 0, rows, tl.load(table + CACHED)), tl.where(slot < 0, row, slot)
+    pointers = across((rows + row * ROW_STRIDE).to(tl.pointer_type(TYPE)), column, ALIGN)
     source, mask = across(values + tl.load(sources + at, live), column, OUT_ALIGN), live & (column < DIM)
     products = tl.load(pointers, mask, other=0.0).to(tl.float32) * tl.load(source, mask, other=0.0)
     tl.store(result + at, tl.sum(products, 1, keep_dims=True) * tl.load(bag_factors + at, live), live)

@@ -23,6 +23,7 @@ class Group(NamedTuple):
     members: np.ndarray
     first_rank: int
     dim: int
+    cached: bool
     shape: tuple[Any, ...]  # the constants DIM, TYPE, ROW_STRIDE and ALIGN
 
     @property
@@ -39,14 +40,14 @@ class Keys:
     """Ranks tables by group, and numbers all their rows in that order."""
 
     def __init__(self, tables: np.ndarray, device: torch.device) -> None:
-        kinds = np.stack([tables["dim"], tables["dtype"], tables["strides"][:, 0]], 1).tolist()
+        kinds = np.stack([tables["dim"], tables["dtype"], tables["strides"][:, 0], tables["sets"] > 0], 1).tolist()
         self.group_of = np.zeros(len(tables), np.int64)
         self.groups: list[Group] = []
-        for number, (dim, dtype, stride) in enumerate(sorted(set(map(tuple, kinds)))):
-            members = np.flatnonzero([kind == [dim, dtype, stride] for kind in kinds])
+        for number, (dim, dtype, stride, cached) in enumerate(sorted(set(map(tuple, kinds)))):
+            members = np.flatnonzero([kind == [dim, dtype, stride, cached] for kind in kinds])
             align = alignment(tables["columns"][members, 0], stride)
             shape = dim, getattr(tl, TYPES[dtype]), stride, align
-            self.groups.append(Group(members, self.groups[-1].end_rank if self.groups else 0, dim, shape))
+            self.groups.append(Group(members, self.groups[-1].end_rank if self.groups else 0, dim, bool(cached), shape))
             self.group_of[members] = number
         self.order = np.concatenate([group.members for group in self.groups])
         first_keys = prefix_sums(tables["rows"][self.order])
@@ -56,8 +57,11 @@ class Keys:
         # A radix sort takes a pass per byte of its keys.
         self.dtype = next(t for t in (torch.int16, torch.int32, torch.int64) if self.no_key <= torch.iinfo(t).max)
         group_keys = first_keys[[0, *(group.end_rank for group in self.groups)]]
-        self.upload = Upload(device, self.records, self.order, first_keys, group_keys)
-        self.tables, self.ranked, first_keys_there, self.group_keys = self.upload.parts
+        # Under a cache, a lookup is given addresses. They are ids of a table that is all memory, byte by byte.
+        everywhere = tables.copy()
+        everywhere["columns"], everywhere["rows"] = 0, 2**62
+        self.upload = Upload(device, self.records, everywhere, self.order, first_keys, group_keys)
+        self.tables, self.everywhere, self.ranked, first_keys_there, self.group_keys = self.upload.parts
         self.count, self.first_keys = len(tables), first_keys_there[: len(first_keys)]
         self.step = top_step(self.count)
 

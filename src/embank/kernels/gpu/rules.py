@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from embank.kernels.gpu import common
+from embank.kernels.gpu.directory import slot_of
 from embank.kernels.rules import Node, Program
 from embank.kernels.symbolic import Level
 
@@ -45,6 +46,7 @@ _EXPRESSIONS = {
     "step": "step.to(tl.float64)",
     "dim": "tl.load(table + DIM).to(tl.float64)",
 }
+_EXACT = {**_EXPRESSIONS, "div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}  # slower, and rounded as on a CPU
 
 
 class RowFunctions(NamedTuple):
@@ -66,8 +68,13 @@ def table_function(program: Program) -> tuple[Any, int]:
 
 
 @cache
-def row_functions(program: Program, strides: tuple[int, ...], aligns: tuple[int, ...]) -> RowFunctions:
-    """The rule for a tile of rows, whose columns have these strides and alignments in bytes."""
+def row_functions(
+    program: Program, strides: tuple[int, ...], aligns: tuple[int, ...], cached: bool, slotted: bool, exact: bool
+) -> RowFunctions:
+    """The rule for a tile of rows, whose columns have these strides and alignments in bytes.
+
+    Rows of a `cached` table are looked for in its cache first. Those of a `slotted` one may be slots of a cache.
+    """
     nodes = list(enumerate(program.nodes))
     loads = [(index, node) for index, node in nodes if node.op == "load"]
     per_row = {node.detail: node.level == Level.ROW for _, node in loads} | {c: one for c, one, _ in program.stores}
@@ -75,9 +82,10 @@ def row_functions(program: Program, strides: tuple[int, ...], aligns: tuple[int,
     masks = {column: "live" if one else "mask" for column, one in per_row.items()}
     fetched = ", ".join(["live", *(f"p{column}" for column in per_row), *(f"v{index}" for index, _ in loads)])
 
-    fetch = []
+    fetch = ["held = slot_of(table, slot, live, True)", "slot = tl.where(held < 0, slot, held)"] if cached else []
+    columns = "tl.where(held < 0, COLUMNS, CACHED)" if cached else "COLUMNS"
     for column, one in per_row.items():
-        address = f"tl.load(table + COLUMNS + {column}, live) + base + slot * {strides[column]}"
+        address = f"tl.load(table + {columns} + {column}, live) + base + slot * {strides[column]}"
         fetch.append(f"p{column} = ({address}).to(tl.pointer_type({types[column]}))")
         if not one:
             fetch.append(f"p{column} = across(p{column}, column, {aligns[column]})")
@@ -85,9 +93,12 @@ def row_functions(program: Program, strides: tuple[int, ...], aligns: tuple[int,
 
     finish = [f"{fetched}, = fetched", *(f"v{index} = v{index}.to(tl.float32)" for index, _ in loads)]
     finish += [f"v{index} = tl.load(constants + {1 + n}, live)" for n, index in enumerate(program.constants())]
+    if slotted and program.is_random():
+        finish.append("ids = tl.load(table + SLOT_IDS, live, other=0)")
+        finish.append("row = tl.load(ids.to(tl.pointer_type(tl.int64)) + row, ids != 0, other=row)")
     for index, node in nodes:
         if node.level != Level.TABLE and node.op != "load":
-            finish.append(f"v{index} = {_expression(node, 'float32')}")
+            finish.append(f"v{index} = {_expression(node, 'float32', _EXACT if exact else _EXPRESSIONS)}")
     if any(node.level == Level.ROW for _, node in loads):
         finish.append("tl.debug_barrier()")  # every warp has read a row's state before one replaces it
     finish += [
@@ -99,13 +110,13 @@ def row_functions(program: Program, strides: tuple[int, ...], aligns: tuple[int,
     )
 
 
-def _expression(node: Node, floats: str) -> str:
+def _expression(node: Node, floats: str, expressions: dict[str, str] = _EXPRESSIONS) -> str:
     if node.op == "literal":
         value = node.detail & 0xFFFFFFFF if node.integer else f"float('{node.detail!r}')"
         return f"tl.full([], {value}, tl.{'uint32' if node.integer else floats})"
     if node.op == "option":
         return f"tl.load(options + {node.detail})"
-    return _EXPRESSIONS[node.op].format(*(f"v{arg}" for arg in node.args))
+    return expressions[node.op].format(*(f"v{arg}" for arg in node.args))
 
 
 def _define(parameters: str, lines: list[str]) -> Any:
@@ -114,6 +125,6 @@ def _define(parameters: str, lines: list[str]) -> Any:
     name = f"rule_{hashlib.blake2b(source.encode(), digest_size=8).hexdigest()}"
     source, file = source.replace("rule", name, 1), f"<embank {name}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # Triton reads the source
-    scope = {**vars(common), "tl": tl, "__name__": __name__}
+    scope = {**vars(common), "tl": tl, "slot_of": slot_of, "__name__": __name__}
     exec(compile(source, file, "exec"), scope)
     return triton.jit(scope[name])

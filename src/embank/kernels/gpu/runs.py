@@ -12,6 +12,7 @@ from embank.kernels.gpu.common import Kernel, last_at_most
 
 SHORT = tl.constexpr(8)  # runs up to here share a program with others
 CHUNK = tl.constexpr(256)  # a longer run is hot, and is summed in chunks of this size
+BINS = tl.constexpr(32)  # of an exact sum: each takes eight exponents of float32
 RUN = tl.constexpr(4)  # int32 words of a listed run: start, length, table and row
 
 
@@ -189,13 +190,30 @@ def adjust(
 
 @Kernel
 def sum_per_table(
-    values: tl.tensor, starts: tl.tensor, ranked: tl.tensor, sums: tl.tensor, PARTS: tl.constexpr, BLOCK: tl.constexpr
+    values: tl.tensor,
+    starts: tl.tensor,
+    ranked: tl.tensor,
+    bins: tl.tensor,
+    beyond: tl.tensor,
+    PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """Adds up `values`, one per sorted position, in a fixed order. Each table has `PARTS` sums."""
+    """Adds up `values`, which are not negative, as integers: their order follows the slots that rows happen to have.
+
+    Bin `i` of a table counts units of 2 ** (8 * i - 150). Values that are not finite go to its `PARTS` of `beyond`.
+    """
     rank, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
-    at, end, total = tl.load(starts + rank) + part * BLOCK, tl.load(starts + rank + 1), tl.zeros([BLOCK], tl.float64)
+    at, end, table = tl.load(starts + rank) + part * BLOCK, tl.load(starts + rank + 1), tl.load(ranked + rank)
+    own, totals, rest = tl.arange(0, BINS), tl.zeros([BLOCK, BINS], tl.int64), tl.zeros([BLOCK], tl.float32)
     while at < end:
         lanes = at + tl.arange(0, BLOCK)
-        total += tl.load(values + lanes, lanes < end, other=0.0).to(tl.float64)
+        value = tl.load(values + lanes, lanes < end, other=0.0)
+        bits = value.to(tl.int32, bitcast=True)
+        exponent = bits >> 23 & 0xFF
+        mantissa = (bits & 0x7FFFFF | tl.minimum(exponent, 1) << 23).to(tl.int64)
+        rest, exponent = rest + tl.where(exponent == 0xFF, value, 0.0), tl.maximum(exponent, 1)
+        totals += tl.where((exponent >> 3)[:, None] == own[None, :], (mantissa << (exponent & 7))[:, None], 0)
         at += PARTS * BLOCK
-    tl.store(sums + tl.load(ranked + rank) * PARTS + part, tl.sum(total))
+    total = tl.sum(totals, 0)
+    tl.atomic_add(bins + table * BINS + own, total, total != 0, sem="relaxed")
+    tl.store(beyond + table * PARTS + part, tl.sum(rest))

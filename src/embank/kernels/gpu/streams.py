@@ -77,8 +77,13 @@ class Streams:
 
     def share(self, upload: Upload) -> None:
         """For an upload that a sort reads: if its output is dropped, nothing else waits for that sort."""
-        if self._side:
-            upload.whole.record_stream(self._side)
+        self.lend(upload.whole)
+
+    def lend(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Keeps `tensor`'s memory from being used again until the side stream is done with it."""
+        if self._side and tensor.is_cuda:
+            tensor.record_stream(self._side)
+        return tensor
 
     def follow(self, stream: Any) -> None:
         """Has the side stream wait for all that `stream` holds so far."""

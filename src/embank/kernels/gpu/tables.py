@@ -41,12 +41,13 @@ class GpuTables:
         out: Tensor,
         keep: bool,
         base: int = 0,
+        places: Tensor | None = None,
     ) -> Inspected | None:
         plan, streams = self._plan(layout, ids), self.backend.streams
         with OnDevice(streams, self.keys.upload, plan.upload, keep=offsets) as here:
             if keep:
                 streams.follow(here.stream)
-            self._look_up(plan, ids, offsets, weights, out, base)
+            self._look_up(plan, ids, offsets, weights, out, base, places)
             if not keep:
                 self._inspect(plan, layout, (ids, offsets, weights), check=True)
                 return None
@@ -77,7 +78,7 @@ class GpuTables:
             for group in keys.groups if ids.numel() else ():
                 rows, width, warps = Tile.of(group.dim, 16, 4)
                 integers = ids.numel(), group.first_rank, group.end_rank, top_step(len(group.members))
-                constants = *group.shape, align, rows, width
+                constants = *group.shape, group.cached, align, rows, width
                 lookup.weight_gradient(blocks(ids.numel(), rows), arrays, integers, *constants, warps=warps)
         return result
 
@@ -101,15 +102,33 @@ class GpuTables:
         return plans[sparse]
 
     def _look_up(
-        self, plan: Plan, ids: Tensor, offsets: Tensor, weights: Tensor | None, out: Tensor, base: int
+        self,
+        plan: Plan,
+        ids: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None,
+        out: Tensor,
+        base: int,
+        places: Tensor | None,
     ) -> None:
         count, align = ids.numel(), min(plan.align * out.itemsize, 16)
-        batch = out, ids, offsets, weights, self.backend.faults.status, self.keys.tables, plan.by_group
+        keys, status = self.keys, self.backend.faults.status
         for group, unroll, first, end, (rows, width, warps), tiles in plan.launches:
             if tiles != 0:
-                arrays = *batch, plan.first_tiles if tiles else None
+                dim, kind, stride, row_align = group.shape
+                named, tables, stride = (places, keys.everywhere, 1) if group.cached else (ids, keys.tables, stride)
+                arrays = (
+                    out,
+                    named,
+                    offsets,
+                    weights,
+                    status,
+                    tables,
+                    plan.by_group,
+                    plan.first_tiles if tiles else None,
+                )
                 integers = base, count, first, end, top_step(end - first)
-                constants = *group.shape, align, rows, width, unroll
+                constants = dim, kind, stride, row_align, align, rows, width, unroll
                 lookup.lookup(tiles or count // rows + end - first, arrays, integers, *constants, warps=warps)
 
     def _keep(self, plan: Plan, layout: Layout, batch: _Batch, check: bool) -> Inspected:

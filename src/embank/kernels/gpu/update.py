@@ -1,5 +1,7 @@
 """The update: each listed run's gradient is summed in order and its rule applied. No float is added atomically."""
 
+from functools import partial
+
 import triton
 import triton.language as tl
 
@@ -35,7 +37,7 @@ def prepare(
         SETTLE(table, step, own)
 
 
-@Kernel
+@partial(Kernel, enable_fp_fusion=False)  # so that first values have the same bits as on a CPU
 def fill(
     table: tl.tensor,
     constants: tl.tensor,

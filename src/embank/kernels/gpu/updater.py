@@ -12,7 +12,7 @@ from embank.kernels.gpu import update
 from embank.kernels.gpu.common import Tile, alignment, blocks
 from embank.kernels.gpu.plans import Keys
 from embank.kernels.gpu.rules import RowFunctions, row_functions, table_function
-from embank.kernels.gpu.runs import CHUNK, SHORT, sum_per_table
+from embank.kernels.gpu.runs import BINS, CHUNK, SHORT, sum_per_table
 from embank.kernels.gpu.sorting import Arranged, arrange
 from embank.kernels.gpu.streams import OnDevice, Upload
 from embank.kernels.rules import GRADIENT, SQUARE, Program
@@ -21,13 +21,14 @@ if TYPE_CHECKING:
     from embank.kernels.gpu import GpuBackend
 
 _PROGRAMS = 16_384  # per list: a few times what a large GPU runs at once
+_PARTS = 64  # programs that sum one table's squares
 
 
-def functions_for(program: Program, tables: np.ndarray) -> RowFunctions:
+def functions_for(program: Program, tables: np.ndarray, exact: bool = False) -> RowFunctions:
     """The rule for `TABLE` records that have the same dim, and so the same strides."""
     strides = tables["strides"][0].tolist()
     aligns = (alignment(tables["columns"][:, column], stride) for column, stride in enumerate(strides))
-    return row_functions(program, tuple(strides), tuple(aligns))
+    return row_functions(program, tuple(strides), tuple(aligns), tables["sets"].any(), tables["ids"].any(), exact)
 
 
 def settle(
@@ -115,21 +116,23 @@ class Squarer(GpuUpdater):
 
     def __init__(self, backend: "GpuBackend", keys: Keys) -> None:
         records = keys.records.copy()
-        records["step"], records["columns"], records["strides"] = 0, 0, 4
+        records["step"], records["sets"], records["columns"], records["strides"] = 0, 0, 0, 4
         super().__init__(backend, keys, [SQUARE] * keys.count, records)
+        self._units = backend.upload(2.0 ** (8 * np.arange(BINS.value) - 150)).view(torch.float64)
 
     def squares(self, gradients: Sequence[Gradient]) -> Tensor:
         keys, device = self._keys, self._backend.device
         tables = frozenset[int]().union(*(gradient.tables for gradient in gradients))
-        sums = torch.zeros(keys.count, 16, dtype=torch.float64, device=device)
+        bins = torch.zeros(keys.count, BINS.value, dtype=torch.int64, device=device)
+        beyond = torch.zeros(keys.count, _PARTS, dtype=torch.float32, device=device)
         with OnDevice(self._backend.streams, keys.upload, self._upload) as here:
             if arranged := arrange(keys, gradients, tables, here):
                 count = len(in_order := arranged.runs.occurrences.keys)
                 squares = torch.zeros(count, dtype=torch.float32, device=device)
                 self.run(arranged, None, None, squares.data_ptr(), torch.arange(count, device=device))
                 starts = torch.searchsorted(in_order, keys.first_keys.to(keys.dtype), out_int32=True)
-                sum_per_table(sums.numel(), (squares, starts, keys.ranked, sums), (), sums.shape[1], 1024)
-        return sums.sum(1)
+                sum_per_table(beyond.numel(), (squares, starts, keys.ranked, bins, beyond), (), _PARTS, 128)
+        return (bins * self._units).sum(1) + beyond.sum(1)
 
 
 def per_row_sums(
@@ -152,7 +155,7 @@ def per_row_sums(
                     values.data_ptr() - bounds[rank] * 4 * dim,
                     4 * dim,
                 )
-        records["step"] = 0
+        records["step"] = records["sets"] = 0
         programs = [GRADIENT if table in tables else None for table in range(keys.count)]
         GpuUpdater(backend, keys, programs, records).run(arranged, None, None, 0, slots)
     return result

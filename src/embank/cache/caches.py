@@ -1,0 +1,231 @@
+"""A module's caches as one: the host directs that over stores, and a GPU that over pinned memory."""
+
+import contextlib
+import threading
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank.cache.prefetches import MAX_DEPTH, Prefetch, Prefetches
+from embank.cache.settings import Cache, CacheStats, Counters
+from embank.cache.stored import Pins, StoredCache
+from embank.errors import UsageError
+from embank.kernels import Backend
+from embank.kernels.arrays import Layout
+from embank.origins import Origin
+from embank.stores.entries import Entry, width_of
+from embank.stores.shelf import Shelf
+from embank.table import Table
+
+if TYPE_CHECKING:
+    from embank.cache.device import DeviceCache, Ticket
+
+_MAX_SLOTS = 2**30  # in one pool
+
+
+@dataclass(eq=False, slots=True)
+class Claim:
+    """A batch whose rows are pinned.
+
+    Attributes:
+        source: Layout, ids, offsets and weights, to claim it again if the tables' `version` is no longer its own.
+    """
+
+    pins: Pins | None
+    ticket: "Ticket | None"
+    source: tuple[Layout, Tensor, Tensor, Tensor | None] | None = None
+    version: int = 0
+
+    def slots(self, ids: Tensor) -> Tensor:
+        """What the kernels take for `ids`."""
+        return self.pins.slots if self.pins else ids
+
+    def remember(self, version: int, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> None:
+        if self.pins:
+            self.source = layout, ids.clone(), offsets.clone(), None if weights is None else weights.detach().clone()
+            self.version = version
+
+
+class _Tally:
+    def __init__(self, stats: CacheStats) -> None:
+        self.last, self.total = stats
+        self.last_on_device: Tensor | None = None
+        self._lock = threading.Lock()
+
+    def add(self, counters: Counters) -> None:
+        with self._lock:
+            self.total += counters
+
+
+class Caches:
+    """It serves one arrangement of columns. When they change, a new one takes over the `stats`."""
+
+    def __init__(
+        self,
+        settings: Cache,
+        backend: Backend,
+        device: torch.device,
+        tables: Sequence[Table],
+        stored: Mapping[int, tuple[Shelf, Entry]],
+        pinned: Mapping[int, Sequence[Tensor]],
+        stats: CacheStats,
+        lock: Any,
+    ) -> None:
+        self._device, self._tally, self._prefetches = device, _Tally(stats), Prefetches()
+        alike: dict[Any, list[int]] = defaultdict(list)
+        widths = {table: width_of(entry.fields) for table, (_, entry) in stored.items()}
+        for table, (shelf, entry) in stored.items():
+            alike[shelf, entry.fields, entry.recipe[-2:]].append(table)
+        for table, columns in pinned.items():
+            alike[tuple(column[0].nbytes for column in columns)].append(table)
+            widths[table] = sum(column[0].nbytes for column in columns)
+        groups = [([tables[table] for table in members], widths[members[0]]) for members in alike.values()]
+        pools = list(zip(alike.values(), _capacities(settings.size, groups), strict=True))
+        rows, by_uses = [table.rows for table in tables], settings.policy == "lfu"
+        self.stored: StoredCache | None = None
+        self.on_device: DeviceCache | None = None
+        if stored:
+            own = [(stored[m[0]][0], {t: stored[t][1] for t in m}, size) for m, size in pools if m[0] in stored]
+            self.stored = StoredCache(backend, device, rows, own, by_uses, self._tally.add, lock)
+        if pinned:
+            from embank.cache import device as gpu  # which imports Triton
+
+            theirs = [({t: pinned[t] for t in members}, size) for members, size in pools if members[0] in pinned]
+            self.on_device = gpu.DeviceCache(device, rows, theirs, by_uses)
+        self.still: Any = self.stored.still.lock if self.stored else contextlib.nullcontext()
+
+    @property
+    def moves(self) -> int:
+        return self.stored.still.moves if self.stored else 0
+
+    @property
+    def expects_a_batch(self) -> bool:
+        return bool(self._prefetches.waiting)
+
+    def describe(self, table: int, record: np.void, names: Sequence[str]) -> None:
+        """Points a `TABLE` record at the cache's columns, given by name."""
+        if self.stored and table in self.stored.pool_of:
+            columns = self.stored.pool_of[table].columns
+            record["rows"], record["ids"] = columns.slots, columns.ids.data_ptr()
+            record["columns"][: len(names)] = [columns.arrays[name].data_ptr() for name in names]
+            record["strides"][: len(names)] = [columns.arrays[name].stride(0) for name in names]
+        elif self.on_device:
+            for field in ("first_key", "directory", "sets", "cached"):
+                record[field] = self.on_device.records[table][field]
+
+    def by_id(self, table: int, rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Turns the kernels' pinned `rows` of a table back into ids, and puts them and their `values` in order."""
+        if not self.stored or table not in self.stored.pool_of:
+            return rows, values
+        ids, order = self.stored.pool_of[table].columns.ids[rows].sort()
+        return ids, values[order]
+
+    def held(self) -> object:
+        return self.on_device, [pool.columns for pool in self.stored.pools] if self.stored else None
+
+    def prefetch(self, form: Any, layout: Layout, ids: Tensor, offsets: Tensor, origin: Origin, strict: bool) -> None:
+        """Starts on `ids` and `offsets`, which nobody may change."""
+        self._prefetches.tidy(MAX_DEPTH - 1)
+        counters, ticket = self._begin(layout, ids, offsets)
+        pins = self.stored.prefetch(layout, ids, offsets, strict, counters) if self.stored else None
+        self._prefetches.add(Prefetch(weakref.ref(origin), origin.snapshot(), form, counters, pins, ticket))
+
+    def claim(
+        self, form: Any, layout: Layout, ids: Tensor, offsets: Tensor, origin: Origin | None, strict: bool
+    ) -> Claim:
+        """For a forward pass. It takes up the batch's prefetch, or else makes one and waits."""
+        prefetch = self._prefetches.take(origin, form) if self._prefetches.waiting else None
+        counters, ticket = (prefetch.counters, prefetch.ticket) if prefetch else self._begin(layout, ids, offsets)
+        pins = None
+        if self.stored:
+            start = time.perf_counter()
+            if prefetch and prefetch.pins:
+                pins = prefetch.pins.result()
+            else:
+                self.stored.follow()
+                pins = self.stored.claim(layout, ids, offsets, strict, counters)
+            counters.stalled += (seconds := time.perf_counter() - start)
+            self._tally.add(Counters(stalled=seconds))
+        if self.on_device and ticket:
+            self.on_device.wait(ticket, counters)
+        return Claim(pins, ticket)
+
+    def claim_again(self, layout: Layout, ids: Tensor, offsets: Tensor) -> Claim:
+        """For a batch that has passed its lookup. Only rows in stores need pins from here on."""
+        if not self.stored:
+            return Claim(None, None)
+        self.stored.follow()
+        return Claim(self.stored.claim(layout, ids, offsets, False, None), None)
+
+    def looked_up(self, claim: Claim) -> None:
+        """Follows the launch of a claim's lookup."""
+        if self.stored:
+            self.stored.follow()
+        if self.on_device and claim.ticket:
+            self.on_device.looked_up(claim.ticket)
+
+    @contextlib.contextmanager
+    def using(self, changing: bool) -> Iterator[None]:
+        """A context for kernels that read the rows of claimed batches or, if `changing`, update them."""
+        with self.still, self.on_device.alone(changing) if self.on_device else contextlib.nullcontext():
+            try:
+                yield
+            finally:
+                if self.stored:
+                    self.stored.follow()
+
+    def empty_device(self) -> None:
+        """Leaves the pinned columns complete, and free to be changed."""
+        if self.on_device:
+            self._prefetches.tidy(0)
+            self.on_device.empty()
+
+    def stats(self) -> CacheStats:
+        """Waits for the prefetches so far."""
+        tally, total, last = self._tally, Counters(), Counters()
+        if self.stored:
+            self.stored.wait()
+        if self.on_device:
+            total = self.on_device.counters()
+            last = last if tally.last_on_device is None else self.on_device.counters(tally.last_on_device)
+        return CacheStats(tally.last + last, tally.total + total)
+
+    def reset_stats(self) -> None:
+        if self.stored:
+            self.stored.wait()
+        if self.on_device:
+            self.on_device.reset()
+        self._tally.last, self._tally.total, self._tally.last_on_device = Counters(), Counters(), None
+
+    def close(self) -> None:
+        """Stops all prefetches. It writes nothing back."""
+        self._prefetches.tidy(0)
+        if self.stored:
+            self.stored.close()
+
+    def _begin(self, layout: Layout, ids: Tensor, offsets: Tensor) -> tuple[Counters, "Ticket | None"]:
+        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise UsageError("a CUDA graph cannot hold a lookup through a cache")
+        counters = Counters(1, ids.numel())
+        self._tally.add(counters)
+        ticket = self.on_device.claim(layout, ids, offsets) if self.on_device else None
+        self._tally.last, self._tally.last_on_device = counters, ticket.counts if ticket else None
+        return counters, ticket
+
+
+def _capacities(size: int, pools: Sequence[tuple[Sequence[Table], int]]) -> list[int]:
+    """Rows for each pool of tables and its bytes per row: as many for every feature, unless a pool fits whole."""
+    features = [sum(len(table.poolings) for table in tables) for tables, _ in pools]
+    whole = [min(sum(table.rows for table in tables), _MAX_SLOTS) for tables, _ in pools]
+    demand, result = sum(count * width for count, (_, width) in zip(features, pools, strict=True)), [0] * len(pools)
+    for pool in sorted(range(len(pools)), key=lambda pool: whole[pool] / features[pool]):
+        result[pool] = min(whole[pool], size * features[pool] // demand)
+        size, demand = size - result[pool] * pools[pool][1], demand - features[pool] * pools[pool][1]
+    return result

@@ -1,0 +1,197 @@
+"""The cache over pinned host memory. The GPU keeps its directory and moves the rows, so the host never waits.
+
+Every claim has a number, and a slot is pinned while its stamp is that of the oldest live claim or later. A row that
+finds no slot is its own scratch: kernels use it where it lies. An update finds each row anew, so only the addresses
+that lookups were given can go stale, and those are renewed after each step.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank.cache.prefetches import MAX_DEPTH
+from embank.cache.settings import Counters
+from embank.kernels.arrays import ID_BITS, TABLE, Layout
+from embank.kernels.gpu import cache as kernels
+from embank.kernels.gpu.common import blocks, top_step
+from embank.kernels.gpu.directory import PLANES, WAYS
+from embank.kernels.gpu.streams import OnDevice, Streams, Upload
+
+_IDS = 64  # for one program that searches the directory
+_ROWS, _WORDS, _MOVERS = 4, 128, 2048  # a program's tile of rows to move, and the most programs that do so
+_NEVER_FREE = 2**62
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Ticket:
+    """`places` has the address of each id's weights. `keys` is -1 where that is final."""
+
+    number: int
+    keys: Tensor
+    places: Tensor
+    counts: Tensor
+    ready: Any
+    looked_up: bool = False
+
+
+class DeviceCache:
+    """`pools` has the columns of tables that are alike, and how many of their rows may be on the device."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        rows: Sequence[int],
+        pools: Sequence[tuple[Mapping[int, Sequence[Tensor]], int]],
+        by_uses: bool,
+    ) -> None:
+        self._device, self._by_uses, self._streams = device, by_uses, Streams(device)
+        self.records, self._held = np.zeros(len(rows), TABLE), list[object]([pools])
+        self.records["rows"], self.records["first_key"] = rows, np.arange(len(rows)) << ID_BITS
+        with torch.inference_mode(False):
+            self._directories = [self._add_pool(members, capacity) for members, capacity in pools]
+            self._total = torch.zeros(kernels.COUNTERS, dtype=torch.int64, device=device)
+        self._upload, self._tables = (upload := Upload(device, self.records)), upload.parts[0]
+        self._streams.share(upload)
+        self._word = 2 if (self.records["strides"] % 4).any() else 4
+        self._number, self._live, self._lock = 0, weakref.WeakSet[Ticket](), threading.RLock()
+        self._stalls: deque[tuple[Any, Any, Counters]] = deque()
+        self._used, self._stalled = False, 0.0
+
+    def _add_pool(self, members: Mapping[int, Sequence[Tensor]], capacity: int) -> Tensor:
+        sets = max(1, capacity // WAYS.value)
+        slots, tables = min(capacity, sets * WAYS.value), list(members)
+        directory = torch.zeros(PLANES, sets * WAYS.value, dtype=torch.int64, device=self._device)
+        directory[0], directory[1, slots:] = -1, _NEVER_FREE
+        strides = [column.stride(0) * column.itemsize for column in members[tables[0]]]
+        cached = [torch.empty(max(slots, 1) * stride, dtype=torch.uint8, device=self._device) for stride in strides]
+        for tensor in (directory, *cached):
+            self._streams.lend(tensor)
+        self._held.append(cached)
+        records, count = self.records, len(strides)
+        records["directory"][tables], records["sets"][tables] = directory.data_ptr(), sets
+        records["strides"][tables, :count], records["cached"][tables, :count] = strides, [c.data_ptr() for c in cached]
+        records["columns"][tables, :count] = [[column.data_ptr() for column in members[table]] for table in tables]
+        return directory
+
+    def claim(self, layout: Layout, ids: Tensor, offsets: Tensor) -> Ticket:
+        """Starts to bring a batch's rows in, on a side stream."""
+        segments = self._segments(layout)
+        with self._lock, self._aside(segments):
+            ids, offsets = (self._streams.lend(array).to(self._device, non_blocking=True) for array in (ids, offsets))
+            self._number, self._used = self._number + 1, True
+            for ticket in [one for one in self._live if one.looked_up and one.number < self._number - MAX_DEPTH]:
+                self._live.remove(ticket)  # no step has come, and its pins only save time
+            oldest, count = min((ticket.number for ticket in self._live), default=self._number), ids.numel()
+            keys, places, listed = (torch.empty(count, dtype=torch.int64, device=self._device) for _ in range(3))
+            counts = torch.zeros_like(self._total)
+            if count and (spans := len(segments.parts[0]) // 4):
+                cells = torch.full((4 * top_step(count + 1),), -1, dtype=torch.int64, device=self._device)
+                arrays = keys, places, ids, offsets, segments.parts[0], self._tables, cells, listed, counts
+                integers = self._number, count, spans, top_step(spans), len(cells) - 1
+                kernels.probe(blocks(count, _IDS), arrays, integers, _IDS, warps=4)
+                programs, constants = min(_MOVERS, blocks(count, _ROWS)), (self._by_uses, self._word, _ROWS, _WORDS)
+                kernels.admit(
+                    programs, (cells, listed, self._tables, counts), (self._number, oldest), *constants, warps=1
+                )
+                kernels.resolve(blocks(count, _IDS), (keys, places, self._tables, counts), (count,), True, _IDS)
+                self._total.add_(counts)
+            self._live.add(ticket := Ticket(self._number, keys, places, counts, self._streams.mark()))
+        return ticket
+
+    def wait(self, ticket: Ticket, counters: Counters) -> None:
+        """Has the caller's stream wait for a claim."""
+        if ticket.ready and not ticket.ready.query():
+            stream, (start, end) = torch.cuda.current_stream(self._device), (torch.cuda.Event(True) for _ in range(2))
+            start.record(stream)
+            stream.wait_event(ticket.ready)
+            end.record(stream)
+            with self._lock:
+                self._stalls.append((start, end, counters))
+                self._count_stalls()
+
+    def looked_up(self, ticket: Ticket) -> None:
+        ticket.looked_up = True
+        if self._device.type == "cuda":
+            self._streams.follow(torch.accelerator.current_stream(self._device))
+
+    @contextlib.contextmanager
+    def alone(self, changing: bool) -> Iterator[None]:
+        """A context in which the caller's stream may search the directory and, if `changing`, write to rows."""
+        with self._lock, OnDevice(self._streams, self._upload) as here:
+            here.wait_for(self._streams.mark())
+            try:
+                yield
+            finally:
+                for ticket in list(self._live) if changing else ():
+                    if ticket.looked_up:
+                        self._live.remove(ticket)
+                    elif count := len(ticket.keys):
+                        arrays = ticket.keys, ticket.places, self._tables, ticket.counts
+                        kernels.resolve(blocks(count, _IDS), arrays, (count,), False, _IDS)
+                self._streams.follow(here.stream)
+
+    def exchange(self, keys: Tensor, to_host: bool) -> None:
+        """Of those rows that are cached, writes the dirty ones back, or else reads all again. Keys are distinct."""
+        if count := len(keys):
+            with self.alone(changing=False):
+                arrays, constants = (keys, self._tables, self._total), (to_host, self._word, _ROWS, _WORDS)
+                kernels.exchange(min(4 * _MOVERS, blocks(count, _ROWS)), arrays, (count,), *constants, warps=1)
+
+    def empty(self) -> None:
+        """Writes every dirty row back, and forgets all rows and claims."""
+        with self._lock:
+            for directory in self._directories if self._used else ():
+                self.exchange(directory[0], to_host=True)
+                directory[0], directory[2] = -1, 0
+                directory[1].masked_fill_(directory[1] < _NEVER_FREE, 0)
+            self._used = False
+            self._live.clear()
+
+    def counters(self, counts: Tensor | None = None) -> Counters:
+        """Those of one claim, or the total. It waits for the device."""
+        with self._lock:
+            if self._device.type == "cuda":
+                torch.cuda.synchronize(self._device)
+            self._count_stalls()
+            numbers = (self._total if counts is None else counts).tolist()
+            return replace(Counters(0, 0, *numbers), stalled=self._stalled if counts is None else 0.0)
+
+    def reset(self) -> None:
+        with self.alone(changing=False):
+            self._total.zero_()
+            self._stalls.clear()
+            self._stalled = 0.0
+
+    def _count_stalls(self) -> None:
+        while self._stalls and self._stalls[0][1].query():
+            start, end, counters = self._stalls.popleft()
+            counters.stalled += (seconds := start.elapsed_time(end) / 1e3)
+            self._stalled += seconds
+
+    def _segments(self, layout: Layout) -> Upload:
+        """For the segments of cached tables, in the batch's order: first bag, end, table, and a spare word."""
+        prepared = layout.prepared = layout.prepared or {}
+        if "cached" not in prepared:
+            own = np.sort(layout.segments[self.records["sets"][layout.segments["table"]] > 0], order="first_bag")
+            words = own["first_bag"], own["first_bag"] + own["bags"], own["table"], own["table"]
+            prepared["cached"] = Upload(self._device, np.stack(words, 1))
+            self._streams.share(prepared["cached"])
+        return prepared["cached"]
+
+    @contextlib.contextmanager
+    def _aside(self, upload: Upload) -> Iterator[None]:
+        with OnDevice(self._streams, self._upload, upload) as here:
+            self._streams.follow(here.stream)
+            self._streams.switch()
+            try:
+                yield
+            finally:
+                self._streams.switch(here.stream)

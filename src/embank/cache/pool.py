@@ -1,0 +1,181 @@
+"""The slots for one store's tables of one shape: fully associative, and directed by the host."""
+
+from array import array
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from embank.cache.columns import Columns
+from embank.cache.settings import Counters
+from embank.kernels import Backend
+from embank.kernels.arrays import HALF_LIFE_BITS, ID_MASK
+from embank.kernels.cpu import slots as kernels
+from embank.kernels.cpu.copying import copy_rows
+from embank.kernels.cpu.index import Index
+from embank.kernels.cpu.jit import entry
+from embank.kernels.cpu.memory import zeros
+from embank.kernels.cpu.threads import thread_count
+from embank.stores.entries import Entry, chunks, width_of
+from embank.stores.shelf import Shelf
+
+_SAMPLE, _LEAST_SAMPLE = 8, 1024  # slots that are ranked for each eviction, and at least
+_PINNED = np.iinfo(np.int64).max
+
+
+class Pool:
+    """Slots from `capacity` on are scratch: they hold rows only while every other slot is pinned.
+
+    Calls must come one at a time. One that fails leaves every row either here or in the store.
+    """
+
+    def __init__(
+        self,
+        shelf: Shelf,
+        members: dict[int, Entry],
+        table_count: int,
+        capacity: int,
+        by_uses: bool,
+        backend: Backend,
+        moving: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self.shelf, self.members, self.capacity = shelf, members, capacity
+        self.fields = next(iter(members.values())).fields
+        self.width, self._by_uses, self._backend, self._moving = width_of(self.fields), by_uses, backend, moving
+        self._members = np.zeros(table_count, kernels.MEMBER)
+        for table, member in members.items():
+            self._members["rows"][table], self._members["first_key"][table] = member.rows, member.first_key
+        self._index, self._stamp, self._filled, self._hand, self._in_scratch = Index(), 0, 0, 0, 0
+        self.columns = Columns(backend, self.fields, max(capacity, 1))
+        self._states, self._keys = _directory(self.columns.slots)
+        self._keys[capacity:] = -1
+        self._room(0)
+
+    def claim(self, call: array, id_count: int, pinned: list[np.ndarray]) -> tuple[int, np.ndarray, np.ndarray]:
+        """Finds and pins the rows that are here. Returns the kernel's verdict, and the others' positions and keys."""
+        if id_count >= len(self._hits):
+            self._room(id_count)
+        self._stamp += 1
+        index, results = self._index, (self._hits, self._missed, self._missed_keys)
+        places = index.address, index.buckets, self._states.ctypes.data, self._stamp
+        job = array("q", (*places, self._members.ctypes.data, len(self._members), *self._addresses, 0, 0))
+        bad = entry(kernels.claim)(call.buffer_info()[0], job.buffer_info()[0], thread_count())
+        pinned.append(results[0][: job[-2]].copy())
+        return bad, results[1][: job[-1]], results[2][: job[-1]]
+
+    def admit(self, keys: np.ndarray, pinned: list[np.ndarray], counters: Counters) -> np.ndarray:
+        """Fetches and pins the rows of sorted `keys`, and returns their slots."""
+        slots = self._choose(len(keys))
+        for span in chunks(len(keys), self.width):
+            new, places = keys[span], slots[span]
+            victims, scratch = places[places < self._filled], int(np.count_nonzero(places >= self.capacity))
+            self._write_back(victims, counters)
+            self.columns.put(places, self.shelf.read(new), new & ID_MASK)
+            self._index.remove(self._keys[victims])
+            self._index.reserve(int(1.6 * (self._index.count + len(new))))  # at half load, few keys are passed on
+            self._index.put(new, places)
+            self._keys[places], self._states[places] = new, np.array((self._stamp, 1, 1, False), kernels.SLOT)
+            pinned.append(places.astype(np.int32))
+            self._filled += len(new) - len(victims) - scratch
+            self._in_scratch += scratch
+            counters.evictions += len(victims)
+            counters.bytes_read += len(new) * self.width
+        return slots
+
+    def release(self, slots: np.ndarray, unpin: bool, trained: frozenset[int]) -> None:
+        """Marks those of `slots` dirty that belong to `trained` tables, and perhaps unpins all."""
+        numbers = None
+        if (dirty := not trained.isdisjoint(self.members)) and not trained >= self.members.keys():
+            numbers = np.zeros(len(self.shelf.entries), np.uint8)
+            numbers[[self.members[table].number for table in trained & self.members.keys()]] = 1
+        arrays = self._keys.ctypes.data, 0 if numbers is None else numbers.ctypes.data
+        entry(kernels.release)(self._states.ctypes.data, slots.ctypes.data, len(slots), unpin, dirty, *arrays)
+
+    def clear_scratch(self, counters: Counters) -> None:
+        """Sends the scratch rows that are no longer pinned back to the store."""
+        if self._in_scratch:
+            scratch = slice(self.capacity, None)
+            idle = self.capacity + np.flatnonzero((self._keys[scratch] >= 0) & (self._states["pins"][scratch] == 0))
+            self._write_back(idle, counters)
+            self._index.remove(self._keys[idle])
+            self._keys[idle], self._in_scratch = -1, self._in_scratch - len(idle)
+
+    def flush(self, counters: Counters) -> None:
+        dirty = self._states["dirty"]
+        self._write_back(np.flatnonzero(dirty[: self._filled]), counters)
+        self._write_back(self.capacity + np.flatnonzero(dirty[self.capacity :]), counters)
+
+    def read(self, keys: np.ndarray) -> np.ndarray:
+        """The current rows of sorted `keys`. It admits none of them."""
+        slots, rows = self._index.find(keys), np.empty((len(keys), self.width), np.uint8)
+        here, away = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
+        if len(here):
+            copy_rows(rows, here, self.columns.get(slots[here], np.empty((len(here), self.width), np.uint8)), None)
+        if len(away):
+            copy_rows(rows, away, self.shelf.read(keys[away]), None)
+        return rows
+
+    def write(self, keys: np.ndarray, rows: np.ndarray) -> None:
+        """Replaces rows wherever they are now, so that every claim sees them."""
+        slots = self._index.find(keys)
+        here, away = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
+        if len(away):
+            records, room = self.shelf.blank(len(away), self.width)
+            copy_rows(room, None, rows, away)
+            self.shelf.write(keys[away], records)
+        if len(here):
+            self.columns.put(slots[here], rows[here], keys[here] & ID_MASK)
+            self._states["dirty"][slots[here]] = True
+
+    def _write_back(self, slots: np.ndarray, counters: Counters) -> None:
+        slots = slots[self._states["dirty"][slots]]
+        for span in chunks(len(slots), self.width):
+            records, rows = self.shelf.blank(span.stop - span.start, self.width)
+            self.columns.get(slots[span], rows)
+            self.shelf.write(self._keys[slots[span]], records)
+            self._states["dirty"][slots[span]] = False
+            counters.bytes_written += len(rows) * self.width
+
+    def _choose(self, count: int) -> np.ndarray:
+        """Slots for `count` new rows: unused ones, then victims', then scratch."""
+        unused = np.arange(self._filled, min(self._filled + count, self.capacity))
+        victims = self._victims(count - len(unused)) if count > len(unused) else unused[:0]
+        left = count - len(unused) - len(victims)
+        return np.concatenate([unused, victims, self._scratch(left) if left else unused[:0]])
+
+    def _victims(self, count: int) -> np.ndarray:
+        """Up to `count` unpinned slots: the coldest of a stretch, which moves on like the hand of a clock."""
+        size = max(_SAMPLE * count, _LEAST_SAMPLE)
+        while True:
+            size = min(size, self._filled)
+            start = self._hand if self._hand + size <= self._filled else self._filled - size
+            states = self._states[start : start + size]
+            ranks = states["stamp"].copy()
+            if self._by_uses:  # a count halves for each long spell without use, so that old favourites leave too
+                ranks |= (states["uses"] >> ((self._stamp - ranks) >> HALF_LIFE_BITS)) << 46
+            ranks[states["pins"] > 0] = _PINNED
+            coldest = np.argpartition(ranks, count - 1)[:count] if count < size else np.arange(size)
+            coldest = coldest[ranks[coldest] < _PINNED]
+            if len(coldest) == count or size == self._filled:
+                self._hand = start + size if start + size < self._filled else 0
+                return start + coldest
+            size *= 2
+
+    def _scratch(self, count: int) -> np.ndarray:
+        if (needed := self._in_scratch + count) > self.columns.slots - self.capacity:
+            # Copying costs no more than the claim does, since here the pinned rows outnumber the cache's own.
+            old = self.columns.slots
+            states, keys = _directory(self.capacity + needed + needed // 2)
+            states[:old], keys[:old], keys[old:] = self._states, self._keys, -1
+            with self._moving():
+                self.columns, self._states, self._keys = self.columns.grown(len(keys)), states, keys
+        return self.capacity + np.flatnonzero(self._keys[self.capacity :] < 0)[:count]
+
+    def _room(self, id_count: int) -> None:
+        size = id_count + id_count // 4 + 1
+        self._hits, (self._missed, self._missed_keys) = np.empty(size, np.int32), np.empty((2, size), np.int64)
+        self._addresses = [result.ctypes.data for result in (self._hits, self._missed, self._missed_keys)]
+
+
+def _directory(slots: int) -> tuple[np.ndarray, np.ndarray]:
+    return zeros(slots * kernels.SLOT.itemsize).view(kernels.SLOT), zeros(slots * 8).view(np.int64)

@@ -1,0 +1,95 @@
+"""What a user says about a cache, and what the cache tells back."""
+
+import operator
+import re
+from dataclasses import dataclass, fields
+from fractions import Fraction
+from typing import Literal, NamedTuple
+
+from embank.errors import ConfigError
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b|b)?\s*", re.IGNORECASE | re.ASCII)
+
+
+@dataclass(frozen=True, init=False)
+class Cache:
+    """Room on the compute device for rows of tables that have a `storage`.
+
+    Args:
+        size: Bytes of weights and optimizer state, for all tables together: a number, or text such as `"2GiB"`.
+        policy: `"lru"` evicts the rows that were used longest ago, `"lfu"` those that the fewest batches used.
+    """
+
+    size: int
+    policy: Literal["lru", "lfu"]
+
+    def __init__(self, size: int | str, policy: Literal["lru", "lfu"] = "lru") -> None:
+        if policy not in ("lru", "lfu"):
+            raise ConfigError(f"a cache's policy must be 'lru' or 'lfu', not {policy!r}")
+        object.__setattr__(self, "size", _bytes(size))
+        object.__setattr__(self, "policy", policy)
+
+
+def _bytes(size: int | str) -> int:
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        if power or number.isdigit():
+            return int(Fraction(number) * (1024 if binary else 1000) ** power)
+    elif hasattr(size, "__index__") and not isinstance(size, bool) and operator.index(size) >= 0:
+        return operator.index(size)
+    raise ConfigError(f"a cache's size must be a whole number of bytes, or text such as '2GiB' or '500MB': {size!r}")
+
+
+@dataclass(slots=True)
+class Counters:
+    """What prefetches did. A forward pass without one makes its own.
+
+    Attributes:
+        calls: Prefetches.
+        requested: Ids in their batches, with repeats and with those of tables that have no cache.
+        unique: Distinct rows of cached tables, batch by batch.
+        unique_misses: Those of them that had to be fetched.
+        conflict_unique_misses: Those that found no room, and were served from scratch rows.
+        conflict_misses: The same, with repeats.
+        evictions: Rows that made room for others.
+        bytes_read: Into the cache.
+        bytes_written: Back from it.
+        stalled: Seconds that forward passes waited for rows.
+    """
+
+    calls: int = 0
+    requested: int = 0
+    unique: int = 0
+    unique_misses: int = 0
+    conflict_unique_misses: int = 0
+    conflict_misses: int = 0
+    evictions: int = 0
+    bytes_read: int = 0
+    bytes_written: int = 0
+    stalled: float = 0.0
+
+    @property
+    def hit_rate(self) -> float:
+        """The share of distinct rows that needed no fetch. It is 1 if there were none."""
+        return 1 - self.unique_misses / max(self.unique, 1)
+
+    def traffic(self) -> "Counters":
+        """Only what was moved."""
+        return Counters(evictions=self.evictions, bytes_read=self.bytes_read, bytes_written=self.bytes_written)
+
+    def take_in(self, other: "Counters") -> None:
+        self.__init__(*map(operator.add, _values(self), _values(other)))  # type: ignore[misc]
+
+    def __add__(self, other: "Counters") -> "Counters":
+        return Counters(*map(operator.add, _values(self), _values(other)))
+
+
+_values = operator.attrgetter(*(field.name for field in fields(Counters)))
+
+
+class CacheStats(NamedTuple):
+    """The counters of the latest prefetch, and of all since the last reset."""
+
+    last: Counters
+    total: Counters

@@ -1,0 +1,35 @@
+"""Keeps the batches behind gradients valid while caches move or are rebuilt."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from embank.engine.plans import Plans
+from embank.kernels.arrays import Gradient, Layout
+
+
+def keep(plans: Plans, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> tuple[Any, Any]:
+    """The kernels' copy of a batch that is known to be sound, and its claim if there are caches."""
+    version, claim = plans.rows.version, None
+    if caches := plans.rows.caches:
+        claim = caches.claim_again(layout, ids, offsets)
+        claim.remember(version, layout, ids, offsets, weights)
+        ids = claim.slots(ids)
+    return plans.kernels().keep(layout, ids, offsets, weights), claim
+
+
+@contextlib.contextmanager
+def steady(plans: Plans, gradients: Sequence[Gradient], changing: bool = False) -> Iterator[None]:
+    """A context in which `gradients` fit `plans.kernels()`. With `changing`, kernels may update their rows."""
+    while caches := plans.rows.caches:
+        with caches.using(changing):
+            version = plans.rows.version
+            stale = [one for one in gradients if one.claim.source and one.claim.version != version]
+            if not stale:
+                yield
+                return
+        for gradient in stale:
+            gradient.batch, gradient.claim = keep(plans, *gradient.claim.source)
+    yield

@@ -1,0 +1,183 @@
+"""The tables of one module that live off the compute device: their open stores, and the cache over them."""
+
+import contextlib
+import gc
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank.cache.caches import Caches
+from embank.cache.settings import Cache, CacheStats, Counters
+from embank.cache.stored import StoredCache
+from embank.errors import StoreError, UsageError
+from embank.kernels import Backend
+from embank.kernels.arrays import ID_BITS
+from embank.stores import Host
+from embank.stores.entries import WEIGHT, Entry, Field, Recipe
+from embank.stores.shelf import Shelf
+from embank.table import Table
+
+_DEFAULT = Cache("256MiB")  # rows in a store can only be used through a cache
+
+
+class Storage:
+    """`stored` are the tables in stores. One that `earlier` has open is taken over from it.
+
+    Attributes:
+        pinned: The columns of each table that a GPU reads from host memory. Set it while `rearranging`.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        stored: Sequence[int],
+        backend: Backend,
+        device: torch.device,
+        settings: Cache | None,
+        seed: int,
+        earlier: "Storage | None" = None,
+    ) -> None:
+        self.tables, self._backend, self._device, self._settings = tables, backend, device, settings
+        self._caches: Caches | None = None
+        self._lock = threading.RLock()  # of the stores
+        self._stats = earlier.stats() if earlier else CacheStats(Counters(), Counters())
+        self.pinned: Mapping[int, Sequence[Tensor]] = {}
+        self._version, self._closed = 0, False
+        self.shelves: list[Shelf] = []
+        self._inherited = [shelf for shelf in earlier.shelves if not isinstance(shelf.store, Host)] if earlier else []
+        try:
+            self.shelf_of = {table: self._shelf(tables[table].storage) for table in stored}
+            for table, shelf in self.shelf_of.items():
+                shelf.declare(tables[table], seed)
+        except BaseException:
+            self.close(but=earlier)
+            raise
+
+    def _shelf(self, store: Any) -> Shelf:
+        if (shelf := next((shelf for shelf in self.shelves if shelf.store == store), None)) is None:
+            shelf = next((shelf for shelf in self._inherited if shelf.store == store), None) or _open(store)
+            self.shelves.append(shelf)
+        return shelf
+
+    @property
+    def version(self) -> int:
+        """It rises whenever a cached column's address changes."""
+        caches = self._caches
+        return self._version + (caches.moves if caches else 0)
+
+    def entry(self, table: int) -> Entry:
+        return self.shelf_of[table].entries[self.tables[table].name]
+
+    @property
+    def caches(self) -> Caches | None:
+        """They start at first use, so that setting up an optimizer allocates none in vain."""
+        if (caches := self._caches) or not (self.shelf_of or self._settings):
+            return caches
+        with self._lock:
+            if self._closed:
+                raise UsageError("these tables were closed or moved: take a new state_dict(), or look them up again")
+            if self._caches is None:
+                stored = {table: (shelf, self.entry(table)) for table, shelf in self.shelf_of.items()}
+                tables = self.tables, stored, self.pinned if self._settings else {}
+                settings = self._settings or _DEFAULT
+                self._caches = Caches(settings, self._backend, self._device, *tables, self._stats, self._lock)
+            return self._caches
+
+    @contextlib.contextmanager
+    def rearranging(self, write_back: bool = True) -> Iterator[None]:
+        """A context without a cache, in which columns can change. If a store refuses its rows, the cache stays."""
+        with self._lock:
+            if write_back:
+                self.expose()
+                with self.flushed():
+                    pass
+            if caches := self._caches:
+                caches.close()
+                self._stats, self._version, self._caches = caches.stats(), self.version + 1, None
+            yield
+
+    def expose(self) -> None:
+        """Has pinned columns hold every row, for the host to read or change."""
+        if self._caches:
+            self._caches.empty_device()
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    @contextlib.contextmanager
+    def exposed(self, table: int, ids: Tensor, changing: bool) -> Iterator[None]:
+        """The same for some rows of one table, while the context lasts. The cache keeps its rows."""
+        cache = self._caches.on_device if self._caches else None
+        if cache:
+            keys = (ids.unique() + (table << ID_BITS)).to(self._device)
+            cache.exchange(keys, to_host=True)
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        yield
+        if cache and changing:
+            cache.exchange(keys, to_host=False)
+
+    def flushed(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which the stores hold every row, and nothing else uses them."""
+        return self._caches.stored.flushed() if self._caches and self._caches.stored else self._lock
+
+    def read(self, table: int, ids: np.ndarray) -> np.ndarray:
+        return self._cache().read(table, ids)
+
+    def write(self, table: int, ids: np.ndarray, span: slice, values: np.ndarray) -> None:
+        self._cache().write(table, ids, span, values)
+
+    def written(self, table: int) -> list[np.ndarray]:
+        with self._cache().flushed():
+            return list(self.shelf_of[table].written(self.entry(table)))
+
+    def restart(self, table: int, column: str, start: Recipe | float) -> None:
+        """Has all rows of one column read as `start`."""
+        with self.rearranging():
+            shelf, entry = self.shelf_of[table], self.entry(table)
+            if isinstance(start, Recipe):
+                shelf.restart(entry, start)
+            else:
+                fields = tuple(one._replace(initial=start) if one.name == column else one for one in entry.fields)
+                shelf.lay_out(entry, fields, frozenset([column]))
+
+    def lay_out(self, table: int, state: Sequence[Field], afresh: bool) -> None:
+        """Adds columns of state or, with `afresh`, has them replace all that there was. Call it while `rearranging`."""
+        entry = self.entry(table)
+        kept = [field for field in entry.fields if field.name == WEIGHT or not afresh]
+        kept = [field for field in kept if all(new.name != field.name or new.size == field.size for new in state)]
+        added = [new for new in state if all(new.name != field.name for field in kept)]
+        self.shelf_of[table].lay_out(entry, (*kept, *added), frozenset(str(field.name) for field in added))
+
+    def stats(self) -> CacheStats:
+        return self._caches.stats() if self._caches else self._stats
+
+    def close(self, but: "Storage | None" = None) -> None:
+        """Closes the stores that `but` does not use, without a commit."""
+        with self.rearranging(write_back=False), contextlib.ExitStack() as stack:
+            self._closed, self.pinned = True, {}
+            for shelf in self.shelves:
+                if not but or shelf not in but.shelves:
+                    stack.callback(shelf.records.close)
+
+    def _cache(self) -> StoredCache:
+        caches = self.caches
+        assert caches and caches.stored
+        return caches.stored
+
+
+def _open(store: Any) -> Shelf:
+    try:
+        records = store.open()
+    except StoreError:
+        if not gc.collect():  # its last user may be garbage in a cycle
+            raise
+        records = store.open()
+    try:
+        return Shelf(store, records, records.note())
+    except BaseException:
+        records.close()
+        raise

@@ -1,0 +1,114 @@
+"""A column of a table in a store. It stands in for a tensor in a state dict, and reads rows only when asked."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank.errors import UsageError
+from embank.stores.entries import WEIGHT, Recipe, chunks, spans, width_of
+
+if TYPE_CHECKING:
+    from embank.engine.storage import Storage
+
+_MAX_COPY = 4 << 30  # bytes that may be made a tensor without being asked to
+
+
+class StoredColumn:
+    """Index it with a slice or with ids, to read or to write. What it gives is a copy, on the CPU."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, storage: "Storage", table: int, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self.storage, self.table, self.name, self.shape, self.dtype = storage, table, name, torch.Size(shape), dtype
+
+    @property
+    def start(self) -> Recipe | float:
+        """What rows hold until they are written."""
+        entry = self.storage.entry(self.table)
+        return entry.recipe if self.name == WEIGHT else next(f.initial for f in entry.fields if f.name == self.name)
+
+    def written(self) -> Iterator[Tensor]:
+        """The ids of all rows that may differ from `start`, in batches."""
+        for ids in self.storage.written(self.table):
+            yield from (torch.from_numpy(ids[span]) for span in self._chunks(len(ids)))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Any) -> Tensor:
+        ids, which = self._ids(rows)
+        result = torch.empty((len(ids), *self.shape[1:]), dtype=self.dtype, device="cpu")
+        for span in self._chunks(len(ids)):
+            _bytes(result[span])[:] = self.storage.read(self.table, ids[span])[:, self._span()]
+        return result if which is None else result[torch.from_numpy(which)]
+
+    def __setitem__(self, rows: Any, values: Tensor) -> None:
+        ids, which = self._ids(rows)
+        values = values.detach().to("cpu", self.dtype)
+        values = values.expand(*(ids if which is None else which).shape, *self.shape[1:]).reshape(-1, *self.shape[1:])
+        if which is not None:
+            last = np.empty(len(ids), np.int64)
+            last[which.ravel()] = np.arange(which.size)
+            values = values[torch.from_numpy(last)]
+        for span in self._chunks(len(ids)):
+            self.storage.write(self.table, ids[span], self._span(), _bytes(values[span].contiguous()))
+
+    def copy_into(self, tensor: Tensor) -> None:
+        for span in self._chunks(len(self)):
+            tensor.detach()[span] = self[span]
+
+    def copy_(self, source: Any) -> "StoredColumn":
+        """Takes all rows of a tensor, or of anything that slices like one. From a store, only written rows move."""
+        if isinstance(source, StoredColumn) and source.dtype == self.dtype:
+            if (source.storage, source.table, source.name) != (self.storage, self.table, self.name):
+                self.storage.restart(self.table, self.name, source.start)
+                for ids in source.written():
+                    self[ids] = source[ids]
+        else:
+            for span in self._chunks(len(self)):
+                self[span] = source[span]
+        return self
+
+    def to_tensor(self) -> Tensor:
+        """The whole column, on the CPU."""
+        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self.copy_into(tensor)
+        return tensor
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        if (size := math.prod(self.shape) * self.dtype.itemsize) > _MAX_COPY:
+            raise UsageError(f"{self} takes {size / 2**30:,.0f} GiB as a tensor, too much to copy: use embank.save")
+        return self.to_tensor()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__(None).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return f"StoredColumn({self.storage.tables[self.table].name!r}, {self.name!r}, {tuple(self.shape)})"
+
+    def _ids(self, rows: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        """Sorted, distinct ids, and each of `rows` as an index into them, unless they are those already."""
+        ids = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else torch.as_tensor(rows).cpu().numpy()
+        if ids.size and (ids.dtype.kind != "i" or ids.min() < 0 or ids.max() >= len(self)):
+            raise IndexError(f"{self} takes a slice, or integers from 0 to {len(self) - 1}")
+        ids = ids.astype(np.int64, copy=False)
+        if ids.ndim == 1 and (ids[1:] > ids[:-1]).all():
+            return ids, None
+        distinct, which = np.unique(ids, return_inverse=True)
+        return distinct, np.asarray(which).reshape(ids.shape)
+
+    def _span(self) -> slice:
+        if (span := spans(self.storage.entry(self.table).fields).get(self.name)) is None:
+            raise UsageError(f"{self} is gone: another optimizer has taken its table over")
+        return span
+
+    def _chunks(self, count: int) -> Iterator[slice]:
+        return chunks(count, width_of(self.storage.entry(self.table).fields))
+
+
+def _bytes(rows: Tensor) -> np.ndarray:
+    return rows.view(len(rows), -1).view(torch.uint8).numpy()

@@ -1,0 +1,137 @@
+"""Turns a batch's ids into the slots of a cache, and pins those slots."""
+
+import numpy as np
+
+from embank.kernels.arrays import ID_BITS, SEGMENT, record
+from embank.kernels.cpu.calls import CALL, id_range
+from embank.kernels.cpu.index import find, home_of
+from embank.kernels.cpu.jit import helper
+from embank.kernels.cpu.lookup import offsets_are_sound
+from embank.kernels.cpu.raw import address, copy, index_at, inside, item, least, most, pointer
+from embank.kernels.cpu.simd import prefetch
+from embank.kernels.cpu.threads import parallel_for
+
+# `stamp` is the number of the last claim that used the slot, and `uses` counts such claims.
+SLOT = np.dtype([("stamp", np.int64), ("pins", np.int32), ("uses", np.uint16), ("dirty", np.bool_)], align=True)
+
+# A table of the module. `rows` is 0 if it is not in this pool. The other fields are the kernel's own.
+MEMBER = record("rows", "first_key", "first_segment", "end_segment", "start", "hits", "misses")
+
+# `hits` gets the distinct slots that were found, as int32. `missed` and `keys` get the position and the key of each id
+# that was not, as int64. Each has room for every id.
+CLAIM = record(
+    *("index", "buckets", "slots", "stamp", "members", "member_count", "hits", "missed", "keys"),
+    *("hit_count", "miss_count"),
+)
+
+BAD_OFFSETS = -1
+_BAD, _MISSED = -2, -1
+_AHEAD = 32  # ids to prefetch
+_TASK = 4096  # ids
+
+
+def claim(call_at: int, claim_at: int, threads: int) -> int:
+    """Writes each id's slot to `call.values`, or a negative number. Returns how many ids were bad, or `BAD_OFFSETS`."""
+    call, job = item(call_at, CALL, 0), item(claim_at, CLAIM, 0)
+    if not offsets_are_sound(call.offsets, call.wide_offsets, call.bags, call.id_count):
+        return BAD_OFFSETS
+    for table in range(job.member_count):
+        member = item(job.members, MEMBER, table)
+        member.first_segment = member.end_segment = member.hits = member.misses = 0
+    ids = 0
+    for index in range(call.segment_count):
+        segment = item(call.segments, SEGMENT, index)
+        member = item(job.members, MEMBER, segment.table)
+        if member.rows:
+            if not member.end_segment:
+                member.first_segment, member.start = index, ids
+            first, end = id_range(call, segment)
+            member.end_segment, ids = index + 1, ids + end - first
+    tasks = least(ids // _TASK + 1, 16 * threads)
+    threads = least(threads, tasks)
+    bad = parallel_for(threads, tasks, _find_share, (ids // tasks + 1, call_at, claim_at))
+    parallel_for(least(threads, job.member_count), job.member_count, _pin_table, (call_at, claim_at))
+    for table in range(job.member_count):
+        member = item(job.members, MEMBER, table)
+        _close_up(job.hits, 4, job.hit_count, member.start, member.hits)
+        _close_up(job.missed, 8, job.miss_count, member.start, member.misses)
+        _close_up(job.keys, 8, job.miss_count, member.start, member.misses)
+        job.hit_count, job.miss_count = job.hit_count + member.hits, job.miss_count + member.misses
+    return bad
+
+
+@helper
+def _find_share(task: int, share: int, call_at: int, claim_at: int) -> int:
+    call, job = item(call_at, CALL, 0), item(claim_at, CLAIM, 0)
+    ids, wide, slots, index, buckets = call.ids, call.wide_ids, pointer(call.values, np.int64), job.index, job.buckets
+    low, bad = task * share, 0  # from the start of the current segment
+    for number in range(call.segment_count):
+        segment = item(call.segments, SEGMENT, number)
+        member = item(job.members, MEMBER, segment.table)
+        if member.rows:
+            rows, first_key = member.rows, member.first_key
+            first, end = id_range(call, segment)
+            start, stop, low = first + most(low, 0), least(first + low + share, end), low - (end - first)
+            for block in range(start, stop, 512):
+                # The first loop vectorizes, and leaves each id's bucket where its slot will go.
+                for at in range(block, least(block + 512 + _AHEAD, stop)):
+                    slots[at] = home_of(index, buckets, first_key + index_at(ids, wide, at))
+                for at in range(block, least(block + 512, stop)):
+                    prefetch(slots[least(at + _AHEAD, stop - 1)], 64)
+                    row = index_at(ids, wide, at)
+                    if inside(row, rows):
+                        slots[at] = find(index, buckets, slots[at], first_key + row)
+                    else:
+                        slots[at], bad = _BAD, bad + 1
+    return bad
+
+
+@helper
+def _pin_table(table: int, call_at: int, claim_at: int) -> int:
+    """One task owns all of a table's slots, so nothing here is atomic."""
+    call, job = item(call_at, CALL, 0), item(claim_at, CLAIM, 0)
+    member, slots, states, stamp = (
+        item(job.members, MEMBER, table),
+        pointer(call.values, np.int64),
+        job.slots,
+        job.stamp,
+    )
+    hits, count, misses = pointer(job.hits + 4 * member.start, np.int32), 0, member.start
+    for number in range(member.first_segment, member.end_segment):
+        first, end = id_range(call, item(call.segments, SEGMENT, number))
+        for at in range(first, end):
+            prefetch(address(item(states, SLOT, slots[least(at + _AHEAD, end - 1)])), 16)
+            slot = slots[at]
+            if slot >= 0:
+                state = item(states, SLOT, slot)
+                hits[count] = slot
+                count, state.stamp = count + (state.stamp != stamp), stamp
+            elif slot == _MISSED:
+                pointer(job.missed, np.int64)[misses] = at
+                pointer(job.keys, np.int64)[misses] = member.first_key + index_at(call.ids, call.wide_ids, at)
+                misses += 1
+    for at in range(count):
+        state = item(states, SLOT, hits[at])
+        state.pins, state.uses = state.pins + 1, least(state.uses + 1, 0xFFFF)
+    member.hits, member.misses = count, misses - member.start
+    return 0
+
+
+@helper
+def _close_up(array: int, size: int, to: int, start: int, count: int) -> None:
+    while count and to < start:
+        piece = least(count, start - to)  # so that the two do not overlap
+        copy(array + to * size, array + start * size, piece * size)
+        to, start, count = to + piece, start + piece, count - piece
+
+
+def release(states: int, slots_at: int, count: int, unpin: int, dirty: int, keys: int, numbers: int) -> int:
+    """Unpins slots, marks them dirty, or both. With `numbers`, a byte per table, only those tables' are marked."""
+    slots = pointer(slots_at, np.int32)
+    for at in range(count):
+        prefetch(address(item(states, SLOT, slots[least(at + _AHEAD, count - 1)])), 16)
+        state = item(states, SLOT, slots[at])
+        state.pins -= unpin
+        if dirty and (not numbers or pointer(numbers, np.uint8)[pointer(keys, np.int64)[slots[at]] >> ID_BITS]):
+            state.dirty = True
+    return 0

@@ -1,0 +1,124 @@
+"""A store's note: which tables it holds, how their records are laid out, and how their unwritten rows start."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, astuple, dataclass
+from typing import NamedTuple
+
+from embank.errors import ConfigError, StoreError
+from embank.init import Constant, Init, Normal, Uniform
+from embank.kernels import noise
+from embank.kernels.arrays import ID_BITS
+from embank.table import DTYPES, Table
+
+VERSION = 1
+WEIGHT = "weight"
+_INITS: dict[str, type[Init]] = {"Uniform": Uniform, "Normal": Normal, "Constant": Constant}
+_CHUNK_BYTES = 16 << 20
+
+
+class Recipe(NamedTuple):
+    """All that decides the first weights of a table's rows."""
+
+    key: int
+    init: str
+    values: tuple[float, ...]
+    dim: int
+    dtype: int  # an index into DTYPES
+
+    @classmethod
+    def of(cls, table: Table, seed: int) -> "Recipe":
+        assert table.init
+        kind = next(name for name, kind in _INITS.items() if isinstance(table.init, kind))
+        values = tuple(map(float, astuple(table.init)))
+        return cls(noise.table_key(seed, table.name), kind, values, table.dim, DTYPES.index(table.dtype))
+
+    def initializer(self) -> Init:
+        return _INITS[self.init](*self.values)
+
+
+class Field(NamedTuple):
+    """One column's bytes in a record. State that a record lacks reads as `initial`. A dropped column has no name."""
+
+    name: str | None
+    size: int
+    initial: float = 0.0
+
+
+@dataclass(eq=False)
+class Entry:
+    """One table in a store.
+
+    Attributes:
+        number: The high bits of its keys.
+        layouts: Every list of fields that it has had, the current one last. A record starts with its layout's index,
+            so columns come and go without any record being rewritten.
+        optimizer: The rule that its state and `step` belong to.
+    """
+
+    number: int
+    rows: int
+    recipe: Recipe
+    layouts: list[tuple[Field, ...]]
+    optimizer: str | None = None
+    step: int = 0
+
+    @property
+    def first_key(self) -> int:
+        return self.number << ID_BITS
+
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        return self.layouts[-1]
+
+    def lay_out(self, fields: tuple[Field, ...], afresh: frozenset[str] = frozenset()) -> None:
+        """Makes `fields` current. What was written to other columns, or to those named in `afresh`, is dropped."""
+        if fields != self.fields or any(field.name in afresh for field in fields):
+            kept = {field[:2] for field in fields if field.name not in afresh}
+            old = [tuple(f if f[:2] in kept else f._replace(name=None) for f in layout) for layout in self.layouts]
+            self.layouts = [*old, fields]
+
+
+def spans(fields: tuple[Field, ...]) -> dict[str, slice]:
+    """Where each named field lies in a row."""
+    result, start = {}, 0
+    for field in fields:
+        if field.name:
+            result[field.name] = slice(start, start + field.size)
+        start += field.size
+    return result
+
+
+def width_of(fields: tuple[Field, ...]) -> int:
+    return sum(field.size for field in fields)
+
+
+def chunks(count: int, width: int) -> Iterator[slice]:
+    """Cuts `count` rows of `width` bytes into pieces that bound the memory in flight."""
+    size = max(1, _CHUNK_BYTES // max(width, 64))
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def render(entries: dict[str, Entry]) -> bytes:
+    tables = {name: asdict(entry) for name, entry in entries.items()}
+    return json.dumps({"version": VERSION, "noise": noise.VERSION, "tables": tables}).encode()
+
+
+def parse(note: bytes | None, store: object) -> dict[str, Entry]:
+    if note is None:
+        return {}
+    try:
+        contents = json.loads(note)
+        if contents["version"] > VERSION or contents["noise"] > noise.VERSION:
+            raise StoreError(f"{store} was written by a newer embank: upgrade it")
+        return {name: _entry(**fields) for name, fields in contents["tables"].items()}
+    except (ValueError, TypeError, LookupError, AttributeError, ConfigError) as error:
+        raise StoreError(f"{store} does not hold embank's tables, or its note is damaged") from error
+
+
+def _entry(number: int, rows: int, recipe: list, layouts: list, optimizer: str | None, step: int) -> Entry:
+    key, kind, values, dim, dtype = recipe
+    fields = [tuple(Field(*field) for field in layout) for layout in layouts]
+    entry = Entry(number, rows, Recipe(key, kind, tuple(values), dim, dtype), fields, optimizer, step)
+    entry.recipe.initializer()
+    return entry
