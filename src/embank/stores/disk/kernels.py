@@ -51,19 +51,23 @@ def stride_of(width: Any) -> Any:
     return (width + 7) & -4
 
 
-@helper
-def _mix(value: Any) -> Any:
-    """MurmurHash3's finalizer, a bijection on 32 bits."""
-    word = np.uint32(value)
-    word = np.uint32((word ^ (word >> np.uint32(16))) * np.uint32(0x85EBCA6B))
-    word = np.uint32((word ^ (word >> np.uint32(13))) * np.uint32(0xC2B2AE35))
-    return np.uint32(word ^ (word >> np.uint32(16)))
+@intrinsic
+def _mix(_: Any, value: Any) -> Any:
+    """MurmurHash3's finalizer, a bijection on 32 bits. Numba's own arithmetic would widen each lane to 64."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = args[0]
+        for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+            word = builder.mul(builder.xor(word, builder.lshr(word, I32(shift))), I32(factor))
+        return word
+
+    return types.uint32(types.uint32), emit
 
 
 @helper
 def _checksum(entry: int, words: int, key: int, salt: int) -> Any:
     """A sum, so that it vectorizes. Each term is a bijection of its word, so damage to one word always shows."""
-    total, mask = np.uint32(0), _mix(_mix(key ^ salt) ^ (key >> 32))
+    total, mask = np.uint32(0), _mix(_mix(np.uint32(key ^ salt)) ^ np.uint32(key >> 32))
     for at in range(words):
         total = np.uint32(total + _mix(pointer(entry, np.uint32)[at] ^ mask))
         mask = np.uint32(mask + np.uint32(0x9E3779B9))
