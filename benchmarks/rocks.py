@@ -1,4 +1,4 @@
-"""RocksDB, which FBGEMM keeps its SSD tables in, behind the `Store` protocol. It is a baseline, and no part of embank."""
+"""A baseline: RocksDB, which FBGEMM keeps its SSD tables in, behind the `Store` protocol."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass

@@ -85,6 +85,7 @@ class Workload:
     def writes(self, store):
         passes = [[self.sample(len(keys)) for keys in self.everything()] for _ in range(4)]
         with closing(store.open()) as records:
+            self.write(records, [self.keys[:1]])  # loads the kernels
             new = self.write(records, self.everything())
             again = [self.write(records, batches) for batches in passes][1:]
         return {"write, new rows": Timing.of([new]), "write, overwrites": Timing.of(again)}

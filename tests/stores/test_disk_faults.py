@@ -85,6 +85,27 @@ def test_a_killed_writer_leaves_its_last_commit(tmp_path):
     assert done
 
 
+def test_ctrl_c_at_any_instant_loses_no_finished_write(tmp_path, model):
+    def run():
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        opened, rng = Checked(records := Disk(tmp_path).open(), model), np.random.default_rng(0)
+        for step in range(1, 1500):
+            keys = np.unique(rng.integers(10, 10 + 20 * step, 200))
+            rows = noise(len(keys), 12, step)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 5e-4))
+                records.write(keys, rows)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                records.write(keys, rows)
+            opened.model.update(zip(keys.tolist(), map(bytes, rows), strict=True))
+        records.commit(b"")
+        records.close()
+        Checked(Disk(tmp_path).open(), opened.model).check_all()
+
+    assert succeeds(in_child(run))
+
+
 def test_torn_leftovers_are_swept_and_other_files_stay(tmp_path, model):
     ours = [tmp_path / "embank-segments" / f"embank-{'a' * 32}.{suffix}" for suffix in ("rows", "tmp")]
     others = [tmp_path / "notes.txt", tmp_path / ours[0].name, ours[0].with_name("embank-mine.rows")]

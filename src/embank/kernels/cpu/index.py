@@ -36,8 +36,8 @@ class Index:
         self._use(2 * room // _WAYS + 1)
 
     def _use(self, buckets: int) -> None:
-        self._memory = zeros(buckets * _BUCKET)
-        self.address, self.buckets = self._memory.ctypes.data, buckets
+        memory = zeros(buckets * _BUCKET)
+        self._memory, self.address, self.buckets = memory, memory.ctypes.data, buckets
 
     @property
     def nbytes(self) -> int:
@@ -64,11 +64,17 @@ class Index:
     def reserve(self, count: int) -> None:
         """Makes room for `count` keys in all. The old memory is given back as it is read."""
         if count > _FULLEST * _WAYS * self.buckets:
-            old = self._memory
+            old = list(_stretches(self._memory))
             self._use(int(count / _AFTER_GROWING / _WAYS) + 1)
-            for stretch in _stretches(old):
-                self._run(_put_all, *_entries(stretch))
-                give_back(stretch)
+            try:
+                self._take_in(old)
+            finally:
+                self._take_in(old)  # Ctrl-C must not lose keys, as a commit may follow it
+
+    def _take_in(self, stretches: list[np.ndarray]) -> None:
+        while stretches:
+            self._run(_put_all, *_entries(stretches[0]))
+            give_back(stretches.pop(0))
 
     def items(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """All keys and their values, in batches."""

@@ -29,8 +29,7 @@ class Compactor:
 
     def before_commit(self) -> None:
         """Each commit ends a segment early. Merging those of a like size moves each row only a few times."""
-        if self._allowance:
-            self._reclaim()
+        self._reclaim()
         small = min(max(logs.LEAST_BYTES // 4, self._log.usage()[0].sum() // 2048), MOST_BYTES // 4)
         widths = {segment.width for segment in self._log.segments if segment.writer}
         tiers = defaultdict(list)
@@ -53,7 +52,7 @@ class Compactor:
                 self._moves = self._empty(self._deadest(live, dead))
             else:
                 self._allowance -= moved
-        self._allowance = min(self._allowance, 0)
+        self._allowance = max(-self._piece, min(self._allowance, 0))
 
     def _deadest(self, live: np.ndarray, dead: np.ndarray) -> Segment:
         def deadness(segment: Segment) -> float:

@@ -13,15 +13,7 @@ import xxhash
 
 from embank.errors import StoreError
 from embank.files import make_folder, sync_file, sync_folder
-from embank.stores.disk.segment import (
-    OWN_FILE,
-    VERSION,
-    SegmentEntry,
-    check_version,
-    damaged,
-    new_name,
-    open_regular,
-)
+from embank.stores.disk.segment import OWN_FILE, VERSION, SegmentEntry, check_version, damaged, new_name
 
 # Segments have a folder of their own, so that a sweep cannot take those of a checkpoint saved at the same path.
 MANIFEST, LOCK, SEGMENTS = "embank-store.json", "embank-store.lock", "embank-segments"
@@ -120,12 +112,11 @@ def _render(commit: Commit) -> bytes:
 
 def _read(path: Path) -> Commit | str | None:
     """The commit, or what is wrong with the manifest, or None if there is none."""
+    if not path.is_file():
+        return "it is not a regular file" if os.path.lexists(path) else None
     try:
-        with open_regular(path) as file:
-            fields = json.loads(text := file.read())
+        fields = json.loads(text := path.read_bytes())
         version = int(fields["version"])
-    except FileNotFoundError:
-        return None
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         return "it is not a store's manifest"
     check_version(path, version)  # it comes first, since a later version may change anything else

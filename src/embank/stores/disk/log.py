@@ -105,8 +105,8 @@ class Log:
 
     def drop(self, segment: Segment) -> None:
         """Forgets a segment that the index no longer points to, and frees its locations."""
-        if segment.writer:
-            self._filling.pop(segment.width, None)
+        if self._filling.get(segment.width) is segment:
+            del self._filling[segment.width]
         self._zones[segment.zones] = 0
         self.segments.remove(segment)
         _delete_unless_committed(segment)

@@ -83,7 +83,7 @@ def explained(failure: str) -> Iterator[None]:
         raise StoreError(f"{failure}: {error}") from error
 
 
-def open_regular(path: Path) -> BufferedReader:
+def _open(path: Path) -> BufferedReader:
     if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
         raise damaged(path, "it is not a regular file")
     return path.open("rb")
@@ -129,7 +129,7 @@ class SegmentWriter:
 def read_keys(folder: Path, entry: SegmentEntry) -> tuple[int, np.ndarray]:
     """A sealed segment's width and its list of keys. This checks all of the file but its entries."""
     path = path_of(folder, entry)
-    with explained(f"cannot read {path}"), open_regular(path) as file:
+    with explained(f"cannot read {path}"), _open(path) as file:
         size = file.seek(0, os.SEEK_END)
         if size != entry["size"] or size < _TRAILER.size:
             raise damaged(path, f"it has {size} bytes, and should have {entry['size']}")
@@ -150,7 +150,7 @@ def verify(folder: Path, entry: SegmentEntry) -> None:
     """Checks every byte of a sealed segment."""
     path, (width, keys) = path_of(folder, entry), read_keys(folder, entry)
     chunk = np.empty((min(len(keys), _CHUNK // stride_of(width) + 1), stride_of(width)), np.uint8)
-    with explained(f"cannot read {path}"), open_regular(path) as file:
+    with explained(f"cannot read {path}"), _open(path) as file:
         for first in range(0, len(keys), len(chunk)):
             some = keys[first : first + len(chunk)]
             some = np.where(some < 0, ~some, some)
