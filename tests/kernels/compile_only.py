@@ -13,9 +13,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from embank import EmbeddingBags, Table, optim
+from embank import Cache, EmbeddingBags, Table, optim
 from embank.engine import rows
 from embank.kernels.gpu import GpuBackend
+from embank.stores import Host
 from tests.reference import random_batch, tensors_of
 
 
@@ -77,6 +78,11 @@ def main():
     wide = EmbeddingBags([Table("t", 9, 2048)])  # a tile of one row
     backward(wide, weighted=False)
     optim.SGD(wide).step()
+    cached = EmbeddingBags([Table("t", 99, 64, storage=Host())], cache=Cache(9000, "lfu"))
+    optimizer = optim.RowwiseAdam(cached)
+    backward(cached, weighted=True)
+    optimizer.step()
+    cached.state_dict()
     for kernel in compiled.values():
         print(json.dumps(describe(kernel)))
 

@@ -47,8 +47,12 @@ class Pins:
     def train(self, tables: frozenset[int]) -> None:
         self._releases.append((self.held, False, tables))
 
-    def __del__(self) -> None:
-        self._releases.append((self.held, True, frozenset()))
+    def drop(self) -> None:
+        held, self.held = self.held, []
+        if held:
+            self._releases.append((held, True, frozenset()))
+
+    __del__ = drop
 
 
 class StoredCache:
@@ -68,6 +72,7 @@ class StoredCache:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.still, self._lock, self._process = _Stillness(self._stream), lock, os.getpid()
         self._closed = False
+        self._latest: threading.Event | None = None
         self._releases: deque[_Release] = deque()
         self._worker = ThreadPoolExecutor(1, "embank-prefetch", work_alone)
         self.follow()
@@ -82,7 +87,10 @@ class StoredCache:
         self._check_process()
         if ids.is_cuda:
             self.follow()
-        return self._worker.submit(self.claim, layout, ids, offsets, strict, counters)
+        future = self._worker.submit(self.claim, layout, ids, offsets, strict, counters)
+        self._latest = threading.Event()  # not the future itself, which holds pins
+        self._worker.submit(self._latest.set)
+        return future
 
     def claim(self, layout: Layout, ids: Tensor, offsets: Tensor, strict: bool, counters: Counters | None) -> Pins:
         """Brings a batch's rows in. A claim without `counters` is no prefetch, and only its traffic is counted."""
@@ -95,7 +103,7 @@ class StoredCache:
                     pool.clear_scratch(own)
                 self._claim(layout, ids.cpu(), offsets.cpu(), strict, pins, own)
         except BaseException:
-            del pins  # a traceback that someone keeps must not keep rows pinned
+            pins.drop()  # a traceback that someone keeps must not keep rows pinned
             raise
         finally:
             if counters:
@@ -110,6 +118,7 @@ class StoredCache:
         call = array("q", call_fields(Arrays(layout, ids, offsets, None, False), pins.slots))
         found = [pool.claim(call, len(slots), held) for pool, held in zip(self.pools, pins.held, strict=True)]
         if any(bad == BAD_OFFSETS or (bad and strict) for bad, _, _ in found):
+            pins.drop()
             pins.fault = first_fault(layout, self._rows, ids, offsets, Problem.ID if strict else None)
             return
         for pool, held, (_, positions, keys) in zip(self.pools, pins.held, found, strict=True):
@@ -160,12 +169,11 @@ class StoredCache:
 
     def wait(self) -> None:
         """Waits for the prefetches so far."""
-        with contextlib.suppress(RuntimeError):  # at exit, the thread has been joined already
-            self._worker.submit(int).result()
+        if self._latest and not self._closed:
+            self._latest.wait()
 
     def close(self) -> None:
-        self._closed = True
-        self._worker.shutdown(wait=False)
+        self._closed = True  # the thread ends when this object does
 
     @contextlib.contextmanager
     def _working(self, ready: bool = True) -> Iterator[None]:

@@ -157,7 +157,8 @@ class Engine(Reader):
                 # Optimizers hold the handles, so each must stay the same object.
                 if handle.device != self.rows.device:
                     if "meta" in (handle.device.type, device.type):
-                        torch.utils.swap_tensors(handle, self._new_handle(handle.requires_grad))
+                        # torch.utils.swap_tensors would refuse a handle that torch.compile has seen.
+                        torch._C._swap_tensor_impl(handle, self._new_handle(handle.requires_grad))
                     else:
                         handle.grad, handle.data = None, self._new_handle().data
             self._bind(dtypes[self.output_dtype])

@@ -1,0 +1,364 @@
+"""Prefetching, the counters, and what happens when either goes wrong."""
+
+import gc
+import os
+import threading
+from dataclasses import astuple, dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import embank
+from embank import Batch, Cache, EmbeddingBags, Table, optim
+from embank.errors import ConfigError, StoreError, UsageError
+from embank.stores import Disk, Host
+from tests.cache.twins import Twins
+from tests.reference import assert_same_bits, random_batch
+from tests.stores.models import DictStore
+
+ROW = 32  # bytes
+ONE = [Table("t", 1000, 8)]
+
+
+class Watched(DictStore):
+    """It counts rows, and can be made to wait or to fail."""
+
+    def __init__(self):
+        super().__init__()
+        self.go, self.failing, self.rows_read, self.rows_written = threading.Event(), set(), 0, 0
+        self.go.set()
+
+    def read(self, keys, out):
+        assert self.go.wait(20)
+        if "read" in self.failing:
+            raise OSError("the store is down")
+        self.rows_read += len(keys)
+        return super().read(keys, out)
+
+    def write(self, keys, records):
+        if "write" in self.failing:
+            raise OSError("the store is full")
+        self.rows_written += len(keys)
+        super().write(keys, records)
+
+
+@pytest.fixture(params=["host", "own"])
+def store(request):
+    return Host() if request.param == "host" else DictStore()
+
+
+def batch_of(ids, device="cpu"):
+    return Batch.from_dict({"t": torch.tensor(list(ids))}).to(device)
+
+
+def six(counters):
+    return astuple(counters)[:6]
+
+
+def misses(bags, ids):
+    with torch.no_grad():
+        bags(batch_of(ids, bags.device))
+    return bags.cache_stats().last.unique_misses
+
+
+def test_the_counters(device, store):
+    twins = Twins(store, Cache(4 * ROW), device, ONE).optimize(optim.SGD)
+    bags = twins.cached
+    twins.train(batch_of([1, 2, 2, 3], device))
+    assert six(bags.cache_stats().last) == (1, 4, 3, 3, 0, 0)
+    batch = batch_of([1, 1, 2, *[5, 6, 7, 8, 9] * 2], device)
+    bags.prefetch(batch)
+    assert six(bags.cache_stats().last) == (1, 13, 7, 5, 3, 6)
+    twins.train(batch)
+    last, total = bags.cache_stats()
+    assert (six(last), six(total)) == ((1, 13, 7, 5, 3, 6), (2, 17, 10, 8, 3, 6))
+    assert (last.evictions, last.bytes_written, total.hit_rate) == (1, ROW, pytest.approx(0.2))
+    assert last.bytes_read in (2 * ROW, 5 * ROW)  # a GPU uses scratch rows in place
+    bags.reset_cache_stats()
+    assert set(astuple(bags.cache_stats().last)) == set(astuple(bags.cache_stats().total)) == {0}
+    twins.check()
+
+
+@pytest.mark.native
+def test_counters_agree_with_sets(device, store):
+    tables = [Table("a", 300, 8, features=["a", "b"]), Table("c", 300, 4), Table("d", 300, 4)]
+    bags, seen = Twins([store, store, None], Cache("1MiB"), device, tables).cached, set()
+    for _ in range(5):
+        batch = random_batch(bags, 40)
+        bags(batch)
+        bounds, ids, last = batch.offsets[::40].tolist(), batch.ids.tolist(), bags.cache_stats().last
+        keys = {("a", id) for id in ids[: bounds[2]]} | {("c", id) for id in ids[bounds[2] : bounds[3]]}
+        assert six(last)[:3] == (1, len(ids), len(keys))
+        assert (
+            0
+            <= last.unique_misses - len(keys - seen)
+            <= (bags.cache_stats().total.conflict_unique_misses + bags.cache_stats().total.evictions)
+        )
+        seen |= keys
+
+
+def test_lru_keeps_recent_rows_and_lfu_frequent_ones(device, store):
+    for policy, kept in (("lru", [2, 3, 4, 5]), ("lfu", [1, 3, 4, 5])):
+        bags = Twins(type(store)(), Cache(4 * ROW, policy), device, ONE).cached
+        assert [misses(bags, [id]) for id in (1, 1, 1, 2, 3, 4, 5)] == [1, 0, 0, 1, 1, 1, 1]
+        assert misses(bags, kept) == 0
+
+
+@pytest.mark.parametrize("policy", ["lru", "lfu"])
+@pytest.mark.native
+def test_a_large_cache_is_nearly_as_good_as_exact_lru(device, policy):
+    rng, slots, exact, exact_misses = np.random.default_rng(0), 20_000, {}, 0
+    bags = EmbeddingBags([Table("t", 10**6, 8, storage=Host())], cache=Cache(slots * ROW, policy), device=device)
+    for _ in range(150):
+        ids = np.unique(rng.zipf(1.1, 2000) % 10**6).tolist()
+        misses(bags, ids)
+        exact_misses += sum(exact.pop(id, True) for id in ids)
+        exact.update(dict.fromkeys(ids, False))
+        exact = dict(list(exact.items())[-slots:])
+    assert bags.cache_stats().total.unique_misses < 1.02 * exact_misses
+
+
+def test_only_trained_rows_are_written_back():
+    store, tables = Watched(), [*ONE, Table("frozen", 1000, 8)]
+    twins = Twins(store, Cache(8 * ROW), "cpu", tables).optimize(optim.SGD)
+    for bags in twins.both:
+        bags.freeze("frozen")
+    for first in range(0, 40, 4):
+        batch = Batch.from_dict({name: torch.arange(first, first + 4) for name in ("t", "frozen")})
+        twins.backward(batch)
+        if first < 12:
+            twins.step()
+        for optimizer in twins.optimizers:
+            optimizer.zero_grad()
+    assert store.rows_written == 12 == twins.cached.cache_stats().total.bytes_written // ROW
+    twins.check()
+
+
+def test_a_step_runs_while_the_next_batch_is_fetched():
+    twins = Twins(store := Watched(), Cache(20 * ROW), "cpu", ONE).optimize(optim.SGD)
+    first, second = batch_of(range(8)), batch_of(range(4, 12))
+    twins.cached.prefetch(first)
+    twins.cached.cache_stats()
+    store.go.clear()
+    twins.cached.prefetch(second)
+    twins.train(first)
+    assert store.rows_read == 8
+    store.go.set()
+    twins.train(second)
+    assert (store.rows_read, twins.cached.cache_stats().total.calls) == (12, 2)
+    twins.check()
+
+
+@pytest.mark.native
+def test_skipped_reordered_and_evaluated_batches_leak_nothing(device, store):
+    twins = Twins(store, Cache(16 * ROW), device, ONE).optimize(optim.Adagrad)
+    bags, rng, held = twins.cached, np.random.default_rng(0), []
+    for _ in range(40):
+        ahead = [batch_of(rng.integers(0, 40, 6), device) for _ in range(3)]
+        for batch in ahead:
+            bags.prefetch(batch)
+        held.append(ahead[1])  # never used, and never collected
+        twins.train(ahead[2])
+        with torch.no_grad():
+            twins.forward(ahead[0])
+        twins.forward(ahead[2])  # with a graph, and no backward pass
+    twins.check()
+    twins.train(*[batch_of([0], device)] * 12)
+    assert misses(bags, range(100, 108)) == 8
+    assert bags.cache_stats().last.conflict_misses == 0
+
+
+@pytest.mark.native
+def test_a_batch_that_changed_is_fetched_again(device, store):
+    twins = Twins(store, Cache(16 * ROW), device, ONE)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            twins.cached.prefetch(batch := batch_of([1, 2, 3], device))
+            batch.ids += 5
+            twins.forward(batch)
+    twins.cached.prefetch(batch := batch_of([1, 2, 3]))
+    batch.ids.numpy()[0] = 77
+    twins.forward(batch.to(device))
+
+
+@pytest.mark.cuda
+def test_a_prefetch_survives_pinning_and_moving(store):
+    twins = Twins(store, Cache(16 * ROW), "cuda", ONE).optimize(optim.SGD)
+    for batch in embank.prefetching([batch_of(range(n, n + 5)) for n in range(9)], twins.cached):
+        twins.train(batch.pin_memory().to("cuda", non_blocking=True))
+    assert twins.cached.cache_stats().total.calls == 9
+    twins.check()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("cache", [Cache("3MiB"), Cache("40MiB", "lfu")])
+def test_a_cache_over_host_memory_never_waits_for_the_device(cache):
+    tables = [Table("a", 200_000, 64), Table("b", 50_000, 64, pooling="mean"), Table("c", 90_000, 7, dtype=torch.half)]
+    twins = Twins(Host(), cache, "cuda", tables).optimize(optim.Adam)
+    batches = [random_batch(twins.plain, 4000, 12) for _ in range(30)]
+    for batch in batches:
+        batch.ids.copy_((batch.ids.double() ** 2 / 200_000).long() % 50_000)
+    gradient = torch.randn(4000, 135, device="cuda")
+    for bags, optimizer in zip(twins.both, twins.optimizers, strict=True):
+        try:
+            for number, batch in enumerate(embank.prefetching(batches, bags)):
+                (bags(batch) - gradient).square().sum().backward()
+                optimizer.step()
+                torch.cuda.set_sync_debug_mode("error" if number else "default")
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    twins.check()
+    with pytest.raises(UsageError, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        twins.cached(batches[0])
+
+
+@pytest.mark.parametrize("failing", ["read", "write"])
+def test_a_background_error_reaches_the_caller_and_loses_nothing(failing):
+    twins = Twins(store := Watched(), Cache(8 * ROW), "cpu", ONE).optimize(optim.SGD)
+    twins.train(batch_of(range(8)))
+    store.failing.add(failing)
+    twins.cached.prefetch(batch := batch_of(range(6, 12)))
+    with pytest.raises(OSError, match="the store is") as kept:
+        twins.cached(batch)
+    store.failing.clear()
+    twins.train(batch_of(range(20, 28)), batch)
+    assert kept.value and twins.cached.cache_stats().total.conflict_misses == 0
+    twins.check()
+
+
+def test_lookups_from_many_threads(store):
+    twins = Twins(store, Cache(30 * ROW), "cpu", ONE)
+    rows, wrong = twins.plain.read("t", range(1000)), []
+
+    def look(seed):
+        for size in range(1, 60):
+            ids = np.random.default_rng([seed, size]).integers(0, 1000, size)
+            batch = batch_of(ids)
+            if size % 2:
+                twins.cached.prefetch(batch)
+            with torch.inference_mode():
+                wrong.append(not torch.equal(twins.cached(batch), rows[ids]))
+
+    workers = [threading.Thread(target=look, args=(seed,)) for seed in range(4)]
+    for worker in workers:
+        worker.start()
+    for kind in (optim.Adam, optim.SGD, optim.Adagrad):  # each starts a new cache under the lookups
+        kind(twins.cached).close()
+    for worker in workers:
+        worker.join()
+    assert wrong == [False] * 4 * 59
+
+
+def test_prefetching_finds_batches_anywhere_and_keeps_order():
+    @dataclass(slots=True)
+    class Sample:
+        sparse: object
+
+    bags, log = EmbeddingBags([Table("t", 99, 8, storage=DictStore())]), []
+
+    def loader():
+        wrappers = [lambda b: (1, {"x": [b]}), Sample, lambda b: SimpleNamespace(x=b, y=Batch.from_dict({"z": [1]}))]
+        for number, wrap in enumerate(wrappers):
+            log.append(number)
+            yield wrap(batch_of([number]))
+        raise KeyError("the loader broke")
+
+    with pytest.raises(KeyError, match="the loader broke"):
+        for _ in embank.prefetching(loader(), torch.nn.ModuleList([bags]), depth=1):
+            log.append("item")
+    assert (log, bags.cache_stats().total.calls) == ([0, 1, "item", 2, "item", "item"], 3)
+    epochs = embank.prefetching([batch_of([1]), batch_of([2])], bags)
+    assert len(epochs) == len(list(epochs)) == len(list(epochs)) == 2
+    with pytest.raises(ConfigError, match="holds no embank"):
+        list(embank.prefetching([torch.ones(3)], bags))
+
+
+def test_a_torchrec_batch_is_prefetched():
+    jagged = pytest.importorskip("torchrec").KeyedJaggedTensor
+    twins = Twins(DictStore(), None, "cpu", ONE)
+    for batch in embank.prefetching([jagged(["t"], torch.arange(3), lengths=torch.tensor([1, 2]))], twins.cached):
+        twins.forward(batch)
+    assert twins.cached.cache_stats().total.calls == 1
+
+
+def test_a_huge_table_opens_at_once_and_keeps_its_rows(tmp_path):
+    tables, ids = [Table("t", 10**10, 8, storage=Disk(tmp_path))], [0, 2**32, 10**10 - 1]
+    bags = EmbeddingBags(tables, seed=3)
+    before, optimizer = bags.read("t", [*ids, 5]), optim.SGD(bags, lr=1.0)
+    bags(batch_of(ids)).sum().backward()
+    assert bags.gradients()["t"].indices().tolist() == [ids]
+    optimizer.step()
+    with pytest.raises(StoreError, match=tmp_path.name):
+        EmbeddingBags(tables)
+    bags.close()
+    assert len(before.unique(dim=0)) == 4
+    assert_same_bits(EmbeddingBags(tables).read("t", [*ids, 5]), before - torch.tensor([[1], [1], [1], [0]]))
+
+
+def test_a_dropped_module_leaves_no_thread_or_lock(tmp_path):
+    gc.collect()
+    before, tables = set(threading.enumerate()), [Table("t", 99, 8, storage=Disk(tmp_path))]
+    for _ in range(2):
+        bags = EmbeddingBags(tables)
+        bags.prefetch(batch_of([1]))
+        bags.cache_stats()
+        del bags
+    gc.collect()
+    for thread in set(threading.enumerate()) - before:
+        thread.join(10)
+        assert not thread.is_alive()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_fork_may_not_use_a_store():
+    bags = EmbeddingBags([Table("t", 99, 8, storage=DictStore())])
+    bags(batch_of([1]))
+    if not (child := os.fork()):
+        try:
+            bags(batch_of([1]))
+        except UsageError:
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("2GiB", 2**31), ("1.5 kb", 1500), (" 64 MiB", 2**26), ("12", 12), ("7B", 7), (np.int64(9), 9)]
+)
+def test_sizes(text, size):
+    assert Cache(text).size == size
+
+
+@pytest.mark.parametrize("size", ["2G", "GiB", "-1MB", "0.5", 0.2, -1, True, None])
+def test_bad_sizes(size):
+    with pytest.raises(ConfigError, match="size must be"):
+        Cache(size)
+
+
+def test_what_cannot_be_honoured_is_refused(tmp_path):
+    on_disk = EmbeddingBags([Table("t", 9, 8, storage=Disk(tmp_path))])
+    cases = {
+        "for tables with a storage": lambda: EmbeddingBags(ONE, cache=Cache(9)),
+        "embank.Cache": lambda: EmbeddingBags(ONE, cache="1GiB"),
+        "policy": lambda: Cache(9, "fifo"),
+        "storage must be": lambda: Table("t", 9, 8, storage=tmp_path),
+        "whole in memory": lambda: EmbeddingBags([Table("t", 10**10, 8, storage=Host())]),
+        "dtype cannot change": on_disk.half,
+        "use embank.save": lambda: torch.save(on_disk, tmp_path / "module"),
+        "cannot be exported": lambda: torch.export.export(Exported(on_disk), (torch.arange(2),)),
+    }
+    for message, call in cases.items():
+        with pytest.raises((ConfigError, UsageError), match=message):
+            call()
+    on_disk.close()
+    with pytest.raises(ConfigError, match="holds it as 9 x 8"):
+        EmbeddingBags([Table("t", 9, 4, storage=Disk(tmp_path))])
+    EmbeddingBags([Table("t", 12, 8, storage=Disk(tmp_path))])
+
+
+class Exported(torch.nn.Sequential):
+    def forward(self, ids):
+        return self[0](Batch.from_dict({"t": ids}))
