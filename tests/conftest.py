@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from embank import serving
 from embank.engine import rows
 from tests.reference import ROOT
 from tests.servers import RedisServer
@@ -48,7 +49,8 @@ def device(request, monkeypatch):
     from embank.kernels.gpu import GpuBackend
 
     real = rows.backend_for
-    monkeypatch.setattr(rows, "backend_for", lambda *args: (GpuBackend if args[0].type == "cpu" else real)(*args))
+    for module in (rows, serving.rows):
+        monkeypatch.setattr(module, "backend_for", lambda *args: (GpuBackend if args[0].type == "cpu" else real)(*args))
     return torch.device("cpu")
 
 

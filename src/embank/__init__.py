@@ -1,12 +1,13 @@
 """Batched embedding tables for PyTorch."""
 
-from embank import checkpoint, errors, init, optim, stores
+from embank import checkpoint, errors, init, optim, serving, stores
 from embank.batch import Batch
 from embank.cache.settings import Cache, CacheStats
 from embank.checkpoint import load, save
 from embank.engine.vbe import VBEMetadata, generate_vbe_metadata
 from embank.modules.bags import EmbeddingBags, Embeddings
 from embank.modules.prefetching import prefetching
+from embank.serving import QuantizedBags, quantize
 from embank.table import Table
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "CacheStats",
     "EmbeddingBags",
     "Embeddings",
+    "QuantizedBags",
     "Table",
     "VBEMetadata",
     "checkpoint",
@@ -24,6 +26,8 @@ __all__ = [
     "load",
     "optim",
     "prefetching",
+    "quantize",
     "save",
+    "serving",
     "stores",
 ]

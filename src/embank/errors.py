@@ -17,6 +17,10 @@ class IdError(BatchError, IndexError):
     """An id lies outside its table."""
 
 
+class RangeError(EmbankError, ValueError):
+    """A row has values that its precision cannot hold."""
+
+
 class UsageError(EmbankError, RuntimeError):
     """A call would train wrongly. The message says what to do instead."""
 

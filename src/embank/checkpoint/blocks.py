@@ -119,7 +119,7 @@ class SharedFile:
     """A file that many threads read or write, each at its own offset."""
 
     def __init__(self, file: FileIO) -> None:
-        self._file, self._lock = file, threading.Lock()
+        self._file, self._lock, self.fileno = file, threading.Lock(), file.fileno
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
 

@@ -64,13 +64,33 @@ class Checkpoint(Manifest):
     extra: Any
 
 
+class QuantizedEntry(TypedDict):
+    name: str
+    rows: int  # ids, pruned ones included
+    dim: int
+    precision: str
+    features: dict[str, str | None]
+    key: str  # of its rows
+    remap: str | None  # the key of its remap
+
+
+class Quantized(Manifest):
+    tables: list[QuantizedEntry]
+    strict: bool
+    output_dtype: str
+    joined: bool
+
+
 class Kind(NamedTuple):
     version: int  # the one that is written, and the newest that is read
     schema: type
     roles: tuple[str, ...]
 
 
-KINDS = {"checkpoint": Kind(1, Checkpoint, ("model", "optimizer", "extra"))}
+KINDS = {
+    "checkpoint": Kind(1, Checkpoint, ("model", "optimizer", "extra")),
+    "quantized": Kind(1, Quantized, ("rows", "remaps", "digests")),
+}
 
 
 class DamagedError(CheckpointError):

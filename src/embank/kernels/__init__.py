@@ -68,6 +68,9 @@ class Tables(Protocol):
         For tables under a GPU's cache, `places` has the address of each id's weights.
         """
 
+    def rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor) -> Tensor:
+        """Each id's row, `NO_ROW` or `BAD_ROW`, as int64, where all tables have an `id_space`. It finds faults too."""
+
     def keep(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Any:
         """A private copy of a batch that passed its lookup, as `Gradient.batch`."""
 

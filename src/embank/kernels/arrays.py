@@ -15,6 +15,9 @@ HALF_LIFE_BITS = 10  # an LFU cache halves a row's count for every 1,024 batches
 
 SUM, MEAN, UNPOOLED = range(3)
 
+# Where ids are mapped to rows: one that reads zeros and counts in a mean, and one that stands for a bad id.
+NO_ROW, BAD_ROW = -1, -2
+
 
 def prefix_sums(values: np.ndarray) -> np.ndarray:
     """0, then the running sums of `values` in row-major order."""
@@ -32,7 +35,7 @@ def record(*names: str, **arrays: int) -> np.dtype:
 TABLE = record(
     "rows",
     "dim",
-    "dtype",  # of the weights, as an index into DTYPES
+    "dtype",  # of the weights, as an index into PRECISIONS
     "key",  # of its random numbers
     "step",  # the address of its int64 count of applied steps, or 0
     "options",  # the address of its rule's float64 options
@@ -42,6 +45,8 @@ TABLE = record(
     "first_key",  # under a GPU's cache: the key of row 0,
     "directory",  # the address of its pool's directory,
     "sets",  # and how many sets that has; else 0
+    "id_space",  # if ids are mapped to rows before a lookup, how many there are; else 0
+    "remap",  # the address of each id's row as an int32, or 0 if that is the id
     columns=MAX_COLUMNS,  # the address of row 0 in each column
     strides=MAX_COLUMNS,  # bytes from one row to the next
     cached=MAX_COLUMNS,  # the address of slot 0 in each column of that pool

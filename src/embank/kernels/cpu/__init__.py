@@ -18,6 +18,7 @@ from embank.kernels.cpu.fill import fill
 from embank.kernels.cpu.jit import entry
 from embank.kernels.cpu.lookup import BAD_OFFSETS, pool_kernel, read_rows, weight_gradient_kernel
 from embank.kernels.cpu.memory import Outputs, allocate
+from embank.kernels.cpu.remap import remap_kernel
 from embank.kernels.cpu.threads import thread_count
 from embank.kernels.cpu.update import apply_kernel, count_ids, update
 from embank.kernels.rules import GRADIENT, SQUARE, Program
@@ -86,9 +87,24 @@ class CpuTables:
         call = array("q", call_fields(batch, out))
         bad = self._read_rows(call.buffer_info()[0], self._pool.address, base, self._skip_counts, thread_count())
         if bad == BAD_OFFSETS or (bad and self._on_bad_id):
-            fault = first_fault(layout, self._tables["rows"], batch.ids, batch.offsets, self._on_bad_id)
-            self.backend.faults[threading.get_ident()] = fault
+            self._report(batch, "rows")
         return batch._replace(dropping=False) if batch.dropping and not bad else batch
+
+    def rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor) -> Tensor:
+        batch, rows = self._arrays(layout, ids, offsets, None), self.backend.empty(ids.shape, torch.int64)
+        call = array("q", call_fields(batch, rows))
+        bad = self._read_rows(call.buffer_info()[0], self._remap.address, 0, 0, thread_count())
+        if bad == BAD_OFFSETS or (bad and self._on_bad_id):
+            self._report(batch, "id_space")
+        return rows
+
+    @cached_property
+    def _remap(self) -> _Kernels:
+        return _Kernels(self._tables, [remap_kernel()])
+
+    def _report(self, batch: Arrays, limit: str) -> None:
+        fault = first_fault(batch.layout, self._tables[limit], batch.ids, batch.offsets, self._on_bad_id)
+        self.backend.faults[threading.get_ident()] = fault
 
     def keep(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Arrays:
         return self._arrays(layout, ids.clone(), offsets.clone(), None if weights is None else weights.clone())

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from embank.kernels.arrays import SEGMENT, TABLE, UNPOOLED
+from embank.kernels import precisions
+from embank.kernels.arrays import NO_ROW, SEGMENT, TABLE, UNPOOLED
 from embank.kernels.cpu.calls import CALL, bag_factor, first_bag_from, id_range, pooling_factor, weight_at
+from embank.kernels.cpu.codes import add_codes, put_codes
 from embank.kernels.cpu.jit import address_of, helper
 from embank.kernels.cpu.raw import address, atomic_add, index_at, inside, invoke, item, least, most, pointer
 from embank.kernels.cpu.simd import ITEM_SIZE, add, clear, dot, new_row, prefetch, put
@@ -27,7 +29,8 @@ def _look_ahead(row_bytes: int) -> int:
 @cache
 def pool_kernel(dim: int, dtype: int, out_dtype: int) -> int:
     """Looks up items `first` to `last` of a segment: bags, or ids if it is unpooled. Returns the bad ids."""
-    row_bytes, out_size = dim * ITEM_SIZE[dtype], ITEM_SIZE[out_dtype]
+    row_bytes, out_size = precisions.row_bytes(dim, dtype), ITEM_SIZE[out_dtype]
+    coded, bits = precisions.has_codes(dtype), precisions.BITS[dtype]
     out_bytes, ahead, out_ahead = dim * out_size, _look_ahead(row_bytes), max(1, min(16, 1024 // dim))
 
     def pool(call_at: int, segment_at: int, table_at: int, base: int, first: int, last: int) -> int:
@@ -49,16 +52,22 @@ def pool_kernel(dim: int, dtype: int, out_dtype: int) -> int:
             start, end = at, index_at(offsets, wide_offsets, first) if pooled else first
             prefetch(out + least(out_ahead, last - first) * step, out_bytes)
             clear(total)
-            bad_before = bad
+            bad_before, bias = bad, np.float32(0)
             while at < end:
                 prefetch(rows + index_at(ids, wide, least(at + ahead, final)) * stride, row_bytes)
                 row = index_at(ids, wide, at)
-                if inside(row, count):
-                    add(total, rows + row * stride, dtype, weight_at(weights, at))
+                if not inside(row, count):
+                    bad += (row != NO_ROW) | (table.id_space == 0)
+                elif coded:
+                    bias += add_codes(total, rows + row * stride, bits, weight_at(weights, at))
                 else:
-                    bad += 1
+                    add(total, rows + row * stride, dtype, weight_at(weights, at))
                 at += 1
-            put(total, out, out_dtype, pooling_factor(pooling, end - start - (bad - bad_before)))
+            factor = pooling_factor(pooling, end - start - (bad - bad_before))
+            if coded:
+                put_codes(total, bias, bits, out, out_dtype, factor)
+            else:
+                put(total, out, out_dtype, factor)
             out += step
         return bad
 

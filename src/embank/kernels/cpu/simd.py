@@ -6,6 +6,7 @@ so nothing is masked and nothing is read past a row's end.
 """
 
 from collections.abc import Callable
+from math import gcd
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -13,11 +14,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from embank.kernels.cpu.raw import BYTES, F32, I32, I64, declare
+from embank.kernels.cpu.raw import BYTES, F32, I8, I32, I64, declare
+from embank.kernels.precisions import BF16, FP8, FP16, FP32
 
 LANES = 16
-FP32, FP16, BF16 = range(3)  # indices into DTYPES
-ITEM_SIZE = (4, 2, 2)
+ITEM_SIZE = (4, 2, 2, 1)
 
 _UNROLLED = 128
 _I16 = ir.IntType(16)
@@ -93,15 +94,21 @@ def math(builder: Any, name: str, *args: Any) -> Any:
 
 def _place(builder: Any, row: Any, piece: Piece, dtype: int) -> Any:
     start = row if row.type == BYTES else builder.inttoptr(row, BYTES)
-    element = (F32, ir.HalfType(), _I16)[dtype]
+    element = (F32, ir.HalfType(), _I16, I8)[dtype]
     place = builder.gep(start, [builder.mul(piece.start, I64(ITEM_SIZE[dtype]))])
     return builder.bitcast(place, ir.VectorType(element, piece.lanes).as_pointer())
 
 
 def load(builder: Any, row: Any, piece: Piece, dtype: int = FP32) -> Any:
     """A piece of the row at a pointer or an address, as float32."""
-    value = builder.load(_place(builder, row, piece, dtype), align=ITEM_SIZE[dtype])
+    value = builder.load(_place(builder, row, piece, dtype), align=1)
     floats = ir.VectorType(F32, piece.lanes)
+    if dtype == FP8:
+        # The same bits in an fp16, whose exponent's bias is 8 more.
+        words = builder.shl(builder.sext(value, ir.VectorType(_I16, piece.lanes)), constant(_I16, 7, piece.lanes))
+        words = builder.and_(words, constant(_I16, ~0x4000, piece.lanes))
+        halves = builder.bitcast(words, ir.VectorType(ir.HalfType(), piece.lanes))
+        return builder.fmul(builder.fpext(halves, floats), constant(F32, 256, piece.lanes))
     if dtype == BF16:
         words = builder.zext(value, ir.VectorType(I32, piece.lanes))
         return builder.bitcast(builder.shl(words, constant(I32, 16, piece.lanes)), floats)
@@ -119,7 +126,25 @@ def store(builder: Any, value: Any, row: Any, piece: Piece, dtype: int = FP32) -
         words = builder.lshr(builder.add(builder.add(words, constant(I32, 0x7FFF, lanes)), odd), sixteen)
         words = builder.select(builder.fcmp_unordered("uno", value, value), constant(I32, 0x7FC0, lanes), words)
         value = builder.trunc(words, ir.VectorType(_I16, lanes))
-    builder.store(value, _place(builder, row, piece, dtype), align=ITEM_SIZE[dtype])
+    elif dtype == FP8:
+        value = _as_fp8(builder, value, lanes)
+    builder.store(value, _place(builder, row, piece, dtype), align=1)
+
+
+def _as_fp8(builder: Any, value: Any, lanes: int) -> Any:
+    """For values in fp8's range. Adding 2^20 times a value's power of two rounds it to fp8's steps, and counts them."""
+    words, size = ir.VectorType(I32, lanes), math(builder, "fabs", value)
+
+    def number(n: int) -> Any:
+        return constant(I32, n, lanes)
+
+    exponent, lowest = builder.lshr(builder.bitcast(size, words), number(23)), number(127 - 6)
+    exponent = builder.select(builder.icmp_signed(">", exponent, lowest), exponent, lowest)
+    large = builder.bitcast(builder.shl(builder.add(exponent, number(20)), number(23)), value.type)
+    steps = builder.bitcast(builder.fadd(size, large), words)
+    code = builder.add(steps, builder.shl(builder.sub(exponent, lowest), number(3)))
+    sign = builder.and_(builder.lshr(builder.bitcast(value, words), number(24)), number(0x80))
+    return builder.trunc(builder.or_(code, sign), ir.VectorType(I8, lanes))
 
 
 @intrinsic(prefer_literal=True)
@@ -186,7 +211,7 @@ def emit_prefetch(builder: Any, address: Any, size: int, write: bool = False) ->
     """Asks for the lines of `size` bytes. Past the first 2 KiB, the hardware's own prefetcher has caught on."""
     hint = declare(builder, "llvm.prefetch.p0", ir.VoidType(), BYTES, I32, I32, I32)
     offsets = list(range(0, min(size, 2048), 64))
-    if size % 64 and 64 % size:
+    if size % 64 > gcd(size, 64):
         offsets.append(size - 1)  # such a row can straddle one more line
     for offset in offsets:
         builder.call(

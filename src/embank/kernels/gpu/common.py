@@ -15,7 +15,7 @@ from torch import Tensor
 
 from embank.kernels import arrays
 
-TYPES = ("float32", "float16", "bfloat16")  # as in DTYPES
+TYPES = ("float32", "float16", "bfloat16", "uint8", "uint8", "uint8", "uint8")  # as in PRECISIONS
 
 
 def _place(record: Any, name: str) -> Any:
@@ -29,10 +29,12 @@ ROWS, DIM, KEY, STEP, OPTIONS, FIRST_KEY, COLUMNS = (
 SLOT_IDS, CACHE_KEY, DIRECTORY, SETS, STRIDES, CACHED = (
     _place(arrays.TABLE, name) for name in ("ids", "first_key", "directory", "sets", "strides", "cached")
 )
+ID_SPACE, REMAP = (_place(arrays.TABLE, name) for name in ("id_space", "remap"))
 OF_TABLE, FEATURE, POOLING, FIRST_BAG, BAGS, FIRST_ID, IDS, START, STRIDE = (
     _place(arrays.SEGMENT, name) for name in arrays.SEGMENT.names or ()
 )
 MEAN, UNPOOLED = tl.constexpr(arrays.MEAN), tl.constexpr(arrays.UNPOOLED)
+NO_ROW, BAD_ROW = tl.constexpr(arrays.NO_ROW), tl.constexpr(arrays.BAD_ROW)
 
 
 class Kernel:

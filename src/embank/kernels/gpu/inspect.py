@@ -5,15 +5,19 @@ import triton.language as tl
 
 from embank.kernels.arrays import Problem
 from embank.kernels.gpu.common import (
+    BAD_ROW,
     BAGS,
     FEATURE,
     FIRST_BAG,
     FIRST_ID,
     FIRST_KEY,
+    ID_SPACE,
     IDS,
     MEAN,
+    NO_ROW,
     OF_TABLE,
     POOLING,
+    REMAP,
     ROWS,
     SEGMENT,
     START,
@@ -44,6 +48,7 @@ def inspect_batch(
     sources: tl.tensor,
     factors: tl.tensor,
     bag_factors: tl.tensor,
+    rows: tl.tensor,
     id_count: tl.int32,
     bag_count: tl.int32,
     segment_count: tl.int32,
@@ -58,13 +63,14 @@ def inspect_batch(
     With `status`, it reports faults, or counts bad ids in `skipped`. With `keys`, it writes per id: its row's
     number among all tables' rows, where its gradient lies in the output, and what to multiply that by. `dropped`
     holds each bag's bad ids: a launch without `keys` counts them, and one with `keys` leaves them out of a mean.
+    With `rows`, it maps ids to rows.
     """
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     if status is not None:
         _check_offsets(
             offsets, segments, first_bags, status, alarm, at, id_count, bag_count, segment_count, segment_step
         )
-    if keys is None and dropped is None:  # noqa: SIM102 (the outer test is decided when compiling)
+    if keys is None and dropped is None and rows is None:  # noqa: SIM102 (the outer test is decided when compiling)
         if tl.load(status + SAW_BAD_ID) == 0:
             return  # the lookup ran first, and found every id good
     index, step = tl.zeros_like(at), segment_step
@@ -78,7 +84,13 @@ def inspect_batch(
     end_bag = first_bag + tl.load(segment + BAGS)
     read = (at < id_count) & (tl.load(offsets + first_bag) <= at) & (at < tl.load(offsets + end_bag))
     row = tl.load(ids + at, read, other=0).to(tl.int64)
-    bad = read & ((row < 0) | (row >= tl.load(table + ROWS)))
+    id_space = tl.load(table + ID_SPACE)
+    if rows is None:
+        bad = read & ((row < 0) | (row >= tl.load(table + ROWS))) & ((row != NO_ROW) | (id_space == 0))
+    else:
+        bad, remap = read & ((row < 0) | (row >= id_space)), tl.load(table + REMAP)
+        entry = tl.load(remap.to(tl.pointer_type(tl.int32)) + row, read & ~bad & (remap != 0), other=0)
+        tl.store(rows + at, tl.where(bad, BAD_ROW, tl.where(remap != 0, entry, row)), at < id_count)
     if status is not None:
         if ON_BAD_ID:
             report(status, alarm, ON_BAD_ID, bad, tl.load(segment + FEATURE), at, row)

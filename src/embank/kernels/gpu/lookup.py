@@ -6,14 +6,18 @@ Whatever a batch holds, these kernels stay inside their arrays. Reporting faults
 import triton
 import triton.language as tl
 
+from embank.kernels.gpu.codes import FP8, decode
 from embank.kernels.gpu.common import (
+    BAD_ROW,
     BAGS,
     CACHED,
     COLUMNS,
     FIRST_BAG,
     FIRST_ID,
+    ID_SPACE,
     IDS,
     MEAN,
+    NO_ROW,
     OF_TABLE,
     POOLING,
     ROWS,
@@ -48,6 +52,7 @@ def lookup(
     TYPE: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
     ALIGN: tl.constexpr,
+    PRECISION: tl.constexpr,
     OUT_ALIGN: tl.constexpr,
     TILE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -70,7 +75,7 @@ def lookup(
     column = tl.arange(0, WIDTH)[None, :]
     segment = segments + index * SEGMENT
     table, first_bag = tables + tl.load(segment + OF_TABLE) * TABLE, tl.load(segment + FIRST_BAG)
-    rows, row_count = tl.load(table + COLUMNS) + base, tl.load(table + ROWS)
+    rows = tl.load(table + COLUMNS) + base, tl.load(table + ROWS), tl.load(table + ID_SPACE) != 0
     if UNROLL:
         live = place < tl.load(segment + BAGS)
         at = _clamp(tl.load(offsets + first_bag + place, live, other=0), id_count)
@@ -85,12 +90,12 @@ def lookup(
                     at + done + k,
                     done + k < length,
                     rows,
-                    row_count,
                     column,
                     DIM,
                     TYPE,
                     ROW_STRIDE,
                     ALIGN,
+                    PRECISION,
                 )
                 total += values
                 found += good.to(tl.int32)
@@ -103,7 +108,7 @@ def lookup(
         live = (
             (place >= 0) & (at >= 0) & (at < _clamp(tl.load(offsets + first_bag + tl.load(segment + BAGS)), id_count))
         )
-        total, good = _rows(ids, weights, at, live, rows, row_count, column, DIM, TYPE, ROW_STRIDE, ALIGN)
+        total, good = _rows(ids, weights, at, live, rows, column, DIM, TYPE, ROW_STRIDE, ALIGN, PRECISION)
         bad = live & ~good
         if first_tiles is None:
             place = at - tl.load(segment + FIRST_ID)
@@ -132,22 +137,26 @@ def _rows(
     weights: tl.tensor,
     at: tl.tensor,
     live: tl.tensor,
-    rows: tl.tensor,
-    row_count: tl.tensor,
+    rows: tl.tuple,
     column: tl.tensor,
     DIM: tl.constexpr,
     TYPE: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
     ALIGN: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> tl.tensor:
     """The weighted rows of the ids at positions `at`, with zeros for bad ids, and which ids were good."""
-    row = tl.load(ids + at, live, other=-1).to(tl.int64)
-    good = row.to(tl.uint64) < row_count.to(tl.uint64)
-    pointers = across((rows + row * ROW_STRIDE).to(tl.pointer_type(TYPE)), column, ALIGN)
-    values = tl.load(pointers, good & (column < DIM), other=0.0).to(tl.float32)
+    first, count, mapped = rows
+    row = tl.load(ids + at, live, other=BAD_ROW).to(tl.int64)
+    good, starts = row.to(tl.uint64) < count.to(tl.uint64), first + row * ROW_STRIDE
+    if PRECISION < FP8:
+        pointers = across(starts.to(tl.pointer_type(TYPE)), column, ALIGN)
+        values = tl.load(pointers, good & (column < DIM), other=0.0).to(tl.float32)
+    else:
+        values = decode(starts, good, DIM, column.shape[1], PRECISION, ALIGN)
     if weights is not None:
         values *= tl.load(weights + at, good, other=0.0)
-    return values, good
+    return values, good | (mapped & (row == NO_ROW))
 
 
 @Kernel

@@ -10,6 +10,7 @@ from torch import Tensor
 from embank.kernels.arrays import MEAN, SEGMENT, UNPOOLED, Layout, prefix_sums
 from embank.kernels.gpu.common import TYPES, Tile, alignment, blocks, top_step
 from embank.kernels.gpu.streams import Upload
+from embank.kernels.precisions import BITS
 
 # Elements per thread, warps per program, and ids in flight per bag.
 _LONG_BAGS = (8, 1, 4)
@@ -25,11 +26,12 @@ class Group(NamedTuple):
     dim: int
     cached: bool
     shape: tuple[Any, ...]  # the constants DIM, TYPE, ROW_STRIDE and ALIGN
+    precision: int
 
     @property
     def vector(self) -> int:
-        """The weights in a 16-byte load."""
-        return 128 // self.shape[1].primitive_bitwidth
+        """The weights that a thread takes at once: a 16-byte load, but 16 at most."""
+        return min(128 // BITS[self.precision], 16)
 
     @property
     def end_rank(self) -> int:
@@ -47,7 +49,8 @@ class Keys:
             members = np.flatnonzero([kind == [dim, dtype, stride, cached] for kind in kinds])
             align = alignment(tables["columns"][members, 0], stride)
             shape = dim, getattr(tl, TYPES[dtype]), stride, align
-            self.groups.append(Group(members, self.groups[-1].end_rank if self.groups else 0, dim, bool(cached), shape))
+            first_rank = self.groups[-1].end_rank if self.groups else 0
+            self.groups.append(Group(members, first_rank, dim, bool(cached), shape, dtype))
             self.group_of[members] = number
         self.order = np.concatenate([group.members for group in self.groups])
         first_keys = prefix_sums(tables["rows"][self.order])
@@ -98,7 +101,7 @@ class Plan:
             if count:
                 group, pooled = keys.groups[kind // 2], kind % 2 == 0
                 *size, unroll = _UNPOOLED if not pooled else _SHORT_BAGS if sparse else _LONG_BAGS
-                tile = Tile.of(group.dim, *size, group.vector)
+                tile = Tile.of(max(group.dim, 8 // BITS[group.precision]), *size, group.vector)
                 items = by_group["bags" if pooled else "ids"][first : first + count]
                 ends = blocks(items, tile.rows).cumsum()
                 first_tiles[first + 1 : first + count] = ends[:-1]

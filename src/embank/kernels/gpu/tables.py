@@ -64,6 +64,12 @@ class GpuTables:
                 kept.sorted = None
             return kept
 
+    def rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor) -> Tensor:
+        plan, rows = self._plan(layout, ids), torch.empty_like(ids, dtype=torch.int64)
+        with OnDevice(self.backend.streams, self.keys.upload, plan.upload):
+            self._inspect(plan, layout, (ids, offsets, None), check=self._on_bad_id is not None, rows=rows)
+        return rows
+
     def keep(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Inspected:
         plan = self._plan(layout, ids)
         with OnDevice(self.backend.streams, self.keys.upload, plan.upload):
@@ -128,7 +134,7 @@ class GpuTables:
                     plan.first_tiles if tiles else None,
                 )
                 integers = base, count, first, end, top_step(end - first)
-                constants = dim, kind, stride, row_align, align, rows, width, unroll
+                constants = dim, kind, stride, row_align, group.precision, align, rows, width, unroll
                 lookup.lookup(tiles or count // rows + end - first, arrays, integers, *constants, warps=warps)
 
     def _keep(self, plan: Plan, layout: Layout, batch: _Batch, check: bool) -> Inspected:
@@ -149,10 +155,11 @@ class GpuTables:
         check: bool,
         dropped: Tensor | None = None,
         results: tuple[Tensor | None, ...] = (None,) * 4,
+        rows: Tensor | None = None,
     ) -> None:
         backend, count = self.backend, batch[0].numel()
         faults = backend.faults.status if check else None, backend.faults.alarm, backend.skip_counts
-        arrays = *batch, self.keys.tables, plan.by_bag, plan.first_bags, *faults, dropped, *results
+        arrays = *batch, self.keys.tables, plan.by_bag, plan.first_bags, *faults, dropped, *results, rows
         integers = count, layout.bags, plan.count, top_step(plan.count), plan.bag_step, self.keys.no_key
         programs = max(count, layout.bags, plan.count) // _INSPECTED + 1
         inspect_batch(programs, arrays, integers, int(self._on_bad_id or 0), _INSPECTED, warps=2)

@@ -1,0 +1,8 @@
+"""Quantized tables for inference. docs/serving.md describes them."""
+
+from embank.serving.bags import QuantizedBags
+from embank.serving.interop import from_prepacked
+from embank.serving.quantizing import quantize
+from embank.serving.table import QuantizedTable
+
+__all__ = ["QuantizedBags", "QuantizedTable", "from_prepacked", "quantize"]

@@ -1,0 +1,154 @@
+"""`QuantizedBags`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from embank.checkpoint.folder import StrPath
+from embank.errors import BatchError, ConfigError, UsageError
+from embank.modules.lookup import check_output_dtype, is_strict
+from embank.serving import files, interop
+from embank.serving.codec import Ids, check_finite, encode
+from embank.serving.module import ServingModule
+from embank.serving.reader import QuantizedReader, Settings
+from embank.serving.rows import QuantizedRows
+from embank.serving.table import QuantizedTable, checked_ids
+
+Device = torch.device | str | int | None
+OutOfRange = Literal["raise", "skip"]
+
+
+class QuantizedBags(ServingModule):
+    """Embedding tables for inference. It takes the batches of `EmbeddingBags` and gives the same layout.
+
+    Get one from `embank.quantize`, `open`, `from_fbgemm` or `from_torch`. The constructor checks and copies rows that
+    are already encoded. Any number of threads may look up at once. The output has no gradient.
+    """
+
+    def __init__(
+        self,
+        tables: Iterable[QuantizedTable],
+        *,
+        device: Device = None,
+        out_of_range: OutOfRange = "raise",
+        output_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        settings = settings_with(Settings(True, output_dtype, False), out_of_range, output_dtype)
+        super().__init__(_copied(tables, device, settings))
+
+    @classmethod
+    def _over(cls, reader: QuantizedReader) -> Self:
+        bags = cls.__new__(cls)
+        ServingModule.__init__(bags, reader)
+        return bags
+
+    @classmethod
+    def open(
+        cls,
+        path: StrPath,
+        *,
+        device: Device = None,
+        out_of_range: OutOfRange | None = None,
+        output_dtype: torch.dtype | None = None,
+    ) -> Self:
+        """The module that `save` wrote. Options that are left out are as they were saved.
+
+        On the CPU the rows stay in their memory-mapped file, and each MiB is verified before its first use.
+
+        Raises:
+            CheckpointError: The folder is missing or damaged. A later call may raise it too, instead of serving damage.
+        """
+        rows, saved = files.open_mapped(path)
+        bags = cls._over(QuantizedReader(rows, settings_with(saved, out_of_range, output_dtype)))
+        return bags.to(torch.get_default_device() if device is None else device)
+
+    @classmethod
+    def from_fbgemm(
+        cls,
+        module: nn.Module,
+        *,
+        features: Sequence[str] | None = None,
+        device: Device = None,
+        out_of_range: OutOfRange = "raise",
+        output_dtype: torch.dtype | None = None,
+    ) -> Self:
+        """A copy of an `IntNBitTableBatchedEmbeddingBagsCodegen`, which gives the same output for the same arrays."""
+        tables, theirs = interop.from_fbgemm(module, features, output_dtype)
+        return cls._over(_copied(tables, device, settings_with(theirs, out_of_range, output_dtype)))
+
+    @classmethod
+    def from_torch(cls, modules: Mapping[str, nn.Module] | Iterable[nn.Module], **options: Any) -> Self:
+        """A copy of `torch.ao.nn.quantized` embedding modules, given by name. A list's are named "0", "1" and so on."""
+        return cls(interop.from_torch(modules), **options)
+
+    def save(self, path: StrPath) -> None:
+        """Saves to the folder `path`, atomically. Lookups go on meanwhile, and writes wait."""
+        with self._changing:
+            if self.device.type == "meta":
+                raise UsageError("these tables are on the meta device, so there is nothing to save")
+            files.save(path, self._reader.rows.views(), self._reader.settings)
+
+    def verify(self) -> None:
+        """Verifies, and so loads, all of an opened file now. No lookup has to wait for that afterwards."""
+        self._reader.rows.verify_all()
+
+    def stored(self) -> dict[str, QuantizedTable]:
+        """Each table's precision, bytes and remap, by name. The tensors are the module's own memory."""
+        return {one.table.name: one for one in self._reader.rows.views()}
+
+    def fbgemm_weights(self) -> list[tuple[Tensor, Tensor | None]]:
+        """The rows as FBGEMM's `weight_lists` and `assign_embedding_weights` take them."""
+        return [interop.for_fbgemm(one) for one in self._reader.rows.views()]
+
+    def read(self, name: str, ids: Ids) -> Tensor:
+        """The float32 values that `ids` of table `name` are served as. A pruned id has zeros."""
+        reader = self._reader
+        return reader.read(*_located(reader, name, ids))
+
+    def write(self, name: str, ids: Ids, values: Tensor) -> None:
+        """Replaces rows in place. A lookup sees all of the new rows or none, and after an error none has changed.
+
+        Args:
+            ids: None may be pruned. If one repeats, its last value counts.
+            values: (ids, dim) numbers, or a uint8 tensor of rows that are already encoded.
+        """
+        with self._changing:
+            reader, values = self._reader, torch.as_tensor(values)
+            (table, ids), encoded = _located(reader, name, ids), values.dtype == torch.uint8
+            stored = reader.rows.stored[table]
+            if values.shape != (shape := (len(ids), stored.rows.shape[1] if encoded else stored.table.dim)):
+                what = "encoded rows" if encoded else "values"
+                raise BatchError(f"table {name!r} needs {what} of shape {shape}, not {tuple(values.shape)}")
+            if encoded:
+                check_finite(values, stored.precision, name, ids)
+            reader.write(table, ids, values if encoded else encode(values, stored.precision, name, ids))
+
+    def close(self) -> None:
+        """Frees the tables' memory, by moving them to the meta device."""
+        self.to("meta")
+
+
+def settings_with(settings: Settings, out_of_range: str | None, output_dtype: torch.dtype | None) -> Settings:
+    """`settings`, but for the options that the user gave."""
+    strict = settings.strict if out_of_range is None else is_strict(out_of_range)
+    check_output_dtype(dtype := settings.output_dtype if output_dtype is None else output_dtype)
+    return Settings(strict, dtype, settings.joined)
+
+
+def _copied(tables: Iterable[QuantizedTable], device: Device, settings: Settings) -> QuantizedReader:
+    tables = list(tables) if isinstance(tables, Iterable) else []
+    if not tables or not all(isinstance(table, QuantizedTable) for table in tables):
+        raise ConfigError("tables must be a non-empty list of embank.serving.QuantizedTable: see embank.quantize")
+    for table in tables:
+        table.check()
+    place = tables[0].rows.device if device is None else torch.device(device)
+    return QuantizedReader(QuantizedRows.copy_of(tables, place), settings)
+
+
+def _located(reader: QuantizedReader, name: str, ids: Ids) -> tuple[int, Tensor]:
+    if reader.rows.device.type == "meta":
+        raise UsageError("these tables are on the meta device, so they have no rows")
+    table = reader.rows.index(name)
+    return table, checked_ids(reader.rows.tables[table], ids, reader.rows.device)

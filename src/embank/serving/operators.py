@@ -1,0 +1,72 @@
+"""A quantized lookup as registered operators.
+
+Under torch.compile the operator finds its module by a number in a tensor, and so follows every change to it.
+For torch.export it holds the rows as constants, so the program runs in any process.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from embank.engine.schema import Form
+from embank.modules import export
+from embank.serving.reader import QuantizedReader, Settings
+from embank.serving.rows import QuantizedRows
+from embank.serving.table import QuantizedTable
+from embank.table import Table
+
+_modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_TAGS = (torch.Tag.cudagraph_unsafe,)  # they do work in Python that a replay would leave out
+
+
+def register(module: nn.Module) -> Tensor:
+    _modules[id(module)] = module
+    with torch.inference_mode(False):
+        return torch.tensor([id(module)], device="cpu")
+
+
+def lookup(
+    reader: QuantizedReader, key: Tensor, form: Form, ids: Tensor, offsets: Tensor, weights: Any, inverse: Any
+) -> Tensor:
+    arrays = ids, offsets, None if weights is None else weights.detach(), inverse
+    call = *arrays, form.packed(), reader.schema.result_shape(form, ids), reader.output_dtype
+    if not torch.compiler._is_exporting_flag:  # torch 2.11 traces is_exporting() as always true
+        return torch.ops.embank.serve(key, *call)
+    reader.rows.verify_all()
+    stored = reader.rows.stored
+    description = export.describe(reader, formats=[[t.table.dim, t.precision, t.remap is not None] for t in stored])
+    return torch.ops.embank.serve_rows([tensor for t in stored for tensor in t.tensors.values()], description, *call)
+
+
+@torch.library.custom_op("embank::serve", mutates_args=(), tags=_TAGS)
+def _serve(
+    key: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    inverse: Tensor | None,
+    form: list[int],
+    shape: list[int],
+    dtype: torch.dtype,
+) -> Tensor:
+    return _modules[int(key)]._reader.look_up(Form.unpacked(form), ids, offsets, weights, inverse)
+
+
+@_serve.register_fake
+def _(key: Tensor, ids: Tensor, *rest: Any) -> Tensor:
+    *_, shape, dtype = rest
+    return ids.new_empty(shape, dtype=dtype)
+
+
+def _reader_over(tensors: list[Tensor], description: dict[str, Any], dtype: torch.dtype) -> QuantizedReader:
+    stored, rest = [], iter(tensors)
+    for (name, features), (dim, precision, pruned) in zip(description["tables"], description["formats"], strict=True):
+        rows, remap = next(rest), next(rest) if pruned else None
+        table = Table(name, len(rows if remap is None else remap), dim, features=features)
+        stored.append(QuantizedTable(table, precision, rows, remap))
+    return QuantizedReader(QuantizedRows(stored), Settings(description["strict"], dtype, description["joined"]))
+
+
+export.define("embank::serve_rows", _reader_over)
