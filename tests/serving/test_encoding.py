@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 
-from embank import Batch, QuantizedBags, Table, quantize
+from embank import Batch, EmbeddingBags, QuantizedBags, Table, optim, quantize
 from embank.errors import ConfigError, IdError, RangeError, UsageError
 from embank.serving import QuantizedTable, from_prepacked
-from tests.reference import assert_near, assert_same_bits
+from embank.stores import Disk
+from tests.reference import assert_near, assert_same_bits, train
 from tests.serving.models import MIXED, PRECISIONS, holding, trained, values_of
 
 PREPACK = {"int8": "byte", "int4": "4bit", "int2": "2bit"}
@@ -72,6 +73,16 @@ def test_many_chunks_on_any_device_and_threads(device, threads):
     assert torch.equal(quantize(bags, "int4").stored()["t"].rows.cpu(), theirs.rows)
     keep = torch.arange(70_000)[torch.arange(70_000) % 50 > 0]
     assert torch.equal(quantize(bags, "int4", keep={"t": keep}).stored()["t"].rows.cpu(), theirs.rows[keep])
+
+
+@pytest.mark.parametrize("keep", [None, {"t": [7, 2]}])
+def test_a_table_in_a_store(tmp_path, keep):
+    tables = [Table("t", 50, 64, storage=storage) for storage in (None, Disk(tmp_path))]
+    sources = [EmbeddingBags([table]) for table in tables]
+    for bags in sources:
+        train(bags, optim.SGD(bags, lr=0.1), Batch([7, 9], [0, 2]))
+    assert_same_bits(*(quantize(bags, "int8", keep=keep).state_dict() for bags in sources))
+    sources[1].close()
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4", "int2"])

@@ -373,7 +373,9 @@ def load_column(column: Array, source: Any) -> None:
 
 
 def _alias(column: Array) -> Array:
+    return column if isinstance(column, StoredColumn) else alias(column)
+
+
+def alias(tensor: Tensor) -> Tensor:
     """The same memory under a storage of its own, so that nothing a caller does can move the original."""
-    if isinstance(column, StoredColumn) or column.is_meta:
-        return column
-    return torch.from_dlpack(torch.utils.dlpack.to_dlpack(column))
+    return tensor if tensor.is_meta else torch.from_dlpack(torch.utils.dlpack.to_dlpack(tensor))

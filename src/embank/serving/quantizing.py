@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from embank.engine.rows import Array
 from embank.errors import ConfigError, UsageError
 from embank.kernels.arrays import NO_ROW
 from embank.modules.bags import EmbeddingBags
@@ -57,13 +58,13 @@ def quantize(
     return QuantizedBags._over(QuantizedReader(rows, settings))
 
 
-def _source(weight: Tensor, kept: Tensor | None) -> Iterator[tuple[slice, Ids, Tensor]]:
+def _source(weight: Array, kept: Tensor | None) -> Iterator[tuple[slice, Ids, Tensor]]:
     """A table in chunks: where each goes among the stored rows, its ids, and its values."""
     for place in chunks(len(weight if kept is None else kept), weight.shape[1]):
         if kept is None:
             yield place, range(place.start, place.stop), weight[place]
         else:
-            yield place, kept[place], weight.index_select(0, kept[place].to(weight.device))
+            yield place, kept[place], weight[kept[place]]
 
 
 def precisions_of(tables: Sequence[Table], precision: Precision) -> list[str]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from embank.checkpoint.mapped import Mapped
-from embank.engine.rows import _alias
+from embank.engine.rows import alias
 from embank.errors import ConfigError, UsageError
 from embank.kernels import Backend, backend_for
 from embank.kernels.arrays import TABLE
@@ -96,7 +96,7 @@ class QuantizedRows:
     def views(self) -> list[QuantizedTable]:
         """The tables, verified, as tensors that can be handed out."""
         self.verify_all()
-        return [QuantizedTable(t.table, t.precision, *map(_alias, t.tensors.values())) for t in self.stored]
+        return [QuantizedTable(t.table, t.precision, *map(alias, t.tensors.values())) for t in self.stored]
 
 
 def _backend(device: torch.device, tables: Sequence[Table]) -> Backend | None:
