@@ -1,7 +1,8 @@
 """Atomic, checksummed checkpoints of a model and its optimizer. docs/checkpoints.md gives the format."""
 
 from embank.checkpoint.loading import load, read_extra
+from embank.checkpoint.reading import open_tables
 from embank.checkpoint.saving import save
 from embank.checkpoint.summary import describe, verify
 
-__all__ = ["describe", "load", "read_extra", "save", "verify"]
+__all__ = ["describe", "load", "open_tables", "read_extra", "save", "verify"]

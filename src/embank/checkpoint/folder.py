@@ -4,14 +4,14 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from io import FileIO
 from pathlib import Path
 
 from torch import Tensor
 
 from embank.checkpoint.blocks import SharedFile, Workers
-from embank.checkpoint.manifest import MAX_BYTES, NAME, DamagedError, Manifest, parse, render
+from embank.checkpoint.manifest import MAX_BYTES, NAME, DamagedError, Manifest, StoreEntry, parse, render
 from embank.checkpoint.tensors import TensorFile, entries_of, write_tensors
 from embank.errors import CheckpointError
 from embank.files import make_folder, new_file, sync_folder
@@ -20,10 +20,16 @@ StrPath = str | os.PathLike[str]
 
 _LOCK = "embank.lock"
 # The only files that embank reads through a manifest, and the only ones that it deletes.
-_OWN_FILE = re.compile(r"embank-[0-9a-f]{16}-[a-z]+\.(safetensors|tmp)")
+_OWN_FILE = re.compile(r"embank-[0-9a-f]{16}-[a-z]+\.(safetensors|tmp)|embank-[0-9a-f]{32}\.(rows|tmp)")
+_SEGMENTS = "embank-segments"  # where a disk store keeps files of the second form
 
 
-def commit(path: StrPath, manifest: Manifest, tensors: Mapping[str, Mapping[str, Tensor]]) -> None:
+def commit(
+    path: StrPath,
+    manifest: Manifest,
+    tensors: Mapping[str, Mapping[str, Tensor]],
+    add_stores: Callable[[Path], list[StoreEntry]] | None = None,
+) -> None:
     """Replaces what the folder holds, all at once. `tensors` has each file's contents, by its role."""
     from filelock import FileLock  # it imports asyncio, which readers need not wait for
 
@@ -33,6 +39,8 @@ def commit(path: StrPath, manifest: Manifest, tensors: Mapping[str, Mapping[str,
     }
     render(manifest)  # refuses one that is too large, before anything is written
     with _explained(f"cannot save to {folder}"):
+        if folder.resolve().name == _SEGMENTS:
+            raise CheckpointError(f"cannot save to {folder}: a disk store keeps its rows in a folder of that name")
         make_folder(folder)
         with FileLock(folder / _LOCK), Workers() as workers:
             _check_replaceable(folder, manifest["kind"])
@@ -41,6 +49,8 @@ def commit(path: StrPath, manifest: Manifest, tensors: Mapping[str, Mapping[str,
                 for role, entry in manifest["files"].items():
                     with new_file(folder / entry["name"]) as file:
                         entry["tensors"] = write_tensors(file, tensors[role], workers)
+                if add_stores:
+                    manifest["stores"] = add_stores(folder)
                 with new_file(draft := folder / f"{prefix}-manifest.tmp") as file:
                     SharedFile(file).write(render(manifest), 0)
                 sync_folder(folder)
@@ -65,11 +75,16 @@ def opened(
                 try:
                     files = {role: stack.enter_context(_open(folder / e["name"])) for role, e in entries.items()}
                 except FileNotFoundError as error:
-                    if _read_manifest(folder)["files"] != manifest["files"]:
-                        continue  # a save came in between
+                    if was_replaced(folder, manifest):
+                        continue
                     raise DamagedError(folder, f"{Path(error.filename).name} is missing") from error
                 yield manifest, {role: TensorFile(files[role], e["tensors"], workers) for role, e in entries.items()}
                 return
+
+
+def was_replaced(folder: Path, manifest: Manifest) -> bool:
+    """Whether a save has come since `manifest` was read."""
+    return _read_manifest(folder)["files"] != manifest["files"]
 
 
 def _read_manifest(folder: Path) -> Manifest:
@@ -81,10 +96,15 @@ def _read_manifest(folder: Path) -> Manifest:
         problem = f"it has no {NAME}" if folder.is_dir() else "there is no such folder"
         raise CheckpointError(f"embank has saved nothing at {folder}: {problem}") from error
     manifest = parse(bytes(text), folder / NAME)
-    for entry in manifest["files"].values():
-        if not _OWN_FILE.fullmatch(entry["name"]):
-            raise DamagedError(folder / NAME, f"{entry['name']!r} is not the name of one of embank's files")
+    for name in _names(manifest):
+        if not _OWN_FILE.fullmatch(name):
+            raise DamagedError(folder / NAME, f"{name!r} is not the name of one of embank's files")
     return manifest
+
+
+def _names(manifest: Manifest) -> set[str]:
+    segments = {segment["name"] for store in manifest.get("stores", []) for segment in store["segments"]}
+    return segments | {entry["name"] for entry in manifest["files"].values()}
 
 
 def _check_kind(folder: Path, manifest: Manifest, kind: str | None) -> None:
@@ -106,8 +126,8 @@ def _check_replaceable(folder: Path, kind: str) -> None:
 def _sweep(folder: Path) -> None:
     """Deletes embank's files that the manifest does not name. What stays is left for the next save."""
     with contextlib.suppress(OSError, CheckpointError):
-        entries = _read_manifest(folder)["files"].values() if os.path.lexists(folder / NAME) else []
-        if unused := set(filter(_OWN_FILE.fullmatch, os.listdir(folder))) - {entry["name"] for entry in entries}:
+        used = _names(_read_manifest(folder)) if os.path.lexists(folder / NAME) else set()
+        if unused := set(filter(_OWN_FILE.fullmatch, os.listdir(folder))) - used:
             sync_folder(folder)  # or a power cut could bring back a manifest that needs them
             for name in unused:
                 with contextlib.suppress(OSError):

@@ -3,7 +3,7 @@
 import json
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict, cast, get_args, get_origin, get_type_hints, is_typeddict
+from typing import Any, NamedTuple, NotRequired, TypedDict, cast, get_args, get_origin, get_type_hints, is_typeddict
 
 import xxhash
 
@@ -49,12 +49,25 @@ class OptimizerEntry(TypedDict):
     options: Any  # the rest of its state dict
 
 
+class SegmentEntry(TypedDict):
+    name: str
+    size: int
+    checksum: str
+
+
+class StoreEntry(TypedDict):
+    type: str
+    note: str
+    segments: list[SegmentEntry]  # oldest first
+
+
 class Manifest(TypedDict):
     """What every kind of folder has."""
 
     kind: str
     version: int
     files: dict[str, FileEntry]  # by role
+    stores: NotRequired[list[StoreEntry]]
 
 
 class Checkpoint(Manifest):
@@ -82,13 +95,13 @@ class Quantized(Manifest):
 
 
 class Kind(NamedTuple):
-    version: int  # the one that is written, and the newest that is read
+    version: int  # the newest that is written or read
     schema: type
     roles: tuple[str, ...]
 
 
 KINDS = {
-    "checkpoint": Kind(1, Checkpoint, ("model", "optimizer", "extra")),
+    "checkpoint": Kind(2, Checkpoint, ("model", "optimizer", "extra")),
     "quantized": Kind(1, Quantized, ("rows", "remaps", "digests")),
 }
 
@@ -147,9 +160,10 @@ def _check(value: Any, schema: Any, where: str, path: Path) -> None:
     if types and type(value) not in types:
         raise DamagedError(path, f"{where} has the wrong type")
     for name, field in fields.items():
-        if name not in value:
+        if name in value:
+            _check(value[name], field, f"{where}.{name}", path)
+        elif name in schema.__required_keys__:
             raise DamagedError(path, f"{where} has no field {name!r}")
-        _check(value[name], field, f"{where}.{name}", path)
     if items is not Any:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             _check(item, items, f"{where}[{key!r}]", path)

@@ -1,13 +1,15 @@
 """`embank.save`."""
 
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from embank.checkpoint.folder import StrPath, commit
-from embank.checkpoint.manifest import KINDS, Checkpoint, ModuleEntry, OptimizerEntry, TableEntry
+from embank.checkpoint.manifest import KINDS, Checkpoint, ModuleEntry, OptimizerEntry, StoreEntry, TableEntry
 from embank.checkpoint.names import Names, parts_of, type_of
+from embank.checkpoint.stores import save_stores
 from embank.checkpoint.tensors import dtype_name
 from embank.checkpoint.values import Encoder
 from embank.engine.rows import Rows
@@ -20,7 +22,8 @@ def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, ex
     """Saves to the folder `path`. Its previous checkpoint stays whole until this one is safely on disk.
 
     Args:
-        model: Any module. Its tables and the rest of its `state_dict()` are saved together.
+        model: Any module. Its tables and the rest of its `state_dict()` are saved together. Its stores are
+            committed.
         optimizer: One of embank's or of torch's, or several joined by `embank.optim.Combined`.
         extra: What else resuming needs, such as a scheduler's `state_dict()`: plain containers of numbers, text,
             bytes, tensors and NumPy arrays. `load` returns it.
@@ -29,19 +32,25 @@ def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, ex
         CheckpointError: A value cannot be saved, or the files cannot be written.
     """
     names, parts = Names(model), parts_of(optimizer)
-    encoders = {role: Encoder(role) for role in _KIND.roles}
+    stored = [engine.rows for engine in names.engines.values() if engine.rows.stored]
+    shelves = [shelf for rows in stored if rows.storage for shelf in rows.storage.shelves]
+    encoders = {role: Encoder(role, () if role == "extra" else shelves) for role in _KIND.roles}
     state = {names.bare(key): value for key, value in model.state_dict().items()}
     state = {key: encoders["model"].encode(value, key) for key, value in state.items()}
     manifest: Checkpoint = {
         "kind": "checkpoint",
-        "version": _KIND.version,
+        "version": _KIND.version if stored else 1,  # the oldest that can hold it
         "modules": {name: _module(e.rows, names.table_keys[name], parts) for name, e in names.engines.items()},
         "model": state,
         "optimizers": [_optimizer(part, index, names, encoders["optimizer"]) for index, part in enumerate(parts)],
         "extra": encoders["extra"].encode(extra),
         "files": {},
     }
-    commit(path, manifest, {role: encoder.tensors for role, encoder in encoders.items()})
+
+    def add_stores(folder: Path) -> list[StoreEntry]:
+        return [entry for rows in stored for entry in save_stores(rows, folder)]
+
+    commit(path, manifest, {role: e.tensors for role, e in encoders.items()}, add_stores if stored else None)
 
 
 def _module(rows: Rows, keys: list[str], optimizers: list[Optimizer]) -> ModuleEntry:

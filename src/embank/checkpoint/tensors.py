@@ -157,9 +157,9 @@ class TensorFile:
             for name, e in entries.items()
         }
 
-    def verify(self) -> None:
+    def verify(self, only: Sequence[Stored] = ()) -> None:
         """Raises if a checksum is wrong. It reads the tensors that `read` has not, and keeps none."""
-        checksums = {stored: Checksum(stored.nbytes) for stored in self.tensors.values() if not stored.verified}
+        checksums = {stored: Checksum(stored.nbytes) for stored in only or self.tensors.values() if not stored.verified}
         jobs = (job for stored, checksum in checksums.items() for job in stored.jobs(None, checksum))
         self.workers.run(jobs, sum(stored.nbytes for stored in checksums))
         for stored, checksum in checksums.items():

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter, OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from embank.checkpoint.manifest import NAME, DamagedError
+from embank.checkpoint.stores import SavedStore
 from embank.checkpoint.tensors import DTYPES, TensorFile, dtype_name, identity
+from embank.engine.stored_column import StoredColumn
 from embank.errors import CheckpointError
 
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
@@ -21,11 +24,14 @@ _EXACT_IN_JSON = 2**53
 
 
 class Encoder:
-    """Collects one file's tensors, without copying them, from the values that it encodes."""
+    """Collects one file's tensors, without copying them, from the values that it encodes.
 
-    def __init__(self, role: str) -> None:
+    A column on one of `shelves` leaves only its place, as its rows are saved with its store.
+    """
+
+    def __init__(self, role: str, shelves: Sequence[object] = ()) -> None:
         self.tensors: dict[str, Tensor] = {}
-        self._role = role
+        self._role, self._shelves = role, shelves
         self._names: dict[tuple[Any, ...], str] = {}
 
     def encode(self, value: Any, *keys: Any) -> Any:
@@ -47,6 +53,11 @@ class Encoder:
             return {kind.__name__: pairs}
         if kind in (Tensor, nn.Parameter):
             return {"tensor": self._add(value, keys)}
+        if kind is StoredColumn:
+            if (shelf := value.storage.shelf_of[value.table]) not in self._shelves:
+                raise self._refusal(keys, "a table in a store can only be saved as part of the model")
+            table = value.storage.tables[value.table].name
+            return {"column": [self._shelves.index(shelf), table, value.name, list(value.shape)]}
         if kind is bytes:
             return {"bytes": self._add_bytes(np.frombuffer(value, np.uint8), keys)}
         if kind is np.ndarray or isinstance(value, np.generic):
@@ -78,7 +89,7 @@ class Encoder:
         return CheckpointError(f"cannot save {self._role}{''.join(f'[{key!r}]' for key in keys)}: {problem}")
 
 
-def decode(tree: Any, file: TensorFile, *, lazy: bool = False) -> Any:
+def decode(tree: Any, file: TensorFile, *, lazy: bool = False, stores: Sequence[SavedStore] = ()) -> Any:
     """The value that `Encoder.encode` was given. With `lazy`, its tensors are left unread, as `Stored`."""
 
     def value_of(node: Any) -> Any:
@@ -94,6 +105,8 @@ def decode(tree: Any, file: TensorFile, *, lazy: bool = False) -> Any:
                 return float(body)
             case "tensor", str():
                 return file.tensors[body] if lazy else file.tensors[body].read()
+            case "column", [int(store), str(table), str(name), list(shape)]:
+                return stores[store].column(table, name, shape)
             case "bytes", str():
                 return file.tensors[body].read().numpy().tobytes()
             case "ndarray" | "scalar", [name, dtype, list(shape)] if _NUMPY_DTYPE.fullmatch(dtype):
@@ -109,5 +122,5 @@ def decode(tree: Any, file: TensorFile, *, lazy: bool = False) -> Any:
         return value_of(tree)
     except CheckpointError:
         raise
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise DamagedError(file.path.with_name(NAME), f"it holds a malformed value ({error!r})") from error

@@ -18,6 +18,7 @@ from embank.kernels import Backend
 from embank.kernels.arrays import ID_BITS
 from embank.stores import Host
 from embank.stores.entries import WEIGHT, Entry, Field, Recipe
+from embank.stores.protocol import Records
 from embank.stores.shelf import Shelf
 from embank.table import Table
 
@@ -143,6 +144,7 @@ class Storage:
             else:
                 fields = tuple(one._replace(initial=start) if one.name == column else one for one in entry.fields)
                 shelf.lay_out(entry, fields, frozenset([column]))
+                shelf.changed = True
 
     def lay_out(self, table: int, state: Sequence[Field], afresh: bool) -> None:
         """Adds columns of state or, with `afresh`, has them replace all that there was. Call it while `rearranging`."""
@@ -177,7 +179,17 @@ def _open(store: Any) -> Shelf:
             raise
         records = store.open()
     try:
-        return Shelf(store, records, records.note())
+        return _shelf_of(store, records)
     except BaseException:
         records.close()
         raise
+
+
+def _shelf_of(store: Any, records: Records) -> Shelf:
+    try:
+        note = records.note()
+    except StoreError as error:  # it opens all the same, so that a load can repair it
+        shelf = Shelf(store, records, None)
+        shelf.spoil(str(error))
+        return shelf
+    return Shelf(store, records, note)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from embank.errors import UsageError
-from embank.stores.entries import WEIGHT, Recipe, chunks, spans, width_of
+from embank.stores.entries import WEIGHT, Entry, Recipe, chunks, spans, width_of
 
 if TYPE_CHECKING:
     from embank.engine.storage import Storage
@@ -17,24 +17,13 @@ if TYPE_CHECKING:
 _MAX_COPY = 4 << 30  # bytes that may be made a tensor without being asked to
 
 
-class StoredColumn:
-    """Index it with a slice or with ids, to read or to write. What it gives is a copy, on the CPU."""
+class LazyColumn:
+    """Index it with a slice or with ids. What it gives is a copy, on the CPU."""
 
     device = torch.device("cpu")
 
-    def __init__(self, storage: "Storage", table: int, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        self.storage, self.table, self.name, self.shape, self.dtype = storage, table, name, torch.Size(shape), dtype
-
-    @property
-    def start(self) -> Recipe | float:
-        """What rows hold until they are written."""
-        entry = self.storage.entry(self.table)
-        return entry.recipe if self.name == WEIGHT else next(f.initial for f in entry.fields if f.name == self.name)
-
-    def written(self) -> Iterator[Tensor]:
-        """The ids of all rows that may differ from `start`, in batches."""
-        for ids in self.storage.written(self.table):
-            yield from (torch.from_numpy(ids[span]) for span in self._chunks(len(ids)))
+    def __init__(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self.name, self.shape, self.dtype = name, torch.Size(shape), dtype
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -43,35 +32,16 @@ class StoredColumn:
         ids, which = self._ids(rows)
         result = torch.empty((len(ids), *self.shape[1:]), dtype=self.dtype, device="cpu")
         for span in self._chunks(len(ids)):
-            _bytes(result[span])[:] = self.storage.read(self.table, ids[span])[:, self._span()]
+            _bytes(result[span])[:] = self.read(ids[span])
         return result if which is None else result[torch.from_numpy(which)]
 
-    def __setitem__(self, rows: Any, values: Tensor) -> None:
-        ids, which = self._ids(rows)
-        values = values.detach().to("cpu", self.dtype)
-        values = values.expand(*(ids if which is None else which).shape, *self.shape[1:]).reshape(-1, *self.shape[1:])
-        if which is not None:
-            last = np.empty(len(ids), np.int64)
-            last[which.ravel()] = np.arange(which.size)
-            values = values[torch.from_numpy(last)]
-        for span in self._chunks(len(ids)):
-            self.storage.write(self.table, ids[span], self._span(), _bytes(values[span].contiguous()))
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        """A row of bytes for each of at least one sorted, distinct id."""
+        raise NotImplementedError
 
     def copy_into(self, tensor: Tensor) -> None:
         for span in self._chunks(len(self)):
             tensor.detach()[span] = self[span]
-
-    def copy_(self, source: Any) -> "StoredColumn":
-        """Takes all rows of a tensor, or of anything that slices like one. From a store, only written rows move."""
-        if isinstance(source, StoredColumn) and source.dtype == self.dtype:
-            if (source.storage, source.table, source.name) != (self.storage, self.table, self.name):
-                self.storage.restart(self.table, self.name, source.start)
-                for ids in source.written():
-                    self[ids] = source[ids]
-        else:
-            for span in self._chunks(len(self)):
-                self[span] = source[span]
-        return self
 
     def to_tensor(self) -> Tensor:
         """The whole column, on the CPU."""
@@ -79,16 +49,8 @@ class StoredColumn:
         self.copy_into(tensor)
         return tensor
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        if (size := math.prod(self.shape) * self.dtype.itemsize) > _MAX_COPY:
-            raise UsageError(f"{self} takes {size / 2**30:,.0f} GiB as a tensor, too much to copy: use embank.save")
-        return self.to_tensor()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.__deepcopy__(None).__reduce_ex__(protocol)
-
     def __repr__(self) -> str:
-        return f"StoredColumn({self.storage.tables[self.table].name!r}, {self.name!r}, {tuple(self.shape)})"
+        return f"{type(self).__name__}({self.name!r}, {tuple(self.shape)})"
 
     def _ids(self, rows: Any) -> tuple[np.ndarray, np.ndarray | None]:
         """Sorted, distinct ids, and each of `rows` as an index into them, unless they are those already."""
@@ -101,13 +63,90 @@ class StoredColumn:
         distinct, which = np.unique(ids, return_inverse=True)
         return distinct, np.asarray(which).reshape(ids.shape)
 
+    def _chunks(self, count: int) -> Iterator[slice]:
+        return chunks(count, math.prod(self.shape[1:]) * self.dtype.itemsize)
+
+
+class RecordColumn(LazyColumn):
+    """One field of a table's records. Only the rows that were written take room."""
+
+    @property
+    def entry(self) -> Entry:
+        raise NotImplementedError
+
+    @property
+    def start(self) -> Recipe | float:
+        """What rows hold until they are written."""
+        entry = self.entry
+        return entry.recipe if self.name == WEIGHT else next(f.initial for f in entry.fields if f.name == self.name)
+
+    def written(self) -> Iterator[Tensor]:
+        """The ids of all rows that may differ from `start`, in batches and in no order."""
+        for ids in self._written():
+            yield from (torch.from_numpy(ids[span]) for span in self._chunks(len(ids)))
+
+    def _written(self) -> Iterator[np.ndarray]:
+        raise NotImplementedError
+
     def _span(self) -> slice:
-        if (span := spans(self.storage.entry(self.table).fields).get(self.name)) is None:
+        if (span := spans(self.entry.fields).get(self.name)) is None:
             raise UsageError(f"{self} is gone: another optimizer has taken its table over")
         return span
 
     def _chunks(self, count: int) -> Iterator[slice]:
-        return chunks(count, width_of(self.storage.entry(self.table).fields))
+        return chunks(count, width_of(self.entry.fields))
+
+
+class StoredColumn(RecordColumn):
+    """Index it with a slice or with ids, to read or to write. What it gives is a copy, on the CPU."""
+
+    def __init__(self, storage: "Storage", table: int, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        super().__init__(name, shape, dtype)
+        self.storage, self.table = storage, table
+
+    @property
+    def entry(self) -> Entry:
+        return self.storage.entry(self.table)
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        return self.storage.read(self.table, ids)[:, self._span()]
+
+    def __setitem__(self, rows: Any, values: Tensor) -> None:
+        ids, which = self._ids(rows)
+        values = values.detach().to("cpu", self.dtype)
+        values = values.expand(*(ids if which is None else which).shape, *self.shape[1:]).reshape(-1, *self.shape[1:])
+        if which is not None:
+            last = np.empty(len(ids), np.int64)
+            last[which.ravel()] = np.arange(which.size)
+            values = values[torch.from_numpy(last)]
+        for span in self._chunks(len(ids)):
+            self.storage.write(self.table, ids[span], self._span(), _bytes(values[span].contiguous()))
+
+    def copy_(self, source: Any) -> "StoredColumn":
+        """Takes all rows of a tensor, or of anything that slices like one. From a store, only written rows move."""
+        if isinstance(source, RecordColumn) and source.dtype == self.dtype:
+            if source.entry is not self.entry or source.name != self.name:
+                self.storage.restart(self.table, self.name, source.start)
+                for ids in source.written():
+                    self[ids] = source[ids]
+        else:
+            for span in self._chunks(len(self)):
+                self[span] = source[span]
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        if (size := math.prod(self.shape) * self.dtype.itemsize) > _MAX_COPY:
+            raise UsageError(f"{self} takes {size / 2**30:,.0f} GiB as a tensor, too much to copy: use embank.save")
+        return self.to_tensor()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__(None).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return f"StoredColumn({self.storage.tables[self.table].name!r}, {self.name!r}, {tuple(self.shape)})"
+
+    def _written(self) -> Iterator[np.ndarray]:
+        return iter(self.storage.written(self.table))
 
 
 def _bytes(rows: Tensor) -> np.ndarray:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, astuple, dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from embank.errors import ConfigError, StoreError
 from embank.init import Constant, Init, Normal, Uniform
 from embank.kernels import noise
@@ -13,6 +15,7 @@ from embank.table import DTYPES, Table
 
 VERSION = 1
 WEIGHT = "weight"
+TAG = 4  # bytes before a record's fields: the index of its layout
 _INITS: dict[str, type[Init]] = {"Uniform": Uniform, "Normal": Normal, "Constant": Constant}
 _CHUNK_BYTES = 16 << 20
 
@@ -91,6 +94,14 @@ def spans(fields: tuple[Field, ...]) -> dict[str, slice]:
 
 def width_of(fields: tuple[Field, ...]) -> int:
     return sum(field.size for field in fields)
+
+
+def packed(entry: Entry, ids: np.ndarray, columns: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Keys and records, from the bytes of rows in the table's first layout."""
+    records = np.empty((len(ids), TAG + width_of(entry.layouts[0])), np.uint8)
+    records[:, :TAG] = 0
+    np.concatenate(columns, axis=1, out=records[:, TAG:])
+    return ids + entry.first_key, records
 
 
 def chunks(count: int, width: int) -> Iterator[slice]:

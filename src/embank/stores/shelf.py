@@ -1,6 +1,6 @@
 """The tables in one open store, as whole rows: those never written, and columns that a record lacks, included."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import numpy as np
 
@@ -8,12 +8,11 @@ from embank.errors import ConfigError, StoreError
 from embank.kernels.arrays import ID_BITS, ID_MASK
 from embank.kernels.cpu.copying import copy_rows
 from embank.stores import entries
-from embank.stores.entries import WEIGHT, Entry, Field, Recipe, spans, width_of
+from embank.stores.entries import TAG, WEIGHT, Entry, Field, Recipe, chunks, spans, width_of
 from embank.stores.protocol import Records
 from embank.stores.recipes import Recipes
 from embank.table import DTYPES, Table
 
-_TAG = 4  # bytes before a record's fields: the index of its layout
 _MAX_TABLES = 1 << (63 - ID_BITS)
 
 
@@ -33,7 +32,11 @@ class Shelf:
     def adopt(self, note: bytes | None) -> None:
         """Takes the tables to be those of `note`."""
         self.entries, self.changed = entries.parse(note, self.store), False
-        self._recipes = None
+        self._recipes, self._fault = None, ""
+
+    def spoil(self, reason: str) -> None:
+        """Has it refuse all rows and commit nothing, until `adopt`."""
+        self._recipes, self._fault = None, reason
 
     def declare(self, table: Table, seed: int) -> Entry:
         """The table's entry. One that the store has already keeps its rows, the unwritten ones too."""
@@ -67,20 +70,20 @@ class Shelf:
             self._index()
         numbers = keys >> ID_BITS
         fields = self._by_number[numbers[0]].fields
-        records = np.empty((len(keys), _TAG + self._widest[numbers[0] : numbers[-1] + 1].max()), np.uint8)
+        records = np.empty((len(keys), TAG + self._widest[numbers[0] : numbers[-1] + 1].max()), np.uint8)
         found, tags = np.asarray(self.records.read(keys, records), bool), _tags(records)
         incomplete = np.flatnonzero(~found | (tags != self._tags[numbers]))
         if len(incomplete):
             older = incomplete[found[incomplete]]
             kept = records[older]
-            self._start(records[:, _TAG:], incomplete, keys[incomplete], fields)
-            self._carry_over(records[:, _TAG:], older, kept, numbers[older], fields)
-        return records[:, _TAG : _TAG + width_of(fields)]
+            self._start(records[:, TAG:], incomplete, keys[incomplete], fields)
+            self._carry_over(records[:, TAG:], older, kept, numbers[older], fields)
+        return records[:, TAG : TAG + width_of(fields)]
 
     def blank(self, count: int, width: int) -> tuple[np.ndarray, np.ndarray]:
         """Memory for `write`, and the part of it that takes the rows."""
-        records = np.empty((count, _TAG + width), np.uint8)
-        return records, records[:, _TAG:]
+        records = np.empty((count, TAG + width), np.uint8)
+        return records, records[:, TAG:]
 
     def write(self, keys: np.ndarray, records: np.ndarray) -> None:
         """`records` come from `blank`. These keys may be in any order."""
@@ -91,17 +94,34 @@ class Shelf:
 
     def written(self, entry: Entry) -> Iterator[np.ndarray]:
         """The ids of a table's rows that have a record, in batches."""
+        self._check()
         for keys in self.records.keys():  # noqa: SIM118 (it is no dict)
             yield keys[keys >> ID_BITS == entry.number] & ID_MASK
 
+    def scan(self, names: Container[str]) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        """All written rows of some tables, in batches of one table's name, ids and rows."""
+        wanted = {entry.number: name for name, entry in self.entries.items() if name in names}
+        for batch in map(np.sort, self.records.keys()):
+            for keys in np.split(batch, np.flatnonzero(np.diff(batch >> ID_BITS)) + 1):
+                if len(keys) and (name := wanted.get(keys[0] >> ID_BITS)) is not None:
+                    for span in chunks(len(keys), max(map(width_of, self.entries[name].layouts))):
+                        yield name, keys[span] & ID_MASK, self.read(keys[span])
+
     def note(self) -> bytes:
+        self._check()
         return entries.render(self.entries)
 
     def commit(self) -> None:
-        self.records.commit(self.note())
+        if not self._fault:
+            self.records.commit(self.note())
         self.changed = False
 
+    def _check(self) -> None:
+        if self._fault:
+            raise StoreError(f"{self._fault}. Use embank.load to go back to a checkpoint")
+
     def _index(self) -> None:
+        self._check()
         self._by_number = sorted(self.entries.values(), key=lambda entry: entry.number)
         self._tags = np.array([len(entry.layouts) - 1 for entry in self._by_number], np.uint32)
         self._widest = np.array([max(map(width_of, entry.layouts)) for entry in self._by_number])
@@ -123,8 +143,8 @@ class Shelf:
             if tag >= len(layouts):
                 raise StoreError(f"{self.store} holds a record that its note does not describe")
             for name, span in spans(layouts[tag]).items():
-                copy_rows(rows[:, spans(fields)[name]], places[chosen], records[:, _TAG:][:, span], chosen)
+                copy_rows(rows[:, spans(fields)[name]], places[chosen], records[:, TAG:][:, span], chosen)
 
 
 def _tags(records: np.ndarray) -> np.ndarray:
-    return records[:, :_TAG].view("<u4")[:, 0]
+    return records[:, :TAG].view("<u4")[:, 0]
