@@ -25,7 +25,6 @@ from embank.optim import TableOptimizer
 from embank.optim.combined import check_state_dict
 from embank.stores.entries import WEIGHT
 
-
 _Sources = dict[object, dict[int, dict[str, Any]]]  # by storage, table and column: what stores are refilled from
 
 
@@ -98,7 +97,8 @@ def _model_restore(model: nn.Module, names: Names, contents: Contents, sources: 
     in_place: dict[Any, tuple[Stored, Tensor]] = {}
     for name, key in keys.items():
         own = state[key]
-        if not isinstance(own, Tensor | StoredColumn) or is_lazy(own) or name.rpartition(".")[2] == "_extra_state":
+        has_values = isinstance(own, StoredColumn) or (isinstance(own, Tensor) and not is_lazy(own))
+        if not has_values or name.rpartition(".")[2] == "_extra_state":
             state[key] = decode(saved[name], file)
             continue
         stored = contents.lazy(saved[name], "model")
@@ -124,7 +124,9 @@ def _check_fits(name: str, stored: Any, own: Tensor | StoredColumn, is_table: bo
     if not plain or not isinstance(stored, (Stored, SavedColumn) if is_table else Stored):
         raise Mismatch(f"{name!r} must be a plain tensor, both in the checkpoint and in the model")
     if stored.shape != own.shape:
-        raise Mismatch(f"{name!r} has shape {tuple(stored.shape)} in the checkpoint, and {tuple(own.shape)} in the model")
+        raise Mismatch(
+            f"{name!r} has shape {tuple(stored.shape)} in the checkpoint, and {tuple(own.shape)} in the model"
+        )
     if stored.dtype != own.dtype:
         raise Mismatch(f"{name!r} is {stored.dtype} in the checkpoint, and {own.dtype} in the model")
 
@@ -162,7 +164,9 @@ def _optimizer_restores(
     return [_optimizer_restore(part, names, entry, contents, sources) for part, entry in pairs]
 
 
-def _optimizer_restore(optimizer: Optimizer, names: Names, saved: OptimizerEntry, contents: Contents, sources: _Sources) -> _Restore:
+def _optimizer_restore(
+    optimizer: Optimizer, names: Names, saved: OptimizerEntry, contents: Contents, sources: _Sources
+) -> _Restore:
     for found, own in zip_longest(saved["parameters"], names.parameters(optimizer), fillvalue="nothing"):
         if found != own:
             raise Mismatch(f"its {saved['type']} trains {found} where this one trains {own}")

@@ -29,6 +29,8 @@ def inspect(
     console.print(_facts(summary))
     if summary.get("tables"):
         console.print(_tables(summary["tables"]))
+    if stored := [table for table in summary.get("tables", []) if "stored" in table]:
+        console.print(_stored(stored))
 
 
 def _facts(summary: dict[str, Any]) -> Table:
@@ -59,7 +61,7 @@ def _tables(tables: list[dict[str, Any]]) -> Table:
         listing.add_column(title, justify="right" if title in ("Rows", "Dim", "Steps") else "left", overflow="fold")
     for table in tables:
         cells = [
-            ".".join(filter(None, [table["module"], table["name"]])),
+            _name(table),
             f"{table['rows']:,}",
             f"{table['dim']:,}",
             table["dtype"],
@@ -69,6 +71,21 @@ def _tables(tables: list[dict[str, Any]]) -> Table:
         ]
         listing.add_row(*map(_plain, cells))
     return listing
+
+
+def _stored(tables: list[dict[str, Any]]) -> Table:
+    listing = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for title in ("Table", "Saved from", "Rows written", "Size"):
+        listing.add_column(title, justify="right" if title in ("Rows written", "Size") else "left", overflow="fold")
+    for table in tables:
+        stored = table["stored"]
+        cells = [_name(table), stored["type"], f"{stored['rows']:,}", filesize.decimal(stored["bytes"])]
+        listing.add_row(*map(_plain, cells))
+    return listing
+
+
+def _name(table: dict[str, Any]) -> str:
+    return ".".join(filter(None, [table["module"], table["name"]]))
 
 
 def _plain(text: str) -> Text:
