@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from embank.cache.columns import Columns
+from embank.cache.id_set import IdSet
 from embank.cache.settings import Counters
 from embank.kernels import Backend
 from embank.kernels.arrays import HALF_LIFE_BITS, ID_MASK
@@ -50,6 +51,7 @@ class Pool:
         self._states, self._keys = _directory(self.columns.slots)
         self._keys[capacity:] = -1
         self._room(0)
+        self.changed: IdSet | None = None  # if changes are recorded: the keys of trained rows that have left
 
     def claim(self, call: array, id_count: int, pinned: list[np.ndarray]) -> tuple[int, np.ndarray, np.ndarray]:
         """Finds and pins the rows that are here. Returns the kernel's verdict, and the others' positions and keys."""
@@ -71,10 +73,10 @@ class Pool:
             victims, scratch = places[places < self._filled], int(np.count_nonzero(places >= self.capacity))
             self._write_back(victims, counters)
             self.columns.put(places, self.shelf.read(new), new & ID_MASK)
-            self._index.remove(self._keys[victims])
+            self._forget(victims)
             self._index.reserve(int(1.6 * (self._index.count + len(new))))  # at half load, few keys are passed on
             self._index.put(new, places)
-            self._keys[places], self._states[places] = new, np.array((self._stamp, 1, 1, False), kernels.SLOT)
+            self._keys[places], self._states[places] = new, np.array((self._stamp, 1, 1, False, False), kernels.SLOT)
             pinned.append(places.astype(np.int32))
             self._filled += len(new) - len(victims) - scratch
             self._in_scratch += scratch
@@ -97,7 +99,7 @@ class Pool:
             scratch = slice(self.capacity, None)
             idle = self.capacity + np.flatnonzero((self._keys[scratch] >= 0) & (self._states["pins"][scratch] == 0))
             self._write_back(idle, counters)
-            self._index.remove(self._keys[idle])
+            self._forget(idle)
             self._keys[idle], self._in_scratch = -1, self._in_scratch - len(idle)
 
     def flush(self, counters: Counters) -> None:
@@ -126,6 +128,24 @@ class Pool:
         if len(here):
             self.columns.put(slots[here], rows[here], keys[here] & ID_MASK)
             self._states["dirty"][slots[here]] = True
+
+    def take_changed(self) -> np.ndarray:
+        """The sorted keys of the rows that were trained since the last call."""
+        assert self.changed
+        flags = self._states["changed"]
+        slots = np.append(np.flatnonzero(flags[: self._filled]), self.capacity + np.flatnonzero(flags[self.capacity :]))
+        self._note_changed(slots)
+        keys, self.changed = self.changed.sorted(), IdSet()
+        return keys
+
+    def _note_changed(self, slots: np.ndarray) -> None:
+        if self.changed is not None:
+            self.changed.add(self._keys[slots[self._states["changed"][slots]]])
+        self._states["changed"][slots] = False
+
+    def _forget(self, slots: np.ndarray) -> None:
+        self._note_changed(slots)
+        self._index.remove(self._keys[slots])
 
     def _write_back(self, slots: np.ndarray, counters: Counters) -> None:
         slots = slots[self._states["dirty"][slots]]

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank.cache.id_set import IdSet
 from embank.cache.pool import Pool
 from embank.cache.settings import Counters
 from embank.errors import UsageError
@@ -149,6 +150,25 @@ class StoredCache:
                 rows = pool.read(keys)
                 rows[:, span] = values
             pool.write(keys, rows)
+
+    def record_changes(self, on: bool) -> None:
+        """Starts or ends the record that `take_changed` reads."""
+        with self._working():
+            for pool in self.pools:
+                pool.changed = IdSet()
+                pool.take_changed()
+                pool.changed = pool.changed if on else None
+
+    def take_changed(self) -> list[tuple[int, np.ndarray]]:
+        """Tables, and their rows that were trained since the last call."""
+        found = []
+        with self._working():
+            for pool in self.pools:
+                keys = pool.take_changed()
+                for table, entry in pool.members.items():
+                    first, end = keys.searchsorted([entry.first_key, entry.first_key + entry.rows])
+                    found += [(table, keys[first:end] - entry.first_key)] if first < end else []
+        return found
 
     @contextlib.contextmanager
     def flushed(self) -> Iterator[None]:

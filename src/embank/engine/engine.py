@@ -1,9 +1,10 @@
 """One module's tables at work: lookups, kept gradients and steps."""
 
+import contextlib
 import copy
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +48,7 @@ class Engine(Reader):
         self.in_backward = NO_TABLES  # tables that step after each backward pass
         self.lock = threading.RLock()
         self._passes, self._stepped = 0, NO_TABLES
+        self._held, self._unannounced = 0, False
         self._pickled: list[Tensor] = []
         super().__init__(schema, self.rows, strict, output_dtype)
 
@@ -123,6 +125,7 @@ class Engine(Reader):
                 return
             self.check()
             gradients = pending.of(tables)
+            self.rows.will_change()
             if self.rows.caches:
                 self._update_cached(gradients, tables, skip)
             else:
@@ -131,11 +134,31 @@ class Engine(Reader):
             self._pickled = []
             if self._stepped is not tables:
                 self._stepped = tables if self._stepped <= tables else self._stepped | tables
+            if self.rows.changes:
+                self._unannounced = True
+                self._announce()
+
+    @contextlib.contextmanager
+    def one_step(self) -> Iterator[None]:
+        """A context whose steps, those of dense optimizers too, count as one for those who follow the changes."""
+        self._held += 1
+        try:
+            yield
+        finally:
+            self._held -= 1
+        self._announce()
+
+    def _announce(self) -> None:
+        pending = self.pending
+        if self._unannounced and not self._held and not any(map(pending.has_optimizer, pending.tables)):
+            self._unannounced = False
+            for cursor in self.rows.changes.cursors if self.rows.changes else ():
+                cursor.after_step()
 
     def _update_cached(self, gradients: list[Gradient], tables: frozenset[int], skip: Tensor | None) -> None:
         with claims.steady(self._plans, gradients, changing=True):
             for gradient in gradients:
-                if gradient.claim.pins:
+                if gradient.claim.pins and (skip is None or not skip.is_cpu or not skip.item()):
                     gradient.claim.pins.train(gradient.tables & tables)
             self._plans.updater(tables, self.rows.program_of)(gradients, skip)
 

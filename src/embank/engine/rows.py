@@ -12,6 +12,7 @@ from torch import Tensor
 
 from embank.batch import as_indices
 from embank.cache.settings import Cache
+from embank.engine.changes import Changes, Cursor
 from embank.engine.stored_column import StoredColumn
 from embank.errors import BatchError, ConfigError, IdError, UsageError
 from embank.kernels import Backend, backend_for, noise
@@ -81,6 +82,7 @@ class Rows:
         self.tables, self.seed, self.cache, self._version = tuple(tables), seed, cache, 0
         self._index = {table.name: index for index, table in enumerate(tables)}
         self.storage: Storage | None = None
+        self.changes: Changes | None = None
         self._use(device)
         self.resumable = set(self.stored)
         self._columns = [_Columns(weight) for weight in weights or self._new_weights()]
@@ -126,7 +128,40 @@ class Rows:
 
     def held(self) -> object:
         caches = self.caches
-        return [columns.weight for columns in self._columns], caches and caches.held()
+        return [columns.weight for columns in self._columns], caches and caches.held(), self.changes
+
+    def watch(self, cursor: Cursor) -> None:
+        """Has `cursor` follow all changes from now on. A GPU must have finished its steps."""
+        self.will_change()
+        if self.changes:
+            self.changes.collect()
+        else:
+            self._record_changes([])
+        assert self.changes
+        self.changes.cursors = [*self.changes.cursors, cursor]
+
+    def unwatch(self, cursor: Cursor) -> None:
+        if self.changes:
+            self.changes.cursors = [other for other in self.changes.cursors if other is not cursor]
+            if not self.changes.cursors:
+                self.changes, self._version = None, self._version + 1
+                if self.storage:
+                    self.storage.record_changes(False)
+
+    def will_change(self, replaced: Iterable[int] = ()) -> None:
+        """Comes before every change to rows. `replaced` are the tables of which any row may change unrecorded."""
+        if self.changes:
+            self.changes.prepare()
+            for table in replaced:
+                self.changes.note(table, None)
+
+    def _record_changes(self, cursors: list[Cursor]) -> None:
+        own = [table for table in range(len(self.tables)) if table not in self.stored and self._backend]
+        flags = [array.zero_() for array in self._memory([((self.tables[table].rows,), torch.bool) for table in own])]
+        self.changes = Changes(dict(zip(own, flags, strict=True)), self.storage.take_changed if self.storage else list)
+        self.changes.cursors, self._version = cursors, self._version + 1
+        if self.storage:
+            self.storage.record_changes(True)
 
     def read(self, name: str, ids: Any) -> Tensor:
         table, ids = self.index(name), self._checked(name, ids)
@@ -147,6 +182,9 @@ class Rows:
             ids, order = ids.sort(stable=True)
             last = ids.diff(append=ids.new_full((1,), -1)) != 0
             ids, values = ids[last], values[order[last]]
+        if self.changes:
+            self.will_change()
+            self.changes.note(table, ids.cpu().numpy().copy())
         with self._exposed(table, ids, changing=True):
             if isinstance(weight, Tensor):
                 weight.index_copy_(0, ids, values)
@@ -155,6 +193,7 @@ class Rows:
 
     def initialize(self, stored_too: bool = False) -> None:
         """Gives every weight the first value that the seed and its table's `init` define."""
+        self.will_change(range(len(self.tables)))
         for index, table in enumerate(self.tables if self._backend else ()):
             if index not in self.stored:
                 self._expose(index)
@@ -166,6 +205,7 @@ class Rows:
                 self.storage.restart(index, WEIGHT, Recipe.of(table, self.seed))
 
     def reseed(self, seed: int) -> None:
+        self.will_change()
         self.seed, self._version = seed, self._version + 1
 
     def assign(self, tables: Iterable[int], update: Update) -> None:
@@ -207,6 +247,9 @@ class Rows:
         lasting = [table for table in self.tables if not isinstance(table.storage, Host | None)]
         if self._backend and (changed := [table.name for table in lasting if dtypes[table.dtype] != table.dtype]):
             raise ConfigError(f"table {changed[0]!r} is in a store, so its dtype cannot change")
+        self.will_change(range(len(self.tables)) if device.type != "meta" else ())
+        if self.changes:
+            self.changes.collect()
         old, before = dict(vars(self)), self._columns
         with self._rearranging(range(len(self.tables))):
             self.commit() if device.type == "meta" else self._note_steps()
@@ -217,6 +260,8 @@ class Rows:
             self.resumable = {t for t in self.stored if not keep_values or t in old["resumable"] or before[t].update}
             self._columns, self.steps = [_Columns(weight) for weight in self._new_weights()], self._new_steps()
             self._show_pinned()
+            if self.changes:
+                self._record_changes(self.changes.cursors)
             for update in {columns.update for columns in before if columns.update}:
                 self.assign([index for index, columns in enumerate(before) if columns.update is update], update)
             if not keep_values:
@@ -259,6 +304,8 @@ class Rows:
         record["rows"], record["dim"], record["dtype"] = table.rows, table.dim, DTYPES.index(table.dtype)
         record["key"], record["step"] = noise.table_key(self.seed, table.name), self.steps.data_ptr() + 8 * index
         record["options"] = columns.update.options.data_ptr() if columns.update else 0
+        if self.changes and index in self.changes.flags:
+            record["changed"] = self.changes.flags[index].data_ptr()
         record["columns"][: len(arrays)] = [array.data_ptr() for array in arrays]
         record["strides"][: len(arrays)] = [array.stride(0) * array.itemsize for array in arrays]
         return records
@@ -342,8 +389,12 @@ class Rows:
             self.storage.pinned = {table: list[Any](self._columns[table].used().values()) for table in self.pinned}
 
     def _rearranging(self, tables: Iterable[int]) -> AbstractContextManager[None]:
-        concerned = self.storage and not (self.stored | self.pinned).isdisjoint(tables)
-        return self.storage.rearranging() if self.storage and concerned else nullcontext()
+        if not self.storage or (self.stored | self.pinned).isdisjoint(tables):
+            return nullcontext()
+        if self.changes:
+            self.will_change()
+            self.changes.collect()
+        return self.storage.rearranging()
 
     def _expose(self, table: int) -> None:
         if self.storage and table in self.pinned:

@@ -47,7 +47,7 @@ class Storage:
         self._lock = threading.RLock()  # of the stores
         self._stats = earlier.stats() if earlier else CacheStats(Counters(), Counters())
         self.pinned: Mapping[int, Sequence[Tensor]] = {}
-        self._version, self._closed = 0, False
+        self._version, self._closed, self._recording = 0, False, False
         self.shelves: list[Shelf] = []
         self._inherited = [shelf for shelf in earlier.shelves if not isinstance(shelf.store, Host)] if earlier else []
         try:
@@ -86,6 +86,7 @@ class Storage:
                 tables = self.tables, stored, self.pinned if self._settings else {}
                 settings = self._settings or _DEFAULT
                 self._caches = Caches(settings, self._backend, self._device, *tables, self._stats, self._lock)
+                self.record_changes(self._recording)
             return self._caches
 
     @contextlib.contextmanager
@@ -153,6 +154,16 @@ class Storage:
         kept = [field for field in kept if all(new.name != field.name or new.size == field.size for new in state)]
         added = [new for new in state if all(new.name != field.name for field in kept)]
         self.shelf_of[table].lay_out(entry, (*kept, *added), frozenset(str(field.name) for field in added))
+
+    def record_changes(self, on: bool) -> None:
+        with self._lock:
+            self._recording = on
+            if self._caches and self._caches.stored:
+                self._caches.stored.record_changes(on)
+
+    def take_changed(self) -> list[tuple[int, np.ndarray]]:
+        """Stored tables, and their rows that were trained since the last call. Call it before `rearranging`."""
+        return self._caches.stored.take_changed() if self._caches and self._caches.stored else []
 
     def stats(self) -> CacheStats:
         return self._caches.stats() if self._caches else self._stats

@@ -42,6 +42,7 @@ TABLE = record(
     "backend",  # the back end's own
     "seen",  # the back end's own
     "ids",  # if its rows are slots: the address of the int64 id in each, which keys the random numbers
+    "changed",  # the address of a byte per row that an update sets, or 0
     "first_key",  # under a GPU's cache: the key of row 0,
     "directory",  # the address of its pool's directory,
     "sets",  # and how many sets that has; else 0

@@ -112,6 +112,7 @@ class TableModule(LookupModule):
                 errors.append("the tables are on the meta device: call to_empty(device=...), or pass assign=True.")
         error_msgs += errors
         if not errors:
+            self._engine.rows.will_change(keys[key] for key in found)
             for key, value in found.items():
                 load_column(self._engine.rows.weight(keys[key]), value)
 

@@ -1,5 +1,6 @@
 """What spans the dense and the table parts of a model: one optimizer, and one gradient norm."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from embank.engine.engine import Engine
 from embank.engine.handles import by_module
 from embank.errors import ConfigError, UsageError
 from embank.modules.base import engines_of
 from embank.modules.eager import eager
+from embank.optim.base import TableOptimizer
 
 
 def dense_parameters(model: nn.Module) -> list[nn.Parameter]:
@@ -88,14 +91,18 @@ class Combined(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         scaling: dict[str, Any] = {name: vars(self)[name] for name in ("grad_scale", "found_inf") if name in vars(self)}
-        # Tables go first, since only their step can refuse a batch.
-        for optimizer in sorted(self.optimizers, key=lambda part: not getattr(part, "trains_tables", False)):
-            vars(optimizer).update(scaling)
-            try:
-                optimizer.step()
-            finally:
-                for name in scaling:
-                    del vars(optimizer)[name]
+        with contextlib.ExitStack() as stack:
+            for engine in _engines(self):
+                if engine.rows.changes:
+                    stack.enter_context(engine.one_step())
+            # Tables go first, since only their step can refuse a batch.
+            for optimizer in sorted(self.optimizers, key=lambda part: not getattr(part, "trains_tables", False)):
+                vars(optimizer).update(scaling)
+                try:
+                    optimizer.step()
+                finally:
+                    for name in scaling:
+                        del vars(optimizer)[name]
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -122,6 +129,12 @@ class Combined(Optimizer):
 
     def __repr__(self) -> str:
         return f"Combined({', '.join(map(repr, self.optimizers))})"
+
+
+def _engines(optimizer: Optimizer) -> list[Engine]:
+    if isinstance(optimizer, Combined):
+        return [engine for part in optimizer.optimizers for engine in _engines(part)]
+    return list(optimizer._members) if isinstance(optimizer, TableOptimizer) else []
 
 
 def check_state_dict(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:

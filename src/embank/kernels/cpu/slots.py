@@ -11,8 +11,10 @@ from embank.kernels.cpu.raw import address, copy, index_at, inside, item, least,
 from embank.kernels.cpu.simd import prefetch
 from embank.kernels.cpu.threads import parallel_for
 
-# `stamp` is the number of the last claim that used the slot, and `uses` counts such claims.
-SLOT = np.dtype([("stamp", np.int64), ("pins", np.int32), ("uses", np.uint16), ("dirty", np.bool_)], align=True)
+# `stamp` is the number of the last claim that used the slot, and `uses` counts such claims. A row is `dirty` until the
+# store has it, and `changed` until the record of changes does.
+_FLAGS = [("dirty", np.bool_), ("changed", np.bool_)]
+SLOT = np.dtype([("stamp", np.int64), ("pins", np.int32), ("uses", np.uint16), *_FLAGS], align=True)
 
 # A table of the module. `rows` is 0 if it is not in this pool. The other fields are the kernel's own.
 MEMBER = record("rows", "first_key", "first_segment", "end_segment", "start", "hits", "misses")
@@ -133,5 +135,5 @@ def release(states: int, slots_at: int, count: int, unpin: int, dirty: int, keys
         state = item(states, SLOT, slots[at])
         state.pins -= unpin
         if dirty and (not numbers or pointer(numbers, np.uint8)[pointer(keys, np.int64)[slots[at]] >> ID_BITS]):
-            state.dirty = True
+            state.dirty = state.changed = True
     return 0

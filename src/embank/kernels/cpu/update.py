@@ -56,12 +56,15 @@ def apply_kernel(program: Program, dim: int) -> int:
     def apply(table: int, base: int, occurrences: int, runs: int, count: int, first_slot: int, sums: int) -> int:
         settled, total, record = settle(name, table, base), new_row(dim), item(table, TABLE, 0)
         final, by_row = np.int64(item(runs, RUN, count - 1).end) - 1, first_slot < 0 and not sums
-        index = -ahead
+        index, changed = -ahead, record.changed if by_row else 0
         while index < count:
             if by_row and index + ahead < count:
-                prefetch_columns(name, total, settled, item(runs, RUN, index + ahead).row)
+                coming = np.int64(item(runs, RUN, index + ahead).row)
+                prefetch_columns(name, total, settled, coming)
                 if random and record.ids:
-                    prefetch(record.ids + 8 * np.int64(item(runs, RUN, index + ahead).row), 8)
+                    prefetch(record.ids + 8 * coming, 8)
+                if changed:
+                    prefetch(changed + coming, 1)
             if index >= 0:
                 run = item(runs, RUN, index)
                 at, end, row = np.int64(run.start), np.int64(run.end), np.int64(run.row)
@@ -76,6 +79,8 @@ def apply_kernel(program: Program, dim: int) -> int:
                 else:
                     slot = row if by_row else first_slot + index
                     run_rule(name, total, settled, slot, id_of(record, row) if random else row, 0)
+                    if changed:
+                        pointer(changed, np.uint8)[row] = 1
             index += 1
         return 0
 

@@ -12,7 +12,7 @@ from embank.kernels.gpu.common import Tile, blocks
 from embank.kernels.gpu.faults import Faults
 from embank.kernels.gpu.streams import OnDevice, Streams, Upload
 from embank.kernels.gpu.tables import GpuTables
-from embank.kernels.gpu.updater import functions_for, settle
+from embank.kernels.gpu.updater import detached, functions_for, settle
 from embank.kernels.rules import Program
 
 
@@ -40,8 +40,7 @@ class GpuBackend:
 
     def fill(self, tables: np.ndarray, program: Program) -> None:
         for index in range(len(tables)):
-            table = tables[index : index + 1].copy()
-            table["step"] = table["sets"] = 0
+            table = detached(tables[index : index + 1])
             tile, upload = Tile.of(int(table["dim"][0]), 16, 4), Upload(self.device, table, np.ones(1, np.int64))
             with OnDevice(self.streams, upload):
                 arrays = upload.parts[0], settle(program, 1, upload.parts[0], upload.parts[1], None, None)

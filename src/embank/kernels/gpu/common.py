@@ -26,6 +26,7 @@ TABLE, SEGMENT = (tl.constexpr(record.itemsize // 8) for record in (arrays.TABLE
 ROWS, DIM, KEY, STEP, OPTIONS, FIRST_KEY, COLUMNS = (
     _place(arrays.TABLE, name) for name in ("rows", "dim", "key", "step", "options", "backend", "columns")
 )
+CHANGED = _place(arrays.TABLE, "changed")
 SLOT_IDS, CACHE_KEY, DIRECTORY, SETS, STRIDES, CACHED = (
     _place(arrays.TABLE, name) for name in ("ids", "first_key", "directory", "sets", "strides", "cached")
 )

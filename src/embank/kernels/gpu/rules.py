@@ -56,6 +56,14 @@ class RowFunctions(NamedTuple):
     finish: Any
 
 
+class Uses(NamedTuple):
+    """Which of the `TABLE` fields of these names any of the tables has. Code for the others is left out."""
+
+    sets: bool
+    ids: bool
+    changed: bool
+
+
 @cache
 def table_function(program: Program) -> tuple[Any, int]:
     """Works out one table's constants for this step, in float64. Also how many there are, the go-ahead included."""
@@ -68,13 +76,8 @@ def table_function(program: Program) -> tuple[Any, int]:
 
 
 @cache
-def row_functions(
-    program: Program, strides: tuple[int, ...], aligns: tuple[int, ...], cached: bool, slotted: bool, exact: bool
-) -> RowFunctions:
-    """The rule for a tile of rows, whose columns have these strides and alignments in bytes.
-
-    Rows of a `cached` table are looked for in its cache first. Those of a `slotted` one may be slots of a cache.
-    """
+def row_functions(program: Program, strides: tuple[int, ...], aligns: tuple[int, ...], uses: Uses, exact: bool) -> RowFunctions:
+    """The rule for a tile of rows, whose columns have these strides and alignments in bytes."""
     nodes = list(enumerate(program.nodes))
     loads = [(index, node) for index, node in nodes if node.op == "load"]
     per_row = {node.detail: node.level == Level.ROW for _, node in loads} | {c: one for c, one, _ in program.stores}
@@ -82,8 +85,8 @@ def row_functions(
     masks = {column: "live" if one else "mask" for column, one in per_row.items()}
     fetched = ", ".join(["live", *(f"p{column}" for column in per_row), *(f"v{index}" for index, _ in loads)])
 
-    fetch = ["held = slot_of(table, slot, live, True)", "slot = tl.where(held < 0, slot, held)"] if cached else []
-    columns = "tl.where(held < 0, COLUMNS, CACHED)" if cached else "COLUMNS"
+    fetch = ["held = slot_of(table, slot, live, True)", "slot = tl.where(held < 0, slot, held)"] if uses.sets else []
+    columns = "tl.where(held < 0, COLUMNS, CACHED)" if uses.sets else "COLUMNS"
     for column, one in per_row.items():
         address = f"tl.load(table + {columns} + {column}, live) + base + slot * {strides[column]}"
         fetch.append(f"p{column} = ({address}).to(tl.pointer_type({types[column]}))")
@@ -93,7 +96,10 @@ def row_functions(
 
     finish = [f"{fetched}, = fetched", *(f"v{index} = v{index}.to(tl.float32)" for index, _ in loads)]
     finish += [f"v{index} = tl.load(constants + {1 + n}, live)" for n, index in enumerate(program.constants())]
-    if slotted and program.is_random():
+    if uses.changed:
+        finish.append("changed = tl.load(table + CHANGED, live, other=0)")
+        finish.append("tl.store(changed.to(tl.pointer_type(tl.int8)) + row, 1, changed != 0)")
+    if uses.ids and program.is_random():
         finish.append("ids = tl.load(table + SLOT_IDS, live, other=0)")
         finish.append("row = tl.load(ids.to(tl.pointer_type(tl.int64)) + row, ids != 0, other=row)")
     for index, node in nodes:

@@ -11,7 +11,7 @@ from embank.kernels.arrays import Gradient
 from embank.kernels.gpu import update
 from embank.kernels.gpu.common import Tile, alignment, blocks
 from embank.kernels.gpu.plans import Keys
-from embank.kernels.gpu.rules import RowFunctions, row_functions, table_function
+from embank.kernels.gpu.rules import RowFunctions, Uses, row_functions, table_function
 from embank.kernels.gpu.runs import BINS, CHUNK, SHORT, sum_per_table
 from embank.kernels.gpu.sorting import Arranged, arrange
 from embank.kernels.gpu.streams import OnDevice, Upload
@@ -28,7 +28,15 @@ def functions_for(program: Program, tables: np.ndarray, exact: bool = False) -> 
     """The rule for `TABLE` records that have the same dim, and so the same strides."""
     strides = tables["strides"][0].tolist()
     aligns = (alignment(tables["columns"][:, column], stride) for column, stride in enumerate(strides))
-    return row_functions(program, tuple(strides), tuple(aligns), tables["sets"].any(), tables["ids"].any(), exact)
+    uses = Uses(*(bool(tables[field].any()) for field in Uses._fields))
+    return row_functions(program, tuple(strides), tuple(aligns), uses, exact)
+
+
+def detached(tables: np.ndarray) -> np.ndarray:
+    """A copy of `TABLE` records on which a rule counts no step, sees no cache and records no change."""
+    tables = tables.copy()
+    tables["step"] = tables["sets"] = tables["changed"] = 0
+    return tables
 
 
 def settle(
@@ -115,8 +123,8 @@ class Squarer(GpuUpdater):
     """Measures the gradient with the update's own kernels."""
 
     def __init__(self, backend: "GpuBackend", keys: Keys) -> None:
-        records = keys.records.copy()
-        records["step"], records["sets"], records["columns"], records["strides"] = 0, 0, 0, 4
+        records = detached(keys.records)
+        records["columns"], records["strides"] = 0, 4
         super().__init__(backend, keys, [SQUARE] * keys.count, records)
         self._units = backend.upload(2.0 ** (8 * np.arange(BINS.value) - 150)).view(torch.float64)
 
@@ -139,7 +147,7 @@ def per_row_sums(
     backend: "GpuBackend", keys: Keys, gradients: Sequence[Gradient], tables: frozenset[int]
 ) -> dict[int, tuple[Tensor, Tensor]]:
     """Waits for the device, since the results' sizes depend on the ids."""
-    records, result = keys.records.copy(), {}
+    records, result = detached(keys.records), {}
     with OnDevice(backend.streams, keys.upload) as here:
         arranged = arrange(keys, gradients, tables, here)
         in_order = arranged.runs.occurrences.keys if arranged else keys.first_keys[:0]
@@ -155,7 +163,6 @@ def per_row_sums(
                     values.data_ptr() - bounds[rank] * 4 * dim,
                     4 * dim,
                 )
-        records["step"] = records["sets"] = 0
         programs = [GRADIENT if table in tables else None for table in range(keys.count)]
         GpuUpdater(backend, keys, programs, records).run(arranged, None, None, 0, slots)
     return result

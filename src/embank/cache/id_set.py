@@ -1,0 +1,25 @@
+"""A set of integers that grows a batch at a time."""
+
+import numpy as np
+
+
+class IdSet:
+    """It merges its batches once they have doubled, so memory follows the distinct ids and time those added."""
+
+    def __init__(self) -> None:
+        self._parts: list[np.ndarray] = []
+        self._size = self._merged = 0
+
+    def add(self, ids: np.ndarray) -> None:
+        self._parts.append(ids)
+        self._size += len(ids) + 16  # an array's own weight
+        if len(self._parts) > 1 and self._size > 2 * self._merged + (1 << 16):
+            self.sorted()
+
+    def sorted(self) -> np.ndarray:
+        ids = np.concatenate(self._parts or [np.empty(0, np.int64)])
+        if not (ids[1:] > ids[:-1]).all():
+            ids.sort()
+            ids = ids[np.append(True, ids[1:] != ids[:-1])]
+        self._parts, self._size, self._merged = [ids], len(ids), len(ids)
+        return ids

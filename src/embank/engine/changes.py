@@ -1,0 +1,75 @@
+"""Which rows have changed, for any number of readers. Nothing is recorded while there is none.
+
+An update sets one byte for each row that it writes. In a store, whose ids are too many for that, the cache keeps the
+flag with the slot. `write` and its like name their rows themselves.
+"""
+
+import threading
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank.cache.id_set import IdSet
+
+
+class Cursor:
+    """One reader's place in the record.
+
+    Args:
+        before_change: Called before any row changes or moves. It may wait for a copy of the rows to end.
+        after_step: Called once every optimizer of a step has run.
+    """
+
+    def __init__(self, before_change: Callable[[], None], after_step: Callable[[], None]) -> None:
+        self.before_change, self.after_step = before_change, after_step
+        self.rows: dict[int, IdSet | None] = {}  # by table; None stands for all of its rows
+
+
+class Changes:
+    """`flags` has a byte per row for each table that is not in a store. `from_stores` empties the caches' flags."""
+
+    def __init__(self, flags: dict[int, Tensor], from_stores: Callable[[], Iterable[tuple[int, np.ndarray]]]) -> None:
+        self.flags, self._from_stores = flags, from_stores
+        self.cursors: list[Cursor] = []
+        self._lock = threading.RLock()
+
+    def prepare(self) -> None:
+        for cursor in self.cursors:
+            cursor.before_change()
+
+    def note(self, table: int, rows: np.ndarray | None) -> None:
+        """Records these rows of a table, or all of them."""
+        with self._lock:
+            for cursor in self.cursors:
+                if rows is None:
+                    cursor.rows[table] = None
+                elif (own := cursor.rows.setdefault(table, IdSet())) is not None:
+                    own.add(rows)
+
+    def collect(self) -> None:
+        """Moves the flags to the cursors. No update may run meanwhile, and on a GPU it waits for the current stream."""
+        with self._lock:
+            for table, flags in self.flags.items():
+                if len(rows := _take_set(flags)):
+                    self.note(table, rows)
+            for table, rows in self._from_stores():
+                self.note(table, rows)
+
+    def take(self, cursor: Cursor) -> dict[int, np.ndarray | None]:
+        """For each table that has changed since the last call: its sorted rows, or None for all. See `collect`."""
+        with self._lock:
+            self.collect()
+            taken, cursor.rows = cursor.rows, {}
+        return {table: None if rows is None else rows.sorted() for table, rows in sorted(taken.items())}
+
+
+def _take_set(flags: Tensor) -> np.ndarray:
+    if flags.is_cpu:  # torch would start a team of threads, which a background thread must not
+        rows = np.flatnonzero(array := flags.numpy())
+        array[rows] = False
+        return rows
+    there = torch.nonzero(flags)[:, 0]
+    flags.index_fill_(0, there, False)
+    return there.cpu().numpy()
