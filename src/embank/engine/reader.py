@@ -30,6 +30,9 @@ class Kept(NamedTuple):
 class Reader:
     """Lookups may run in many threads at once. `strict` makes a bad id an error."""
 
+    # If `_rows_of` maps ids, and so finds the bad ones: a number that changes whenever an id's row may have.
+    mapping: int | None = None
+
     def __init__(self, schema: Schema, rows: Memory, strict: bool, output_dtype: torch.dtype) -> None:
         self.schema, self.rows, self.strict = schema, rows, strict
         self._bind(output_dtype)
@@ -72,8 +75,11 @@ class Reader:
                 snapshot = origins.Snapshot(*arrays[:2], self.rows.device.type == "cuda")
                 origins.mark(ids, offsets, origin := origins.Origin(snapshot))
             assert origin
-            rows = self._rows_of(layout, snapshot.ids, snapshot.offsets)
-            caches.prefetch(form[:4], layout, rows, snapshot.offsets, origin, self.strict)
+            ids, offsets, mapping = snapshot.ids, snapshot.offsets, self.mapping
+            if mapping is not None:
+                ids, offsets = (array.to(self.rows.device, non_blocking=True) for array in (ids, offsets))
+            rows = self._rows_of(layout, ids, offsets)
+            caches.prefetch((form[:4], mapping), layout, rows, offsets, origin, self.strict and mapping is None)
 
     def _through_cache(
         self,
@@ -88,10 +94,10 @@ class Reader:
     ) -> tuple[Tables, Any, Any]:
         """Looks a batch up. Returns the kernels, what they kept, and the claim that pins its rows."""
         while True:
-            caches = self.rows.caches
+            caches, mapping = self.rows.caches, self.mapping
             assert caches
             origin = origins.origin_of(*given) if caches.expects_a_batch else None
-            claim = caches.claim(form[:4], layout, ids, offsets, origin, self.strict)
+            claim = caches.claim((form[:4], mapping), layout, ids, offsets, origin, self.strict and mapping is None)
             version, kernels = self.rows.version, self._plans.kernels(out.dtype)
             if self.rows.caches is caches:  # or else another thread has changed the columns meanwhile
                 break

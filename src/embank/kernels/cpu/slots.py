@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from embank.kernels.arrays import ID_BITS, SEGMENT, record
+from embank.kernels.arrays import BAD_ROW, ID_BITS, NO_ROW, SEGMENT, record
 from embank.kernels.cpu.calls import CALL, id_range
-from embank.kernels.cpu.index import find, home_of
+from embank.kernels.cpu.index import MISSING, find, home_of
 from embank.kernels.cpu.jit import helper
 from embank.kernels.cpu.lookup import offsets_are_sound
 from embank.kernels.cpu.raw import address, copy, index_at, inside, item, least, most, pointer
@@ -27,7 +27,7 @@ CLAIM = record(
 )
 
 BAD_OFFSETS = -1
-_BAD, _MISSED = -2, -1
+_MISSED = BAD_ROW - 1
 _AHEAD = 32  # ids to prefetch
 _TASK = 4096  # ids
 
@@ -82,9 +82,10 @@ def _find_share(task: int, share: int, call_at: int, claim_at: int) -> int:
                     prefetch(slots[least(at + _AHEAD, stop - 1)], 64)
                     row = index_at(ids, wide, at)
                     if inside(row, rows):
-                        slots[at] = find(index, buckets, slots[at], first_key + row)
+                        slot = find(index, buckets, slots[at], first_key + row)
+                        slots[at] = _MISSED if slot == MISSING else slot
                     else:
-                        slots[at], bad = _BAD, bad + 1
+                        slots[at], bad = NO_ROW if row == NO_ROW else BAD_ROW, bad + 1
     return bad
 
 

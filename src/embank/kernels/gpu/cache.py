@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from embank.kernels import arrays
-from embank.kernels.gpu.common import CACHED, COLUMNS, ROWS, STRIDES, TABLE, Kernel, across
+from embank.kernels.gpu.common import BAD_ROW, CACHED, COLUMNS, NO_ROW, ROWS, STRIDES, TABLE, Kernel, across
 from embank.kernels.gpu.directory import DIRTY, STAMP, USES, WAYS, find, scramble, set_of
 
 COUNTERS = 7  # those of `Counters` from `unique` to `bytes_written`
@@ -70,8 +70,8 @@ def probe(
     good &= (row >= 0) & (row < tl.load(table + ROWS))
     key = tl.where(good, which << _ID_BITS | row, -1)
     slot, entry, plane = find(table, key, good)
-    hit = slot >= 0
-    tl.store(places + at, tl.where(hit, _place(table, key, slot, hit), -1), at < id_count)
+    hit, nowhere = slot >= 0, tl.where(row == NO_ROW, NO_ROW, BAD_ROW)
+    tl.store(places + at, tl.where(hit, _place(table, key, slot, hit), nowhere), at < id_count)
     key = tl.where(hit, -1, key)
     tl.store(keys + at, key, at < id_count)
 

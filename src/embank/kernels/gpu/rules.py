@@ -76,7 +76,9 @@ def table_function(program: Program) -> tuple[Any, int]:
 
 
 @cache
-def row_functions(program: Program, strides: tuple[int, ...], aligns: tuple[int, ...], uses: Uses, exact: bool) -> RowFunctions:
+def row_functions(
+    program: Program, strides: tuple[int, ...], aligns: tuple[int, ...], uses: Uses, exact: bool
+) -> RowFunctions:
     """The rule for a tile of rows, whose columns have these strides and alignments in bytes."""
     nodes = list(enumerate(program.nodes))
     loads = [(index, node) for index, node in nodes if node.op == "load"]
