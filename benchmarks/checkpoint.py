@@ -2,6 +2,8 @@
 
 Run it as `python -m benchmarks.checkpoint`. The plain write ends in an fsync, as a save does. The plain read fills
 memory that is already mapped, as a load does. Each round times both sides, and rounds alternate which goes first.
+
+A second section saves a table in a disk store after changing some of its rows. The plain write has just their bytes.
 """
 
 import argparse
@@ -12,6 +14,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +22,7 @@ import torch
 import xxhash
 
 import embank
+from embank.stores import Disk
 
 DIM = 64
 
@@ -99,6 +103,41 @@ def report(root: Path, megabytes: int, count: int, rounds: int) -> None:
         shutil.rmtree(folder)
 
 
+def report_stored(root: Path, megabytes: int, changes: list[int], rounds: int) -> None:
+    rows, plain, ours = max(1, (megabytes << 20) // (3 * DIM * 4)), root / "plain-stored", root / "embank-stored"
+    bags = embank.EmbeddingBags([embank.Table("t", 10**10, DIM, storage=Disk(root / "store"))])
+    optimizer, changed = embank.optim.Adam(bags, lr=0.01), [torch.arange(0)]
+
+    def train(ids: torch.Tensor) -> None:
+        for part in ids.split(1 << 16):
+            bags(embank.Batch(part, torch.arange(len(part) + 1))).sum().backward()
+            optimizer.step()
+
+    def prepare(folder: Path) -> None:
+        if folder == ours:
+            changed[0] = torch.randperm(rows)[:count]
+            train(changed[0])
+        else:
+            shutil.rmtree(plain, ignore_errors=True)
+
+    train(torch.arange(rows))
+    embank.save(ours, bags, optimizer)
+    print(f"\na disk store with {rows:,} written rows")
+    print_row("", "rows changed", "plain, ms", "embank, ms", "embank / plain")
+    for count in sorted({min(count, rows) for count in changes}):
+        data = [np.ones(count * 3 * DIM * 4, np.uint8)]
+        calls = {plain: partial(plain_write, plain, data), ours: partial(embank.save, ours, bags, optimizer)}
+        baseline, measured = compare(calls, prepare, rounds)
+        expected = bags.read("t", changed[0])
+        train(changed[0])
+        embank.load(ours, bags, optimizer)
+        if not bags.read("t", changed[0]).equal(expected):
+            raise SystemExit("what was read differs from what was written")
+        times = [spread([1000 * seconds for seconds in side]) for side in (baseline, measured)]
+        print_row("", f"{count:,}", *times, spread([m / b for b, m in zip(baseline, measured, strict=True)]))
+    bags.close()
+
+
 def print_row(*cells: object) -> None:
     print("{:>6}  {:<15}{:<22}{:<22}{}".format(*cells), flush=True)
 
@@ -106,7 +145,8 @@ def print_row(*cells: object) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=1536, help="weights and optimizer state together")
-    parser.add_argument("--tables", type=int, nargs="+", default=[4, 200])
+    parser.add_argument("--tables", type=int, nargs="*", default=[4, 200])
+    parser.add_argument("--changed", type=int, nargs="*", default=[100, 10_000, 250_000], help="rows between saves")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--folder", type=Path, default=Path(), help="on the disk to measure")
     options = parser.parse_args()
@@ -116,6 +156,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.folder) as root:
         for count in options.tables:
             report(Path(root), options.megabytes, count, options.rounds)
+        if options.changed:
+            report_stored(Path(root), options.megabytes, options.changed, options.rounds)
 
 
 if __name__ == "__main__":

@@ -84,6 +84,16 @@ def test_host_tables_move_between_a_gpu_and_a_cpu(device, saved, monkeypatch):
     run.check(on_cpu)
 
 
+def test_one_load_drops_the_caches_over_host_memory_and_over_a_store(device, place, saved):
+    options = {"kind": optim.Adagrad, "device": device, "tables": TABLES[1:]}
+    run = Run([Host(), place("disk", "store")], **options).train(0, 1)
+    embank.save(saved, *run.both)
+    run.train(9, 10).bags.prefetch(batch := run.batch(1))
+    embank.load(saved, *run.both)
+    train(*run.both, batch)
+    run.check(Run(**options).train(0, 2))
+
+
 @pytest.mark.parametrize("source", ["memory", "disk"])
 @pytest.mark.parametrize("target", ["disk", "own"])
 def test_saved_options_bring_their_own_columns(place, saved, source, target):

@@ -28,6 +28,8 @@ class Rollback:
 
     def __init__(self, rows: Rows, sources: Sources, seed: int) -> None:
         assert rows.storage
+        if hidden := rows.stored - sources.keys():
+            raise Mismatch(f"table {rows.tables[min(hidden)].name!r} is in a store, but not in the model's state dict")
         self._rows, self._storage = rows, rows.storage
         self._refills = [_Refill(rows, shelf, sources, seed) for shelf in rows.storage.shelves]
 

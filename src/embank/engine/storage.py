@@ -16,7 +16,7 @@ from embank.cache.stored import StoredCache
 from embank.errors import StoreError, UsageError
 from embank.kernels import Backend
 from embank.kernels.arrays import ID_BITS
-from embank.stores import Host
+from embank.stores import Disk, Host
 from embank.stores.entries import WEIGHT, Entry, Field, Recipe
 from embank.stores.protocol import Records
 from embank.stores.shelf import Shelf
@@ -199,8 +199,10 @@ def _open(store: Any) -> Shelf:
 def _shelf_of(store: Any, records: Records) -> Shelf:
     try:
         note = records.note()
-    except StoreError as error:  # it opens all the same, so that a load can repair it
-        shelf = Shelf(store, records, None)
+    except StoreError as error:
+        if not isinstance(store, Disk):
+            raise
+        shelf = Shelf(store, records, None)  # its manifest is damaged, and only an open store can be repaired by a load
         shelf.spoil(str(error))
         return shelf
     return Shelf(store, records, note)
