@@ -121,7 +121,8 @@ def test_a_kill_before_each_file_call_of_training_saving_and_loading(disk, saved
 
 def test_a_killed_job_leaves_disk_at_its_last_commit_and_redis_to_a_load(disk, saved, redis_server):
     def job():
-        saved_at(3, stores, saved).train(3, 9)
+        run = saved_at(3, stores, saved)  # by a name, so that it still holds its stores when it dies
+        run.train(3, 9)
         die()
 
     stores = [disk, Redis(redis_server.url, namespace="job"), disk]
