@@ -24,7 +24,9 @@ def test_the_wheel_is_pure_python_and_trains_outside_the_checkout(tmp_path):
     assert list((tmp_path / "site").rglob("*.nbi"))  # so it was this copy that ran
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/batches.md", "docs/training.md", "docs/optimizers.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/batches.md", "docs/training.md", "docs/optimizers.md", "docs/large-tables.md"]
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     """A page's examples build on each other, and on the README's."""
     monkeypatch.chdir(tmp_path)

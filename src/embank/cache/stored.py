@@ -113,7 +113,11 @@ class StoredCache:
         return pins
 
     def _claim(self, layout: Layout, ids: Tensor, offsets: Tensor, strict: bool, pins: Pins, own: Counters) -> None:
-        slots = np.empty(len(ids), np.int64) if len(self.pool_of) == len(self._rows) else ids.numpy().astype(np.int64)
+        slots = (
+            np.empty(len(ids), np.int64)
+            if len(self.pool_of) == len(self._rows)
+            else np.from_dlpack(ids).astype(np.int64)
+        )
         pins.slots = torch.from_numpy(slots)
         layout = Layout(layout.segments, layout.bags, layout.shape)  # without what a GPU has prepared in it
         call = array("q", call_fields(Arrays(layout, ids, offsets, None, False), pins.slots))
