@@ -13,7 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from embank import Cache, EmbeddingBags, Table, optim
+from embank import Cache, EmbeddingBags, Table, optim, quantize, serving
 from embank.engine import rows
 from embank.kernels.gpu import GpuBackend
 from embank.stores import Host
@@ -36,8 +36,13 @@ def compile_instead_of_launching(target):
 
     triton.runtime.driver.set_active(AbsentGpu(target))
     triton.JITFunction.run = warm_up
-    rows.backend_for = GpuBackend
+    rows.backend_for = serving.rows.backend_for = GpuBackend
     return compiled
+
+
+def constant(kernel, name):
+    names = kernel.src.fn.arg_names
+    return kernel.src.constants[names.index(name),] if name in names else None
 
 
 def describe(kernel):
@@ -53,6 +58,9 @@ def describe(kernel):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "wide_loads": len(re.findall(r"ld\.global\S*\.(v4\.b32|v2\.b64)", ptx)),
+        "precision": constant(kernel, "PRECISION"),
+        "word_loads": len(re.findall(r"ld\.global\S*\.b32", ptx)),
+        "byte_loads": len(re.findall(r"ld\.global\S*\.b8", ptx)),
         "float_atomics": len(re.findall(r"(atom|red)\.\S*\.b?f(16|32|64)", ptx)),
     }
 
@@ -63,6 +71,17 @@ def backward(bags, weighted):
         batch.weights.requires_grad_()
     outputs = tensors_of(bags(batch))
     torch.autograd.backward(outputs, [torch.ones_like(out) for out in outputs])
+
+
+def serve():
+    """A quantized lookup of each kind: wide rows, rows on no boundary, and rows narrower than a byte."""
+    kinds = {"fp8": 128, "int8": 128, "int4": 61, "int2": 1}
+    tables = [Table(name, 9, dim, pooling=None if name == "int2" else "mean") for name, dim in kinds.items()]
+    blank = EmbeddingBags(tables)
+    for weight in blank.state_dict().values():
+        weight.zero_()
+    bags = quantize(blank, {name: name for name in kinds}, keep={"int8": [1, 2]})
+    bags(random_batch(bags, 50, longest=9, weighted=True))
 
 
 def main():
@@ -83,6 +102,7 @@ def main():
     backward(cached, weighted=True)
     optimizer.step()
     cached.state_dict()
+    serve()
     for kernel in compiled.values():
         print(json.dumps(describe(kernel)))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from embank.kernels.arrays import MEAN, SEGMENT, UNPOOLED, Layout, prefix_sums
 from embank.kernels.gpu.common import TYPES, Tile, alignment, blocks, top_step
 from embank.kernels.gpu.streams import Upload
-from embank.kernels.precisions import BITS
+from embank.kernels.precisions import BITS, has_codes
 
 # Elements per thread, warps per program, and ids in flight per bag.
 _LONG_BAGS = (8, 1, 4)
@@ -30,8 +30,8 @@ class Group(NamedTuple):
 
     @property
     def vector(self) -> int:
-        """The weights that a thread takes at once: a 16-byte load, but 16 at most."""
-        return min(128 // BITS[self.precision], 16)
+        """The weights in a load: of 16 bytes, or of 4 after the header of a row of codes."""
+        return (32 if has_codes(self.precision) else 128) // BITS[self.precision]
 
     @property
     def end_rank(self) -> int:
