@@ -59,7 +59,6 @@ def describe(kernel):
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "wide_loads": len(re.findall(r"ld\.global\S*\.(v4\.b32|v2\.b64)", ptx)),
         "precision": constant(kernel, "PRECISION"),
-        "word_loads": len(re.findall(r"ld\.global\S*\.b32", ptx)),
         "byte_loads": len(re.findall(r"ld\.global\S*\.b8", ptx)),
         "float_atomics": len(re.findall(r"(atom|red)\.\S*\.b?f(16|32|64)", ptx)),
     }

@@ -10,8 +10,19 @@ import torch
 from embank import Batch, EmbeddingBags, Embeddings, Table, generate_vbe_metadata, optim
 from embank.errors import IdError, UsageError
 from embank.init import Normal
+from embank.kernels.precisions import FP8, INT2, INT4, INT8
 from tests.modules.test_bags import mixed_tables, pooled_tables, sequence_tables
-from tests.reference import Model, assert_near, assert_same_bits, random_batch, run_python, train, weights_of
+from tests.reference import (
+    Model,
+    assert_near,
+    assert_same_bits,
+    random_batch,
+    run_python,
+    tensors_of,
+    train,
+    weights_of,
+)
+from tests.serving.models import served
 
 
 @pytest.mark.parametrize("target", ["cuda 80 32", "cuda 90 32", "hip gfx942 64"])
@@ -24,7 +35,11 @@ def test_kernels_compile(target):
     assert not any(kernel.get("narrow_offsets") for kernel in kernels)
     for kernel in kernels if "cuda" in target else ():
         assert kernel["spilled"] == kernel["float_atomics"] == 0, kernel
-        assert kernel["wide_loads"] or kernel["name"] not in ("lookup", "update"), kernel
+        if kernel["precision"] == INT8:  # its rows lie on 4 bytes
+            assert kernel["byte_loads"] == 0, kernel
+        elif kernel["precision"] not in (INT4, INT2):
+            assert kernel["wide_loads"] or kernel["name"] not in ("lookup", "update"), kernel
+    assert "hip" in target or {kernel["precision"] for kernel in kernels} >= {FP8, INT8, INT4, INT2}
 
 
 @contextmanager
@@ -167,3 +182,16 @@ def test_moving_between_devices_keeps_rows_and_state():
         train(stays, optimizers[1], batch)
     for name, rows in weights_of(moved).items():
         assert_near(rows, weights_of(stays)[name])
+
+
+@pytest.mark.cuda
+def test_quantized_lookups_never_wait_and_follow_moves():
+    bags = served(pruned=True)
+    batch = random_batch(bags, 300, weighted=True, names=bags.features)
+    expected, there = tensors_of(bags(batch)), batch.to("cuda")
+    bags.cuda()
+    with no_waiting():
+        outputs = tensors_of(bags(there))
+    for out, wanted in zip(outputs, expected, strict=True):
+        assert_near(out, wanted)
+    assert_same_bits(tensors_of(bags.cpu()(batch)), expected)

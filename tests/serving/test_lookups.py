@@ -7,7 +7,7 @@ from embank import Batch, EmbeddingBags, Embeddings, QuantizedBags, Table, quant
 from embank.errors import BatchError, IdError
 from embank.init import Normal
 from embank.serving import QuantizedTable
-from tests.reference import assert_near, assert_same_bits, random_batch
+from tests.reference import ROOT, assert_near, assert_same_bits, random_batch, run_python
 from tests.serving.models import PRECISIONS, check_lookup, holding, served, trained, values_of
 
 DIMS = {"fp8": (1, 31, 144), "int8": (1, 3, 64, 147), "int4": (1, 6, 63, 64, 291), "int2": (1, 2, 7, 64, 543)}
@@ -106,3 +106,11 @@ def test_rows_past_two_gibibytes(device):
     batch = Batch(torch.tensor([rows - 1], dtype=torch.int32), torch.tensor([0, 1], dtype=torch.int32))
     assert_near(bags(batch.to(device)), values.round())
     assert_near(bags.read("t", [rows - 1]), values.round())
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="needs a processor that can run AVX2")
+def test_avx2():
+    chosen = "(any_dim and cpu and (int4 or fp8)) or (odd_dims and int2) or (bytes_are and (fp8 or int8))"
+    code = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
+    haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi2"}
+    assert " passed" in run_python(code, "-q", "-k", chosen, ROOT / "tests/serving", **haswell)

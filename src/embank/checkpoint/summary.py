@@ -1,10 +1,10 @@
 """What a saved folder holds, found without a model."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from embank.checkpoint.folder import StrPath
-from embank.checkpoint.manifest import OptimizerEntry
+from embank.checkpoint.manifest import NAME, DamagedError, OptimizerEntry, Quantized
 from embank.checkpoint.reading import Contents, contents_of
 from embank.checkpoint.stores import SavedColumn
 from embank.checkpoint.tensors import Stored
@@ -16,7 +16,7 @@ def describe(path: StrPath) -> dict[str, Any]:
     with contents_of(path) as contents:
         manifest, sizes = contents.manifest, {file.path.name: file.size for file in contents.files.values()}
         sizes |= {segment["name"]: segment["size"] for store in contents.stores for segment in store.segments}
-        details = _checkpoint(contents) if manifest["kind"] == "checkpoint" else {}
+        details = _DETAILS[manifest["kind"]](contents) if manifest["kind"] in _DETAILS else {}
     general = {"path": str(Path(path)), "kind": manifest["kind"], "version": manifest["version"]}
     return {**general, "bytes": sum(sizes.values()), "files": sizes, **details}
 
@@ -54,3 +54,16 @@ def _steps(optimizer: OptimizerEntry, contents: Contents) -> int | None:
     counts = [part.get("step") for part in state.values() if isinstance(part, dict)] if isinstance(state, dict) else []
     counts = [count.read().item() if isinstance(count, Stored) and not count.shape else count for count in counts]
     return max((int(count) for count in counts if isinstance(count, int | float) and count % 1 == 0), default=None)
+
+
+def _quantized(contents: Contents) -> dict[str, Any]:
+    saved, files, tables = cast(Quantized, contents.manifest), contents.files, []
+    for table in saved["tables"]:
+        rows, remap = files["rows"].tensors.get(table["key"]), files["remaps"].tensors.get(table["remap"] or "")
+        if rows is None or len(rows.shape) != 2:
+            raise DamagedError(files["rows"].path.with_name(NAME), f"table {table['name']!r} has no rows")
+        tables.append({**table, "stored_rows": rows.shape[0], "bytes": rows.nbytes + (remap.nbytes if remap else 0)})
+    return {"tables": tables, "output_dtype": saved["output_dtype"]}
+
+
+_DETAILS = {"checkpoint": _checkpoint, "quantized": _quantized}

@@ -7,6 +7,7 @@ from typing import Any
 import typer
 
 from embank.cli.inspect import inspect
+from embank.cli.quantize import quantize
 from embank.cli.train import train
 from embank.errors import EmbankError
 
@@ -14,6 +15,7 @@ app = typer.Typer(
     help="Embedding tables for PyTorch.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
 app.command()(train)
+app.command()(quantize)
 app.command()(inspect)
 
 

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich import box, filesize
+from rich import filesize
 from rich.console import Console
 from rich.table import Column, Table
-from rich.text import Text
 
 from embank import checkpoint
+from embank.cli.listing import listing, plain
 
 
 def inspect(
@@ -28,9 +28,10 @@ def inspect(
     console = Console()
     console.print(_facts(summary))
     if summary.get("tables"):
-        console.print(_tables(summary["tables"]))
-    if stored := [table for table in summary.get("tables", []) if "stored" in table]:
-        console.print(_stored(stored))
+        cells = _quantized if summary["kind"] == "quantized" else _trained
+        console.print(listing([cells(table) for table in summary["tables"]]))
+    if stored := [_stored(table) for table in summary.get("tables", []) if "stored" in table]:
+        console.print(listing(stored))
 
 
 def _facts(summary: dict[str, Any]) -> Table:
@@ -47,7 +48,7 @@ def _facts(summary: dict[str, Any]) -> Table:
         facts["Extra"] = "none" if extra is None else ", ".join(extra) or "a value without keys"
     grid = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
     for label, fact in facts.items():
-        grid.add_row(label, _plain(fact))
+        grid.add_row(label, plain(fact))
     return grid
 
 
@@ -55,39 +56,38 @@ def _optimizer(optimizer: dict[str, Any]) -> str:
     return optimizer["type"] if optimizer["steps"] is None else f"{optimizer['type']} at step {optimizer['steps']:,}"
 
 
-def _tables(tables: list[dict[str, Any]]) -> Table:
-    listing = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for title in ("Table", "Rows", "Dim", "Dtype", "Features", "Optimizer", "Steps"):
-        listing.add_column(title, justify="right" if title in ("Rows", "Dim", "Steps") else "left", overflow="fold")
-    for table in tables:
-        cells = [
-            _name(table),
-            f"{table['rows']:,}",
-            f"{table['dim']:,}",
-            table["dtype"],
-            ", ".join(f"{name} ({pooling or 'unpooled'})" for name, pooling in table["features"].items()),
-            (table["optimizer"] or "-").removeprefix("embank.optim."),
-            "-" if table["steps"] is None else f"{table['steps']:,}",
-        ]
-        listing.add_row(*map(_plain, cells))
-    return listing
+def _trained(table: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "Table": _name(table),
+        "Rows": table["rows"],
+        "Dim": table["dim"],
+        "Dtype": table["dtype"],
+        "Features": _features(table),
+        "Optimizer": (table["optimizer"] or "-").removeprefix("embank.optim."),
+        "Steps": table["steps"],
+    }
 
 
-def _stored(tables: list[dict[str, Any]]) -> Table:
-    listing = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for title in ("Table", "Saved from", "Rows written", "Size"):
-        listing.add_column(title, justify="right" if title in ("Rows written", "Size") else "left", overflow="fold")
-    for table in tables:
-        stored = table["stored"]
-        cells = [_name(table), stored["type"], f"{stored['rows']:,}", filesize.decimal(stored["bytes"])]
-        listing.add_row(*map(_plain, cells))
-    return listing
+def _stored(table: dict[str, Any]) -> dict[str, Any]:
+    stored = table["stored"]
+    return {"Table": _name(table), "Saved from": stored["type"], "Rows written": stored["rows"], "Size": filesize.decimal(stored["bytes"])}
+
+
+def _quantized(table: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "Table": table["name"],
+        "Rows": table["rows"],
+        "Kept": table["stored_rows"],
+        "Dim": table["dim"],
+        "Precision": table["precision"],
+        "Size": filesize.decimal(table["bytes"]),
+        "Features": _features(table),
+    }
 
 
 def _name(table: dict[str, Any]) -> str:
     return ".".join(filter(None, [table["module"], table["name"]]))
 
 
-def _plain(text: str) -> Text:
-    """Text from a file is neither Rich markup nor a command to the terminal."""
-    return Text("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text))
+def _features(table: dict[str, Any]) -> str:
+    return ", ".join(f"{name} ({pooling or 'unpooled'})" for name, pooling in table["features"].items())

@@ -1,0 +1,22 @@
+"""Tables for the terminal."""
+
+from collections.abc import Mapping, Sequence
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+
+def listing(rows: Sequence[Mapping[str, str | int | None]]) -> Table:
+    """Each row has its cells by their columns' titles. Numbers go to the right, and None is a number that is absent."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for title, cell in rows[0].items():
+        table.add_column(title, justify="left" if isinstance(cell, str) else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(plain(c) if isinstance(c, str) else "-" if c is None else f"{c:,}" for c in row.values()))
+    return table
+
+
+def plain(text: str) -> Text:
+    """Text from a file is neither Rich markup nor a command to the terminal."""
+    return Text("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text))
