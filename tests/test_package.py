@@ -25,7 +25,15 @@ def test_the_wheel_is_pure_python_and_trains_outside_the_checkout(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/batches.md", "docs/training.md", "docs/optimizers.md", "docs/large-tables.md"]
+    "page",
+    [
+        "README.md",
+        "docs/batches.md",
+        "docs/training.md",
+        "docs/optimizers.md",
+        "docs/large-tables.md",
+        "docs/serving.md",
+    ],
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     """A page's examples build on each other, and on the README's."""

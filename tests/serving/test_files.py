@@ -122,12 +122,13 @@ def test_damage_to_other_files(tmp_path, role):
 
 
 @pytest.mark.parametrize(
-    ("field", "value"), [("dim", 5), ("rows", 10**6), ("precision", "int3"), ("key", "x"), ("remap", "item.remap")]
+    ("field", "value"),
+    [("dim", 5), ("joined", True), ("rows", 10**6), ("precision", "int3"), ("key", "x"), ("remap", "item.remap")],
 )
 def test_a_manifest_that_does_not_fit(tmp_path, field, value):
     shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
     fields = json.loads((tmp_path / manifest.NAME).read_text())
-    fields["tables"][0][field] = value
+    (fields if field in fields else fields["tables"][0])[field] = value
     del fields["format"], fields["checksum"]
     (tmp_path / manifest.NAME).write_bytes(manifest.render(fields))
     with pytest.raises(CheckpointError, match="do not fit"):

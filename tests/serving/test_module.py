@@ -178,11 +178,14 @@ def test_compile_with_unpooled_features_in_inference_mode():
         assert_same_bits(torch.compile(bags, fullgraph=True, backend="aot_eager")(batch), bags(batch))
 
 
-def test_an_exported_program_holds_its_rows(tmp_path):
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_holds_its_rows(tmp_path, strict):
     pruned_table().save(tmp_path / "tables")
     model, ids = Scorer(QuantizedBags.open(tmp_path / "tables")), {0: torch.export.Dim("ids")}
     example = torch.tensor([1, 2, 3]), torch.tensor([0, 1, 3])
-    torch.export.save(torch.export.export(model, example, dynamic_shapes=(ids, None)), tmp_path / "model.pt2")
+    torch.export.save(
+        torch.export.export(model, example, dynamic_shapes=(ids, None), strict=strict), tmp_path / "model.pt2"
+    )
     code = """
         import sys, torch, embank
         program = torch.export.load(sys.argv[1]).module()

@@ -60,8 +60,8 @@ class QuantizedBags(ServingModule):
         Raises:
             CheckpointError: The folder is missing or damaged. A later call may raise it too, instead of serving damage.
         """
-        rows, saved = files.open_mapped(path)
-        bags = cls._over(QuantizedReader(rows, settings_with(saved, out_of_range, output_dtype)))
+        saved = files.open_mapped(path)
+        bags = cls._over(QuantizedReader(saved.rows, settings_with(saved.settings, out_of_range, output_dtype)))
         return bags.to(torch.get_default_device() if device is None else device)
 
     @classmethod

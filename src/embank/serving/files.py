@@ -13,7 +13,7 @@ from embank.checkpoint.manifest import KINDS, NAME, DamagedError, Quantized, Qua
 from embank.checkpoint.mapped import Mapped, digests_of
 from embank.checkpoint.tensors import TensorFile, dtype_name
 from embank.errors import BatchError, ConfigError
-from embank.serving.reader import Settings
+from embank.serving.reader import QuantizedReader, Settings
 from embank.serving.rows import QuantizedRows
 from embank.serving.table import QuantizedTable
 from embank.table import DTYPES, Table
@@ -53,13 +53,13 @@ def _entry(stored: QuantizedTable) -> QuantizedEntry:
     }
 
 
-def open_mapped(path: StrPath) -> tuple[QuantizedRows, Settings]:
+def open_mapped(path: StrPath) -> QuantizedReader:
     """Reads the manifest and the digests, but no row."""
     with opened(path, _KIND) as (manifest, files), torch.inference_mode(False):
         saved, mapped = cast(Quantized, manifest), Mapped()
         try:
             rows = QuantizedRows([_table(entry, files, mapped) for entry in saved["tables"]], mapped)
-            return rows, Settings(saved["strict"], _DTYPES[saved["output_dtype"]], saved["joined"])
+            return QuantizedReader(rows, Settings(saved["strict"], _DTYPES[saved["output_dtype"]], saved["joined"]))
         except (LookupError, ConfigError, BatchError) as error:
             raise DamagedError(Path(path) / NAME, f"its tables do not fit its files ({error!r})") from error
 

@@ -34,10 +34,19 @@ def lookup(
     call = *arrays, form.packed(), reader.schema.result_shape(form, ids), reader.output_dtype
     if not torch.compiler._is_exporting_flag:  # torch 2.11 traces is_exporting() as always true
         return torch.ops.embank.serve(key, *call)
+    tensors = [tensor for one in reader.rows.stored for tensor in one.tensors.values()]
+    return torch.ops.embank.serve_rows(tensors, _verified_description(reader), *call)
+
+
+def _verified_description(reader: QuantizedReader) -> str:
     reader.rows.verify_all()
-    stored = reader.rows.stored
-    description = export.describe(reader, formats=[[t.table.dim, t.precision, t.remap is not None] for t in stored])
-    return torch.ops.embank.serve_rows([tensor for t in stored for tensor in t.tensors.values()], description, *call)
+    return export.describe(
+        reader, formats=[[t.table.dim, t.precision, t.remap is not None] for t in reader.rows.stored]
+    )
+
+
+# What `torch.compiler.assume_constant_result` does, without importing the compiler: strict export runs it untraced.
+_verified_description._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @torch.library.custom_op("embank::serve", mutates_args=(), tags=_TAGS)

@@ -45,7 +45,7 @@ def quantize(
         raise UsageError("these tables are on the meta device, so they have no rows")
     source, precisions = bags._reader, precisions_of(bags.tables, precision)
     settings = Settings(source.strict, source.output_dtype, source.schema.joined)
-    settings, keep = settings_with(settings, out_of_range, output_dtype), keep or {}
+    settings, keep = settings_with(settings, out_of_range, output_dtype), {} if keep is None else keep
     _check_names("keep", keep, bags.tables)
     kept = [checked_ids(t, keep[t.name], torch.device("cpu")).unique() if t.name in keep else None for t in bags.tables]
     blanks = [_blank(*arguments) for arguments in zip(bags.tables, precisions, kept, strict=True)]

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from embank.engine.reader import Reader
+from embank.engine.rows import alias
 from embank.engine.schema import Form, Schema
-from embank.errors import IdError
+from embank.errors import ConfigError, IdError
 from embank.kernels.arrays import NO_ROW, Layout
 from embank.serving.codec import decode
 from embank.serving.lock import SharedLock
@@ -31,6 +32,8 @@ class QuantizedReader(Reader):
     def __init__(self, rows: QuantizedRows, settings: Settings, lock: SharedLock | None = None) -> None:
         """Readers of the same `rows` must share their `lock`."""
         super().__init__(Schema(rows.tables, settings.joined), rows, settings.strict, settings.output_dtype)
+        if settings.joined and (self.schema.pooled or len(set(self.schema.dims)) > 1):
+            raise ConfigError("an output with one row per id needs unpooled tables of one dim")
         self.settings, self.lock = settings, lock or SharedLock()
         self._pickled: list[QuantizedTable] = []
 
@@ -54,7 +57,7 @@ class QuantizedReader(Reader):
 
     def _verify(self, layout: Layout, ids: Tensor, offsets: Tensor, tensors: list[Any]) -> None:
         # Bad offsets only give odd slices here. The lookup then refuses them, before it reads a row.
-        segments, bounds = layout.segments, offsets.numpy()
+        segments, bounds = layout.segments, alias(offsets).numpy()
         starts, ends = bounds[segments["first_bag"]], bounds[segments["first_bag"] + segments["bags"]]
         for table, start, end in zip(segments["table"].tolist(), starts.tolist(), ends.tolist(), strict=True):
             if tensors[table] is not None:

@@ -86,7 +86,7 @@ class QuantizedRows:
     def verify(self, tensor: Tensor, rows: Tensor) -> None:
         """Raises if these rows of a table's tensor, which are about to be used, are damaged in their file."""
         if mapped := self.mapped:
-            mapped.verify_rows(tensor, rows.numpy())
+            mapped.verify_rows(tensor, alias(rows).numpy())  # or else the caller could never resize its ids
 
     def verify_all(self) -> None:
         if mapped := self.mapped:
