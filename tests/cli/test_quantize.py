@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 import embank
-from embank import QuantizedBags, quantize
+from embank import EmbeddingBags, QuantizedBags, Table, quantize
+from embank.stores import Disk
 from tests.reference import assert_same_bits, weights_of
 from tests.serving.models import MIXED, holding, served, trained, values_of
 
@@ -34,6 +35,18 @@ def test_many_chunks_and_the_printed_table(command, tmp_path):
     assert "t 70,000 64 int4 17.9 MB 2.5 MB" in " ".join(printed.split())
     assert "14.1% of 17.9 MB" in printed
     assert_same_bits(QuantizedBags.open(tmp_path / "out").state_dict(), quantize(bags, "int4").state_dict())
+
+
+def test_a_checkpoint_of_stored_tables(command, tmp_path):
+    bags = holding(torch.randn(5, 64), storage=Disk(tmp_path / "rows"))
+    embank.save(tmp_path / "run", bags)
+    assert command("quantize", tmp_path / "run", tmp_path / "out").code == 0
+    assert_same_bits(QuantizedBags.open(tmp_path / "out").state_dict(), quantize(bags, "int8").state_dict())
+    bags.close()
+    vast = EmbeddingBags([Table("t", 2**32 - 1, 16_384, storage=Disk(tmp_path / "vast"))])
+    embank.save(tmp_path / "run", vast)
+    assert "GiB of free disk" in command("quantize", tmp_path / "run", tmp_path / "out").refusal
+    vast.close()
 
 
 def test_choosing_a_module(command, tmp_path):

@@ -70,7 +70,12 @@ def _trained(table: dict[str, Any]) -> dict[str, Any]:
 
 def _stored(table: dict[str, Any]) -> dict[str, Any]:
     stored = table["stored"]
-    return {"Table": _name(table), "Saved from": stored["type"], "Rows written": stored["rows"], "Size": filesize.decimal(stored["bytes"])}
+    return {
+        "Table": _name(table),
+        "Saved from": stored["type"],
+        "Rows written": stored["rows"],
+        "Size": filesize.decimal(stored["bytes"]),
+    }
 
 
 def _quantized(table: dict[str, Any]) -> dict[str, Any]:

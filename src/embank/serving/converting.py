@@ -1,27 +1,27 @@
 """Quantizes a checkpoint without its model, in the memory of one chunk."""
 
 import math
+import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from embank.checkpoint.blocks import bytes_of
-from embank.checkpoint.folder import StrPath, opened
-from embank.checkpoint.manifest import NAME, Checkpoint, DamagedError, TableEntry
+from embank.checkpoint import open_tables
+from embank.checkpoint.folder import StrPath
+from embank.checkpoint.manifest import Checkpoint, TableEntry
 from embank.checkpoint.mapped import map_file
-from embank.checkpoint.tensors import Stored, TensorFile
-from embank.checkpoint.values import decode as decode_value
-from embank.errors import ConfigError
+from embank.engine.stored_column import LazyColumn
+from embank.errors import CheckpointError, ConfigError
 from embank.serving import files
-from embank.serving.codec import chunks, code_of, decode, encode, width_of
-from embank.serving.quantizing import precisions_of
+from embank.serving.codec import code_of, decode, encode, width_of
+from embank.serving.quantizing import precisions_of, source_chunks
 from embank.serving.reader import Settings
 from embank.serving.table import QuantizedTable
-from embank.table import DTYPES, Table
+from embank.table import Table
 
 
 class Report(NamedTuple):
@@ -50,14 +50,14 @@ def quantize_checkpoint(
     # The encoded rows wait in a nameless file beside `out`: the usual folder for temporary files may be memory.
     beside = next(folder for folder in (Path(out), *Path(out).absolute().parents) if folder.is_dir())
     with tempfile.TemporaryFile(dir=beside) as scratch:
-        with opened(path, "checkpoint", ["model"]) as (manifest, saved_files):
-            saved, file = cast(Checkpoint, manifest), saved_files["model"]
-            entries = _entries(saved, module)
+        with open_tables(path) as contents:
+            entries = _entries(contents.checkpoint, module)
             tables = [Table(e["name"], e["rows"], e["dim"], features=cast(dict, e["features"])) for e in entries]
             precisions = precisions_of(tables, {**{table.name: precision for table in tables}, **others})
-            weights = [_weight(saved, entry, file) for entry in entries]
             shapes = [(table.rows, width_of(table.dim, one)) for table, one in zip(tables, precisions, strict=True)]
-            file.verify()
+            if (needed := 2 * sum(map(math.prod, shapes))) > shutil.disk_usage(beside).free:
+                raise CheckpointError(f"cannot save to {out}: that takes {needed / 2**30:,.1f} GiB of free disk")
+            weights = (contents.weights(entry["key"]) for entry in entries)
             reports = [_convert(*job, scratch) for job in zip(tables, precisions, weights, strict=True)]
         scratch.flush()
         parts = torch.from_numpy(map_file(scratch.fileno())).split([math.prod(shape) for shape in shapes])
@@ -77,31 +77,18 @@ def _entries(saved: Checkpoint, module: str | None) -> list[TableEntry]:
     return modules[module]["tables"]
 
 
-def _weight(saved: Checkpoint, table: TableEntry, file: TensorFile) -> Stored:
-    weight = decode_value(saved["model"].get(table["key"]), file, lazy=True)
-    if not isinstance(weight, Stored) or weight.shape != (table["rows"], table["dim"]) or weight.dtype not in DTYPES:
-        raise DamagedError(file.path.with_name(NAME), f"table {table['name']!r} does not fit its saved weights")
-    return weight
-
-
-def _source(weight: Stored) -> Iterator[tuple[range, Tensor]]:
-    """A table in chunks: their ids, and their values."""
-    rows, dim = weight.shape
-    for chunk in chunks(rows, dim):
-        values = torch.empty(chunk.stop - chunk.start, dim, dtype=weight.dtype, device="cpu")
-        weight.file.shared.read_into(bytes_of(values), weight.offset + chunk.start * dim * weight.dtype.itemsize)
-        yield range(chunk.start, chunk.stop), values
-
-
-def _convert(table: Table, precision: str, weight: Stored, scratch: IO[bytes]) -> Report:
+def _convert(table: Table, precision: str, weight: LazyColumn, scratch: IO[bytes]) -> Report:
+    if weight.shape != (table.rows, table.dim):
+        raise CheckpointError(f"table {table.name!r} was saved with weights of shape {tuple(weight.shape)}")
     size, worst, errors, norm = 0, 0.0, 0.0, 0.0
-    for ids, values in _source(weight):
+    for _, ids, values in source_chunks(weight, None):
         rows = encode(values, precision, table.name, ids)
         size += scratch.write(rows.numpy().data)
         error = decode(rows, table.dim, precision).sub_(values).abs_()
         worst = max(worst, float(error.max()))
         errors, norm = math.hypot(errors, _norm(error)), math.hypot(norm, _norm(values))
-    return Report(table.name, table.rows, table.dim, precision, weight.nbytes, size, worst, errors / (norm or 1))
+    before = table.rows * table.dim * weight.dtype.itemsize
+    return Report(table.name, table.rows, table.dim, precision, before, size, worst, errors / (norm or 1))
 
 
 def _norm(values: Tensor) -> float:

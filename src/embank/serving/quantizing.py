@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from embank.engine.rows import Array
+from embank.engine.stored_column import LazyColumn
 from embank.errors import ConfigError, UsageError
 from embank.kernels.arrays import NO_ROW
 from embank.modules.bags import EmbeddingBags
@@ -51,14 +51,14 @@ def quantize(
     blanks = [_blank(*arguments) for arguments in zip(bags.tables, precisions, kept, strict=True)]
     rows = QuantizedRows.empty_like(blanks, bags.device if device is None else torch.device(device))
     for stored, weight, ids in zip(rows.stored, bags.state_dict().values(), kept, strict=True):
-        for place, chunk_ids, values in _source(weight, ids):
+        for place, chunk_ids, values in source_chunks(weight, ids):
             encode(values, stored.precision, stored.table.name, chunk_ids, stored.rows[place])
         if stored.remap is not None and ids is not None:
             stored.remap.fill_(NO_ROW)[ids] = torch.arange(len(ids), dtype=torch.int32, device=rows.device)
     return QuantizedBags._over(QuantizedReader(rows, settings))
 
 
-def _source(weight: Array, kept: Tensor | None) -> Iterator[tuple[slice, Ids, Tensor]]:
+def source_chunks(weight: Tensor | LazyColumn, kept: Tensor | None) -> Iterator[tuple[slice, Ids, Tensor]]:
     """A table in chunks: where each goes among the stored rows, its ids, and its values."""
     for place in chunks(len(weight if kept is None else kept), weight.shape[1]):
         if kept is None:
