@@ -8,6 +8,7 @@ from embank.engine.vbe import VBEMetadata, generate_vbe_metadata
 from embank.modules.bags import EmbeddingBags, Embeddings
 from embank.modules.prefetching import prefetching
 from embank.serving import QuantizedBags, quantize
+from embank.stream import Publisher
 from embank.table import Table
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "CacheStats",
     "EmbeddingBags",
     "Embeddings",
+    "Publisher",
     "QuantizedBags",
     "Table",
     "VBEMetadata",

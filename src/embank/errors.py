@@ -29,5 +29,9 @@ class StoreError(EmbankError, OSError):
     """A store is damaged, full, in use or out of reach."""
 
 
+class StreamError(EmbankError, OSError):
+    """A log is damaged, in use or out of reach, or has nothing to serve yet."""
+
+
 class CheckpointError(EmbankError, ValueError):
     """A checkpoint is missing or damaged, or was saved from a different model."""

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from embank.checkpoint.stores import SavedStore
 from embank.checkpoint.tensors import DTYPES, TensorFile, dtype_name, identity
 from embank.engine.stored_column import StoredColumn
 from embank.errors import CheckpointError
+
+MALFORMED = ValueError, TypeError, LookupError, OverflowError, RecursionError  # what `rebuild` may raise
 
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
@@ -89,8 +91,8 @@ class Encoder:
         return CheckpointError(f"cannot save {self._role}{''.join(f'[{key!r}]' for key in keys)}: {problem}")
 
 
-def decode(tree: Any, file: TensorFile, *, lazy: bool = False, stores: Sequence[SavedStore] = ()) -> Any:
-    """The value that `Encoder.encode` was given. With `lazy`, its tensors are left unread, as `Stored`."""
+def rebuild(tree: Any, tensor: Callable[[str, bool], Any], lazy: bool = False, stores: Sequence[SavedStore] = ()) -> Any:
+    """`decode`, wherever the tensors are. `tensor` takes a name, and whether it may be left unread."""
 
     def value_of(node: Any) -> Any:
         if isinstance(node, list):
@@ -104,13 +106,13 @@ def decode(tree: Any, file: TensorFile, *, lazy: bool = False, stores: Sequence[
             case "float", str():
                 return float(body)
             case "tensor", str():
-                return file.tensors[body] if lazy else file.tensors[body].read()
+                return tensor(body, lazy)
             case "column", [int(store), str(table), str(name), list(shape)]:
                 return stores[store].column(table, name, shape)
             case "bytes", str():
-                return file.tensors[body].read().numpy().tobytes()
+                return tensor(body, False).numpy().tobytes()
             case "ndarray" | "scalar", [name, dtype, list(shape)] if _NUMPY_DTYPE.fullmatch(dtype):
-                array = np.frombuffer(file.tensors[name].read().numpy(), dtype).reshape(shape)
+                array = np.frombuffer(tensor(name, False).numpy(), dtype).reshape(shape)
                 return array if tag == "ndarray" else array[()]
             case _, list() if tag in _MAPPINGS:
                 return _MAPPINGS[tag]({value_of(key): value_of(item) for key, item in body})
@@ -118,9 +120,18 @@ def decode(tree: Any, file: TensorFile, *, lazy: bool = False, stores: Sequence[
                 return _COLLECTIONS[tag](value_of(body))
         raise ValueError(f"bad {tag!r}")
 
+    return value_of(tree)
+
+
+def decode(tree: Any, file: TensorFile, *, lazy: bool = False, stores: Sequence[SavedStore] = ()) -> Any:
+    """The value that `Encoder.encode` was given. With `lazy`, its tensors are left unread, as `Stored`."""
+
+    def tensor(name: str, unread: bool) -> Any:
+        return file.tensors[name] if unread else file.tensors[name].read()
+
     try:
-        return value_of(tree)
+        return rebuild(tree, tensor, lazy, stores)
     except CheckpointError:
         raise
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+    except MALFORMED as error:
         raise DamagedError(file.path.with_name(NAME), f"it holds a malformed value ({error!r})") from error

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from embank.cache.id_set import IdSet
 
+Hook = Callable[[], None]
+
 
 class Cursor:
     """One reader's place in the record.
@@ -20,10 +22,11 @@ class Cursor:
     Args:
         before_change: Called before any row changes or moves. It may wait for a copy of the rows to end.
         after_step: Called once every optimizer of a step has run.
+        before_close: Called when the rows are about to be freed, and can still be read.
     """
 
-    def __init__(self, before_change: Callable[[], None], after_step: Callable[[], None]) -> None:
-        self.before_change, self.after_step = before_change, after_step
+    def __init__(self, before_change: Hook, after_step: Hook, before_close: Hook = lambda: None) -> None:
+        self.before_change, self.after_step, self.before_close = before_change, after_step, before_close
         self.rows: dict[int, IdSet | None] = {}  # by table; None stands for all of its rows
 
 

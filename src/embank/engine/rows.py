@@ -113,6 +113,10 @@ class Rows:
         self._expose(table)
         return _alias(self._columns[table].weight)
 
+    def at_rest(self, table: int) -> Array:
+        """The same without emptying a GPU's cache, so read a pinned table's rows inside `storage.exposed`."""
+        return _alias(self._columns[table].weight)
+
     def state(self, table: int) -> dict[str, Any]:
         """The table's count of applied steps, and its optimizer's columns."""
         self._expose(table)
@@ -253,6 +257,8 @@ class Rows:
         old, before = dict(vars(self)), self._columns
         with self._rearranging(range(len(self.tables))):
             self.commit() if device.type == "meta" else self._note_steps()
+        for cursor in self.changes.cursors if self.changes and device.type == "meta" else ():
+            cursor.before_close()
         try:
             self.tables = tuple(replace(table, dtype=dtypes[table.dtype]) for table in self.tables)
             self._version = self.version + 1

@@ -136,6 +136,21 @@ class Storage:
         with self._cache().flushed():
             return list(self.shelf_of[table].written(self.entry(table)))
 
+    def all_written(self) -> dict[int, np.ndarray]:
+        """Every stored table's written rows, sorted, from one pass over each store."""
+        with self._cache().flushed():
+            keys = {shelf: shelf.keys() for shelf in self.shelves}
+        found = {}
+        for table, shelf in self.shelf_of.items():
+            entry = self.entry(table)
+            first, end = keys[shelf].searchsorted([entry.first_key, entry.first_key + entry.rows])
+            found[table] = keys[shelf][first:end] - entry.first_key
+        return found
+
+    def steady(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which no other thread rearranges or closes anything. Steps go on."""
+        return self._lock
+
     def restart(self, table: int, column: str, start: Recipe | float) -> None:
         """Has all rows of one column read as `start`."""
         with self.rearranging():

@@ -98,6 +98,13 @@ class Shelf:
         for keys in self.records.keys():  # noqa: SIM118 (it is no dict)
             yield keys[keys >> ID_BITS == entry.number] & ID_MASK
 
+    def keys(self) -> np.ndarray:
+        """Those of all records, sorted."""
+        self._check()
+        keys = np.concatenate([np.empty(0, np.int64), *self.records.keys()])
+        keys.sort()
+        return keys
+
     def scan(self, names: Container[str]) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         """All written rows of some tables, in batches of one table's name, ids and rows."""
         wanted = {entry.number: name for name, entry in self.entries.items() if name in names}

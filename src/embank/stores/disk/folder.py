@@ -2,10 +2,8 @@
 
 import base64
 import contextlib
-import fcntl
 import json
 import os
-import weakref
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,12 +11,11 @@ import xxhash
 
 from embank.errors import StoreError
 from embank.files import make_folder, sync_file, sync_folder
+from embank.locks import Lock
 from embank.stores.disk.segment import OWN_FILE, VERSION, SegmentEntry, check_version, damaged, new_name
 
 # Segments have a folder of their own, so that a sweep cannot take those of a checkpoint saved at the same path.
 MANIFEST, LOCK, SEGMENTS = "embank-store.json", "embank-store.lock", "embank-segments"
-
-_held: "weakref.WeakSet[Folder]" = weakref.WeakSet()
 
 
 class Commit(NamedTuple):
@@ -32,10 +29,11 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path, self.segments = path, path / SEGMENTS
         make_folder(path)
-        self._lock = os.open(path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        self.release = weakref.finalize(self, _unlock, self._lock)
-        self.release.atexit = False  # other exit handlers may still commit
-        _held.add(self)
+        try:
+            self._lock = Lock(path / LOCK)
+        except BlockingIOError:
+            raise StoreError(f"{self.path} is in use by another writer: close that one, or use another path") from None
+        self.release = self._lock.release
         try:
             self._take()
         except BaseException:
@@ -43,10 +41,6 @@ class Folder:
             raise
 
     def _take(self) -> None:
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise StoreError(f"{self.path} is in use by another writer: close that one, or use another path") from None
         self._last = _read(self.path / MANIFEST)
         make_folder(self.segments)
         if self._last is None and not any(name.endswith(".rows") for name in self._own_files()):
@@ -61,7 +55,7 @@ class Folder:
 
     def commit(self, commit: Commit) -> None:
         """The segments' contents must be on the disk already."""
-        if not os.path.samestat(os.fstat(self._lock), os.stat(self.path / LOCK)):
+        if not self._lock.is_in_place():
             raise StoreError(f"{self.path} was replaced while it was open")
         draft = self.segments / new_name("tmp")
         try:
@@ -85,22 +79,6 @@ class Folder:
 
     def _own_files(self) -> set[str]:
         return set(filter(OWN_FILE.fullmatch, os.listdir(self.segments)))
-
-
-def _unlock(lock: int) -> None:
-    with contextlib.suppress(OSError):
-        fcntl.flock(lock, fcntl.LOCK_UN)  # a child that was forked a moment ago may still share the descriptor
-    os.close(lock)
-
-
-def _disown() -> None:
-    """In a forked child: closes the copies of the locks, which leaves the parent's as they are."""
-    for folder in _held:
-        if folder.release.detach():
-            os.close(folder._lock)
-
-
-os.register_at_fork(after_in_child=_disown)
 
 
 def _render(commit: Commit) -> bytes:

@@ -1,5 +1,9 @@
 """A store's keys on the server, and the Lua scripts that change them atomically."""
 
+import os
+import secrets
+import socket
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -28,17 +32,22 @@ class State(NamedTuple):
         return cls._make([*(int(number or 0) for number in numbers), *((token or b"").decode() for token in tokens)])
 
 
+def new_token() -> str:
+    """A job's name on the server."""
+    return f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(8)}"
+
+
 class Layout:
     """The keys of a namespace, or else the private ones of the job that has `token`."""
 
-    def __init__(self, namespace: str | None, token: str) -> None:
+    def __init__(self, namespace: str | None, token: str, kind: str = "named") -> None:
         self.token, self.private = token, namespace is None
         name = quote(token if namespace is None else namespace, safe="", errors="surrogatepass")
-        self._prefix = f"embank:{'private' if self.private else 'named'}:{name}"
-        self.rows, self.writing = f"{self._prefix}:rows", f"{self._prefix}:writing"
+        self.prefix = f"embank:{'private' if self.private else kind}:{name}"
+        self.rows, self.writing = f"{self.prefix}:rows", f"{self.prefix}:writing"
 
-    def script(self, source: str, *arguments: Word) -> bytes:
-        keys = (f"{self._prefix}:state", self.rows, self.writing, "embank:private")
+    def script(self, source: str, *arguments: Word, more_keys: Sequence[str] = ()) -> bytes:
+        keys = (f"{self.prefix}:state", self.rows, self.writing, "embank:private", *more_keys)
         return command("EVAL", _NAMES + source, len(keys), *keys, self.token, *arguments)
 
     def look(self, *more_fields: str) -> bytes:

@@ -1,15 +1,12 @@
 """An open `Redis` store. Every request is checked against the state that this job last saw."""
 
-import os
-import secrets
-import socket
 import weakref
 from collections.abc import Iterator
 
 import numpy as np
 
 from embank.errors import StoreError
-from embank.stores.redis.layout import BEGIN_WRITE, CLEAR, COMMIT, END_WRITE, FORMAT, MAX_ROWS, SCAN, Layout, State
+from embank.stores.redis.layout import BEGIN_WRITE, CLEAR, COMMIT, END_WRITE, FORMAT, MAX_ROWS, SCAN, Layout, State, new_token
 from embank.stores.redis.lease import Lease
 from embank.stores.redis.link import Link
 from embank.stores.redis.wire import Replies, Word, command, with_rows
@@ -24,7 +21,7 @@ class RedisRecords:
     def __init__(self, link: Link, namespace: str | None) -> None:
         self._link = link
         self._name = f"the store at {link.address}" if namespace is None else f"{namespace!r} at {link.address}"
-        self._layout = Layout(namespace, f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(8)}")
+        self._layout = Layout(namespace, new_token())
         self._lease = Lease(link, self._layout)
         self._release = weakref.finalize(self, self._lease.release)
         *fields, self._note = link.call(self._layout.look("note"))

@@ -1,0 +1,217 @@
+"""Copies a step's changed rows to staging, while the trainer goes on to its next forward pass."""
+
+import contextlib
+import os
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.profiler import record_function
+
+from embank.engine.changes import Cursor, Hook
+from embank.engine.engine import Engine
+from embank.errors import UsageError
+from embank.kernels.cpu.threads import work_alone
+from embank.stream.extra import Extra
+from embank.stream.message import Kind, Label
+from embank.stream.sender import Scan, Sender, Stopped
+from embank.stream.source import Source
+from embank.stream.spool import Spool
+
+
+@dataclass(eq=False)
+class Request:
+    """The wish to publish the rows as they are. It stands until they change, so it can wait for room, or be met again.
+
+    Attributes:
+        event: On a GPU, what follows the step in the trainer's stream.
+    """
+
+    extra: Extra
+    event: Any
+    time: float = field(default_factory=time.time)
+    met: bool = False
+    failed: bool = False
+
+
+class Copier:
+    """Owns a publisher's threads. `sender.changed` guards its attributes too.
+
+    Attributes:
+        error: What made the last copy fail, until the trainer is told. That copy's rows are on record again.
+    """
+
+    def __init__(
+        self, engine: Engine, precisions: Sequence[str], sender: Sender, after_step: Hook, before_close: Hook
+    ) -> None:
+        self._engine, self._precisions, self.sender, self._changed = engine, precisions, sender, sender.changed
+        self.cursor, self._process = Cursor(self._before_change, after_step, before_close), os.getpid()
+        self.request: Request | None = None
+        self.error: Exception | None = None
+        self._source: Source | None = None
+        self._copying, self._streams = False, dict[torch.device, torch.cuda.Stream]()
+        works = {"copy": self._copy_requests, "scan": sender.scan_snapshots, "send": self._send_then_close}
+        self._threads = {
+            name: threading.Thread(target=_alone, args=[work], name=f"embank-publish-{name}", daemon=True)
+            for name, work in works.items()
+        }
+        for thread in self._threads.values():
+            thread.start()
+
+    @property
+    def inherited(self) -> bool:
+        return os.getpid() != self._process
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a copy runs, or is about to. Without room there is none, and changes coalesce in the record."""
+        return self._copying or self._can_copy()
+
+    def _can_copy(self) -> bool:
+        request, sender = self.request, self.sender
+        if not request or request.failed or self._copying or sender.stopped or not sender.has_room:
+            return False
+        return not request.met or not sender.run or (sender.asked and not sender.scan)
+
+    def submit(self, extra: Extra, blocking: bool) -> None:
+        device = self._engine.rows.device
+        request = Request(extra, torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None)
+        with self._changed:
+            self._join()
+            self.request = request
+            if not (blocking and self._can_copy()):
+                self._changed.notify_all()
+                return
+            self._copying = True
+        self._meet(request)
+
+    def join(self) -> None:
+        with self._changed:
+            self._join()
+
+    def _join(self) -> None:
+        if self.is_busy:
+            with record_function("embank.publish.join"):
+                self._changed.wait_for(lambda: not self.is_busy)
+
+    def _before_change(self) -> None:
+        if self.inherited:
+            return
+        if self._engine.rows.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise UsageError("a CUDA graph cannot hold a step that is published: its replays would go unnoticed")
+        with self._changed:
+            self._join()
+            self.request = None
+
+    def _copy_requests(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self.sender.stopped or self._can_copy())
+                if self.sender.stopped or not (request := self.request):
+                    return
+                self._copying = True
+            self._meet(request)
+
+    def _meet(self, request: Request) -> None:
+        try:
+            with record_function("embank.publish.copy"), self._on_side_stream(request.event):
+                self._copy(request)
+        except BaseException as error:
+            request.failed = True
+            if not isinstance(error, Exception):
+                raise
+            self.error = error
+        finally:
+            with self._changed:
+                self._copying = False
+                self._changed.notify_all()
+
+    def _copy(self, request: Request) -> None:
+        changes, sender = self._engine.rows.changes, self.sender
+        assert changes
+        source, self._source = self._source, None  # should the record itself fail, a new run makes up for it
+        taken, run = changes.take(self.cursor), sender.run
+        changed = {table: rows for table, rows in taken.items() if rows is not None}
+        if starts_run := not (source and run and len(changed) == len(taken)):
+            source, run, changed = Source(self._engine, self._precisions), uuid.uuid4().hex, {}
+        assert source and run
+        label, parts, scan = Label(Kind.DELTA, run, sender.next_version, request.time), Spool(), None
+        try:
+            for part in source.delta(label, changed, request.extra.pack()):
+                parts.add(part)
+            if starts_run or sender.wants_snapshot:
+                whole = label._replace(kind=Kind.SNAPSHOT)
+                scan = Scan(whole, self._scanned(source.snapshot(whole), request.event), self._covering)
+        except BaseException:
+            for table, rows in changed.items():
+                changes.note(table, rows)
+            self._source = None if starts_run else source
+            raise
+        with self._changed:
+            sender.submit(label, parts, scan, starts_run)
+            self._source, request.met = source, True
+
+    def _covering(self) -> int:
+        return self.sender.next_version - bool(self.request and self.request.met)
+
+    def _scanned(self, parts: Iterator[np.ndarray], event: Any) -> Iterator[np.ndarray]:
+        """A scan is of no use once a table has been replaced, and then its failure means nothing either."""
+        while not self._replaced():
+            try:
+                with self._on_side_stream(event):
+                    part = next(parts, None)
+            except Exception:
+                if self._replaced():
+                    break
+                raise
+            if part is None:
+                return
+            yield part
+        raise Stopped
+
+    def _replaced(self) -> bool:
+        return any(rows is None for rows in list(self.cursor.rows.values()))
+
+    @contextlib.contextmanager
+    def _on_side_stream(self, event: Any) -> Iterator[None]:
+        if event is None:
+            yield
+            return
+        event.synchronize()
+        if (stream := self._streams.get(event.device)) is None:
+            stream = self._streams[event.device] = torch.cuda.Stream(event.device)
+        with torch.cuda.stream(stream):
+            try:
+                yield
+            finally:
+                stream.synchronize()  # the flags are cleared before the next step sets any
+
+    def _send_then_close(self) -> None:
+        try:
+            self.sender.send_deltas()
+        finally:
+            self._threads["scan"].join()
+            self.sender.log.close()
+
+    def stop(self, seconds: float) -> None:
+        """Lets go of the log and of the tables' memory. Only a call that the system does not end can outlast it."""
+        with self._changed:
+            self.sender.stopped = True
+            self._changed.notify_all()
+        deadline = time.monotonic() + seconds
+        for thread in self._threads.values() if not self.is_own_thread() else ():
+            thread.join(max(0, deadline - time.monotonic()))
+        self.request = self._source = self.sender.scan = None
+
+    def is_own_thread(self) -> bool:
+        return threading.current_thread() in self._threads.values()
+
+
+def _alone(work: Callable[[], None]) -> None:
+    work_alone()
+    work()

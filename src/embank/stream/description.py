@@ -1,0 +1,89 @@
+"""What a snapshot says of its run's tables."""
+
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from embank.checkpoint.tensors import dtype_name
+from embank.checkpoint.values import MALFORMED
+from embank.kernels import noise
+from embank.serving.codec import width_of
+from embank.serving.reader import Settings
+from embank.stores.entries import Recipe
+from embank.stream.message import Block, DamagedError, is_count
+from embank.table import DTYPES, Table
+
+_DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES}
+
+
+class Streamed(NamedTuple):
+    """One table.
+
+    Attributes:
+        start: If it is given, a snapshot leaves out the rows that were never written, and they follow from this.
+        ids: Its id map's settings, if it has one.
+    """
+
+    name: str
+    rows: int
+    dim: int
+    features: dict[str, Any]
+    precision: str
+    start: Recipe | None = None
+    ids: dict[str, Any] | None = None
+
+    @property
+    def width(self) -> int:
+        return width_of(self.dim, self.precision)
+
+
+class Description(NamedTuple):
+    tables: list[Streamed]
+    settings: Settings
+
+    def render(self) -> np.ndarray:
+        settings = {**self.settings._asdict(), "output_dtype": dtype_name(self.settings.output_dtype)}
+        contents = {"tables": [table._asdict() for table in self.tables], "noise": noise.VERSION, **settings}
+        return np.frombuffer(json.dumps(contents).encode(), np.uint8)
+
+    @classmethod
+    def parse(cls, data: np.ndarray) -> "Description":
+        try:
+            contents = json.loads(data.tobytes())
+            tables = [_checked(Streamed(**fields)) for fields in contents["tables"]]
+            if not tables:
+                raise ValueError("no tables")
+            settings = Settings(bool(contents["strict"]), _DTYPES[contents["output_dtype"]], bool(contents["joined"]))
+            generator = contents["noise"]
+        except (*MALFORMED, AttributeError) as error:
+            raise DamagedError(f"its description is malformed ({error!r})") from error
+        if generator != noise.VERSION and any(table.start for table in tables):
+            raise DamagedError("its unwritten rows need another version of embank's random numbers")
+        return cls(tables, settings)
+
+    def check(self, block: Block) -> None:
+        """Refuses a block that does not fit its table."""
+        if block.table >= len(self.tables):
+            raise DamagedError(f"it changes table {block.table}, and there are {len(self.tables)}")
+        table = self.tables[block.table]
+        mapped = block.owners is not None
+        if block.values.shape[1] != table.width or mapped != bool(table.ids) or (len(block.deletes) and not mapped):
+            raise DamagedError(f"its rows are not those of table {table.name!r}")
+        for rows in (block.rows, block.deletes):
+            if len(rows) and not (rows[0] >= 0 and rows[-1] < table.rows and (rows[1:] > rows[:-1]).all()):
+                raise DamagedError(f"its rows are out of order, or outside table {table.name!r}")
+
+
+def _checked(table: Streamed) -> Streamed:
+    Table(table.name, 1, table.dim, features=dict(table.features))
+    if not (is_count(table.rows) and table.rows and table.width and isinstance(table.ids, dict | None)):
+        raise ValueError(f"table {table.name!r} is impossible")
+    if table.start is None:
+        return table
+    key, init, values, dim, dtype = table.start
+    recipe = Recipe(key, init, tuple(values), dim, dtype)
+    recipe.initializer()
+    if type(key) is not int or not -(2**63) <= key < 2**64 or dim != table.dim or dtype not in range(len(DTYPES)):
+        raise ValueError(f"table {table.name!r} has an impossible start")
+    return table._replace(start=recipe)

@@ -1,0 +1,72 @@
+"""Where messages wait for replicas. A log keeps bytes, and knows nothing of their meaning."""
+
+import os
+import re
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from embank.errors import ConfigError
+from embank.stores import Redis
+
+Location = str | os.PathLike[str] | Redis
+
+LANE = re.compile(r"[0-9a-f]{32}-(deltas|[0-9]+)")
+
+
+class Announced(NamedTuple):
+    """`intact` is false if the head was not the one expected. `asked` is true if a replica needs a snapshot."""
+
+    intact: bool
+    asked: bool = False
+
+
+class Log(Protocol):
+    """A head, and lanes of messages in the order of version and part. Any thread may call, and failures are OSError."""
+
+    def head(self) -> bytes:
+        """Empty if there is none."""
+
+    def wait(self, head: bytes, seconds: float) -> None:
+        """Returns soon after the head differs from `head`, or after `seconds`."""
+
+    def read(self, lane: str, version: int, part: int) -> np.ndarray | None: ...
+
+    def ask(self) -> None:
+        """Leaves word for the publisher that a snapshot is needed."""
+
+    def close(self) -> None: ...
+
+    def claim(self) -> None:
+        """Takes the right to call all that follows, unless it has it still."""
+
+    def append(self, lane: str, version: int, part: int, data: np.ndarray) -> None:
+        """It may be repeated with the same bytes."""
+
+    def announce(self, head: bytes, expected: bytes) -> Announced:
+        """Replaces the head if that is `expected`. It may be repeated."""
+
+    def sync(self) -> None:
+        """Makes all so far last through a power cut, as far as that is up to the publisher."""
+
+    def lanes(self) -> list[str]: ...
+
+    def count(self, lane: str) -> int: ...
+
+    def trim(self, lane: str, before: int | None = None) -> None:
+        """Removes a lane's earlier versions, or else all of it."""
+
+
+def open_log(location: Location) -> Log:
+    """It touches nothing yet."""
+    if isinstance(location, str) and re.match(r"\w+://", location):
+        location = Redis(location)
+    if isinstance(location, Redis):
+        from embank.stream.logs.redis import RedisLog  # which imports Numba
+
+        return RedisLog(location)
+    if not isinstance(location, str | os.PathLike) or not os.fspath(location):
+        raise ConfigError("log must be a folder's path, a redis:// URL or an embank.stores.Redis")
+    from embank.stream.logs.folder import FolderLog
+
+    return FolderLog(location)

@@ -1,0 +1,143 @@
+"""A log in a folder: a subfolder for each lane, and in it a file for each message.
+
+A file is whole before the head names it, so a killed publisher leaves nothing that a replica would read.
+"""
+
+import contextlib
+import os
+import re
+import stat
+import threading
+import time
+from collections.abc import Iterator
+from io import FileIO
+from pathlib import Path
+
+import numpy as np
+
+from embank.errors import StreamError
+from embank.files import make_folder, sync_file, sync_folder
+from embank.locks import Lock
+from embank.stream.logs import LANE, Announced
+from embank.stream.message import MAX_BYTES
+
+HEAD, LOCK, ASKED, PREFIX = "embank-log.head", "embank-log.lock", "embank-log.asked", "embank-"
+
+_MESSAGE = re.compile(r"([0-9]{20})-[0-9]{10}")
+_LONGEST_HEAD = 4096
+_PAUSE = 0.002  # seconds between looks at the head
+
+
+class FolderLog:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path).absolute()
+        self._lock: Lock | None = None
+        self._claiming, self._syncing = threading.Lock(), threading.Lock()
+        self._unsynced: set[Path] = set()
+
+    def __str__(self) -> str:
+        return str(self._path)
+
+    def head(self) -> bytes:
+        with contextlib.suppress(FileNotFoundError), _opened(self._path / HEAD) as file:
+            return os.pread(file.fileno(), _LONGEST_HEAD, 0)
+        return b""
+
+    def wait(self, head: bytes, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.head() == head and time.monotonic() < deadline:
+            time.sleep(_PAUSE)
+
+    def read(self, lane: str, version: int, part: int) -> np.ndarray | None:
+        with contextlib.suppress(FileNotFoundError), _opened(self._file(lane, version, part)) as file:
+            data, done = np.empty(min(os.fstat(file.fileno()).st_size, MAX_BYTES), np.uint8), 0
+            while done < len(data) and (count := file.readinto(data.data[done:])):
+                done += count
+            return data[:done]
+        return None
+
+    def ask(self) -> None:
+        (self._path / ASKED).touch()
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.release()
+
+    def claim(self) -> None:
+        with self._claiming:
+            if not (self._lock and self._lock.is_in_place()):
+                make_folder(self._path)
+                try:
+                    self._lock = Lock(self._path / LOCK)
+                except BlockingIOError:
+                    raise StreamError("it has another publisher. Close that one, or use another folder") from None
+
+    def append(self, lane: str, version: int, part: int, data: np.ndarray) -> None:
+        self.claim()
+        path = self._file(lane, version, part)
+        if part == 0 or not path.parent.is_dir():
+            path.parent.mkdir(exist_ok=True)
+        with path.open("wb") as file:
+            file.write(data.data)
+        self._unsynced.add(path)
+
+    def announce(self, head: bytes, expected: bytes) -> Announced:
+        self.claim()
+        if (found := self.head()) != head:
+            if found != expected:
+                return Announced(False)
+            # In place, within one sector. To rename over a file makes ext4 write to the disk first.
+            with open(os.open(self._path / HEAD, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "wb") as file:
+                file.write(head)
+                if len(found) > len(head):
+                    file.truncate()
+        with contextlib.suppress(FileNotFoundError):
+            (self._path / ASKED).unlink()
+            return Announced(True, True)
+        return Announced(True)
+
+    def sync(self) -> None:
+        with self._syncing:
+            paths = self._unsynced.copy()
+            self._unsynced -= paths
+            try:
+                for path in (*sorted(paths), *{path.parent for path in paths}, self._path / HEAD):
+                    with contextlib.suppress(FileNotFoundError):  # trimmed since
+                        sync_file(path)
+                sync_folder(self._path)
+            except BaseException:
+                self._unsynced |= paths
+                raise
+
+    def lanes(self) -> list[str]:
+        names = (name.removeprefix(PREFIX) for name in os.listdir(self._path) if name.startswith(PREFIX))
+        return list(filter(LANE.fullmatch, names))
+
+    def count(self, lane: str) -> int:
+        return len(self._messages(lane))
+
+    def trim(self, lane: str, before: int | None = None) -> None:
+        self.claim()
+        for version, path in self._messages(lane):
+            if before is None or version < before:
+                path.unlink(missing_ok=True)
+        if before is None:
+            with contextlib.suppress(OSError):  # someone has put a file of their own in it
+                (self._path / (PREFIX + lane)).rmdir()
+
+    def _messages(self, lane: str) -> list[tuple[int, Path]]:
+        folder = self._path / (PREFIX + lane)
+        names = os.listdir(folder) if folder.is_dir() and not folder.is_symlink() else []
+        return [(int(found[1]), folder / found[0]) for found in map(_MESSAGE.fullmatch, names) if found]
+
+    def _file(self, lane: str, version: int, part: int) -> Path:
+        return self._path / f"{PREFIX}{lane}/{version:020}-{part:010}"
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[FileIO]:
+    """Only a plain file: to open a pipe would wait for ever."""
+    with FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            raise StreamError(f"{path} is not a plain file")
+        yield file

@@ -1,0 +1,119 @@
+"""Reads a trainer's rows, wherever they live, into the parts of deltas and snapshots.
+
+It runs beside the trainer, so it uses none of torch's parallel CPU operators: they would start a second team of threads.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank.engine.engine import Engine
+from embank.engine.stored_column import StoredColumn
+from embank.kernels.cpu.copying import copy_rows
+from embank.serving.codec import encode
+from embank.serving.reader import Settings
+from embank.stream import message
+from embank.stream.description import Description, Streamed
+from embank.stream.message import ALIGN, Label, Shape
+
+RowList = np.ndarray | range
+
+_READ_BYTES = 512 << 10  # rows are encoded while they are still in the core's cache
+
+
+class _Piece(NamedTuple):
+    shape: Shape
+    rows: RowList
+    owners: np.ndarray | None = None
+    deletes: np.ndarray | None = None
+
+    @property
+    def size(self) -> int:
+        return self.shape.upserts * (self.shape.width + 16) + 8 * self.shape.deletes + 4 * ALIGN
+
+
+class Source:
+    """The tables for one run. It holds on to their memory, so a scan is safe even while they move."""
+
+    def __init__(self, engine: Engine, precisions: Sequence[str]) -> None:
+        rows = engine.rows
+        self._storage, self._pinned, self._stored, self._device = rows.storage, rows.pinned, rows.stored, rows.device
+        self._weights = [rows.at_rest(table) for table in range(len(rows.tables))]
+        self._tables = [
+            Streamed(t.name, t.rows, t.dim, t.poolings, precision, w.entry.recipe if isinstance(w, StoredColumn) else None)
+            for t, precision, w in zip(rows.tables, precisions, self._weights, strict=True)
+        ]
+        self._description = Description(self._tables, Settings(engine.strict, engine.output_dtype, engine.schema.joined))
+
+    def delta(self, label: Label, changed: Mapping[int, RowList], extra: np.ndarray) -> Iterator[np.ndarray]:
+        """No row may change until the last part is made."""
+        return self._parts(label, extra, changed)
+
+    def snapshot(self, label: Label) -> Iterator[np.ndarray]:
+        """No row may change during the call. They may while parts are made: later deltas then put them right."""
+        written = self._storage.all_written() if self._storage and self._stored else {}
+        rows = {number: written.get(number, range(table.rows)) for number, table in enumerate(self._tables)}
+        return self._parts(label, self._description.render(), rows)
+
+    def _parts(self, label: Label, note: np.ndarray, rows: Mapping[int, RowList]) -> Iterator[np.ndarray]:
+        part, limit = 0, message.PART_BYTES
+        while len(note) > limit:
+            yield self._part(label, part, False, note[:limit], [])
+            part, note = part + 1, note[limit:]
+        pieces, size = list[_Piece](), len(note)
+        for piece in self._pieces(rows):
+            if size and size + piece.size > limit:
+                yield self._part(label, part, False, note, pieces)
+                part, note, pieces, size = part + 1, note[:0], [], 0
+            pieces.append(piece)
+            size += piece.size
+        yield self._part(label, part, True, note, pieces)
+
+    def _pieces(self, rows: Mapping[int, RowList]) -> Iterator[_Piece]:
+        for table, listed in rows.items():
+            width = self._tables[table].width
+            step = max(1, message.PART_BYTES // (width + 16))
+            for start in range(0, len(listed), step):
+                own = listed[start : start + step]
+                yield _Piece(Shape(table, len(own), width, own.start if isinstance(own, range) else None), own)
+
+    def _part(self, label: Label, part: int, last: bool, note: np.ndarray, pieces: list[_Piece]) -> np.ndarray:
+        draft = message.draft(label, part, last, len(note), [piece.shape for piece in pieces])
+        draft.note[:] = note
+        for piece, block in zip(pieces, draft.blocks, strict=True):
+            if piece.shape.first is None:
+                block.rows[:] = piece.rows
+            if block.owners is not None:
+                block.owners[:], block.deletes[:] = piece.owners, piece.deletes
+            self._encode(block.table, block.rows, block.values)
+        return draft.sealed()
+
+    def _encode(self, number: int, rows: np.ndarray, out: np.ndarray) -> None:
+        table, weight = self._tables[number], self._weights[number]
+        in_reach = self._device.type == "cpu" and number not in self._stored | self._pinned
+        step = (_READ_BYTES if in_reach else 32 * _READ_BYTES) // (table.dim * weight.dtype.itemsize)
+        for start in range(0, len(rows), step):
+            own = rows[start : start + step]
+            encode(self._read(number, own), table.precision, table.name, own, torch.from_numpy(out[start : start + step]))
+
+    def _read(self, table: int, rows: np.ndarray) -> Tensor:
+        weight, storage = self._weights[table], self._storage
+        if isinstance(weight, StoredColumn):
+            with weight.storage.steady():
+                return weight[torch.from_numpy(rows)]
+        if weight.is_cuda:
+            there = weight.index_select(0, torch.from_numpy(rows).to(weight.device))
+            return torch.empty(there.shape, dtype=there.dtype, device="cpu", pin_memory=True).copy_(there)
+        if storage and table in self._pinned:
+            with storage.steady(), storage.exposed(table, torch.from_numpy(rows).to(self._device), changing=False):
+                return _gather(weight, rows)
+        return _gather(weight, rows)
+
+
+def _gather(weight: Tensor, rows: np.ndarray) -> Tensor:
+    source = weight.view(torch.uint8).numpy()
+    copy_rows(out := np.empty((len(rows), source.shape[1]), np.uint8), None, source, rows)
+    return torch.from_numpy(out).view(weight.dtype)

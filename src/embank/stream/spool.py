@@ -1,0 +1,39 @@
+"""The parts of one delta, in bounded memory."""
+
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import IO
+
+import numpy as np
+
+IN_MEMORY = 256 << 20  # bytes
+
+
+class Spool:
+    """What exceeds `IN_MEMORY` goes to a temporary file, which has no name and so is never left behind."""
+
+    def __init__(self) -> None:
+        self.size, self._kept, self._spilled = 0, list[np.ndarray](), list[int]()
+        self._file: IO[bytes] | None = None
+
+    def add(self, part: np.ndarray) -> None:
+        self.size += len(part)
+        if self.size <= IN_MEMORY:
+            self._kept.append(part)
+            return
+        if not self._file:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        self._file.write(part.data)
+        self._file.flush()
+        self._spilled.append(len(part))
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        yield from self._kept
+        offset = 0
+        for size in self._spilled:
+            assert self._file
+            yield np.frombuffer(os.pread(self._file.fileno(), size, offset), np.uint8)
+            offset += size
