@@ -91,7 +91,9 @@ class Encoder:
         return CheckpointError(f"cannot save {self._role}{''.join(f'[{key!r}]' for key in keys)}: {problem}")
 
 
-def rebuild(tree: Any, tensor: Callable[[str, bool], Any], lazy: bool = False, stores: Sequence[SavedStore] = ()) -> Any:
+def rebuild(
+    tree: Any, tensor: Callable[[str, bool], Any], lazy: bool = False, stores: Sequence[SavedStore] = ()
+) -> Any:
     """`decode`, wherever the tensors are. `tensor` takes a name, and whether it may be left unread."""
 
     def value_of(node: Any) -> Any:

@@ -35,7 +35,9 @@ class Extra:
         shapes = {name: [dtype_name(tensor.dtype), list(tensor.shape)] for name, tensor in self._tensors.items()}
         text = json.dumps({"value": self._tree, "tensors": shapes}).encode()
         pieces = [np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8)]
-        pieces += [tensor.view(-1).view(torch.uint8).cpu().numpy() for tensor in self._tensors.values() if tensor.numel()]
+        pieces += [
+            tensor.view(-1).view(torch.uint8).cpu().numpy() for tensor in self._tensors.values() if tensor.numel()
+        ]
         return np.concatenate([run for one in pieces for run in (one, np.zeros(padded(len(one)) - len(one), np.uint8))])
 
 
@@ -55,7 +57,11 @@ def unpack(data: np.ndarray) -> Any:
                 raise ValueError(f"{name!r} has an impossible dtype or shape")
             dtype, start = getattr(torch, kind), padded(end)
             end = start + math.prod(shape) * dtype.itemsize
-            flat = torch.from_numpy(data[start:end]).view(dtype) if end > start else torch.empty(0, dtype=dtype, device="cpu")
+            flat = (
+                torch.from_numpy(data[start:end]).view(dtype)
+                if end > start
+                else torch.empty(0, dtype=dtype, device="cpu")
+            )
             tensors[name] = flat.view(shape)
         return rebuild(contents["value"], lambda name, _: tensors[name])
     except (*MALFORMED, RuntimeError, AttributeError) as error:

@@ -75,7 +75,7 @@ class Sender:
         self._since_snapshot = self._snapshot_size = 0
         self._looks_wanted = self._looks = 0
         self._trying: dict[int, tuple[float, Exception | None]] = {}  # by thread: since when, and the last failure
-        self._complained = -timeout
+        self._complained, self._rendered = -timeout, b""  # the head, as the log has it
         try:
             log.claim()
             self._adopt(log.head())
@@ -154,7 +154,9 @@ class Sender:
 
         def advanced(head: Head | None) -> Head:
             servable = head.servable if head else None
-            return Head(run, version, when, servable._replace(last=version) if servable and servable.run == run else servable)
+            return Head(
+                run, version, when, servable._replace(last=version) if servable and servable.run == run else servable
+            )
 
         with record_function("embank.publish.send"):
             self._persist(append)

@@ -1,6 +1,6 @@
 """Reads a trainer's rows, wherever they live, into the parts of deltas and snapshots.
 
-It runs beside the trainer, so it uses none of torch's parallel CPU operators: they would start a second team of threads.
+It runs beside the trainer, so it uses none of torch's parallel CPU operators, which would start a second thread team.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -43,10 +43,14 @@ class Source:
         self._storage, self._pinned, self._stored, self._device = rows.storage, rows.pinned, rows.stored, rows.device
         self._weights = [rows.at_rest(table) for table in range(len(rows.tables))]
         self._tables = [
-            Streamed(t.name, t.rows, t.dim, t.poolings, precision, w.entry.recipe if isinstance(w, StoredColumn) else None)
+            Streamed(
+                t.name, t.rows, t.dim, t.poolings, precision, w.entry.recipe if isinstance(w, StoredColumn) else None
+            )
             for t, precision, w in zip(rows.tables, precisions, self._weights, strict=True)
         ]
-        self._description = Description(self._tables, Settings(engine.strict, engine.output_dtype, engine.schema.joined))
+        self._description = Description(
+            self._tables, Settings(engine.strict, engine.output_dtype, engine.schema.joined)
+        )
 
     def delta(self, label: Label, changed: Mapping[int, RowList], extra: np.ndarray) -> Iterator[np.ndarray]:
         """No row may change until the last part is made."""
@@ -97,7 +101,13 @@ class Source:
         step = (_READ_BYTES if in_reach else 32 * _READ_BYTES) // (table.dim * weight.dtype.itemsize)
         for start in range(0, len(rows), step):
             own = rows[start : start + step]
-            encode(self._read(number, own), table.precision, table.name, own, torch.from_numpy(out[start : start + step]))
+            encode(
+                self._read(number, own),
+                table.precision,
+                table.name,
+                torch.from_numpy(own),
+                torch.from_numpy(out[start : start + step]),
+            )
 
     def _read(self, table: int, rows: np.ndarray) -> Tensor:
         weight, storage = self._weights[table], self._storage

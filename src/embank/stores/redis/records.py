@@ -6,7 +6,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from embank.errors import StoreError
-from embank.stores.redis.layout import BEGIN_WRITE, CLEAR, COMMIT, END_WRITE, FORMAT, MAX_ROWS, SCAN, Layout, State, new_token
+from embank.stores.redis.layout import (
+    BEGIN_WRITE,
+    CLEAR,
+    COMMIT,
+    END_WRITE,
+    FORMAT,
+    MAX_ROWS,
+    SCAN,
+    Layout,
+    State,
+    new_token,
+)
 from embank.stores.redis.lease import Lease
 from embank.stores.redis.link import Link
 from embank.stores.redis.wire import Replies, Word, command, with_rows
