@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Pooling = Literal["sum", "mean"] | None
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-MAX_ROWS = 2**32 - 1  # the update groups rows by 32-bit keys
+MAX_ROWS = 2**32 - 1  # in memory: the update groups rows by 32-bit keys
 MAX_STORED_ROWS = 2**47  # a store's key is a table's number and an id
 MAX_DIM = 16_384  # a kernel holds one row on the stack, or in one GPU block's registers
 
@@ -49,7 +49,7 @@ class Table:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
             raise ConfigError(f"a table's name must be a non-empty string, not {self.name!r}")
-        self._set("rows", self._size("rows", MAX_ROWS if self.storage is None else MAX_STORED_ROWS))
+        self._set("rows", self._size("rows", MAX_STORED_ROWS))
         self._set("dim", self._size("dim", MAX_DIM))
         self._set("features", self._copy_of_features())
         self._set("init", Uniform() if self.init is None else self.init)

@@ -82,7 +82,7 @@ class Caches:
         alike: dict[Any, list[int]] = defaultdict(list)
         widths = {table: width_of(entry.fields) for table, (_, entry) in stored.items()}
         for table, (shelf, entry) in stored.items():
-            alike[shelf, entry.fields, entry.recipe[-2:]].append(table)
+            alike[shelf, entry.kind].append(table)
         for table, columns in pinned.items():
             alike[tuple(column[0].nbytes for column in columns)].append(table)
             widths[table] = sum(column[0].nbytes for column in columns)

@@ -70,17 +70,11 @@ class Pool:
         slots = self._choose(len(keys))
         for span in chunks(len(keys), self.width):
             new, places = keys[span], slots[span]
-            victims, scratch = places[places < self._filled], int(np.count_nonzero(places >= self.capacity))
-            self._write_back(victims, counters)
+            self._write_back(places[places < self._filled], counters)
             self.columns.put(places, self.shelf.read(new), new & ID_MASK)
-            self._forget(victims)
-            self._index.reserve(int(1.6 * (self._index.count + len(new))))  # at half load, few keys are passed on
-            self._index.put(new, places)
-            self._keys[places], self._states[places] = new, np.array((self._stamp, 1, 1, False, False), kernels.SLOT)
+            self._enter(new, places, counters)
+            self._states["pins"][places] = 1
             pinned.append(places.astype(np.int32))
-            self._filled += len(new) - len(victims) - scratch
-            self._in_scratch += scratch
-            counters.evictions += len(victims)
             counters.bytes_read += len(new) * self.width
         return slots
 
@@ -129,6 +123,24 @@ class Pool:
             self.columns.put(slots[here], rows[here], keys[here] & ID_MASK)
             self._states["dirty"][slots[here]] = True
 
+    def prepare_write(self, keys: np.ndarray, rows: np.ndarray, counters: Counters) -> Callable[[], None]:
+        """Makes room here for new values of these rows. The call that it returns puts them in, and cannot fail."""
+        slots = self._index.find(keys)
+        here, away = slots[slots >= 0], np.flatnonzero(slots < 0)
+        self._states["pins"][here] += 1
+        try:
+            slots[away] = new = self._choose(len(away))
+        finally:
+            self._states["pins"][here] -= 1
+        self._write_back(new[new < self._filled], counters)
+
+        def finish() -> None:
+            self.columns.put(slots, rows, keys & ID_MASK)
+            self._enter(keys[away], new, counters)
+            self._states["dirty"][slots] = True
+
+        return finish
+
     def take_changed(self) -> np.ndarray:
         """The sorted keys of the rows that were trained since the last call."""
         assert self.changed
@@ -142,6 +154,17 @@ class Pool:
         if self.changed is not None:
             self.changed.add(self._keys[slots[self._states["changed"][slots]]])
         self._states["changed"][slots] = False
+
+    def _enter(self, keys: np.ndarray, slots: np.ndarray, counters: Counters) -> None:
+        """Gives `keys` the slots that `_choose` found, whose rows are clean."""
+        victims, scratch = slots[slots < self._filled], int(np.count_nonzero(slots >= self.capacity))
+        self._forget(victims)
+        self._index.reserve(int(1.6 * (self._index.count + len(keys))))  # at half load, few keys are passed on
+        self._index.put(keys, slots)
+        self._keys[slots], self._states[slots] = keys, np.array((self._stamp, 0, 1, False, False), kernels.SLOT)
+        self._filled += len(keys) - len(victims) - scratch
+        self._in_scratch += scratch
+        counters.evictions += len(victims)
 
     def _forget(self, slots: np.ndarray) -> None:
         self._note_changed(slots)

@@ -5,7 +5,7 @@ import os
 import threading
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -154,6 +154,20 @@ class StoredCache:
                 rows = pool.read(keys)
                 rows[:, span] = values
             pool.write(keys, rows)
+
+    def write_together(self, rows: Mapping[int, tuple[np.ndarray, np.ndarray]]) -> None:
+        """Replaces whole rows, given by table with their distinct ids. If a store fails, none has changed."""
+        own = Counters()
+        with self._working():
+            finishes = []
+            for pool in self.pools:
+                if tables := [table for table in pool.members if table in rows]:
+                    pool.clear_scratch(own)
+                    keys = np.concatenate([rows[table][0] + pool.members[table].first_key for table in tables])
+                    finishes.append(pool.prepare_write(keys, np.concatenate([rows[t][1] for t in tables]), own))
+            for finish in finishes:
+                finish()
+        self._tally(own)
 
     def record_changes(self, on: bool) -> None:
         """Starts or ends the record that `take_changed` reads."""

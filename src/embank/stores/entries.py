@@ -48,6 +48,19 @@ class Field(NamedTuple):
     initial: float = 0.0
 
 
+class Served(NamedTuple):
+    """What is particular to a table of quantized rows.
+
+    Attributes:
+        complete: Whether every row has a record, so that the recipe means nothing.
+        content: Equal for tables that have the same rows, and None once they have been changed.
+    """
+
+    precision: str
+    complete: bool
+    content: str | None = None
+
+
 @dataclass(eq=False)
 class Entry:
     """One table in a store.
@@ -65,6 +78,7 @@ class Entry:
     layouts: list[tuple[Field, ...]]
     optimizer: str | None = None
     step: int = 0
+    served: Served | None = None
 
     @property
     def first_key(self) -> int:
@@ -73,6 +87,11 @@ class Entry:
     @property
     def fields(self) -> tuple[Field, ...]:
         return self.layouts[-1]
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Equal for tables whose rows can be read together."""
+        return self.fields, self.recipe.dim, self.recipe.dtype, self.served and self.served[:2]
 
     def lay_out(self, fields: tuple[Field, ...], afresh: frozenset[str] = frozenset()) -> None:
         """Makes `fields` current. What was written to other columns, or to those named in `afresh`, is dropped."""
@@ -127,9 +146,10 @@ def parse(note: bytes | None, store: object) -> dict[str, Entry]:
         raise StoreError(f"{store} does not hold embank's tables, or its note is damaged") from error
 
 
-def _entry(number: int, rows: int, recipe: list, layouts: list, optimizer: str | None, step: int) -> Entry:
+def _entry(number: int, rows: int, recipe: list, layouts: list, optimizer: str | None, step: int, served: list | None = None) -> Entry:
     key, kind, values, dim, dtype = recipe
     fields = [tuple(Field(*field) for field in layout) for layout in layouts]
     entry = Entry(number, rows, Recipe(key, kind, tuple(values), dim, dtype), fields, optimizer, step)
     entry.recipe.initializer()
+    entry.served = Served(*served) if served else None
     return entry

@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
+from embank.errors import RangeError
+from embank.kernels.cpu.encode import encode_rows
+from embank.kernels.precisions import PRECISIONS, row_bytes
 from embank.kernels.arrays import TABLE, prefix_sums
 from embank.kernels.cpu.fill import fill
 from embank.kernels.rules import Program, initializer
@@ -34,3 +38,12 @@ class Recipes:
         tables["columns"][:, 0] = weights.ctypes.data + starts * weights.shape[1]
         fill(tables, [self._programs[number] for number in used.tolist()])
         return weights
+
+
+def encoded(weights: np.ndarray, recipe: Recipe, precision: str) -> np.ndarray:
+    """The quantized form of rows that `Recipes.weights` gave."""
+    code = PRECISIONS.index(precision)
+    rows = np.empty((len(weights), row_bytes(recipe.dim, code)), np.uint8)
+    if encode_rows(torch.from_numpy(weights).view(DTYPES[recipe.dtype]), code, torch.from_numpy(rows)):
+        raise RangeError(f"{precision} cannot hold the rows that {recipe.initializer()} gives")
+    return rows

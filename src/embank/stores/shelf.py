@@ -10,14 +10,14 @@ from embank.kernels.cpu.copying import copy_rows
 from embank.stores import entries
 from embank.stores.entries import TAG, WEIGHT, Entry, Field, Recipe, chunks, spans, width_of
 from embank.stores.protocol import Records
-from embank.stores.recipes import Recipes
+from embank.stores.recipes import Recipes, encoded
 from embank.table import DTYPES, Table
 
 _MAX_TABLES = 1 << (63 - ID_BITS)
 
 
 class Shelf:
-    """Calls must come one at a time. Those that take keys take sorted ones, of tables that have the same fields.
+    """Calls must come one at a time. Those that take keys take sorted ones, of tables that are of one `kind`.
 
     Attributes:
         store: What messages call it.
@@ -42,17 +42,21 @@ class Shelf:
         """The table's entry. One that the store has already keeps its rows, the unwritten ones too."""
         recipe = Recipe.of(table, seed)
         if (entry := self.entries.get(table.name)) is None:
-            if len(self.entries) == _MAX_TABLES:
-                raise ConfigError(f"a store holds at most {_MAX_TABLES:,} tables")
-            fields = (Field(WEIGHT, table.dim * table.dtype.itemsize),)
-            entry = self.entries[table.name] = Entry(len(self.entries), table.rows, recipe, [fields])
-            self.changed, self._recipes = True, None
+            entry = self.add(table.name, table.rows, recipe, table.dim * table.dtype.itemsize)
         if entry.recipe[-2:] != recipe[-2:] or entry.rows > table.rows:
             raise ConfigError(
                 f"table {table.name!r} is declared as {table.rows} x {table.dim}, {table.dtype}, but {self.store} "
                 f"holds it as {entry.rows} x {entry.recipe.dim}, {DTYPES[entry.recipe.dtype]}"
             )
         entry.rows = table.rows
+        return entry
+
+    def add(self, name: str, rows: int, recipe: Recipe, size: int) -> Entry:
+        """A new table, whose weights take `size` bytes."""
+        if len(self.entries) == _MAX_TABLES:
+            raise ConfigError(f"a store holds at most {_MAX_TABLES:,} tables")
+        entry = self.entries[name] = Entry(len(self.entries), rows, recipe, [(Field(WEIGHT, size),)])
+        self.changed, self._recipes = True, None
         return entry
 
     def lay_out(self, entry: Entry, fields: tuple[Field, ...], afresh: frozenset[str] = frozenset()) -> None:
@@ -136,7 +140,11 @@ class Shelf:
 
     def _start(self, rows: np.ndarray, places: np.ndarray, keys: np.ndarray, fields: tuple[Field, ...]) -> None:
         assert self._recipes
-        copy_rows(rows, places, self._recipes.weights(keys >> ID_BITS, keys & ID_MASK), None)
+        entry = self._by_number[keys[0] >> ID_BITS]
+        if entry.served and entry.served.complete:
+            raise StoreError(f"{self.store} has lost rows that were written to it: register it again")
+        weights = self._recipes.weights(keys >> ID_BITS, keys & ID_MASK)
+        copy_rows(rows, places, encoded(weights, entry.recipe, entry.served.precision) if entry.served else weights, None)
         if state := [np.full(field.size // 4, field.initial, np.float32) for field in fields[1:]]:
             copy_rows(rows[:, fields[0].size :], places, np.concatenate(state).view(np.uint8)[None], 0 * places)
 
