@@ -13,7 +13,7 @@ from embank.errors import BatchError, ConfigError
 @pytest.mark.parametrize(
     "change",
     [
-        *({"name": ""}, {"rows": 0}, {"rows": 2**32}, {"rows": 1e6}, {"dim": 16_385}, {"dim": True}),
+        *({"name": ""}, {"rows": 0}, {"rows": 2**47 + 1}, {"rows": 1e6}, {"dim": 16_385}, {"dim": True}),
         *({"features": "abc"}, {"features": []}, {"features": ["a", "a"]}, {"features": {"a": "max"}}),
         *({"pooling": "none"}, {"dtype": torch.float64}, {"init": torch.nn.init.normal_}, {"storage": "/"}, {"ids": 1}),
     ],

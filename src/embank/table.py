@@ -60,8 +60,7 @@ class Table:
             raise self._error(f"dtype must be torch.float32, float16 or bfloat16, not {self.dtype!r}")
         if not isinstance(self.init, Uniform | Normal | Constant):
             raise self._error(f"init must be embank.init.Uniform, Normal or Constant, not {self.init!r}")
-        is_store = hasattr(self.storage, "open") and not isinstance(self.storage, type | os.PathLike)
-        if self.storage is not None and not is_store:
+        if self.storage is not None and not is_store(self.storage):
             raise self._error("storage must be embank.stores.Host(), Disk(path), Redis(url) or a Store of your own")
         if self.ids is not None:
             raise self._error("ids must be None: an id is its row's number")
@@ -94,3 +93,7 @@ class Table:
 
     def _error(self, problem: str) -> ConfigError:
         return ConfigError(f"table {self.name!r}: {problem}")
+
+
+def is_store(value: object) -> bool:
+    return hasattr(value, "open") and not isinstance(value, type | os.PathLike)

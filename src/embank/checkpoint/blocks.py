@@ -40,6 +40,28 @@ class Checksum:
         return xxhash.xxh3_64_hexdigest(self._digests)
 
 
+class RunningChecksum:
+    """The same, of bytes that arrive in order and in pieces of any size."""
+
+    def __init__(self) -> None:
+        self._whole, self._block, self._filled = xxhash.xxh3_64(), xxhash.xxh3_64(), 0
+
+    def add(self, data: np.ndarray) -> None:
+        rest = data.reshape(-1).data
+        while rest:
+            part, rest = rest[: BLOCK - self._filled], rest[BLOCK - self._filled :]
+            self._block.update(part)
+            self._filled = (self._filled + len(part)) % BLOCK
+            if not self._filled:
+                self._whole.update(self._block.digest())
+                self._block.reset()
+
+    def __str__(self) -> str:
+        whole = self._whole.copy()
+        whole.update(self._block.digest() if self._filled else b"")
+        return whole.hexdigest()
+
+
 def bytes_of(tensor: Tensor) -> np.ndarray | Tensor:
     """A contiguous tensor's memory: an array on the host, and a tensor on a device."""
     flat = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

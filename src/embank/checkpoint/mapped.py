@@ -1,6 +1,7 @@
 """Saved tensors used in place, through private memory maps. Each block is verified when it is first needed."""
 
 import contextlib
+import copy
 import mmap
 import sys
 from collections.abc import Iterable
@@ -73,6 +74,17 @@ class Mapped:
             touched = np.concatenate([starts, starts + width - 1]) // BLOCK
             self._verify(blocks, np.unique(touched[blocks.unverified[touched]]))
         self._raise_damage()
+
+    def verify_whole(self, tensor: Tensor) -> None:
+        if blocks := self._tensors.get(tensor.data_ptr()):
+            self._verify(blocks, range(len(blocks.digests)))
+        self._raise_damage()
+
+    def only(self, tensors: Iterable[Tensor]) -> "Mapped":
+        """The same for some of its tensors."""
+        part, addresses = copy.copy(self), {tensor.data_ptr() for tensor in tensors}
+        part._tensors = {address: blocks for address, blocks in self._tensors.copy().items() if address in addresses}
+        return part
 
     def verify_next(self) -> bool:
         """Verifies one more block. Returns whether any may be left."""

@@ -57,7 +57,10 @@ def open_tables(path: StrPath) -> contextlib.AbstractContextManager[Contents]:
 
 
 @contextlib.contextmanager
-def contents_of(path: StrPath, kind: str | None = None, roles: Collection[str] | None = None) -> Iterator[Contents]:
+def contents_of(
+    path: StrPath, kind: str | None = None, roles: Collection[str] | None = None, keep_stores: bool = False
+) -> Iterator[Contents]:
+    """With `keep_stores`, those can still be read after the context."""
     while True:
         with opened(path, kind, roles) as (manifest, files):
             try:
@@ -69,6 +72,6 @@ def contents_of(path: StrPath, kind: str | None = None, roles: Collection[str] |
             try:
                 yield Contents(manifest, files, stores)
             finally:
-                for store in stores:
+                for store in () if keep_stores else stores:
                     store.shelf.records.close()
             return

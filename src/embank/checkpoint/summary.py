@@ -60,9 +60,14 @@ def _quantized(contents: Contents) -> dict[str, Any]:
     saved, files, tables = cast(Quantized, contents.manifest), contents.files, []
     for table in saved["tables"]:
         rows, remap = files["rows"].tensors.get(table["key"]), files["remaps"].tensors.get(table["remap"] or "")
-        if rows is None or len(rows.shape) != 2:
+        if store := next((store for store in contents.stores if table["name"] in store.shelf.entries), None):
+            entry = store.shelf.entries[table["name"]]
+            count, width = store.counts()[entry.number], width_of(entry.fields)
+        elif rows is None or len(rows.shape) != 2:
             raise DamagedError(files["rows"].path.with_name(NAME), f"table {table['name']!r} has no rows")
-        tables.append({**table, "stored_rows": rows.shape[0], "bytes": rows.nbytes + (remap.nbytes if remap else 0)})
+        else:
+            count, width = rows.shape
+        tables.append({**table, "stored_rows": count, "bytes": count * width + (remap.nbytes if remap else 0)})
     return {"tables": tables, "output_dtype": saved["output_dtype"]}
 
 

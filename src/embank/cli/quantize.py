@@ -34,7 +34,7 @@ def quantize(
     before, after = sum(report.bytes_before for report in reports), sum(report.bytes for report in reports)
     console = Console()
     console.print(listing([_cells(report) for report in reports]))
-    console.print(f"In all {filesize.decimal(after)}, {after / before:.1%} of {filesize.decimal(before)}")
+    console.print(f"In all {filesize.decimal(after)}, {after / max(before, 1):.1%} of {filesize.decimal(before)}")
 
 
 def _cells(report: Report) -> dict[str, str | int]:

@@ -60,7 +60,7 @@ class Storage:
 
     def _shelf(self, store: Any) -> Shelf:
         if (shelf := next((shelf for shelf in self.shelves if shelf.store == store), None)) is None:
-            shelf = next((shelf for shelf in self._inherited if shelf.store == store), None) or _open(store)
+            shelf = next((shelf for shelf in self._inherited if shelf.store == store), None) or open_shelf(store)
             self.shelves.append(shelf)
         return shelf
 
@@ -197,7 +197,7 @@ class Storage:
         return caches.stored
 
 
-def _open(store: Any) -> Shelf:
+def open_shelf(store: Any) -> Shelf:
     try:
         records = store.open()
     except StoreError:

@@ -49,6 +49,14 @@ class LazyColumn:
         self.copy_into(tensor)
         return tensor
 
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        if (size := math.prod(self.shape) * self.dtype.itemsize) > _MAX_COPY:
+            raise UsageError(f"{self} takes {size / 2**30:,.0f} GiB as a tensor, too much to copy: save it with embank")
+        return self.to_tensor()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__(None).__reduce_ex__(protocol)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, {tuple(self.shape)})"
 
@@ -133,14 +141,6 @@ class StoredColumn(RecordColumn):
             for span in self._chunks(len(self)):
                 self[span] = source[span]
         return self
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        if (size := math.prod(self.shape) * self.dtype.itemsize) > _MAX_COPY:
-            raise UsageError(f"{self} takes {size / 2**30:,.0f} GiB as a tensor, too much to copy: use embank.save")
-        return self.to_tensor()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.__deepcopy__(None).__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
         return f"StoredColumn({self.storage.tables[self.table].name!r}, {self.name!r}, {tuple(self.shape)})"

@@ -2,7 +2,8 @@
 
 from embank.serving.bags import QuantizedBags
 from embank.serving.interop import from_prepacked
+from embank.serving.prefetcher import Prefetcher
 from embank.serving.quantizing import quantize
 from embank.serving.table import QuantizedTable
 
-__all__ = ["QuantizedBags", "QuantizedTable", "from_prepacked", "quantize"]
+__all__ = ["Prefetcher", "QuantizedBags", "QuantizedTable", "from_prepacked", "quantize"]

@@ -12,8 +12,9 @@ from embank.modules.lookup import check_output_dtype, is_strict
 from embank.serving import files, interop
 from embank.serving.codec import Ids, check_finite, encode
 from embank.serving.module import ServingModule
+from embank.serving.placing import place
+from embank.serving.prefetcher import Placement, Prefetcher
 from embank.serving.reader import QuantizedReader, Settings
-from embank.serving.rows import QuantizedRows
 from embank.serving.table import QuantizedTable, checked_ids
 
 Device = torch.device | str | int | None
@@ -34,9 +35,11 @@ class QuantizedBags(ServingModule):
         device: Device = None,
         out_of_range: OutOfRange = "raise",
         output_dtype: torch.dtype = torch.float32,
+        prefetcher: Prefetcher | None = None,
+        offload: Iterable[str] | None = None,
     ) -> None:
         settings = settings_with(Settings(True, output_dtype, False), out_of_range, output_dtype)
-        super().__init__(_copied(tables, device, settings))
+        super().__init__(_copied(tables, device, settings, prefetcher, offload))
 
     @classmethod
     def _over(cls, reader: QuantizedReader) -> Self:
@@ -52,6 +55,8 @@ class QuantizedBags(ServingModule):
         device: Device = None,
         out_of_range: OutOfRange | None = None,
         output_dtype: torch.dtype | None = None,
+        prefetcher: Prefetcher | None = None,
+        offload: Iterable[str] | None = None,
     ) -> Self:
         """The module that `save` wrote. Options that are left out are as they were saved.
 
@@ -60,9 +65,10 @@ class QuantizedBags(ServingModule):
         Raises:
             CheckpointError: The folder is missing or damaged. A later call may raise it too, instead of serving damage.
         """
-        saved = files.open_mapped(path)
-        bags = cls._over(QuantizedReader(saved.rows, settings_with(saved.settings, out_of_range, output_dtype)))
-        return bags.to(torch.get_default_device() if device is None else device)
+        saved, target = files.open_mapped(path), torch.get_default_device() if device is None else torch.device(device)
+        saved = QuantizedReader(saved.rows, settings_with(saved.settings, out_of_range, output_dtype))
+        placement = Placement().extended(saved.rows.tables, prefetcher, offload)
+        return cls._over(saved.placed(saved.rows.stored, target, placement))
 
     @classmethod
     def from_fbgemm(
@@ -82,6 +88,38 @@ class QuantizedBags(ServingModule):
     def from_torch(cls, modules: Mapping[str, nn.Module] | Iterable[nn.Module], **options: Any) -> Self:
         """A copy of `torch.ao.nn.quantized` embedding modules, given by name. A list's are named "0", "1" and so on."""
         return cls(interop.from_torch(modules), **options)
+
+    def register_prefetcher(self, prefetcher: Prefetcher, tables: Iterable[str] | None = None) -> None:
+        """Serves `tables` from the prefetcher's store, and frees their memory. Lookups go on meanwhile.
+
+        A store that holds the same rows already is adopted. After an error, the module is as it was.
+
+        Args:
+            tables: Names, which add to those given before. As long as none were ever given, all tables move.
+        """
+        if prefetcher is None:
+            raise ConfigError("expected an embank.Prefetcher(store), not None")
+        self._place(prefetcher, tables)
+
+    def offload(self, tables: Iterable[str]) -> None:
+        """Names tables for the prefetcher. They move now if there is one, or else when one is registered."""
+        if tables is None:
+            raise ConfigError("the tables to offload must be a list of names, not None")
+        self._place(None, tables)
+
+    @property
+    def offloaded(self) -> tuple[str, ...]:
+        """The tables that are not in memory."""
+        return tuple(one.table.name for one in self._reader.rows.stored if not isinstance(one.rows, Tensor))
+
+    def _place(self, prefetcher: Prefetcher | None, tables: Iterable[str] | None) -> None:
+        with self._changing:
+            reader, rows = self._reader, self._reader.rows
+            placement = rows.placement.extended(rows.tables, prefetcher, tables)
+            if placement.prefetcher:
+                self._switch(reader.placed(rows.stored, rows.device, placement))
+            else:
+                rows.placement = placement
 
     def save(self, path: StrPath) -> None:
         """Saves to the folder `path`, atomically. Lookups go on meanwhile, and writes wait."""
@@ -126,7 +164,7 @@ class QuantizedBags(ServingModule):
             reader.write(table, ids, values if encoded else encode(values, stored.precision, name, ids))
 
     def close(self) -> None:
-        """Frees the tables' memory, by moving them to the meta device."""
+        """Closes the prefetcher's store, and frees the tables' memory by moving them to the meta device."""
         self.to("meta")
 
 
@@ -137,14 +175,22 @@ def settings_with(settings: Settings, out_of_range: str | None, output_dtype: to
     return Settings(strict, dtype, settings.joined)
 
 
-def _copied(tables: Iterable[QuantizedTable], device: Device, settings: Settings) -> QuantizedReader:
+def _copied(
+    tables: Iterable[QuantizedTable],
+    device: Device,
+    settings: Settings,
+    prefetcher: Prefetcher | None = None,
+    offload: Iterable[str] | None = None,
+) -> QuantizedReader:
     tables = list(tables) if isinstance(tables, Iterable) else []
     if not tables or not all(isinstance(table, QuantizedTable) for table in tables):
         raise ConfigError("tables must be a non-empty list of embank.serving.QuantizedTable: see embank.quantize")
     for table in tables:
         table.check()
-    place = tables[0].rows.device if device is None else torch.device(device)
-    return QuantizedReader(QuantizedRows.copy_of(tables, place), settings)
+    placement = Placement().extended([one.table for one in tables], prefetcher, offload)
+    return QuantizedReader(
+        place(tables, tables[0].rows.device if device is None else torch.device(device), placement), settings
+    )
 
 
 def _located(reader: QuantizedReader, name: str, ids: Ids) -> tuple[int, Tensor]:

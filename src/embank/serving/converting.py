@@ -1,11 +1,8 @@
 """Quantizes a checkpoint without its model, in the memory of one chunk."""
 
 import math
-import shutil
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
-from typing import IO, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,12 +10,12 @@ from torch import Tensor
 from embank.checkpoint import open_tables
 from embank.checkpoint.folder import StrPath
 from embank.checkpoint.manifest import Checkpoint, TableEntry
-from embank.checkpoint.mapped import map_file
 from embank.engine.stored_column import LazyColumn
 from embank.errors import CheckpointError, ConfigError
 from embank.serving import files
-from embank.serving.codec import code_of, decode, encode, width_of
-from embank.serving.quantizing import precisions_of, source_chunks
+from embank.serving.codec import code_of, decode
+from embank.serving.lazy import Encoded
+from embank.serving.quantizing import precisions_of
 from embank.serving.reader import Settings
 from embank.serving.table import QuantizedTable
 from embank.table import Table
@@ -47,23 +44,15 @@ def quantize_checkpoint(
         module: The path in the model of the embank module to take, if there are several.
     """
     code_of(precision)
-    # The encoded rows wait in a nameless file beside `out`: the usual folder for temporary files may be memory.
-    beside = next(folder for folder in (Path(out), *Path(out).absolute().parents) if folder.is_dir())
-    with tempfile.TemporaryFile(dir=beside) as scratch:
-        with open_tables(path) as contents:
-            entries = _entries(contents.checkpoint, module)
-            tables = [Table(e["name"], e["rows"], e["dim"], features=cast(dict, e["features"])) for e in entries]
-            precisions = precisions_of(tables, {**{table.name: precision for table in tables}, **others})
-            shapes = [(table.rows, width_of(table.dim, one)) for table, one in zip(tables, precisions, strict=True)]
-            if (needed := 2 * sum(map(math.prod, shapes))) > shutil.disk_usage(beside).free:
-                raise CheckpointError(f"cannot save to {out}: that takes {needed / 2**30:,.1f} GiB of free disk")
-            weights = (contents.weights(entry["key"]) for entry in entries)
-            reports = [_convert(*job, scratch) for job in zip(tables, precisions, weights, strict=True)]
-        scratch.flush()
-        parts = torch.from_numpy(map_file(scratch.fileno())).split([math.prod(shape) for shape in shapes])
-        rows = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+    with open_tables(path) as contents:
+        entries = _entries(contents.checkpoint, module)
+        tables = [Table(e["name"], e["rows"], e["dim"], features=cast(dict, e["features"])) for e in entries]
+        precisions = precisions_of(tables, {**{table.name: precision for table in tables}, **others})
+        rows = [
+            _Measured(*job, contents.weights(e["key"])) for *job, e in zip(tables, precisions, entries, strict=True)
+        ]
         files.save(out, list(map(QuantizedTable, tables, precisions, rows)), Settings(True, torch.float32, False))
-    return reports
+    return [one.report() for one in rows]
 
 
 def _entries(saved: Checkpoint, module: str | None) -> list[TableEntry]:
@@ -77,18 +66,25 @@ def _entries(saved: Checkpoint, module: str | None) -> list[TableEntry]:
     return modules[module]["tables"]
 
 
-def _convert(table: Table, precision: str, weight: LazyColumn, scratch: IO[bytes]) -> Report:
-    if weight.shape != (table.rows, table.dim):
-        raise CheckpointError(f"table {table.name!r} was saved with weights of shape {tuple(weight.shape)}")
-    size, worst, errors, norm = 0, 0.0, 0.0, 0.0
-    for _, ids, values in source_chunks(weight, None):
-        rows = encode(values, precision, table.name, ids)
-        size += scratch.write(rows.numpy().data)
-        error = decode(rows, table.dim, precision).sub_(values).abs_()
-        worst = max(worst, float(error.max()))
-        errors, norm = math.hypot(errors, _norm(error)), math.hypot(norm, _norm(values))
-    before = table.rows * table.dim * weight.dtype.itemsize
-    return Report(table.name, table.rows, table.dim, precision, before, size, worst, errors / (norm or 1))
+class _Measured(Encoded):
+    """It measures the rows that are saved, which for a sparse table are the written ones."""
+
+    def __init__(self, table: Table, precision: str, weight: LazyColumn) -> None:
+        if weight.shape != (table.rows, table.dim):
+            raise CheckpointError(f"table {table.name!r} was saved with weights of shape {tuple(weight.shape)}")
+        super().__init__(weight, precision, table.name)
+        self._table, self._before, self._after = table, 0, 0
+        self._worst = self._errors = self._norm = 0.0
+
+    def observe(self, values: Tensor, rows: Tensor) -> None:
+        error = decode(rows, self._table.dim, self._precision).sub_(values).abs_()
+        self._before, self._after = self._before + values.nbytes, self._after + rows.nbytes
+        self._worst = max(self._worst, float(error.max()))
+        self._errors, self._norm = math.hypot(self._errors, _norm(error)), math.hypot(self._norm, _norm(values))
+
+    def report(self) -> Report:
+        table, errors = self._table, (self._worst, self._errors / (self._norm or 1))
+        return Report(table.name, table.rows, table.dim, self._precision, self._before, self._after, *errors)
 
 
 def _norm(values: Tensor) -> float:

@@ -1,28 +1,85 @@
 """A folder of kind "quantized". docs/serving.md gives the format."""
 
-from collections.abc import Sequence
-from math import gcd
+import contextlib
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from embank.checkpoint.folder import StrPath, commit, opened
-from embank.checkpoint.manifest import KINDS, NAME, DamagedError, Quantized, QuantizedEntry
-from embank.checkpoint.mapped import Mapped, digests_of
-from embank.checkpoint.tensors import TensorFile, dtype_name
-from embank.errors import BatchError, ConfigError
+from embank.checkpoint.folder import StrPath, commit
+from embank.checkpoint.manifest import KINDS, NAME, DamagedError, Quantized, QuantizedEntry, StoreEntry
+from embank.checkpoint.mapped import Mapped, digests_of, map_file
+from embank.checkpoint.reading import Contents, contents_of
+from embank.checkpoint.tensors import dtype_name
+from embank.errors import BatchError, CheckpointError, ConfigError
+from embank.serving.lazy import LazyRows, Offloaded, pieces
 from embank.serving.reader import QuantizedReader, Settings
 from embank.serving.rows import QuantizedRows
 from embank.serving.table import QuantizedTable
+from embank.stores.entries import WEIGHT, Entry, Field, Served, packed, render
 from embank.table import DTYPES, Table
 
+SPARSE_FROM = 1 << 30  # bytes
 _KIND = "quantized"
 _DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES}
 
 
 def save(path: StrPath, stored: Sequence[QuantizedTable], settings: Settings) -> None:
+    sparse = {one.table.name: one for one in stored if _is_sparse(one.rows)}
+    lazy = [one for one in stored if isinstance(one.rows, LazyRows) and one.table.name not in sparse]
+    with _spooled(lazy, Path(path)) as tensors:
+        dense = [replace(one, rows=tensors.get(one.table.name, one.rows)) for one in stored]
+        _commit(path, dense, settings, partial(_save_sparse, sparse) if sparse else None)
+
+
+def _is_sparse(rows: Tensor | LazyRows) -> bool:
+    """Whether the written rows and the recipe are so much smaller as to be worth serving through a cache."""
+    large = isinstance(rows, LazyRows) and rows.recipe is not None and math.prod(rows.shape) > SPARSE_FROM
+    return large and 2 * sum(map(len, rows.written())) < len(rows)  # type: ignore[union-attr]
+
+
+@contextlib.contextmanager
+def _spooled(stored: Sequence[QuantizedTable], path: Path) -> Iterator[dict[str, Tensor]]:
+    """The tables' rows in a nameless file beside `path`: the usual folder for temporary files may be memory."""
+    if not (sizes := [math.prod(one.rows.shape) for one in stored]):
+        yield {}
+        return
+    beside = next(folder for folder in (path, *path.absolute().parents) if folder.is_dir())
+    if 2 * sum(sizes) > shutil.disk_usage(beside).free:
+        raise CheckpointError(f"cannot save to {path}: that takes {2 * sum(sizes) / 2**30:,.1f} GiB of free disk")
+    with tempfile.TemporaryFile(dir=beside) as file:
+        for one in stored:
+            for _, piece in pieces(one.rows, all_rows=True):
+                file.write(np.ascontiguousarray(piece).data)
+        file.flush()
+        parts = torch.from_numpy(map_file(file.fileno())).split(sizes)
+        yield {one.table.name: part.view(one.rows.shape) for one, part in zip(stored, parts, strict=True)}
+
+
+def _save_sparse(stored: dict[str, QuantizedTable], folder: Path) -> list[StoreEntry]:
+    from embank.stores.disk.snapshots import write_segments  # which imports Numba
+
+    entries = {}
+    for number, (name, one) in enumerate(stored.items()):
+        rows = one.rows
+        assert isinstance(rows, LazyRows) and rows.recipe
+        served = Served(one.precision, False, rows.content or os.urandom(8).hex())
+        entries[name] = Entry(number, len(rows), rows.recipe, [(Field(WEIGHT, rows.shape[1]),)], served=served)
+    batches = (packed(entries[name], ids, [piece]) for name, one in stored.items() for ids, piece in pieces(one.rows))
+    segments: Any = write_segments(folder, batches)
+    return [{"type": "Disk", "note": render(entries).decode(), "segments": segments}]
+
+
+def _commit(path: StrPath, stored: Sequence[QuantizedTable], settings: Settings, add_stores: Any) -> None:
     manifest: Quantized = {
         "kind": _KIND,
         "version": KINDS[_KIND].version,
@@ -34,10 +91,11 @@ def save(path: StrPath, stored: Sequence[QuantizedTable], settings: Settings) ->
     }
     files: dict[str, dict[str, Tensor]] = {role: {} for role in KINDS[_KIND].roles}
     # In this order, each table starts on as round an address as its rows allow, and they span the fewest cache lines.
-    for one in sorted(stored, key=lambda one: -gcd(one.rows.shape[1], 64)):
+    for one in sorted(stored, key=lambda one: -math.gcd(one.rows.shape[1], 64)):
         for role, (key, tensor) in zip(("rows", "remaps"), one.tensors.items(), strict=False):
-            files[role][key], files["digests"][key] = tensor, digests_of(tensor)
-    commit(path, manifest, files)
+            if isinstance(tensor, Tensor):
+                files[role][key], files["digests"][key] = tensor, digests_of(tensor)
+    commit(path, manifest, files, add_stores)
 
 
 def _entry(stored: QuantizedTable) -> QuantizedEntry:
@@ -55,21 +113,30 @@ def _entry(stored: QuantizedTable) -> QuantizedEntry:
 
 def open_mapped(path: StrPath) -> QuantizedReader:
     """Reads the manifest and the digests, but no row."""
-    with opened(path, _KIND) as (manifest, files), torch.inference_mode(False):
-        saved, mapped = cast(Quantized, manifest), Mapped()
+    with contents_of(path, _KIND, keep_stores=True) as contents, torch.inference_mode(False):
+        saved, mapped, checksums = cast(Quantized, contents.manifest), Mapped(), dict[int, str]()
         try:
-            rows = QuantizedRows([_table(entry, files, mapped) for entry in saved["tables"]], mapped)
+            stored = [_table(entry, contents, mapped, checksums) for entry in saved["tables"]]
+            rows = QuantizedRows(stored)
+            rows.in_file, rows.mapped, rows.checksums = True, mapped, checksums
             return QuantizedReader(rows, Settings(saved["strict"], _DTYPES[saved["output_dtype"]], saved["joined"]))
         except (LookupError, ConfigError, BatchError) as error:
             raise DamagedError(Path(path) / NAME, f"its tables do not fit its files ({error!r})") from error
 
 
-def _table(entry: QuantizedEntry, files: dict[str, TensorFile], mapped: Mapped) -> QuantizedTable:
+def _table(entry: QuantizedEntry, contents: Contents, mapped: Mapped, checksums: dict[int, str]) -> QuantizedTable:
     def tensor(role: str, key: str) -> Tensor:
-        return mapped.add(files[role].tensors[key], files["digests"].tensors[key].read())
+        stored = contents.files[role].tensors[key]
+        result = mapped.add(stored, contents.files["digests"].tensors[key].read())
+        checksums[id(result)] = stored.checksum
+        return result
 
     table = Table(entry["name"], entry["rows"], entry["dim"], features=cast(dict, entry["features"]))
     remap = None if entry["remap"] is None else tensor("remaps", entry["remap"])
     if remap is not None and remap.dtype != torch.int32:
         raise ConfigError(f"a remap of {remap.dtype}")
+    for shelf in (store.shelf for store in contents.stores if table.name in store.shelf.entries):
+        if not (sparse := shelf.entries[table.name]).served or sparse.served.precision != entry["precision"]:
+            raise ConfigError(f"the written rows of table {table.name!r} are of another precision")
+        return QuantizedTable(table, entry["precision"], Offloaded(shelf, sparse, in_folder=True), remap)
     return QuantizedTable(table, entry["precision"], tensor("rows", entry["key"]), remap)

@@ -108,5 +108,5 @@ def _fp8_values(exponent_bits: int, bias: int) -> Tensor:
 def for_fbgemm(stored: QuantizedTable) -> tuple[Tensor, Tensor | None]:
     if stored.precision == "bf16":
         raise ConfigError(f"table {stored.table.name!r} is bf16, which FBGEMM's inference tables lack")
-    rows = stored.rows
+    rows = stored.rows[:]
     return (rows[:, HEADER:], rows[:, :HEADER]) if has_codes(code_of(stored.precision)) else (rows, None)

@@ -11,6 +11,7 @@ from embank.engine.schema import Form
 from embank.errors import ConfigError, EmbankError, UsageError
 from embank.modules.lookup import LookupModule, check_output_dtype
 from embank.serving import operators
+from embank.serving.placing import blank_like
 from embank.serving.reader import QuantizedReader
 from embank.serving.rows import QuantizedRows
 from embank.serving.table import QuantizedTable
@@ -44,10 +45,14 @@ class ServingModule(LookupModule):
             return operators.lookup(self._reader, self._key, form, *arrays)
         return self._reader.look_up(form, *arrays)
 
+    def _switch(self, reader: QuantizedReader) -> None:
+        old, self._reader = self._reader, reader
+        old.retire(reader)
+
     def extra_repr(self) -> str:
         return "\n".join(
             f"{t.table.name}: {len(t.rows)}{'' if t.remap is None else f' of {t.table.rows}'} x {t.table.dim}, "
-            f"{t.precision}, {t.table.poolings}"
+            f"{t.precision}, {t.table.poolings}{'' if isinstance(t.rows, Tensor) else ', offloaded'}"
             for t in self._reader.rows.stored
         )
 
@@ -63,11 +68,13 @@ class ServingModule(LookupModule):
             if device == self.device:
                 if settings != reader.settings:
                     self._reader = QuantizedReader(reader.rows, settings, reader.lock)
-            elif "meta" in (device.type, self.device.type):
-                self._reader = QuantizedReader(QuantizedRows.empty_like(reader.rows.stored, device), settings)
+            elif self.device.type == "meta":
+                blank = QuantizedRows(blank_like(reader.rows.stored, device), reader.rows.placement)
+                self._switch(QuantizedReader(blank, settings))
             else:
                 reader.settle()
-                self._reader = reader.copy(device, settings)
+                moved = reader.placed(reader.rows.stored, device)
+                self._switch(QuantizedReader(moved.rows, settings))
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -106,11 +113,10 @@ class ServingModule(LookupModule):
             if not assign:
                 raise UsageError("the tables are on the meta device: call to_empty(device=...), or pass assign=True.")
             device = given[0].rows.device
-        if any(new is old for new, old in zip(given, reader.rows.stored, strict=True)):
-            reader.rows.verify_all()
-        for one in given:
-            one.check()
-        self._reader = QuantizedReader(QuantizedRows.copy_of(given, device), reader.settings)
+        for new, old in zip(given, reader.rows.stored, strict=True):
+            if new is not old:
+                new.check()
+        self._switch(reader.placed(given, device))
 
 
 def _loaded(stored: QuantizedTable, state_dict: dict[str, Any], prefix: str) -> QuantizedTable:

@@ -34,6 +34,7 @@ def lookup(
     call = *arrays, form.packed(), reader.schema.result_shape(form, ids), reader.output_dtype
     if not torch.compiler._is_exporting_flag:  # torch 2.11 traces is_exporting() as always true
         return torch.ops.embank.serve(key, *call)
+    reader.refuse_offloaded("exported")
     tensors = [tensor for one in reader.rows.stored for tensor in one.tensors.values()]
     return torch.ops.embank.serve_rows(tensors, _verified_description(reader), *call)
 

@@ -1,19 +1,20 @@
 """`embank.quantize`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from embank.engine.stored_column import LazyColumn
 from embank.errors import ConfigError, UsageError
 from embank.kernels.arrays import NO_ROW
 from embank.modules.bags import EmbeddingBags
 from embank.serving.bags import Device, OutOfRange, QuantizedBags, settings_with
-from embank.serving.codec import Ids, chunks, encode, width_of
+from embank.serving.codec import Ids
+from embank.serving.lazy import Encoded
+from embank.serving.placing import place
+from embank.serving.prefetcher import Placement, Prefetcher
 from embank.serving.reader import QuantizedReader, Settings
-from embank.serving.rows import QuantizedRows
 from embank.serving.table import QuantizedTable, checked_ids
 from embank.table import Table
 
@@ -28,6 +29,8 @@ def quantize(
     device: Device = None,
     out_of_range: OutOfRange | None = None,
     output_dtype: torch.dtype | None = None,
+    prefetcher: Prefetcher | None = None,
+    offload: Iterable[str] | None = None,
 ) -> QuantizedBags:
     """A copy of `bags` for inference. Besides the copy, it needs memory for one chunk of rows.
 
@@ -35,6 +38,8 @@ def quantize(
         precision: "fp32", "fp16", "bf16", "fp8", "int8", "int4" or "int2", or a dict that has one for each table.
         keep: For tables to prune, the ids whose rows stay. The other ids read zeros.
         device: By default that of `bags`, as are `out_of_range` and `output_dtype`.
+        prefetcher: Its store gets the tables in `offload`, or all, and they take no memory. Of a table that was
+            trained in a store, it gets only the written rows and the recipe for the others.
 
     Raises:
         RangeError: A row has NaN, or values that its precision cannot hold.
@@ -48,23 +53,13 @@ def quantize(
     settings, keep = settings_with(settings, out_of_range, output_dtype), {} if keep is None else keep
     _check_names("keep", keep, bags.tables)
     kept = [checked_ids(t, keep[t.name], torch.device("cpu")).unique() if t.name in keep else None for t in bags.tables]
-    blanks = [_blank(*arguments) for arguments in zip(bags.tables, precisions, kept, strict=True)]
-    rows = QuantizedRows.empty_like(blanks, bags.device if device is None else torch.device(device))
-    for stored, weight, ids in zip(rows.stored, bags.state_dict().values(), kept, strict=True):
-        for place, chunk_ids, values in source_chunks(weight, ids):
-            encode(values, stored.precision, stored.table.name, chunk_ids, stored.rows[place])
-        if stored.remap is not None and ids is not None:
-            stored.remap.fill_(NO_ROW)[ids] = torch.arange(len(ids), dtype=torch.int32, device=rows.device)
+    placement = Placement().extended(bags.tables, prefetcher, offload)
+    sources = [
+        QuantizedTable(table, one, Encoded(weight, one, table.name, ids), _remap(table, ids))
+        for table, one, weight, ids in zip(bags.tables, precisions, bags.state_dict().values(), kept, strict=True)
+    ]
+    rows = place(sources, bags.device if device is None else torch.device(device), placement)
     return QuantizedBags._over(QuantizedReader(rows, settings))
-
-
-def source_chunks(weight: Tensor | LazyColumn, kept: Tensor | None) -> Iterator[tuple[slice, Ids, Tensor]]:
-    """A table in chunks: where each goes among the stored rows, its ids, and its values."""
-    for place in chunks(len(weight if kept is None else kept), weight.shape[1]):
-        if kept is None:
-            yield place, range(place.start, place.stop), weight[place]
-        else:
-            yield place, kept[place], weight[kept[place]]
 
 
 def precisions_of(tables: Sequence[Table], precision: Precision) -> list[str]:
@@ -84,7 +79,9 @@ def _check_names(option: str, given: Any, tables: Sequence[Table]) -> None:
         raise ConfigError(f"{option} names {unknown}, but the tables are {names}")
 
 
-def _blank(table: Table, precision: str, kept: Tensor | None) -> QuantizedTable:
-    shape = table.rows if kept is None else len(kept), width_of(table.dim, precision)
-    remap = None if kept is None else torch.empty(table.rows, dtype=torch.int32, device="meta")
-    return QuantizedTable(table, precision, torch.empty(shape, dtype=torch.uint8, device="meta"), remap)
+def _remap(table: Table, kept: Tensor | None) -> Tensor | None:
+    if kept is None:
+        return None
+    remap = torch.full((table.rows,), NO_ROW, dtype=torch.int32, device="cpu")
+    remap[kept] = torch.arange(len(kept), dtype=torch.int32, device="cpu")
+    return remap

@@ -1,19 +1,23 @@
 """Lookups, reads and writes on quantized tables, from any number of threads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from embank.engine.reader import Reader
 from embank.engine.rows import alias
 from embank.engine.schema import Form, Schema
-from embank.errors import ConfigError, IdError
+from embank.errors import ConfigError, IdError, UsageError
 from embank.kernels.arrays import NO_ROW, Layout
 from embank.serving.codec import decode
+from embank.serving.lazy import Offloaded
 from embank.serving.lock import SharedLock
+from embank.serving.placing import place
+from embank.serving.prefetcher import Placement
 from embank.serving.rows import QuantizedRows
 from embank.serving.table import QuantizedTable
 
@@ -35,11 +39,24 @@ class QuantizedReader(Reader):
         if settings.joined and (self.schema.pooled or len(set(self.schema.dims)) > 1):
             raise ConfigError("an output with one row per id needs unpooled tables of one dim")
         self.settings, self.lock = settings, lock or SharedLock()
+        self.mapping = 0 if rows.pruned else None
         self._pickled: list[QuantizedTable] = []
 
     def look_up(self, form: Form, ids: Tensor, offsets: Tensor, weights: Any, inverse: Tensor | None) -> Tensor:
         with self.lock:
-            return self.forward(form, ids, offsets, weights, inverse, False)[0]
+            if self.rows.successor is None:
+                return self.forward(form, ids, offsets, weights, inverse, False)[0]
+        return self.rows.successor.look_up(form, ids, offsets, weights, inverse)
+
+    def prefetch(self, form: Form, ids: Tensor, offsets: Tensor) -> None:
+        with self.lock:
+            super().prefetch(form, ids, offsets)
+
+    def retire(self, successor: "QuantizedReader") -> None:
+        """Waits for the lookups under way, and sends those that still come on to `successor`."""
+        if successor.rows is not self.rows:
+            with self.lock.exclusive():
+                self.rows.close(successor)
 
     def _rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor) -> Tensor:
         rows = self.rows
@@ -60,17 +77,19 @@ class QuantizedReader(Reader):
         segments, bounds = layout.segments, alias(offsets).numpy()
         starts, ends = bounds[segments["first_bag"]], bounds[segments["first_bag"] + segments["bags"]]
         for table, start, end in zip(segments["table"].tolist(), starts.tolist(), ends.tolist(), strict=True):
-            if tensors[table] is not None:
-                self.rows.verify(tensors[table], ids[start:end])
+            self.rows.verify(tensors[table], ids[start:end])
 
     def read(self, table: int, ids: Tensor) -> Tensor:
         """The values of ids that are inside the table."""
-        stored = self.rows.stored[table]
+        stored, rows = self.rows.stored[table], None
         with self.lock:
-            places = self._places(stored, ids)
-            kept = places != NO_ROW
-            rows = stored.rows.new_zeros(len(ids), stored.rows.shape[1])
-            rows[kept] = stored.rows[places[kept]]
+            if self.rows.successor is None:
+                places = self._places(stored, ids)
+                kept = places != NO_ROW
+                rows = ids.new_zeros(len(ids), stored.rows.shape[1], dtype=torch.uint8)
+                rows[kept] = stored.rows[places[kept]].to(ids.device)
+        if rows is None:
+            return self.rows.successor.read(table, ids)
         return decode(rows, stored.table.dim, stored.precision)
 
     def write(self, table: int, ids: Tensor, rows: Tensor) -> None:
@@ -86,7 +105,23 @@ class QuantizedReader(Reader):
         last = places.diff(append=places.new_full((1,), NO_ROW)) != 0
         places, rows = places[last], rows.to(ids.device)[order[last]]
         with self.writing():
-            stored.rows.index_copy_(0, places, rows)
+            self.replace({table: (places, rows)})
+
+    def replace(self, rows: Mapping[int, tuple[Tensor, Tensor]]) -> None:
+        """While `writing`: gives distinct stored rows new bytes, by table. If a store fails, none has changed."""
+        own, away = self.rows, {}
+        for table, (places, values) in rows.items():
+            if isinstance(column := own.stored[table].rows, Offloaded) and len(places):
+                if column.in_folder:
+                    raise UsageError(f"table {own.tables[table].name!r} needs a prefetcher before it can be written to")
+                away[table] = column.entry, (np.from_dlpack(places.cpu()), np.from_dlpack(values.cpu()))
+        if away and own.depot and (caches := own.caches) and caches.stored:
+            own.depot.disown([entry for entry, _ in away.values()])
+            caches.stored.write_together({table: arrays for table, (_, arrays) in away.items()})
+        for table, (places, values) in rows.items():
+            if isinstance(column := own.stored[table].rows, Tensor):
+                own.checksums.pop(id(column), None)
+                column.index_copy_(0, places.to(column.device), values.to(column.device))
 
     def _places(self, stored: QuantizedTable, ids: Tensor) -> Tensor:
         if stored.remap is not None:
@@ -107,20 +142,32 @@ class QuantizedReader(Reader):
         if self.rows.device.type == "cuda":
             torch.cuda.synchronize(self.rows.device)
 
-    def copy(self, device: torch.device, settings: Settings) -> "QuantizedReader":
+    def placed(
+        self, stored: Sequence[QuantizedTable], device: torch.device, placement: Placement | None = None
+    ) -> "QuantizedReader":
+        """A reader to take over from this one. No write may come until it has."""
+        reader = QuantizedReader(place(stored, device, placement, self.rows), self.settings)
+        self._wait()
+        reader._wait()
+        return reader
+
+    def refuse_offloaded(self, what: str) -> None:
+        if away := [one.table.name for one in self.rows.stored if isinstance(one.rows, Offloaded)]:
+            raise UsageError(f"table {away[0]!r} is not in memory, so its module cannot be {what}: use save and open")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedReader":
+        self.refuse_offloaded("copied")
         with self.lock:
-            reader = QuantizedReader(QuantizedRows.copy_of(self.rows.views(), device), settings)
+            reader = _restore(self.rows.views(), tuple(self.settings))
             self._wait()
         return reader
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedReader":
-        return self.copy(self.rows.device, self.settings)
-
     def __reduce__(self) -> tuple[Any, ...]:
+        self.refuse_offloaded("pickled")
         # torch.multiprocessing moves these to shared memory, which must last until the other process has it.
         self._pickled = self.rows.views()
         return _restore, (self._pickled, tuple(self.settings))
 
 
 def _restore(stored: list[QuantizedTable], settings: tuple[Any, ...]) -> QuantizedReader:
-    return QuantizedReader(QuantizedRows.copy_of(stored, stored[0].rows.device), Settings(*settings))
+    return QuantizedReader(place(stored, stored[0].rows.device), Settings(*settings))

@@ -1,7 +1,8 @@
 """Quantized tables where kernels can address them."""
 
 from collections.abc import Sequence
-from typing import Self
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,52 +14,83 @@ from embank.errors import ConfigError, UsageError
 from embank.kernels import Backend, backend_for
 from embank.kernels.arrays import TABLE
 from embank.serving.codec import code_of
+from embank.serving.lazy import Offloaded
+from embank.serving.prefetcher import Placement
 from embank.serving.table import QuantizedTable
-from embank.table import Table
+from embank.stores.entries import WEIGHT
+
+if TYPE_CHECKING:
+    from embank.cache.caches import Caches
+    from embank.serving.depot import Depot, ServedStorage
 
 
 class QuantizedRows:
-    """A fixed set of contiguous tensors on one device. Only their contents change.
+    """A fixed set of tables on one device, each a contiguous tensor or `Offloaded`. Only their contents change.
 
     Attributes:
         pruned: Whether any table has a remap. Then every id is mapped to a row before a lookup.
-        mapped: The files that the tensors lie in, until all their bytes are verified.
+        in_file: Whether the tensors lie in mapped files.
+        mapped: Those files, until all their bytes are verified.
+        checksums: Those that the files have, by the tensors' `id`, until a tensor may have changed.
+        successor: The reader that has taken over, once these rows are closed.
     """
 
-    version, caches = 0, None
-
-    def __init__(self, stored: Sequence[QuantizedTable], mapped: Mapped | None = None) -> None:
-        self.stored, self.mapped, self.device = tuple(stored), mapped, stored[0].rows.device
-        self.tables = tuple(one.table for one in stored)
+    def __init__(
+        self,
+        stored: Sequence[QuantizedTable],
+        placement: Placement | None = None,
+        device: torch.device | None = None,
+        depot: "Depot | None" = None,
+        earlier: "QuantizedRows | None" = None,
+    ) -> None:
+        self.stored, self.placement, self.depot = tuple(stored), placement or Placement(), depot
+        self.device, self.tables = device or stored[0].rows.device, tuple(one.table for one in stored)
         self.pruned = any(one.remap is not None for one in stored)
+        self.in_file, self.checksums = False, dict[int, str]()
+        self.mapped: Mapped | None = None
+        self.storage: ServedStorage | None = None
+        self.successor: Any = None
         self._index = {table.name: index for index, table in enumerate(self.tables)}
-        self._backend = _backend(self.device, self.tables)
+        features = sum(len(table.poolings) for table in self.tables)
+        self._backend = None if self.device.type == "meta" else backend_for(self.device, features)
+        if any(isinstance(one.rows, Offloaded) for one in stored):
+            self._add_cache(earlier)
 
-    @classmethod
-    def empty_like(cls, stored: Sequence[QuantizedTable], device: torch.device) -> Self:
-        """New memory for tables of these shapes, which may be given on the meta device."""
-        shapes = [
-            (tuple(tensor.shape), torch.uint8 if tensor is one.rows else torch.int32)
-            for one in stored
-            for tensor in one.tensors.values()
-        ]
-        with torch.inference_mode(False):
-            backend = _backend(device, [])
-            new = iter(
-                backend.allocate(shapes) if backend else [torch.empty(s, dtype=t, device=device) for s, t in shapes]
-            )
-        return cls([QuantizedTable(_declared(t.table), t.precision, *(next(new) for _ in t.tensors)) for t in stored])
+    def _add_cache(self, earlier: "QuantizedRows | None") -> None:
+        from embank.serving.depot import ServedStorage  # which imports Numba
 
-    @classmethod
-    def copy_of(cls, stored: Sequence[QuantizedTable], device: torch.device) -> Self:
-        rows = cls.empty_like(stored, device)
-        rows.copy_from(stored)
-        return rows
+        cache = self.placement.prefetcher.cache if self.placement.prefetcher else None
+        before = earlier.storage if earlier else None
+        self.storage = storage = ServedStorage(self.stored, self.backend, self.device, cache, self.depot, before)
+        assert storage.caches  # so that a lack of memory shows now
+        self.stored = tuple(
+            replace(one, rows=Offloaded(rows.shelf, rows.entry, rows.in_folder, (storage, table)))
+            if isinstance(rows := one.rows, Offloaded)
+            else one
+            for table, one in enumerate(self.stored)
+        )
 
-    def copy_from(self, stored: Sequence[QuantizedTable]) -> None:
-        for own, source in zip(self.stored, stored, strict=True):
-            for target, tensor in zip(own.tensors.values(), source.tensors.values(), strict=True):
-                target.copy_(tensor)
+    def stay_in_file(self, earlier: "QuantizedRows") -> None:
+        """Takes over what `earlier` knows of the tensors that they share."""
+        tensors = [tensor for one in self.stored for tensor in one.tensors.values() if isinstance(tensor, Tensor)]
+        self.in_file, self.mapped = earlier.in_file, earlier.mapped.only(tensors) if earlier.mapped else None
+        self.checksums = {id(one): known for one in tensors if (known := earlier.checksums.get(id(one)))}
+
+    def close(self, successor: Any) -> None:
+        """Lets go of the cache, and of a store that the rows of the reader `successor` do not use."""
+        self.successor, storage, self.storage = successor, self.storage, None
+        if storage:
+            storage.close()
+        if self.depot and self.depot is not successor.rows.depot:
+            self.depot.close()
+
+    @property
+    def version(self) -> int:
+        return storage.version if (storage := self.storage) else 0
+
+    @property
+    def caches(self) -> "Caches | None":
+        return storage.caches if (storage := self.storage) else None
 
     @property
     def backend(self) -> Backend:
@@ -73,19 +105,27 @@ class QuantizedRows:
 
     def records(self) -> np.ndarray:
         records = np.zeros(len(self.stored), TABLE)
-        for record, one in zip(records, self.stored, strict=True):
-            record["rows"], record["strides"][0] = one.rows.shape
+        for table, (record, one) in enumerate(zip(records, self.stored, strict=True)):
             record["dim"], record["dtype"] = one.table.dim, code_of(one.precision)
-            record["columns"][0], record["id_space"] = one.rows.data_ptr(), one.table.rows * self.pruned
+            record["id_space"] = one.table.rows * self.pruned
             record["remap"] = 0 if one.remap is None else one.remap.data_ptr()
+            if isinstance(one.rows, Tensor):
+                record["columns"][0], record["rows"], record["strides"][0] = one.rows.data_ptr(), *one.rows.shape
+            elif caches := self.caches:
+                caches.describe(table, record, [WEIGHT])
         return records
 
     def held(self) -> object:
-        return self.stored
+        return self.stored, caches.held() if (caches := self.caches) else None
 
-    def verify(self, tensor: Tensor, rows: Tensor) -> None:
-        """Raises if these rows of a table's tensor, which are about to be used, are damaged in their file."""
+    def verified(self, tensor: Tensor) -> Tensor:
         if mapped := self.mapped:
+            mapped.verify_whole(tensor)
+        return tensor
+
+    def verify(self, tensor: object, rows: Tensor) -> None:
+        """Raises if these rows of a table's tensor, which are about to be used, are damaged in their file."""
+        if (mapped := self.mapped) and isinstance(tensor, Tensor):
             mapped.verify_rows(tensor, alias(rows).numpy())  # or else the caller could never resize its ids
 
     def verify_all(self) -> None:
@@ -96,13 +136,8 @@ class QuantizedRows:
     def views(self) -> list[QuantizedTable]:
         """The tables, verified, as tensors that can be handed out."""
         self.verify_all()
-        return [QuantizedTable(t.table, t.precision, *map(alias, t.tensors.values())) for t in self.stored]
-
-
-def _backend(device: torch.device, tables: Sequence[Table]) -> Backend | None:
-    return None if device.type == "meta" else backend_for(device, sum(len(table.poolings) for table in tables))
-
-
-def _declared(table: Table) -> Table:
-    """Without what concerns only training."""
-    return Table(table.name, table.rows, table.dim, features=table.poolings)
+        self.checksums = {}
+        return [
+            QuantizedTable(one.table, one.precision, *(alias(t) if isinstance(t, Tensor) else t for t in tensors))
+            for one, tensors in ((one, one.tensors.values()) for one in self.stored)
+        ]

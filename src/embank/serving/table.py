@@ -1,6 +1,7 @@
 """One table in its stored form."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from embank.errors import ConfigError, IdError
 from embank.kernels.arrays import NO_ROW
 from embank.modules.lookup import escape
 from embank.serving.codec import Ids, check_finite, width_of
+from embank.serving.lazy import LazyRows
 from embank.table import Table
 
 MAX_KEPT = 2**31 - 1  # a remap's entries are int32
@@ -21,13 +23,14 @@ class QuantizedTable:
 
     Attributes:
         table: Gives the name, dim, features and poolings. Its `rows` is the number of ids, pruned ones included.
-        rows: A (stored rows, bytes per row) uint8 tensor, in FBGEMM's layout without padding.
+        rows: A (stored rows, bytes per row) uint8 tensor, in FBGEMM's layout without padding. For a table in
+            a store, it is a stand-in that can be indexed.
         remap: For a pruned table, each id's stored row, or -1.
     """
 
     table: Table
     precision: str
-    rows: Tensor
+    rows: Tensor | LazyRows
     remap: Tensor | None = None
 
     def __post_init__(self) -> None:
@@ -35,7 +38,7 @@ class QuantizedTable:
         if not isinstance(table, Table):
             raise ConfigError(f"expected an embank.Table, not {type(table).__name__}")
         width = width_of(table.dim, self.precision)
-        if not isinstance(rows, Tensor) or rows.dtype != torch.uint8 or rows.shape[1:] != (width,):
+        if not isinstance(rows, Tensor | LazyRows) or rows.dtype != torch.uint8 or rows.shape[1:] != (width,):
             found = f"{rows.dtype} of shape {tuple(rows.shape)}" if isinstance(rows, Tensor) else type(rows).__name__
             raise self._error(f"{self.precision} rows of dim {table.dim} are {width} uint8 each, not {found}")
         if remap is None and len(rows) != table.rows:
@@ -48,7 +51,7 @@ class QuantizedTable:
                 raise self._error(f"a pruned table can keep at most {MAX_KEPT:,} rows")
 
     @property
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Any]:
         """The rows and then any remap, by their keys in a state dict. Rows of another precision cannot fit."""
         named = {self.precision: self.rows, "remap": self.remap}
         return {f"{escape(self.table.name)}.{name}": tensor for name, tensor in named.items() if tensor is not None}
@@ -57,7 +60,8 @@ class QuantizedTable:
         """Reads every row and remap entry, and refuses those that cannot be served."""
         if any(tensor.is_meta for tensor in self.tensors.values()):
             raise self._error("it is on the meta device, so it has no values")
-        check_finite(self.rows, self.precision, self.table.name, range(len(self.rows)))
+        if isinstance(self.rows, Tensor):  # the others were checked on their way in
+            check_finite(self.rows, self.precision, self.table.name, range(len(self.rows)))
         for entry in () if self.remap is None else map(int, self.remap.aminmax()):
             if not NO_ROW <= entry < len(self.rows):
                 raise self._error(f"its remap names row {entry}, but it stores {len(self.rows)} rows")

@@ -36,6 +36,10 @@ class Recipe(NamedTuple):
         values = tuple(map(float, astuple(table.init)))
         return cls(noise.table_key(seed, table.name), kind, values, table.dim, DTYPES.index(table.dtype))
 
+    @classmethod
+    def zeros(cls, dim: int) -> "Recipe":
+        return cls(0, "Constant", (0.0,), dim, 0)
+
     def initializer(self) -> Init:
         return _INITS[self.init](*self.values)
 
@@ -146,7 +150,9 @@ def parse(note: bytes | None, store: object) -> dict[str, Entry]:
         raise StoreError(f"{store} does not hold embank's tables, or its note is damaged") from error
 
 
-def _entry(number: int, rows: int, recipe: list, layouts: list, optimizer: str | None, step: int, served: list | None = None) -> Entry:
+def _entry(
+    number: int, rows: int, recipe: list, layouts: list, optimizer: str | None, step: int, served: list | None = None
+) -> Entry:
     key, kind, values, dim, dtype = recipe
     fields = [tuple(Field(*field) for field in layout) for layout in layouts]
     entry = Entry(number, rows, Recipe(key, kind, tuple(values), dim, dtype), fields, optimizer, step)

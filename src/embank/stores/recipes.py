@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from embank.errors import RangeError
-from embank.kernels.cpu.encode import encode_rows
-from embank.kernels.precisions import PRECISIONS, row_bytes
 from embank.kernels.arrays import TABLE, prefix_sums
+from embank.kernels.cpu.encode import encode_rows
 from embank.kernels.cpu.fill import fill
+from embank.kernels.precisions import PRECISIONS, row_bytes
 from embank.kernels.rules import Program, initializer
 from embank.stores.entries import Recipe
 from embank.table import DTYPES

@@ -144,7 +144,9 @@ class Shelf:
         if entry.served and entry.served.complete:
             raise StoreError(f"{self.store} has lost rows that were written to it: register it again")
         weights = self._recipes.weights(keys >> ID_BITS, keys & ID_MASK)
-        copy_rows(rows, places, encoded(weights, entry.recipe, entry.served.precision) if entry.served else weights, None)
+        copy_rows(
+            rows, places, encoded(weights, entry.recipe, entry.served.precision) if entry.served else weights, None
+        )
         if state := [np.full(field.size // 4, field.initial, np.float32) for field in fields[1:]]:
             copy_rows(rows[:, fields[0].size :], places, np.concatenate(state).view(np.uint8)[None], 0 * places)
 

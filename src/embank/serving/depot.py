@@ -1,0 +1,138 @@
+"""A prefetcher's open store, and the quantized tables in it."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from embank.cache.settings import Cache
+from embank.checkpoint.blocks import RunningChecksum
+from embank.engine.storage import Storage, open_shelf
+from embank.errors import ConfigError, StoreError
+from embank.kernels import Backend
+from embank.serving.lazy import LazyRows, Offloaded, pieces
+from embank.serving.table import QuantizedTable
+from embank.stores import Store
+from embank.stores.entries import WEIGHT, Entry, Field, Recipe, Served
+
+
+class Depot:
+    """A table has two places in the store, so that new rows can go in while the old ones are served."""
+
+    def __init__(self, store: Store) -> None:
+        self.store, self.lock, self.shelf = store, threading.RLock(), open_shelf(store)
+        try:
+            if trained := [name for name, entry in self.shelf.entries.items() if not entry.served]:
+                raise ConfigError(f"{store} holds the training table {trained[0]!r}: give serving a store of its own")
+            self._recover()
+        except BaseException:
+            self.close()
+            raise
+
+    def _recover(self) -> None:
+        """A store that was left half written holds only copies, so it can start again."""
+        try:
+            self.shelf.note()
+            self.shelf.records.read(np.zeros(1, np.int64), np.empty((1, 1), np.uint8))
+        except StoreError:
+            if not self.shelf.entries:  # who knows what it holds
+                raise
+            self.shelf.records.clear()
+            self.shelf.adopt(None)
+
+    def find(self, source: QuantizedTable, content: str | None) -> Entry | None:
+        """An entry that holds the rows of `source` already."""
+        served, shape = _served(source, content), (len(source.rows), source.table.dim)
+        for entry in filter(None, map(self.shelf.entries.get, _names(source))):
+            if content and entry.served == served and (entry.rows, entry.recipe.dim) == shape and self._holds(entry):
+                return entry
+        return None
+
+    def write(self, source: QuantizedTable, content: str | None, in_use: Collection[Entry]) -> Entry:
+        rows, served = source.rows, _served(source, content)
+        recipe = rows.recipe if isinstance(rows, LazyRows) else None
+        with self.lock:
+            name = next(name for name in _names(source) if self.shelf.entries.get(name) not in in_use)
+            entry = self._blank(name, *rows.shape, recipe or Recipe.zeros(source.table.dim))
+            entry.served = served._replace(content=None)
+            self.shelf.commit()  # so that no note can promise rows that are being overwritten
+        checksum = RunningChecksum()
+        for ids, piece in pieces(rows):
+            records, room = self.shelf.blank(*piece.shape)
+            room[:] = piece
+            if not content and not recipe:
+                checksum.add(np.ascontiguousarray(piece))
+            with self.lock:
+                self.shelf.write(ids + entry.first_key, records)
+        with self.lock:
+            entry.served = served._replace(content=content or (os.urandom(8).hex() if recipe else str(checksum)))
+            self.shelf.commit()
+        return entry
+
+    def disown(self, entries: Collection[Entry]) -> None:
+        """Comes before a change to their rows, so that no module adopts them afterwards."""
+        if named := [(entry, entry.served) for entry in entries if entry.served and entry.served.content]:
+            with self.lock:
+                try:
+                    for entry, served in named:
+                        entry.served = served._replace(content=None)
+                    self.shelf.commit()
+                except BaseException:
+                    for entry, served in named:
+                        entry.served = served
+                    raise
+
+    def close(self) -> None:
+        with self.lock:
+            self.shelf.records.close()
+
+    def _holds(self, entry: Entry) -> bool:
+        """Whether the rows are there as well as the note, going by a sample."""
+        with self.lock, contextlib.suppress(StoreError):
+            self.shelf.read(entry.first_key + np.unique(np.linspace(0, entry.rows - 1, 64).astype(np.int64)))
+            return True
+        return False
+
+    def _blank(self, name: str, rows: int, width: int, recipe: Recipe) -> Entry:
+        if (entry := self.shelf.entries.get(name)) is None:
+            return self.shelf.add(name, rows, recipe, width)
+        entry.rows, entry.recipe = rows, recipe
+        self.shelf.lay_out(entry, (Field(WEIGHT, width),), frozenset([WEIGHT]))
+        return entry
+
+
+def _names(source: QuantizedTable) -> list[str]:
+    return [f"{side}:{source.table.name}" for side in "ab"]
+
+
+def _served(source: QuantizedTable, content: str | None) -> Served:
+    return Served(source.precision, not (isinstance(source.rows, LazyRows) and source.rows.recipe), content)
+
+
+class ServedStorage(Storage):
+    """The cache over a module's offloaded tables. It leaves their shelves open when it closes."""
+
+    def __init__(
+        self,
+        stored: Sequence[QuantizedTable],
+        backend: Backend,
+        device: torch.device,
+        cache: Cache | None,
+        depot: Depot | None,
+        earlier: Storage | None,
+    ) -> None:
+        tables = [replace(one.table, rows=max(len(one.rows), 1)) for one in stored]
+        super().__init__(tables, [], backend, device, cache, 0, earlier)
+        away = {table: one.rows for table, one in enumerate(stored) if isinstance(one.rows, Offloaded)}
+        self.shelf_of, self._entries = (
+            {t: rows.shelf for t, rows in away.items()},
+            {t: r.entry for t, r in away.items()},
+        )
+        self._lock = depot.lock if depot else self._lock
+
+    def entry(self, table: int) -> Entry:
+        return self._entries[table]

@@ -1,0 +1,123 @@
+"""Quantized rows that are in no tensor: they are made, or read, when they are asked for."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank.engine.stored_column import LazyColumn, RecordColumn
+from embank.kernels.arrays import ID_MASK
+from embank.serving.codec import chunks, encode, width_of
+from embank.stores.entries import WEIGHT, Entry, Recipe
+
+if TYPE_CHECKING:
+    from embank.engine.storage import Storage
+    from embank.stores.shelf import Shelf
+
+
+class LazyRows(LazyColumn):
+    """A (rows, bytes per row) uint8 matrix.
+
+    Attributes:
+        recipe: If there is one, it gives all rows but those that are `written`.
+    """
+
+    is_meta = False
+
+    def __init__(self, rows: int, width: int, recipe: Recipe | None = None) -> None:
+        super().__init__(WEIGHT, (rows, width), torch.uint8)
+        self.recipe = recipe
+
+    @property
+    def content(self) -> str | None:
+        """If it is known, a name for these very rows."""
+        return None
+
+    def written(self) -> Iterator[Tensor]:
+        """The rows that `recipe` does not give, in batches."""
+        return iter(())
+
+
+class Encoded(LazyRows):
+    """The rows `kept` of a float table, or all of them, as `precision` stores them."""
+
+    def __init__(self, weight: Tensor | LazyColumn, precision: str, name: str, kept: Tensor | None = None) -> None:
+        recipe = weight.start if isinstance(weight, RecordColumn) and kept is None else None
+        assert not isinstance(recipe, float)
+        super().__init__(len(weight if kept is None else kept), width_of(weight.shape[1], precision), recipe)
+        self._weight, self._precision, self._name, self._kept = weight, precision, name, kept
+
+    def written(self) -> Iterator[Tensor]:
+        assert isinstance(self._weight, RecordColumn)
+        return self._weight.written()
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        in_order = ids[-1] - ids[0] + 1 == len(ids)
+        return self._encode(slice(int(ids[0]), int(ids[-1]) + 1) if in_order else torch.from_numpy(ids)).numpy()
+
+    def copy_into(self, tensor: Tensor) -> None:
+        for span in self._chunks(len(self)):
+            self._encode(span, tensor[span])
+
+    def observe(self, values: Tensor, rows: Tensor) -> None:
+        """Sees each chunk that is encoded."""
+
+    def _encode(self, rows: slice | Tensor, out: Tensor | None = None) -> Tensor:
+        rows = rows if self._kept is None else self._kept[rows]
+        values, ids = self._weight[rows], range(rows.start, rows.stop) if isinstance(rows, slice) else rows
+        self.observe(values, out := encode(values, self._precision, self._name, ids, out))
+        return out
+
+    def _chunks(self, count: int) -> Iterator[slice]:
+        return chunks(count, self._weight.shape[1])
+
+
+class Unwritten(LazyRows):
+    """The rows that `recipe` gives. Without one, they are zeros."""
+
+    def __init__(self, rows: int, dim: int, precision: str, recipe: Recipe | None = None) -> None:
+        super().__init__(rows, width_of(dim, precision), recipe or Recipe.zeros(dim))
+        self._precision = precision
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        from embank.stores.recipes import Recipes, encoded  # which imports Numba
+
+        assert self.recipe
+        return encoded(Recipes([self.recipe]).weights(0 * ids, ids & ID_MASK), self.recipe, self._precision)
+
+
+class Offloaded(LazyRows):
+    """Rows in a prefetcher's store or, read-only, `in_folder`. Those that are served are read through the cache."""
+
+    def __init__(
+        self, shelf: "Shelf", entry: Entry, in_folder: bool = False, through: "tuple[Storage, int] | None" = None
+    ) -> None:
+        assert entry.served
+        super().__init__(entry.rows, entry.fields[0].size, None if entry.served.complete else entry.recipe)
+        self.shelf, self.entry, self.in_folder, self._through = shelf, entry, in_folder, through
+
+    @property
+    def content(self) -> str | None:
+        return self.entry.served.content if self.entry.served else None
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        if self._through:
+            return self._through[0].read(self._through[1], ids)
+        return self.shelf.read(ids + self.entry.first_key)
+
+    def written(self) -> Iterator[Tensor]:
+        for ids in self._through[0].written(self._through[1]) if self._through else self.shelf.written(self.entry):
+            yield from (torch.from_numpy(ids[span]) for span in self._chunks(len(ids)))
+
+
+def pieces(rows: Tensor | LazyRows, all_rows: bool = False) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Sorted row numbers and their bytes, in bounded pieces. Rows that a recipe gives come only with `all_rows`."""
+    if isinstance(rows, LazyRows) and rows.recipe and not all_rows:
+        for ids in (np.sort(batch.numpy()) for batch in rows.written() if len(batch)):
+            yield ids, rows.read(ids)
+    else:
+        for span in rows._chunks(len(rows)) if isinstance(rows, LazyRows) else chunks(*rows.shape):
+            ids = np.arange(span.start, span.stop)
+            yield ids, rows.read(ids) if isinstance(rows, LazyRows) else np.from_dlpack(rows[span].cpu())
