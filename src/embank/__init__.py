@@ -7,8 +7,8 @@ from embank.checkpoint import load, save
 from embank.engine.vbe import VBEMetadata, generate_vbe_metadata
 from embank.modules.bags import EmbeddingBags, Embeddings
 from embank.modules.prefetching import prefetching
-from embank.stream import Publisher
 from embank.serving import Prefetcher, QuantizedBags, quantize
+from embank.stream import Publisher
 from embank.table import Table
 
 __all__ = [
@@ -17,8 +17,8 @@ __all__ = [
     "CacheStats",
     "EmbeddingBags",
     "Embeddings",
-    "Publisher",
     "Prefetcher",
+    "Publisher",
     "QuantizedBags",
     "Table",
     "VBEMetadata",

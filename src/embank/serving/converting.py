@@ -48,9 +48,7 @@ def quantize_checkpoint(
         entries = _entries(contents.checkpoint, module)
         tables = [Table(e["name"], e["rows"], e["dim"], features=cast(dict, e["features"])) for e in entries]
         precisions = precisions_of(tables, {**{table.name: precision for table in tables}, **others})
-        rows = [
-            _Measured(*job, contents.weights(e["key"])) for *job, e in zip(tables, precisions, entries, strict=True)
-        ]
+        rows = list(map(_Measured, tables, precisions, (contents.weights(entry["key"]) for entry in entries)))
         files.save(out, list(map(QuantizedTable, tables, precisions, rows)), Settings(True, torch.float32, False))
     return [one.report() for one in rows]
 

@@ -57,7 +57,7 @@ class Depot:
         recipe = rows.recipe if isinstance(rows, LazyRows) else None
         with self.lock:
             name = next(name for name in _names(source) if self.shelf.entries.get(name) not in in_use)
-            entry = self._blank(name, *rows.shape, recipe or Recipe.zeros(source.table.dim))
+            entry = self._blank(name, len(rows), rows.shape[1], recipe or Recipe.zeros(source.table.dim))
             entry.served = served._replace(content=None)
             self.shelf.commit()  # so that no note can promise rows that are being overwritten
         checksum = RunningChecksum()

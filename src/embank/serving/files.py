@@ -43,8 +43,9 @@ def save(path: StrPath, stored: Sequence[QuantizedTable], settings: Settings) ->
 
 def _is_sparse(rows: Tensor | LazyRows) -> bool:
     """Whether the written rows and the recipe are so much smaller as to be worth serving through a cache."""
-    large = isinstance(rows, LazyRows) and rows.recipe is not None and math.prod(rows.shape) > SPARSE_FROM
-    return large and 2 * sum(map(len, rows.written())) < len(rows)  # type: ignore[union-attr]
+    if not isinstance(rows, LazyRows) or not rows.recipe or math.prod(rows.shape) <= SPARSE_FROM:
+        return False
+    return 2 * sum(len(ids) for ids in rows.written()) < len(rows)
 
 
 @contextlib.contextmanager

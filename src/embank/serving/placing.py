@@ -16,6 +16,7 @@ from embank.serving.lazy import LazyRows, Offloaded
 from embank.serving.prefetcher import Placement
 from embank.serving.rows import QuantizedRows
 from embank.serving.table import QuantizedTable
+from embank.stores.entries import Entry
 from embank.table import Table
 
 if TYPE_CHECKING:
@@ -94,6 +95,7 @@ def _offload(sources: Sequence[QuantizedTable], depot: "Depot", current: Quantiz
             in_use = [one.rows.entry for one in current.stored if isinstance(one.rows, Offloaded)]
     for source in sources:
         rows = source.rows
+        entry: Entry | None
         if isinstance(rows, Offloaded) and rows.shelf is depot.shelf:
             entry = rows.entry
         elif (entry := depot.find(source, content := _content(rows, current))) is None:
