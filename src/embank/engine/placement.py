@@ -1,0 +1,140 @@
+"""Where a module's tables live, and who must hear before their rows change."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from embank.cache.settings import Cache
+from embank.engine.changes import Changes, Cursor
+from embank.engine.columns import Array
+from embank.engine.stored_column import StoredColumn
+from embank.errors import ConfigError, UsageError
+from embank.kernels import Backend
+from embank.stores import Host
+from embank.table import MAX_ROWS, Table
+
+if TYPE_CHECKING:
+    from embank.cache.caches import Caches
+    from embank.engine.storage import Storage
+
+Shape = tuple[tuple[int, ...], torch.dtype]
+
+
+class Placement:
+    """`version` changes whenever an address or a rule does.
+
+    Attributes:
+        stored: The tables whose columns are in a store.
+        pinned: Those whose columns are in host memory that a GPU reads.
+    """
+
+    def __init__(self, tables: Sequence[Table], seed: int, cache: Cache | None) -> None:
+        self.tables, self.seed, self.cache, self._version = tuple(tables), seed, cache, 0
+        self._index = {table.name: index for index, table in enumerate(tables)}
+        self.storage: Storage | None = None
+        self.changes: Changes | None = None
+
+    @property
+    def backend(self) -> Backend:
+        if self._backend is None:
+            raise UsageError("these tables are on the meta device: call module.to_empty(device=...) first")
+        return self._backend
+
+    @property
+    def version(self) -> int:
+        return self._version + self.storage.version if self.storage else self._version
+
+    @property
+    def caches(self) -> "Caches | None":
+        return self.storage.caches if self.storage else None
+
+    def index(self, name: str) -> int:
+        if name not in self._index:
+            raise ConfigError(f"there is no table {name!r}; the tables are {list(self._index)}")
+        return self._index[name]
+
+    def watch(self, cursor: Cursor) -> None:
+        """Has `cursor` follow all changes from now on. A GPU must have finished its steps."""
+        self.will_change()
+        if self.changes:
+            self.changes.collect()
+        else:
+            self._record_changes([])
+        assert self.changes
+        self.changes.cursors = [*self.changes.cursors, cursor]
+
+    def unwatch(self, cursor: Cursor) -> None:
+        if self.changes:
+            self.changes.cursors = [other for other in self.changes.cursors if other is not cursor]
+            if not self.changes.cursors:
+                self.changes, self._version = None, self._version + 1
+                if self.storage:
+                    self.storage.record_changes(False)
+
+    def will_change(self, replaced: Iterable[int] = ()) -> None:
+        """Comes before every change to rows. `replaced` are the tables of which any row may change unrecorded."""
+        if self.changes:
+            self.changes.prepare()
+            for table in replaced:
+                self.changes.note(table, None)
+
+    def _record_changes(self, cursors: list[Cursor]) -> None:
+        own = [table for table in range(len(self.tables)) if table not in self.stored and self._backend]
+        flags = [array.zero_() for array in self._memory([((self.tables[table].rows,), torch.bool) for table in own])]
+        self.changes = Changes(dict(zip(own, flags, strict=True)), self.storage.take_changed if self.storage else list)
+        self.changes.cursors, self._version = cursors, self._version + 1
+        if self.storage:
+            self.storage.record_changes(True)
+
+    def _use(self, device: torch.device, backend: Backend | None) -> None:
+        """Decides where each table lives. On a CPU, host memory without a cache is just its own."""
+        self._backend = backend
+        self.device = torch.empty(0, device=device).device  # with its index filled in
+        away = frozenset(index for index, table in enumerate(self.tables) if backend and table.storage is not None)
+        on_host = frozenset(table for table in away if isinstance(self.tables[table].storage, Host))
+        self.pinned = on_host if backend and backend.reaches_host else frozenset()
+        self.stored = away - self.pinned if self.cache else away - on_host
+        for index, table in enumerate(self.tables if backend else ()):
+            if table.rows > MAX_ROWS and index not in self.stored:
+                raise ConfigError(f"table {table.name!r} would lie whole in memory, so it can have {MAX_ROWS:,} rows")
+        earlier, self.storage = self.storage, None
+        if backend and (self.stored or self.pinned):
+            from embank.engine.storage import Storage  # which imports Numba
+
+            stored = sorted(self.stored)
+            self.storage = Storage(self.tables, stored, backend, self.device, self.cache, self.seed, earlier)
+
+    def _allocate(self, wanted: list[tuple[int, str, Shape]]) -> list[Array]:
+        """A column of the given name and shape for each table."""
+        columns: dict[int, Array] = {}
+        for on_host in (False, True):
+            own = [n for n, (t, _, _) in enumerate(wanted) if t not in self.stored and (t in self.pinned) == on_host]
+            columns.update(zip(own, self._memory([wanted[n][2] for n in own], on_host), strict=True))
+        for number, (table, name, shape) in enumerate(wanted):
+            if self.storage and table in self.stored:
+                columns[number] = StoredColumn(self.storage, table, name, *shape)
+        return [columns[number] for number in range(len(wanted))]
+
+    def _memory(self, shapes: list[Shape], on_host: bool = False) -> list[Tensor]:
+        with torch.inference_mode(False):
+            if self._backend is None:
+                return [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in shapes]
+            return self._backend.allocate(shapes, on_host)
+
+    def _rearranging(self, tables: Iterable[int]) -> AbstractContextManager[None]:
+        if not self.storage or (self.stored | self.pinned).isdisjoint(tables):
+            return nullcontext()
+        if self.changes:
+            self.will_change()
+            self.changes.collect()
+        return self.storage.rearranging()
+
+    def _expose(self, table: int) -> None:
+        if self.storage and table in self.pinned:
+            self.storage.expose()
+
+    def exposed(self, table: int, ids: Tensor, changing: bool) -> AbstractContextManager[None]:
+        return self.storage.exposed(table, ids, changing) if self.storage and table in self.pinned else nullcontext()
