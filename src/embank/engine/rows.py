@@ -52,7 +52,7 @@ class Rows(Placement):
 
     def at_rest(self, table: int) -> Array:
         """The same without emptying a GPU's cache, so read a pinned table's rows inside `storage.exposed`."""
-        return _alias(self._columns[table].weight)
+        return view_of(self.columns[table].weight)
 
     def state(self, table: int) -> dict[str, Any]:
         """The table's count of applied steps, and its optimizer's columns."""
