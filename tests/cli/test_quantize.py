@@ -45,7 +45,8 @@ def test_a_checkpoint_of_stored_tables(command, tmp_path):
     bags.close()
     vast = EmbeddingBags([Table("t", 2**32 - 1, 16_384, storage=Disk(tmp_path / "vast"))])
     embank.save(tmp_path / "run", vast)
-    assert "GiB of free disk" in command("quantize", tmp_path / "run", tmp_path / "out").refusal
+    assert command("quantize", tmp_path / "run", tmp_path / "out", "--precision", "fp32").code == 0
+    assert_same_bits(QuantizedBags.open(tmp_path / "out").read("t", [2**31]), vast.read("t", [2**31]))
     vast.close()
 
 
