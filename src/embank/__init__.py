@@ -8,7 +8,7 @@ from embank.engine.vbe import VBEMetadata, generate_vbe_metadata
 from embank.modules.bags import EmbeddingBags, Embeddings
 from embank.modules.prefetching import prefetching
 from embank.serving import Prefetcher, QuantizedBags, quantize
-from embank.stream import Publisher
+from embank.stream import Publisher, Replica
 from embank.table import Table
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "Prefetcher",
     "Publisher",
     "QuantizedBags",
+    "Replica",
     "Table",
     "VBEMetadata",
     "checkpoint",

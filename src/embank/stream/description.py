@@ -62,8 +62,12 @@ class Description(NamedTuple):
             raise DamagedError("its unwritten rows need another version of embank's random numbers")
         return cls(tables, settings)
 
-    def check(self, block: Block) -> None:
-        """Refuses a block that does not fit its table."""
+    def check(self, blocks: list[Block]) -> None:
+        """Refuses blocks that do not fit their tables."""
+        for block in blocks:
+            self._check(block)
+
+    def _check(self, block: Block) -> None:
         if block.table >= len(self.tables):
             raise DamagedError(f"it changes table {block.table}, and there are {len(self.tables)}")
         table = self.tables[block.table]

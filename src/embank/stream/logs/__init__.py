@@ -24,6 +24,9 @@ class Announced(NamedTuple):
 class Log(Protocol):
     """A head, and lanes of messages in the order of version and part. Any thread may call, and failures are OSError."""
 
+    def again(self) -> "Log":
+        """The same log, for a thread that must not hold this one up."""
+
     def head(self) -> bytes:
         """Empty if there is none."""
 

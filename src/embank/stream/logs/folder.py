@@ -38,6 +38,9 @@ class FolderLog:
     def __str__(self) -> str:
         return str(self._path)
 
+    def again(self) -> "FolderLog":
+        return FolderLog(self._path)
+
     def head(self) -> bytes:
         with contextlib.suppress(FileNotFoundError), _opened(self._path / HEAD) as file:
             return os.pread(file.fileno(), _LONGEST_HEAD, 0)

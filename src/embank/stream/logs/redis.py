@@ -42,32 +42,34 @@ _ASKED_SECONDS = 60
 
 class RedisLog:
     def __init__(self, server: Redis) -> None:
-        self._name = server.namespace
+        self._server, self._name = server, server.namespace
         self._link = Link(Address(server.url), server.timeout, retries=0)  # callers try again, and know for how long
         self._layout = Layout(server.namespace or "", new_token(), kind="log")
         self._lease = Lease(self._link, self._layout)
         self._head, self._lanes, self._asked = (f"{self._layout.prefix}:{key}" for key in ("head", "lanes", "asked"))
         self._turn = threading.RLock()
-        self._seen = b"0-0", b""  # the last head that was read, after its id
+        self._seen = b"0-0"  # the id of the last head that was read
 
     def __str__(self) -> str:
         return f"{self._name!r} at {self._link.address}" if self._name else str(self._link.address)
 
+    def again(self) -> "RedisLog":
+        return RedisLog(self._server)
+
     def head(self) -> bytes:
         entries = self._call(command("XREVRANGE", self._head, "+", "-", "COUNT", 1))
-        self._seen = (entries[0][0], entries[0][1][1]) if entries else (b"0-0", b"")
-        return self._seen[1]
+        self._seen = entries[0][0] if entries else b"0-0"
+        return entries[0][1][1] if entries else b""
 
     def wait(self, head: bytes, seconds: float) -> None:
-        entry, seen = self._seen
-        if seen == head:
+        if self.head() == head:
             milliseconds = int(1000 * min(seconds, self._link.timeout / 2)) or 1
-            self._call(command("XREAD", "BLOCK", milliseconds, "STREAMS", self._head, entry))
+            self._call(command("XREAD", "BLOCK", milliseconds, "STREAMS", self._head, self._seen))
 
     def read(self, lane: str, version: int, part: int) -> np.ndarray | None:
         entry = _entry(version, part)
         entries = self._call(command("XRANGE", self._key(lane), entry, entry))
-        return np.frombuffer(entries[0][1][1], np.uint8) if entries else None
+        return np.frombuffer(entries[0][1][1], np.uint8).copy() if entries else None
 
     def ask(self) -> None:
         self._call(command("SET", self._asked, 1, "EX", _ASKED_SECONDS))

@@ -1,0 +1,216 @@
+"""`Replica`."""
+
+import contextlib
+import logging
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn, Self
+
+import torch
+from torch import Tensor
+
+from embank.batch import Batch
+from embank.errors import ConfigError, StreamError, UsageError
+from embank.serving.bags import Device, OutOfRange, QuantizedBags, settings_with
+from embank.serving.codec import Ids
+from embank.serving.module import ServingModule
+from embank.serving.reader import QuantizedReader, Settings
+from embank.stream import target
+from embank.stream.description import Description
+from embank.stream.feed import Feed
+from embank.stream.follower import Follower, Version
+from embank.stream.following import Following
+from embank.stream.logs import Location, open_log
+from embank.stream.pins import Held
+
+_logger = logging.getLogger("embank.stream")
+
+
+class Lag(NamedTuple):
+    """How far the version that is served lies behind the log's newest. The seconds are by the trainer's clock."""
+
+    versions: int
+    seconds: float
+
+
+class Pinned:
+    """One version of a replica, for as long as its `with` block lasts."""
+
+    def __init__(self, replica: "Replica", version: Version) -> None:
+        self._replica: Replica | None = replica
+        self.version, self.extra, self.run = version.label.version, version.extra, version.label.run
+
+    def __call__(self, batch: Batch) -> Any:
+        return self._held()(batch)
+
+    def read(self, name: str, ids: Ids) -> Tensor:
+        return self._held().read(name, ids)
+
+    def _held(self) -> "Replica":
+        if self._replica is None:
+            raise UsageError(f"version {self.version} is no longer pinned: use it inside its `with` block")
+        return self._replica
+
+
+class Replica(QuantizedBags):
+    """Quantized tables that follow a `Publisher`'s log. Every lookup sees exactly one published version.
+
+    It starts at the log's newest version, and moves on when you `poll`, or by itself after `follow`.
+
+    Args:
+        timeout: The seconds to wait for the log to have a version. None waits for ever.
+        out_of_range: By default the trainer's, as is `output_dtype`.
+
+    Attributes:
+        error: Why the last poll could not catch up, or None. The last good version is served meanwhile.
+
+    Raises:
+        StreamError: There was no version to serve within `timeout`.
+    """
+
+    def __init__(
+        self,
+        log: Location,
+        *,
+        timeout: float | None = 30.0,
+        device: Device = None,
+        out_of_range: OutOfRange | None = None,
+        output_dtype: torch.dtype | None = None,
+    ) -> None:
+        if not (timeout is None or (isinstance(timeout, int | float) and timeout >= 0)):
+            raise ConfigError(f"timeout must be 0 or more seconds, or None, not {timeout!r}")
+        settings_with(Settings(True, torch.float32, False), out_of_range, output_dtype)
+        place = torch.get_default_device() if device is None else torch.device(device)
+        if place.type == "meta":
+            raise ConfigError("a replica needs a device that has memory, not the meta device")
+
+        def blank(description: Description) -> QuantizedReader:
+            return target.blank(description, place, settings_with(description.settings, out_of_range, output_dtype))
+
+        follower = Follower(Feed(open_log(log)))
+        try:
+            ServingModule.__init__(self, follower.join(blank, timeout))
+        except BaseException:
+            follower.feed.log.close()
+            raise
+        self._follower, self._polling = follower, threading.Lock()
+        self._following: Following | None = None
+        self.error: Exception | None = None
+        self.poll()
+
+    @property
+    def version(self) -> int:
+        return self._follower.served.label.version
+
+    @property
+    def run(self) -> str:
+        """It changes when the trainer restarts or loads a checkpoint."""
+        return self._follower.served.label.run
+
+    @property
+    def extra(self) -> Any:
+        """The dense state of `version`. Use `pinned` to be sure that a lookup has the same."""
+        return self._follower.served.extra
+
+    @property
+    def rows_applied(self) -> int:
+        """All rows so far, from snapshots and deltas."""
+        return self._follower.rows_applied
+
+    @property
+    def lag(self) -> Lag:
+        """As of the log's last answer. If that is long ago, `error` says why."""
+        follower = self._follower
+        if not (follower.stopped or (self._following and self._following.runs)):
+            with contextlib.suppress(StreamError):
+                follower.feed.look()
+        own, head = follower.served.label, follower.feed.head
+        if not head or head.run in follower.left or (head.run == own.run and head.version <= own.version):
+            return Lag(0, 0.0)
+        return Lag(max(1, head.version - own.version), max(0.0, head.time - own.time))
+
+    def poll(self) -> int:
+        """Applies all that has arrived, unless a pin stays in the way. Returns how many times the version changed.
+
+        Trouble with the log does not raise. It is logged, and `error` has it until a poll catches up.
+        """
+        self._check_open()
+        changes = 0
+        if not self._follower.pins.here:
+            with self._polling, contextlib.suppress(Held):
+                try:
+                    self._check_open()
+                    for _ in self._follower.catch_up(self):
+                        changes += 1
+                    self._report(None)
+                except StreamError as error:
+                    self._report(error)
+        return changes
+
+    def follow(self) -> Self:
+        """Has a thread poll as soon as a version arrives, until `close`. Any failure of it goes to `error`."""
+        self._check_open()
+        if not (self._following and self._following.runs):
+            self._following = Following(self._turn, self._follower.feed.log.again())
+            weakref.finalize(self, _stop, self._follower, self._following)
+        return self
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[Pinned]:
+        """Holds the version for several calls. Newer ones wait meanwhile, and other lookups do not."""
+        with self._follower.pins.pin():
+            held = Pinned(self, self._follower.served)
+            try:
+                yield held
+            finally:
+                held._replica = None
+
+    def close(self) -> None:
+        """Stops following, and frees the tables' memory."""
+        _stop(self._follower, self._following)
+        with self._polling:
+            self._follower.feed.log.close()
+            super().close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def write(self, name: str, ids: Ids, values: Tensor) -> NoReturn:
+        raise UsageError("a replica's rows come from its log: write to the trainer's tables")
+
+    def _load(self, *_: Any) -> NoReturn:
+        raise UsageError("a replica's rows come from its log, so it cannot load others.")
+
+    def __getstate__(self) -> NoReturn:
+        raise UsageError("a Replica cannot be copied or pickled: make another on the same log, or use save()")
+
+    def _turn(self) -> bytes | None:
+        try:
+            self.poll()
+        except Exception as error:
+            self._report(error)
+        feed = self._follower.feed
+        servable = feed.head.servable if feed.head else None
+        caught_up = servable and servable.run == self.run and servable.last <= self.version
+        return feed.rendered if caught_up and not self.error else None
+
+    def _report(self, error: Exception | None) -> None:
+        if self._follower.stopped:
+            return
+        if error and str(error) != str(self.error):
+            _logger.warning("the replica stays at version %d: %s", self.version, error)
+        self.error = error and error.with_traceback(None)  # which would keep half-loaded tables alive
+
+    def _check_open(self) -> None:
+        if self._follower.stopped or self.device.type == "meta":
+            raise UsageError("this replica is closed")
+
+
+def _stop(follower: Follower, following: Following | None) -> None:
+    follower.stop()
+    if following:
+        following.stop()
