@@ -8,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from embank import Batch, EmbeddingBags, Publisher, QuantizedBags, Replica, Table
-from embank.errors import ConfigError, IdError, StreamError, UsageError
+from embank import Batch, Cache, EmbeddingBags, Prefetcher, Publisher, QuantizedBags, Replica, Table, optim, quantize
+from embank.errors import ConfigError, IdError, StoreError, StreamError, UsageError
 from embank.init import Constant
+from embank.stores import Disk, Host
 from embank.stream import pins
-from tests.reference import assert_same_bits, random_batch, tensors_of
+from tests.reference import assert_same_bits, random_batch, tensors_of, train
+from tests.stores.models import DictStore
 from tests.stream.models import bytes_of, eventually
 
 ROWS = 300
@@ -70,8 +72,62 @@ def check_one_version_at_a_time(log, device="cpu", **options):
 
 
 @pytest.mark.native
-def test_a_lookup_sees_exactly_one_version(log, device, small_parts):
-    check_one_version_at_a_time(log, device)
+@pytest.mark.parametrize("offload", [[], ["b"]])
+def test_a_lookup_sees_exactly_one_version(tmp_path, device, offload):
+    prefetcher = Prefetcher(Disk(tmp_path / "store"), Cache(100 * 64))
+    check_one_version_at_a_time(tmp_path / "log", device, prefetcher=prefetcher, offload=offload)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_store_that_fails_never_shows_a_mixture(tmp_path, small_parts, whole):
+    counter, store = Counter(tmp_path), DictStore()
+    write = store.write
+
+    def failing(keys, records):
+        raise StoreError("the disk is full")
+
+    with counter.publisher, Replica(tmp_path, prefetcher=Prefetcher(store, Cache(100 * 64)), offload=["b"]) as replica:
+        counter.advance()
+        counter.publisher.flush()
+        replica.poll()
+        replica(Batch.from_dict({"a": [0], "b": [0]}))
+        counter.bags.write("a", range(ROWS), torch.full((ROWS, 16), 2))
+        counter.bags.write("b", range(150, ROWS), torch.full((150, 16), 2))
+        counter.publisher.publish(whole=whole)
+        counter.publisher.flush()
+        store.write = failing
+        with pytest.raises(StoreError, match="full"):
+            replica.poll()
+        store.write = write
+        assert (replica.version, value_of(replica(EVERYTHING))) == (1, 1)
+        assert replica.poll() == 1
+        assert_same_bits(bytes_of(replica), bytes_of(quantize(counter.bags, "fp32")))
+
+
+def test_a_table_that_fits_no_memory_goes_from_store_to_store(inside, log, tmp_path):
+    bags = EmbeddingBags([Table("a", 10**10, 8, storage=Disk(tmp_path / "training"))], cache=Cache(64))
+    optimizer, ids = optim.SGD(bags, lr=0.1), [0, 5, 10**10 - 1, 2**32, 77]
+    train(bags, optimizer, Batch.from_dict({"a": ids[:2]}))
+    with Publisher(bags, log, precision="int8") as publisher:
+        replica = Replica(log, prefetcher=Prefetcher(Disk(tmp_path / "serving"), Cache(24)))
+        train(bags, optimizer, Batch.from_dict({"a": ids[1:4]}))
+        replica.prefetch(batch := Batch.from_dict({"a": ids}))
+        publisher.flush()
+    assert replica.poll() == 1 and replica.rows_applied == 5 and sum(map(len, inside.messages().values())) < 4000
+    assert_same_bits(replica(batch), quantize(bags, "int8", prefetcher=Prefetcher(Host()))(batch))
+
+
+def test_a_replica_keeps_a_prefetcher_that_came_later(start, tmp_path):
+    trainer = start(log := tmp_path / "log", precision="int4")
+    with Replica(log) as replica:
+        replica.register_prefetcher(Prefetcher(Disk(tmp_path / "store"), Cache(100)), ["a", "c"])
+        for whole in (False, True, True, True):
+            trainer.publisher.publish(whole=whole)
+            trainer.train(2)
+            replica.poll()
+            trainer.check(replica)
+        assert repr(replica).count("offloaded") == 2
+    trainer.check(Replica(log, prefetcher=Prefetcher(Disk(tmp_path / "store"))))
 
 
 @pytest.mark.parametrize("whole", [False, True])

@@ -121,7 +121,7 @@ class QuantizedReader(Reader):
         for table, (places, values) in rows.items():
             if isinstance(column := own.stored[table].rows, Tensor):
                 own.checksums.pop(id(column), None)
-                column.index_copy_(0, places.to(column.device), values.to(column.device))
+                _scatter(column, places.to(column.device), values.to(column.device))
 
     def _places(self, stored: QuantizedTable, ids: Tensor) -> Tensor:
         if stored.remap is not None:
@@ -167,6 +167,15 @@ class QuantizedReader(Reader):
         # torch.multiprocessing moves these to shared memory, which must last until the other process has it.
         self._pickled = self.rows.views()
         return _restore, (self._pickled, tuple(self.settings))
+
+
+def _scatter(column: Tensor, places: Tensor, values: Tensor) -> None:
+    if column.is_cpu:
+        from embank.kernels.cpu.copying import copy_rows  # `index_copy_` goes byte by byte, and starts a thread team
+
+        copy_rows(column.numpy(), places.numpy(), values.contiguous().numpy(), None)
+    else:
+        column.index_copy_(0, places, values)
 
 
 def _restore(stored: list[QuantizedTable], settings: tuple[Any, ...]) -> QuantizedReader:

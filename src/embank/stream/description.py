@@ -11,7 +11,7 @@ from embank.kernels import noise
 from embank.serving.codec import width_of
 from embank.serving.reader import Settings
 from embank.stores.entries import Recipe
-from embank.stream.message import Block, DamagedError, is_count
+from embank.stream.message import Block, DamagedError
 from embank.table import DTYPES, Table
 
 _DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES}
@@ -32,6 +32,10 @@ class Streamed(NamedTuple):
     precision: str
     start: Recipe | None = None
     ids: dict[str, Any] | None = None
+
+    @property
+    def declared(self) -> Table:
+        return Table(self.name, self.rows, self.dim, features=dict(self.features))
 
     @property
     def width(self) -> int:
@@ -64,24 +68,21 @@ class Description(NamedTuple):
 
     def check(self, blocks: list[Block]) -> None:
         """Refuses blocks that do not fit their tables."""
-        for block in blocks:
-            self._check(block)
-
-    def _check(self, block: Block) -> None:
-        if block.table >= len(self.tables):
-            raise DamagedError(f"it changes table {block.table}, and there are {len(self.tables)}")
-        table = self.tables[block.table]
-        mapped = block.owners is not None
-        if block.values.shape[1] != table.width or mapped != bool(table.ids) or (len(block.deletes) and not mapped):
-            raise DamagedError(f"its rows are not those of table {table.name!r}")
-        for rows in (block.rows, block.deletes):
-            if len(rows) and not (rows[0] >= 0 and rows[-1] < table.rows and (rows[1:] > rows[:-1]).all()):
-                raise DamagedError(f"its rows are out of order, or outside table {table.name!r}")
+        floors: dict[int, int] = {}  # by table: its rows ascend from block to block too
+        for number, rows, values, owners, deletes in blocks:
+            if number >= len(self.tables):
+                raise DamagedError(f"it changes table {number}, and there are {len(self.tables)}")
+            table, mapped, floor = self.tables[number], owners is not None, floors.get(number, 0)
+            if values.shape[1] != table.width or mapped != bool(table.ids) or (len(deletes) and not mapped):
+                raise DamagedError(f"its rows are not those of table {table.name!r}")
+            for listed in filter(len, (rows, deletes)):
+                if not (listed[0] >= floor and listed[-1] < table.rows and (listed[1:] > listed[:-1]).all()):
+                    raise DamagedError(f"its rows are out of order, or outside table {table.name!r}")
+                floors[number] = max(floors.get(number, 0), int(listed[-1]) + 1)
 
 
 def _checked(table: Streamed) -> Streamed:
-    Table(table.name, 1, table.dim, features=dict(table.features))
-    if not (is_count(table.rows) and table.rows and table.width and isinstance(table.ids, dict | None)):
+    if not (table.declared and table.width and isinstance(table.ids, dict | None)):
         raise ValueError(f"table {table.name!r} is impossible")
     if table.start is None:
         return table

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from embank.errors import StreamError
@@ -40,6 +41,7 @@ class Follower:
     """Calls come one at a time. `join` is the first.
 
     Attributes:
+        stopped: Any thread may set it, to cut a call short.
         left: The runs that it has gone on from. It never goes back to one, even if an old copy of the log turns up.
     """
 
@@ -56,7 +58,7 @@ class Follower:
             try:
                 servable = self._servable()
                 with self._asking(servable):
-                    reader, self.served = self._load(servable, blank)
+                    reader, self.served = self._load(servable, blank, None)
                 return reader
             except StreamError as error:
                 if timeout is not None and time.monotonic() - start >= timeout:
@@ -76,9 +78,10 @@ class Follower:
                     raise
                 servable = newer  # the log was trimmed meanwhile
 
-    def stop(self) -> None:
-        """Any thread may call it."""
-        self.stopped, self._loaded = True, None
+    def drop_loaded(self, serving: QuantizedReader) -> None:
+        if self._loaded:
+            target.discard(self._loaded.reader, serving)
+            self._loaded = None
 
     def _servable(self) -> Servable:
         head = self.feed.look()
@@ -112,17 +115,19 @@ class Follower:
     def _resynchronise(self, servable: Servable, module: ServingModule) -> None:
         with module._changing:
             old = module._reader
-            if not self._loaded or self._loaded.after is not old:
-                self._loaded = None
-                self._loaded = _Loaded(*self._load(servable, lambda tables: target.successor(old, tables)), old)
+            if self._loaded and self._loaded.after is not old:
+                self.drop_loaded(old)
+            if not self._loaded:
+                self._loaded = _Loaded(*self._load(servable, partial(target.successor, old), old), old)
             reader, version, _ = self._loaded
             with self.pins.change():
                 if version.label.run != self.served.label.run:
                     self.left.add(self.served.label.run)
-                module._reader, self.served, self._loaded = reader, version, None
+                module._switch(reader)
+                self.served, self._loaded = version, None
 
-    def _load(self, servable: Servable, blank: Blank) -> tuple[QuantizedReader, Version]:
-        start = time.monotonic()
+    def _load(self, servable: Servable, blank: Blank, old: QuantizedReader | None) -> tuple[QuantizedReader, Version]:
+        start, reader = time.monotonic(), None
         if self._failed and self._failed[0] == servable.snapshot and start < self._failed[1]:
             raise DamagedError(self._failed[2])
         try:
@@ -133,8 +138,10 @@ class Follower:
             for version in range(servable.base, servable.first + 1):
                 delta = self.feed.delta(servable.delta(version), description)
                 self._fill(reader, delta.blocks)
-        except DamagedError as error:
-            if (spent := time.monotonic() - start) > _BRIEF:
+        except BaseException as error:
+            if reader:
+                target.discard(reader, old)
+            if isinstance(error, DamagedError) and (spent := time.monotonic() - start) > _BRIEF:
                 self._failed = servable.snapshot, time.monotonic() + _REST * spent, str(error)
             raise
         return reader, Version(delta.label, delta.extra, description)

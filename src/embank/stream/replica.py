@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
@@ -15,6 +15,7 @@ from embank.errors import ConfigError, StreamError, UsageError
 from embank.serving.bags import Device, OutOfRange, QuantizedBags, settings_with
 from embank.serving.codec import Ids
 from embank.serving.module import ServingModule
+from embank.serving.prefetcher import Placement, Prefetcher
 from embank.serving.reader import QuantizedReader, Settings
 from embank.stream import target
 from embank.stream.description import Description
@@ -61,6 +62,7 @@ class Replica(QuantizedBags):
     Args:
         timeout: The seconds to wait for the log to have a version. None waits for ever.
         out_of_range: By default the trainer's, as is `output_dtype`.
+        prefetcher: As for `embank.quantize`, with `offload`. Tables that fit no memory need one.
 
     Attributes:
         error: Why the last poll could not catch up, or None. The last good version is served meanwhile.
@@ -77,6 +79,8 @@ class Replica(QuantizedBags):
         device: Device = None,
         out_of_range: OutOfRange | None = None,
         output_dtype: torch.dtype | None = None,
+        prefetcher: Prefetcher | None = None,
+        offload: Iterable[str] | None = None,
     ) -> None:
         if not (timeout is None or (isinstance(timeout, int | float) and timeout >= 0)):
             raise ConfigError(f"timeout must be 0 or more seconds, or None, not {timeout!r}")
@@ -84,9 +88,12 @@ class Replica(QuantizedBags):
         place = torch.get_default_device() if device is None else torch.device(device)
         if place.type == "meta":
             raise ConfigError("a replica needs a device that has memory, not the meta device")
+        names = list(offload) if isinstance(offload, Iterator) else offload  # joining may take several tries
 
         def blank(description: Description) -> QuantizedReader:
-            return target.blank(description, place, settings_with(description.settings, out_of_range, output_dtype))
+            placement = Placement().extended([table.declared for table in description.tables], prefetcher, names)
+            settings = settings_with(description.settings, out_of_range, output_dtype)
+            return target.blank(description, place, settings, placement)
 
         follower = Follower(Feed(open_log(log)))
         try:
@@ -167,10 +174,11 @@ class Replica(QuantizedBags):
                 held._replica = None
 
     def close(self) -> None:
-        """Stops following, and frees the tables' memory."""
+        """Stops following, closes the prefetcher's store and frees the tables' memory."""
         _stop(self._follower, self._following)
         with self._polling:
             self._follower.feed.log.close()
+            self._follower.drop_loaded(self._reader)
             super().close()
 
     def __enter__(self) -> Self:
@@ -211,6 +219,6 @@ class Replica(QuantizedBags):
 
 
 def _stop(follower: Follower, following: Following | None) -> None:
-    follower.stop()
+    follower.stopped = True
     if following:
         following.stop()
