@@ -1,6 +1,6 @@
 """Batched embedding tables for PyTorch."""
 
-from embank import checkpoint, errors, init, optim, serving, stores
+from embank import checkpoint, errors, ids, init, optim, serving, stores
 from embank.batch import Batch
 from embank.cache.settings import Cache, CacheStats
 from embank.checkpoint import load, save
@@ -26,6 +26,7 @@ __all__ = [
     "checkpoint",
     "errors",
     "generate_vbe_metadata",
+    "ids",
     "init",
     "load",
     "optim",

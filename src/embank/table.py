@@ -12,6 +12,7 @@ from embank.errors import ConfigError
 from embank.init import Constant, Init, Normal, Uniform
 
 if TYPE_CHECKING:
+    from embank.ids import IdMap
     from embank.stores import Store
 
 Pooling = Literal["sum", "mean"] | None
@@ -33,6 +34,7 @@ class Table:
         dtype: fp32, fp16 or bf16. Updates to the last two are rounded stochastically.
         init: A value from `embank.init`; by default uniform in ±0.01.
         storage: A value from `embank.stores`, or your own store; by default the compute device's memory.
+        ids: A value from `embank.ids`, which maps ids to the `rows`; by default an id is its row's number.
     """
 
     name: str
@@ -44,7 +46,7 @@ class Table:
     dtype: torch.dtype = torch.float32
     init: Init | None = None
     storage: "Store | None" = None
-    ids: None = None
+    ids: "IdMap | None" = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -63,7 +65,9 @@ class Table:
         if self.storage is not None and not is_store(self.storage):
             raise self._error("storage must be embank.stores.Host(), Disk(path), Redis(url) or a Store of your own")
         if self.ids is not None:
-            raise self._error("ids must be None: an id is its row's number")
+            if isinstance(self.ids, type) or not hasattr(self.ids, "max_rows"):
+                raise self._error("ids must be embank.ids.Hashed(), Pruned(id_space), Dynamic() or None")
+            self._size("rows", self.ids.max_rows)
 
     @property
     def poolings(self) -> dict[str, Pooling]:

@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from embank import Cache, EmbeddingBags, Table, optim, quantize, serving
 from embank.engine import rows
+from embank.ids import Dynamic, Pruned, finder_for
 from embank.kernels.gpu import GpuBackend
 from embank.stores import Host
 from tests.reference import random_batch, tensors_of
@@ -64,8 +65,8 @@ def describe(kernel):
     }
 
 
-def backward(bags, weighted):
-    batch = random_batch(bags, 50, weighted=weighted)
+def backward(bags, weighted, **options):
+    batch = random_batch(bags, 50, weighted=weighted, **options)
     if weighted:
         batch.weights.requires_grad_()
     outputs = tensors_of(bags(batch))
@@ -101,6 +102,13 @@ def main():
     backward(cached, weighted=True)
     optimizer.step()
     cached.state_dict()
+    tables = [Table("d", 99, 64, storage=Host(), ids=Dynamic()), Table("p", 99, 8, ids=Pruned(99))]
+    mapped = EmbeddingBags(tables, cache=Cache(9000))
+    optimizer = optim.RowwiseAdam(mapped)
+    backward(mapped, weighted=False)
+    backward(mapped, weighted=False, inverse=torch.zeros(2, 9, dtype=torch.int64))
+    optimizer.step()
+    finder_for(Dynamic().describe(9), backend=GpuBackend(mapped.device, 1)).assign([0], [5], [True])
     serve()
     for kernel in compiled.values():
         print(json.dumps(describe(kernel)))

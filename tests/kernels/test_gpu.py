@@ -31,6 +31,7 @@ def test_kernels_compile(target):
     printed = run_python("from tests.kernels.compile_only import main; main()", *target.split(), TRITON_INTERPRET="0")
     kernels = [json.loads(line) for line in printed.splitlines()]
     names = {"prepare", "fill", "inspect_batch", "lookup", "weight_gradient", "find_runs", "adjust", "update"}
+    names |= {"count_uses", "stand", "elect", "allot", "give_rows", "restart", "mark_started", "end_step", "put_rows"}
     assert {kernel["name"] for kernel in kernels} == names | {"sum_per_table", "probe", "admit", "resolve", "exchange"}
     assert not any(kernel.get("narrow_offsets") for kernel in kernels)
     for kernel in kernels if "cuda" in target else ():

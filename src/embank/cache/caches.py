@@ -140,15 +140,19 @@ class Caches:
     def claim(
         self, form: Any, layout: Layout, ids: Tensor, offsets: Tensor, origin: Origin | None, strict: bool
     ) -> Claim:
-        """For a forward pass. It takes up the batch's prefetch, or else makes one and waits."""
+        """For a forward pass. It takes up the batch's prefetch, or else makes one and waits.
+
+        If the id maps have changed since, it claims anew while the prefetch holds its rows, and so fetches only others.
+        """
         prefetch = self._prefetches.take(origin, form) if self._prefetches.waiting else None
-        counters, ticket = (prefetch.counters, prefetch.ticket) if prefetch else self._begin(layout, ids, offsets)
+        current = prefetch if prefetch and prefetch.form == form else None
+        counters, ticket = (current.counters, current.ticket) if current else self._begin(layout, ids, offsets)
         pins = None
         if self.stored:
             start = time.perf_counter()
             if prefetch and prefetch.pins:
                 pins = prefetch.pins.result()
-            else:
+            if not (current and current.pins):
                 self.stored.follow()
                 pins = self.stored.claim(layout, ids, offsets, strict, counters)
             counters.stalled += (seconds := time.perf_counter() - start)

@@ -18,7 +18,7 @@ class Prefetch:
     """Its rows stay pinned for as long as it, or the claim that it becomes, is alive.
 
     Attributes:
-        form: Which ids belong to which table.
+        form: Which ids belong to which table, and the version of the id maps that gave their rows.
         due: How many forward passes there will have been when its turn comes.
     """
 
@@ -42,10 +42,11 @@ class Prefetches:
             self.waiting.append(prefetch)
 
     def take(self, origin: Origin | None, form: Any) -> Prefetch | None:
-        """Counts a forward pass, and returns its prefetch if there is one."""
+        """Counts a forward pass, and returns its prefetch if there is one, under any version of the maps."""
         with self._lock:
             self._forwards += 1
-            found = next((one for one in self.waiting if origin and one.origin() is origin and one.form == form), None)
+            same = (one for one in self.waiting if origin and one.origin() is origin and one.form[0] == form[0])
+            found = next(same, None)
             if found:
                 self.waiting.remove(found)
         self.tidy()

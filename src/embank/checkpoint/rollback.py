@@ -79,6 +79,7 @@ class _Refill:
             self._dense[name] = [DenseColumn(source[str(field.name)]) for field in copied]
         added = tuple(field for field in fields_of(rows.state(table)) if field.name not in source)
         entry.lay_out(copied + added, frozenset(str(field.name) for field in added))
+        entry.ids = rows.maps[table].description if table in rows.maps else None
         entry.optimizer = update.kind if update else None
         entry.step = int(source["step"].read()) if "step" in source else 0
         self._entries[name], self._copied[name] = entry, copied

@@ -32,6 +32,8 @@ def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, ex
         CheckpointError: A value cannot be saved, or the files cannot be written.
     """
     names, parts = Names(model), parts_of(optimizer)
+    for engine in names.engines.values():
+        engine.rows.check_maps()
     stored = [engine.rows for engine in names.engines.values() if engine.rows.stored]
     shelves = [shelf for rows in stored if rows.storage for shelf in rows.storage.shelves]
     encoders = {role: Encoder(role, () if role == "extra" else shelves) for role in _KIND.roles}

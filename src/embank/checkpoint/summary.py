@@ -8,7 +8,7 @@ from embank.checkpoint.manifest import NAME, DamagedError, OptimizerEntry, Quant
 from embank.checkpoint.reading import Contents, contents_of
 from embank.checkpoint.stores import SavedColumn
 from embank.checkpoint.tensors import Stored
-from embank.stores.entries import width_of
+from embank.stores.entries import WEIGHT, width_of
 
 
 def describe(path: StrPath) -> dict[str, Any]:
@@ -33,8 +33,8 @@ def _checkpoint(contents: Contents) -> dict[str, Any]:
         if isinstance(column := contents.lazy(saved["model"].get(table["key"]), "model"), SavedColumn):
             rows = counts[column.store][column.entry.number]
             table["stored"] = {"type": column.store.type, "rows": rows, "bytes": rows * width_of(column.entry.fields)}
-    keys = {table["key"] for table in tables}
-    dense = [stored for name, stored in contents.files["model"].tensors.items() if name not in keys]
+    prefixes = tuple(table["key"].removesuffix(WEIGHT) for table in tables)  # of weights, and of id maps
+    dense = [stored for name, stored in contents.files["model"].tensors.items() if not name.startswith(prefixes)]
     extra = contents.lazy(saved["extra"], "extra")
     return {
         "tables": tables,

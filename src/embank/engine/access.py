@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from embank.batch import as_indices
+from embank.engine.faults import outside
 from embank.errors import BatchError, IdError
+from embank.table import Table
 
 if TYPE_CHECKING:
     from embank.engine.rows import Rows
@@ -22,11 +24,7 @@ def read(rows: "Rows", name: str, ids: Any) -> Tensor:
 def write(rows: "Rows", name: str, ids: Any, values: Any) -> None:
     table, ids = rows.index(name), _checked(rows, name, ids)
     weight = rows.columns[table].weight
-    values = torch.as_tensor(values).detach().to(weight.device, weight.dtype)
-    if values.shape != (len(ids), weight.shape[1]):
-        raise BatchError(
-            f"table {name!r} needs values of shape {(len(ids), weight.shape[1])}, not {tuple(values.shape)}"
-        )
+    values = checked_values(rows.tables[table], len(ids), values).to(weight.device, weight.dtype)
     if not (ids.diff() > 0).all():
         # Of an id's several values the last one counts, which a parallel scatter would leave to chance.
         ids, order = ids.sort(stable=True)
@@ -42,11 +40,21 @@ def write(rows: "Rows", name: str, ids: Any, values: Any) -> None:
             weight[ids] = values
 
 
+def checked_values(table: Table, count: int, values: Any) -> Tensor:
+    values = torch.as_tensor(values).detach()
+    if values.shape != (count, table.dim):
+        raise BatchError(f"table {table.name!r} needs values of shape {(count, table.dim)}, not {tuple(values.shape)}")
+    return values
+
+
+def checked_ids(table: Table, ids: Any, size: int | None, device: torch.device) -> Tensor:
+    ids = as_indices("ids", ids).to(device, torch.int64)
+    if size is not None and (bad := (ids < 0) | (ids >= size)).any():
+        at = int(bad.nonzero()[0])
+        raise IdError(outside(table, int(ids[at]), at))
+    return ids
+
+
 def _checked(rows: "Rows", name: str, ids: Any) -> Tensor:
     index = rows.index(name)
-    ids, size = as_indices("ids", ids).to(rows.columns[index].weight.device, torch.int64), rows.tables[index].rows
-    bad = (ids < 0) | (ids >= size)
-    if bad.any():
-        at = int(bad.nonzero()[0])
-        raise IdError(f"id {int(ids[at])} at position {at} is outside table {name!r}, which has {size} rows")
-    return ids
+    return checked_ids(rows.tables[index], ids, rows.tables[index].rows, rows.columns[index].weight.device)

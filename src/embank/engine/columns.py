@@ -39,6 +39,7 @@ class Update:
 class Columns:
     weight: Array
     state: dict[str, Array] = field(default_factory=dict)
+    initials: dict[str, float] = field(default_factory=dict)  # of the state
     update: Update | None = None
 
     def used(self) -> dict[str, Array]:

@@ -134,9 +134,13 @@ class Engine(Reader):
             self._pickled = []
             if self._stepped is not tables:
                 self._stepped = tables if self._stepped <= tables else self._stepped | tables
+            self._end_step(tables)
             if self.rows.changes:
                 self._unannounced = True
                 self._announce()
+
+    def _end_step(self, tables: frozenset[int]) -> None:
+        """Follows the update of `tables`, when none of them has a gradient."""
 
     @contextlib.contextmanager
     def one_step(self) -> Iterator[None]:
@@ -218,7 +222,9 @@ class Engine(Reader):
         weights = [rows.weight(table) for table in range(len(self.handles))]
         # torch.multiprocessing moves these to shared memory, which must last until the other process has it.
         self._pickled = [weight if isinstance(weight, Tensor) else copy.deepcopy(weight) for weight in weights]
-        return _restore, (rows.tables, settings, self.handles, self._pickled, rows.cache)
+        maps = {table: {key: array.clone() for key, array in one.state().items()} for table, one in rows.maps.items()}
+        weights, self._pickled = self._pickled, [*self._pickled, *(a for one in maps.values() for a in one.values())]
+        return _restore, (rows.tables, settings, self.handles, weights, rows.cache, type(self), maps)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
         tables, settings, handles, *rest = self.__reduce__()[1]
@@ -231,9 +237,13 @@ def _restore(
     handles: list[Parameter],
     weights: list[Tensor],
     cache: Cache | None = None,
+    kind: type[Engine] = Engine,
+    maps: Mapping[int, Mapping[str, Tensor]] | None = None,
 ) -> Engine:
-    """A copy has the weights alone. As in PyTorch, an optimizer's state goes with the optimizer."""
-    engine = Engine(tables, handles[0].device, *settings, handles, cache=cache)
+    """A copy has the weights and id maps alone. As in PyTorch, an optimizer's state goes with the optimizer."""
+    engine = kind(tables, handles[0].device, *settings, handles, cache=cache)
     for table, weight in enumerate(weights):
         engine.rows.weight(table).copy_(weight)
+    for table, state in (maps or {}).items():
+        engine.rows.maps[table].load(state)
     return engine

@@ -4,6 +4,12 @@ from embank.engine.plans import Memory
 from embank.engine.schema import Schema
 from embank.errors import BatchError, IdError
 from embank.kernels.arrays import Fault, Problem
+from embank.table import Table
+
+
+def outside(table: Table, value: int, position: int) -> str:
+    size = f"{id_space} ids" if (id_space := getattr(table.ids, "id_space", None)) else f"{table.rows} rows"
+    return f"id {value} at position {position} is outside table {table.name!r}, which has {size}"
 
 
 def explain(fault: Fault, schema: Schema, rows: Memory, is_late: bool) -> BatchError:
@@ -12,10 +18,7 @@ def explain(fault: Fault, schema: Schema, rows: Memory, is_late: bool) -> BatchE
     late = ". It may be from an earlier batch; no step was applied since" if is_late else ""
     if problem == Problem.ID:
         table = rows.tables[schema.tables[feature]]
-        return IdError(
-            f"{where}: id {value} at position {position} is outside table {table.name!r}, "
-            f"which has {table.rows} rows{late}"
-        )
+        return IdError(f"{where}: {outside(table, value, position)}{late}")
     details = {
         Problem.OFFSET: f"offset {value} at position {position} is bad: offsets rise from 0 to the number of ids",
         Problem.ID_COUNT: f"the {value} ids from position {position} do not agree with id_counts",

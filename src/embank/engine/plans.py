@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
@@ -43,12 +44,16 @@ class Memory(Protocol):
 
 
 class Expansion(NamedTuple):
-    """The second lookup that applies `inverse`. Its update sums the gradients of the copies of each bag."""
+    """The second lookup that applies `inverse`. Its update sums the gradients of the copies of each bag.
+
+    The `rows_of` of `checker` finds the faults in `inverse` before anything is looked up.
+    """
 
     kernels: Tables
     layout: Layout
     offsets: Tensor
     sum_copies: Updater
+    checker: Callable[[], Tables]
 
 
 class _Bound(NamedTuple):
@@ -92,8 +97,15 @@ class Plans:
                 tables, second, offsets = self._schema.expansion(form, layout)
                 bounds = self.rows.backend.upload(offsets)
                 kernels = self.rows.backend.bind(tables, self._output_dtype, Problem.INVERSE)
-                expansion = Expansion(kernels, second, bounds, kernels.updater([GRADIENT] * len(tables)))
+                checker = cache(partial(_checker, self.rows.backend, tables))
+                expansion = Expansion(kernels, second, bounds, kernels.updater([GRADIENT] * len(tables)), checker)
             if len(self._routes) >= _CACHE_SIZE:
                 self._routes.clear()
             route = self._routes[form] = layout, expansion
         return route
+
+
+def _checker(backend: Backend, tables: np.ndarray) -> Tables:
+    tables = tables.copy()
+    tables["id_space"] = tables["rows"]
+    return backend.bind(tables, torch.float32, Problem.INVERSE)

@@ -25,6 +25,7 @@ class Kept(NamedTuple):
     expansion: Expansion | None
     inverse: Any
     claim: Any
+    source: Any = None
 
 
 class Reader:
@@ -42,12 +43,19 @@ class Reader:
         self._plans = Plans(self.schema, self.rows, output_dtype, self.strict)
 
     def forward(
-        self, form: Form, ids: Tensor, offsets: Tensor, weights: Tensor | None, inverse: Tensor | None, keep: bool
+        self,
+        form: Form,
+        ids: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None,
+        inverse: Tensor | None,
+        keep: bool,
+        rows: Tensor | None = None,
     ) -> tuple[Tensor, Kept | None]:
-        """The output buffer. `inverse` is the tensor from `Schema.expand`."""
+        """The output buffer. `inverse` is the tensor from `Schema.expand`, and `rows` that of `_rows_of`."""
         backend, (layout, expansion) = self.rows.backend, self._plans.route(form)
         given, arrays = (ids, offsets), self._checked(layout, ids, offsets, weights)
-        ids, (offsets, weights) = self._rows_of(layout, *arrays[:2]), arrays[1:]
+        ids, (offsets, weights) = self._rows_of(layout, *arrays[:2]) if rows is None else rows, arrays[1:]
         dtype, shape = torch.float32 if expansion else self.output_dtype, layout.shape
         out = backend.empty(shape if shape[0] >= 0 else (ids.shape[0], shape[1]), dtype)
         if self.rows.caches:
@@ -68,17 +76,21 @@ class Reader:
 
     def prefetch(self, form: Form, ids: Tensor, offsets: Tensor) -> None:
         """Starts to bring a batch's rows into the caches. The batch may be on the CPU still."""
-        if caches := self.rows.caches:
+        if self.rows.caches:
             layout, origin = self._plans.route(form)[0], origins.origin_of(ids, offsets)
             if (snapshot := origin.snapshot() if origin else None) is None:
                 arrays = self._checked(layout, ids, offsets, None, ids.device if ids.is_cpu else None)
                 snapshot = origins.Snapshot(*arrays[:2], self.rows.device.type == "cuda")
                 origins.mark(ids, offsets, origin := origins.Origin(snapshot))
             assert origin
+            self._start_prefetch(form, layout, snapshot, origin)
+
+    def _start_prefetch(self, form: Form, layout: Layout, snapshot: origins.Snapshot, origin: origins.Origin) -> None:
+        if caches := self.rows.caches:
             ids, offsets, mapping = snapshot.ids, snapshot.offsets, self.mapping
             if mapping is not None:
                 ids, offsets = (array.to(self.rows.device, non_blocking=True) for array in (ids, offsets))
-            rows = self._rows_of(layout, ids, offsets)
+            rows = self._rows_ahead(layout, ids, offsets)
             caches.prefetch((form[:4], mapping), layout, rows, offsets, origin, self.strict and mapping is None)
 
     def _through_cache(
@@ -127,6 +139,10 @@ class Reader:
     def _rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor) -> Tensor:
         """Each id's row. Without an id map, that is the id."""
         return ids
+
+    def _rows_ahead(self, layout: Layout, ids: Tensor, offsets: Tensor) -> Tensor:
+        """The same for a prefetch, which should leave a batch's faults to its forward pass."""
+        return self._rows_of(layout, ids, offsets)
 
     def _checked(
         self, layout: Layout, ids: Any, offsets: Tensor, weights: Any, device: torch.device | None = None

@@ -12,7 +12,9 @@ from embank.cache.settings import Cache
 from embank.engine import access
 from embank.engine.columns import Array, Columns, Update, alias, load_column, view_of
 from embank.engine.placement import Placement
-from embank.errors import ConfigError
+from embank.errors import ConfigError, UsageError
+from embank.ids.finders import Finder
+from embank.ids.learner import Learner
 from embank.kernels import Backend, backend_for, noise
 from embank.kernels.arrays import TABLE
 from embank.kernels.rules import Column, Program, initializer
@@ -28,6 +30,7 @@ class Rows(Placement):
 
     Attributes:
         resumable: Stored tables whose next optimizer may go on from the state that the store has.
+        maps: The id map of each table that has one.
     """
 
     def __init__(
@@ -42,7 +45,7 @@ class Rows(Placement):
         self._use(device, self._backend_for(device))
         self.resumable = set(self.stored)
         self.columns = [Columns(weight) for weight in weights or self._new_weights()]
-        self.steps = self._new_steps()
+        self.steps, self.maps = self._new_steps(), self._new_maps()
         self._show_pinned()
 
     def weight(self, table: int) -> Any:
@@ -69,9 +72,19 @@ class Rows(Placement):
 
     def held(self) -> object:
         caches = self.caches
-        return [columns.weight for columns in self.columns], caches and caches.held(), self.changes
+        return [columns.weight for columns in self.columns], caches and caches.held(), self.changes, self.maps
+
+    def check_maps(self) -> None:
+        for table, one in self.maps.items() if self.stored else ():
+            if isinstance(one, Learner) and one.progress.orphaned:
+                name, store = self.tables[table].name, type(self.tables[table].storage).__name__
+                raise UsageError(
+                    f"table {name!r} was reopened from its {store} store, which keeps its rows but not which id has "
+                    "each. Use embank.load to bring both back, or reset_parameters() to start afresh"
+                )
 
     def read(self, name: str, ids: Any) -> Tensor:
+        """Here and in `write`, `ids` are the numbers of rows, whatever id map the table has."""
         return access.read(self, name, ids)
 
     def write(self, name: str, ids: Any, values: Any) -> None:
@@ -89,6 +102,8 @@ class Rows(Placement):
                 self.backend.fill(record, rule.program(DTYPES.index(table.dtype)))
             elif stored_too and self.storage:
                 self.storage.restart(index, WEIGHT, Recipe.of(table, self.seed))
+            if stored_too and index in self.maps:  # without it, the maps are new
+                self.maps[index].reset()
 
     def reseed(self, seed: int) -> None:
         self.will_change()
@@ -147,6 +162,7 @@ class Rows(Placement):
             self._use(device, self._backend_for(device))
             self.resumable = {t for t in self.stored if not keep_values or t in old["resumable"] or before[t].update}
             self.columns, self.steps = [Columns(weight) for weight in self._new_weights()], self._new_steps()
+            self.maps = self._new_maps()
             self._show_pinned()
             if self.changes:
                 self._record_changes(self.changes.cursors)
@@ -156,6 +172,8 @@ class Rows(Placement):
                 self.initialize()
             elif self._backend:
                 self.steps.copy_(old["steps"])
+                for index, one in self.maps.items():
+                    one.load(old["maps"][index].state())
                 for table, source, target in zip(self.tables, before, self.columns, strict=True):
                     if isinstance(table.storage, Host | None):
                         load_column(target.weight, source.weight)
@@ -184,6 +202,10 @@ class Rows(Placement):
         for table in self.stored | self.pinned if caches else ():
             assert caches
             caches.describe(table, records[table], list(self.columns[table].used()))
+        if self.maps:  # then every id passes through `rows_of`
+            records["id_space"] = [table.rows for table in self.tables]
+            for table, one in self.maps.items():
+                one.describe(records[table])
         return records
 
     def _record(self, index: int) -> np.ndarray:
@@ -201,6 +223,13 @@ class Rows(Placement):
     def _backend_for(self, device: torch.device) -> Backend | None:
         return None if device.type == "meta" else backend_for(device, sum(len(table.poolings) for table in self.tables))
 
+    def _new_maps(self) -> dict[int, Finder]:
+        maps = {n: t.ids.build(t.rows, self.device, self._backend) for n, t in enumerate(self.tables) if t.ids}
+        for table, one in maps.items():
+            if isinstance(one, Learner) and self.storage:
+                one.progress.orphaned = int(table in self.storage.reopened)
+        return maps
+
     def _new_steps(self) -> Tensor:
         return self._memory([((len(self.tables),), torch.int64)])[0].zero_()
 
@@ -216,6 +245,7 @@ class Rows(Placement):
         shapes = [(table, column.name, (column.shape(self.tables[table]), torch.float32)) for table, column in missing]
         for (table, column), array in zip(missing, self._allocate(shapes), strict=True):
             self.columns[table].state[column.name] = array.fill_(column.initial) if isinstance(array, Tensor) else array
+            self.columns[table].initials[column.name] = column.initial
 
     def _lay_out(self, table: int, update: Update) -> None:
         """Gives a stored table the columns of `update`."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from embank.cache.caches import Caches
 from embank.cache.settings import Cache, CacheStats, Counters
 from embank.cache.stored import StoredCache
-from embank.errors import StoreError, UsageError
+from embank.errors import ConfigError, StoreError, UsageError
 from embank.kernels import Backend
 from embank.kernels.arrays import ID_BITS
 from embank.stores import Disk, Host
@@ -30,6 +30,7 @@ class Storage:
 
     Attributes:
         pinned: The columns of each table that a GPU reads from host memory. Set it while `rearranging`.
+        reopened: The tables that their stores held already.
     """
 
     def __init__(
@@ -52,8 +53,9 @@ class Storage:
         self._inherited = [shelf for shelf in earlier.shelves if not isinstance(shelf.store, Host)] if earlier else []
         try:
             self.shelf_of = {table: self._shelf(tables[table].storage) for table in stored}
+            self.reopened = {table for table, shelf in self.shelf_of.items() if tables[table].name in shelf.entries}
             for table, shelf in self.shelf_of.items():
-                shelf.declare(tables[table], seed)
+                _declare(shelf, tables[table], seed)
         except BaseException:
             self.close(but=earlier)
             raise
@@ -195,6 +197,13 @@ class Storage:
         caches = self.caches
         assert caches and caches.stored
         return caches.stored
+
+
+def _declare(shelf: Shelf, table: Table, seed: int) -> None:
+    ids, held = table.ids.describe(table.rows) if table.ids else None, shelf.entries.get(table.name)
+    if held and held.ids != ids:
+        raise ConfigError(f"table {table.name!r} has the id map {ids}, but {shelf.store} holds it under {held.ids}")
+    shelf.declare(table, seed).ids = ids
 
 
 def open_shelf(store: Any) -> Shelf:

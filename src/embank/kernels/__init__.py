@@ -1,6 +1,6 @@
 """Arrays in, arrays out: the interface that each back end implements."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from embank.errors import ConfigError
 from embank.kernels.arrays import Fault, Gradient, Layout, Problem
+from embank.kernels.maps import RowIndex
 
 if TYPE_CHECKING:
     from embank.kernels.rules import Program
@@ -30,6 +31,15 @@ class Backend(Protocol):
 
     def fill(self, tables: np.ndarray, program: "Program") -> None:
         """Runs `program`, which reads no gradient, on every row of `tables`."""
+
+    def restarter(self, tables: np.ndarray, programs: Sequence["Program"]) -> Callable[[], None]:
+        """A call that starts the rows which the tables' maps have given out since the last one.
+
+        Weights come from a table's program, keyed by the owner. After its two options come the states' first values.
+        """
+
+    def row_index(self, owners: Tensor, states: Tensor) -> RowIndex:
+        """An empty one, for the dynamic map that has these arrays."""
 
     def bind(
         self, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None, memory: object = None
@@ -68,8 +78,26 @@ class Tables(Protocol):
         For tables under a GPU's cache, `places` has the address of each id's weights.
         """
 
-    def rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor) -> Tensor:
-        """Each id's row, `NO_ROW` or `BAD_ROW`, as int64, where all tables have an `id_space`. It finds faults too."""
+    def rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor, check: bool = True) -> Tensor:
+        """Each id's row, `NO_ROW` or `BAD_ROW`, as int64, where all tables have an `id_space`. `check` finds faults."""
+
+    def learn(
+        self,
+        layout: Layout,
+        ids: Tensor,
+        offsets: Tensor,
+        rows: Tensor,
+        copies: Tensor | None,
+        chosen: Tensor,
+        admits: bool,
+    ) -> None:
+        """Counts a batch that has passed `rows_of` in the maps of the tables for which the int64 `chosen` is 1.
+
+        `copies` has how often each id counts, as int32. If any of the maps `admits`, `rows` gets the new ids' rows.
+        """
+
+    def end_step(self, chosen: Tensor) -> None:
+        """Settles the new rows of all dynamic maps and marks them as changed, and advances the `chosen` clocks."""
 
     def keep(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Any:
         """A private copy of a batch that passed its lookup, as `Gradient.batch`."""

@@ -17,6 +17,7 @@ SUM, MEAN, UNPOOLED = range(3)
 
 # Where ids are mapped to rows: one that reads zeros and counts in a mean, and one that stands for a bad id.
 NO_ROW, BAD_ROW = -1, -2
+ANY_ID = -1  # as an id space
 
 
 def prefix_sums(values: np.ndarray) -> np.ndarray:
@@ -46,8 +47,9 @@ TABLE = record(
     "first_key",  # under a GPU's cache: the key of row 0,
     "directory",  # the address of its pool's directory,
     "sets",  # and how many sets that has; else 0
-    "id_space",  # if ids are mapped to rows before a lookup, how many there are; else 0
-    "remap",  # the address of each id's row as an int32, or 0 if that is the id
+    "id_space",  # if ids are mapped to rows before a lookup, how many there are, or `ANY_ID`; else 0
+    "remap",  # the address of each id's row as an int32, negative for none; or 0 if that is the id
+    "map",  # the address of its `MAP` record, or 0. `ANY_ID` needs one
     columns=MAX_COLUMNS,  # the address of row 0 in each column
     strides=MAX_COLUMNS,  # bytes from one row to the next
     cached=MAX_COLUMNS,  # the address of slot 0 in each column of that pool

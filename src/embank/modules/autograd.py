@@ -9,6 +9,7 @@ from torch.autograd import Variable
 from torch.nn.parallel import DistributedDataParallel
 
 from embank.engine.engine import Engine
+from embank.engine.mapped import MappedEngine
 from embank.engine.pending import NO_TABLES
 from embank.engine.reader import Kept
 from embank.engine.schema import Form
@@ -16,13 +17,28 @@ from embank.errors import UsageError
 
 
 def lookup(
-    engine: Engine, form: Form, ids: Tensor, offsets: Tensor, weights: Tensor | None, inverse: Tensor | None
+    engine: Engine,
+    training: bool,
+    form: Form,
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    inverse: Tensor | None,
 ) -> Tensor:
     if torch.is_grad_enabled():
         tables = engine.pending.trainable()
         if tables or (weights is not None and weights.requires_grad):
-            return _Lookup.apply((engine, tables, form, ids, offsets, inverse), weights, *_anchors(engine, tables))
+            anchors, rows = _anchors(engine, tables), None
+            if isinstance(engine, MappedEngine) and training and is_first_run():
+                rows = engine.learn(form, ids, offsets, inverse, tables)
+            return _Lookup.apply((engine, tables, form, ids, offsets, inverse, rows), weights, *anchors)
     return engine.forward(form, ids, offsets, weights, inverse, False)[0]
+
+
+def is_first_run() -> bool:
+    """False while activation checkpointing repeats a forward pass that had gradients enabled the first time too."""
+    node = torch._C._current_autograd_node()
+    return node is None or "Checkpoint" in node.name()  # the reentrant kind, whose first run had none
 
 
 def _anchors(engine: Engine, tables: frozenset[int]) -> Sequence[Tensor]:
@@ -35,8 +51,8 @@ def _anchors(engine: Engine, tables: frozenset[int]) -> Sequence[Tensor]:
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], weights: Tensor | None, *handles: Tensor) -> Tensor:
-        engine, tables, form, ids, offsets, inverse = call
-        out, kept = engine.forward(form, ids, offsets, weights, inverse, True)
+        engine, tables, form, ids, offsets, inverse, rows = call
+        out, kept = engine.forward(form, ids, offsets, weights, inverse, True, rows)
         ctx.call = engine, kept, tables, len(handles)
         return out
 

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from embank.cache.settings import Cache
+from embank.engine import by_id
 from embank.engine.engine import Engine
-from embank.errors import ConfigError
+from embank.engine.mapped import MappedEngine
+from embank.errors import ConfigError, UsageError
+from embank.ids.learner import IdStats, Learner
 from embank.modules.base import TableModule
 from embank.modules.from_torch import TorchModules, tables_like
 from embank.modules.lookup import check_output_dtype, is_strict
@@ -54,7 +57,8 @@ class EmbeddingBags(TableModule):
         place = torch.get_default_device() if device is None else torch.device(device)
         strict = is_strict(out_of_range)
         check_output_dtype(output_dtype)
-        super().__init__(Engine(tables, place, operator.index(seed), strict, output_dtype, self._joined, cache=cache))
+        kind = MappedEngine if any(table.ids for table in tables) else Engine
+        super().__init__(kind(tables, place, operator.index(seed), strict, output_dtype, self._joined, cache=cache))
         self._engine.rows.initialize()
 
     def _declared(self, tables: Iterable[Table]) -> list[Table]:
@@ -74,28 +78,40 @@ class EmbeddingBags(TableModule):
         return bags
 
     def read(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
-        """A copy of the current rows `ids` of table `name`, in the table's dtype."""
-        self._engine.settle()
-        return self._engine.rows.read(name, ids)
+        """A copy of the current rows `ids` of table `name`, in the table's dtype. An id without a row reads zeros."""
+        return by_id.read(self._engine, name, ids)
 
     def write(self, name: str, ids: Tensor | Sequence[int], values: Tensor) -> None:
-        """Replaces rows, and leaves their optimizer state. If an id repeats, its last value counts."""
-        self._engine.settle()
-        self._engine.rows.write(name, ids, values)
+        """Replaces rows, and leaves their optimizer state. If an id repeats, its last value counts.
+
+        An id without a row gets one in a `Dynamic` table, and is refused by a `Pruned` one.
+        """
+        by_id.write(self._engine, name, ids, values)
 
     def gradients(self) -> dict[str, Tensor]:
-        """A copy of the gradient of each table that has one, as a coalesced fp32 sparse tensor."""
-        engine = self._engine
-        engine.settle()
-        with engine.lock:
-            sums = engine.pending.sums(engine.pending.all)
-        return {
-            table.name: torch.sparse_coo_tensor(
-                sums[index][0][None], sums[index][1], (table.rows, table.dim), is_coalesced=True, check_invariants=False
-            )
-            for index, table in enumerate(self.tables)
-            if index in sums
-        }
+        """A copy of the gradient of each table that has one, as a coalesced fp32 sparse tensor.
+
+        Its indices are ids, except that a `Hashed` table's are rows. Those of a `Dynamic` table may exceed its shape.
+        """
+        return by_id.gradients(self._engine)
+
+    def rows_of(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
+        """Each id's row in the table's weights and optimizer state, or -1 if it has none."""
+        return by_id.rows_of(self._engine, name, ids)
+
+    def ids_of(self, name: str) -> Tensor:
+        """The ids that have a row in a `Pruned` or `Dynamic` table, in the order of their rows."""
+        with self._engine.lock:
+            if not isinstance(finder := self._engine.rows.maps.get(self._engine.rows.index(name)), Learner):
+                raise UsageError(f"table {name!r} is neither Pruned nor Dynamic, so every id has a row")
+            ids, used = finder.owners(latest=True)
+        return ids[used]
+
+    def id_stats(self) -> dict[str, IdStats]:
+        """For each `Pruned` or `Dynamic` table: rows in use and moved, traffic and memory. It waits for a GPU."""
+        with self._engine.lock:
+            maps = self._engine.rows.maps
+            return {self.tables[table].name: one.stats() for table, one in maps.items() if isinstance(one, Learner)}
 
     def freeze(self, name: str) -> None:
         """Stops training a table, and drops any gradient that it has. Its optimizer state is kept."""
@@ -108,8 +124,10 @@ class EmbeddingBags(TableModule):
         self._engine.handles[self._engine.rows.index(name)].requires_grad_(True)
 
     def reset_parameters(self) -> None:
-        """Gives every row its first value again, in a store too."""
-        self._engine.rows.initialize(stored_too=True)
+        """Gives every row its first value again, in a store too, and has the id maps start afresh."""
+        with self._engine.lock:
+            self._engine.pending.drop(frozenset(self._engine.rows.maps))
+            self._engine.rows.initialize(stored_too=True)
 
     def close(self) -> None:
         """Commits and closes the tables' stores, and frees their memory by moving them to the meta device."""

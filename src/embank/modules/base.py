@@ -11,7 +11,7 @@ from embank.engine.engine import Engine
 from embank.engine.rows import load_column
 from embank.engine.schema import Form
 from embank.errors import ConfigError, UsageError
-from embank.modules import autograd, dense_optimizers, export, operators
+from embank.modules import autograd, dense_optimizers, export, map_state, operators
 from embank.modules.lookup import LookupModule, escape
 from embank.table import DTYPES
 
@@ -38,12 +38,14 @@ class TableModule(LookupModule):
         if not torch.compiler.is_compiling():
             if engine.handles[0]._version != self._handle_version:
                 self._warn_of_write()
-            return autograd.lookup(engine, form, *arrays)
+            return autograd.lookup(engine, self.training, form, *arrays)
         if torch.compiler._is_exporting_flag:  # torch 2.11 traces is_exporting() as always true
             if engine.rows.storage:
                 raise UsageError("an exported program holds its rows, so tables with a storage= cannot be exported")
+            if engine.rows.maps:
+                raise UsageError("tables with ids= cannot be exported as they are: use embank.quantize")
             return export.lookup(engine, form, *arrays)
-        return operators.lookup(engine, self._key, form, *arrays)
+        return operators.lookup(engine, self._key, self.training, form, *arrays)
 
     def _warn_of_write(self) -> None:
         self._handle_version = self._engine.handles[0]._version
@@ -55,7 +57,9 @@ class TableModule(LookupModule):
             )
 
     def extra_repr(self) -> str:
-        return "\n".join(f"{t.name}: {t.rows} x {t.dim}, {t.dtype}, {t.poolings}" for t in self.tables)
+        return "\n".join(
+            f"{t.name}: {t.rows} x {t.dim}, {t.dtype}, {t.poolings}" + f", {t.ids}" * bool(t.ids) for t in self.tables
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # What `fn` does to small tensors shows what it asks for. It must not move the real ones behind the kernels.
@@ -81,6 +85,7 @@ class TableModule(LookupModule):
         self._engine.settle()
         for index, key in enumerate(self.state_keys(prefix)):
             destination[key] = self._engine.rows.weight(index)
+            destination.update(map_state.state_of(self._engine.rows.maps.get(index), key.removesuffix("weight")))
 
     def _load_from_state_dict(
         self,
@@ -95,14 +100,21 @@ class TableModule(LookupModule):
         for hook in self._load_state_dict_pre_hooks.values():
             hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         keys = {key: index for index, key in enumerate(self.state_keys(prefix))}
-        missing_keys += [key for key in keys if key not in state_dict]
-        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in keys]
+        prefixes, maps = [key.removesuffix("weight") for key in keys], self._engine.rows.maps
+        own = keys | {key: n for n, one in maps.items() for key in map_state.state_of(one, prefixes[n])}
+        missing_keys += [key for key in own if key not in state_dict]
+        others = {key: value for key, value in state_dict.items() if key.startswith(prefix) and key not in keys}
+        unexpected_keys += [key for key in others if key not in own]
+        saved_maps = [map_state.found_in(others, one) for one in prefixes]
         found = {key: state_dict[key] for key in keys if key in state_dict}
         errors = []
         for key, value in found.items():
             table, shape = self.tables[keys[key]], tuple(getattr(value, "shape", ()))
             if shape != (table.rows, table.dim):
                 errors.append(f"size mismatch for {key}: the table is {table.rows} x {table.dim}, and got {shape}.")
+        for key, index in keys.items():
+            if problem := map_state.misfit(maps.get(index), saved_maps[index], key in found):
+                errors.append(f"table {self.tables[index].name!r}: {problem}.")
         if found and self.device.type == "meta" and not errors:
             if local_metadata.get("assign_to_params_buffers"):
                 dtypes = {self.tables[keys[key]].dtype: value.dtype for key, value in found.items()}
@@ -115,6 +127,10 @@ class TableModule(LookupModule):
             self._engine.rows.will_change(keys[key] for key in found)
             for key, value in found.items():
                 load_column(self._engine.rows.weight(keys[key]), value)
+                for state in saved_maps[keys[key]].values():
+                    with self._engine.lock:
+                        self._engine.pending.drop(frozenset([keys[key]]))  # it is for the rows' old owners
+                        self._engine.rows.maps[keys[key]].load(state)
 
 
 def engines_of(model: nn.Module) -> dict[str, Engine]:

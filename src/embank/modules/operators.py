@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from embank.engine.engine import Engine
+from embank.engine.mapped import MappedEngine
+from embank.engine.pending import NO_TABLES
 from embank.engine.schema import Form
-from embank.modules.autograd import accumulates, backward, under_ddp
+from embank.modules.autograd import accumulates, backward, is_first_run, under_ddp
 
 _engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
 _serials = itertools.count()
@@ -29,6 +31,7 @@ def register(engine: Engine) -> Tensor:
 def lookup(
     engine: Engine,
     key: Tensor,
+    training: bool,
     form: Form,
     ids: Tensor,
     offsets: Tensor,
@@ -39,7 +42,8 @@ def lookup(
     keep = len(trained) > 0 or (weights is not None and weights.requires_grad and torch.is_grad_enabled())
     arrays = ids, offsets, None if weights is None else weights.float(), inverse
     shape = engine.schema.result_shape(form, ids)
-    return torch.ops.embank.lookup(trained, key, *arrays, form.packed(), shape, engine.output_dtype, keep)[0]
+    flags = keep, keep and isinstance(engine, MappedEngine), training
+    return torch.ops.embank.lookup(trained, key, *arrays, form.packed(), shape, engine.output_dtype, *flags)[0]
 
 
 def _copies(keep: bool, ids: Tensor, *others: Tensor | None) -> list[Tensor]:
@@ -62,18 +66,26 @@ def _lookup(
     shape: list[int],
     dtype: torch.dtype,
     keep: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    engine = _engines[int(key)]
+    keep_rows: bool,
+    training: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Returns the output, copies of the batch and, from id maps, each id's row."""
+    engine, unpacked, rows = _engines[int(key)], Form.unpacked(form), None
     if handles:
         under_ddp(engine)
-    out, _ = engine.forward(Form.unpacked(form), ids, offsets, weights, inverse, False)
-    return out, *_copies(keep, ids, offsets, weights, inverse)  # type: ignore[return-value]
+    if keep_rows and isinstance(engine, MappedEngine):
+        learning = engine.pending.trainable() if handles and training and is_first_run() else NO_TABLES
+        rows = engine.learn(unpacked, ids, offsets, inverse, learning)
+    out, _ = engine.forward(unpacked, ids, offsets, weights, inverse, False, rows)
+    rows = ids.new_empty(0, dtype=torch.int64) if rows is None else rows
+    return out, *_copies(keep, ids, offsets, weights, inverse), rows  # type: ignore[return-value]
 
 
 @_lookup.register_fake
 def _(handles: Any, key: Tensor, ids: Tensor, *rest: Any) -> Any:
-    *arrays, _form, shape, dtype, keep = rest
-    return ids.new_empty(shape, dtype=dtype), *_copies(keep, ids, *arrays)
+    *arrays, _form, shape, dtype, keep, keep_rows, _training = rest
+    rows = ids.new_empty(ids.shape[0] if keep_rows else 0, dtype=torch.int64)
+    return ids.new_empty(shape, dtype=dtype), *_copies(keep, ids, *arrays), rows
 
 
 @torch.library.custom_op("embank::lookup_backward", mutates_args=(), tags=_TAGS)
@@ -84,6 +96,7 @@ def _lookup_backward(
     offsets: Tensor,
     weights: Tensor | None,
     inverse: Tensor | None,
+    rows: Tensor,
     form: list[int],
     handles: int,
     for_weights: bool,
@@ -96,7 +109,10 @@ def _lookup_backward(
         [] if node is None else [entry for entry, _ in node.next_functions if hasattr(entry, "variable")]
     )
     tables = frozenset(places[id(e.variable)] for e in inputs if id(e.variable) in places and accumulates([e]))
-    kept = engine.keep(Form.unpacked(form), ids, offsets, weights, inverse)
+    unpacked = Form.unpacked(form)
+    if isinstance(engine, MappedEngine):
+        ids = engine.still_owned(unpacked, ids, offsets, rows)
+    kept = engine.keep(unpacked, ids, offsets, weights, inverse)
     # The compiler reuses the gradient's buffer once this call returns.
     result = backward(engine, kept, values.clone(memory_format=torch.contiguous_format), tables, for_weights)
     return _zeros(values, handles), _zeros(values, 0) if result is None else result
@@ -117,7 +133,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.handles, ctx.for_weights = len(handles), weights is not None and weights.requires_grad
     ctx.mark_non_differentiable(*output[1:])
     optional = None if weights is None else output[3], None if inverse is None else output[4]
-    ctx.save_for_backward(key, *output[1:3], *optional)
+    ctx.save_for_backward(key, *output[1:3], *optional, output[5])
 
 
 def _backward(ctx: Any, values: Tensor, *_: Any) -> tuple[Any, ...]:
@@ -125,7 +141,7 @@ def _backward(ctx: Any, values: Tensor, *_: Any) -> tuple[Any, ...]:
     settings = ctx.form, ctx.handles, ctx.for_weights, next(_serials)
     zeros, for_weights = _lookup_backward(values, *ctx.saved_tensors, *settings)
     handles = [zeros[index : index + 1] for index in range(ctx.handles)]
-    return handles, None, None, None, for_weights if ctx.for_weights else None, *[None] * 5
+    return handles, None, None, None, for_weights if ctx.for_weights else None, *[None] * 7
 
 
 _lookup.register_autograd(_backward, setup_context=_save)

@@ -74,6 +74,7 @@ class Entry:
         layouts: Every list of fields that it has had, the current one last. A record starts with its layout's index,
             so columns come and go without any record being rewritten.
         optimizer: The rule that its state and `step` belong to.
+        ids: The description of its id map.
     """
 
     number: int
@@ -83,6 +84,7 @@ class Entry:
     optimizer: str | None = None
     step: int = 0
     served: Served | None = None
+    ids: dict | None = None
 
     @property
     def first_key(self) -> int:
@@ -151,11 +153,18 @@ def parse(note: bytes | None, store: object) -> dict[str, Entry]:
 
 
 def _entry(
-    number: int, rows: int, recipe: list, layouts: list, optimizer: str | None, step: int, served: list | None = None
+    number: int,
+    rows: int,
+    recipe: list,
+    layouts: list,
+    optimizer: str | None,
+    step: int,
+    served: list | None = None,
+    ids: dict | None = None,
 ) -> Entry:
     key, kind, values, dim, dtype = recipe
     fields = [tuple(Field(*field) for field in layout) for layout in layouts]
-    entry = Entry(number, rows, Recipe(key, kind, tuple(values), dim, dtype), fields, optimizer, step)
+    entry = Entry(number, rows, Recipe(key, kind, tuple(values), dim, dtype), fields, optimizer, step, ids=ids)
     entry.recipe.initializer()
     entry.served = Served(*served) if served else None
     return entry

@@ -11,14 +11,16 @@ from torch import Tensor
 
 from embank.kernels import Updater
 from embank.kernels.arrays import Fault, Gradient, Layout, Problem, prefix_sums
-from embank.kernels.cpu.calls import Arrays, call_fields
+from embank.kernels.cpu.calls import BAD_ROWS, NOTHING, OUTSIDE, Arrays, call_fields
 from embank.kernels.cpu.exact import sum_exactly
 from embank.kernels.cpu.faults import first_fault
-from embank.kernels.cpu.fill import fill
+from embank.kernels.cpu.fill import fill, restarter
 from embank.kernels.cpu.jit import entry
+from embank.kernels.cpu.learning import end_step, learn
 from embank.kernels.cpu.lookup import BAD_OFFSETS, pool_kernel, read_rows, weight_gradient_kernel
 from embank.kernels.cpu.memory import Outputs, allocate
 from embank.kernels.cpu.remap import remap_kernel
+from embank.kernels.cpu.row_index import CpuRowIndex
 from embank.kernels.cpu.threads import thread_count
 from embank.kernels.cpu.update import apply_kernel, count_ids, update
 from embank.kernels.rules import GRADIENT, SQUARE, Program
@@ -28,9 +30,10 @@ from embank.table import DTYPES
 class CpuBackend:
     reaches_host = False
     upload = staticmethod(torch.from_numpy)
+    restarter = staticmethod(restarter)
 
     def __init__(self, features: int) -> None:
-        self.empty = Outputs().empty
+        self.empty, self.empty_rows = Outputs().empty, Outputs().empty  # apart, since their sizes differ
         self.skip_counts = np.zeros(features, np.int64)
         self.faults: dict[int, Fault] = {}  # by thread
 
@@ -39,6 +42,9 @@ class CpuBackend:
 
     def fill(self, tables: np.ndarray, program: Program) -> None:
         fill(tables, [program] * len(tables))
+
+    def row_index(self, owners: Tensor, states: Tensor) -> CpuRowIndex:
+        return CpuRowIndex(len(owners))
 
     def bind(
         self, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None, memory: object = None
@@ -69,6 +75,7 @@ class CpuTables:
         self._kinds = list(zip(tables["dim"].tolist(), tables["dtype"].tolist(), strict=True))
         self._pool = _Kernels(tables, [pool_kernel(*kind, DTYPES.index(dtype)) for kind in self._kinds])
         self._skip_counts = 0 if on_bad_id else backend.skip_counts.ctypes.data
+        self._dropping = NOTHING if on_bad_id else BAD_ROWS if tables["id_space"].any() else OUTSIDE
         self._read_rows = entry(read_rows)
         self._summaries: dict[int, _Kernels] = {}
 
@@ -88,15 +95,35 @@ class CpuTables:
         bad = self._read_rows(call.buffer_info()[0], self._pool.address, base, self._skip_counts, thread_count())
         if bad == BAD_OFFSETS or (bad and self._on_bad_id):
             self._report(batch, "rows")
-        return batch._replace(dropping=False) if batch.dropping and not bad else batch
+        return batch._replace(dropping=NOTHING) if batch.dropping and not bad else batch
 
-    def rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor) -> Tensor:
-        batch, rows = self._arrays(layout, ids, offsets, None), self.backend.empty(ids.shape, torch.int64)
+    def rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor, check: bool = True) -> Tensor:
+        batch, rows = self._arrays(layout, ids, offsets, None), self.backend.empty_rows(ids.shape, torch.int64)
         call = array("q", call_fields(batch, rows))
         bad = self._read_rows(call.buffer_info()[0], self._remap.address, 0, 0, thread_count())
-        if bad == BAD_OFFSETS or (bad and self._on_bad_id):
+        if check and (bad == BAD_OFFSETS or (bad and self._on_bad_id)):
             self._report(batch, "id_space")
         return rows
+
+    def learn(
+        self,
+        layout: Layout,
+        ids: Tensor,
+        offsets: Tensor,
+        rows: Tensor,
+        copies: Tensor | None,
+        chosen: Tensor,
+        admits: bool,
+    ) -> None:
+        if admits:  # rows are given in the batch's order
+            segments = layout.segments
+            layout = Layout(segments[np.lexsort((segments["first_bag"], segments["table"]))], layout.bags, layout.shape)
+        call = array("q", call_fields(self._arrays(layout, ids, offsets, None), rows))
+        arrays = chosen.data_ptr(), 0 if copies is None else copies.data_ptr()
+        entry(learn)(call.buffer_info()[0], self._pool.address, len(self._tables), *arrays, thread_count())
+
+    def end_step(self, chosen: Tensor) -> None:
+        entry(end_step)(self._pool.address, len(self._tables), chosen.data_ptr())
 
     @cached_property
     def _remap(self) -> _Kernels:
@@ -110,7 +137,7 @@ class CpuTables:
         return self._arrays(layout, ids.clone(), offsets.clone(), None if weights is None else weights.clone())
 
     def _arrays(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Arrays:
-        return Arrays(layout, ids, offsets, weights, not self._on_bad_id)
+        return Arrays(layout, ids, offsets, weights, self._dropping)
 
     def weight_gradient(self, batch: Arrays, values: Tensor) -> Tensor:
         result, values = torch.zeros_like(batch.ids, dtype=torch.float32), values.float()

@@ -6,9 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embank.kernels.arrays import MEAN, Layout, record
+from embank.kernels.arrays import BAD_ROW, MEAN, Layout, record
 from embank.kernels.cpu.jit import helper
 from embank.kernels.cpu.raw import index_at, inside, pointer
+
+# Which ids a mean leaves out: none, those outside their table or, where ids were mapped, those that became `BAD_ROW`.
+NOTHING, OUTSIDE, BAD_ROWS = range(3)
 
 CALL = record(
     "segments",
@@ -20,7 +23,7 @@ CALL = record(
     "wide_offsets",
     "bags",
     "weights",
-    "dropping",  # whether bad ids may be present, and are left out of a mean
+    "dropping",
     "values",  # the output, or its gradient
     "row_stride",  # replaces the segments' own, unless 0
     "scales",  # float32 per table, or 0
@@ -33,7 +36,7 @@ class Arrays(NamedTuple):
     ids: Tensor
     offsets: Tensor
     weights: Tensor | None
-    dropping: bool
+    dropping: int
 
 
 def call_fields(batch: Arrays, values: Tensor, scales: int = 0, live: int = 0) -> tuple[int, ...]:
@@ -89,7 +92,8 @@ def bag_factor(call: Any, pooling: int, rows: int, start: int, end: int) -> np.f
     """The same for the bag of ids `start` to `end`, less its bad ids."""
     length = end - start
     while call.dropping and pooling == MEAN and start < end:
-        length -= not inside(index_at(call.ids, call.wide_ids, start), rows)
+        row = index_at(call.ids, call.wide_ids, start)
+        length -= row == BAD_ROW if call.dropping == BAD_ROWS else not inside(row, rows)
         start += 1
     return pooling_factor(pooling, length)
 

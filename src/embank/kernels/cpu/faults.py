@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from embank.kernels.arrays import Fault, Layout, Problem
+from embank.kernels.arrays import ANY_ID, Fault, Layout, Problem
 
 
 def first_fault(layout: Layout, rows: np.ndarray, ids: Tensor, offsets: Tensor, on_bad_id: Problem | None) -> Fault:
@@ -24,7 +24,7 @@ def first_fault(layout: Layout, rows: np.ndarray, ids: Tensor, offsets: Tensor, 
         if segment["ids"] >= 0 and (first, end - first) != (segment["first_id"], segment["ids"]):
             return Fault(Problem.ID_COUNT, feature, first, end - first)
         bad = (values[first:end] < 0) | (values[first:end] >= rows[segment["table"]])
-        if on_bad_id and bad.any():
+        if on_bad_id and rows[segment["table"]] != ANY_ID and bad.any():
             at = first + int(bad.argmax())
             return Fault(on_bad_id, feature, at, int(values[at]))
     raise RuntimeError("the batch was changed while it was being looked up")

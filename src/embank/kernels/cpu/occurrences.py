@@ -32,7 +32,7 @@ def list_occurrences(calls: int, call_count: int, table: int, rows: int, low: in
             continue
         scale = weight_at(call.scales, table)
         ids, wide, weights = call.ids, call.wide_ids, call.weights
-        index = _first_segment(call.segments, call.segment_count, table)
+        index = first_segment(call.segments, call.segment_count, table)
         while high > 0 and index < call.segment_count and item(call.segments, SEGMENT, index).table == table:
             segment = item(call.segments, SEGMENT, index)
             first_id, end_id = id_range(call, segment)
@@ -64,7 +64,7 @@ def list_occurrences(calls: int, call_count: int, table: int, rows: int, low: in
 
 
 @helper
-def _first_segment(segments: int, count: int, table: int) -> int:
+def first_segment(segments: int, count: int, table: int) -> int:
     low = 0
     while low < count:
         middle = (low + count) >> 1

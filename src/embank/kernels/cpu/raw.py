@@ -101,3 +101,14 @@ def least(_: Any, a: Any, b: Any) -> Any:
 @intrinsic
 def most(_: Any, a: Any, b: Any) -> Any:
     return types.int64(types.int64, types.int64), lambda c, b, s, a: b.select(b.icmp_signed(">", *a), *a)
+
+
+@intrinsic
+def high_product(_: Any, a: Any, b: Any) -> Any:
+    """The upper 64 bits of the unsigned product."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        wide = ir.IntType(128)
+        return builder.trunc(builder.lshr(builder.mul(*(builder.zext(arg, wide) for arg in args)), wide(64)), I64)
+
+    return types.int64(types.int64, types.int64), emit

@@ -10,6 +10,8 @@ from embank.kernels.arrays import Fault, Problem
 from embank.kernels.gpu import update
 from embank.kernels.gpu.common import Tile, blocks
 from embank.kernels.gpu.faults import Faults
+from embank.kernels.gpu.restart import GpuRestarter
+from embank.kernels.gpu.row_index import GpuRowIndex
 from embank.kernels.gpu.streams import OnDevice, Streams, Upload
 from embank.kernels.gpu.tables import GpuTables
 from embank.kernels.gpu.updater import detached, functions_for, settle
@@ -46,6 +48,12 @@ class GpuBackend:
                 arrays = upload.parts[0], settle(program, 1, upload.parts[0], upload.parts[1], None, None)
                 constants = *functions_for(program, table, exact=True), tile.rows, tile.width
                 update.fill(blocks(int(table["rows"][0]), tile.rows), arrays, (), *constants, warps=tile.warps)
+
+    def restarter(self, tables: np.ndarray, programs: Sequence[Program]) -> GpuRestarter:
+        return GpuRestarter(self.streams, tables, programs)
+
+    def row_index(self, owners: Tensor, states: Tensor) -> GpuRowIndex:
+        return GpuRowIndex(owners, states, self.streams)
 
     def bind(
         self, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None, memory: object = None

@@ -18,24 +18,24 @@ from embank.kernels import arrays
 TYPES = ("float32", "float16", "bfloat16", "uint8", "uint8", "uint8", "uint8")  # as in PRECISIONS
 
 
-def _place(record: Any, name: str) -> Any:
+def place_in(record: Any, name: str) -> Any:
     return tl.constexpr(record.fields[name][1] // 8)
 
 
 TABLE, SEGMENT = (tl.constexpr(record.itemsize // 8) for record in (arrays.TABLE, arrays.SEGMENT))
 ROWS, DIM, KEY, STEP, OPTIONS, FIRST_KEY, COLUMNS = (
-    _place(arrays.TABLE, name) for name in ("rows", "dim", "key", "step", "options", "backend", "columns")
+    place_in(arrays.TABLE, name) for name in ("rows", "dim", "key", "step", "options", "backend", "columns")
 )
-CHANGED = _place(arrays.TABLE, "changed")
+CHANGED = place_in(arrays.TABLE, "changed")
 SLOT_IDS, CACHE_KEY, DIRECTORY, SETS, STRIDES, CACHED = (
-    _place(arrays.TABLE, name) for name in ("ids", "first_key", "directory", "sets", "strides", "cached")
+    place_in(arrays.TABLE, name) for name in ("ids", "first_key", "directory", "sets", "strides", "cached")
 )
-ID_SPACE, REMAP = (_place(arrays.TABLE, name) for name in ("id_space", "remap"))
+ID_SPACE, REMAP, MAP = (place_in(arrays.TABLE, name) for name in ("id_space", "remap", "map"))
 OF_TABLE, FEATURE, POOLING, FIRST_BAG, BAGS, FIRST_ID, IDS, START, STRIDE = (
-    _place(arrays.SEGMENT, name) for name in arrays.SEGMENT.names or ()
+    place_in(arrays.SEGMENT, name) for name in arrays.SEGMENT.names or ()
 )
 MEAN, UNPOOLED = tl.constexpr(arrays.MEAN), tl.constexpr(arrays.UNPOOLED)
-NO_ROW, BAD_ROW = tl.constexpr(arrays.NO_ROW), tl.constexpr(arrays.BAD_ROW)
+NO_ROW, BAD_ROW, ANY_ID = map(tl.constexpr, (arrays.NO_ROW, arrays.BAD_ROW, arrays.ANY_ID))
 
 
 class Kernel:
@@ -115,6 +115,28 @@ def last_at_most(values: tl.tensor, goal: tl.tensor, low: tl.tensor, high: tl.te
         low = tl.where(inside & (tl.load(values + low + step, inside) <= goal), low + step, low)
         step >>= 1
     return low
+
+
+@triton.jit
+def segment_at(
+    offsets: tl.tensor,
+    segments: tl.tensor,
+    first_bags: tl.tensor,
+    at: tl.tensor,
+    id_count: tl.tensor,
+    segment_count: tl.tensor,
+    step: tl.tensor,
+) -> tl.tensor:
+    """For positions among a batch's ids: the index of a segment, and whether that holds the position."""
+    index = tl.zeros_like(at)
+    while step > 0:
+        inside = index + step < segment_count
+        starts = tl.load(offsets + tl.load(first_bags + index + step, inside, other=0))
+        index = tl.where(inside & (starts <= at), index + step, index)
+        step >>= 1
+    first_bag = tl.load(segments + index * SEGMENT + FIRST_BAG)
+    end_bag = first_bag + tl.load(segments + index * SEGMENT + BAGS)
+    return index, (at < id_count) & (tl.load(offsets + first_bag) <= at) & (at < tl.load(offsets + end_bag))
 
 
 @triton.jit

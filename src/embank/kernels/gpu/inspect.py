@@ -5,6 +5,7 @@ import triton.language as tl
 
 from embank.kernels.arrays import Problem
 from embank.kernels.gpu.common import (
+    ANY_ID,
     BAD_ROW,
     BAGS,
     FEATURE,
@@ -13,6 +14,7 @@ from embank.kernels.gpu.common import (
     FIRST_KEY,
     ID_SPACE,
     IDS,
+    MAP,
     MEAN,
     NO_ROW,
     OF_TABLE,
@@ -26,8 +28,10 @@ from embank.kernels.gpu.common import (
     UNPOOLED,
     Kernel,
     last_at_most,
+    segment_at,
 )
 from embank.kernels.gpu.faults import SAW_BAD_ID, report
+from embank.kernels.gpu.row_index import array_of, row_of
 
 _OFFSET, _ID_COUNT = tl.constexpr(int(Problem.OFFSET)), tl.constexpr(int(Problem.ID_COUNT))
 
@@ -73,28 +77,25 @@ def inspect_batch(
     if keys is None and dropped is None and rows is None:  # noqa: SIM102 (the outer test is decided when compiling)
         if tl.load(status + SAW_BAD_ID) == 0:
             return  # the lookup ran first, and found every id good
-    index, step = tl.zeros_like(at), segment_step
-    while step > 0:
-        inside = index + step < segment_count
-        starts = tl.load(offsets + tl.load(first_bags + index + step, inside, other=0))
-        index = tl.where(inside & (starts <= at), index + step, index)
-        step >>= 1
+    index, read = segment_at(offsets, segments, first_bags, at, id_count, segment_count, segment_step)
     segment = segments + index * SEGMENT
     first_bag, table = tl.load(segment + FIRST_BAG), tables + tl.load(segment + OF_TABLE) * TABLE
     end_bag = first_bag + tl.load(segment + BAGS)
-    read = (at < id_count) & (tl.load(offsets + first_bag) <= at) & (at < tl.load(offsets + end_bag))
     row = tl.load(ids + at, read, other=0).to(tl.int64)
     id_space = tl.load(table + ID_SPACE)
     if rows is None:
         bad = read & ((row < 0) | (row >= tl.load(table + ROWS))) & ((row != NO_ROW) | (id_space == 0))
     else:
-        bad, remap = read & ((row < 0) | (row >= id_space)), tl.load(table + REMAP)
+        raw, remap = read & (id_space == ANY_ID), tl.load(table + REMAP)
+        bad = read & ~raw & ((row < 0) | (row >= id_space))
         entry = tl.load(remap.to(tl.pointer_type(tl.int32)) + row, read & ~bad & (remap != 0), other=0)
-        tl.store(rows + at, tl.where(bad, BAD_ROW, tl.where(remap != 0, entry, row)), at < id_count)
+        mapped = tl.where(remap != 0, tl.maximum(entry, NO_ROW), row)
+        mapped = tl.where(raw, row_of(array_of(table, MAP, tl.int64, raw), row, raw), mapped)
+        tl.store(rows + at, tl.where(bad, BAD_ROW, mapped), at < id_count)
     if status is not None:
         if ON_BAD_ID:
             report(status, alarm, ON_BAD_ID, bad, tl.load(segment + FEATURE), at, row)
-        else:
+        elif rows is None:  # or else the lookup will count them
             tl.atomic_add(skipped + tl.load(segment + FEATURE), 1, bad, sem="relaxed")
     if keys is not None or dropped is not None:
         pooling = tl.load(segment + POOLING)
@@ -104,7 +105,7 @@ def inspect_batch(
             tl.atomic_add(dropped + bag, 1, bad & pooled, sem="relaxed")
         else:
             place, room = tl.where(pooled, bag - first_bag, at - tl.load(segment + FIRST_ID)), tl.load(segment + IDS)
-            good = read & ~bad & (place >= 0) & ((room < 0) | (place < room))
+            good = read & ~bad & (row >= 0) & (place >= 0) & ((room < 0) | (place < room))
             tl.store(keys + at, tl.where(good, tl.load(table + FIRST_KEY) + row, no_key), at < id_count)
             tl.store(sources + at, tl.load(segment + START) + place * tl.load(segment + STRIDE), at < id_count)
             if factors is not None:

@@ -1,7 +1,7 @@
 """Launches the kernels that read a batch."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from embank.kernels.arrays import Gradient, Layout, Problem
-from embank.kernels.gpu import lookup
+from embank.kernels.gpu import learning, lookup
 from embank.kernels.gpu.common import Tile, alignment, blocks, top_step
 from embank.kernels.gpu.inspect import inspect_batch
 from embank.kernels.gpu.plans import Keys, Plan
@@ -64,11 +64,47 @@ class GpuTables:
                 kept.sorted = None
             return kept
 
-    def rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor) -> Tensor:
+    def rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor, check: bool = True) -> Tensor:
         plan, rows = self._plan(layout, ids), torch.empty_like(ids, dtype=torch.int64)
         with OnDevice(self.backend.streams, self.keys.upload, plan.upload):
-            self._inspect(plan, layout, (ids, offsets, None), check=self._on_bad_id is not None, rows=rows)
+            self._inspect(plan, layout, (ids, offsets, None), check, rows=rows)
         return rows
+
+    def learn(
+        self,
+        layout: Layout,
+        ids: Tensor,
+        offsets: Tensor,
+        rows: Tensor,
+        copies: Tensor | None,
+        chosen: Tensor,
+        admits: bool,
+    ) -> None:
+        plan, tables, count = self._plan(layout, ids), self.keys.tables, ids.numel()
+        if not count:
+            return
+        programs, batch, segments = (
+            blocks(count, _INSPECTED),
+            (ids, offsets, rows, copies),
+            (plan.by_bag, plan.first_bags),
+        )
+        integers, new = (count, plan.count, top_step(plan.count)), partial(torch.empty, device=ids.device)
+        with OnDevice(self.backend.streams, self.keys.upload, plan.upload):
+            askers = new(count, dtype=torch.int32) if admits else None
+            arrays = *batch, askers, tables, chosen, *segments, self.backend.faults.status
+            learning.count_uses(programs, arrays, integers, _INSPECTED)
+            if admits:
+                leaders, firsts = new(count, dtype=torch.int32), new(count + 1, dtype=torch.int32)
+                ballots = new(2 * count, dtype=torch.int32).fill_(learning.NOBODY.value)
+                learning.stand(programs, (ids, askers, leaders, ballots, tables), (count, 2 * count), _INSPECTED)
+                learning.elect(programs, (ids, askers, leaders, ballots, firsts), (count, 2 * count), _INSPECTED)
+                ranks = firsts.cumsum(0, dtype=torch.int32), new(plan.count, dtype=torch.int64)
+                learning.allot(self.keys.count, (offsets, *ranks, tables, chosen, plan.by_bag), integers[:2], 128)
+                learning.give_rows(programs, (*batch, leaders, *ranks, tables, *segments), integers, _INSPECTED)
+
+    def end_step(self, chosen: Tensor) -> None:
+        with OnDevice(self.backend.streams, self.keys.upload):
+            learning.end_step(self.keys.count, (self.keys.tables, chosen), (), 4096, warps=16)
 
     def keep(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Inspected:
         plan = self._plan(layout, ids)

@@ -1,0 +1,68 @@
+"""Single rows and gradients, by the ids that a batch would use."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from embank.engine.access import checked_ids, checked_values
+from embank.engine.engine import Engine
+from embank.engine.mapped import MappedEngine
+from embank.errors import IdError
+from embank.ids.admitter import Admitter
+from embank.ids.learner import Learner
+
+
+def rows_of(engine: Engine, name: str, ids: Any) -> Tensor:
+    rows, index = engine.rows, engine.rows.index(name)
+    table, finder = rows.tables[index], rows.maps.get(index)
+    ids = checked_ids(table, ids, finder.id_space if finder else table.rows, rows.device)
+    with engine.lock:
+        rows.check_maps()
+        return finder.find(ids) if finder else ids.clone()
+
+
+def read(engine: Engine, name: str, ids: Any) -> Tensor:
+    engine.settle()
+    if engine.rows.index(name) not in engine.rows.maps:
+        return engine.rows.read(name, ids)
+    with engine.lock:
+        places = rows_of(engine, name, ids)
+        values = engine.rows.read(name, places.clamp(min=0))
+    return values.masked_fill_(places[:, None] < 0, 0)
+
+
+def write(engine: Engine, name: str, ids: Any, values: Any) -> None:
+    engine.settle()
+    rows, index = engine.rows, engine.rows.index(name)
+    if (finder := rows.maps.get(index)) is None:
+        return rows.write(name, ids, values)
+    with engine.lock:
+        ids = checked_ids(rows.tables[index], ids, finder.id_space, rows.device)
+        values, places = checked_values(rows.tables[index], len(ids), values), rows_of(engine, name, ids)
+        if (missing := places < 0).any():
+            if not (isinstance(finder, Admitter) and isinstance(engine, MappedEngine)):
+                at = int(missing.nonzero()[0])
+                raise IdError(f"id {int(ids[at])} at position {at} has no row in the pruned table {name!r}")
+            rows.will_change()
+            engine.restarts.needed = True
+            finder.admit(ids[missing], name)
+            engine.restarts.finish()
+            places = finder.find(ids)
+        return rows.write(name, places, values)
+
+
+def gradients(engine: Engine) -> dict[str, Tensor]:
+    engine.settle()
+    result = {}
+    with engine.lock:
+        for index, (ids, values) in sorted(engine.pending.sums(engine.pending.all).items()):
+            table, size = engine.rows.tables[index], engine.rows.tables[index].rows
+            if isinstance(finder := engine.rows.maps.get(index), Learner):
+                ids, order = finder.owners(ids, latest=True)[0].sort()
+                # No sparse tensor is large enough for all of int64.
+                values, size = values[order], finder.id_space or torch.iinfo(torch.int64).max // table.dim
+            result[table.name] = torch.sparse_coo_tensor(
+                ids[None], values, (size, table.dim), is_coalesced=True, check_invariants=False
+            )
+    return result

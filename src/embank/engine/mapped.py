@@ -1,0 +1,172 @@
+"""An engine with id maps. They learn in a training forward pass, and are rearranged at the end of a step."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank import origins
+from embank.cache.prefetches import MAX_DEPTH
+from embank.engine import claims
+from embank.engine.copies import copies_of
+from embank.engine.engine import Engine
+from embank.engine.reader import Kept
+from embank.engine.restarts import Restarts
+from embank.engine.schema import Form
+from embank.errors import UsageError
+from embank.ids.learner import Learner
+from embank.kernels.arrays import NO_ROW, Layout
+
+
+class _Source(NamedTuple):
+    """What it takes to keep a batch again, should rows change hands before its backward pass."""
+
+    epoch: int
+    form: Form
+    ids: Tensor
+    offsets: Tensor
+    weights: Tensor | None
+    rows: Tensor
+
+
+class MappedEngine(Engine):
+    """Its lock guards the maps too."""
+
+    def _bind(self, output_dtype: torch.dtype) -> None:
+        super()._bind(output_dtype)
+        self._learners = {table: one for table, one in self.rows.maps.items() if isinstance(one, Learner)}
+        self._admits = any(one.admits for one in self._learners.values())
+        self.restarts = Restarts(self.rows, self._learners)
+        self._mask = cache(partial(_mask_of, self.rows))
+        self._postponed: deque[tuple[Any, ...]] = deque(maxlen=MAX_DEPTH)
+
+    @property
+    def mapping(self) -> int:  # type: ignore[override]
+        return sum(one.version for one in self._learners.values())
+
+    @property
+    def _epoch(self) -> int:
+        return sum(one.epoch for one in self._learners.values())
+
+    def learn(self, form: Form, ids: Tensor, offsets: Tensor, inverse: Tensor | None, tables: frozenset[int]) -> Tensor:
+        """Each id's row, once the maps of `tables` have counted the batch and admitted its ids."""
+        layout, expansion = self._plans.route(form)
+        ids, offsets, _ = self._checked(layout, ids, offsets, None)
+        learners = {table: one for table, one in self._learners.items() if table in tables}
+        if learners and self.rows.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise UsageError("a CUDA graph cannot train a Pruned or Dynamic table, whose schedule the host keeps")
+        with self.lock:
+            rows, copies = self._rows_of(layout, ids, offsets), None
+            chosen = frozenset(table for table, one in learners.items() if one.counts())
+            if chosen and expansion:
+                inverse = self._checked(expansion.layout, inverse, expansion.offsets, None)[0]
+                copies = copies_of(layout, expansion, offsets, len(ids), inverse)
+                self.check()
+            for one in learners.values():
+                one.forward_begun()
+            if chosen:
+                self.restarts.needed = admits = any(learners[table].admits for table in chosen)
+                self._plans.kernels().learn(layout, ids, offsets, rows, copies, self._mask(chosen), admits)
+                self.restarts.finish()
+        return rows
+
+    def forward(
+        self,
+        form: Form,
+        ids: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None,
+        inverse: Tensor | None,
+        keep: bool,
+        rows: Tensor | None = None,
+    ) -> tuple[Tensor, Kept | None]:
+        if self._postponed and (origin := origins.origin_of(ids, offsets)):
+            self._resume(lambda: any(origin is one[-1] for one in self._postponed))
+        epoch, layout = self._epoch, self._plans.route(form)[0]
+        if rows is None:
+            rows = self._rows_of(layout, *self._checked(layout, ids, offsets, None)[:2])
+        out, kept = super().forward(form, ids, offsets, weights, inverse, keep, rows)
+        self._resume(lambda: bool(self._postponed))
+        if kept and self._learners:
+            weights = None if weights is None else weights.detach().clone()
+            kept = kept._replace(source=_Source(epoch, form, ids.clone(), offsets.clone(), weights, rows))
+        return out, kept
+
+    def still_owned(self, form: Form, ids: Tensor, offsets: Tensor, rows: Tensor) -> Tensor:
+        """`rows`, without those that their ids have lost since."""
+        if not self._learners:
+            return rows
+        layout = self._plans.route(form)[0]
+        now = self._rows_ahead(layout, *self._checked(layout, ids, offsets, None)[:2])
+        return rows.masked_fill(now != rows, NO_ROW)
+
+    def backward(self, kept: Kept, values: Tensor, tables: frozenset[int], for_weights: bool) -> Tensor | None:
+        with self.lock:
+            source, layout = kept.source, kept.layout
+            if source and source.epoch != self._epoch and kept.kernels.backend is self.rows.backend:
+                rows = self.still_owned(source.form, source.ids, source.offsets, source.rows)
+                arrays = self._checked(layout, rows, source.offsets, source.weights)
+                batch, claim = claims.keep(self._plans, layout, *arrays)
+                kept = kept._replace(batch=batch, claim=claim)
+            for table in tables & self._learners.keys():
+                self._learners[table].backward_done()
+            return super().backward(kept, values, tables, for_weights)
+
+    def settle(self) -> None:
+        super().settle()
+        with self.lock:
+            self.restarts.finish()
+
+    def _end_step(self, tables: frozenset[int]) -> None:
+        rows, stepped = self.rows, {table: one for table, one in self._learners.items() if table in tables}
+        if self._admits:
+            self.restarts.finish()
+            for table in rows.stored.intersection(self._learners) if rows.changes else ():
+                self._note(table, self._learners[table].listed_since("settled"))
+            self._plans.kernels().end_step(self._mask(frozenset(t for t in stepped if stepped[t].progress.learned)))
+        for table in [table for table, one in stepped.items() if one.step_done()]:
+            self.settle()
+            self.restarts.needed = not stepped[table].admits
+            moved = stepped[table].rearrange()
+            self._note(table, moved)
+            self.restarts.clear_idle_state(table, moved)
+            self.restarts.finish()
+            stepped[table].drop_list()
+
+    def _note(self, table: int, rows: Tensor) -> None:
+        if self.rows.changes and len(rows):
+            self.rows.changes.note(table, rows.cpu().numpy())
+
+    def _rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor) -> Tensor:
+        with self.lock:
+            self.rows.check_maps()
+            self.restarts.finish()
+            rows = self._plans.kernels().rows_of(layout, ids, offsets)
+        self.check()
+        return rows
+
+    def _rows_ahead(self, layout: Layout, ids: Tensor, offsets: Tensor) -> Tensor:
+        with self.lock:
+            return self._plans.kernels().rows_of(layout, ids, offsets, check=False)
+
+    def _start_prefetch(self, *prefetch: Any) -> None:
+        # A forward pass that admits ids needs the cache, so a fetch that began just before it would hold it up.
+        if self._admits and (caches := self.rows.caches) and caches.expects_a_batch:
+            self._postponed.append(prefetch)
+        else:
+            super()._start_prefetch(*prefetch)
+
+    def _resume(self, goes_on: Callable[[], bool]) -> None:
+        """Starts postponed prefetches, the oldest first."""
+        if self._postponed:
+            with self.lock:
+                while goes_on():
+                    super()._start_prefetch(*self._postponed.popleft())
+
+
+def _mask_of(rows: Any, tables: frozenset[int]) -> Tensor:
+    return rows.backend.upload(np.array([table in tables for table in range(len(rows.tables))], np.int64))

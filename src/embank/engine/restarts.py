@@ -1,0 +1,73 @@
+"""Gives a row that has a new owner that id's first weights and a fresh optimizer state, wherever it lives."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from torch import Tensor
+
+from embank.engine.rows import Rows
+from embank.ids.learner import Learner
+from embank.kernels.arrays import MAX_COLUMNS
+from embank.kernels.rules import initializer
+from embank.stores.entries import Recipe, chunks, width_of
+from embank.table import DTYPES
+
+
+class Restarts:
+    """Set `needed` before a map gives rows out. If an error comes between, the next use of the tables finishes."""
+
+    def __init__(self, rows: Rows, learners: Mapping[int, Learner]) -> None:
+        self._rows, self._learners, self.needed = rows, learners, False
+        self._in_memory = [table for table in learners if table not in rows.stored]
+        self._bound: tuple[int, Callable[[], object], Tensor] | None = None
+
+    def finish(self) -> None:
+        if not self.needed:
+            return
+        if self._in_memory:
+            caches = self._rows.caches
+            with caches.using(changing=False) if caches else contextlib.nullcontext():
+                self._kernel()()
+        for table in self._rows.stored.intersection(self._learners):
+            self._in_store(table)
+        self.needed = False
+
+    def clear_idle_state(self, table: int, moved: Tensor) -> None:
+        """Kernels do not see the state of an option that is switched off for now, such as momentum."""
+        columns = self._rows.columns[table]
+        for name in columns.state.keys() - columns.used().keys():
+            if isinstance(column := columns.state[name], Tensor):
+                column.index_fill_(0, moved.to(column.device), columns.initials[name])
+
+    def _kernel(self) -> Callable[[], object]:
+        rows = self._rows
+        if not self._bound or self._bound[0] != rows.version:
+            programs, options = [], np.zeros((len(self._in_memory), 1 + MAX_COLUMNS))
+            for table, own in zip(self._in_memory, options, strict=True):
+                (rule, values), columns = initializer(rows.tables[table].init), rows.columns[table]
+                values += [columns.initials[name] for name in list(columns.used())[1:]]
+                programs.append(rule.program(DTYPES.index(rows.tables[table].dtype)))
+                own[: len(values)] = values
+            there, records = rows.backend.upload(options.ravel()), rows.records()[self._in_memory]
+            records["options"] = there.data_ptr() + options.strides[0] * np.arange(len(options))
+            self._bound = rows.version, rows.backend.restarter(records, programs), there
+        return self._bound[1]
+
+    def _in_store(self, table: int) -> None:
+        from embank.stores.recipes import Recipes  # which imports Numba
+
+        storage, learner = self._rows.storage, self._learners[table]
+        assert storage
+        if len(listed := learner.listed_since("started")):
+            rows, ids = listed.cpu().numpy(), learner.owners(listed, latest=True)[0].cpu().numpy()
+            recipes, fields = (
+                Recipes([Recipe.of(self._rows.tables[table], self._rows.seed)]),
+                storage.entry(table).fields,
+            )
+            state = [np.full(field.size // 4, field.initial, np.float32).view(np.uint8) for field in fields[1:]]
+            for span in chunks(len(rows), width_of(fields)):
+                weights = recipes.weights(np.zeros_like(ids[span]), ids[span])
+                values = np.hstack([weights, *(np.broadcast_to(one, (len(weights), len(one))) for one in state)])
+                storage.write(table, rows[span], slice(None), np.ascontiguousarray(values))
+            learner.mark_started()

@@ -1,0 +1,146 @@
+"""The values of `Table(ids=...)`."""
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from typing import Any, ClassVar, Literal
+
+import torch
+
+from embank.errors import ConfigError
+from embank.ids.admitter import Admitter
+from embank.ids.finders import MAX_INT32, VERSION, ArrayFinder, Finder, HashFinder, KeyFinder
+from embank.ids.pruner import Pruner
+from embank.kernels import Backend
+from embank.kernels.maps import MOST_USES
+from embank.table import MAX_STORED_ROWS
+
+Device = torch.device | str | int
+
+
+class IdMap:
+    """The base of `Hashed`, `Pruned` and `Dynamic`."""
+
+    kind: ClassVar[str]
+    max_rows: ClassVar[int] = MAX_INT32
+
+    def describe(self, rows: int) -> dict[str, Any]:
+        """All but the rows' owners that decides which row an id reads. It is ready for JSON, and for `finder_for`."""
+        return {"kind": self.kind, "version": VERSION, "rows": rows, "id_space": getattr(self, "id_space", None)}
+
+    def build(self, rows: int, device: Device = "cpu", backend: Backend | None = None) -> Finder:
+        """A new map onto `rows` rows. A module builds its own."""
+        raise NotImplementedError
+
+    def _check_integer(self, name: str, most: int = MAX_INT32) -> None:
+        object.__setattr__(self, name, _integer(name, getattr(self, name), most))
+
+    def _check_share(self, name: str) -> None:
+        value = getattr(self, name)
+        if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= 1:
+            raise ConfigError(f"{name} must be above 0 and at most 1, not {value!r}")
+
+
+@dataclass(frozen=True)
+class Hashed(IdMap):
+    """Any int64 reads the row that it hashes to. It takes no memory, and ids that collide share a row."""
+
+    kind, max_rows = "hashed", MAX_STORED_ROWS
+
+    def build(self, rows: int, device: Device = "cpu", backend: Backend | None = None) -> HashFinder:
+        return HashFinder(self.describe(_integer("rows", rows, self.max_rows)), device, backend)
+
+
+@dataclass(frozen=True)
+class Pruned(IdMap):
+    """In-training pruning: of the ids below `id_space`, those used most have rows, and the others read zeros.
+
+    Args:
+        interval: Steps between passes that hand the rows of cold ids to hot ones. Before the first, there are
+            passes after steps 1, 2, 4, 8 and so on.
+        decay: What every count is multiplied by, once in an interval.
+        counting: Ids are counted in one step of this many, or in the steps, from 0, for which this function is true.
+    """
+
+    kind = "pruned"
+
+    id_space: int
+    _: KW_ONLY
+    interval: int = 1000
+    decay: float = 0.9
+    counting: int | Callable[[int], bool] = 1
+
+    def __post_init__(self) -> None:
+        for name in ("id_space", "interval") if callable(self.counting) else ("id_space", "interval", "counting"):
+            self._check_integer(name)
+        self._check_share("decay")
+
+    def build(self, rows: int, device: Device = "cpu", backend: Backend | None = None) -> Pruner:
+        return Pruner(self, self.describe(_integer("rows", rows, self.max_rows)), device, backend)
+
+
+@dataclass(frozen=True)
+class Dynamic(IdMap):
+    """Any int64 gets a row of its own while there is room. An id without one reads zeros.
+
+    Args:
+        admit_after: How often training must have seen an id before it gets a row.
+        evict: Who makes room: the ids used least recently (`"lru"`), or least often (`"lfu"`).
+        max_age: An id that has gone this many steps without use loses its row, whether or not room is short.
+        interval: Steps between passes that evict.
+        spare: The share of rows that a pass frees, once the table has had to turn an id away.
+        sightings: How many counters track the ids that await admission. By default 2 per row, and at least 65,536.
+    """
+
+    kind = "dynamic"
+
+    _: KW_ONLY
+    admit_after: int = 1
+    evict: Literal["lru", "lfu"] = "lru"
+    max_age: int | None = None
+    interval: int = 16
+    spare: float = 0.05
+    sightings: int | None = None
+
+    def __post_init__(self) -> None:
+        self._check_integer("admit_after", MOST_USES)
+        self._check_integer("interval")
+        for name in ("max_age", "sightings"):
+            if getattr(self, name) is not None:
+                self._check_integer(name)
+        self._check_share("spare")
+        if self.evict not in ("lru", "lfu"):
+            raise ConfigError(f"evict must be 'lru' or 'lfu', not {self.evict!r}. For eviction by age, set max_age")
+        if self.sightings and self.admit_after == 1:
+            raise ConfigError("sightings are counted only if admit_after is above 1")
+
+    def build(self, rows: int, device: Device = "cpu", backend: Backend | None = None) -> Admitter:
+        return Admitter(self, self.describe(_integer("rows", rows, self.max_rows)), device, backend)
+
+
+def torchrec_schedule(step: int) -> bool:
+    """The steps in which TorchRec counts ids, for `Pruned(counting=...)`: the first ten, and then ever fewer."""
+    return step < 10 or (step < 100 and (step + 1) % 19 == 0) or (step + 1) % 39 == 0
+
+
+def finder_for(description: Any, device: Device = "cpu", backend: Backend | None = None) -> Finder:
+    """A map that only looks up, from another's `description`. No id has a row until `assign`, unless it is hashed."""
+    kinds: dict[str, tuple[type[IdMap], type[Finder]]] = {
+        "hashed": (Hashed, HashFinder),
+        "pruned": (Pruned, ArrayFinder),
+        "dynamic": (Dynamic, KeyFinder),
+    }
+    if not isinstance(description, Mapping) or str(description.get("kind")) not in kinds:
+        raise ConfigError(f"{description!r} does not describe an id map")
+    if description.get("version") != VERSION:
+        raise ConfigError(f"this id map has version {description.get('version')!r}, not {VERSION}: upgrade embank")
+    kind, finder = kinds[description["kind"]]
+    declared = Pruned(description.get("id_space", 0)) if kind is Pruned else kind()
+    return finder(declared.describe(_integer("rows", description.get("rows"), kind.max_rows)), device, backend)
+
+
+def _integer(name: str, value: Any, most: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= value <= most:
+        raise ConfigError(f"{name} must be an integer from 1 to {most:,}, not {value!r}")
+    return operator.index(value)

@@ -1,0 +1,112 @@
+"""In-training pruning: the most used ids have the rows."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank.errors import ConfigError
+from embank.ids.finders import ArrayFinder, check_inside
+from embank.ids.learner import Learner
+from embank.ids.ranking import decayed, pieces, smallest
+from embank.kernels import Backend
+
+if TYPE_CHECKING:
+    from embank.ids.declarations import Device, Pruned
+
+
+class Pruner(Learner, ArrayFinder):
+    """An id's count lies with its row or, inverted, in the entry that would name one. So an id takes 4 bytes."""
+
+    def __init__(
+        self, options: "Pruned", description: dict[str, Any], device: "Device", backend: Backend | None
+    ) -> None:
+        super().__init__(description, device, backend)
+        self._options, self._kept = options, min(self.rows, self.id_space)
+        self._uses = self._new(self._kept, torch.int32)
+        self._set(uses=self._uses.data_ptr(), rows=self._kept)
+        self.reset()
+
+    def counts(self) -> bool:
+        counting, step = self._options.counting, self.progress.steps
+        return bool(counting(step)) if callable(counting) else step % counting == 0
+
+    def prune(self, decay: bool = True) -> tuple[Tensor, Tensor]:
+        """For a map without a module: makes a pass. Returns the rows to start afresh, and their new owners."""
+        rows = self._swap(decay)
+        self.progress.moved += len(rows)
+        return rows, self._owners[rows].long()
+
+    def drop_list(self) -> None:
+        self._list(self._listed.new_empty(0), taken=0)
+
+    def flaw_in(self, state: Mapping[str, Tensor]) -> str | None:
+        owners, entries = state["owners"][: self._kept], state["entries"]
+        sound = bool(owners.min() >= 0 and owners.max() < len(entries) and (state["owners"][self._kept :] < 0).all())
+        sound = sound and sum(int(torch.count_nonzero(piece >= 0)) for piece in pieces(entries)) == self._kept
+        sound = sound and bool((entries[owners] == torch.arange(self._kept, device=entries.device)).all())
+        if not sound or state["uses"].min() < 0:
+            return "its entries, owners and uses do not agree"
+        return super().flaw_in(state)
+
+    def _saved(self) -> dict[str, Tensor]:
+        return {"entries": self.entries, "owners": self._owners, "uses": self._uses}
+
+    def _first_owners(self) -> None:
+        """The first ids have the rows of their own numbers, which start with their values."""
+        self.clear()
+        self.entries[: self._kept] = self._owners[: self._kept] = torch.arange(self._kept, device=self.device)
+
+    def _used(self) -> int:
+        return self._kept
+
+    def _has_pass(self, step: int) -> bool:
+        interval = self._options.interval
+        return self._kept < self.id_space and (step % interval == 0 or (step < interval and step.bit_count() == 1))
+
+    def _rearrange(self) -> Tensor:
+        rows = self._swap(decay=self.progress.steps >= self._options.interval)
+        self._list(rows, taken=len(rows))
+        return rows
+
+    def _swap(self, decay: bool) -> Tensor:
+        """An id takes a row only from one with a lower count."""
+        entries, owners, uses, factor = self.entries, self._owners, self._uses, self._options.decay
+        staying, newcomers = smallest([~uses, entries], self._kept)
+        rows = torch.ones_like(uses, dtype=torch.bool).index_fill_(0, staying, False).nonzero()[:, 0]
+        entries[owners[rows]] = ~uses[rows]
+        uses[rows] = ~entries[newcomers]
+        self._give(rows, newcomers)
+        if decay and factor < 1:
+            for piece in pieces(uses):
+                piece.copy_(decayed(piece, factor))
+            for piece in pieces(entries):
+                inverted = decayed((~piece).clamp_(min=0), factor).bitwise_not_()  # all bits set, for an owner
+                piece.clamp_(min=-1).bitwise_and_(inverted)
+        return rows
+
+    @cached_property
+    def _chosen(self) -> Tensor:
+        return self.backend.upload(np.ones(1, np.int64))
+
+
+def remap(ids: Any, pruner: Pruner, update_util: bool = False) -> Tensor:
+    """The row of each id as int64, or -1 if it has none. With `update_util`, the ids are counted too.
+
+    It never waits for a GPU. So there an id outside the id space gives -2 and is not counted, where a CPU raises.
+
+    Args:
+        pruner: From `Pruned(...).build(rows, device)`. Call its `prune` at intervals.
+    """
+    if not isinstance(pruner, Pruner):
+        raise ConfigError(f"expected a map from Pruned(...).build(rows), not {type(pruner).__name__}")
+    batch = pruner._as_batch(ids)
+    if pruner.device.type == "cpu":
+        check_inside(batch[1], pruner.id_space, "the id space")
+    rows = pruner._kernels.rows_of(*batch, check=False)
+    if update_util:
+        pruner._kernels.learn(*batch, rows, None, pruner._chosen, admits=False)
+    return rows

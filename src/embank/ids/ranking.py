@@ -1,0 +1,56 @@
+"""Selection among many int32, in linear passes over pieces that fit a cache. Nothing is sorted."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from embank.kernels.maps import MOST_USES
+
+_DIGIT = 1 << 16
+
+
+def pieces(array: Tensor) -> Iterator[Tensor]:
+    return iter(array.split(1 << 20 if array.is_cpu else 1 << 24))
+
+
+def smallest(arrays: Sequence[Tensor], count: int) -> list[Tensor]:
+    """For each array, the rising positions of its part of the `count` smallest values. The earlier of equals wins."""
+    high, count = _digit(arrays, count, _DIGIT, lambda piece: (piece >> 16).add_(_DIGIT // 2))
+    base = (high - _DIGIT // 2) * _DIGIT
+    # Values below this high digit are dealt with, so they join those above it in one last bin.
+    low, ties = _digit(arrays, count, _DIGIT + 1, lambda piece: _low_digit(piece ^ base))
+    limit, result = base + low, []
+    for array in arrays:
+        parts, start = [], 0
+        for piece in pieces(array):
+            places = (piece <= limit if ties else piece < limit).nonzero()[:, 0]
+            if ties:
+                equal = piece[places] == limit
+                places, ties = places[~equal | (equal.cumsum(0) <= ties)], max(0, ties - int(equal.sum()))
+            parts.append(places + start)
+            start += len(piece)
+        result.append(torch.cat(parts))
+    return result
+
+
+def _low_digit(differences: Tensor) -> Tensor:
+    """`_DIGIT` where a higher bit differs."""
+    negative = (differences >> 31).bitwise_and_(_DIGIT)
+    return differences.clamp_(0, _DIGIT).bitwise_or_(negative)
+
+
+def _digit(arrays: Sequence[Tensor], count: int, bins: int, digit_of: Callable[[Tensor], Tensor]) -> tuple[int, int]:
+    """The digit of the `count`th smallest value, and its rank among those that have this digit."""
+    sizes = torch.zeros(bins, dtype=torch.int64, device=arrays[0].device)
+    for array in arrays:
+        for piece in pieces(array):
+            sizes += torch.bincount(digit_of(piece), minlength=bins)
+    ends = sizes.cumsum(0)
+    digit = int(torch.searchsorted(ends, count))
+    return digit, count - int(ends[digit] - sizes[digit])
+
+
+def decayed(counts: Tensor, factor: float) -> Tensor:
+    """Rounded in the same way on every device."""
+    return counts.float().mul_(factor).int().clamp_(max=MOST_USES)
