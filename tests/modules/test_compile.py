@@ -93,7 +93,9 @@ def test_opcheck(device):
     arrays = batch.ids, batch.offsets, batch.weights.requires_grad_(), None
     # Stand-ins for the handles, since opcheck differentiates with torch.autograd.grad.
     handles = [handle.detach().requires_grad_() for handle in bags.parameters()]
-    torch.library.opcheck(torch.ops.embank.lookup, (handles, bags._key, *arrays, form, [5, 36], torch.float32, True))
+    torch.library.opcheck(
+        torch.ops.embank.lookup, (handles, bags._key, *arrays, form, [5, 36], torch.float32, True, False, True)
+    )
     arrays = torch.randn(5, 36, device=device), bags._key, batch.ids, batch.offsets, batch.weights.detach(), None
     torch.library.opcheck(torch.ops.embank.lookup_backward, (*arrays, form, 2, True, 0))
 
