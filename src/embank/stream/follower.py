@@ -107,6 +107,7 @@ class Follower:
         while self.served.label.version < servable.last and not self.stopped:
             description = self.served.description
             label, extra, blocks = self.feed.delta(servable.delta(self.served.label.version + 1), description)
+            target.warm(module._reader, blocks)
             with module._changing, self.pins.change():
                 self._write(module._reader, blocks)
                 self.served = Version(label, extra, description)

@@ -16,6 +16,8 @@ from embank.serving.table import QuantizedTable
 from embank.stream.description import Description, Streamed
 from embank.stream.message import Block
 
+_CACHED_BYTES = 4 << 20  # that a processor's caches can be expected to keep
+
 
 class _Awaited(Unwritten):
     """A table before its snapshot's rows."""
@@ -58,6 +60,15 @@ def discard(reader: QuantizedReader, serving: QuantizedReader | None) -> None:
         reader.retire(serving)
     elif reader.rows.depot:
         reader.rows.depot.close()
+
+
+def warm(reader: QuantizedReader, blocks: list[Block]) -> None:
+    """Reads the rows that `write` will replace, so that lookups do not have to wait for its cache misses."""
+    from embank.kernels.cpu.copying import copy_rows
+
+    for table, rows, values, *_ in blocks if sum(block.values.nbytes for block in blocks) <= _CACHED_BYTES else ():
+        if isinstance(column := reader.rows.stored[table].rows, Tensor) and column.is_cpu:
+            copy_rows(np.empty_like(values[:1]), np.zeros_like(rows), column.numpy(), rows)
 
 
 def write(reader: QuantizedReader, blocks: list[Block]) -> None:

@@ -25,7 +25,7 @@ HEAD, LOCK, ASKED, PREFIX = "embank-log.head", "embank-log.lock", "embank-log.as
 
 _MESSAGE = re.compile(r"([0-9]{20})-[0-9]{10}")
 _LONGEST_HEAD = 4096
-_PAUSE = 0.002  # seconds between looks at the head
+_PAUSE = 0.004  # seconds between looks at the head
 
 
 class FolderLog:
@@ -48,8 +48,9 @@ class FolderLog:
 
     def wait(self, head: bytes, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while self.head() == head and time.monotonic() < deadline:
-            time.sleep(_PAUSE)
+        with _opened(self._path / HEAD) as file:  # once, so that each look takes the GIL from lookups only briefly
+            while os.pread(file.fileno(), _LONGEST_HEAD, 0) == head and time.monotonic() < deadline:
+                time.sleep(_PAUSE)
 
     def read(self, lane: str, version: int, part: int) -> np.ndarray | None:
         with contextlib.suppress(FileNotFoundError), _opened(self._file(lane, version, part)) as file:
