@@ -2,8 +2,8 @@
 
 python examples/online_learning.py
 
-Halfway through, the users' tastes change. The replica's AUC falls with the trainer's and recovers with it, while a model
-that was exported just before goes stale. It needs scikit-learn, for the AUC.
+Halfway through, the users' tastes change. The replica's AUC falls with the trainer's and recovers with it, while a
+model that was exported just before goes stale. It needs scikit-learn, for the AUC.
 """
 
 import copy

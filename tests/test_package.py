@@ -33,6 +33,7 @@ def test_the_wheel_is_pure_python_and_trains_outside_the_checkout(tmp_path):
         "docs/optimizers.md",
         "docs/large-tables.md",
         "docs/serving.md",
+        "docs/streaming.md",
     ],
 )
 def test_examples_run(page, tmp_path, monkeypatch):
