@@ -8,14 +8,17 @@ import torch
 
 from embank import Batch, EmbeddingBags, Table, optim
 from embank.ids import Dynamic, Hashed, Pruned
+from embank.init import Normal
+from embank.stores.entries import Recipe
+from embank.stores.recipes import Recipes
 from tests.reference import assert_near, tensors_of
 
 EXTREMES = [0, -1, 1, -2, 2**63 - 1, -(2**63), 2**32, -(2**32)]
 
 
 def spread(key, size):
-    mixed = key * 0x2545F4914F6CDD1D % 2**64
-    return (mixed ^ mixed >> 32) * 0x5851F42D4C957F2D % 2**64 * size >> 64
+    mixed = (key % 2**64 ^ key % 2**64 >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    return (mixed ^ mixed >> 27) * 0x94D049BB133111EB % 2**64 * size >> 64
 
 
 def decayed(count, factor):
@@ -23,7 +26,7 @@ def decayed(count, factor):
 
 
 class PlainModel:
-    """`learn` takes a batch's ids with how often each counts, and `step` returns nothing. `fresh` has the new rows."""
+    """`learn` takes a batch's ids with how often each counts. `fresh` has the ids that got rows, with those rows."""
 
     def __init__(self, table):
         self.options, self.size, self.steps, self.moved, self.fresh = table.ids, table.rows, 0, 0, []
@@ -126,13 +129,10 @@ class DynamicModel(PlainModel):
 MODELS = {type(None): PlainModel, Hashed: HashedModel, Pruned: PrunedModel, Dynamic: DynamicModel}
 
 
-def first_values(table, ids, seed=0):
+def first_values(table, ids):
     """What a plain table starts with, for any int64: the recipe by which stores make unwritten rows."""
-    from embank.stores.entries import Recipe
-    from embank.stores.recipes import Recipes
-
     ids = np.array(ids, np.int64)
-    return torch.from_numpy(Recipes([Recipe.of(table, seed)]).weights(np.zeros_like(ids), ids)).view(table.dtype)
+    return torch.from_numpy(Recipes([Recipe.of(table, 0)]).weights(np.zeros_like(ids), ids)).view(table.dtype)
 
 
 class Checked:
@@ -250,8 +250,6 @@ def everything(bags, optimizer=None):
 
 def mixed_tables(**options):
     """A table of every kind."""
-    from embank.init import Normal
-
     common = {"init": Normal(), **options}
     lfu = Dynamic(admit_after=2, evict="lfu", interval=2, spare=0.4, sightings=64)
     return [

@@ -97,7 +97,7 @@ def test_opcheck(device):
         torch.ops.embank.lookup, (handles, bags._key, *arrays, form, [5, 36], torch.float32, True, False, True)
     )
     arrays = torch.randn(5, 36, device=device), bags._key, batch.ids, batch.offsets, batch.weights.detach(), None
-    torch.library.opcheck(torch.ops.embank.lookup_backward, (*arrays, form, 2, True, 0))
+    torch.library.opcheck(torch.ops.embank.lookup_backward, (*arrays, batch.ids[:0], form, 2, True, 0))
 
 
 def test_one_compilation_serves_every_module_of_its_shape(device):

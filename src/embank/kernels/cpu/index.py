@@ -108,11 +108,16 @@ def _way_of(_: Any, bucket: Any, word: Any) -> Any:
 
 
 @helper
+def mix(key: int) -> Any:
+    """SplitMix64's finalizer, less its last shift, which leaves the high bits alone. Saved tables depend on it."""
+    mixed = (np.uint64(key) ^ (np.uint64(key) >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    return (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+
+
+@helper
 def home_of(memory: int, buckets: int, key: int) -> Any:
     """The address of the first bucket that `key` may be in."""
-    mixed = np.uint64(key * 0x2545F4914F6CDD1D)
-    mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0x5851F42D4C957F2D)
-    return memory + np.int64((mixed >> np.uint64(32)) * np.uint64(buckets) >> np.uint64(32)) * _BUCKET
+    return memory + np.int64((mix(key) >> np.uint64(32)) * np.uint64(buckets) >> np.uint64(32)) * _BUCKET
 
 
 @helper

@@ -7,7 +7,7 @@ import numpy as np
 
 from embank.kernels.arrays import ANY_ID, BAD_ROW, NO_ROW, SEGMENT, TABLE, UNPOOLED
 from embank.kernels.cpu.calls import CALL
-from embank.kernels.cpu.index import home_of
+from embank.kernels.cpu.index import home_of, mix
 from embank.kernels.cpu.jit import address_of, helper
 from embank.kernels.cpu.raw import high_product, index_at, inside, item, least, most, pointer
 from embank.kernels.cpu.row_index import HEADER, row_of
@@ -21,8 +21,7 @@ _BLOCK = 1024  # ids whose buckets are worked out at once
 @helper
 def spread(key: int, size: int) -> Any:
     """A number below `size` that depends on all of `key`. Hashed tables are saved under it, so it must not change."""
-    mixed = np.uint64(key) * np.uint64(0x2545F4914F6CDD1D)
-    return high_product(np.int64((mixed ^ (mixed >> np.uint64(32))) * np.uint64(0x5851F42D4C957F2D)), size)
+    return high_product(np.int64(mix(key)), size)
 
 
 @cache

@@ -48,8 +48,9 @@ class GpuRowIndex:
 @triton.jit
 def spread(key: tl.tensor, size: tl.tensor) -> tl.tensor:
     """A number below `size` that depends on all of `key`. It is the same as on a CPU."""
-    mixed = key.to(tl.uint64) * 0x2545F4914F6CDD1D
-    mixed = (mixed ^ (mixed >> 32)) * 0x5851F42D4C957F2D
+    mixed = key.to(tl.uint64)
+    mixed = (mixed ^ (mixed >> 30)) * tl.full([], 0xBF58476D1CE4E5B9, tl.uint64)
+    mixed = (mixed ^ (mixed >> 27)) * tl.full([], 0x94D049BB133111EB, tl.uint64)
     return tl.umulhi(mixed, tl.zeros_like(mixed) + size.to(tl.uint64)).to(tl.int64)
 
 

@@ -1,0 +1,227 @@
+"""When maps learn and change, inside PyTorch's training loop."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from embank import Batch, Cache, EmbeddingBags, Embeddings, Table, optim
+from embank.errors import BatchError, ConfigError, IdError, UsageError
+from embank.ids import Dynamic, Hashed, Pruned
+from embank.init import Normal
+from embank.stores import Disk, Host
+from tests.ids.models import EXTREMES, draw, everything, mixed_tables, step
+from tests.reference import assert_near, assert_same_bits, tensors_of
+
+OPTIMIZERS = ["SGD", "Adagrad", "RowwiseAdagrad", "Adam", "AdamW", "RowwiseAdam", "Lamb", "RowwiseLamb", "Lars", "Ftrl"]
+
+
+def single(ids, rows=4, device="cpu", cache=None, **options):
+    return Embeddings([Table("t", rows, 4, ids=ids, init=Normal(), **options)], device=device, cache=cache)
+
+
+def of(ids, device="cpu"):
+    return Batch.from_dict({"t": [[key] for key in ids]}).to(device)
+
+
+def test_any_int64_starts_as_in_a_plain_table(device):
+    bags = single(Dynamic(), 10, device, dtype=torch.float16)
+    plain = single(None, 50, device, dtype=torch.float16)
+    out = bags(of([*EXTREMES, 41, 7], device))
+    assert len(out.unique(dim=0)) == 10
+    assert_same_bits(out[[0, 2, 8, 9]], plain(of([0, 1, 41, 7], device)))
+    assert bags.ids_of("t").tolist() == [*EXTREMES, 41, 7]
+
+
+def test_a_batch_with_more_new_ids_than_room_serves_the_first(device):
+    bags = single(Dynamic(interval=1, spare=0.5), 4, device)
+    optimizer = optim.SGD(bags, lr=0.1)
+    (out,) = step(bags, optimizer, of([9, 8, 9, 7, 6, 5, 6, 4, 5]))
+    assert out.any(1).tolist() == [True] * 5 + [False, True, False, False]
+    assert (bags.id_stats()["t"].refused, bags.id_stats()["t"].coverage) == (3, 6 / 9)
+    step(bags, optimizer, of([5, 4]))
+    assert set(bags.ids_of("t").tolist()) == {5, 4}
+
+
+def test_a_table_that_just_fits_its_ids_evicts_none():
+    bags = single(Dynamic(interval=1))
+    optimizer = optim.SGD(bags, lr=0.1)
+    for _ in range(3):
+        step(bags, optimizer, of([5, 6, 7, 8]))
+    assert bags.id_stats()["t"].moved == 0
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_a_reused_row_has_fresh_state(device, kind, tmp_path):
+    tables = [
+        Table("d", 1, 4, ids=Dynamic(max_age=1, interval=1)),
+        Table("p", 1, 4, ids=Pruned(9, interval=2)),
+        Table("stored", 1, 4, ids=Dynamic(max_age=1, interval=1), storage=Disk(tmp_path)),
+    ]
+    used, new = (
+        EmbeddingBags(tables, device=device),
+        EmbeddingBags([Table(t.name, 9, 4) for t in tables], device=device),
+    )
+    options = {"SGD": {"momentum": 0.9}, "Adagrad": {"initial_accumulator_value": 0.3}}.get(kind, {})
+    optimizer, unused = (getattr(optim, kind)(bags, lr=0.1, **options) for bags in (used, new))
+    for ids in [0], [5, 5, 5]:
+        step(used, optimizer, Batch.from_dict({table.name: [ids] for table in tables}))
+    used(Batch.from_dict({table.name: [[5]] for table in tables}).to(device))
+    for table, state, fresh in zip(tables, optimizer.state.values(), unused.state.values(), strict=True):
+        assert_same_bits(used.read(table.name, [5]), new.read(table.name, [5]))
+        for name in state.keys() - {"step"}:
+            assert_same_bits(state[name][:1].cpu(), fresh[name][:1].cpu())
+
+
+def test_state_that_is_switched_off_starts_afresh_too():
+    bags = single(Pruned(9, interval=2), 1)
+    optimizer = optim.SGD(bags, lr=0.1, momentum=0.9)
+    step(bags, optimizer, of([0]))
+    (state,) = optimizer.state.values()
+    assert state["momentum_buffer"].all()
+    optimizer.param_groups[0]["momentum"] = 0
+    step(bags, optimizer, of([5, 5]))
+    assert not state["momentum_buffer"].any()
+
+
+def test_only_training_changes_a_map():
+    bags = EmbeddingBags(mixed_tables(storage=Host()), cache=Cache(999))
+    before, batch = everything(bags), draw(bags, 0)
+    bags.prefetch(batch)
+    bags.read("lru", [3])
+    for context in torch.no_grad, torch.inference_mode:
+        with context():
+            bags(batch)
+    bags.eval()(batch)
+    for name in "lru", "pruned", "lfu":
+        bags.freeze(name)
+    bags.train()(batch)
+    assert_same_bits(everything(bags), before)
+
+
+@pytest.mark.parametrize("fault", ["id", "offset", "inverse"])
+def test_a_bad_batch_changes_no_map(device, fault):
+    tables = [Table("d", 4, 4, ids=Dynamic()), Table("p", 2, 4, ids=Pruned(9))]
+    bags = EmbeddingBags(tables, device=device, out_of_range="raise" if fault == "id" else "skip")
+    before = everything(bags)
+    ids, offsets = [5, 6, 7, 9 if fault == "id" else 8], [0, 1, 2, 1 if fault == "offset" else 3, 4]
+    inverse = torch.tensor([[0, 1], [0, 2]]) if fault == "inverse" else None
+    with pytest.raises(BatchError, match={"id": "'p', which has 9 ids", "offset": "offset 1"}.get(fault, "inverse")):
+        bags(Batch(ids, offsets, inverse=inverse).to(device))
+        bags.check()
+    assert_same_bits(everything(bags), before)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_counts_once(reentrant):
+    bags, scale = single(Dynamic()), torch.ones(1, requires_grad=True)
+    checkpoint(lambda x: (bags(of([3, 4, 3])) * x).sin(), scale, use_reentrant=reentrant).sum().backward()
+    assert (bags.id_stats()["t"].seen, bags.id_stats()["t"].used) == (3, 2)
+
+
+@pytest.mark.native
+def test_compiled_training_gives_the_same_bits(device):
+    results = []
+    for compiled in False, True:
+        bags = EmbeddingBags(mixed_tables(), device=device)
+        optimizer = optim.Adagrad(bags, lr=0.1)
+        module = torch.compile(bags, backend="aot_eager", fullgraph=True, dynamic=True) if compiled else bags
+        for number in range(4):
+            # The second lookup admits ids that the first has read as zeros.
+            outputs = [out for _ in range(2) for out in tensors_of(module(draw(bags, number).to(device)))]
+            outputs[0].sum().backward()
+            optimizer.step()
+        bags.eval()
+        module(draw(bags, 9).to(device))
+        results.append(everything(bags, optimizer))
+    assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("ids", [Dynamic(interval=10), Pruned(9, interval=1)], ids=["dynamic", "pruned"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_pass_waits_for_a_backward_pass_and_a_very_late_one_trains_no_other_id(ids, compiled):
+    bags = single(ids, 1)
+    optimizer = optim.SGD(bags, lr=0.1)
+    late = (torch.compile(bags, backend="aot_eager") if compiled else bags)(of([0]))
+    for number in range(19):
+        step(bags, optimizer, of([5]))
+        assert bags.ids_of("t").tolist() == [0] or number >= 8
+    before = bags.read("t", [5])
+    late.sum().backward()
+    optimizer.step()
+    assert before.all()
+    assert_same_bits(bags.read("t", [5]), before)
+
+
+def test_a_table_with_a_pending_gradient_keeps_its_rows():
+    bags = EmbeddingBags([Table(name, 1, 4, ids=Pruned(9, interval=1)) for name in "ab"])
+    first, second = (optim.SGD(bags, lr=0.1, tables=[name]) for name in "ab")
+    bags(Batch.from_dict({"a": [[0, 5, 5]], "b": [[0, 5, 5]]})).sum().backward()
+    first.step()
+    assert [bags.ids_of(name).item() for name in "ab"] == [5, 0]
+    second.step()
+    assert bags.ids_of("b").item() == 5
+
+
+def test_gradients_are_by_id(device):
+    tables = [Table("d", 2, 4, ids=Dynamic()), Table("p", 2, 4, ids=Pruned(9)), Table("h", 99, 4, ids=Hashed())]
+    bags = EmbeddingBags(tables, device=device)
+    ids = {"d": [[2**63 - 1, -1, -1, 7]], "p": [[1, 8, 1]], "h": [[-5]]}
+    batch = Batch.from_dict(ids).to(device)
+    batch.weights = torch.ones(8, device=device, requires_grad=True)
+    bags(batch).sum().backward()
+    found = {name: (g.indices()[0].tolist(), g.values()[:, 0].tolist()) for name, g in bags.gradients().items()}
+    assert found == {"d": ([-1, 2**63 - 1], [2, 1]), "p": ([1], [2]), "h": (bags.rows_of("h", [-5]).tolist(), [1])}
+    assert_near(batch.weights.grad, torch.cat([bags.read(name, bag).sum(1) for name, (bag,) in ids.items()]))
+    assert (batch.weights.grad == 0).nonzero()[:, 0].tolist() == [3, 5]
+
+
+def test_many_accumulated_gradients_are_folded():
+    bags = single(Dynamic(), 2)
+    for _ in range(70):
+        bags(of([-7, 3, 4])).sum().backward()
+    gradient = bags.gradients()["t"]
+    assert (gradient.indices().tolist(), gradient.values().unique().tolist()) == ([[-7, 3]], [70])
+
+
+def test_read_and_write_go_by_id(device):
+    tables = [
+        Table("d", 3, 2, ids=Dynamic(admit_after=5)),
+        Table("p", 2, 2, ids=Pruned(9)),
+        Table("h", 9, 2, ids=Hashed()),
+    ]
+    bags, values = EmbeddingBags(tables, device=device), torch.arange(1.0, 7).view(3, 2)
+    bags.write("d", [-1, 2**40, -1], values)
+    bags.write("h", [-3], values[:1])
+    assert bags.read("d", [2**40, 8, -1]).tolist() == [[3, 4], [0, 0], [5, 6]]
+    assert (bags.read("h", [-3]).tolist(), bags.read("p", [8]).tolist()) == ([[1, 2]], [[0, 0]])
+    before = everything(bags)
+    with pytest.raises(UsageError, match="1 free rows, too few for 2"):
+        bags.write("d", [-1, 4, 5], values)
+    with pytest.raises(BatchError, match="values of shape"):
+        bags.write("d", [4], values)
+    with pytest.raises(IdError, match="id 8 at position 2 has no row"):
+        bags.write("p", [0, 1, 8], values)
+    with pytest.raises(IdError, match="which has 9 ids"):
+        bags.read("p", [9])
+    assert_same_bits(everything(bags), before)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Pruned(0), "id_space"),
+        (lambda: Pruned(2**31), "id_space"),
+        (lambda: Pruned(9, decay=0), "decay"),
+        (lambda: Pruned(9, counting="often"), "counting"),
+        (lambda: Dynamic(evict="age"), "max_age"),
+        (lambda: Dynamic(spare=1.5), "spare"),
+        (lambda: Dynamic(interval=0.5), "interval"),
+        (lambda: Dynamic(sightings=99), "admit_after"),
+        (lambda: Table("t", 9, 4, ids=Dynamic), "ids must be"),
+        (lambda: Table("t", 2**31, 4, ids=Dynamic()), "rows must be"),
+    ],
+)
+def test_bad_declarations(make, message):
+    with pytest.raises(ConfigError, match=message):
+        make()
