@@ -204,7 +204,7 @@ class Copier:
             self.sender.stopped = True
             self._changed.notify_all()
         deadline = time.monotonic() + seconds
-        for thread in self._threads.values() if not self.is_own_thread() else ():
+        for thread in self._threads.values():
             thread.join(max(0, deadline - time.monotonic()))
         self.request = self._source = self.sender.scan = None
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from embank.checkpoint.tensors import dtype_name
 from embank.checkpoint.values import MALFORMED
+from embank.ids import Hashed
 from embank.kernels import noise
 from embank.serving.codec import width_of
 from embank.serving.reader import Settings
@@ -22,7 +23,7 @@ class Streamed(NamedTuple):
 
     Attributes:
         start: If it is given, a snapshot leaves out the rows that were never written, and they follow from this.
-        ids: Its id map's settings, if it has one.
+        ids: Its id map's description, if it has one.
     """
 
     name: str
@@ -32,6 +33,11 @@ class Streamed(NamedTuple):
     precision: str
     start: Recipe | None = None
     ids: dict[str, Any] | None = None
+
+    @property
+    def owned(self) -> bool:
+        """Whether its rows change hands. Those of a hashed table do not."""
+        return self.ids is not None and self.ids.get("kind") != Hashed.kind
 
     @property
     def declared(self) -> Table:
@@ -73,8 +79,10 @@ class Description(NamedTuple):
             if number >= len(self.tables):
                 raise DamagedError(f"it changes table {number}, and there are {len(self.tables)}")
             table, mapped, floor = self.tables[number], owners is not None, floors.get(number, 0)
-            if values.shape[1] != table.width or mapped != bool(table.ids) or (len(deletes) and not mapped):
+            if values.shape[1] != table.width or mapped != table.owned or (len(deletes) and not mapped):
                 raise DamagedError(f"its rows are not those of table {table.name!r}")
+            if len(deletes) and np.isin(deletes, rows, assume_unique=True).any():
+                raise DamagedError(f"it both changes and deletes a row of table {table.name!r}")
             for listed in filter(len, (rows, deletes)):
                 if not (listed[0] >= floor and listed[-1] < table.rows and (listed[1:] > listed[:-1]).all()):
                     raise DamagedError(f"its rows are out of order, or outside table {table.name!r}")

@@ -1,5 +1,6 @@
 """`Publisher`."""
 
+import threading
 import warnings
 import weakref
 from collections.abc import Callable
@@ -122,7 +123,7 @@ class Publisher:
                 self.publish()
             self._wait(self._is_delivered)
             try:
-                sender.log.sync()
+                sender.log.sync(servable.base if (servable := sender.servable) else 0)
             except OSError as error:
                 raise StreamError(f"cannot sync {sender.log}: {error}") from None
 
@@ -210,8 +211,10 @@ def _abandon(copier: "Copier", rows: Rows) -> None:
     """For a publisher that is dropped, or open at exit. That can be in the middle of a step, which must end first."""
     if copier.inherited:
         return
-    if not copier.is_own_thread():
-        _drain(copier)
+    if copier.is_own_thread():  # the garbage collector can run in any thread, and this one cannot wait for itself
+        threading.Thread(target=_abandon, args=(copier, rows), name="embank-publish-end").start()
+        return
+    _drain(copier)
     copier.stop(_LAST_SECONDS)
     copier.cursor.after_step = lambda: rows.unwatch(copier.cursor)
     warnings.warn(f"the Publisher to {copier.sender.log} was never closed, and publishes no more", stacklevel=1)

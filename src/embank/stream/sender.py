@@ -225,7 +225,7 @@ class Sender:
             go_on()
             self._persist(lambda: self.log.append(lane, base, count, data))  # noqa: B023
             if (scan.size + len(data)) // _SYNC_BYTES > scan.size // _SYNC_BYTES:
-                self._persist(self.log.sync, patient=True)
+                self._sync(base)
             with self.changed:
                 count, scan.size = count + 1, scan.size + len(data)
                 self.changed.notify_all()
@@ -234,7 +234,7 @@ class Sender:
             while not (self.head and self.head.run == run and self.head.version >= scan.end):
                 go_on()
                 self.changed.wait()
-        self._persist(self.log.sync, patient=True)
+        self._sync(base)
         if self._persist(lambda: self.log.count(lane)) != count:  # the log has lost some
             self.asked = True
             raise Stopped
@@ -254,9 +254,12 @@ class Sender:
         if head and head.servable:
             live |= {head.servable.snapshot.lane, head.servable.delta(0).lane}
         if dead := set(lanes) - live:
-            self._persist(self.log.sync, patient=True)  # or a power cut could leave a head that names them
+            self._sync(self.next_version)  # or a power cut could leave a head that names them
             for lane in dead:
                 self._persist(lambda: self.log.trim(lane), patient=True)  # noqa: B023
+
+    def _sync(self, since: int) -> None:
+        self._persist(lambda: self.log.sync(since), patient=True)
 
     def _persist(self, call: Callable[[], Result], patient: bool = False) -> Result:
         """Tries until it works. With `patient`, slowness alone does not count as a failure."""

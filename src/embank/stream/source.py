@@ -17,7 +17,7 @@ from embank.serving.codec import encode
 from embank.serving.reader import Settings
 from embank.stream import message
 from embank.stream.description import Description, Streamed
-from embank.stream.message import ALIGN, Label, Shape
+from embank.stream.message import ALIGN, Kind, Label, Shape
 
 RowList = np.ndarray | range
 
@@ -39,15 +39,16 @@ class Source:
     """The tables for one run. It holds on to their memory, so a scan is safe even while they move."""
 
     def __init__(self, engine: Engine, precisions: Sequence[str]) -> None:
-        rows = engine.rows
+        (rows := engine.rows).check_maps()
         self._storage, self._pinned, self._stored, self._device = rows.storage, rows.pinned, rows.stored, rows.device
         self._weights = [rows.at_rest(table) for table in range(len(rows.tables))]
-        self._tables = [
-            Streamed(
-                t.name, t.rows, t.dim, t.poolings, precision, w.entry.recipe if isinstance(w, StoredColumn) else None
-            )
-            for t, precision, w in zip(rows.tables, precisions, self._weights, strict=True)
-        ]
+        self._maps, self._tables = dict(rows.maps), list[Streamed]()
+        for number, (table, weight) in enumerate(zip(rows.tables, self._weights, strict=True)):
+            ids = self._maps[number].description if number in self._maps else None
+            own = Streamed(table.name, table.rows, table.dim, table.poolings, precisions[number], ids=ids)
+            if isinstance(weight, StoredColumn) and not own.owned:  # a row with an owner has to be sent anyway
+                own = own._replace(start=weight.entry.recipe)
+            self._tables.append(own)
         self._description = Description(
             self._tables, Settings(engine.strict, engine.output_dtype, engine.schema.joined)
         )
@@ -58,8 +59,8 @@ class Source:
 
     def snapshot(self, label: Label) -> Iterator[np.ndarray]:
         """No row may change during the call. They may while parts are made: later deltas then put them right."""
-        written = self._storage.all_written() if self._storage and self._stored else {}
-        rows = {number: written.get(number, range(table.rows)) for number, table in enumerate(self._tables)}
+        written = self._storage.all_written() if self._storage and any(t.start for t in self._tables) else {}
+        rows = {n: written[n] if table.start else range(table.rows) for n, table in enumerate(self._tables)}
         return self._parts(label, self._description.render(), rows)
 
     def _parts(self, label: Label, note: np.ndarray, rows: Mapping[int, RowList]) -> Iterator[np.ndarray]:
@@ -68,7 +69,7 @@ class Source:
             yield self._part(label, part, False, note[:limit], [])
             part, note = part + 1, note[limit:]
         pieces, size = list[_Piece](), len(note)
-        for piece in self._pieces(rows):
+        for piece in self._pieces(rows, label.kind == Kind.DELTA):
             if size and size + piece.size > limit:
                 yield self._part(label, part, False, note, pieces)
                 part, note, pieces, size = part + 1, note[:0], [], 0
@@ -76,13 +77,19 @@ class Source:
             size += piece.size
         yield self._part(label, part, True, note, pieces)
 
-    def _pieces(self, rows: Mapping[int, RowList]) -> Iterator[_Piece]:
+    def _pieces(self, rows: Mapping[int, RowList], with_deletes: bool) -> Iterator[_Piece]:
         for table, listed in rows.items():
             width = self._tables[table].width
             step = max(1, message.PART_BYTES // (width + 16))
             for start in range(0, len(listed), step):
                 own = listed[start : start + step]
-                yield _Piece(Shape(table, len(own), width, own.start if isinstance(own, range) else None), own)
+                if not self._tables[table].owned:
+                    yield _Piece(Shape(table, len(own), width, own.start if isinstance(own, range) else None), own)
+                    continue
+                own = np.arange(own.start, own.stop) if isinstance(own, range) else own
+                ids, used = (array.cpu().numpy() for array in self._maps[table].owners(own))
+                kept, freed = own[used], own[~used] if with_deletes else own[:0]
+                yield _Piece(Shape(table, len(kept), width, None, True, len(freed)), kept, ids[used], freed)
 
     def _part(self, label: Label, part: int, last: bool, note: np.ndarray, pieces: list[_Piece]) -> np.ndarray:
         draft = message.draft(label, part, last, len(note), [piece.shape for piece in pieces])

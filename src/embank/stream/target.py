@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embank.errors import StreamError
+from embank.errors import ConfigError, StreamError
 from embank.serving.lazy import Unwritten, pieces
 from embank.serving.placing import place
 from embank.serving.prefetcher import Placement
@@ -40,6 +40,8 @@ def blank(
     current: QuantizedRows | None = None,
 ) -> QuantizedReader:
     """Tables that are ready for a snapshot's rows."""
+    if mapped := [table.name for table in description.tables if table.ids]:
+        raise ConfigError(f"table {mapped[0]!r} has an id map, which quantized tables cannot serve")
     sources = [QuantizedTable(table.declared, table.precision, _Awaited(table)) for table in description.tables]
     return QuantizedReader(place(sources, device, placement, current), settings)
 

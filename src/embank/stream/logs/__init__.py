@@ -49,8 +49,8 @@ class Log(Protocol):
     def announce(self, head: bytes, expected: bytes) -> Announced:
         """Replaces the head if that is `expected`. It may be repeated."""
 
-    def sync(self) -> None:
-        """Makes all so far last through a power cut, as far as that is up to the publisher."""
+    def sync(self, since: int) -> None:
+        """Makes the head, and the messages from that version on, last through a power cut, if a publisher can."""
 
     def lanes(self) -> list[str]: ...
 

@@ -33,7 +33,7 @@ class FolderLog:
         self._path = Path(path).absolute()
         self._lock: Lock | None = None
         self._claiming, self._syncing = threading.Lock(), threading.Lock()
-        self._unsynced: set[Path] = set()
+        self._unsynced: set[tuple[int, Path]] = set()  # with their versions
 
     def __str__(self) -> str:
         return str(self._path)
@@ -83,7 +83,7 @@ class FolderLog:
             path.parent.mkdir(exist_ok=True)
         with path.open("wb") as file:
             file.write(data.data)
-        self._unsynced.add(path)
+        self._unsynced.add((version, path))
 
     def announce(self, head: bytes, expected: bytes) -> Announced:
         self.claim()
@@ -100,18 +100,14 @@ class FolderLog:
             return Announced(True, True)
         return Announced(True)
 
-    def sync(self) -> None:
+    def sync(self, since: int) -> None:
         with self._syncing:
-            paths = self._unsynced.copy()
-            self._unsynced -= paths
-            try:
-                for path in (*sorted(paths), *{path.parent for path in paths}, self._path / HEAD):
-                    with contextlib.suppress(FileNotFoundError):  # trimmed since
-                        sync_file(path)
-                sync_folder(self._path)
-            except BaseException:
-                self._unsynced |= paths
-                raise
+            due = sorted(entry for entry in self._unsynced.copy() if entry[0] >= since)
+            for path in (*(path for _, path in due), *{path.parent for _, path in due}, self._path / HEAD):
+                with contextlib.suppress(FileNotFoundError):  # trimmed since
+                    sync_file(path)
+            sync_folder(self._path)
+            self._unsynced.difference_update(due)
 
     def lanes(self) -> list[str]:
         names = (name.removeprefix(PREFIX) for name in os.listdir(self._path) if name.startswith(PREFIX))
@@ -125,6 +121,7 @@ class FolderLog:
         for version, path in self._messages(lane):
             if before is None or version < before:
                 path.unlink(missing_ok=True)
+                self._unsynced.discard((version, path))
         if before is None:
             with contextlib.suppress(OSError):  # someone has put a file of their own in it
                 (self._path / (PREFIX + lane)).rmdir()

@@ -106,7 +106,7 @@ class RedisLog:
             reply = self._script(_ANNOUNCE, "", head, expected)
         return Announced(reply > 0, reply > 1)
 
-    def sync(self) -> None:
+    def sync(self, since: int) -> None:
         """The server's own settings decide."""
 
     def lanes(self) -> list[str]:
