@@ -31,6 +31,7 @@ def test_the_wheel_is_pure_python_and_trains_outside_the_checkout(tmp_path):
         "docs/batches.md",
         "docs/training.md",
         "docs/optimizers.md",
+        "docs/ids.md",
         "docs/large-tables.md",
         "docs/serving.md",
         "docs/streaming.md",

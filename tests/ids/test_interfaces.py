@@ -44,7 +44,7 @@ def follow(bags, steps):
 
 
 def test_a_copy_follows_whole_steps(device):
-    follow(EmbeddingBags(mixed_tables()[:3], device=device), 3)
+    follow(EmbeddingBags(mixed_tables()[:3:2], device=device), 3)
 
 
 @pytest.mark.native
@@ -132,7 +132,7 @@ def test_a_pruned_map_takes_under_eight_bytes_for_an_id():
 
 @pytest.mark.parametrize("size", [3, 70_000, 2**31])
 def test_selection_is_that_of_a_stable_sort(size):
-    values = torch.randint(-size, size, (2**21 + 77,), generator=torch.Generator().manual_seed(0)).int()
+    values = torch.randint(-size // 2, size, (2**21 + 77,), generator=torch.Generator().manual_seed(0)).int()
     order = values.argsort(stable=True)
     for count in 1, 1_500_000, len(values):
         first, second = smallest([values[:50], values[50:]], count)

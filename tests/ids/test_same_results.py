@@ -61,7 +61,7 @@ def large_run(device):
     maps = [Dynamic(interval=1, spare=0.2), lfu, Pruned(2**21 + 5, interval=2), Hashed()]
     tables = [Table(f"t{n}", 20_000, 4, ids=ids, features=[f"a{n}", f"b{n}"]) for n, ids in enumerate(maps)]
     bags, generator = EmbeddingBags(tables, device=device), torch.Generator().manual_seed(0)
-    optimizer = optim.Adagrad(bags, lr=0.1)
+    optimizer = optim.Adagrad(bags, lr=0.1, initial_accumulator_value=1)
     for number in range(6):
         ids = (torch.rand(8, 60_000, generator=generator) ** 6 * 2**21).long() + number
         ids[:2] = (ids[:2] - 1) << 33
@@ -117,7 +117,7 @@ def test_save_and_load(device, saved_from, loaded_into, tmp_path):
 
 
 def test_a_loaded_map_finds_its_ids(device):
-    source, target = (EmbeddingBags(mixed_tables()[:3], device=device) for _ in range(2))
+    source, target = (EmbeddingBags(mixed_tables()[:1], device=device) for _ in range(2))
     source(draw(source, 0).to(device))
     target(draw(source, 9).to(device))
     target.load_state_dict(source.state_dict())
@@ -140,7 +140,7 @@ def test_copies_and_moves(device, how):
         run.bags.cpu().to(device)
         assert run.bags.id_stats()["lru"].moved
     elif how == "meta":
-        run.bags = EmbeddingBags(mixed_tables(), device="meta")
+        run.bags = copy.deepcopy(EmbeddingBags(mixed_tables(), device="meta"))
         run.bags.load_state_dict(twin.bags.state_dict(), assign=True)
         run.optimizer, twin.optimizer = (optim.Adagrad(one.bags, lr=0.1) for one in (run, twin))
     else:

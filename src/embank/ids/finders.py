@@ -242,7 +242,6 @@ def _take(array: Tensor, rows: Any) -> Any:
 
 
 def _owners_of(ids: Any, used: Any) -> tuple[Tensor, Tensor]:
-    ids = ids * used
-    return ids.long() if isinstance(ids, Tensor) else torch.from_numpy(ids.astype(np.int64)), torch.as_tensor(
-        used, device=ids.device
-    )
+    if isinstance(ids, Tensor):
+        return ids.long() * used, used
+    return torch.from_numpy(ids.astype(np.int64) * used), torch.from_numpy(used)

@@ -129,6 +129,8 @@ class Learner(Finder):
         return "it has a negative counter" if state["counters"].min() < 0 else None
 
     def load(self, state: Mapping[str, Tensor]) -> None:
+        if not self._backend:
+            return
         for name, array in self._saved().items():
             array.copy_(state[name])
         counters = state["counters"].tolist()

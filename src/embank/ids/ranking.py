@@ -15,11 +15,14 @@ def pieces(array: Tensor) -> Iterator[Tensor]:
 
 
 def smallest(arrays: Sequence[Tensor], count: int) -> list[Tensor]:
-    """For each array, the rising positions of its part of the `count` smallest values. The earlier of equals wins."""
-    high, count = _digit(arrays, count, _DIGIT, lambda piece: (piece >> 16).add_(_DIGIT // 2))
-    base = (high - _DIGIT // 2) * _DIGIT
-    # Values below this high digit are dealt with, so they join those above it in one last bin.
-    low, ties = _digit(arrays, count, _DIGIT + 1, lambda piece: _low_digit(piece ^ base))
+    """For each array, the rising positions of its part of the `count` smallest values. The earlier of equals wins.
+
+    No value may be near the least int32.
+    """
+    high, _ = _digit(arrays, count, _DIGIT, lambda piece: (piece >> 16).add_(_DIGIT // 2))
+    base = (high - _DIGIT // 2) * _DIGIT - 1  # values with other high digits go to the bins at both ends
+    top = min(base + _DIGIT + 1, torch.iinfo(torch.int32).max)
+    low, ties = _digit(arrays, count, _DIGIT + 2, lambda piece: piece.clamp(base, top).sub_(base))
     limit, result = base + low, []
     for array in arrays:
         parts, start = [], 0
@@ -32,12 +35,6 @@ def smallest(arrays: Sequence[Tensor], count: int) -> list[Tensor]:
             start += len(piece)
         result.append(torch.cat(parts))
     return result
-
-
-def _low_digit(differences: Tensor) -> Tensor:
-    """`_DIGIT` where a higher bit differs."""
-    negative = (differences >> 31).bitwise_and_(_DIGIT)
-    return differences.clamp_(0, _DIGIT).bitwise_or_(negative)
 
 
 def _digit(arrays: Sequence[Tensor], count: int, bins: int, digit_of: Callable[[Tensor], Tensor]) -> tuple[int, int]:

@@ -43,7 +43,7 @@ def misfit(finder: Finder | None, found: Mapping[str, Mapping[str, Any]], has_we
     wanted, given = ({name: _form(array) for name, array in one.items()} for one in (finder.state(), state))
     if wanted != given:
         return f"its id map needs {wanted}, and got {given}"
-    flaw = finder.flaw_in(state)
+    flaw = None if any(array.is_meta for array in state.values()) else finder.flaw_in(state)
     return flaw and f"the id map in the state dict is damaged: {flaw}"
 
 
