@@ -174,3 +174,15 @@ def test_a_folder_keeps_the_files_of_others(start, tmp_path):
     assert [path.read_text() for path in own] == ["mine"] * 2
     with pytest.raises(StreamError, match="cannot publish"):
         start(own[0])
+
+
+def test_a_publisher_that_was_replaced_cannot_disturb_its_successor(start, inside, log):
+    first = start(log, timeout=1)
+    with first.publisher._sender._announcing:  # as if it were suspended
+        inside.wipe()
+        second = start(log, EmbeddingBags(TABLES, seed=1))
+    with pytest.raises(StreamError, match="another publisher"):
+        first.train()
+    first.publisher._stop()
+    second.train()
+    second.check(Replica(log))

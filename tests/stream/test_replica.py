@@ -3,6 +3,7 @@
 import copy
 import gc
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 from embank import Batch, Cache, EmbeddingBags, Prefetcher, Publisher, QuantizedBags, Replica, Table, optim, quantize
 from embank.errors import ConfigError, IdError, StoreError, StreamError, UsageError
 from embank.init import Constant
+from embank.serving import reader
 from embank.stores import Disk, Host
 from embank.stream import pins
 from tests.reference import assert_same_bits, random_batch, tensors_of, train
@@ -67,13 +69,15 @@ def check_one_version_at_a_time(log, device="cpu", **options):
             eventually(lambda: replica.extra == 30)
         finally:
             done.set()
-        for seen in (reader.result() for reader in readers):
+        for seen in (future.result() for future in readers):
             assert seen == sorted(seen) and len(set(seen)) > 3
 
 
 @pytest.mark.native
 @pytest.mark.parametrize("offload", [[], ["b"]])
-def test_a_lookup_sees_exactly_one_version(tmp_path, device, offload):
+def test_a_lookup_sees_exactly_one_version(tmp_path, monkeypatch, device, offload):
+    scatter = reader._scatter  # a pause between the tables gives a mixture time to show
+    monkeypatch.setattr(reader, "_scatter", lambda *arguments: time.sleep(0.003) or scatter(*arguments))
     prefetcher = Prefetcher(Disk(tmp_path / "store"), Cache(100 * 64))
     check_one_version_at_a_time(tmp_path / "log", device, prefetcher=prefetcher, offload=offload)
 
@@ -166,7 +170,7 @@ def test_a_replica_waits_for_the_first_snapshot(start, log):
 def test_lag_counts_versions_and_the_trainers_seconds(start, tmp_path):
     trainer = start(tmp_path)
     replica = Replica(tmp_path)
-    threading.Event().wait(0.05)
+    time.sleep(0.05)
     trainer.train(2)
     assert replica.lag.versions == 2 and 0.05 <= replica.lag.seconds < 60
     assert replica.rows_applied == 60 + 45 + 30
