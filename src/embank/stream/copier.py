@@ -19,6 +19,7 @@ from embank.errors import UsageError
 from embank.kernels.cpu.threads import work_alone
 from embank.stream.extra import Extra
 from embank.stream.message import Kind, Label
+from embank.stream.scanner import Scanner
 from embank.stream.sender import Scan, Sender, Stopped
 from embank.stream.source import Source
 from embank.stream.spool import Spool
@@ -55,7 +56,7 @@ class Copier:
         self.error: Exception | None = None
         self._source: Source | None = None
         self._copying, self._streams = False, dict[torch.device, torch.cuda.Stream]()
-        works = {"copy": self._copy_requests, "scan": sender.scan_snapshots, "send": self._send_then_close}
+        works = {"copy": self._copy_requests, "scan": Scanner(sender).run, "send": self._send_then_close}
         self._threads = {
             name: threading.Thread(target=_alone, args=[work], name=f"embank-publish-{name}", daemon=True)
             for name, work in works.items()

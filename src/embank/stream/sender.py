@@ -1,8 +1,4 @@
-"""Takes staged versions to the log, and keeps the log bounded.
-
-One thread sends deltas and another scans snapshots, so that a snapshot holds no delta up. Both try again until the log
-answers, and the trainer never waits for either.
-"""
+"""Takes staged versions to the log. It tries again until the log answers, and the trainer never waits for it."""
 
 import contextlib
 import threading
@@ -18,14 +14,13 @@ from torch.profiler import record_function
 from embank.errors import StreamError
 from embank.stream.head import Head, Servable
 from embank.stream.logs import Log
-from embank.stream.message import DamagedError, Kind, Label
+from embank.stream.message import DamagedError, Label
 from embank.stream.spool import Spool
 
 Result = TypeVar("Result")
 
 _QUEUED_VERSIONS, _QUEUED_BYTES = 16, 64 << 20  # past either, changes coalesce
 _LEAST_DELTA, _LEAST_PERIOD = 16 << 10, 16 << 20  # bytes that a delta counts as, and that lie between snapshots
-_SYNC_BYTES = 256 << 20  # of a snapshot, so that little waits to be written at its end
 _IDLE, _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 0.02, 0.5  # seconds
 
 
@@ -59,6 +54,7 @@ class Sender:
 
     Attributes:
         run: That of the last version submitted. None calls for a new one, as when the log has lost data.
+        scan: The snapshot that the `Scanner` is to make. It gives up on one that is no longer here.
         asked: Whether a replica waits for a snapshot.
         error: What ended a scan, until the trainer is told.
     """
@@ -72,7 +68,7 @@ class Sender:
         self.error: Exception | None = None
         self.next_version, self.asked, self.stopped = 0, False, False
         self._queue: deque[_Staged] = deque()
-        self._since_snapshot = self._snapshot_size = 0
+        self._since_snapshot = self.snapshot_size = 0
         self._looks_wanted = self._looks = 0
         self._trying: dict[int, tuple[float, Exception | None]] = {}  # by thread: since when, and the last failure
         self._complained, self._rendered = -timeout, b""  # the head, as the log has it
@@ -95,13 +91,18 @@ class Sender:
 
     @property
     def wants_snapshot(self) -> bool:
-        period = self._snapshot_after or max(2 * self._snapshot_size, _LEAST_PERIOD)
+        period = self._snapshot_after or max(2 * self.snapshot_size, _LEAST_PERIOD)
         return not self.scan and (self.asked or not self.servable or self._since_snapshot >= period)
 
     @property
     def is_idle(self) -> bool:
         """Whether the log had all that was submitted, at a look that began after the last `look`."""
         return not self._queue and self._looks == self._looks_wanted
+
+    @property
+    def runs(self) -> set[str]:
+        """Those that have deltas in the log or on their way, and are not given up."""
+        return {run for run in (self.run, *(staged.label.run for staged in self._queue)) if run}
 
     def look(self) -> None:
         self._looks_wanted += 1
@@ -135,7 +136,7 @@ class Sender:
                 self.changed.wait_for(lambda: self.stopped or not self.is_idle, _IDLE)
                 staged, looks = self._queue[0] if self._queue else None, self._looks_wanted
             with self._reporting():
-                self._send(staged) if staged else self._announce(lambda head: head)
+                self._send(staged) if staged else self.announce(lambda head: head)
             with self.changed:
                 if self.stopped:
                     return
@@ -159,16 +160,17 @@ class Sender:
             )
 
         with record_function("embank.publish.send"):
-            self._persist(append)
-            self._announce(advanced)
+            self.persist(append)
+            self.announce(advanced)
 
-    def _announce(self, change: Callable[[Head | None], Head | None]) -> None:
+    def announce(self, change: Callable[[Head | None], Head | None]) -> None:
+        """Changes the head. If the log has another than we left there, it gives up the run and raises `Stopped`."""
         with self._announcing:
             if (head := change(self.head)) is None:
                 return
             rendered = self._rendered if head is self.head else head.render()
-            intact, asked = self._persist(lambda: self.log.announce(rendered, self._rendered))
-            found = rendered if intact else self._persist(self.log.head)
+            intact, asked = self.persist(lambda: self.log.announce(rendered, self._rendered))
+            found = rendered if intact else self.persist(self.log.head)
             with self.changed:
                 if intact:
                     self.head, self._rendered, self.asked = head, rendered, self.asked or asked
@@ -190,78 +192,7 @@ class Sender:
         self.run = self.scan = None
         self._queue.clear()
 
-    def scan_snapshots(self) -> None:
-        """A thread's work."""
-        while True:
-            with self.changed:
-                self.changed.wait_for(lambda: self.stopped or self.scan)
-                if self.stopped or not (scan := self.scan):
-                    return
-            try:
-                with record_function("embank.publish.snapshot"):
-                    self._scan(scan)
-            except Exception as error:
-                with self.changed:
-                    if self.scan is scan and not isinstance(error, Stopped):
-                        self.error, self.asked = error, False
-            with self.changed:
-                self.scan, scan = None if self.scan is scan else self.scan, None
-                self.changed.notify_all()
-
-    def _scan(self, scan: Scan) -> None:
-        (_, run, base, _), lane, count = scan.label, scan.label.lane, 0
-
-        def go_on() -> None:
-            if self.stopped or self.scan is not scan:
-                raise Stopped
-
-        def committed(head: Head | None) -> Head:
-            go_on()
-            assert head and scan.end is not None
-            return head._replace(servable=Servable(run, base, scan.end, head.version))
-
-        self._sweep()
-        for data in scan.parts:
-            go_on()
-            self._persist(lambda: self.log.append(lane, base, count, data))  # noqa: B023
-            if (scan.size + len(data)) // _SYNC_BYTES > scan.size // _SYNC_BYTES:
-                self._sync(base)
-            with self.changed:
-                count, scan.size = count + 1, scan.size + len(data)
-                self.changed.notify_all()
-        with self.changed:
-            scan.end = scan.covering()
-            while not (self.head and self.head.run == run and self.head.version >= scan.end):
-                go_on()
-                self.changed.wait()
-        self._sync(base)
-        if self._persist(lambda: self.log.count(lane)) != count:  # the log has lost some
-            self.asked = True
-            raise Stopped
-        earlier = self.servable
-        self._announce(committed)
-        self._snapshot_size, self.asked = scan.size, False
-        self._sweep()
-        if earlier:  # a replica that is a little behind still finds its deltas
-            self._persist(lambda: self.log.trim(earlier.delta(0).lane, earlier.base), patient=True)
-
-    def _sweep(self) -> None:
-        """Removes the lanes that no replica can use: older runs and snapshots, and those that were left unfinished."""
-        lanes = self._persist(self.log.lanes)
-        with self.changed:
-            head, scan, runs = self.head, self.scan, {self.run, *(staged.label.run for staged in self._queue)}
-        live = {Label(Kind.DELTA, run, 0).lane for run in runs if run} | ({scan.label.lane} if scan else set())
-        if head and head.servable:
-            live |= {head.servable.snapshot.lane, head.servable.delta(0).lane}
-        if dead := set(lanes) - live:
-            self._sync(self.next_version)  # or a power cut could leave a head that names them
-            for lane in dead:
-                self._persist(lambda: self.log.trim(lane), patient=True)  # noqa: B023
-
-    def _sync(self, since: int) -> None:
-        self._persist(lambda: self.log.sync(since), patient=True)
-
-    def _persist(self, call: Callable[[], Result], patient: bool = False) -> Result:
+    def persist(self, call: Callable[[], Result], patient: bool = False) -> Result:
         """Tries until it works. With `patient`, slowness alone does not count as a failure."""
         thread, since, pause = threading.get_ident(), time.monotonic(), _FIRST_PAUSE
         if not patient:
