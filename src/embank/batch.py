@@ -142,6 +142,9 @@ class Batch:
         return tuple(end - start for start, end in pairwise([0, *inner, total]))
 
     def _map(self, convert: Callable[[Tensor], Tensor]) -> "Batch":
+        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):  # a prefetch needs tensors that count their changes
+                return self._map(convert)
         batch = Batch(
             convert(self.ids),
             convert(self.offsets),

@@ -33,5 +33,9 @@ class StreamError(EmbankError, OSError):
     """A log is damaged, in use or out of reach, or has nothing to serve yet."""
 
 
+class LostRowsError(StoreError):
+    """A store can be reached, but its rows are damaged, missing or from mixed steps."""
+
+
 class CheckpointError(EmbankError, ValueError):
     """A checkpoint is missing or damaged, or was saved from a different model."""

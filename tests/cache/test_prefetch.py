@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import threading
 from dataclasses import astuple, dataclass
 from types import SimpleNamespace
@@ -33,7 +34,7 @@ class Watched(DictStore):
     def read(self, keys, out):
         assert self.go.wait(20)
         if "read" in self.failing:
-            raise OSError("the store is down")
+            raise StoreError("the store is down")
         self.rows_read += len(keys)
         return super().read(keys, out)
 
@@ -228,6 +229,69 @@ def test_a_background_error_reaches_the_caller_and_loses_nothing(failing):
     twins.check()
 
 
+def test_hits_do_not_wait_for_a_store_and_misses_share_its_failure():
+    bags = Twins(store := Watched(), Cache(8 * ROW), "cpu", ONE).cached
+    misses(bags, range(4))
+    store.go.clear()
+    store.failing.add("read")
+    for batch in (batches := [batch_of([10]), batch_of([11])]):
+        bags.prefetch(batch)
+    bags(batch_of(range(4)))
+    store.go.set()
+    for batch, message in zip(batches, ["^the store is down", "waited for it: the store is down"], strict=True):
+        with pytest.raises(OSError, match=message):
+            bags(batch)
+
+
+def test_scratch_rows_are_freed():
+    twins = Twins(DictStore(), Cache(8 * ROW), "cpu", ONE).optimize(optim.Adagrad)
+    twins.train(batch_of(range(1000)))
+    (pool,) = twins.cached._reader.rows.caches.stored.pools
+    assert pool.columns.slots >= 1000
+    twins.train(*[batch_of([5])] * 70)
+    assert pool.columns.slots == 4
+    twins.check()
+
+
+def test_ctrl_c_at_any_instant_of_a_lookup_harms_no_row(tmp_path):
+    twins = Twins(Disk(tmp_path), Cache(3000 * ROW), "cpu", [Table("t", 20_000, 8)]).optimize(optim.SGD)
+    rng, interrupted = np.random.default_rng(0), 0
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for _ in range(150):
+            twins.train(batch_of(rng.integers(0, 20_000, 1500)))
+            batch = batch_of(rng.integers(0, 20_000, 2000))
+            try:
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 6e-4))
+                twins.cached(batch)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                interrupted += 1
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    assert interrupted > 10
+    twins.check()
+
+
+def test_a_failed_load_keeps_the_stored_rows(tmp_path):
+    tables = [Table("t", 9, 8, storage=Disk(tmp_path))]
+    (bags := EmbeddingBags(tables)).write("t", [1], torch.ones(1, 8))
+    stale = bags.state_dict()
+    bags.close()
+    (other := EmbeddingBags([Table("t", 9, 8, storage=(store := Watched()))])).write("t", [2], torch.ones(1, 8))
+    store.failing.add("read")
+    for state in (stale, other.state_dict()):
+        bags = EmbeddingBags(tables)
+        with pytest.raises((UsageError, OSError), match=r"take a new state_dict|is down"):
+            bags.load_state_dict(state)
+        bags.close()
+    column = EmbeddingBags(tables).state_dict()["t.weight"]
+    assert column[1].tolist() == [1] * 8
+    with pytest.raises(IndexError, match="rows alone"):
+        column[1, 2] = 9.0
+
+
 def test_lookups_from_many_threads(store):
     twins = Twins(store, Cache(30 * ROW), "cpu", ONE)
     rows, wrong = twins.plain.read("t", range(1000)), []
@@ -307,8 +371,9 @@ def test_a_dropped_module_leaves_no_thread_or_lock(tmp_path):
         del bags
     gc.collect()
     for thread in set(threading.enumerate()) - before:
-        thread.join(10)
-        assert not thread.is_alive()
+        if thread.name != "embank-stand-in":  # one for the process
+            thread.join(10)
+            assert not thread.is_alive()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -144,6 +144,16 @@ def test_a_failed_registration_changes_nothing(tmp_path):
         bags.register_prefetcher(Prefetcher(DictStore(), SMALL), ["tag"])
 
 
+def test_a_store_that_is_down_is_not_taken_for_a_broken_one():
+    plain, store = served(), Watched()
+    first = served(prefetcher=Prefetcher(store, Cache(0)))
+    store.failing.add("read")
+    with pytest.raises(OSError, match="is down"):
+        served().register_prefetcher(Prefetcher(store), ["tag"])
+    store.failing.clear()
+    check_same(first, plain)
+
+
 def test_damage_in_an_opened_file_does_not_reach_a_store(tmp_path):
     quantize(holding(torch.randn(50, 8)), "fp32").save(tmp_path)
     (file,) = tmp_path.glob("*-rows.safetensors")

@@ -7,15 +7,17 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from embank.cache.pins import Pins
 from embank.cache.prefetches import MAX_DEPTH, Prefetch, Prefetches
 from embank.cache.settings import Cache, CacheStats, Counters
-from embank.cache.stored import Pins, StoredCache
+from embank.cache.stored import StoredCache
 from embank.errors import UsageError
 from embank.kernels import Backend
 from embank.kernels.arrays import Layout
@@ -55,13 +57,17 @@ class Claim:
 
 class _Tally:
     def __init__(self, stats: CacheStats) -> None:
-        self.last, self.total = stats
+        self.last, self.total = stats.last, stats.total + Counters()
         self.last_on_device: Tensor | None = None
         self._lock = threading.Lock()
 
     def add(self, counters: Counters) -> None:
         with self._lock:
             self.total += counters
+
+    def add_stall(self, seconds: float) -> None:
+        with self._lock:
+            self.total.stalled += seconds
 
 
 class Caches:
@@ -93,17 +99,17 @@ class Caches:
         self.on_device: DeviceCache | None = None
         if stored:
             own = [(stored[m[0]][0], {t: stored[t][1] for t in m}, size) for m, size in pools if m[0] in stored]
-            self.stored = StoredCache(backend, device, rows, own, by_uses, self._tally.add, lock)
+            self.stored = StoredCache(backend, device, rows, own, by_uses, lock)
         if pinned:
             from embank.cache import device as gpu  # which imports Triton
 
             theirs = [({t: pinned[t] for t in members}, size) for members, size in pools if members[0] in pinned]
             self.on_device = gpu.DeviceCache(device, rows, theirs, by_uses)
-        self.still: Any = self.stored.still.lock if self.stored else contextlib.nullcontext()
+        self.still: Any = self.stored.still if self.stored else contextlib.nullcontext()
 
     @property
     def moves(self) -> int:
-        return self.stored.still.moves if self.stored else 0
+        return self.stored.moves if self.stored else 0
 
     @property
     def expects_a_batch(self) -> bool:
@@ -134,7 +140,13 @@ class Caches:
         """Starts on `ids` and `offsets`, which nobody may change."""
         self._prefetches.tidy(MAX_DEPTH - 1)
         counters, ticket = self._begin(layout, ids, offsets)
-        pins = self.stored.prefetch(layout, ids, offsets, strict, counters) if self.stored else None
+        pins = None
+        if stored := self.stored:
+            if ids.is_cuda:
+                stored.follow()
+            pins = stored.in_background(
+                partial(_claim, stored, self._tally, (layout, ids, offsets, strict), counters, stored.failures)
+            )
         self._prefetches.add(Prefetch(weakref.ref(origin), origin.snapshot(), form, counters, pins, ticket))
 
     def claim(
@@ -154,9 +166,9 @@ class Caches:
                 pins = prefetch.pins.result()
             if not (current and current.pins):
                 self.stored.follow()
-                pins = self.stored.claim(layout, ids, offsets, strict, counters)
+                pins = _claim(self.stored, self._tally, (layout, ids, offsets, strict), counters, self.stored.failures)
             counters.stalled += (seconds := time.perf_counter() - start)
-            self._tally.add(Counters(stalled=seconds))
+            self._tally.add_stall(seconds)
         if self.on_device and ticket:
             self.on_device.wait(ticket, counters)
         return Claim(pins, ticket)
@@ -166,7 +178,9 @@ class Caches:
         if not self.stored:
             return Claim(None, None)
         self.stored.follow()
-        return Claim(self.stored.claim(layout, ids, offsets, False, None), None)
+        pins = self.stored.claim(layout, ids, offsets, False, counters := Counters(), self.stored.failures)
+        self._tally.add(counters.traffic())
+        return Claim(pins, None)
 
     def looked_up(self, claim: Claim) -> None:
         """Follows the launch of a claim's lookup."""
@@ -196,14 +210,16 @@ class Caches:
         tally, total, last = self._tally, Counters(), Counters()
         if self.stored:
             self.stored.wait()
+            total += self.stored.traffic
         if self.on_device:
-            total = self.on_device.counters()
+            total += self.on_device.counters()
             last = last if tally.last_on_device is None else self.on_device.counters(tally.last_on_device)
         return CacheStats(tally.last + last, tally.total + total)
 
     def reset_stats(self) -> None:
         if self.stored:
             self.stored.wait()
+            self.stored.traffic = Counters()
         if self.on_device:
             self.on_device.reset()
         self._tally.last, self._tally.total, self._tally.last_on_device = Counters(), Counters(), None
@@ -218,10 +234,20 @@ class Caches:
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise UsageError("a CUDA graph cannot hold a lookup through a cache")
         counters = Counters(1, ids.numel())
-        self._tally.add(counters)
+        if not self.stored:  # or else its claim does
+            self._tally.add(counters)
         ticket = self.on_device.claim(layout, ids, offsets) if self.on_device else None
         self._tally.last, self._tally.last_on_device = counters, ticket.counts if ticket else None
         return counters, ticket
+
+
+def _claim(
+    stored: StoredCache, tally: _Tally, batch: tuple[Layout, Tensor, Tensor, bool], counters: Counters, failures: int
+) -> Pins:
+    try:
+        return stored.claim(*batch, counters, failures)
+    finally:
+        tally.add(counters)
 
 
 def _capacities(size: int, pools: Sequence[tuple[Sequence[Table], int]]) -> list[int]:

@@ -43,13 +43,13 @@ class Columns:
                 column.index_copy_(0, places, joined[:, self._spans[name]])
             self.ids.index_copy_(0, places, there)
 
-    def grown(self, slots: int) -> "Columns":
-        new = Columns(self._backend, self._fields, slots)
+    def resized(self, slots: int) -> "Columns":
+        new, kept = Columns(self._backend, self._fields, slots), min(slots, self.slots)
         for target, source in zip([*new.arrays.values(), new.ids], [*self.arrays.values(), self.ids], strict=True):
             if self._on_host:
-                target.numpy()[: self.slots] = source.numpy()  # torch would start a second team of threads
+                target.numpy()[:kept] = source.numpy()[:kept]  # torch would start a second team of threads
             else:
-                target[: self.slots] = source
+                target[:kept] = source[:kept]
         return new
 
     def _staging(self, rows: np.ndarray) -> torch.Tensor:

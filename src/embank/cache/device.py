@@ -108,10 +108,13 @@ class DeviceCache:
 
     def wait(self, ticket: Ticket, counters: Counters) -> None:
         """Has the caller's stream wait for a claim."""
-        if ticket.ready and not ticket.ready.query():
+        self._stall(ticket.ready, counters)
+
+    def _stall(self, event: Any, counters: Counters) -> None:
+        if event and not event.query():
             stream, (start, end) = torch.cuda.current_stream(self._device), (torch.cuda.Event(True) for _ in range(2))
             start.record(stream)
-            stream.wait_event(ticket.ready)
+            stream.wait_event(event)
             end.record(stream)
             with self._lock:
                 self._stalls.append((start, end, counters))
@@ -126,7 +129,10 @@ class DeviceCache:
     def alone(self, changing: bool) -> Iterator[None]:
         """A context in which the caller's stream may search the directory and, if `changing`, write to rows."""
         with self._lock, OnDevice(self._streams, self._upload) as here:
-            here.wait_for(self._streams.mark())
+            if changing:  # a step must not meet a later batch's fetch
+                self._stall(self._streams.mark(), Counters())
+            else:
+                here.wait_for(self._streams.mark())
             try:
                 yield
             finally:

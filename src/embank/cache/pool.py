@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +22,19 @@ from embank.stores.entries import Entry, chunks, width_of
 from embank.stores.shelf import Shelf
 
 _SAMPLE, _LEAST_SAMPLE = 8, 1024  # slots that are ranked for each eviction, and at least
-_PINNED = np.iinfo(np.int64).max
+_NEVER = np.iinfo(np.int64).max
+_SCRATCH_LINGERS = 64  # claims
+
+Held = list[tuple["Pool", np.ndarray]]
+
+
+class Missed(NamedTuple):
+    """The position and key of each id whose row was not in `pool`, and its count of `admissions` at the time."""
+
+    pool: "Pool"
+    positions: np.ndarray
+    keys: np.ndarray
+    admissions: int
 
 
 class Pool:
@@ -46,55 +59,69 @@ class Pool:
         self._members = np.zeros(table_count, kernels.MEMBER)
         for table, member in members.items():
             self._members["rows"][table], self._members["first_key"][table] = member.rows, member.first_key
-        self._index, self._stamp, self._filled, self._hand, self._in_scratch = Index(), 0, 0, 0, 0
+        self._index, self._stamp, self._filled, self._hand, self.in_scratch = Index(), 0, 0, 0, 0
         self.columns = Columns(backend, self.fields, max(capacity, 1))
         self._states, self._keys = _directory(self.columns.slots)
         self._keys[capacity:] = -1
-        self._room(0)
+        self._missed, self._tables = np.empty((2, 0), np.int64), frozenset(members)
+        self._scratch_until, self.admissions = _NEVER, 0
         self.changed: IdSet | None = None  # if changes are recorded: the keys of trained rows that have left
 
-    def claim(self, call: array, id_count: int, pinned: list[np.ndarray]) -> tuple[int, np.ndarray, np.ndarray]:
-        """Finds and pins the rows that are here. Returns the kernel's verdict, and the others' positions and keys."""
-        if id_count >= len(self._hits):
-            self._room(id_count)
-        self._stamp += 1
-        index, results = self._index, (self._hits, self._missed, self._missed_keys)
-        places = index.address, index.buckets, self._states.ctypes.data, self._stamp
-        job = array("q", (*places, self._members.ctypes.data, len(self._members), *self._addresses, 0, 0))
+    def claim(self, call: array, id_count: int, held: Held, counters: Counters) -> tuple[int, Missed | None]:
+        """Finds and pins the rows that are here. Returns the kernel's verdict, and the ids whose rows are not."""
+        if id_count > self._missed.shape[1]:
+            self._missed = np.empty((2, id_count + id_count // 4), np.int64)
+        held.append((self, hits := np.empty(id_count + 2, np.int32)))
+        hits[0], self._stamp, missed = 0, self._stamp + 1, self._missed
+        directory = self._index.address, self._index.buckets, self._states.ctypes.data, self._stamp
+        results = hits.ctypes.data, (first := missed.ctypes.data), first + missed.strides[0]
+        job = array("q", (*directory, self._members.ctypes.data, len(self._members), *results, 0, 0))
         bad = entry(kernels.claim)(call.buffer_info()[0], job.buffer_info()[0], thread_count())
-        pinned.append(results[0][: job[-2]].copy())
-        return bad, results[1][: job[-1]], results[2][: job[-1]]
+        counters.unique += job[-2]
+        if not (count := job[-1]):
+            return bad, None
+        return bad, Missed(self, missed[0, :count].copy(), missed[1, :count].copy(), self.admissions)
 
-    def admit(self, keys: np.ndarray, pinned: list[np.ndarray], counters: Counters) -> np.ndarray:
-        """Fetches and pins the rows of sorted `keys`, and returns their slots."""
+    def pin(self, keys: np.ndarray, held: Held) -> np.ndarray:
+        """The slot of each of distinct `keys`, or -1. It pins those that it finds."""
+        slots = self._index.find(keys)
+        self._hold(slots[slots >= 0], held)
+        return slots
+
+    def admit(self, keys: np.ndarray, rows: np.ndarray, held: Held, counters: Counters) -> np.ndarray:
+        """Takes in rows from the store, pins them, and returns their slots."""
         slots = self._choose(len(keys))
-        for span in chunks(len(keys), self.width):
-            new, places = keys[span], slots[span]
-            self._write_back(places[places < self._filled], counters)
-            self.columns.put(places, self.shelf.read(new), new & ID_MASK)
-            self._enter(new, places, counters)
-            self._states["pins"][places] = 1
-            pinned.append(places.astype(np.int32))
-            counters.bytes_read += len(new) * self.width
+        self._write_back(slots[slots < self._filled], counters)
+        self.columns.put(slots, rows, keys & ID_MASK)
+        self._enter(keys, slots, counters)
+        self._hold(slots, held)
+        counters.bytes_read += len(keys) * self.width
         return slots
 
     def release(self, slots: np.ndarray, unpin: bool, trained: frozenset[int]) -> None:
-        """Marks those of `slots` dirty that belong to `trained` tables, and perhaps unpins all."""
+        """Marks those of a list of slots dirty that belong to `trained` tables, and perhaps unpins all."""
         numbers = None
-        if (dirty := not trained.isdisjoint(self.members)) and not trained >= self.members.keys():
+        if (dirty := not trained.isdisjoint(self.members)) and not trained >= self._tables:
             numbers = np.zeros(len(self.shelf.entries), np.uint8)
-            numbers[[self.members[table].number for table in trained & self.members.keys()]] = 1
-        arrays = self._keys.ctypes.data, 0 if numbers is None else numbers.ctypes.data
-        entry(kernels.release)(self._states.ctypes.data, slots.ctypes.data, len(slots), unpin, dirty, *arrays)
+            numbers[[self.members[table].number for table in trained & self._tables]] = 1
+        arrays = (0, 0) if numbers is None else (self._keys.ctypes.data, numbers.ctypes.data)
+        entry(kernels.release)(self._states.ctypes.data, slots.ctypes.data, unpin, dirty, *arrays)
 
-    def clear_scratch(self, counters: Counters) -> None:
-        """Sends the scratch rows that are no longer pinned back to the store."""
-        if self._in_scratch:
+    @property
+    def wants_tidying(self) -> bool:
+        return bool(self.in_scratch) or self._stamp > self._scratch_until
+
+    def tidy(self, counters: Counters) -> None:
+        """Sends scratch rows that are no longer pinned to the store, and frees scratch that has long been empty."""
+        if self.in_scratch:
             scratch = slice(self.capacity, None)
             idle = self.capacity + np.flatnonzero((self._keys[scratch] >= 0) & (self._states["pins"][scratch] == 0))
             self._write_back(idle, counters)
             self._forget(idle)
-            self._keys[idle], self._in_scratch = -1, self._in_scratch - len(idle)
+            self._keys[idle], self.in_scratch = -1, self.in_scratch - len(idle)
+        elif self._stamp > self._scratch_until:
+            self._resize(max(self.capacity, 1))
+            self._scratch_until = _NEVER
 
     def flush(self, counters: Counters) -> None:
         dirty = self._states["dirty"]
@@ -159,12 +186,16 @@ class Pool:
         """Gives `keys` the slots that `_choose` found, whose rows are clean."""
         victims, scratch = slots[slots < self._filled], int(np.count_nonzero(slots >= self.capacity))
         self._forget(victims)
-        self._index.reserve(int(1.6 * (self._index.count + len(keys))))  # at half load, few keys are passed on
         self._index.put(keys, slots)
         self._keys[slots], self._states[slots] = keys, np.array((self._stamp, 0, 1, False, False), kernels.SLOT)
         self._filled += len(keys) - len(victims) - scratch
-        self._in_scratch += scratch
+        self.in_scratch += scratch
+        self.admissions += 1
         counters.evictions += len(victims)
+
+    def _hold(self, slots: np.ndarray, held: Held) -> None:
+        held.append((self, np.concatenate([[len(slots)], slots], dtype=np.int32)))
+        self._states["pins"][slots] += 1
 
     def _forget(self, slots: np.ndarray) -> None:
         self._note_changed(slots)
@@ -184,6 +215,7 @@ class Pool:
         unused = np.arange(self._filled, min(self._filled + count, self.capacity))
         victims = self._victims(count - len(unused)) if count > len(unused) else unused[:0]
         left = count - len(unused) - len(victims)
+        self._index.reserve(int(1.6 * (self._index.count + len(unused) + left)))  # at half load, few keys are passed on
         return np.concatenate([unused, victims, self._scratch(left) if left else unused[:0]])
 
     def _victims(self, count: int) -> np.ndarray:
@@ -196,28 +228,26 @@ class Pool:
             ranks = states["stamp"].copy()
             if self._by_uses:  # a count halves for each long spell without use, so that old favourites leave too
                 ranks |= (states["uses"] >> ((self._stamp - ranks) >> HALF_LIFE_BITS)) << 46
-            ranks[states["pins"] > 0] = _PINNED
+            ranks[states["pins"] > 0] = _NEVER
             coldest = np.argpartition(ranks, count - 1)[:count] if count < size else np.arange(size)
-            coldest = coldest[ranks[coldest] < _PINNED]
+            coldest = coldest[ranks[coldest] < _NEVER]
             if len(coldest) == count or size == self._filled:
                 self._hand = start + size if start + size < self._filled else 0
                 return start + coldest
             size *= 2
 
     def _scratch(self, count: int) -> np.ndarray:
-        if (needed := self._in_scratch + count) > self.columns.slots - self.capacity:
+        if (needed := self.in_scratch + count) > self.columns.slots - self.capacity:
             # Copying costs no more than the claim does, since here the pinned rows outnumber the cache's own.
-            old = self.columns.slots
-            states, keys = _directory(self.capacity + needed + needed // 2)
-            states[:old], keys[:old], keys[old:] = self._states, self._keys, -1
-            with self._moving():
-                self.columns, self._states, self._keys = self.columns.grown(len(keys)), states, keys
+            self._resize(self.capacity + needed + needed // 2)
+        self._scratch_until = self._stamp + _SCRATCH_LINGERS
         return self.capacity + np.flatnonzero(self._keys[self.capacity :] < 0)[:count]
 
-    def _room(self, id_count: int) -> None:
-        size = id_count + id_count // 4 + 1
-        self._hits, (self._missed, self._missed_keys) = np.empty(size, np.int32), np.empty((2, size), np.int64)
-        self._addresses = [result.ctypes.data for result in (self._hits, self._missed, self._missed_keys)]
+    def _resize(self, slots: int) -> None:
+        kept, (states, keys) = min(slots, self.columns.slots), _directory(slots)
+        states[:kept], keys[:kept], keys[kept:] = self._states[:kept], self._keys[:kept], -1
+        with self._moving():
+            self.columns, self._states, self._keys = self.columns.resized(slots), states, keys
 
 
 def _directory(slots: int) -> tuple[np.ndarray, np.ndarray]:

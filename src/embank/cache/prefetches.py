@@ -2,11 +2,11 @@
 
 import threading
 import weakref
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 from embank.cache.settings import Counters
+from embank.cache.workers import Job
 from embank.origins import Origin, Snapshot
 
 MAX_DEPTH = 64
@@ -26,7 +26,7 @@ class Prefetch:
     snapshot: Snapshot | None
     form: Any
     counters: Counters
-    pins: Future[Any] | None
+    pins: Job[Any] | None
     ticket: Any
     due: int = 0
 

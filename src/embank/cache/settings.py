@@ -78,9 +78,6 @@ class Counters:
         """Only what was moved."""
         return Counters(evictions=self.evictions, bytes_read=self.bytes_read, bytes_written=self.bytes_written)
 
-    def take_in(self, other: "Counters") -> None:
-        self.__init__(*map(operator.add, _values(self), _values(other)))  # type: ignore[misc]
-
     def __add__(self, other: "Counters") -> "Counters":
         return Counters(*map(operator.add, _values(self), _values(other)))
 

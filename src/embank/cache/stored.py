@@ -4,9 +4,8 @@ import contextlib
 import os
 import threading
 from array import array
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,50 +13,27 @@ import torch
 from torch import Tensor
 
 from embank.cache.id_set import IdSet
-from embank.cache.pool import Pool
+from embank.cache.pins import Holds, Pins, apply
+from embank.cache.pool import Missed, Pool
 from embank.cache.settings import Counters
-from embank.errors import UsageError
+from embank.cache.workers import Job, Worker, uninterrupted
+from embank.errors import StoreError, UsageError
 from embank.kernels import Backend
-from embank.kernels.arrays import Fault, Layout, Problem
+from embank.kernels.arrays import Layout, Problem
 from embank.kernels.cpu.calls import Arrays, call_fields
 from embank.kernels.cpu.faults import first_fault
 from embank.kernels.cpu.slots import BAD_OFFSETS
-from embank.kernels.cpu.threads import work_alone
-from embank.stores.entries import Entry
+from embank.stores.entries import Entry, chunks
 from embank.stores.shelf import Shelf
-
-_Held = list[list[np.ndarray]]  # per pool, its pinned slots
-_Release = tuple[_Held, bool, frozenset[int]]  # whether to unpin them, and the tables that trained them
-
-
-class Pins:
-    """A batch's hold on its slots, which ends when this object does.
-
-    Attributes:
-        slots: The batch's ids, with slots in place of those of stored tables.
-        fault: What is wrong with the batch, if it was refused.
-    """
-
-    __slots__ = ("_releases", "fault", "held", "slots")
-    slots: Tensor
-
-    def __init__(self, releases: deque[_Release], pools: int) -> None:
-        self._releases, self.held = releases, [list[np.ndarray]() for _ in range(pools)]
-        self.fault: Fault | None = None
-
-    def train(self, tables: frozenset[int]) -> None:
-        self._releases.append((self.held, False, tables))
-
-    def drop(self) -> None:
-        held, self.held = self.held, []
-        if held:
-            self._releases.append((held, True, frozenset()))
-
-    __del__ = drop
 
 
 class StoredCache:
-    """Whoever holds the lock works on the directory. Others only queue what they release, so a step never waits."""
+    """It has three locks, taken in this order. `lock` is that of the stores, and whoever changes which rows are here
+    holds it. The directory's is all that a batch without misses needs. While `still` is held, no pool's memory moves.
+
+    Attributes:
+        moves: How often a pool's memory has moved.
+    """
 
     def __init__(
         self,
@@ -66,112 +42,140 @@ class StoredCache:
         rows: Sequence[int],
         pools: Sequence[tuple[Shelf, dict[int, Entry], int]],
         by_uses: bool,
-        tally: Callable[[Counters], None],
         lock: Any,
     ) -> None:
-        self._device, self._rows, self._tally = device, np.array(rows), tally
+        self._device, self._rows, self._process = device, np.array(rows), os.getpid()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self.still, self._lock, self._process = _Stillness(self._stream), lock, os.getpid()
-        self._closed = False
-        self._latest: threading.Event | None = None
-        self._releases: deque[_Release] = deque()
-        self._worker = ThreadPoolExecutor(1, "embank-prefetch", work_alone)
+        self._lock, self._directory, self._still = lock, threading.RLock(), _Stillness(self._stream)
+        self._holds, self._worker, self._closed = Holds(), Worker("embank-prefetch"), False
+        self.failures, self._failure = 0, ""  # of the stores, and the last one's message
+        self.still, self.traffic = self._still.lock, Counters()  # that which belongs to no prefetch
         self.follow()
-        with self._working(ready=False):
+        with self._on_stream():
             self.pools = [
-                Pool(shelf, members, len(rows), capacity, by_uses, backend, self.still.moving)
+                Pool(shelf, members, len(rows), capacity, by_uses, backend, self._still.moving)
                 for shelf, members, capacity in pools
             ]
         self.pool_of = {table: pool for pool in self.pools for table in pool.members}
 
-    def prefetch(self, layout: Layout, ids: Tensor, offsets: Tensor, strict: bool, counters: Counters) -> Future[Pins]:
-        self._check_process()
-        if ids.is_cuda:
-            self.follow()
-        future = self._worker.submit(self.claim, layout, ids, offsets, strict, counters)
-        self._latest = threading.Event()  # not the future itself, which holds pins
-        self._worker.submit(self._latest.set)
-        return future
+    @property
+    def moves(self) -> int:
+        return self._still.moves
 
-    def claim(self, layout: Layout, ids: Tensor, offsets: Tensor, strict: bool, counters: Counters | None) -> Pins:
-        """Brings a batch's rows in. A claim without `counters` is no prefetch, and only its traffic is counted."""
-        own, pins = Counters(), Pins(self._releases, len(self.pools))
+    def in_background(self, job: Callable[[], Pins]) -> Job[Pins]:
+        self._check_process()
+        return self._worker.submit(job)
+
+    def claim(
+        self, layout: Layout, ids: Tensor, offsets: Tensor, strict: bool, counters: Counters, failures: int
+    ) -> Pins:
+        """Brings a batch's rows in. `failures` is as of when it was asked for: after a later one, it does not try."""
+        self._check_process()
+        if self._stream:
+            with self._on_stream():
+                ids, offsets = ids.cpu(), offsets.cpu()
+        for pool in self.pools:
+            if pool.wants_tidying:
+                self._with_stores(partial(self._tidy, pool, counters), failures)
+        only_ours = len(self.pool_of) == len(self._rows)
+        slots = np.empty(len(ids), np.int64) if only_ours else np.from_dlpack(ids).astype(np.int64)
+        layout = Layout(layout.segments, layout.bags, layout.shape)  # without what a GPU has prepared in it
+        with self._directory:
+            pins = self._holds.new()
+            pins.slots = torch.from_numpy(slots)
+            if self._closed:  # the caller will find another cache in its place
+                return pins
+            self._holds.release()
+            call = array("q", call_fields(Arrays(layout, ids, offsets, None, False), pins.slots))
+            found = [pool.claim(call, len(slots), pins.held, counters) for pool in self.pools]
         try:
-            with self._working():
-                if self._closed:  # the caller will find another cache in its place
-                    return pins
-                for pool in self.pools:
-                    pool.clear_scratch(own)
-                self._claim(layout, ids.cpu(), offsets.cpu(), strict, pins, own)
+            if any(bad == BAD_OFFSETS or (bad and strict) for bad, _ in found):
+                pins.fault = first_fault(layout, self._rows, ids, offsets, Problem.ID if strict else None)
+            elif missed := [one for _, one in found if one]:
+                self._with_stores(partial(self._fetch, missed, slots, pins, counters), failures)
         except BaseException:
-            pins.drop()  # a traceback that someone keeps must not keep rows pinned
+            self._drop(pins)  # a traceback that someone keeps must not keep rows pinned
             raise
-        finally:
-            if counters:
-                counters.take_in(own)
-            self._tally(own if counters else own.traffic())
+        if pins.fault:
+            self._drop(pins)
+        elif self._stream:
+            with self._on_stream():
+                pins.slots = pins.slots.to(self._device)
         return pins
 
-    def _claim(self, layout: Layout, ids: Tensor, offsets: Tensor, strict: bool, pins: Pins, own: Counters) -> None:
-        slots = (
-            np.empty(len(ids), np.int64)
-            if len(self.pool_of) == len(self._rows)
-            else np.from_dlpack(ids).astype(np.int64)
-        )
-        pins.slots = torch.from_numpy(slots)
-        layout = Layout(layout.segments, layout.bags, layout.shape)  # without what a GPU has prepared in it
-        call = array("q", call_fields(Arrays(layout, ids, offsets, None, False), pins.slots))
-        found = [pool.claim(call, len(slots), held) for pool, held in zip(self.pools, pins.held, strict=True)]
-        if any(bad == BAD_OFFSETS or (bad and strict) for bad, _, _ in found):
-            pins.drop()
-            pins.fault = first_fault(layout, self._rows, ids, offsets, Problem.ID if strict else None)
-            return
-        for pool, held, (_, positions, keys) in zip(self.pools, pins.held, found, strict=True):
-            own.unique += len(held[0])
-            if len(keys):
-                keys, which = np.unique(keys, return_inverse=True)
-                own.unique, own.unique_misses = own.unique + len(keys), own.unique_misses + len(keys)
-                new = pool.admit(keys, held, own)
-                slots[positions] = per_id = new[which]
-                if new[-1] >= pool.capacity:
-                    own.conflict_unique_misses += int(np.count_nonzero(new >= pool.capacity))
-                    own.conflict_misses += int(np.count_nonzero(per_id >= pool.capacity))
-        pins.slots = pins.slots.to(self._device)
+    def _fetch(self, missed: list[Missed], slots: np.ndarray, pins: Pins, counters: Counters) -> None:
+        for pool, positions, keys, admissions in () if self._closed else missed:
+            keys, which = np.unique(keys, return_inverse=True)
+            places = np.full(len(keys), -1)
+            if admissions != pool.admissions:  # another claim has come in between, and may have brought some
+                with self._directory:
+                    places = pool.pin(keys, pins.held)
+            wanted = np.flatnonzero(places < 0)
+            counters.unique += len(keys)
+            counters.unique_misses += len(wanted)
+            for part in (wanted[span] for span in chunks(len(wanted), pool.width)):
+                rows = pool.shelf.read(keys[part])
+                with self._directory:
+                    self._holds.release()
+                    places[part] = pool.admit(keys[part], rows, pins.held, counters)
+            slots[positions] = places[which]
+            if pool.in_scratch:
+                in_scratch = np.zeros(len(keys), bool)
+                in_scratch[wanted] = places[wanted] >= pool.capacity
+                counters.conflict_unique_misses += int(np.count_nonzero(in_scratch))
+                counters.conflict_misses += int(np.count_nonzero(in_scratch[which]))
+
+    def _tidy(self, pool: Pool, counters: Counters) -> None:
+        with self._directory:
+            if not self._closed:
+                self._holds.release()
+                pool.tidy(counters)
+
+    def _drop(self, pins: Pins) -> None:
+        with self._directory:
+            apply(pins, unpin=True)
 
     def read(self, table: int, ids: np.ndarray) -> np.ndarray:
         """The whole rows of sorted, distinct ids."""
         pool = self.pool_of[table]
-        with self._working():
+        self._check_process()
+        with self._lock, self._on_stream():
             return pool.read(ids + pool.members[table].first_key)
 
     def write(self, table: int, ids: np.ndarray, span: slice, values: np.ndarray) -> None:
-        """Replaces some bytes of those rows."""
+        """Replaces some bytes of those rows. Rows that are not here go straight to their store."""
         pool = self.pool_of[table]
         keys = ids + pool.members[table].first_key
-        with self._working():
+
+        def write() -> None:
             rows = values
             if values.shape[1] < pool.width:
                 rows = pool.read(keys)
                 rows[:, span] = values
             pool.write(keys, rows)
 
+        self._alone(write)
+
     def write_together(self, rows: Mapping[int, tuple[np.ndarray, np.ndarray]]) -> None:
         """Replaces whole rows, given by table with their distinct ids. If a store fails, none has changed."""
-        own = Counters()
-        with self._working():
+
+        def write() -> None:
             finishes = []
             for pool in self.pools:
                 if tables := [table for table in pool.members if table in rows]:
-                    pool.clear_scratch(own)
+                    pool.tidy(self.traffic)
                     keys = np.concatenate([rows[table][0] + pool.members[table].first_key for table in tables])
-                    finishes.append(pool.prepare_write(keys, np.concatenate([rows[t][1] for t in tables]), own))
+                    values = np.concatenate([rows[table][1] for table in tables])
+                    finishes.append(pool.prepare_write(keys, values, self.traffic))
             for finish in finishes:
                 finish()
-        self._tally(own)
+
+        self._alone(write)
 
     def record_changes(self, on: bool) -> None:
         """Starts or ends the record that `take_changed` reads."""
-        with self._working():
+        with self._directory:
+            self._holds.mark_trained()
             for pool in self.pools:
                 pool.changed = IdSet()
                 pool.take_changed()
@@ -180,7 +184,8 @@ class StoredCache:
     def take_changed(self) -> list[tuple[int, np.ndarray]]:
         """Tables, and their rows that were trained since the last call."""
         found = []
-        with self._working():
+        with self._directory:
+            self._holds.mark_trained()
             for pool in self.pools:
                 keys = pool.take_changed()
                 for table, entry in pool.members.items():
@@ -191,13 +196,10 @@ class StoredCache:
     @contextlib.contextmanager
     def flushed(self) -> Iterator[None]:
         """A context in which the stores hold every row, and are the caller's alone."""
-        own = Counters()
-        with self._working():
-            try:
-                for pool in self.pools:
-                    pool.flush(own)
-            finally:
-                self._tally(own)
+        self._check_process()
+        with self._lock:
+            for pool in self.pools:
+                self._alone(partial(pool.flush, self.traffic))
             yield
 
     def follow(self) -> None:
@@ -207,29 +209,51 @@ class StoredCache:
 
     def wait(self) -> None:
         """Waits for the prefetches so far."""
-        if self._latest and not self._closed:
-            self._latest.wait()
+        if not self._closed:
+            self._check_process()
+            self._worker.wait()
 
     def close(self) -> None:
-        self._closed = True  # the thread ends when this object does
+        with self._directory:
+            self._closed = True
+
+    def _alone(self, job: Callable[[], object]) -> None:
+        """Runs `job` with the stores, and with a directory that knows of every step."""
+
+        def run() -> None:
+            with self._directory:
+                self._holds.mark_trained()
+                self._holds.release()
+                job()
+
+        self._check_process()
+        self._with_stores(run)
+
+    def _with_stores(self, job: Callable[[], None], failures: int | None = None) -> None:
+        def run() -> None:
+            with self._on_stream():
+                job()
+
+        with self._lock:
+            # Or else those who queue for a store that is down would each wait out its timeout in turn.
+            if failures not in (None, self.failures):
+                raise StoreError(f"a store failed while this batch waited for it: {self._failure}")
+            try:
+                uninterrupted(run)
+            except Exception as error:
+                self.failures, self._failure = self.failures + 1, str(error)
+                raise
 
     @contextlib.contextmanager
-    def _working(self, ready: bool = True) -> Iterator[None]:
-        self._check_process()
-        with self._lock, torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            while ready and self._releases:
-                held, unpin, tables = self._releases.popleft()
-                if self._releases and self._releases[0][0] is held:  # trained, then dropped: one pass does both
-                    _, unpin, more = self._releases.popleft()
-                    tables |= more
-                for pool, parts in zip(self.pools, held, strict=True):
-                    for slots in parts:
-                        pool.release(slots, unpin, tables)
+    def _on_stream(self) -> Iterator[None]:
+        if not self._stream:
+            yield
+            return
+        with torch.cuda.stream(self._stream):
             try:
                 yield
             finally:
-                if self._stream:
-                    self._stream.synchronize()
+                self._stream.synchronize()
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:
@@ -237,7 +261,7 @@ class StoredCache:
 
 
 class _Stillness:
-    """A lock against the growth of a pool, which moves its memory."""
+    """Pools refer to this and not to their cache, so that a dropped module lets go of its stores at once."""
 
     def __init__(self, stream: torch.cuda.Stream | None) -> None:
         self.lock, self.moves, self._stream = threading.RLock(), 0, stream

@@ -163,7 +163,7 @@ class Engine(Reader):
         with claims.steady(self._plans, gradients, changing=True):
             for gradient in gradients:
                 if gradient.claim.pins and (skip is None or not skip.is_cpu or not skip.item()):
-                    gradient.claim.pins.train(gradient.tables & tables)
+                    gradient.claim.pins.trained.append(gradient.tables & tables)
             self._plans.updater(tables, self.rows.program_of)(gradients, skip)
 
     def _on_fault(self) -> None:

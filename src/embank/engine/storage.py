@@ -164,6 +164,11 @@ class Storage:
                 shelf.lay_out(entry, fields, frozenset([column]))
                 shelf.changed = True
 
+    def abandon(self, table: int, reason: str) -> None:
+        """Has a table's store refuse its rows and commit nothing, so that its last commit stays."""
+        with self.rearranging(write_back=False):
+            self.shelf_of[table].spoil(reason)
+
     def lay_out(self, table: int, state: Sequence[Field], afresh: bool) -> None:
         """Adds columns of state or, with `afresh`, has them replace all that there was. Call it while `rearranging`."""
         entry = self.entry(table)

@@ -62,6 +62,8 @@ class LazyColumn:
 
     def _ids(self, rows: Any) -> tuple[np.ndarray, np.ndarray | None]:
         """Sorted, distinct ids, and each of `rows` as an index into them, unless they are those already."""
+        if isinstance(rows, tuple):
+            raise IndexError(f"{self} is indexed by rows alone, and gives or takes whole rows")
         ids = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else torch.as_tensor(rows).cpu().numpy()
         if ids.size and (ids.dtype.kind != "i" or ids.min() < 0 or ids.max() >= len(self)):
             raise IndexError(f"{self} takes a slice, or integers from 0 to {len(self) - 1}")
@@ -121,7 +123,7 @@ class StoredColumn(RecordColumn):
 
     def __setitem__(self, rows: Any, values: Tensor) -> None:
         ids, which = self._ids(rows)
-        values = values.detach().to("cpu", self.dtype)
+        values = torch.as_tensor(values).detach().to("cpu", self.dtype)
         values = values.expand(*(ids if which is None else which).shape, *self.shape[1:]).reshape(-1, *self.shape[1:])
         if which is not None:
             last = np.empty(len(ids), np.int64)
@@ -134,9 +136,14 @@ class StoredColumn(RecordColumn):
         """Takes all rows of a tensor, or of anything that slices like one. From a store, only written rows move."""
         if isinstance(source, RecordColumn) and source.dtype == self.dtype:
             if source.entry is not self.entry or source.name != self.name:
+                written = list(source.written())
                 self.storage.restart(self.table, self.name, source.start)
-                for ids in source.written():
-                    self[ids] = source[ids]
+                try:
+                    for ids in written:
+                        self[ids] = source[ids]
+                except BaseException as error:
+                    self.storage.abandon(self.table, f"{self} was only partly loaded ({error!r})")
+                    raise
         else:
             for span in self._chunks(len(self)):
                 self[span] = source[span]

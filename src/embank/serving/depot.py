@@ -12,7 +12,7 @@ import torch
 from embank.cache.settings import Cache
 from embank.checkpoint.blocks import RunningChecksum
 from embank.engine.storage import Storage, open_shelf
-from embank.errors import ConfigError, StoreError
+from embank.errors import ConfigError, LostRowsError
 from embank.kernels import Backend
 from embank.serving.lazy import LazyRows, Offloaded, pieces
 from embank.serving.table import QuantizedTable
@@ -35,11 +35,11 @@ class Depot:
 
     def _recover(self) -> None:
         """A store that was left half written holds only copies, so it can start again."""
+        self.shelf.note()  # without it, who knows what the store holds
         try:
-            self.shelf.note()
             self.shelf.records.read(np.zeros(1, np.int64), np.empty((1, 1), np.uint8))
-        except StoreError:
-            if not self.shelf.entries:  # who knows what it holds
+        except LostRowsError:
+            if not self.shelf.entries:
                 raise
             self.shelf.records.clear()
             self.shelf.adopt(None)
@@ -92,7 +92,7 @@ class Depot:
 
     def _holds(self, entry: Entry) -> bool:
         """Whether the rows are there as well as the note, going by a sample."""
-        with self.lock, contextlib.suppress(StoreError):
+        with self.lock, contextlib.suppress(LostRowsError):
             self.shelf.read(entry.first_key + np.unique(np.linspace(0, entry.rows - 1, 64).astype(np.int64)))
             return True
         return False

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator
 
 import numpy as np
 
-from embank.errors import ConfigError, StoreError
+from embank.errors import ConfigError, LostRowsError, StoreError
 from embank.kernels.arrays import ID_BITS, ID_MASK
 from embank.kernels.cpu.copying import copy_rows
 from embank.stores import entries
@@ -142,7 +142,7 @@ class Shelf:
         assert self._recipes
         entry = self._by_number[keys[0] >> ID_BITS]
         if entry.served and entry.served.complete:
-            raise StoreError(f"{self.store} has lost rows that were written to it: register it again")
+            raise LostRowsError(f"{self.store} has lost rows that were written to it: open or quantize them again")
         weights = self._recipes.weights(keys >> ID_BITS, keys & ID_MASK)
         copy_rows(
             rows, places, encoded(weights, entry.recipe, entry.served.precision) if entry.served else weights, None
@@ -158,7 +158,7 @@ class Shelf:
         for kind in np.unique(kinds).tolist() if len(places) else ():
             layouts, tag, chosen = self._by_number[kind >> 32].layouts, kind & 0xFFFFFFFF, np.flatnonzero(kinds == kind)
             if tag >= len(layouts):
-                raise StoreError(f"{self.store} holds a record that its note does not describe")
+                raise LostRowsError(f"{self.store} holds a record that its note does not describe")
             for name, span in spans(layouts[tag]).items():
                 copy_rows(rows[:, spans(fields)[name]], places[chosen], records[:, TAG:][:, span], chosen)
 

@@ -19,8 +19,8 @@ SLOT = np.dtype([("stamp", np.int64), ("pins", np.int32), ("uses", np.uint16), *
 # A table of the module. `rows` is 0 if it is not in this pool. The other fields are the kernel's own.
 MEMBER = record("rows", "first_key", "first_segment", "end_segment", "start", "hits", "misses")
 
-# `hits` gets the distinct slots that were found, as int32. `missed` and `keys` get the position and the key of each id
-# that was not, as int64. Each has room for every id.
+# `hits` gets the number of distinct slots that were found and then those, as int32. `missed` and `keys` get the
+# position and the key of each id that was not, as int64. Each has room for every id.
 CLAIM = record(
     *("index", "buckets", "slots", "stamp", "members", "member_count", "hits", "missed", "keys"),
     *("hit_count", "miss_count"),
@@ -55,10 +55,11 @@ def claim(call_at: int, claim_at: int, threads: int) -> int:
     parallel_for(least(threads, job.member_count), job.member_count, _pin_table, (call_at, claim_at))
     for table in range(job.member_count):
         member = item(job.members, MEMBER, table)
-        _close_up(job.hits, 4, job.hit_count, member.start, member.hits)
+        _close_up(job.hits + 4, 4, job.hit_count, member.start, member.hits)
         _close_up(job.missed, 8, job.miss_count, member.start, member.misses)
         _close_up(job.keys, 8, job.miss_count, member.start, member.misses)
         job.hit_count, job.miss_count = job.hit_count + member.hits, job.miss_count + member.misses
+    pointer(job.hits, np.int32)[0] = job.hit_count
     return bad
 
 
@@ -99,7 +100,7 @@ def _pin_table(table: int, call_at: int, claim_at: int) -> int:
         job.slots,
         job.stamp,
     )
-    hits, count, misses = pointer(job.hits + 4 * member.start, np.int32), 0, member.start
+    hits, count, misses = pointer(job.hits + 4 + 4 * member.start, np.int32), 0, member.start
     for number in range(member.first_segment, member.end_segment):
         first, end = id_range(call, item(call.segments, SEGMENT, number))
         for at in range(first, end):
@@ -128,9 +129,10 @@ def _close_up(array: int, size: int, to: int, start: int, count: int) -> None:
         to, start, count = to + piece, start + piece, count - piece
 
 
-def release(states: int, slots_at: int, count: int, unpin: int, dirty: int, keys: int, numbers: int) -> int:
-    """Unpins slots, marks them dirty, or both. With `numbers`, a byte per table, only those tables' are marked."""
-    slots = pointer(slots_at, np.int32)
+def release(states: int, slots_at: int, unpin: int, dirty: int, keys: int, numbers: int) -> int:
+    """Marks a list of slots dirty, or unpins and empties it, or both. `numbers` has a byte for each table to mark."""
+    count, slots = np.int64(pointer(slots_at, np.int32)[0]), pointer(slots_at + 4, np.int32)
+    pointer(slots_at, np.int32)[0] = 0 if unpin else count
     for at in range(count):
         prefetch(address(item(states, SLOT, slots[least(at + _AHEAD, count - 1)])), 16)
         state = item(states, SLOT, slots[at])

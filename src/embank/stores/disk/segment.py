@@ -13,7 +13,7 @@ from typing import Any, TypedDict
 import numpy as np
 import xxhash
 
-from embank.errors import StoreError, UsageError
+from embank.errors import LostRowsError, StoreError, UsageError
 from embank.kernels.cpu.jit import entry as kernel
 from embank.kernels.cpu.memory import zeros
 from embank.stores.disk import kernels
@@ -57,7 +57,7 @@ def path_of(folder: Path, entry: SegmentEntry) -> Path:
 
 
 def damaged(path: Path, problem: str) -> StoreError:
-    return StoreError(f"{path} is damaged: {problem}")
+    return LostRowsError(f"{path} is damaged: {problem}")
 
 
 def check_version(path: Path, version: int) -> None:

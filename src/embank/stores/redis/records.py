@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from embank.errors import StoreError
+from embank.errors import LostRowsError, StoreError
 from embank.stores.redis.layout import (
     BEGIN_WRITE,
     CLEAR,
@@ -158,13 +158,13 @@ class RedisRecords:
     def _check(self, state: State) -> None:
         """Raises unless the server has the rows that we left there, or those of the commit that we opened."""
         if state.length != state.rows or state.version < self._version:
-            raise StoreError(f"{self._name} has lost data, by a flush, a restart or eviction. {_RECOVER}")
+            raise LostRowsError(f"{self._name} has lost data, by a flush, a restart or eviction. {_RECOVER}")
         if state.writer == self._layout.token:
             return
         if (state.version, state.writer) != (self._version, self._writer):
             raise StoreError(f"{self._name} was changed by another job ({state.writer}) while this one had it open")
         if state.dirty:
-            raise StoreError(
+            raise LostRowsError(
                 f"{self._name} has rows that another job ({state.writer}) wrote and did not commit. If that job is "
                 f"still running, choose another namespace. If not, they are of mixed steps. {_RECOVER}"
             )

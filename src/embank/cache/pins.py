@@ -1,0 +1,71 @@
+"""Who holds which slots. A step or a dying object only leaves word here, and so never waits for the directory."""
+
+import weakref
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from embank.cache.pool import Pool
+from embank.kernels.arrays import Fault
+
+
+class Pins:
+    """A batch's hold on its slots, which ends when this object does.
+
+    Attributes:
+        slots: The batch's ids, with slots in place of those of stored tables.
+        fault: What is wrong with the batch, if it was refused.
+        held: Lists of slots, each with its pool. A list starts with its length, which unpinning sets to 0.
+        trained: The tables of each step that has updated these rows.
+    """
+
+    __slots__ = ("__weakref__", "fault", "held", "slots", "trained")
+    slots: Tensor
+
+    def __init__(self) -> None:
+        self.held: list[tuple[Pool, np.ndarray]] = []
+        self.trained: list[frozenset[int]] = []
+        self.fault: Fault | None = None
+
+
+class _Hold(weakref.ref[Pins]):
+    __slots__ = ("held", "trained")
+    held: Sequence[tuple[Pool, np.ndarray]]
+    trained: list[frozenset[int]]
+
+
+class Holds:
+    """Call its methods under the directory's lock. One that is interrupted can be repeated."""
+
+    def __init__(self) -> None:
+        self._all: dict[int, _Hold] = {}
+        self._ended: deque[_Hold] = deque()
+
+    def new(self) -> Pins:
+        hold = _Hold(pins := Pins(), self._ended.append)
+        hold.held, hold.trained, self._all[id(hold)] = pins.held, pins.trained, hold
+        return pins
+
+    def release(self) -> None:
+        """Unpins the slots of the holds that have ended."""
+        while self._ended:
+            if id(hold := self._ended[0]) in self._all:
+                apply(hold, unpin=True)
+                del self._all[id(hold)]
+            self._ended.popleft()
+
+    def mark_trained(self) -> None:
+        """Has the pools know of every step so far, also for slots that are still held."""
+        for hold in list(self._all.values()):
+            if hold.trained:
+                apply(hold, unpin=False)
+
+
+def apply(hold: Pins | _Hold, unpin: bool) -> None:
+    steps = hold.trained[:]
+    tables = steps[0] if len(steps) == 1 else frozenset[int]().union(*steps)
+    for pool, slots in hold.held:
+        pool.release(slots, unpin, tables)
+    del hold.trained[: len(steps)]
