@@ -71,8 +71,9 @@ class Pool:
         """Finds and pins the rows that are here. Returns the kernel's verdict, and the ids whose rows are not."""
         if id_count > self._missed.shape[1]:
             self._missed = np.empty((2, id_count + id_count // 4), np.int64)
-        held.append((self, hits := np.empty(id_count + 2, np.int32)))
-        hits[0], self._stamp, missed = 0, self._stamp + 1, self._missed
+        hits, missed = np.empty(id_count + 2, np.int32), self._missed
+        hits[0], self._stamp = 0, self._stamp + 1
+        held.append((self, hits))  # before the kernel fills it, so that no interrupt can come between pin and record
         directory = self._index.address, self._index.buckets, self._states.ctypes.data, self._stamp
         results = hits.ctypes.data, (first := missed.ctypes.data), first + missed.strides[0]
         job = array("q", (*directory, self._members.ctypes.data, len(self._members), *results, 0, 0))

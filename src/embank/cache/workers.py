@@ -72,6 +72,7 @@ class Worker:
     def _start(self) -> bool:
         with self._starting:
             if not self._thread:
+                self._jobs = SimpleQueue()  # a start that was interrupted may have left a thread on the last one
                 thread = threading.Thread(target=_work, args=(self._jobs,), name=self._name, daemon=True)
                 try:
                     thread.start()
