@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from embank import EmbeddingBags, Table, quantize
+from embank import Batch, EmbeddingBags, Table, quantize
 from embank.init import Normal
 from tests.reference import Reference, assert_near, tensors_of
 
@@ -58,3 +58,14 @@ def check_lookup(bags, batch):
     for out, wanted in zip(outputs, reference.output(batch), strict=True):
         if out.numel() or wanted.numel():
             assert_near(out, wanted, out.dtype)
+
+
+class ByIds(torch.nn.Module):
+    """Takes a tensor of ids for each table, as torch.export needs."""
+
+    def __init__(self, bags):
+        super().__init__()
+        self.bags = bags
+
+    def forward(self, ids):
+        return self.bags(Batch.from_dict(ids))

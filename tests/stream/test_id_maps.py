@@ -1,73 +1,130 @@
 """Rows that change hands."""
 
-import numpy as np
 import pytest
 import torch
 
 import embank
-from embank import Batch, Cache, EmbeddingBags, Publisher, Table, optim
-from embank.ids import Dynamic, Hashed, Pruned, finder_for
+from embank import Batch, Cache, EmbeddingBags, Prefetcher, Publisher, QuantizedBags, Replica, Table, optim, quantize
+from embank.errors import UsageError
+from embank.ids import Dynamic, Hashed, Pruned, finders
 from embank.stores import Host
-from embank.stream.feed import Feed
-from embank.stream.logs import open_log
-from embank.stream.owners import Owners
 from tests.reference import assert_same_bits, train
+from tests.serving.models import ByIds
 
 IDS = torch.arange(200)
+ALL = Batch.from_dict({"a": IDS})
 MAPS = {"pruned": Pruned(200, interval=2), "dynamic": Dynamic(interval=1, max_age=2), "hashed": Hashed()}
 
 
-class Reader:
-    """Follows one fp32 table's log into a matrix and a map."""
-
-    def __init__(self, log):
-        self.feed, self.deleted = Feed(open_log(log)), 0
-        servable = self.feed.look().servable
-        self.description, parts = self.feed.snapshot(servable.snapshot)
-        (self.table,), self.version = self.description.tables, servable.first
-        self.values, self.map = np.zeros((self.table.rows, self.table.width), np.uint8), finder_for(self.table.ids)
-        deltas = (self.feed.delta(servable.delta(n), self.description) for n in range(servable.base, self.version + 1))
-        owners = Owners.none(self.table.rows)
-        for block in (block for blocks in (*parts, *(delta.blocks for delta in deltas)) for block in blocks):
-            self.values[block.rows] = block.values
-            if self.table.owned:
-                owners.note(block)
-        if self.table.owned:
-            self.map.assign(*owners)
-
-    def read(self, ids):
-        servable = self.feed.look().servable
-        while self.version < servable.last:
-            self.version += 1
-            blocks = self.feed.delta(servable.delta(self.version), self.description).blocks
-            for block in blocks:
-                self.values[block.rows], self.deleted = block.values, self.deleted + len(block.deletes)
-            if blocks and self.table.owned:
-                self.map.assign(*Owners.of(blocks))
-        rows = self.map.find(ids)
-        return torch.from_numpy(self.values).view(torch.float32)[rows].masked_fill(rows[:, None] < 0, 0)
-
-
-@pytest.mark.parametrize(("kind", "stored"), [(kind, False) for kind in MAPS] + [("pruned", True), ("dynamic", True)])
-def test_an_id_that_loses_its_row_is_dropped(tmp_path, small_parts, kind, stored):
-    torch.manual_seed(0)
-    table = Table("a", 40, 4, ids=MAPS[kind], storage=Host() if stored else None)
+def trainer(kind, stored=False):
+    table = Table("a", 40, 4, ids=MAPS.get(kind), storage=Host() if stored else None)
     bags = EmbeddingBags([table], cache=Cache(200) if stored else None)
-    optimizer = optim.SGD(bags, lr=0.1)
-    with Publisher(bags, tmp_path / "log", snapshot_after=100_000) as publisher:
-        reader = Reader(tmp_path / "log")
-        for step in range(20):
-            ids = torch.randint(10 * step, 10 * step + 10, (30,))
-            train(bags, optimizer, Batch.from_dict({"a": ids}))
-            if step % 2:
+    return bags, optim.SGD(bags, lr=0.1)
+
+
+def step(bags, optimizer, number):
+    ids = torch.randint(10 * number, 10 * number + 10, (30,), generator=torch.Generator().manual_seed(number))
+    train(bags, optimizer, Batch.from_dict({"a": ids}))
+    return ids
+
+
+def assert_caught_up(replica, bags, precision="fp32"):
+    fresh = quantize(bags, precision)
+    own, wanted = ({key: part[:].cpu() for key, part in one.state_dict().items()} for one in (replica, fresh))
+    assert_same_bits(own, wanted)
+    expected = bags.read("a", IDS) if precision == "fp32" else fresh.read("a", IDS)
+    assert_same_bits(replica.read("a", IDS).cpu(), expected)
+    torch.testing.assert_close(replica(ALL.to(replica.device)).cpu(), expected)
+
+
+@pytest.mark.parametrize("kind", MAPS)
+@pytest.mark.parametrize(("stored", "offloaded", "precision"), [(0, 0, "fp32"), (1, 0, "int4"), (1, 1, "int4")])
+def test_an_id_that_loses_its_row_is_dropped(tmp_path, small_parts, kind, stored, offloaded, precision):
+    def join():
+        return Replica(tmp_path / "log", prefetcher=Prefetcher(Host(), Cache(16)) if offloaded else None)
+
+    (bags, optimizer), lost = trainer(kind, stored), 0
+    with Publisher(bags, tmp_path / "log", precision=precision, snapshot_after=3_000) as publisher, join() as replica:
+        for number in range(12):
+            before, ids = bags.rows_of("a", IDS), step(bags, optimizer, number)
+            lost += int(((before >= 0) & (bags.rows_of("a", IDS) < 0)).sum())
+            if number % 2:  # a row of zeros is no delete
                 bags.write("a", ids[bags.rows_of("a", ids) >= 0][:1], torch.zeros(1, 4))
-            expected = bags.read("a", IDS)
             publisher.flush()
-            assert_same_bits(reader.read(IDS), expected)
-            assert_same_bits(Reader(tmp_path / "log").read(IDS), expected)
-            assert_same_bits(reader.map.find(IDS), bags.rows_of("a", IDS))  # so a row of zeros is no delete
-            if step == 5:
-                embank.save(tmp_path / "checkpoint", bags, optimizer)
-        assert bool(reader.deleted) == (kind == "dynamic")
-        embank.load(tmp_path / "checkpoint", bags, optimizer)
-    assert_same_bits(Reader(tmp_path / "log").read(IDS), bags.read("a", IDS))
+            replica.poll()
+            assert_caught_up(replica, bags, precision)
+            if number % 4 == 1:
+                with join() as late:
+                    assert_caught_up(late, bags, precision)
+                embank.save(tmp_path / f"checkpoint{number}", bags, optimizer)
+        assert bool(lost) == (kind != "hashed")
+        embank.load(tmp_path / "checkpoint5", bags, optimizer)
+        publisher.flush()
+        assert replica.poll()
+        assert_caught_up(replica, bags, precision)
+
+
+@pytest.mark.parametrize("kind", MAPS)
+def test_maps_change_on_every_device(tmp_path, device, kind):
+    bags, optimizer = trainer(kind)
+    with Publisher(bags, tmp_path) as publisher, Replica(tmp_path, device=device) as replica:
+        for number in range(6):
+            step(bags, optimizer, number)
+            publisher.flush()
+            replica.poll()
+        assert_caught_up(replica, bags)
+
+
+@pytest.mark.parametrize("kind", ["pruned", "dynamic"])
+def test_a_prefetch_may_be_older_than_the_map(tmp_path, kind):
+    bags, optimizer = trainer(kind)
+    with Publisher(bags, tmp_path) as publisher, Replica(tmp_path) as replica:
+        replica.register_prefetcher(Prefetcher(Host(), Cache(64)))
+        for number in range(8):
+            replica.prefetch(batch := Batch.from_dict({"a": IDS.clone()}))
+            step(bags, optimizer, number)
+            publisher.flush()
+            replica.poll()
+            assert_same_bits(replica(batch), bags.read("a", IDS))
+
+
+@pytest.mark.parametrize("kind", ["pruned", "dynamic"])
+def test_ctrl_c_leaves_no_half_changed_map(tmp_path, monkeypatch, kind):
+    bags, optimizer = trainer(kind)
+    with Publisher(bags, tmp_path, every=None) as publisher, Replica(tmp_path) as replica:
+        for number in range(4, 8):
+            step(bags, optimizer, number)
+        publisher.flush()
+
+        def interrupted(self, rows, ids):
+            monkeypatch.undo()
+            if kind == "dynamic":
+                self._owners[rows], self._states[rows] = ids, 1
+            else:
+                self._owners[rows] = ids.int()
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(finders.KeyFinder if kind == "dynamic" else finders.ArrayFinder, "_give", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            replica.poll()
+        assert_caught_up(replica, bags)
+
+
+def test_another_kind_of_map_is_not_followed(tmp_path):
+    bags = trainer("hashed")[0]
+    Publisher(bags, tmp_path).close()
+    with Replica(tmp_path) as replica:
+        Publisher(trainer("dynamic")[0], tmp_path).close()
+        assert not replica.poll() and "id maps" in str(replica.error)
+        assert_caught_up(replica, bags)
+
+
+def test_a_dynamic_replica_is_exported_by_way_of_a_folder(tmp_path):
+    bags, optimizer = trainer("dynamic")
+    step(bags, optimizer, 0)
+    with Publisher(bags, tmp_path / "log"), Replica(tmp_path / "log") as replica:
+        with pytest.raises(UsageError, match="'a' is dynamic"):
+            torch.export.export(ByIds(replica), ({"a": IDS},))
+        replica.save(tmp_path / "saved")
+    program = torch.export.export(ByIds(QuantizedBags.open(tmp_path / "saved")), ({"a": IDS},))
+    assert_same_bits(program.module()({"a": IDS}), bags.read("a", IDS))

@@ -85,6 +85,15 @@ class QuantizedEntry(TypedDict):
     features: dict[str, str | None]
     key: str  # of its rows
     remap: str | None  # the key of its remap
+    ids: NotRequired[Any]  # the description of a hashed or dynamic id map, or None
+    owners: NotRequired[str | None]  # the keys of a dynamic map's arrays
+    used: NotRequired[str | None]
+
+
+def map_keys(entry: QuantizedEntry) -> dict[str, str]:
+    """The keys of a table's tensors in the file of remaps."""
+    keys = {"remap": entry["remap"], "owners": entry.get("owners"), "used": entry.get("used")}
+    return {part: key for part, key in keys.items() if key is not None}
 
 
 class Quantized(Manifest):

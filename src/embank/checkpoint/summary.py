@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from embank.checkpoint.folder import StrPath
-from embank.checkpoint.manifest import NAME, DamagedError, OptimizerEntry, Quantized
+from embank.checkpoint.manifest import NAME, DamagedError, OptimizerEntry, Quantized, map_keys
 from embank.checkpoint.reading import Contents, contents_of
 from embank.checkpoint.stores import SavedColumn
 from embank.checkpoint.tensors import Stored
@@ -59,7 +59,9 @@ def _steps(optimizer: OptimizerEntry, contents: Contents) -> int | None:
 def _quantized(contents: Contents) -> dict[str, Any]:
     saved, files, tables = cast(Quantized, contents.manifest), contents.files, []
     for table in saved["tables"]:
-        rows, remap = files["rows"].tensors.get(table["key"]), files["remaps"].tensors.get(table["remap"] or "")
+        rows, keys = files["rows"].tensors.get(table["key"]), map_keys(table).values()
+        map_bytes = sum(stored.nbytes for key, stored in files["remaps"].tensors.items() if key in keys)
+        kind = ids.get("kind") if isinstance(ids := table.get("ids"), dict) else "pruned" if table["remap"] else None
         if store := next((store for store in contents.stores if table["name"] in store.shelf.entries), None):
             entry = store.shelf.entries[table["name"]]
             count, width = store.counts()[entry.number], width_of(entry.fields)
@@ -67,7 +69,7 @@ def _quantized(contents: Contents) -> dict[str, Any]:
             raise DamagedError(files["rows"].path.with_name(NAME), f"table {table['name']!r} has no rows")
         else:
             count, width = rows.shape
-        tables.append({**table, "stored_rows": count, "bytes": count * width + (remap.nbytes if remap else 0)})
+        tables.append({**table, "stored_rows": count, "bytes": count * width + map_bytes, "map": kind})
     return {"tables": tables, "output_dtype": saved["output_dtype"]}
 
 

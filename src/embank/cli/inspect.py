@@ -80,7 +80,7 @@ def _stored(table: dict[str, Any]) -> dict[str, Any]:
 
 def _quantized(table: dict[str, Any]) -> dict[str, Any]:
     return {
-        "Table": table["name"],
+        "Table": table["name"] + (f" ({table['map']})" if table.get("ids") else ""),
         "Rows": table["rows"],
         "Kept": table["stored_rows"],
         "Dim": table["dim"],

@@ -25,11 +25,7 @@ def write(rows: "Rows", name: str, ids: Any, values: Any) -> None:
     table, ids = rows.index(name), _checked(rows, name, ids)
     weight = rows.columns[table].weight
     values = checked_values(rows.tables[table], len(ids), values).to(weight.device, weight.dtype)
-    if not (ids.diff() > 0).all():
-        # Of an id's several values the last one counts, which a parallel scatter would leave to chance.
-        ids, order = ids.sort(stable=True)
-        last = ids.diff(append=ids.new_full((1,), -1)) != 0
-        ids, values = ids[last], values[order[last]]
+    ids, values = last_values(ids, values)
     if rows.changes:
         rows.will_change()
         rows.changes.note(table, ids.cpu().numpy().copy())
@@ -38,6 +34,15 @@ def write(rows: "Rows", name: str, ids: Any, values: Any) -> None:
             weight.index_copy_(0, ids, values)
         else:
             weight[ids] = values
+
+
+def last_values(rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Distinct rows, sorted. Of a row's several values the last counts, which a parallel scatter leaves to chance."""
+    if (rows.diff() > 0).all():
+        return rows, values
+    rows, order = rows.sort(stable=True)
+    last = rows.diff(append=rows.new_full((1,), -1)) != 0
+    return rows[last], values[order[last]]
 
 
 def checked_values(table: Table, count: int, values: Any) -> Tensor:

@@ -124,20 +124,22 @@ def torchrec_schedule(step: int) -> bool:
     return step < 10 or (step < 100 and (step + 1) % 19 == 0) or (step + 1) % 39 == 0
 
 
-def finder_for(description: Any, device: Device = "cpu", backend: Backend | None = None) -> Finder:
-    """A map that only looks up, from another's `description`. No id has a row until `assign`, unless it is hashed."""
-    kinds: dict[str, tuple[type[IdMap], type[Finder]]] = {
-        "hashed": (Hashed, HashFinder),
-        "pruned": (Pruned, ArrayFinder),
-        "dynamic": (Dynamic, KeyFinder),
-    }
+def declaration_of(description: Any) -> IdMap:
+    """A declaration that describes itself so. Its options for training are the defaults."""
+    kinds: dict[str, type[IdMap]] = {kind.kind: kind for kind in (Hashed, Pruned, Dynamic)}
     if not isinstance(description, Mapping) or str(description.get("kind")) not in kinds:
         raise ConfigError(f"{description!r} does not describe an id map")
     if description.get("version") != VERSION:
         raise ConfigError(f"this id map has version {description.get('version')!r}, not {VERSION}: upgrade embank")
-    kind, finder = kinds[description["kind"]]
-    declared = Pruned(description.get("id_space", 0)) if kind is Pruned else kind()
-    return finder(declared.describe(_integer("rows", description.get("rows"), kind.max_rows)), device, backend)
+    kind = kinds[description["kind"]]
+    return Pruned(description.get("id_space", 0)) if kind is Pruned else kind()
+
+
+def finder_for(description: Any, device: Device = "cpu", backend: Backend | None = None) -> Finder:
+    """A map that only looks up, from another's `description`. No id has a row until `assign`, unless it is hashed."""
+    declared = declaration_of(description)
+    finder = {"hashed": HashFinder, "pruned": ArrayFinder, "dynamic": KeyFinder}[declared.kind]
+    return finder(declared.describe(_integer("rows", description.get("rows"), declared.max_rows)), device, backend)
 
 
 def _integer(name: str, value: Any, most: int) -> int:

@@ -1,6 +1,6 @@
 """Maps that find each id's row, and know each row's id. Serving needs no more, and training builds on them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -71,6 +71,9 @@ class Finder:
         self._free(rows[changed & was_used])
         self._give(rows[changed & used], ids[changed & used])
         self.version += 1
+
+    def reindex(self) -> None:
+        """Works out again what follows from the arrays that it can be built over, as after an interrupted `assign`."""
 
     def clear(self) -> None:
         """Leaves every row without an owner."""
@@ -154,13 +157,19 @@ class HashFinder(Finder):
 
 
 class ArrayFinder(Finder):
-    """`entries` has an int32 for each id: its row, or a negative number."""
+    """`entries` has an int32 for each id: its row, or a negative number. It may be built over one: then `reindex`."""
 
     _kind = PRUNED
 
-    def __init__(self, description: dict[str, Any], device: torch.device | str | int, backend: Backend | None) -> None:
+    def __init__(
+        self,
+        description: dict[str, Any],
+        device: torch.device | str | int,
+        backend: Backend | None,
+        entries: Tensor | None = None,
+    ) -> None:
         super().__init__(description, device, backend)
-        self.entries = self._new(self.id_space, torch.int32).fill_(NO_ROW)
+        self.entries = self._new(self.id_space, torch.int32).fill_(NO_ROW) if entries is None else entries
         self._owners = self._new(self.rows, torch.int32).fill_(-1)
         self._set(owners=self._owners.data_ptr())
 
@@ -171,6 +180,10 @@ class ArrayFinder(Finder):
     def owners(self, rows: Any = slice(None), latest: bool = False) -> tuple[Tensor, Tensor]:
         ids = _take(self._owners, rows)
         return _owners_of(ids, ids >= 0)
+
+    def reindex(self) -> None:
+        ids = (self.entries >= 0).nonzero()[:, 0]
+        self._owners.fill_(-1)[self.entries[ids]] = ids.int()
 
     def clear(self) -> None:
         super().clear()
@@ -187,13 +200,19 @@ class ArrayFinder(Finder):
 
 
 class KeyFinder(Finder):
-    """A hash table finds the row of any int64."""
+    """A hash table finds the row of any int64. It may be built `over` the rows' ids and states: then `reindex`."""
 
     _kind = DYNAMIC
 
-    def __init__(self, description: dict[str, Any], device: torch.device | str | int, backend: Backend | None) -> None:
+    def __init__(
+        self,
+        description: dict[str, Any],
+        device: torch.device | str | int,
+        backend: Backend | None,
+        over: Sequence[Tensor] = (),
+    ) -> None:
         super().__init__(description, device, backend)
-        self._owners, self._states = (self._new(self.rows, dtype).zero_() for dtype in (torch.int64, torch.uint8))
+        self._owners, self._states = over or (self._new(self.rows, kind).zero_() for kind in (torch.int64, torch.uint8))
         if self._backend:
             with torch.inference_mode(False):
                 self._index = self._backend.row_index(self._owners, self._states)
@@ -206,6 +225,11 @@ class KeyFinder(Finder):
     def owners(self, rows: Any = slice(None), latest: bool = False) -> tuple[Tensor, Tensor]:
         states = _take(self._states, rows)
         return _owners_of(_take(self._owners, rows), states != FREE if latest else states == SETTLED)
+
+    def reindex(self) -> None:
+        rows = self._states.nonzero()[:, 0]
+        self._index.clear()
+        self._index.put(rows, self._owners[rows])
 
     def clear(self) -> None:
         self._owners.zero_()
@@ -223,7 +247,7 @@ class KeyFinder(Finder):
         self._index.remove(rows, ids)
 
     def _give(self, rows: Tensor, ids: Tensor) -> None:
-        self._states[rows], self._owners[rows] = SETTLED, ids
+        self._owners[rows], self._states[rows] = ids, SETTLED
         self._index.put(rows, ids)
 
 

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from embank.checkpoint.folder import StrPath
+from embank.engine.access import checked_ids
 from embank.errors import BatchError, ConfigError, UsageError
 from embank.modules.lookup import check_output_dtype, is_strict
 from embank.serving import files, interop
 from embank.serving.codec import Ids, check_finite, encode
 from embank.serving.module import ServingModule
 from embank.serving.placing import place
-from embank.serving.prefetcher import Placement, Prefetcher
+from embank.serving.prefetcher import Offloading, Prefetcher
 from embank.serving.reader import QuantizedReader, Settings
-from embank.serving.table import QuantizedTable, checked_ids
+from embank.serving.table import QuantizedTable
 
 Device = torch.device | str | int | None
 OutOfRange = Literal["raise", "skip"]
@@ -67,8 +68,8 @@ class QuantizedBags(ServingModule):
         """
         saved, target = files.open_mapped(path), torch.get_default_device() if device is None else torch.device(device)
         saved = QuantizedReader(saved.rows, settings_with(saved.settings, out_of_range, output_dtype))
-        placement = Placement().extended(saved.rows.tables, prefetcher, offload)
-        return cls._over(saved.placed(saved.rows.stored, target, placement))
+        offloading = Offloading().extended(saved.rows.tables, prefetcher, offload)
+        return cls._over(saved.placed(saved.rows.stored, target, offloading))
 
     @classmethod
     def from_fbgemm(
@@ -115,11 +116,11 @@ class QuantizedBags(ServingModule):
     def _place(self, prefetcher: Prefetcher | None, tables: Iterable[str] | None) -> None:
         with self._changing:
             reader, rows = self._reader, self._reader.rows
-            placement = rows.placement.extended(rows.tables, prefetcher, tables)
-            if placement.prefetcher:
-                self._switch(reader.placed(rows.stored, rows.device, placement))
+            offloading = rows.offloading.extended(rows.tables, prefetcher, tables)
+            if offloading.prefetcher:
+                self._switch(reader.placed(rows.stored, rows.device, offloading))
             else:
-                rows.placement = placement
+                rows.offloading = offloading
 
     def save(self, path: StrPath) -> None:
         """Saves to the folder `path`, atomically. Lookups go on meanwhile, and writes wait."""
@@ -133,7 +134,7 @@ class QuantizedBags(ServingModule):
         self._reader.rows.verify_all()
 
     def stored(self) -> dict[str, QuantizedTable]:
-        """Each table's precision, bytes and remap, by name. The tensors are the module's own memory."""
+        """Each table's precision, bytes and id map, by name. The tensors are the module's own memory."""
         return {one.table.name: one for one in self._reader.rows.views()}
 
     def fbgemm_weights(self) -> list[tuple[Tensor, Tensor | None]]:
@@ -141,7 +142,7 @@ class QuantizedBags(ServingModule):
         return [interop.for_fbgemm(one) for one in self._reader.rows.views()]
 
     def read(self, name: str, ids: Ids) -> Tensor:
-        """The float32 values that `ids` of table `name` are served as. A pruned id has zeros."""
+        """The float32 values that `ids` of table `name` are served as. An id without a row has zeros."""
         reader = self._reader
         return reader.read(*_located(reader, name, ids))
 
@@ -149,7 +150,7 @@ class QuantizedBags(ServingModule):
         """Replaces rows in place. A lookup sees all of the new rows or none, and after an error none has changed.
 
         Args:
-            ids: None may be pruned. If one repeats, its last value counts.
+            ids: Each must have a row. If a row repeats, its last value counts.
             values: (ids, dim) numbers, or a uint8 tensor of rows that are already encoded.
         """
         with self._changing:
@@ -187,14 +188,14 @@ def _copied(
         raise ConfigError("tables must be a non-empty list of embank.serving.QuantizedTable: see embank.quantize")
     for table in tables:
         table.check()
-    placement = Placement().extended([one.table for one in tables], prefetcher, offload)
+    offloading = Offloading().extended([one.table for one in tables], prefetcher, offload)
     return QuantizedReader(
-        place(tables, tables[0].rows.device if device is None else torch.device(device), placement), settings
+        place(tables, tables[0].rows.device if device is None else torch.device(device), offloading), settings
     )
 
 
 def _located(reader: QuantizedReader, name: str, ids: Ids) -> tuple[int, Tensor]:
     if reader.rows.device.type == "meta":
         raise UsageError("these tables are on the meta device, so they have no rows")
-    table = reader.rows.index(name)
-    return table, checked_ids(reader.rows.tables[table], ids, reader.rows.device)
+    table = reader.rows.tables[index := reader.rows.index(name)]
+    return index, checked_ids(table, ids, None if table.ids else table.rows, reader.rows.device)

@@ -17,7 +17,8 @@ from embank.serving.codec import code_of, decode
 from embank.serving.lazy import Encoded
 from embank.serving.quantizing import precisions_of
 from embank.serving.reader import Settings
-from embank.serving.table import QuantizedTable
+from embank.serving.saved_maps import saved_map
+from embank.serving.table import QuantizedTable, owned
 from embank.table import Table
 
 
@@ -46,10 +47,17 @@ def quantize_checkpoint(
     code_of(precision)
     with open_tables(path) as contents:
         entries = _entries(contents.checkpoint, module)
-        tables = [Table(e["name"], e["rows"], e["dim"], features=cast(dict, e["features"])) for e in entries]
+        maps = [saved_map(contents, entry) for entry in entries]
+        tables = [
+            Table(e["name"], e["rows"], e["dim"], features=cast(dict, e["features"]), ids=ids)
+            for e, (ids, _) in zip(entries, maps, strict=True)
+        ]
         precisions = precisions_of(tables, {**{table.name: precision for table in tables}, **others})
-        rows = list(map(_Measured, tables, precisions, (contents.weights(entry["key"]) for entry in entries)))
-        files.save(out, list(map(QuantizedTable, tables, precisions, rows)), Settings(True, torch.float32, False))
+        rows, stored = [], []
+        for table, chosen, entry, (_, owners) in zip(tables, precisions, entries, maps, strict=True):
+            rows.append(one := _Measured(table, chosen, contents.weights(entry["key"]), owners[1] if owners else None))
+            stored.append(owned(table, chosen, one, *owners) if owners else QuantizedTable(table, chosen, one))
+        files.save(out, stored, Settings(True, torch.float32, False))
     return [one.report() for one in rows]
 
 
@@ -67,10 +75,10 @@ def _entries(saved: Checkpoint, module: str | None) -> list[TableEntry]:
 class _Measured(Encoded):
     """It measures the rows that are saved, which for a sparse table are the written ones."""
 
-    def __init__(self, table: Table, precision: str, weight: LazyColumn) -> None:
+    def __init__(self, table: Table, precision: str, weight: LazyColumn, used: Tensor | None) -> None:
         if weight.shape != (table.rows, table.dim):
             raise CheckpointError(f"table {table.name!r} was saved with weights of shape {tuple(weight.shape)}")
-        super().__init__(weight, precision, table.name)
+        super().__init__(weight, precision, table.name, used=used)
         self._table, self._before, self._after = table, 0, 0
         self._worst = self._errors = self._norm = 0.0
 

@@ -3,18 +3,14 @@
 import contextlib
 import os
 import threading
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Collection
 
 import numpy as np
-import torch
 
-from embank.cache.settings import Cache
 from embank.checkpoint.blocks import RunningChecksum
-from embank.engine.storage import Storage, open_shelf
+from embank.engine.storage import open_shelf
 from embank.errors import ConfigError, LostRowsError
-from embank.kernels import Backend
-from embank.serving.lazy import LazyRows, Offloaded, pieces
+from embank.serving.lazy import LazyRows, pieces
 from embank.serving.table import QuantizedTable
 from embank.stores import Store
 from embank.stores.entries import WEIGHT, Entry, Field, Recipe, Served
@@ -111,28 +107,3 @@ def _names(source: QuantizedTable) -> list[str]:
 
 def _served(source: QuantizedTable, content: str | None) -> Served:
     return Served(source.precision, not (isinstance(source.rows, LazyRows) and source.rows.recipe), content)
-
-
-class ServedStorage(Storage):
-    """The cache over a module's offloaded tables. It leaves their shelves open when it closes."""
-
-    def __init__(
-        self,
-        stored: Sequence[QuantizedTable],
-        backend: Backend,
-        device: torch.device,
-        cache: Cache | None,
-        depot: Depot | None,
-        earlier: Storage | None,
-    ) -> None:
-        tables = [replace(one.table, rows=max(len(one.rows), 1)) for one in stored]
-        super().__init__(tables, [], backend, device, cache, 0, earlier)
-        away = {table: one.rows for table, one in enumerate(stored) if isinstance(one.rows, Offloaded)}
-        self.shelf_of, self._entries = (
-            {t: rows.shelf for t, rows in away.items()},
-            {t: r.entry for t, r in away.items()},
-        )
-        self._lock = depot.lock if depot else self._lock
-
-    def entry(self, table: int) -> Entry:
-        return self._entries[table]

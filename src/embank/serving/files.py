@@ -16,15 +16,16 @@ import torch
 from torch import Tensor
 
 from embank.checkpoint.folder import StrPath, commit
-from embank.checkpoint.manifest import KINDS, NAME, DamagedError, Quantized, QuantizedEntry, StoreEntry
+from embank.checkpoint.manifest import KINDS, NAME, DamagedError, Quantized, QuantizedEntry, StoreEntry, map_keys
 from embank.checkpoint.mapped import Mapped, digests_of, map_file
 from embank.checkpoint.reading import Contents, contents_of
 from embank.checkpoint.tensors import dtype_name
 from embank.errors import BatchError, CheckpointError, ConfigError
+from embank.ids.declarations import declaration_of
 from embank.serving.lazy import LazyRows, Offloaded, pieces
 from embank.serving.reader import QuantizedReader, Settings
 from embank.serving.rows import QuantizedRows
-from embank.serving.table import QuantizedTable
+from embank.serving.table import PARTS, QuantizedTable
 from embank.stores.entries import WEIGHT, Entry, Field, Served, packed, render
 from embank.table import DTYPES, Table
 
@@ -93,27 +94,31 @@ def _commit(path: StrPath, stored: Sequence[QuantizedTable], settings: Settings,
     files: dict[str, dict[str, Tensor]] = {role: {} for role in KINDS[_KIND].roles}
     # In this order, each table starts on as round an address as its rows allow, and they span the fewest cache lines.
     for one in sorted(stored, key=lambda one: -math.gcd(one.rows.shape[1], 64)):
-        for role, (key, tensor) in zip(("rows", "remaps"), one.tensors.items(), strict=False):
+        for part, (key, tensor) in zip(one.parts, one.tensors.items(), strict=True):
             if isinstance(tensor, Tensor):
-                files[role][key], files["digests"][key] = tensor, digests_of(tensor)
+                files["rows" if part == "rows" else "remaps"][key], files["digests"][key] = tensor, digests_of(tensor)
+    files["remaps"] = dict(sorted(files["remaps"].items(), key=lambda item: -item[1].itemsize))  # all stay aligned
     commit(path, manifest, files, add_stores)
 
 
 def _entry(stored: QuantizedTable) -> QuantizedEntry:
-    table, (key, *remap) = stored.table, stored.tensors
+    table, keys = stored.table, dict(zip(stored.parts, stored.tensors, strict=True))
     return {
         "name": table.name,
         "rows": table.rows,
         "dim": table.dim,
         "precision": stored.precision,
         "features": {**table.poolings},
-        "key": key,
-        "remap": remap[0] if remap else None,
+        "key": keys["rows"],
+        "remap": keys.get("remap"),
+        "ids": table.ids.describe(table.rows) if table.ids else None,
+        "owners": keys.get("owners"),
+        "used": keys.get("used"),
     }
 
 
 def open_mapped(path: StrPath) -> QuantizedReader:
-    """Reads the manifest and the digests, but no row."""
+    """Reads the manifest, the digests and the id maps, but no row."""
     with contents_of(path, _KIND, keep_stores=True) as contents, torch.inference_mode(False):
         saved, mapped, checksums = cast(Quantized, contents.manifest), Mapped(), dict[int, str]()
         try:
@@ -132,12 +137,24 @@ def _table(entry: QuantizedEntry, contents: Contents, mapped: Mapped, checksums:
         checksums[id(result)] = stored.checksum
         return result
 
-    table = Table(entry["name"], entry["rows"], entry["dim"], features=cast(dict, entry["features"]))
-    remap = None if entry["remap"] is None else tensor("remaps", entry["remap"])
-    if remap is not None and remap.dtype != torch.int32:
-        raise ConfigError(f"a remap of {remap.dtype}")
-    for shelf in (store.shelf for store in contents.stores if table.name in store.shelf.entries):
-        if not (sparse := shelf.entries[table.name]).served or sparse.served.precision != entry["precision"]:
-            raise ConfigError(f"the written rows of table {table.name!r} are of another precision")
-        return QuantizedTable(table, entry["precision"], Offloaded(shelf, sparse, in_folder=True), remap)
-    return QuantizedTable(table, entry["precision"], tensor("rows", entry["key"]), remap)
+    ids, arrays = None if entry.get("ids") is None else declaration_of(entry["ids"]), dict[str, Tensor]()
+    table = Table(entry["name"], entry["rows"], entry["dim"], features=cast(dict, entry["features"]), ids=ids)
+    if ids and ids.describe(table.rows) != entry["ids"]:
+        raise ConfigError(f"the id map of table {table.name!r} is that of another")
+    for part, key in map_keys(entry).items():
+        mapped.verify_whole(arrays.setdefault(part, tensor("remaps", key)))
+        if arrays[part].dtype != PARTS[part]:
+            raise ConfigError(f"a {part} of {arrays[part].dtype}")
+    rows = _written(entry, contents)
+    stored = QuantizedTable(table, entry["precision"], tensor("rows", entry["key"]) if rows is None else rows, **arrays)
+    stored.check_map()
+    return stored
+
+
+def _written(entry: QuantizedEntry, contents: Contents) -> Offloaded | None:
+    """The table's rows, if it was saved as written rows and a recipe."""
+    for shelf in (store.shelf for store in contents.stores if entry["name"] in store.shelf.entries):
+        if not (sparse := shelf.entries[entry["name"]]).served or sparse.served.precision != entry["precision"]:
+            raise ConfigError(f"the written rows of table {entry['name']!r} are of another precision")
+        return Offloaded(shelf, sparse, in_folder=True)
+    return None

@@ -108,5 +108,7 @@ def _fp8_values(exponent_bits: int, bias: int) -> Tensor:
 def for_fbgemm(stored: QuantizedTable) -> tuple[Tensor, Tensor | None]:
     if stored.precision == "bf16":
         raise ConfigError(f"table {stored.table.name!r} is bf16, which FBGEMM's inference tables lack")
+    if stored.table.ids:
+        raise ConfigError(f"table {stored.table.name!r} has a {stored.kind} id map, which FBGEMM's tables lack")
     rows = stored.rows[:]
     return (rows[:, HEADER:], rows[:, :HEADER]) if has_codes(code_of(stored.precision)) else (rows, None)

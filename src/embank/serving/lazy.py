@@ -41,15 +41,27 @@ class LazyRows(LazyColumn):
 
 
 class Encoded(LazyRows):
-    """The rows `kept` of a float table, or all of them, as `precision` stores them."""
+    """The rows `kept` of a float table, or all of them, as `precision` stores them. Those not `used` are zeros."""
 
-    def __init__(self, weight: Tensor | LazyColumn, precision: str, name: str, kept: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        weight: Tensor | LazyColumn,
+        precision: str,
+        name: str,
+        kept: Tensor | None = None,
+        used: Tensor | None = None,
+    ) -> None:
         recipe = weight.start if isinstance(weight, RecordColumn) and kept is None else None
         assert not isinstance(recipe, float)
+        if recipe and used is not None:
+            recipe = Recipe.zeros(weight.shape[1])
         super().__init__(len(weight if kept is None else kept), width_of(weight.shape[1], precision), recipe)
         self._weight, self._precision, self._name, self._kept = weight, precision, name, kept
+        self._used = None if used is None else used.cpu()
 
     def written(self) -> Iterator[Tensor]:
+        if self._used is not None:
+            return (self._used[span].nonzero()[:, 0] + span.start for span in self._chunks(len(self)))
         assert isinstance(self._weight, RecordColumn)
         return self._weight.written()
 
@@ -67,6 +79,8 @@ class Encoded(LazyRows):
     def _encode(self, rows: slice | Tensor, out: Tensor | None = None) -> Tensor:
         rows = rows if self._kept is None else self._kept[rows]
         values, ids = self._weight[rows], range(rows.start, rows.stop) if isinstance(rows, slice) else rows
+        if self._used is not None and not (used := self._used[rows]).all():
+            values = values.masked_fill(~used.to(values.device)[:, None], 0)
         self.observe(values, out := encode(values, self._precision, self._name, ids, out))
         return out
 

@@ -24,6 +24,7 @@ class ServingModule(LookupModule):
     """
 
     _reader: QuantizedReader
+    _maps_change = False
 
     def __init__(self, reader: QuantizedReader) -> None:
         super().__init__()
@@ -42,7 +43,7 @@ class ServingModule(LookupModule):
 
     def _look_up(self, form: Form, *arrays: Any) -> Tensor:
         if torch.compiler.is_compiling():
-            return operators.lookup(self._reader, self._key, form, *arrays)
+            return operators.lookup(self._reader, self._key, self._maps_change, form, *arrays)
         return self._reader.look_up(form, *arrays)
 
     def _switch(self, reader: QuantizedReader) -> None:
@@ -52,7 +53,8 @@ class ServingModule(LookupModule):
     def extra_repr(self) -> str:
         return "\n".join(
             f"{t.table.name}: {len(t.rows)}{'' if t.remap is None else f' of {t.table.rows}'} x {t.table.dim}, "
-            f"{t.precision}, {t.table.poolings}{'' if isinstance(t.rows, Tensor) else ', offloaded'}"
+            f"{t.precision}, {t.table.poolings}{f', {t.kind}' if t.table.ids else ''}"
+            f"{'' if isinstance(t.rows, Tensor) else ', offloaded'}"
             for t in self._reader.rows.stored
         )
 
@@ -69,7 +71,7 @@ class ServingModule(LookupModule):
                 if settings != reader.settings:
                     self._reader = QuantizedReader(reader.rows, settings, reader.lock)
             elif self.device.type == "meta":
-                blank = QuantizedRows(blank_like(reader.rows.stored, device), reader.rows.placement)
+                blank = QuantizedRows(blank_like(reader.rows.stored, device), reader.rows.offloading)
                 self._switch(QuantizedReader(blank, settings))
             else:
                 reader.settle()
@@ -125,4 +127,4 @@ def _loaded(stored: QuantizedTable, state_dict: dict[str, Any], prefix: str) -> 
     found = [state_dict[key] for key in keys if key in state_dict]
     if found and len(found) < len(keys):
         raise ConfigError(f"{' and '.join(keys)} must be loaded together.")
-    return QuantizedTable(stored.table, stored.precision, *found) if found else stored
+    return stored.over(found) if found else stored

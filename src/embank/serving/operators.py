@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from embank.engine.schema import Form
+from embank.errors import UsageError
+from embank.ids.declarations import declaration_of
 from embank.modules import export
 from embank.serving.reader import QuantizedReader, Settings
 from embank.serving.rows import QuantizedRows
@@ -28,22 +30,34 @@ def register(module: nn.Module) -> Tensor:
 
 
 def lookup(
-    reader: QuantizedReader, key: Tensor, form: Form, ids: Tensor, offsets: Tensor, weights: Any, inverse: Any
+    reader: QuantizedReader,
+    key: Tensor,
+    maps_change: bool,
+    form: Form,
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Any,
+    inverse: Any,
 ) -> Tensor:
     arrays = ids, offsets, None if weights is None else weights.detach(), inverse
     call = *arrays, form.packed(), reader.schema.result_shape(form, ids), reader.output_dtype
     if not torch.compiler._is_exporting_flag:  # torch 2.11 traces is_exporting() as always true
         return torch.ops.embank.serve(key, *call)
     reader.refuse_offloaded("exported")
+    for one in reader.rows.stored:
+        if maps_change and one.owners is not None:  # the program would share the rows, but have an index of its own
+            raise UsageError(f"table {one.table.name!r} is dynamic, so a replica cannot be exported: use save and open")
     tensors = [tensor for one in reader.rows.stored for tensor in one.tensors.values()]
     return torch.ops.embank.serve_rows(tensors, _verified_description(reader), *call)
 
 
 def _verified_description(reader: QuantizedReader) -> str:
     reader.rows.verify_all()
-    return export.describe(
-        reader, formats=[[t.table.dim, t.precision, t.remap is not None] for t in reader.rows.stored]
-    )
+    formats = [
+        [t.table.rows, t.table.dim, t.precision, t.table.ids and t.table.ids.describe(t.table.rows), list(t.parts)]
+        for t in reader.rows.stored
+    ]
+    return export.describe(reader, formats=formats)
 
 
 # What `torch.compiler.assume_constant_result` does, without importing the compiler: strict export runs it untraced.
@@ -72,10 +86,10 @@ def _(key: Tensor, ids: Tensor, *rest: Any) -> Tensor:
 
 def _reader_over(tensors: list[Tensor], description: dict[str, Any], dtype: torch.dtype) -> QuantizedReader:
     stored, rest = [], iter(tensors)
-    for (name, features), (dim, precision, pruned) in zip(description["tables"], description["formats"], strict=True):
-        rows, remap = next(rest), next(rest) if pruned else None
-        table = Table(name, len(rows if remap is None else remap), dim, features=features)
-        stored.append(QuantizedTable(table, precision, rows, remap))
+    for (name, features), form in zip(description["tables"], description["formats"], strict=True):
+        rows, dim, precision, ids, parts = form
+        table = Table(name, rows, dim, features=features, ids=ids and declaration_of(ids))
+        stored.append(QuantizedTable(table, precision, **{part: next(rest) for part in parts}))
     return QuantizedReader(QuantizedRows(stored), Settings(description["strict"], dtype, description["joined"]))
 
 

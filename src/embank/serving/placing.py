@@ -12,12 +12,12 @@ from torch import Tensor
 from embank.checkpoint.mapped import digests_of
 from embank.errors import UsageError
 from embank.kernels import backend_for
+from embank.kernels.arrays import NO_ROW
 from embank.serving.lazy import LazyRows, Offloaded
-from embank.serving.prefetcher import Placement
+from embank.serving.prefetcher import Offloading
 from embank.serving.rows import QuantizedRows
-from embank.serving.table import QuantizedTable
+from embank.serving.table import PARTS, QuantizedTable
 from embank.stores.entries import Entry
-from embank.table import Table
 
 if TYPE_CHECKING:
     from embank.serving.depot import Depot
@@ -26,34 +26,34 @@ if TYPE_CHECKING:
 def place(
     sources: Sequence[QuantizedTable],
     device: torch.device,
-    placement: Placement | None = None,
+    offloading: Offloading | None = None,
     current: QuantizedRows | None = None,
 ) -> QuantizedRows:
     """The rows that are to take over from `current`, which goes on serving. If this fails, `current` is as it was.
 
     Sources are copied, but for those of `current` that can stay where they are.
     """
-    placement = placement or (current.placement if current else Placement())
+    offloading = offloading or (current.offloading if current else Offloading())
     device = torch.empty(0, device=device).device  # with its index filled in
     if device.type == "meta":
-        return QuantizedRows(blank_like(sources, device), placement)
+        return QuantizedRows(blank_like(sources, device), offloading)
     if any(one.rows.is_meta for one in sources):
         raise UsageError("these tables are on the meta device, so they have no rows")
-    away = [table for table, one in enumerate(sources) if placement.covers(one.table.name) and len(one.rows)]
+    away = [table for table, one in enumerate(sources) if offloading.covers(one.table.name) and len(one.rows)]
     # An opened table that was saved as written rows and a recipe may fit no memory.
     left = [t for t, one in enumerate(sources) if isinstance(one.rows, Offloaded) and one.rows.in_folder]
     # On a CPU, tables share one block of memory unless they lie in a file. So when some leave it, all must.
     stay = current is not None and current.device == device and (current.in_file or device.type != "cpu")
     stored, depot = _in_memory(sources, {*away, *left}, device, current, stay), None
     with contextlib.ExitStack() as undo:
-        if away and placement.prefetcher:
+        if away and offloading.prefetcher:
             from embank.serving.depot import Depot  # which imports Numba
 
-            if not (current and (depot := current.depot) and depot.store == placement.prefetcher.store):
-                undo.callback((depot := Depot(placement.prefetcher.store)).close)
+            if not (current and (depot := current.depot) and depot.store == offloading.prefetcher.store):
+                undo.callback((depot := Depot(offloading.prefetcher.store)).close)
             for table, rows in zip(away, _offload([sources[t] for t in away], depot, current), strict=True):
                 stored[table] = replace(stored[table], rows=rows)
-        result = QuantizedRows(stored, placement, device, depot, current)
+        result = QuantizedRows(stored, offloading, device, depot, current)
         undo.pop_all()
     if current and stay:
         result.stay_in_file(current)
@@ -62,30 +62,34 @@ def place(
 
 def blank_like(stored: Sequence[QuantizedTable], device: torch.device) -> list[QuantizedTable]:
     """Tables of the same shapes, in new memory."""
-    new = iter(_memory_like([tensor for one in stored for tensor in one.tensors.values()], device))
-    return [QuantizedTable(_declared(one.table), one.precision, *(next(new) for _ in one.tensors)) for one in stored]
+    new = iter(_memory_like([part for one in stored for part in one.parts.items()], device))
+    tables = [one.over([next(new) for _ in one.parts]) for one in stored]
+    for name, array in (part for one in tables for part in one.parts.items()):
+        if name != "rows":  # no id has a row
+            array.fill_(NO_ROW if name == "remap" else 0)
+    return tables
 
 
 def _in_memory(
     sources: Sequence[QuantizedTable], away: set[int], device: torch.device, current: QuantizedRows | None, stay: bool
 ) -> list[QuantizedTable]:
-    """Gives memory to every remap, and to the rows of the tables that are not `away`."""
+    """Gives memory to every map, and to the rows of the tables that are not `away`."""
     own = [one.tensors.values() for one in current.stored] if current and stay else []
     done = {id(tensor) for tensors in own for tensor in tensors if isinstance(tensor, Tensor)}
-    parts = [list(one.tensors.values()) for one in sources]
+    parts = [one.parts for one in sources]
     wanted = [
         (table, part)
         for table, tensors in enumerate(parts)
-        for part, tensor in enumerate(tensors)
-        if id(tensor) not in done and (part or table not in away)
+        for part, tensor in tensors.items()
+        if id(tensor) not in done and (part != "rows" or table not in away)
     ]
-    for (table, part), memory in zip(wanted, _memory_like([parts[t][p] for t, p in wanted], device), strict=True):
+    for (table, part), memory in zip(wanted, _memory_like([(p, parts[t][p]) for t, p in wanted], device), strict=True):
         source, parts[table][part] = parts[table][part], memory
         if isinstance(source, LazyRows):
             source.copy_into(memory)
         else:
             memory.copy_(current.verified(source) if current else source)
-    return [QuantizedTable(_declared(t.table), t.precision, *part) for t, part in zip(sources, parts, strict=True)]
+    return [replace(one, **own) for one, own in zip(sources, parts, strict=True)]
 
 
 def _offload(sources: Sequence[QuantizedTable], depot: "Depot", current: QuantizedRows | None) -> list[Offloaded]:
@@ -116,8 +120,8 @@ def _content(rows: Tensor | LazyRows, current: QuantizedRows | None) -> str | No
     return xxhash.xxh3_64_hexdigest(digests_of(rows.contiguous()).numpy().tobytes())
 
 
-def _memory_like(tensors: list[Any], device: torch.device) -> list[Tensor]:
-    shapes = [(tuple(one.shape), torch.uint8 if len(one.shape) == 2 else torch.int32) for one in tensors]
+def _memory_like(parts: list[tuple[str, Any]], device: torch.device) -> list[Tensor]:
+    shapes = [(tuple(one.shape), PARTS[name]) for name, one in parts]
     with torch.inference_mode(False):
         if device.type == "meta":
             return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in shapes]
@@ -125,8 +129,3 @@ def _memory_like(tensors: list[Any], device: torch.device) -> list[Tensor]:
             return backend_for(device, 0).allocate(shapes)
         except MemoryError as error:
             raise MemoryError(f"{error}: give a prefetcher, to serve them from a store") from error
-
-
-def _declared(table: Table) -> Table:
-    """Without what concerns only training."""
-    return Table(table.name, table.rows, table.dim, features=table.poolings)

@@ -24,7 +24,7 @@ class Prefetcher:
             raise ConfigError(f"cache must be an embank.Cache, such as Cache('2GiB'), not {self.cache!r}")
 
 
-class Placement(NamedTuple):
+class Offloading(NamedTuple):
     """Which tables are out of memory. Until some are named, a prefetcher takes all."""
 
     prefetcher: Prefetcher | None = None
@@ -35,15 +35,15 @@ class Placement(NamedTuple):
 
     def extended(
         self, tables: Sequence[Table], prefetcher: Prefetcher | None, names: Iterable[str] | None
-    ) -> "Placement":
+    ) -> "Offloading":
         """With what a user has given, checked against the module's `tables`."""
         if not isinstance(prefetcher, Prefetcher | None):
             raise ConfigError(f"expected an embank.Prefetcher(store), not {type(prefetcher).__name__}")
         if names is None:
-            return Placement(prefetcher or self.prefetcher, self.names)
+            return Offloading(prefetcher or self.prefetcher, self.names)
         if isinstance(names, str) or not isinstance(names, Iterable):
             raise ConfigError(f"the tables to offload must be a list of names, not {names!r}")
         names, known = list(names), [table.name for table in tables]
         if unknown := [name for name in names if name not in known]:
             raise ConfigError(f"cannot offload {unknown}: the tables are {known}")
-        return Placement(prefetcher or self.prefetcher, frozenset(names) | (self.names or frozenset()))
+        return Offloading(prefetcher or self.prefetcher, frozenset(names) | (self.names or frozenset()))

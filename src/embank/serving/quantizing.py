@@ -4,18 +4,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from embank.engine.access import checked_ids
 from embank.errors import ConfigError, UsageError
-from embank.kernels.arrays import NO_ROW
+from embank.ids import Finder, Hashed
 from embank.modules.bags import EmbeddingBags
 from embank.serving.bags import Device, OutOfRange, QuantizedBags, settings_with
 from embank.serving.codec import Ids
 from embank.serving.lazy import Encoded
 from embank.serving.placing import place
-from embank.serving.prefetcher import Placement, Prefetcher
+from embank.serving.prefetcher import Offloading, Prefetcher
 from embank.serving.reader import QuantizedReader, Settings
-from embank.serving.table import QuantizedTable, checked_ids
+from embank.serving.table import QuantizedTable, owned, remap_of
 from embank.table import Table
 
 Precision = str | Mapping[str, str]
@@ -36,7 +36,7 @@ def quantize(
 
     Args:
         precision: "fp32", "fp16", "bf16", "fp8", "int8", "int4" or "int2", or a dict that has one for each table.
-        keep: For tables to prune, the ids whose rows stay. The other ids read zeros.
+        keep: For tables to prune, the ids whose rows stay. The other ids read zeros. Not for tables with `ids=`.
         device: By default that of `bags`, as are `out_of_range` and `output_dtype`.
         prefetcher: Its store gets the tables in `offload`, or all, and they take no memory. Of a table that was
             trained in a store, it gets only the written rows and the recipe for the others.
@@ -52,13 +52,15 @@ def quantize(
     settings = Settings(source.strict, source.output_dtype, source.schema.joined)
     settings, keep = settings_with(settings, out_of_range, output_dtype), {} if keep is None else keep
     _check_names("keep", keep, bags.tables)
-    kept = [checked_ids(t, keep[t.name], torch.device("cpu")).unique() if t.name in keep else None for t in bags.tables]
-    placement = Placement().extended(bags.tables, prefetcher, offload)
-    sources = [
-        QuantizedTable(table, one, Encoded(weight, one, table.name, ids), _remap(table, ids))
-        for table, one, weight, ids in zip(bags.tables, precisions, bags.state_dict().values(), kept, strict=True)
-    ]
-    rows = place(sources, bags.device if device is None else torch.device(device), placement)
+    offloading = Offloading().extended(bags.tables, prefetcher, offload)
+    with bags._engine.lock:
+        bags._engine.rows.check_maps()
+        state, maps = bags.state_dict(), bags._engine.rows.maps
+        sources = [
+            _source(table, precisions[index], state[key], keep, maps.get(index))
+            for index, (table, key) in enumerate(zip(bags.tables, bags.state_keys(""), strict=True))
+        ]
+    rows = place(sources, bags.device if device is None else torch.device(device), offloading)
     return QuantizedBags._over(QuantizedReader(rows, settings))
 
 
@@ -79,9 +81,16 @@ def _check_names(option: str, given: Any, tables: Sequence[Table]) -> None:
         raise ConfigError(f"{option} names {unknown}, but the tables are {names}")
 
 
-def _remap(table: Table, kept: Tensor | None) -> Tensor | None:
-    if kept is None:
-        return None
-    remap = torch.full((table.rows,), NO_ROW, dtype=torch.int32, device="cpu")
-    remap[kept] = torch.arange(len(kept), dtype=torch.int32, device="cpu")
-    return remap
+def _source(
+    table: Table, precision: str, weight: Any, keep: Mapping[str, Ids], finder: Finder | None
+) -> QuantizedTable:
+    if table.name in keep:
+        if table.ids:
+            raise ConfigError(f"keep cannot prune table {table.name!r}: its {table.ids.kind} id map chooses the rows")
+        kept = checked_ids(table, keep[table.name], table.rows, torch.device("cpu")).unique()
+        remap = remap_of(table.rows, kept, torch.arange(len(kept), device="cpu"))
+        return QuantizedTable(table, precision, Encoded(weight, precision, table.name, kept), remap)
+    if finder is None or isinstance(table.ids, Hashed):
+        return QuantizedTable(table, precision, Encoded(weight, precision, table.name))
+    ids, used = finder.owners(latest=True)
+    return owned(table, precision, Encoded(weight, precision, table.name, used=used), ids, used)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank.engine.access import last_values
 from embank.engine.reader import Reader
 from embank.engine.rows import alias
 from embank.engine.schema import Form, Schema
@@ -17,7 +18,7 @@ from embank.serving.codec import decode
 from embank.serving.lazy import Offloaded
 from embank.serving.lock import SharedLock
 from embank.serving.placing import place
-from embank.serving.prefetcher import Placement
+from embank.serving.prefetcher import Offloading
 from embank.serving.rows import QuantizedRows
 from embank.serving.table import QuantizedTable
 
@@ -39,8 +40,11 @@ class QuantizedReader(Reader):
         if settings.joined and (self.schema.pooled or len(set(self.schema.dims)) > 1):
             raise ConfigError("an output with one row per id needs unpooled tables of one dim")
         self.settings, self.lock = settings, lock or SharedLock()
-        self.mapping = 0 if rows.pruned else None
         self._pickled: list[QuantizedTable] = []
+
+    @property
+    def mapping(self) -> int | None:  # type: ignore[override]
+        return self.rows.mapping
 
     def look_up(self, form: Form, ids: Tensor, offsets: Tensor, weights: Any, inverse: Tensor | None) -> Tensor:
         with self.lock:
@@ -60,31 +64,32 @@ class QuantizedReader(Reader):
 
     def _rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor) -> Tensor:
         rows = self.rows
-        if rows.pruned:
-            if rows.mapped:
-                self._verify(layout, ids, offsets, [one.remap for one in rows.stored])
+        if rows.mapping is not None:
             ids = self._plans.kernels().rows_of(layout, ids, offsets)
             self.check()
         if mapped := rows.mapped:
-            self._verify(layout, ids, offsets, [one.rows for one in rows.stored])
+            self._verify(layout, ids, offsets)
             # One block more each time, so that these checks come to an end even if some rows are never read.
             if not mapped.verify_next():
                 rows.mapped = None
         return ids
 
-    def _verify(self, layout: Layout, ids: Tensor, offsets: Tensor, tensors: list[Any]) -> None:
+    def _rows_ahead(self, layout: Layout, ids: Tensor, offsets: Tensor) -> Tensor:
+        return ids if self.mapping is None else self._plans.kernels().rows_of(layout, ids, offsets, check=False)
+
+    def _verify(self, layout: Layout, ids: Tensor, offsets: Tensor) -> None:
         # Bad offsets only give odd slices here. The lookup then refuses them, before it reads a row.
         segments, bounds = layout.segments, alias(offsets).numpy()
         starts, ends = bounds[segments["first_bag"]], bounds[segments["first_bag"] + segments["bags"]]
         for table, start, end in zip(segments["table"].tolist(), starts.tolist(), ends.tolist(), strict=True):
-            self.rows.verify(tensors[table], ids[start:end])
+            self.rows.verify(self.rows.stored[table].rows, ids[start:end])
 
     def read(self, table: int, ids: Tensor) -> Tensor:
         """The values of ids that are inside the table."""
         stored, rows = self.rows.stored[table], None
         with self.lock:
             if self.rows.successor is None:
-                places = self._places(stored, ids)
+                places = self._places(table, ids)
                 kept = places != NO_ROW
                 rows = ids.new_zeros(len(ids), stored.rows.shape[1], dtype=torch.uint8)
                 rows[kept] = stored.rows[places[kept]].to(ids.device)
@@ -96,14 +101,11 @@ class QuantizedReader(Reader):
         """Replaces the stored rows of ids that are inside the table. A lookup sees all of them, or none."""
         stored = self.rows.stored[table]
         with self.lock:
-            places = self._places(stored, ids)
-        if (pruned := places == NO_ROW).any():
-            at = int(pruned.nonzero()[0])
-            raise IdError(f"id {int(ids[at])} at position {at} was pruned from table {stored.table.name!r}")
-        # Of a row's several values the last one counts, which a parallel scatter would leave to chance.
-        places, order = places.sort(stable=True)
-        last = places.diff(append=places.new_full((1,), NO_ROW)) != 0
-        places, rows = places[last], rows.to(ids.device)[order[last]]
+            places = self._places(table, ids)
+        if (missing := places == NO_ROW).any():
+            at, lack = int(missing.nonzero()[0]), "has no row in" if stored.table.ids else "was pruned from"
+            raise IdError(f"id {int(ids[at])} at position {at} {lack} table {stored.table.name!r}")
+        places, rows = last_values(places.clone(), rows.to(ids.device, copy=True))  # `rows` may be the table's own
         with self.writing():
             self.replace({table: (places, rows)})
 
@@ -123,10 +125,12 @@ class QuantizedReader(Reader):
                 own.checksums.pop(id(column), None)
                 _scatter(column, places.to(column.device), values.to(column.device))
 
-    def _places(self, stored: QuantizedTable, ids: Tensor) -> Tensor:
+    def _places(self, table: int, ids: Tensor) -> Tensor:
+        stored = self.rows.stored[table]
         if stored.remap is not None:
-            self.rows.verify(stored.remap, ids)
             ids = stored.remap[ids].long()
+        elif stored.table.ids:
+            ids = self.rows.finder(table).find(ids)
         self.rows.verify(stored.rows, ids)
         return ids
 
@@ -143,10 +147,10 @@ class QuantizedReader(Reader):
             torch.cuda.synchronize(self.rows.device)
 
     def placed(
-        self, stored: Sequence[QuantizedTable], device: torch.device, placement: Placement | None = None
+        self, stored: Sequence[QuantizedTable], device: torch.device, offloading: Offloading | None = None
     ) -> "QuantizedReader":
         """A reader to take over from this one. No write may come until it has."""
-        reader = QuantizedReader(place(stored, device, placement, self.rows), self.settings)
+        reader = QuantizedReader(place(stored, device, offloading, self.rows), self.settings)
         self._wait()
         reader._wait()
         return reader

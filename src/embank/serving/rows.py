@@ -11,24 +11,28 @@ from torch import Tensor
 from embank.checkpoint.mapped import Mapped
 from embank.engine.rows import alias
 from embank.errors import ConfigError, UsageError
+from embank.ids import Finder
 from embank.kernels import Backend, backend_for
 from embank.kernels.arrays import TABLE
 from embank.serving.codec import code_of
+from embank.serving.finding import finder_over
 from embank.serving.lazy import Offloaded
-from embank.serving.prefetcher import Placement
+from embank.serving.prefetcher import Offloading
 from embank.serving.table import QuantizedTable
 from embank.stores.entries import WEIGHT
 
 if TYPE_CHECKING:
     from embank.cache.caches import Caches
-    from embank.serving.depot import Depot, ServedStorage
+    from embank.serving.depot import Depot
+    from embank.serving.storage import ServedStorage
 
 
 class QuantizedRows:
     """A fixed set of tables on one device, each a contiguous tensor or `Offloaded`. Only their contents change.
 
     Attributes:
-        pruned: Whether any table has a remap. Then every id is mapped to a row before a lookup.
+        mapping: None unless a table has a map. Then every id is mapped to a row before a lookup, and this rises
+            whenever a map changes.
         in_file: Whether the tensors lie in mapped files.
         mapped: Those files, until all their bytes are verified.
         checksums: Those that the files have, by the tensors' `id`, until a tensor may have changed.
@@ -38,14 +42,14 @@ class QuantizedRows:
     def __init__(
         self,
         stored: Sequence[QuantizedTable],
-        placement: Placement | None = None,
+        offloading: Offloading | None = None,
         device: torch.device | None = None,
         depot: "Depot | None" = None,
         earlier: "QuantizedRows | None" = None,
     ) -> None:
-        self.stored, self.placement, self.depot = tuple(stored), placement or Placement(), depot
+        self.stored, self.offloading, self.depot = tuple(stored), offloading or Offloading(), depot
         self.device, self.tables = device or stored[0].rows.device, tuple(one.table for one in stored)
-        self.pruned = any(one.remap is not None for one in stored)
+        self.mapping = 0 if any(one.kind for one in stored) else None
         self.in_file, self.checksums = False, dict[int, str]()
         self.mapped: Mapped | None = None
         self.storage: ServedStorage | None = None
@@ -53,13 +57,25 @@ class QuantizedRows:
         self._index = {table.name: index for index, table in enumerate(self.tables)}
         features = sum(len(table.poolings) for table in self.tables)
         self._backend = None if self.device.type == "meta" else backend_for(self.device, features)
+        self._finders: dict[int, Finder] = {}
+        for table, one in enumerate(stored) if self._backend else ():
+            if earlier and one.owners is not None and one.owners is earlier.stored[table].owners:
+                self._finders[table] = earlier.finder(table)
+            elif one.table.ids:
+                self.finder(table)
         if any(isinstance(one.rows, Offloaded) for one in stored):
             self._add_cache(earlier)
 
-    def _add_cache(self, earlier: "QuantizedRows | None") -> None:
-        from embank.serving.depot import ServedStorage  # which imports Numba
+    def finder(self, table: int) -> Finder:
+        """A table's map. A remap needs one only to be changed."""
+        if table not in self._finders:
+            self._finders[table] = finder_over(self.stored[table], self.device, self.backend)
+        return self._finders[table]
 
-        cache = self.placement.prefetcher.cache if self.placement.prefetcher else None
+    def _add_cache(self, earlier: "QuantizedRows | None") -> None:
+        from embank.serving.storage import ServedStorage  # which imports Numba
+
+        cache = self.offloading.prefetcher.cache if self.offloading.prefetcher else None
         before = earlier.storage if earlier else None
         self.storage = storage = ServedStorage(self.stored, self.backend, self.device, cache, self.depot, before)
         assert storage.caches  # so that a lack of memory shows now
@@ -107,8 +123,10 @@ class QuantizedRows:
         records = np.zeros(len(self.stored), TABLE)
         for table, (record, one) in enumerate(zip(records, self.stored, strict=True)):
             record["dim"], record["dtype"] = one.table.dim, code_of(one.precision)
-            record["id_space"] = one.table.rows * self.pruned
+            record["id_space"] = 0 if self.mapping is None else one.table.rows
             record["remap"] = 0 if one.remap is None else one.remap.data_ptr()
+            if one.table.ids:
+                self.finder(table).describe(record)
             if isinstance(one.rows, Tensor):
                 record["columns"][0], record["rows"], record["strides"][0] = one.rows.data_ptr(), *one.rows.shape
             elif caches := self.caches:
@@ -116,7 +134,7 @@ class QuantizedRows:
         return records
 
     def held(self) -> object:
-        return self.stored, caches.held() if (caches := self.caches) else None
+        return self.stored, self._finders, caches.held() if (caches := self.caches) else None
 
     def verified(self, tensor: Tensor) -> Tensor:
         if mapped := self.mapped:
@@ -137,7 +155,4 @@ class QuantizedRows:
         """The tables, verified, as tensors that can be handed out."""
         self.verify_all()
         self.checksums = {}
-        return [
-            QuantizedTable(one.table, one.precision, *(alias(t) if isinstance(t, Tensor) else t for t in tensors))
-            for one, tensors in ((one, one.tensors.values()) for one in self.stored)
-        ]
+        return [one.over(alias(t) if isinstance(t, Tensor) else t for t in one.parts.values()) for one in self.stored]

@@ -1,19 +1,24 @@
 """One table in its stored form."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from embank.batch import as_indices
-from embank.errors import ConfigError, IdError
+from embank.errors import ConfigError
+from embank.ids import Dynamic, Pruned
+from embank.ids.finders import VERSION
 from embank.kernels.arrays import NO_ROW
+from embank.kernels.maps import FREE, SETTLED
 from embank.modules.lookup import escape
-from embank.serving.codec import Ids, check_finite, width_of
+from embank.serving.codec import check_finite, width_of
 from embank.serving.lazy import LazyRows
 from embank.table import Table
 
+PARTS = {"rows": torch.uint8, "remap": torch.int32, "owners": torch.int64, "used": torch.uint8}
 MAX_KEPT = 2**31 - 1  # a remap's entries are int32
 
 
@@ -22,21 +27,27 @@ class QuantizedTable:
     """A table's declaration and its bytes.
 
     Attributes:
-        table: Gives the name, dim, features and poolings. Its `rows` is the number of ids, pruned ones included.
+        table: Gives the name, dim, features and poolings. Its `rows` is the number of ids, pruned ones included,
+            unless its `ids` are `Hashed` or `Dynamic`. One that is `Pruned` becomes a table with a remap.
         rows: A (stored rows, bytes per row) uint8 tensor, in FBGEMM's layout without padding. For a table in
             a store, it is a stand-in that can be indexed.
         remap: For a pruned table, each id's stored row, or -1.
+        owners: For a `Dynamic` table, each row's int64 id, or 0.
+        used: And for each row a uint8: 1 if it has an owner, or else 0.
     """
 
     table: Table
     precision: str
     rows: Tensor | LazyRows
     remap: Tensor | None = None
+    owners: Tensor | None = None
+    used: Tensor | None = None
 
     def __post_init__(self) -> None:
         table, rows, remap = self.table, self.rows, self.remap
         if not isinstance(table, Table):
             raise ConfigError(f"expected an embank.Table, not {type(table).__name__}")
+        object.__setattr__(self, "table", table := _declared(table))
         width = width_of(table.dim, self.precision)
         if not isinstance(rows, Tensor | LazyRows) or rows.dtype != torch.uint8 or rows.shape[1:] != (width,):
             found = f"{rows.dtype} of shape {tuple(rows.shape)}" if isinstance(rows, Tensor) else type(rows).__name__
@@ -49,19 +60,47 @@ class QuantizedTable:
                 raise self._error(f"it has {table.rows} ids, but its remap has {len(remap)}")
             if len(rows) > MAX_KEPT:
                 raise self._error(f"a pruned table can keep at most {MAX_KEPT:,} rows")
+        if table.ids and remap is not None:
+            raise self._error(f"a {table.ids.kind} table cannot have a remap")
+        for name, array in (("owners", self.owners), ("used", self.used)):
+            if not isinstance(table.ids, Dynamic):
+                if array is not None:
+                    raise self._error(f"only a dynamic table has {name}")
+            elif not isinstance(array, Tensor) or (array.dtype, array.shape) != (PARTS[name], (table.rows,)):
+                raise self._error(f"a dynamic table needs {name}, a tensor of {table.rows} {PARTS[name]}")
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        """The rows and then the arrays of any map, by field."""
+        return {name: getattr(self, name) for name in PARTS if getattr(self, name) is not None}
 
     @property
     def tensors(self) -> dict[str, Any]:
-        """The rows and then any remap, by their keys in a state dict. Rows of another precision cannot fit."""
-        named = {self.precision: self.rows, "remap": self.remap}
-        return {f"{escape(self.table.name)}.{name}": tensor for name, tensor in named.items() if tensor is not None}
+        """The same by their keys in a state dict, so that rows of another precision or id map cannot fit."""
+        prefix = escape(self.table.name) + (f".{self.table.ids.kind}_v{VERSION}" if self.table.ids else "")
+        return {f"{prefix}.{self.precision if name == 'rows' else name}": part for name, part in self.parts.items()}
+
+    @property
+    def kind(self) -> str | None:
+        """Of its id map, if it has one."""
+        return self.table.ids.kind if self.table.ids else None if self.remap is None else Pruned.kind
+
+    def over(self, tensors: Iterable[Any]) -> "QuantizedTable":
+        """The same with other `parts`."""
+        return replace(self, **dict(zip(self.parts, tensors, strict=True)))
 
     def check(self) -> None:
-        """Reads every row and remap entry, and refuses those that cannot be served."""
+        """Reads every row and all of its map, and refuses those that cannot be served."""
         if any(tensor.is_meta for tensor in self.tensors.values()):
             raise self._error("it is on the meta device, so it has no values")
         if isinstance(self.rows, Tensor):  # the others were checked on their way in
             check_finite(self.rows, self.precision, self.table.name, range(len(self.rows)))
+        self.check_map()
+
+    def check_map(self) -> None:
+        """An id that owns two rows is found later, when the map is indexed."""
+        if self.used is not None and ((self.used != FREE) & (self.used != SETTLED)).any():
+            raise self._error("its `used` must be 0 or 1 for each row")
         for entry in () if self.remap is None else map(int, self.remap.aminmax()):
             if not NO_ROW <= entry < len(self.rows):
                 raise self._error(f"its remap names row {entry}, but it stores {len(self.rows)} rows")
@@ -70,12 +109,22 @@ class QuantizedTable:
         return ConfigError(f"table {self.table.name!r}: {problem}")
 
 
-def checked_ids(table: Table, ids: Ids, device: torch.device) -> Tensor:
-    ids = as_indices("ids", ids).to(device, torch.int64)
-    bad = (ids < 0) | (ids >= table.rows)
-    if bad.any():
-        at = int(bad.nonzero()[0])
-        raise IdError(
-            f"id {int(ids[at])} at position {at} is outside table {table.name!r}, which has {table.rows} rows"
-        )
-    return ids
+def owned(table: Table, precision: str, rows: LazyRows, ids: Tensor, used: Tensor) -> QuantizedTable:
+    """A `Pruned` or `Dynamic` table, from what a map's `owners` gives for all rows."""
+    ids, used = ids.cpu(), used.cpu()
+    if not isinstance(table.ids, Pruned):
+        return QuantizedTable(table, precision, rows, owners=ids * used, used=used.byte() * SETTLED)
+    return QuantizedTable(table, precision, rows, remap_of(table.ids.id_space, ids[used], used.nonzero()[:, 0]))
+
+
+def remap_of(id_space: int, ids: Tensor, rows: Tensor) -> Tensor:
+    remap = torch.full((id_space,), NO_ROW, dtype=torch.int32, device="cpu")
+    remap[ids] = rows.int()
+    return remap
+
+
+def _declared(table: Table) -> Table:
+    """Without what concerns only training."""
+    if isinstance(table.ids, Pruned):
+        return Table(table.name, table.ids.id_space, table.dim, features=table.poolings)
+    return Table(table.name, table.rows, table.dim, features=table.poolings, ids=table.ids and type(table.ids)())

@@ -7,7 +7,9 @@ import numpy as np
 
 from embank.checkpoint.tensors import dtype_name
 from embank.checkpoint.values import MALFORMED
+from embank.errors import ConfigError
 from embank.ids import Hashed
+from embank.ids.declarations import declaration_of
 from embank.kernels import noise
 from embank.serving.codec import width_of
 from embank.serving.reader import Settings
@@ -41,7 +43,8 @@ class Streamed(NamedTuple):
 
     @property
     def declared(self) -> Table:
-        return Table(self.name, self.rows, self.dim, features=dict(self.features))
+        ids = None if self.ids is None else declaration_of(self.ids)
+        return Table(self.name, self.rows, self.dim, features=dict(self.features), ids=ids)
 
     @property
     def width(self) -> int:
@@ -66,7 +69,7 @@ class Description(NamedTuple):
                 raise ValueError("no tables")
             settings = Settings(bool(contents["strict"]), _DTYPES[contents["output_dtype"]], bool(contents["joined"]))
             generator = contents["noise"]
-        except (*MALFORMED, AttributeError) as error:
+        except (*MALFORMED, AttributeError, ConfigError) as error:
             raise DamagedError(f"its description is malformed ({error!r})") from error
         if generator != noise.VERSION and any(table.start for table in tables):
             raise DamagedError("its unwritten rows need another version of embank's random numbers")
@@ -81,6 +84,9 @@ class Description(NamedTuple):
             table, mapped, floor = self.tables[number], owners is not None, floors.get(number, 0)
             if values.shape[1] != table.width or mapped != table.owned or (len(deletes) and not mapped):
                 raise DamagedError(f"its rows are not those of table {table.name!r}")
+            id_space = table.ids and table.ids["id_space"]
+            if id_space and owners is not None and ((owners < 0) | (owners >= id_space)).any():
+                raise DamagedError(f"it gives a row to an id outside table {table.name!r}")
             if len(deletes) and np.isin(deletes, rows, assume_unique=True).any():
                 raise DamagedError(f"it both changes and deletes a row of table {table.name!r}")
             for listed in filter(len, (rows, deletes)):
@@ -90,7 +96,8 @@ class Description(NamedTuple):
 
 
 def _checked(table: Streamed) -> Streamed:
-    if not (table.declared and table.width and isinstance(table.ids, dict | None)):
+    ids = table.declared.ids
+    if not table.width or table.ids != (ids and ids.describe(table.rows)) or (table.owned and table.start):
         raise ValueError(f"table {table.name!r} is impossible")
     if table.start is None:
         return table

@@ -14,6 +14,7 @@ from embank.stream.description import Description
 from embank.stream.feed import Feed
 from embank.stream.head import Servable
 from embank.stream.message import Block, DamagedError, Label
+from embank.stream.owners import Owners
 from embank.stream.pins import Pins
 
 Blank = Callable[[Description], QuantizedReader]
@@ -107,9 +108,10 @@ class Follower:
         while self.served.label.version < servable.last and not self.stopped:
             description = self.served.description
             label, extra, blocks = self.feed.delta(servable.delta(self.served.label.version + 1), description)
+            owners = target.owners_in(blocks)
             target.warm(module._reader, blocks)
             with module._changing, self.pins.change():
-                self._write(module._reader, blocks)
+                self._write(module._reader, blocks, owners)
                 self.served = Version(label, extra, description)
             yield
 
@@ -134,11 +136,13 @@ class Follower:
         try:
             description, parts = self.feed.snapshot(servable.snapshot)
             reader = blank(description)
+            owners = {n: Owners.none(table.rows) for n, table in enumerate(description.tables) if table.owned}
             for blocks in parts:
-                self._fill(reader, blocks)
+                self._fill(reader, blocks, owners)
             for version in range(servable.base, servable.first + 1):
                 delta = self.feed.delta(servable.delta(version), description)
-                self._fill(reader, delta.blocks)
+                self._fill(reader, delta.blocks, owners)
+            target.write(reader, [], owners)
         except BaseException as error:
             if reader:
                 target.discard(reader, old)
@@ -147,13 +151,16 @@ class Follower:
             raise
         return reader, Version(delta.label, delta.extra, description)
 
-    def _fill(self, reader: QuantizedReader, blocks: list[Block]) -> None:
+    def _fill(self, reader: QuantizedReader, blocks: list[Block], owners: dict[int, Owners]) -> None:
         if self.stopped:
             raise StreamError("the replica is being closed")
-        self._write(reader, blocks)
+        self._write(reader, blocks, {})
+        for block in blocks:
+            if block.table in owners:
+                owners[block.table].note(block)
 
-    def _write(self, reader: QuantizedReader, blocks: list[Block]) -> None:
-        target.write(reader, blocks)
+    def _write(self, reader: QuantizedReader, blocks: list[Block], owners: dict[int, Owners]) -> None:
+        target.write(reader, blocks, owners)
         self.rows_applied += sum(len(block.rows) + len(block.deletes) for block in blocks)
 
     @contextlib.contextmanager

@@ -15,7 +15,7 @@ from embank.errors import ConfigError, StreamError, UsageError
 from embank.serving.bags import Device, OutOfRange, QuantizedBags, settings_with
 from embank.serving.codec import Ids
 from embank.serving.module import ServingModule
-from embank.serving.prefetcher import Placement, Prefetcher
+from embank.serving.prefetcher import Offloading, Prefetcher
 from embank.serving.reader import QuantizedReader, Settings
 from embank.stream import target
 from embank.stream.description import Description
@@ -71,6 +71,8 @@ class Replica(QuantizedBags):
         StreamError: There was no version to serve within `timeout`.
     """
 
+    _maps_change = True
+
     def __init__(
         self,
         log: Location,
@@ -91,9 +93,9 @@ class Replica(QuantizedBags):
         names = list(offload) if isinstance(offload, Iterator) else offload  # joining may take several tries
 
         def blank(description: Description) -> QuantizedReader:
-            placement = Placement().extended([table.declared for table in description.tables], prefetcher, names)
+            offloading = Offloading().extended([table.declared for table in description.tables], prefetcher, names)
             settings = settings_with(description.settings, out_of_range, output_dtype)
-            return target.blank(description, place, settings, placement)
+            return target.blank(description, place, settings, offloading)
 
         follower = Follower(Feed(open_log(log)))
         try:

@@ -6,15 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embank.errors import ConfigError, StreamError
+from embank.errors import StreamError
+from embank.ids import Finder
+from embank.serving.codec import encode
 from embank.serving.lazy import Unwritten, pieces
 from embank.serving.placing import place
-from embank.serving.prefetcher import Placement
+from embank.serving.prefetcher import Offloading
 from embank.serving.reader import QuantizedReader, Settings
 from embank.serving.rows import QuantizedRows
-from embank.serving.table import QuantizedTable
+from embank.serving.table import QuantizedTable, owned
 from embank.stream.description import Description, Streamed
 from embank.stream.message import Block
+from embank.stream.owners import Owners
+
+_Pair = tuple[np.ndarray, np.ndarray]  # rows, and their bytes
 
 _CACHED_BYTES = 4 << 20  # that a processor's caches can be expected to keep
 
@@ -24,7 +29,7 @@ class _Awaited(Unwritten):
 
     def __init__(self, table: Streamed) -> None:
         super().__init__(table.rows, table.dim, table.precision, table.start)
-        self._all_come = table.start is None
+        self._all_come = table.start is None and not table.owned
 
     def copy_into(self, tensor: Tensor) -> None:
         for rows, values in () if self._all_come else pieces(self, all_rows=True):
@@ -36,24 +41,29 @@ def blank(
     description: Description,
     device: torch.device,
     settings: Settings,
-    placement: Placement,
+    offloading: Offloading,
     current: QuantizedRows | None = None,
 ) -> QuantizedReader:
     """Tables that are ready for a snapshot's rows."""
-    if mapped := [table.name for table in description.tables if table.ids]:
-        raise ConfigError(f"table {mapped[0]!r} has an id map, which quantized tables cannot serve")
-    sources = [QuantizedTable(table.declared, table.precision, _Awaited(table)) for table in description.tables]
-    return QuantizedReader(place(sources, device, placement, current), settings)
+    sources = [_blank(table) for table in description.tables]
+    return QuantizedReader(place(sources, device, offloading, current), settings)
+
+
+def _blank(table: Streamed) -> QuantizedTable:
+    if not table.owned:
+        return QuantizedTable(table.declared, table.precision, _Awaited(table))
+    nobody = torch.zeros(1, dtype=torch.int64, device="cpu").expand(table.rows)
+    return owned(table.declared, table.precision, _Awaited(table), nobody, nobody.bool())
 
 
 def successor(reader: QuantizedReader, description: Description) -> QuantizedReader:
     """The same, to take the place of `reader`. Rows and precisions may differ, but a caller's batches must fit both."""
     rows = reader.rows
-    own = [(table.name, table.dim, list(table.poolings.items())) for table in rows.tables]
-    new = [(table.name, table.dim, list(table.features.items())) for table in description.tables]
+    own = [(one.table.name, one.table.dim, list(one.table.poolings.items()), one.kind) for one in rows.stored]
+    new = [(one.name, one.dim, list(one.features.items()), one.ids and one.ids["kind"]) for one in description.tables]
     if (own, reader.settings.joined) != (new, description.settings.joined):
-        raise StreamError("the log now has other tables, features or dims than this replica: start a new Replica")
-    return blank(description, rows.device, reader.settings, rows.placement, rows)
+        raise StreamError("the log now has other tables, features, dims or id maps: start a new Replica")
+    return blank(description, rows.device, reader.settings, rows.offloading, rows)
 
 
 def discard(reader: QuantizedReader, serving: QuantizedReader | None) -> None:
@@ -73,26 +83,58 @@ def warm(reader: QuantizedReader, blocks: list[Block]) -> None:
             copy_rows(np.empty_like(values[:1]), np.zeros_like(rows), column.numpy(), rows)
 
 
-def write(reader: QuantizedReader, blocks: list[Block]) -> None:
-    """A lookup sees all of the blocks or none, also if a store fails. Lookups wait only while rows are copied."""
-    by_table, rounds = defaultdict[int, list[Block]](list), defaultdict[int, dict[int, tuple[Tensor, Tensor]]](dict)
+def owners_in(blocks: list[Block]) -> dict[int, Owners]:
+    """What a delta does to the id maps, by table."""
+    tables = {block.table for block in blocks if block.owners is not None}
+    return {table: Owners.of(block for block in blocks if block.table == table) for table in tables}
+
+
+def write(reader: QuantizedReader, blocks: list[Block], owners: dict[int, Owners]) -> None:
+    """A lookup sees all of the blocks and owners or none, also if a store fails. It waits only while they go in."""
+    by_table, rounds = defaultdict[int, list[_Pair]](list), defaultdict[int, dict[int, tuple[Tensor, Tensor]]](dict)
     for block in blocks:
-        by_table[block.table].append(block)
-    for table, own in by_table.items():
-        column, pairs = reader.rows.stored[table].rows, [(block.rows, block.values) for block in own]
+        by_table[block.table].append((block.rows, block.values))
+        if len(block.deletes):
+            by_table[block.table].append((block.deletes, _zeros(reader.rows.stored[block.table], len(block.deletes))))
+    for table, pairs in by_table.items():
+        column = reader.rows.stored[table].rows
         if not isinstance(column, Tensor) and len(pairs) > 1:  # all that can fail goes in the first round
-            pairs = [(np.concatenate([rows for rows, _ in pairs]), np.concatenate([values for _, values in pairs]))]
+            rows, values = map(np.concatenate, zip(*pairs, strict=True))
+            order = rows.argsort(kind="stable") if reader.rows.stored[table].kind else slice(None)
+            pairs = [(rows[order], values[order])]
         for turn, (rows, values) in enumerate(pairs):
             rounds[turn][table] = torch.from_numpy(rows).to(column.device), torch.from_numpy(values).to(column.device)
-    if rounds:
+    maps = {reader.rows.finder(table): one for table, one in owners.items()}
+    if rounds or maps:
         with reader.writing():
             try:
-                _replace(reader, rounds)
+                _replace(reader, rounds, maps)
             except (KeyboardInterrupt, SystemExit):  # a signal must not leave a mixture
-                _replace(reader, rounds)
+                for finder in maps:
+                    finder.reindex()
+                _replace(reader, rounds, maps)
                 raise
 
 
-def _replace(reader: QuantizedReader, rounds: dict[int, dict[int, tuple[Tensor, Tensor]]]) -> None:
+def _zeros(stored: QuantizedTable, count: int) -> np.ndarray:
+    """What rows without an owner hold."""
+    row = encode(torch.zeros(1, stored.table.dim, device="cpu"), stored.precision, stored.table.name, [0])
+    return row.numpy().repeat(count, 0)
+
+
+def _replace(
+    reader: QuantizedReader, rounds: dict[int, dict[int, tuple[Tensor, Tensor]]], maps: dict[Finder, Owners]
+) -> None:
     for rows in rounds.values():
         reader.replace(rows)
+    for finder, owners in maps.items():
+        if changes := _changes(finder, owners):
+            reader.rows.mapping = (reader.rows.mapping or 0) + 1  # which makes earlier prefetches stale
+            finder.assign(*changes)
+
+
+def _changes(finder: Finder, owners: Owners) -> Owners | None:
+    """Most rows of a delta keep their owner. NumPy sorts them out without starting torch's team of threads."""
+    ids, used = (array.cpu().numpy() for array in finder.owners(owners.rows, latest=True))
+    changed = (ids != owners.ids) | (used != owners.used)
+    return Owners(*(array[changed] for array in owners)) if changed.any() else None
