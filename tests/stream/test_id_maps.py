@@ -1,5 +1,7 @@
 """Rows that change hands."""
 
+import time
+
 import pytest
 import torch
 
@@ -128,3 +130,19 @@ def test_a_dynamic_replica_is_exported_by_way_of_a_folder(tmp_path):
         replica.save(tmp_path / "saved")
     program = torch.export.export(ByIds(QuantizedBags.open(tmp_path / "saved")), ({"a": IDS},))
     assert_same_bits(program.module()({"a": IDS}), bags.read("a", IDS))
+
+
+@pytest.mark.parametrize("kind", ["pruned", "dynamic"])
+def test_a_lookup_sees_the_map_and_the_rows_of_one_version(tmp_path, kind):
+    bags, optimizer = trainer(kind)
+    versions, seen = {bags.read("a", IDS).numpy().tobytes()}, set()
+    with Publisher(bags, tmp_path) as publisher, Replica(tmp_path).follow() as replica:
+        for number in range(60):
+            step(bags, optimizer, number % 20)
+            versions.add(bags.read("a", IDS).numpy().tobytes())
+            publisher.flush()
+            deadline = time.monotonic() + 30
+            while replica.version < publisher.version and time.monotonic() < deadline:
+                seen.add(replica(ALL).numpy().tobytes())
+        assert_caught_up(replica, bags)
+    assert len(seen) > 1 and seen <= versions
