@@ -20,6 +20,13 @@ benchmarks: .venv/tests
 	$(BIN)/python -m benchmarks.optimizers
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.checkpoint
+	$(BIN)/python -m benchmarks.stores
+	$(BIN)/python -m benchmarks.cache
+	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.offloaded
+	$(BIN)/python -m benchmarks.stream
+	$(BIN)/python -m benchmarks.command
+	$(BIN)/python -m benchmarks.ids
 
 redis-server:
 	@command -v redis-server >/dev/null || { \

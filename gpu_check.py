@@ -15,7 +15,7 @@ def main():
 
     if not torch.cuda.is_available():
         sys.exit("gpu_check needs a GPU, and torch sees none")
-    from benchmarks import gpu
+    from benchmarks import gpu, gpu_cache, serving
 
     start, command = time.monotonic(), [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "cuda"]
     command += ["--show-capture=no", "--disable-warnings", "-n", str(min(8, os.cpu_count()))]
@@ -23,6 +23,8 @@ def main():
     if tests.returncode:
         print(tests.stdout + tests.stderr)
     gpu.report()
+    gpu_cache.report()
+    serving.report_gpu()
     print(f"tests: {tests.stdout.splitlines()[-1]}; {time.monotonic() - start:.0f} s in all")
     sys.exit(tests.returncode)
 
