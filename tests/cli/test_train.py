@@ -11,7 +11,6 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from embank.cli.clicklog.batches import epoch_batches
 from embank.cli.clicklog.columns import Choices
-from embank.cli.clicklog.hashing import hash_to_rows
 from embank.cli.clicklog.log import ClickLog
 from embank.cli.metrics import Metrics
 from embank.cli.settings import OPTIMIZERS
@@ -92,7 +91,7 @@ def test_a_pass_holds_each_row_once_and_can_start_at_any_batch(tmp_path):
     log = ClickLog([path], Choices(patterns={"dense": ["number"]}), 0.2)
 
     def numbers(start):
-        return torch.cat([b.dense[:, 0] for b in epoch_batches(log, 3000, 10, seed=(0,), start=start, stop=rows)])
+        return torch.cat([b.dense[:, 0] for b in epoch_batches(log, 3000, None, seed=(0,), start=start, stop=rows)])
 
     found, ordered = numbers(0), torch.arange(rows).float()
     assert torch.equal(found[:80_000].sort().values, ordered[:80_000])
@@ -110,14 +109,6 @@ def test_metrics_match_scikit_learn():
         metrics.add(*part)
     assert metrics.auc == pytest.approx(roc_auc_score(labels, logits), abs=1e-5)
     assert metrics.log_loss == pytest.approx(log_loss(labels, logits.sigmoid()))
-
-
-def test_consecutive_ids_spread_over_a_table():
-    ids = pa.array(np.arange(200_000)).cast(pa.string())
-    counts = np.bincount(hash_to_rows(ids, 1024), minlength=1024)
-    assert len(counts) == 1024
-    assert counts.var() < 1.2 * counts.mean()  # as for random rows
-    assert hash_to_rows(ids[7:9], 1024).tolist() == hash_to_rows(pa.array(["7", "8"]), 1024).tolist()
 
 
 def test_a_missing_extra_gets_one_line():

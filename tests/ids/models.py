@@ -18,7 +18,8 @@ EXTREMES = [0, -1, 1, -2, 2**63 - 1, -(2**63), 2**32, -(2**32)]
 
 def spread(key, size):
     mixed = (key % 2**64 ^ key % 2**64 >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    return (mixed ^ mixed >> 27) * 0x94D049BB133111EB % 2**64 * size >> 64
+    mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EB % 2**64
+    return mixed * size >> 64 if size >= 2**32 else (mixed >> 32) * size >> 32
 
 
 def decayed(count, factor):

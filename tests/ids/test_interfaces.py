@@ -88,7 +88,7 @@ def test_rows_that_a_failing_store_left_unstarted_are_started_later():
 
 
 def test_the_hash_is_fixed(device):
-    for rows in 1, 1000, 2**47:
+    for rows in 1, 1000, 2**32 - 1, 2**32, 2**47:
         found = Hashed().build(rows, device, backend_on(device)).find(EXTREMES)
         assert found.tolist() == [spread(key, rows) for key in EXTREMES]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import typer
 
+from embank.cli.follow import follow
 from embank.cli.inspect import inspect
 from embank.cli.quantize import quantize
 from embank.cli.train import train
@@ -15,6 +16,7 @@ app = typer.Typer(
     help="Embedding tables for PyTorch.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
 app.command()(train)
+app.command()(follow)
 app.command()(quantize)
 app.command()(inspect)
 

@@ -1,44 +1,61 @@
 """Saves a training run now and then, and resumes it."""
 
 import hashlib
+import json
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import xxhash
+from torch import nn
 
 import embank
 from embank.checkpoint import manifest, read_extra
+from embank.cli.clicklog.log import ClickLog
+from embank.cli.settings import Settings
 from embank.cli.trainer import Position, Trainer
 from embank.errors import CheckpointError
 
+_BEFORE_ID_MAPS = {"id_map": "hashed", "id_space": None}  # what a checkpoint that lacks these options was trained with
+
 
 class Checkpoints:
-    """Resumes `trainer` from `folder` if that holds a checkpoint."""
+    """Making one changes nothing, and refuses a `folder` that holds another run's checkpoint.
 
-    def __init__(self, folder: Path, trainer: Trainer, epochs: int, interval: float) -> None:
-        self._folder, self._trainer, self._interval = folder, trainer, interval
-        self._goal = epochs * trainer.log.train_rows
-        self._digests = [_digest(path) for path in trainer.log.paths]
+    Attributes:
+        run: A name for the data and the options.
+    """
+
+    def __init__(self, folder: Path, interval: float, log: ClickLog, settings: Settings, epochs: int) -> None:
+        self.folder, self._interval, self._log = folder, interval, log
+        self._goal = epochs * log.train_rows
+        self._digests = [_digest(path) for path in log.paths]
         # All that decides the result, except --epochs: a finished run can be continued.
-        self._options = {"holdout": trainer.log.holdout, **asdict(trainer.log.columns), **asdict(trainer.settings)}
-        if (folder / manifest.NAME).exists():
-            self._check_same_run(read_extra(folder))
-            trainer.position = Position(**embank.load(folder, trainer.model, trainer.optimizer)["position"])
+        self._options = {"holdout": log.holdout, **asdict(log.columns), **asdict(settings)}
+        self.run = xxhash.xxh3_128_hexdigest(json.dumps([self._digests, self._options], sort_keys=True).encode())
+        self.can_resume = (folder / manifest.NAME).exists()
+        if self.can_resume:
+            self._check_same_run(extra := read_extra(folder))
+            self._has_maps = "id_map" in extra["options"]
         self._saved_at: float | None = None
 
-    def save_if_due(self) -> None:
+    def resume(self, trainer: Trainer) -> None:
+        with nullcontext() if self._has_maps else _hashes_hidden(trainer.model):
+            trainer.position = Position(**embank.load(self.folder, trainer.model, trainer.optimizer)["position"])
+
+    def save_if_due(self, trainer: Trainer) -> None:
         """Saves after the first step, so that a folder that cannot be written is found at once, and after the last."""
-        trainer = self._trainer
         due = self._saved_at is None or time.monotonic() - self._saved_at >= self._interval
         if due or trainer.position.samples == self._goal:
             extra = {"digests": self._digests, "options": self._options, "position": asdict(trainer.position)}
-            embank.save(self._folder, trainer.model, trainer.optimizer, extra)
+            embank.save(self.folder, trainer.model, trainer.optimizer, extra)
             self._saved_at = time.monotonic()
 
     def _check_same_run(self, extra: Any) -> None:
-        log = self._trainer.log
+        log = self._log
         if not isinstance(extra, dict) or extra.keys() != {"digests", "options", "position"}:
             raise self._refusal("was not written by `embank train`")
         if len(extra["digests"]) != len(self._digests):
@@ -47,13 +64,30 @@ class Checkpoints:
             if saved != found:
                 raise self._refusal(f"was trained on other data than {path}")
         for name, found in self._options.items():
-            if (saved := extra["options"].get(name)) != found:
-                raise self._refusal(f"was trained with --{name.replace('_', '-')} {saved}, not {found}")
+            if (saved := (_BEFORE_ID_MAPS | extra["options"]).get(name)) != found:
+                option = "ids" if name == "id_map" else name.replace("_", "-")
+                raise self._refusal(f"was trained with --{option} {saved}, not {found}")
         if (samples := extra["position"]["samples"]) > self._goal:
             raise self._refusal(f"has trained for {samples / log.train_rows:.3g} epochs, more than --epochs")
 
     def _refusal(self, problem: str) -> CheckpointError:
-        return CheckpointError(f"{self._folder}: this checkpoint {problem}. To start afresh, name another folder")
+        return CheckpointError(f"{self.folder}: this checkpoint {problem}. To start afresh, name another folder")
+
+
+@contextmanager
+def _hashes_hidden(model: nn.Module) -> Iterator[None]:
+    """Lets `Hashed` tables load from plain ones. That is right here, as the reader's ids hash to the rows they had."""
+    hashes = {key: value for key, value in model.state_dict().items() if key.endswith(".hashed_v1.rows")}
+
+    def hide(_: nn.Module, state: dict[str, Any], *__: Any) -> None:
+        for key in hashes:
+            del state[key]
+
+    def restore(_: nn.Module, state: dict[str, Any], *__: Any) -> None:
+        state.update(hashes)
+
+    with model.register_state_dict_post_hook(hide), model.register_load_state_dict_pre_hook(restore):
+        yield
 
 
 def _digest(path: Path) -> str:

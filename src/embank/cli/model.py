@@ -1,11 +1,16 @@
 """A small DLRM (Naumov et al., 2019) with a linear path beside it, which learns from the first few batches."""
 
+from functools import partial
+from itertools import chain
+
 import torch
 from torch import Tensor, nn
 
 from embank import Batch, EmbeddingBags, Table
 from embank.cli.clicklog.columns import Columns
+from embank.cli.id_maps import id_map
 from embank.cli.settings import Settings
+from embank.cli.storage import Storage
 
 _HIDDEN = 64
 _MIXTURES = 3
@@ -14,12 +19,14 @@ _MIXTURES = 3
 class ClickModel(nn.Module):
     """Each embedding is dotted with a few learned mixtures of all of them, so the cost is linear in the columns."""
 
-    def __init__(self, columns: Columns, dense_sample: Tensor, settings: Settings, device: torch.device) -> None:
+    def __init__(
+        self, columns: Columns, dense_sample: Tensor, settings: Settings, storage: Storage, device: torch.device
+    ) -> None:
         super().__init__()
-        rows, dim = settings.rows, settings.dim
-        tables = [Table(name, rows, dim) for name in columns.ids]
-        tables += [Table(name, rows, dim, pooling="mean") for name in columns.multi]
-        self.bags = EmbeddingBags(tables, seed=settings.seed, device=device)
+        dim, ids = settings.dim, id_map(settings.id_map, settings.id_space)
+        table = partial(Table, rows=settings.rows, dim=dim, ids=ids, storage=storage.store)
+        tables = [table(name) for name in columns.ids] + [table(name, pooling="mean") for name in columns.multi]
+        self.bags = EmbeddingBags(tables, seed=settings.seed, device=device, cache=storage.cache)
         self.scale = DenseScaler(dense_sample)
         self.bottom = _mlp(self.scale.width, dim)
         self.mix = nn.Parameter(torch.randn(_MIXTURES, len(tables)) / len(tables) ** 0.5)
@@ -37,6 +44,11 @@ class ClickModel(nn.Module):
         products = torch.cat([mixtures, bottom[:, None]], 1) @ vectors.mT
         deep = self.top(torch.cat([bottom, products.flatten(1)], 1))
         return (deep + self.linear(dense)).squeeze(1) + vectors.sum((1, 2)) / bottom.shape[1]
+
+    def dense_state(self) -> dict[str, Tensor]:
+        """The state dict without the tables. Taking theirs would empty a GPU's cache."""
+        state = chain(self.named_parameters(), self.named_buffers())
+        return {name: value.detach() for name, value in state if not name.startswith("bags.")}
 
 
 class DenseScaler(nn.Module):

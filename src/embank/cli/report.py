@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
@@ -9,10 +10,16 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from embank.cli.clicklog.errors import brief
 from embank.cli.clicklog.log import ClickLog
 from embank.cli.metrics import Metrics
-from embank.cli.trainer import Trainer
+from embank.cli.trainer import Trainer, Usage
 
 # Paths and column names are the user's text, never markup.
 stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class Result(NamedTuple):
+    metrics: Metrics
+    usage: Usage
+    published_version: int | None
 
 
 def describe(log: ClickLog) -> None:
@@ -24,16 +31,31 @@ def describe(log: ClickLog) -> None:
 
 
 def progress_bars() -> Progress:
-    return Progress("{task.description:8}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), console=stderr)
+    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    return Progress("{task.description:8}", *columns, "{task.fields[usage]}", console=stderr)
 
 
-def print_result(trainer: Trainer, metrics: Metrics, epochs: int, as_json: bool) -> None:
-    log, speed = trainer.log, trainer.position.samples_per_second
+def in_brief(usage: Usage) -> str:
+    cache = [] if usage.hit_rate is None else [f"hit rate {usage.hit_rate:.1%}"]
+    maps = [] if usage.rows_in_use is None else [f"{usage.rows_in_use:,} rows cover {usage.coverage:.1%}"]
+    return ", ".join(cache + maps)
+
+
+def print_result(trainer: Trainer, result: Result, epochs: int, as_json: bool) -> None:
+    (metrics, usage, version), log, speed = result, trainer.log, trainer.position.samples_per_second
     if as_json:
-        result = {"auc": metrics.auc, "log_loss": metrics.log_loss, "samples_per_second": speed}
+        scores = {"auc": metrics.auc, "log_loss": metrics.log_loss, "samples_per_second": speed}
+        tables = {**usage._asdict(), "published_version": version}
         sizes = {"train_rows": log.train_rows, "held_out_rows": log.rows - log.train_rows, "epochs": epochs}
-        print(json.dumps({**result, **sizes, **asdict(trainer.settings), "columns": asdict(log.columns)}))
-    else:
-        print(f"Held-out AUC       {metrics.auc:.4f}")
-        print(f"Held-out log loss  {metrics.log_loss:.4f}")
-        print(f"Samples/second     {speed:,.0f}")
+        print(json.dumps({**scores, **tables, **sizes, **asdict(trainer.settings), "columns": asdict(log.columns)}))
+        return
+    print(f"Held-out AUC       {metrics.auc:.4f}")
+    print(f"Held-out log loss  {metrics.log_loss:.4f}")
+    print(f"Samples/second     {speed:,.0f}")
+    if usage.hit_rate is not None:
+        print(f"Cache hit rate     {usage.hit_rate:.1%}")
+    if usage.rows_in_use is not None:
+        print(f"Rows in use        {usage.rows_in_use:,} of {usage.capacity:,}")
+        print(f"Traffic with a row {usage.coverage:.1%}")
+    if version is not None:
+        print(f"Published version  {version:,}")

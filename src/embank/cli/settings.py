@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from embank import optim
+from embank.ids import Pruned
 
 # Each with its default learning rate.
 OPTIMIZERS: dict[str, tuple[Callable[..., optim.TableOptimizer], float]] = {
@@ -19,7 +20,7 @@ OPTIMIZERS: dict[str, tuple[Callable[..., optim.TableOptimizer], float]] = {
 
 @dataclass(frozen=True)
 class Settings:
-    """Each is named as its option."""
+    """Each is named as its option, except that `--ids` gives `id_map`."""
 
     batch_size: int
     dim: int
@@ -28,6 +29,8 @@ class Settings:
     lr: float
     dense_lr: float
     seed: int
+    id_map: str
+    id_space: int | None  # of a pruned map
 
 
 def default_batch_size(train_rows: int) -> int:
@@ -42,3 +45,8 @@ def default_threads() -> int:
 
 def default_table_rows(train_rows: int) -> int:
     return min(4 * train_rows, 1 << 17)
+
+
+def default_id_space(rows: int) -> int:
+    """An id takes 4 bytes, so the map is about half as large as a table of the default width."""
+    return min(8 * rows, Pruned.max_rows)

@@ -1,7 +1,7 @@
 """The `embank train` command."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,23 +10,32 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from embank.cli import report
+from embank.cli import id_maps, job, report
 from embank.cli.checkpoints import Checkpoints
 from embank.cli.clicklog.columns import Choices, Role
 from embank.cli.clicklog.log import ClickLog
 from embank.cli.clicklog.synthetic import write_synthetic_log
-from embank.cli.metrics import Metrics
-from embank.cli.settings import OPTIMIZERS, Settings, default_batch_size, default_table_rows, default_threads
+from embank.cli.locations import location
+from embank.cli.settings import (
+    OPTIMIZERS,
+    Settings,
+    default_batch_size,
+    default_id_space,
+    default_table_rows,
+    default_threads,
+)
+from embank.cli.storage import Storage
 from embank.cli.trainer import Trainer
 from embank.errors import ConfigError
+from embank.ids import Pruned
+from embank.kernels.precisions import PRECISIONS
 
 
-def _data(help: str, **more: Any) -> Any:
-    return typer.Option(help=help, rich_help_panel="Data", **more)
+def _panel(title: str) -> Callable[..., Any]:
+    return lambda help, **more: typer.Option(help=help, rich_help_panel=title, **more)
 
 
-def _training(help: str, **more: Any) -> Any:
-    return typer.Option(help=help, rich_help_panel="Training", **more)
+_data, _training, _tables, _publishing = map(_panel, ("Data", "Training", "Tables", "Publishing"))
 
 
 def train(
@@ -37,7 +46,10 @@ def train(
     label: Annotated[str | None, _data("The label column.", metavar="NAME", show_default="label, click, ...")] = None,
     label_threshold: Annotated[float | None, _data("Labels of at least this count as 1, the others as 0.")] = None,
     dense: Annotated[list[str] | None, _data("Columns of numbers, as in a,b or 'I*'.", metavar="NAMES")] = None,
-    ids: Annotated[list[str] | None, _data("Columns with one id per row.", metavar="NAMES")] = None,
+    ids: Annotated[
+        list[str] | None,
+        _data("Columns with one id per row. Or the id map: hashed (the default), dynamic or pruned.", metavar="NAMES"),
+    ] = None,
     multi: Annotated[list[str] | None, _data("Columns with several ids per row.", metavar="NAMES")] = None,
     ignore: Annotated[list[str] | None, _data("Columns to leave out.", metavar="NAMES")] = None,
     multi_separator: Annotated[str, _data("What separates the ids in a multi-valued cell.")] = "|",
@@ -52,6 +64,15 @@ def train(
     seed: Annotated[int, _training("Decides the first weights and the shuffling.", min=0, max=2**32 - 1)] = 0,
     device: Annotated[str, _training("cpu, cuda or cuda:N.")] = "cpu",
     threads: Annotated[int | None, _training("For the model.", min=1, show_default="cores - 1, up to 8")] = None,
+    id_space: Annotated[
+        int | None, _tables("For --ids pruned.", min=1, max=Pruned.max_rows, show_default="8 per row")
+    ] = None,
+    storage: Annotated[str | None, _tables("host, a folder, or a redis:// URL.", metavar="WHERE")] = None,
+    cache: Annotated[str | None, _tables("Over --storage, as in 2GiB.", metavar="SIZE")] = None,
+    cache_policy: Annotated[str | None, _tables("lru or lfu.", show_default="lru")] = None,
+    publish: Annotated[str | None, _publishing("A folder, or a redis:// URL.", metavar="LOG")] = None,
+    publish_every: Annotated[int | None, _publishing("Steps between versions.", min=1, show_default="10")] = None,
+    publish_precision: Annotated[str | None, _publishing(f"{', '.join(PRECISIONS)}.", show_default="fp32")] = None,
     checkpoint: Annotated[Path | None, typer.Option(help="Save here, and resume from here.", metavar="DIR")] = None,
     checkpoint_every: Annotated[float, typer.Option(help="Seconds between saves.", min=0)] = 300,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
@@ -63,38 +84,42 @@ def train(
     _require(math.isfinite(label_threshold or 0), "--label-threshold must be finite")
     lr = OPTIMIZERS[optimizer][1] if lr is None else lr
     _require(0 <= lr < math.inf and 0 <= dense_lr < math.inf, "--lr and --dense-lr must be finite and not negative")
-    devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    device = "cuda:0" if device == "cuda" else device
-    _require(device in devices, f"--device {device} is not available: this machine has {', '.join(devices)}")
+    id_map, id_columns = id_maps.split_ids(ids or [])
+    _require(id_map == Pruned.kind or id_space is None, "--id-space needs --ids pruned")
+    place, kept = _device(device), Storage.parse(storage, cache, cache_policy)
+    publishing = _publishing_to(publish, publish_every, publish_precision)
     torch.set_num_threads(threads or default_threads())
 
-    patterns: dict[Role, list[str]] = {"dense": dense or [], "ids": ids or [], "multi": multi or []}
+    patterns: dict[Role, list[str]] = {"dense": dense or [], "ids": id_columns, "multi": multi or []}
     choices = Choices(label, label_threshold, patterns | {"ignore": ignore or []}, multi_separator)
     with _given_or_generated(files) as paths:
+        if id_map:
+            id_maps.check_unambiguous(id_map, paths[0], choices)
         with report.stderr.status("Checking the log"):
             log = ClickLog(paths, choices, holdout)
-        batch_size = batch_size or default_batch_size(log.train_rows)
-        settings = Settings(batch_size, dim, rows or default_table_rows(log.train_rows), optimizer, lr, dense_lr, seed)
-        trainer = Trainer(log, settings, torch.device(device))
-        checkpoints = Checkpoints(checkpoint, trainer, epochs, checkpoint_every) if checkpoint else None
-        report.describe(log)
-        if trainer.position.samples:
-            report.stderr.print(f"Resuming from {checkpoint} after {trainer.position.samples:,} samples")
-        report.print_result(trainer, _run(trainer, epochs, checkpoints), epochs, as_json)
+        batch_size, rows = batch_size or default_batch_size(log.train_rows), rows or default_table_rows(log.train_rows)
+        if id_map == Pruned.kind:
+            id_space = id_space or default_id_space(rows)
+        settings = Settings(batch_size, dim, rows, optimizer, lr, dense_lr, seed, id_map or id_maps.DEFAULT, id_space)
+        checkpoints = Checkpoints(checkpoint, checkpoint_every, log, settings, epochs) if checkpoint else None
+        kept.claim(checkpoints.run if checkpoints else None, resuming=bool(checkpoints and checkpoints.can_resume))
+        trainer = Trainer(log, settings, kept, place)
+        report.print_result(trainer, job.run(trainer, epochs, checkpoints, publishing), epochs, as_json)
 
 
-def _run(trainer: Trainer, epochs: int, checkpoints: Checkpoints | None) -> Metrics:
-    log = trainer.log
-    with report.progress_bars() as bars:
-        training = bars.add_task("Training", total=epochs * log.train_rows, completed=trainer.position.samples)
-        scoring = bars.add_task("Scoring", total=log.rows - log.train_rows)
+def _device(name: str) -> torch.device:
+    devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    name = "cuda:0" if name == "cuda" else name
+    _require(name in devices, f"--device {name} is not available: this machine has {', '.join(devices)}")
+    return torch.device(name)
 
-        def after_step() -> None:
-            bars.update(training, completed=trainer.position.samples)
-            if checkpoints:
-                checkpoints.save_if_due()
 
-        return trainer.run(epochs, after_step, lambda samples: bars.advance(scoring, samples))
+def _publishing_to(log: str | None, every: int | None, precision: str | None) -> job.Publishing | None:
+    if log is None:
+        _require(every is None and precision is None, "--publish-every and --publish-precision need --publish")
+        return None
+    _require(precision in (None, *PRECISIONS), f"--publish-precision must be one of {', '.join(PRECISIONS)}")
+    return job.Publishing(location(log, "--publish"), every or 10, precision or "fp32")
 
 
 @contextmanager

@@ -3,17 +3,19 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from embank import optim
+from embank import optim, prefetching
 from embank.cli.clicklog.batches import epoch_batches
 from embank.cli.clicklog.log import ClickLog
 from embank.cli.clicklog.samples import Samples
 from embank.cli.metrics import Metrics
 from embank.cli.model import ClickModel
 from embank.cli.settings import OPTIMIZERS, Settings
+from embank.cli.storage import Storage
 
 
 @dataclass
@@ -29,11 +31,20 @@ class Position:
         return self.timed_samples / self.seconds
 
 
+class Usage(NamedTuple):
+    """Of all tables together. Without a cache there is no hit rate, and a hashed map counts nothing."""
+
+    hit_rate: float | None
+    rows_in_use: int | None
+    capacity: int
+    coverage: float
+
+
 class Trainer:
-    def __init__(self, log: ClickLog, settings: Settings, device: torch.device) -> None:
-        self.log, self.settings, self.device = log, settings, device
+    def __init__(self, log: ClickLog, settings: Settings, storage: Storage, device: torch.device) -> None:
+        self.log, self.settings, self.storage, self.device = log, settings, storage, device
         torch.manual_seed(settings.seed)
-        self.model = ClickModel(log.columns, torch.from_numpy(log.dense_sample), settings, device)
+        self.model = ClickModel(log.columns, torch.from_numpy(log.dense_sample), settings, storage, device)
         table_optimizer, _ = OPTIMIZERS[settings.optimizer]
         self.optimizer = optim.Combined(
             table_optimizer(self.model, lr=settings.lr),
@@ -44,6 +55,8 @@ class Trainer:
     def run(self, epochs: int, after_step: Callable[[], None], after_scoring: Callable[[int], None]) -> Metrics:
         """Trains from `position` until `epochs` are done, and then scores the held-out rows."""
         batches, position = self._batches(epochs), self.position
+        if self.storage.is_cached:
+            batches = iter(prefetching(batches, self.model))
         goal, warm = epochs * self.log.train_rows, False
         while position.samples < goal:
             started = time.perf_counter()
@@ -60,6 +73,21 @@ class Trainer:
             warm = True
             after_step()
         return self._score(batches, after_scoring)
+
+    def usage(self) -> Usage:
+        bags = self.model.bags
+        maps = bags.id_stats().values()
+        seen = sum(one.seen for one in maps)
+        return Usage(
+            bags.cache_stats().total.hit_rate if self.storage.is_cached else None,
+            sum(one.used for one in maps) if maps else None,
+            sum(table.rows for table in bags.tables),
+            sum(one.found for one in maps) / seen if seen else 1.0,
+        )
+
+    def close(self) -> None:
+        """Only a checkpoint commits a store: rows without the dense layers of their step are of no use."""
+        self.model.bags.close(commit=False)
 
     def _step(self, samples: Samples) -> None:
         logits = self.model(samples.dense, samples.sparse)
@@ -82,6 +110,6 @@ class Trainer:
             start = max(done - epoch * log.train_rows, 0)
             stop = log.rows if epoch == epochs - 1 else log.train_rows
             for samples in epoch_batches(
-                log, settings.batch_size, settings.rows, seed=(settings.seed, epoch), start=start, stop=stop
+                log, settings.batch_size, settings.id_space, seed=(settings.seed, epoch), start=start, stop=stop
             ):
                 yield samples.to(self.device)

@@ -143,6 +143,14 @@ class Rows(Placement):
                     if shelf.changed:
                         shelf.commit()
 
+    def abandon(self) -> None:
+        """Has the stores take no more rows and commit nothing. Whoever follows the changes gets a last look."""
+        for cursor in self.changes.cursors if self.changes else ():
+            cursor.before_close()
+        if self.storage:
+            for table in self.stored:
+                self.storage.abandon(table, "these tables were closed without a commit")
+
     def move(self, device: torch.device, dtypes: Mapping[torch.dtype, torch.dtype], keep_values: bool) -> None:
         """Moves all columns. Without `keep_values`, they start afresh. The meta device commits and closes stores."""
         lasting = [table for table in self.tables if not isinstance(table.storage, Host | None)]

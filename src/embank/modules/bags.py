@@ -129,9 +129,16 @@ class EmbeddingBags(TableModule):
             self._engine.pending.drop(frozenset(self._engine.rows.maps))
             self._engine.rows.initialize(stored_too=True)
 
-    def close(self) -> None:
-        """Commits and closes the tables' stores, and frees their memory by moving them to the meta device."""
+    def close(self, commit: bool = True) -> None:
+        """Commits and closes the tables' stores, and frees their memory by moving them to the meta device.
+
+        With `commit=False`, what was trained since the last commit is lost, and a store that has failed is no obstacle.
+        """
         self._engine.pending.drop(self._engine.pending.all)
+        if not commit:
+            with self._engine.lock:
+                self._engine.settle()
+                self._engine.rows.abandon()
         self.to("meta")
 
 

@@ -17,7 +17,7 @@ _WINDOW_ROWS = 32_768  # shuffled together
 
 
 def epoch_batches(
-    log: ClickLog, batch_size: int, table_rows: int, *, seed: tuple[int, ...], start: int, stop: int
+    log: ClickLog, batch_size: int, id_space: int | None, *, seed: tuple[int, ...], start: int, stop: int
 ) -> Iterator[Samples]:
     """Samples `start` to `stop` of one pass: the training rows, shuffled within windows, then the held-out rows.
 
@@ -26,7 +26,7 @@ def epoch_batches(
     size = max(_WINDOW_ROWS // batch_size, 1) * batch_size
     bounds = [*range(0, log.train_rows, size), *range(log.train_rows, log.rows, size), log.rows]
     spans = [(low, high) for low, high in pairwise(bounds) if start < high <= stop]
-    for (low, high), window in zip(spans, _read_ahead(_windows(log, spans, table_rows)), strict=True):
+    for (low, high), window in zip(spans, _read_ahead(_windows(log, spans, id_space)), strict=True):
         order = np.arange(high - low)
         if low < log.train_rows:
             np.random.default_rng([*seed, low]).shuffle(order)
@@ -34,14 +34,14 @@ def epoch_batches(
             yield window.take(order[first : first + batch_size])
 
 
-def _windows(log: ClickLog, spans: list[tuple[int, int]], table_rows: int) -> Iterator[Window]:
+def _windows(log: ClickLog, spans: list[tuple[int, int]], id_space: int | None) -> Iterator[Window]:
     cursor = log.cursor()
     cursor.skip(spans[0][0])
     for low, high in spans:
         blocks = cursor.take(high - low)
         if sum(map(len, blocks)) < high - low:
             raise DataError(brief(log.paths), "rows were removed during training")
-        yield Window(blocks, log.columns, table_rows)
+        yield Window(blocks, log.columns, id_space)
 
 
 def _read_ahead(items: Iterator[T]) -> Iterator[T]:

@@ -1,25 +1,31 @@
-"""Ids to table rows, by a hash that is the same in every process."""
+"""Text to 64-bit ids that are the same in every process. Checkpoints depend on them, so they must not change."""
 
-from contextlib import suppress
+from typing import Any
 
-import numba
 import numpy as np
 import pyarrow as pa
 
+from embank.kernels.cpu.jit import entry, helper
+from embank.kernels.cpu.raw import pointer
+
 _SPACE, _POINT, _ZERO = b" .0"
+_FIRST_INVERSE, _SECOND_INVERSE = (np.uint64(pow(n, -1, 2**64)) for n in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 
 
-def hash_to_rows(ids: pa.StringArray, rows: int) -> np.ndarray:
-    """A row below `rows` for each id. Padding is no part of an id, nor is the ".0" that pandas adds to integers."""
-    _, offsets, text = ids.buffers()
-    bounds = np.frombuffer(offsets, np.int32, len(ids) + 1, 4 * ids.offset)
-    return _hash(np.frombuffer(text, np.uint8), bounds, np.uint64(rows))
+def ids_of(texts: pa.StringArray, id_space: int | None = None) -> np.ndarray:
+    """An int64 for each text, below `id_space` if there is one.
+
+    Padding is no part of a text, nor is the ".0" that pandas adds to integers.
+    """
+    _, offsets, text = texts.buffers()
+    ids = np.empty(len(texts), np.uint64)
+    entry(_hash)(text.address, offsets.address + 4 * texts.offset, len(texts), ids.ctypes.data)
+    return (ids % np.uint64(id_space) if id_space else ids).view(np.int64)
 
 
-@numba.njit(nogil=True)
-def _hash(text: np.ndarray, bounds: np.ndarray, rows: np.uint64) -> np.ndarray:
-    result = np.empty(len(bounds) - 1, np.int64)
-    for index in range(len(result)):
+def _hash(text_at: int, bounds_at: int, count: int, ids_at: int) -> int:
+    text, bounds, ids = pointer(text_at, np.uint8), pointer(bounds_at, np.int32), pointer(ids_at, np.uint64)
+    for index in range(count):
         start, end = bounds[index], bounds[index + 1]
         while start < end and text[start] == _SPACE:
             start += 1
@@ -28,13 +34,15 @@ def _hash(text: np.ndarray, bounds: np.ndarray, rows: np.uint64) -> np.ndarray:
         if end - start > 2 and text[end - 2] == _POINT and text[end - 1] == _ZERO:
             end -= 2
         state = np.uint64(0xCBF29CE484222325)  # FNV-1a
-        for byte in text[start:end]:
-            state = (state ^ np.uint64(byte)) * np.uint64(0x100000001B3)
-        # FNV's high bits hardly depend on the last bytes, so mix before scaling them to the table.
-        state = (state ^ (state >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
-        result[index] = ((state >> np.uint64(32)) * rows) >> np.uint64(32)
-    return result
+        for at in range(start, end):
+            state = (state ^ np.uint64(text[at])) * np.uint64(0x100000001B3)
+        ids[index] = _unmix((state ^ (state >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15))
+    return 0
 
 
-with suppress(RuntimeError):  # no folder can be written
-    _hash.enable_caching()
+@helper
+def _unmix(mixed: Any) -> Any:
+    """The id that `Hashed` mixes to `mixed`. Checkpoints without id maps took their rows from that value itself."""
+    mixed *= _SECOND_INVERSE
+    mixed = (mixed ^ (mixed >> np.uint64(27)) ^ (mixed >> np.uint64(54))) * _FIRST_INVERSE
+    return mixed ^ (mixed >> np.uint64(30)) ^ (mixed >> np.uint64(60))

@@ -12,7 +12,7 @@ from embank import Batch
 from embank.cli.clicklog import cells
 from embank.cli.clicklog.columns import Columns
 from embank.cli.clicklog.files import Block
-from embank.cli.clicklog.hashing import hash_to_rows
+from embank.cli.clicklog.hashing import ids_of
 
 
 class Samples(NamedTuple):
@@ -27,14 +27,14 @@ class Samples(NamedTuple):
 class Window:
     """Consecutive rows of a log, parsed and hashed, from which batches are drawn in any order."""
 
-    def __init__(self, blocks: Sequence[Block], columns: Columns, table_rows: int) -> None:
+    def __init__(self, blocks: Sequence[Block], columns: Columns, id_space: int | None) -> None:
         labels = [cells.labels(block, columns.label, columns.label_threshold) for block in blocks]
         self._labels = np.concatenate(labels, dtype=np.float32)
         self._dense = dense_values(blocks, columns)
         self._ids = np.empty((len(columns.ids), len(self)), np.int64)
-        for rows, name in zip(self._ids, columns.ids, strict=True):
-            np.concatenate([hash_to_rows(cells.ids(block, name), table_rows) for block in blocks], out=rows)
-        self._bags = [_hashed_bags(blocks, name, columns.multi_separator, table_rows) for name in columns.multi]
+        for ids, name in zip(self._ids, columns.ids, strict=True):
+            np.concatenate([ids_of(cells.ids(block, name), id_space) for block in blocks], out=ids)
+        self._bags = [_bags_of(blocks, name, columns.multi_separator, id_space) for name in columns.multi]
 
     def __len__(self) -> int:
         return len(self._labels)
@@ -56,7 +56,7 @@ def dense_values(blocks: Sequence[Block], columns: Columns) -> np.ndarray:
     return np.ascontiguousarray(values.T)
 
 
-def _hashed_bags(blocks: Sequence[Block], name: str, separator: str, table_rows: int) -> pa.LargeListArray:
-    ids, lengths = zip(*(cells.bags(block, name, separator) for block in blocks), strict=True)
-    rows = np.concatenate([hash_to_rows(part, table_rows) for part in ids])
-    return pa.LargeListArray.from_arrays(np.concatenate([[0], *lengths]).cumsum(), rows)
+def _bags_of(blocks: Sequence[Block], name: str, separator: str, id_space: int | None) -> pa.LargeListArray:
+    texts, lengths = zip(*(cells.bags(block, name, separator) for block in blocks), strict=True)
+    ids = np.concatenate([ids_of(part, id_space) for part in texts])
+    return pa.LargeListArray.from_arrays(np.concatenate([[0], *lengths]).cumsum(), ids)

@@ -51,7 +51,8 @@ def spread(key: tl.tensor, size: tl.tensor) -> tl.tensor:
     mixed = key.to(tl.uint64)
     mixed = (mixed ^ (mixed >> 30)) * tl.full([], 0xBF58476D1CE4E5B9, tl.uint64)
     mixed = (mixed ^ (mixed >> 27)) * tl.full([], 0x94D049BB133111EB, tl.uint64)
-    return tl.umulhi(mixed, tl.zeros_like(mixed) + size.to(tl.uint64)).to(tl.int64)
+    size = tl.zeros_like(mixed) + size.to(tl.uint64)
+    return tl.umulhi(tl.where(size >> 32 == 0, mixed >> 32 << 32, mixed), size).to(tl.int64)
 
 
 @triton.jit

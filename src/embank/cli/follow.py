@@ -1,0 +1,92 @@
+"""The `embank follow` command."""
+
+import json
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import typer
+from rich.console import Console
+from rich.live import Live
+
+from embank import Replica
+from embank.cli.listing import plain
+from embank.cli.locations import location
+from embank.cli.report import stderr
+from embank.errors import ConfigError, StreamError
+from embank.stores import Redis
+
+_PAUSE = 0.1  # seconds between looks at whether to start or stop
+
+
+class Status(NamedTuple):
+    version: int
+    run: str
+    lag_versions: int
+    lag_seconds: float
+    rows: int
+    rows_per_second: float
+    error: str | None
+
+    def __str__(self) -> str:
+        lag = f"lag {self.lag_versions:,} versions, {self.lag_seconds:.2f} s"
+        line = f"Version {self.version:,}  {lag}  {self.rows_per_second:,.0f} rows/s"
+        return f"{line}  {self.error}" if self.error else line
+
+
+def follow(
+    log: Annotated[str, typer.Argument(help="A folder, or a redis:// URL.", metavar="LOG")],
+    interval: Annotated[float, typer.Option(help="Seconds between reports.")] = 1.0,
+    until_caught_up: Annotated[bool, typer.Option("--until-caught-up", help="Stop at the newest version.")] = False,
+    seconds: Annotated[float, typer.Option(help="Stop after this long.", show_default="never")] = math.inf,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each report as a JSON object on one line.")] = False,
+) -> None:
+    """Keep a replica of a published log, and show its version, its lag and the rows that it applies per second."""
+    if not (interval > 0 and seconds > 0):
+        raise ConfigError("--interval and --seconds must be above 0")
+    place, deadline = location(log, "LOG"), time.monotonic() + seconds
+    with suppress(KeyboardInterrupt):
+        replica, since = _join(place, deadline)
+        with replica.follow(), _display(as_json) as show:
+            rows, due = 0, since
+            while True:
+                now, lag, error, applied = time.monotonic(), replica.lag, replica.error, replica.rows_applied
+                arrived = until_caught_up and not (lag.versions or error)
+                if arrived or now >= min(due, deadline):
+                    speed = (applied - rows) / (now - since)
+                    show(Status(replica.version, replica.run, *lag, applied, speed, str(error) if error else None))
+                    rows, since, due = applied, now, now + interval
+                if arrived or now >= deadline:
+                    break
+                time.sleep(min(_PAUSE, due - now, deadline - now))
+        if until_caught_up and not arrived:
+            raise StreamError(f"did not catch up in {seconds:g} s: {error or f'{lag.versions:,} versions behind'}")
+
+
+def _join(log: Path | Redis, deadline: float) -> tuple[Replica, float]:
+    """A replica, and when it began to load. Each new reason to wait is told once."""
+    told = None
+    while True:
+        started = time.monotonic()
+        try:
+            return Replica(log, timeout=0), started
+        except StreamError as error:
+            reason = str(error).removeprefix("found no version to serve in 0 s: ")
+        if time.monotonic() >= deadline:
+            raise StreamError(f"found no version to follow: {reason}")
+        if reason != told:
+            stderr.print(plain(f"Waiting: {(told := reason)}"))
+        time.sleep(_PAUSE)
+
+
+@contextmanager
+def _display(as_json: bool) -> Iterator[Callable[[Status], None]]:
+    console = Console()
+    if console.is_interactive and not as_json:
+        with Live(console=console, auto_refresh=False) as live:
+            yield lambda status: live.update(plain(str(status)), refresh=True)
+    else:
+        yield lambda status: print(json.dumps(status._asdict()) if as_json else plain(str(status)), flush=True)

@@ -1,0 +1,64 @@
+"""One run of `embank train`: what it opens, what follows each step, and what it lets go of."""
+
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import NamedTuple
+
+from embank import Publisher
+from embank.cli import report
+from embank.cli.checkpoints import Checkpoints
+from embank.cli.metrics import Metrics
+from embank.cli.trainer import Trainer
+from embank.stores import Redis
+
+_USAGE_EVERY = 0.5  # seconds. Reading the counters waits for the prefetches, and for a GPU
+
+
+class Publishing(NamedTuple):
+    log: Path | Redis
+    every: int
+    precision: str
+
+
+def run(trainer: Trainer, epochs: int, checkpoints: Checkpoints | None, publishing: Publishing | None) -> report.Result:
+    """Trains and scores. However that ends, it closes the log and the trainer."""
+    with closing(trainer), ExitStack() as stack:
+        if checkpoints and checkpoints.can_resume:
+            checkpoints.resume(trainer)
+        publisher = None
+        if publishing:
+            model, (log, every, precision) = trainer.model, publishing
+            publisher = Publisher(model.bags, log, precision=precision, every=every, extra=model.dense_state)
+            stack.enter_context(publisher)
+        report.describe(trainer.log)
+        if checkpoints and checkpoints.can_resume:
+            report.stderr.print(f"Resuming from {checkpoints.folder} after {trainer.position.samples:,} samples")
+        metrics = _train_and_score(trainer, epochs, checkpoints, publisher)
+        usage = trainer.usage()
+        if publisher:
+            publisher.flush()
+        return report.Result(metrics, usage, publisher.version if publisher else None)
+
+
+def _train_and_score(
+    trainer: Trainer, epochs: int, checkpoints: Checkpoints | None, publisher: Publisher | None
+) -> Metrics:
+    log, position, shown_at = trainer.log, trainer.position, -_USAGE_EVERY
+    goal = epochs * log.train_rows
+    with report.progress_bars() as bars:
+        training = bars.add_task("Training", total=goal, completed=position.samples, usage="")
+        scoring = bars.add_task("Scoring", total=log.rows - log.train_rows, usage="")
+
+        def after_step() -> None:
+            nonlocal shown_at
+            bars.update(training, completed=position.samples)
+            if position.samples == goal or time.monotonic() - shown_at >= _USAGE_EVERY:
+                bars.update(training, usage=report.in_brief(trainer.usage()))
+                shown_at = time.monotonic()
+            if checkpoints:
+                checkpoints.save_if_due(trainer)
+            if publisher and position.samples == goal:  # replicas need not wait for the scoring
+                publisher.flush()
+
+        return trainer.run(epochs, after_step, lambda samples: bars.advance(scoring, samples))
