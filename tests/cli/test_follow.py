@@ -96,6 +96,7 @@ def test_it_fails_if_time_runs_out_first(command, publisher, tmp_path):
     assert "found no version to follow" in stderr
     assert not (tmp_path / "none").exists()
 
+    publisher.close()  # or it would mend the log with a snapshot
     max((tmp_path / "log").glob("*-deltas/*")).unlink()
     code, stdout, stderr = command("follow", tmp_path / "log", "--until-caught-up", "--seconds", 0.2)
     assert code == 1

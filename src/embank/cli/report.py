@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.table import Column
 
 from embank.cli.clicklog.errors import brief
 from embank.cli.clicklog.log import ClickLog
@@ -31,7 +32,11 @@ def describe(log: ClickLog) -> None:
 
 
 def progress_bars() -> Progress:
-    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(table_column=Column(no_wrap=True)),
+        TimeRemainingColumn(table_column=Column(no_wrap=True)),
+    )
     return Progress("{task.description:8}", *columns, "{task.fields[usage]}", console=stderr)
 
 
