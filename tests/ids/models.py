@@ -57,7 +57,8 @@ class PrunedModel(PlainModel):
         return self.rows.get(key, -1)
 
     def learn(self, uses):
-        counting = self.options.counting
+        counting, interval = self.options.counting, self.options.interval
+        counting = counting or (1 if self.steps < interval else max(1, interval // 128))
         for key, copies in uses if (counting(self.steps) if callable(counting) else self.steps % counting == 0) else ():
             self.counts[key] += 16 * copies
             self.seen, self.found = self.seen + copies, self.found + copies * (key in self.rows)

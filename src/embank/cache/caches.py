@@ -50,9 +50,9 @@ class Claim:
         return self.pins.slots if self.pins else ids
 
     def remember(self, version: int, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> None:
+        """Nobody may change these arrays afterwards."""
         if self.pins:
-            self.source = layout, ids.clone(), offsets.clone(), None if weights is None else weights.detach().clone()
-            self.version = version
+            self.source, self.version = (layout, ids, offsets, weights), version
 
 
 class _Tally:

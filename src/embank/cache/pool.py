@@ -106,7 +106,8 @@ class Pool:
             numbers = np.zeros(len(self.shelf.entries), np.uint8)
             numbers[[self.members[table].number for table in trained & self._tables]] = 1
         arrays = (0, 0) if numbers is None else (self._keys.ctypes.data, numbers.ctypes.data)
-        entry(kernels.release)(self._states.ctypes.data, slots.ctypes.data, unpin, dirty, *arrays)
+        threads = min(thread_count(), len(self.members))  # as in the claim, so that each core finds its own lines
+        entry(kernels.release)(self._states.ctypes.data, slots.ctypes.data, unpin, dirty, *arrays, threads)
 
     @property
     def wants_tidying(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from embank.engine.plans import Plans
+from embank.engine.reader import copies
 from embank.kernels.arrays import Gradient, Layout
 
 
@@ -15,7 +16,8 @@ def keep(plans: Plans, layout: Layout, ids: Tensor, offsets: Tensor, weights: Te
     version, claim = plans.rows.version, None
     if caches := plans.rows.caches:
         claim = caches.claim_again(layout, ids, offsets)
-        claim.remember(version, layout, ids, offsets, weights)
+        if claim.pins:
+            claim.remember(version, layout, ids.clone(), *copies(offsets, weights))
         ids = claim.slots(ids)
     return plans.kernels().keep(layout, ids, offsets, weights), claim
 

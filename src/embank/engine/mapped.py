@@ -91,9 +91,10 @@ class MappedEngine(Engine):
             rows = self._rows_of(layout, *self._checked(layout, ids, offsets, None)[:2])
         out, kept = super().forward(form, ids, offsets, weights, inverse, keep, rows)
         self._resume(lambda: bool(self._postponed))
-        if kept and self._learners:
-            weights = None if weights is None else weights.detach().clone()
-            kept = kept._replace(source=_Source(epoch, form, ids.clone(), offsets.clone(), weights, rows))
+        if kept:
+            _, offsets, weights = kept.source
+            source = _Source(epoch, form, ids.clone(), offsets, weights, rows) if self._learners else None
+            kept = kept._replace(source=source)
         return out, kept
 
     def still_owned(self, form: Form, ids: Tensor, offsets: Tensor, rows: Tensor) -> Tensor:

@@ -58,11 +58,16 @@ class Reader:
         ids, (offsets, weights) = self._rows_of(layout, *arrays[:2]) if rows is None else rows, arrays[1:]
         dtype, shape = torch.float32 if expansion else self.output_dtype, layout.shape
         out = backend.empty(shape if shape[0] >= 0 else (ids.shape[0], shape[1]), dtype)
-        if self.rows.caches:
-            kernels, batch, claim = self._through_cache(form, layout, given, ids, offsets, weights, out, keep)
+        caches, source = self.rows.caches, None
+        if keep and (rows is not None or (caches and caches.stored)):  # such a batch may have to be kept anew
+            source = ids, offsets, weights = ids.clone() if rows is None else ids, *copies(offsets, weights)
+        if caches:
+            kernels, batch, claim = self._through_cache(
+                form, layout, given, ids, offsets, weights, out, keep, source is not None
+            )
         else:
             kernels, claim = self._plans.kernels(dtype), None
-            batch = kernels.lookup(layout, ids, offsets, weights, out, keep)
+            batch = kernels.lookup(layout, ids, offsets, weights, out, keep, private=source is not None)
         self.check()
         second = None
         if expansion:
@@ -72,7 +77,7 @@ class Reader:
             arrays = self._checked(expansion.layout, inverse, expansion.offsets, None)
             second = expansion.kernels.lookup(expansion.layout, *arrays, out, keep, bags.data_ptr())
             self.check()
-        return out, Kept(kernels, batch, layout, ids.numel(), expansion, second, claim) if keep else None
+        return out, Kept(kernels, batch, layout, ids.numel(), expansion, second, claim, source) if keep else None
 
     def prefetch(self, form: Form, ids: Tensor, offsets: Tensor) -> None:
         """Starts to bring a batch's rows into the caches. The batch may be on the CPU still."""
@@ -103,6 +108,7 @@ class Reader:
         weights: Tensor | None,
         out: Tensor,
         keep: bool,
+        private: bool,
     ) -> tuple[Tables, Any, Any]:
         """Looks a batch up. Returns the kernels, what they kept, and the claim that pins its rows."""
         while True:
@@ -116,7 +122,7 @@ class Reader:
         if claim.pins and claim.pins.fault:
             raise explain(claim.pins.fault, self.schema, self.rows, is_late=False)
         places = claim.ticket.places if claim.ticket else None
-        batch = kernels.lookup(layout, claim.slots(ids), offsets, weights, out, keep, 0, places)
+        batch = kernels.lookup(layout, claim.slots(ids), offsets, weights, out, keep, 0, places, private)
         caches.looked_up(claim)
         if keep:
             claim.remember(version, layout, ids, offsets, weights)
@@ -159,6 +165,10 @@ class Reader:
             raise BatchError("the batch's tensors changed their size or dtype after it was made")
         weights = None if weights is None else in_memory(weights).float().contiguous()
         return in_memory(ids).contiguous(), in_memory(offsets).contiguous(), weights
+
+
+def copies(offsets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return offsets.clone(), None if weights is None else weights.detach().clone()
 
 
 def in_memory(tensor: Tensor) -> Tensor:

@@ -61,6 +61,7 @@ class Pruned(IdMap):
             passes after steps 1, 2, 4, 8 and so on.
         decay: What every count is multiplied by, once in an interval.
         counting: Ids are counted in one step of this many, or in the steps, from 0, for which this function is true.
+            By default in every step of the first interval, and in about 128 of each later one.
     """
 
     kind = "pruned"
@@ -69,10 +70,14 @@ class Pruned(IdMap):
     _: KW_ONLY
     interval: int = 1000
     decay: float = 0.9
-    counting: int | Callable[[int], bool] = 1
+    counting: int | Callable[[int], bool] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("id_space", "interval") if callable(self.counting) else ("id_space", "interval", "counting"):
+        for name in (
+            ("id_space", "interval")
+            if self.counting is None or callable(self.counting)
+            else ("id_space", "interval", "counting")
+        ):
             self._check_integer(name)
         self._check_share("decay")
 

@@ -11,11 +11,14 @@ from torch import Tensor
 from embank.errors import ConfigError
 from embank.ids.finders import ArrayFinder, check_inside
 from embank.ids.learner import Learner
-from embank.ids.ranking import decayed, pieces, smallest
+from embank.ids.ranking import decayed, pieces, positions_below, smallest
 from embank.kernels import Backend
+from embank.kernels.arrays import NO_ROW
 
 if TYPE_CHECKING:
     from embank.ids.declarations import Device, Pruned
+
+_COUNTED = 128  # steps of an interval, by default
 
 
 class Pruner(Learner, ArrayFinder):
@@ -31,7 +34,9 @@ class Pruner(Learner, ArrayFinder):
         self.reset()
 
     def counts(self) -> bool:
-        counting, step = self._options.counting, self.progress.steps
+        counting, interval, step = self._options.counting, self._options.interval, self.progress.steps
+        if counting is None:
+            counting = 1 if step < interval else max(1, interval // _COUNTED)
         return bool(counting(step)) if callable(counting) else step % counting == 0
 
     def prune(self, decay: bool = True) -> tuple[Tensor, Tensor]:
@@ -74,19 +79,34 @@ class Pruner(Learner, ArrayFinder):
 
     def _swap(self, decay: bool) -> Tensor:
         """An id takes a row only from one with a lower count."""
-        entries, owners, uses, factor = self.entries, self._owners, self._uses, self._options.decay
-        staying, newcomers = smallest([~uses, entries], self._kept)
-        rows = torch.ones_like(uses, dtype=torch.bool).index_fill_(0, staying, False).nonzero()[:, 0]
-        entries[owners[rows]] = ~uses[rows]
-        uses[rows] = ~entries[newcomers]
-        self._give(rows, newcomers)
-        if decay and factor < 1:
-            for piece in pieces(uses):
-                piece.copy_(decayed(piece, factor))
-            for piece in pieces(entries):
-                inverted = decayed((~piece).clamp_(min=0), factor).bitwise_not_()  # all bits set, for an owner
-                piece.clamp_(min=-1).bitwise_and_(inverted)
+        entries, owners, uses = self.entries, self._owners, self._uses
+        factor = self._options.decay if decay else 1
+        ids, inverted = self._contenders(int(uses.min()), factor)
+        # Only as many of the weakest owners can lose. Of equals, the last row does.
+        weakest = self._kept - 1 - smallest([uses.flip(0)], len(ids))[0].flip(0) if 0 < len(ids) < self._kept else None
+        weakest = torch.arange(min(len(ids), self._kept), device=self.device) if weakest is None else weakest
+        staying, winners = smallest([~uses[weakest], inverted], len(weakest)) if len(ids) else (ids, ids)
+        rows = weakest[torch.ones_like(weakest, dtype=torch.bool).index_fill_(0, staying, False)]
+        entries[owners[rows]] = ~(decayed(uses[rows], factor) if factor < 1 else uses[rows])
+        uses[rows] = ~inverted[winners]
+        self._give(rows, ids[winners])
+        for piece in pieces(uses) if factor < 1 else ():
+            piece.copy_(decayed(piece, factor))
         return rows
+
+    def _contenders(self, weakest: int, factor: float) -> tuple[Tensor, Tensor]:
+        """The ids without a row whose counts are above `weakest`, and their entries. It decays all that have none."""
+        found, start = [], 0
+        for piece in pieces(self.entries):
+            counted = positions_below(piece, NO_ROW)  # in a large id space, most were never seen
+            inverted = piece[counted]
+            strong = positions_below(inverted, ~weakest)
+            found.append((counted[strong] + start, inverted[strong]))
+            if factor < 1:
+                piece[counted] = ~decayed(~inverted, factor)
+            start += len(piece)
+        ids, entries = zip(*found, strict=True)
+        return torch.cat(ids), torch.cat(entries)
 
     @cached_property
     def _chosen(self) -> Tensor:

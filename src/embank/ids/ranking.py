@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,12 @@ _DIGIT = 1 << 16
 
 def pieces(array: Tensor) -> Iterator[Tensor]:
     return iter(array.split(1 << 20 if array.is_cpu else 1 << 24))
+
+
+def positions_below(values: Tensor, limit: int) -> Tensor:
+    if values.is_cpu:  # NumPy takes a fifth of the time
+        return torch.from_numpy(np.flatnonzero(values.numpy() < limit))
+    return (values < limit).nonzero()[:, 0]
 
 
 def smallest(arrays: Sequence[Tensor], count: int) -> list[Tensor]:
@@ -27,7 +34,7 @@ def smallest(arrays: Sequence[Tensor], count: int) -> list[Tensor]:
     for array in arrays:
         parts, start = [], 0
         for piece in pieces(array):
-            places = (piece <= limit if ties else piece < limit).nonzero()[:, 0]
+            places = positions_below(piece, limit + bool(ties))
             if ties:
                 equal = piece[places] == limit
                 places, ties = places[~equal | (equal.cumsum(0) <= ties)], max(0, ties - int(equal.sum()))

@@ -72,10 +72,12 @@ class Tables(Protocol):
         keep: bool,
         base: int = 0,
         places: Tensor | None = None,
+        private: bool = False,
     ) -> Any:
         """Fills `out`. With `keep`, returns what `keep` would.
 
-        For tables under a GPU's cache, `places` has the address of each id's weights.
+        For tables under a GPU's cache, `places` has the address of each id's weights. Arrays that are
+        `private` will never change, and so need no copy.
         """
 
     def rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor, check: bool = True) -> Tensor:

@@ -89,8 +89,9 @@ class CpuTables:
         keep: bool,
         base: int = 0,
         places: Tensor | None = None,
+        private: bool = False,
     ) -> Arrays:
-        batch = (self.keep if keep else self._arrays)(layout, ids, offsets, weights)
+        batch = (self.keep if keep and not private else self._arrays)(layout, ids, offsets, weights)
         call = array("q", call_fields(batch, out))
         bad = self._read_rows(call.buffer_info()[0], self._pool.address, base, self._skip_counts, thread_count())
         if bad == BAD_OFFSETS or (bad and self._on_bad_id):

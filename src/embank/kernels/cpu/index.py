@@ -142,6 +142,9 @@ def _place_of(memory: int, buckets: int, home: int, key: int) -> int:
 
 @helper
 def find(memory: int, buckets: int, home: int, key: int) -> Any:
+    way = _way_of(home, ~key)
+    if way < _WAYS:  # on its own, the usual case takes half the time
+        return np.int64(pointer(home + _VALUES, np.uint32)[way])
     place = _place_of(memory, buckets, home, key)
     return np.int64(pointer(place, np.uint32)[0]) if place else MISSING
 

@@ -19,7 +19,7 @@ from embank.kernels.cpu.simd import prefetch
 from embank.kernels.cpu.threads import parallel_for
 from embank.kernels.maps import DYNAMIC, MAP, MOST_USES, NEW, ONE_USE, SECOND_HASH, SETTLED
 
-_AHEAD = 48  # ids to prefetch
+_AHEAD = 128  # ids to prefetch
 _TASK = 4096  # fewer ids are not worth another thread
 
 

@@ -14,7 +14,7 @@ from embank.kernels.cpu.row_index import HEADER, row_of
 from embank.kernels.cpu.simd import prefetch
 from embank.kernels.maps import HASHED, MAP
 
-_AHEAD = 64  # ids to prefetch
+_AHEAD = 160  # ids to prefetch
 _BLOCK = 1024  # ids whose buckets are worked out at once
 
 
@@ -50,6 +50,8 @@ def remap_kernel() -> int:
 @helper
 def _from_array(ids: int, wide: int, rows: Any, at: int, end: int, entries: int, id_space: int) -> int:
     bad = 0
+    for first in range(at, least(at + _AHEAD, end) if entries else at):
+        prefetch(entries + 4 * index_at(ids, wide, first), 4)
     while at < end:
         row = index_at(ids, wide, at)
         if not inside(row, id_space):

@@ -28,7 +28,7 @@ CLAIM = record(
 
 BAD_OFFSETS = -1
 _MISSED = BAD_ROW - 1
-_AHEAD = 32  # ids to prefetch
+_AHEAD = 160  # ids to prefetch
 _TASK = 4096  # ids
 
 
@@ -49,7 +49,7 @@ def claim(call_at: int, claim_at: int, threads: int) -> int:
                 member.first_segment, member.start = index, ids
             first, end = id_range(call, segment)
             member.end_segment, ids = index + 1, ids + end - first
-    tasks = least(ids // _TASK + 1, 16 * threads)
+    tasks = least(ids // _TASK + 1, 4 * threads)
     threads = least(threads, tasks)
     bad = parallel_for(threads, tasks, _find_share, (ids // tasks + 1, call_at, claim_at))
     parallel_for(least(threads, job.member_count), job.member_count, _pin_table, (call_at, claim_at))
@@ -75,6 +75,8 @@ def _find_share(task: int, share: int, call_at: int, claim_at: int) -> int:
             rows, first_key = member.rows, member.first_key
             first, end = id_range(call, segment)
             start, stop, low = first + most(low, 0), least(first + low + share, end), low - (end - first)
+            for at in range(start, least(start + _AHEAD, stop)):
+                prefetch(home_of(index, buckets, first_key + index_at(ids, wide, at)), 64)
             for block in range(start, stop, 512):
                 # The first loop vectorizes, and leaves each id's bucket where its slot will go.
                 for at in range(block, least(block + 512 + _AHEAD, stop)):
@@ -129,12 +131,23 @@ def _close_up(array: int, size: int, to: int, start: int, count: int) -> None:
         to, start, count = to + piece, start + piece, count - piece
 
 
-def release(states: int, slots_at: int, unpin: int, dirty: int, keys: int, numbers: int) -> int:
+def release(states: int, slots_at: int, unpin: int, dirty: int, keys: int, numbers: int, threads: int) -> int:
     """Marks a list of slots dirty, or unpins and empties it, or both. `numbers` has a byte for each table to mark."""
-    count, slots = np.int64(pointer(slots_at, np.int32)[0]), pointer(slots_at + 4, np.int32)
+    count = np.int64(pointer(slots_at, np.int32)[0])
     pointer(slots_at, np.int32)[0] = 0 if unpin else count
-    for at in range(count):
-        prefetch(address(item(states, SLOT, slots[least(at + _AHEAD, count - 1)])), 16)
+    tasks = least(threads, count // _TASK + 1)
+    return parallel_for(
+        tasks, tasks, _release_share, (count // tasks + 1, count, states, slots_at + 4, unpin, dirty, keys, numbers)
+    )
+
+
+@helper
+def _release_share(
+    task: int, share: int, count: int, states: int, slots_at: int, unpin: int, dirty: int, keys: int, numbers: int
+) -> int:
+    slots, end = pointer(slots_at, np.int32), least((task + 1) * share, count)
+    for at in range(task * share, end):
+        prefetch(address(item(states, SLOT, slots[least(at + _AHEAD, end - 1)])), 16)
         state = item(states, SLOT, slots[at])
         state.pins -= unpin
         if dirty and (not numbers or pointer(numbers, np.uint8)[pointer(keys, np.int64)[slots[at]] >> ID_BITS]):

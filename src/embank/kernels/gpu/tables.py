@@ -42,6 +42,7 @@ class GpuTables:
         keep: bool,
         base: int = 0,
         places: Tensor | None = None,
+        private: bool = False,
     ) -> Inspected | None:
         plan, streams = self._plan(layout, ids), self.backend.streams
         with OnDevice(streams, self.keys.upload, plan.upload, keep=offsets) as here:
