@@ -87,15 +87,15 @@ def hits(root):
 
 
 def disk(root):
-    """Each is timed on batches that it has not seen. A cold store has its files evicted before every step."""
+    """After 160 steps, both stores are compacting. A cold store has its files evicted before every step."""
     batches = MAIN.batches(100)
     rows = touched(MAIN, batches)
     print(f"\n{sum(map(len, rows)):,} rows touched")
-    print_header("cache", "page cache", "hit rate", "Disk ms", "RocksDB ms", "speed-up")
+    print_header("cache", "page cache", "after steps", "hit rate", "Disk ms", "RocksDB ms", "speed-up")
     stores = [Disk(root / "disk"), Rocks(root / "rocks")]
     for store in stores:
         fill(MAIN, store, rows)
-    for share, cold in ((0.05, False), (1, False), (0.05, True), (1, True)):
+    for share, cold, first in ((0.05, False, 10), (0.05, False, 160), (1, False, 10), (0.05, True, 10), (1, True, 10)):
         timings, results = [], []
         for store in stores:
             if isinstance(store, Rocks):  # its block cache is a page cache by another name
@@ -103,17 +103,18 @@ def disk(root):
             for path in filter(Path.is_file, store.path.rglob("*")):
                 path.read_bytes()
             bags, optimizer = stored(MAIN, store, rows, share)
-            steps(bags, optimizer, batches[:10])
+            order = (2 * batches)[: first + (10 if cold else 40)]
+            steps(bags, optimizer, order[:first])
             bags.reset_cache_stats()
             before = (lambda path=store.path: evict(path)) if cold else None
-            times = steps(bags, optimizer, batches[10 : 20 if cold else 50], before=before)
+            times = steps(bags, optimizer, order[first:], before=before)
             timings.append(replace(Timing.of(times), median=times.mean()))  # so that compaction counts
             results.append(bags.read("t0", rows[0][::50]))
             rate = bags.cache_stats().total.hit_rate
             bags.close()
         assert torch.equal(*results)
         ratio = timings[1].median / timings[0].median
-        print_row(f"{share:.0%}", "cold" if cold else "warm", f"{rate:.0%}", *timings, f"{ratio:.1f}x")
+        print_row(f"{share:.0%}", "cold" if cold else "warm", first, f"{rate:.0%}", *timings, f"{ratio:.1f}x")
 
 
 def hiding(root):

@@ -71,6 +71,21 @@ def throughput(options, logs):
                 seconds[2] += (time.perf_counter() - middle) / 2
         assert torch.equal(replica.stored()["t"].rows, quantize(trainer.bags, precision).stored()["t"].rows)
         print_row(kind, precision, *(f"{rate:.1f}" for rate in count * rounds / seconds / 1e6))
+        if (kind, precision) == ("folder", "fp32"):
+            plain = plain_writes(log)
+    print(f"\nPlain files take {plain / 1e9:.2f} GB/s: {plain / (4 * DIM + 8) / 1e6:.1f} million fp32 rows a second")
+
+
+def plain_writes(folder):
+    """What bounds a folder's rate: bytes a second into new files of 4 MiB."""
+    time.sleep(20)  # a virtual machine gives freed memory back to its host, and new pages then cost far more
+    block, start = np.ones(4 << 20, np.uint8), time.perf_counter()
+    for number in range(300):
+        block.tofile(Path(folder, f"plain-{number}"))
+    rate = 300 * len(block) / (time.perf_counter() - start)
+    for path in Path(folder).glob("plain-*"):
+        path.unlink()
+    return rate
 
 
 def train_steadily(rows, log, done):
