@@ -106,6 +106,7 @@ def disk(root):
             order = (2 * batches)[: first + (10 if cold else 40)]
             steps(bags, optimizer, order[:first])
             bags.reset_cache_stats()
+            np.ones(1 << 30, np.uint8)  # in a virtual machine, memory that has long been free is slow to touch
             before = (lambda path=store.path: evict(path)) if cold else None
             times = steps(bags, optimizer, order[first:], before=before)
             timings.append(replace(Timing.of(times), median=times.mean()))  # so that compaction counts

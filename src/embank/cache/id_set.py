@@ -10,13 +10,18 @@ class IdSet:
         self._parts: list[np.ndarray] = []
         self._size = self._merged = 0
 
-    def add(self, ids: np.ndarray) -> None:
+    def add(self, ids: np.ndarray, rising: bool = False) -> None:
+        if rising and not self._parts:
+            self._parts, self._size, self._merged = [ids], len(ids), len(ids)
+            return
         self._parts.append(ids)
         self._size += len(ids) + 16  # an array's own weight
         if len(self._parts) > 1 and self._size > 2 * self._merged + (1 << 16):
             self.sorted()
 
     def sorted(self) -> np.ndarray:
+        if self._parts and self._size == self._merged:
+            return self._parts[0]
         ids = np.concatenate(self._parts or [np.empty(0, np.int64)])
         if not (ids[1:] > ids[:-1]).all():
             ids.sort()

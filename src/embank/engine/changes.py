@@ -42,23 +42,23 @@ class Changes:
         for cursor in self.cursors:
             cursor.before_change()
 
-    def note(self, table: int, rows: np.ndarray | None) -> None:
+    def note(self, table: int, rows: np.ndarray | None, rising: bool = False) -> None:
         """Records these rows of a table, or all of them."""
         with self._lock:
             for cursor in self.cursors:
                 if rows is None:
                     cursor.rows[table] = None
                 elif (own := cursor.rows.setdefault(table, IdSet())) is not None:
-                    own.add(rows)
+                    own.add(rows, rising)
 
     def collect(self) -> None:
         """Moves the flags to the cursors. No update may run meanwhile, and on a GPU it waits for the current stream."""
         with self._lock:
             for table, flags in self.flags.items():
                 if len(rows := _take_set(flags)):
-                    self.note(table, rows)
+                    self.note(table, rows, rising=True)
             for table, rows in self._from_stores():
-                self.note(table, rows)
+                self.note(table, rows, rising=True)
 
     def take(self, cursor: Cursor) -> dict[int, np.ndarray | None]:
         """For each table that has changed since the last call: its sorted rows, or None for all. See `collect`."""

@@ -105,9 +105,10 @@ class Copier:
             return
         if self._engine.rows.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise UsageError("a CUDA graph cannot hold a step that is published: its replays would go unnoticed")
-        with self._changed:
-            self._join()
-            self.request = None
+        if self.request:  # without one, no copy runs or can start
+            with self._changed:
+                self._join()
+                self.request = None
 
     def _copy_requests(self) -> None:
         while True:

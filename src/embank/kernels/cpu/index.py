@@ -24,12 +24,12 @@ MAX_VALUE = 2**32 - 1
 _WAYS, _BUCKET = 5, 64  # a bucket has five keys, inverted so that 0 is empty, then five values, then its count
 _VALUES, _PASSED = 8 * _WAYS, 12 * _WAYS
 _AHEAD = 24  # keys to prefetch
-_FULLEST, _AFTER_GROWING = 0.85, 0.62
+_FULLEST, _AFTER_GROWING = 0.85, 0.7
 _STRETCH = 1 << 18  # buckets that are moved or listed at once
 
 
 class Index:
-    """It grows by itself, and then takes 15 to 21 bytes per key. `room` keys fit at half load, which is faster."""
+    """It grows by itself, and then takes 15 to 19 bytes per key. `room` keys fit at half load, which is faster."""
 
     def __init__(self, room: int = 0) -> None:
         self.count = 0
