@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 import typer
 from torch import nn
 from typer.testing import CliRunner
@@ -8,6 +9,8 @@ from typer.testing import CliRunner
 import embank
 from embank.cli.inspect import inspect
 from embank.errors import EmbankError
+from embank.ids import Dynamic, Hashed, Pruned
+from embank.stores import Disk
 from tests.checkpoint.models import file_of, trained
 
 
@@ -58,3 +61,42 @@ def test_only_verify_reads_the_data(tmp_path):
 def test_a_folder_of_something_else(tmp_path):
     with pytest.raises(EmbankError, match=r"has no embank\.json"):
         run(tmp_path)
+
+
+def test_a_checkpoint_shows_its_id_maps(tmp_path):
+    maps = {"a": None, "b": Hashed(), "c": Dynamic(), "d": Pruned(100)}
+    embank.save(tmp_path, embank.EmbeddingBags([embank.Table(name, 10, 2, ids=ids) for name, ids in maps.items()]))
+    tables = json.loads(run(tmp_path, "--json"))["tables"]
+    assert [table.get("map") for table in tables] == [None, "hashed", "dynamic", "pruned"]
+    assert "c (dynamic)" in run(tmp_path)
+
+
+def damage(path):
+    data = bytearray(path.read_bytes())
+    data[0] ^= 1
+    path.write_bytes(data)
+
+
+def test_a_store_that_is_open_shows_its_last_commit(tmp_path):
+    bags = embank.EmbeddingBags([embank.Table("a", 1000, 2, ids=Hashed(), storage=Disk(tmp_path))])
+    bags.write("a", [3, 4, 5], torch.ones(3, 2))
+    assert "none committed" in run(tmp_path)
+    bags.close()
+    assert run(tmp_path, "--verify").split()[-8:] == ["a", "(hashed)", "1,000", "2", "float32", "3", "24", "bytes"]
+    damage(next(tmp_path.glob("*/*.rows")))
+    with pytest.raises(EmbankError, match="damaged"):
+        run(tmp_path, "--verify")
+
+
+def test_a_log_that_is_open_shows_its_newest_version(tmp_path):
+    bags = embank.EmbeddingBags([embank.Table("a", 10, 2, ids=Dynamic())])
+    with embank.Publisher(bags, tmp_path, precision="int8") as publisher:
+        publisher.publish()
+        publisher.flush()
+        text = run(tmp_path, "--verify")
+    assert f"version 1 of run {embank.Replica(tmp_path).run[:8]}" in text
+    assert text.split()[-7:] == ["a", "(dynamic)", "10", "2", "int8", "a", "(sum)"]
+    damage(max(tmp_path.glob("*-deltas/*")))
+    assert json.loads(run(tmp_path, "--json"))["bytes"] == sum(path.stat().st_size for path in tmp_path.glob("*/*"))
+    with pytest.raises(EmbankError, match="delta 1"):
+        run(tmp_path, "--verify")

@@ -310,6 +310,7 @@ def test_a_published_step_does_not_wait_for_the_gpu(tmp_path, storage):
     with Publisher(bags, tmp_path, extra=lambda: dense) as sender:
         for _ in range(3):
             train(bags, optimizer, batch)
+        dense += 0  # loads the kernel, which may wait for the device
         sender.flush()
         torch.cuda._sleep(2_000_000_000)  # about a second
         asleep = torch.cuda.current_stream().record_event()

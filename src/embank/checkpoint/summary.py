@@ -8,6 +8,7 @@ from embank.checkpoint.manifest import NAME, DamagedError, OptimizerEntry, Quant
 from embank.checkpoint.reading import Contents, contents_of
 from embank.checkpoint.stores import SavedColumn
 from embank.checkpoint.tensors import Stored
+from embank.modules.map_state import found_in
 from embank.stores.entries import WEIGHT, width_of
 
 
@@ -30,6 +31,8 @@ def verify(path: StrPath) -> None:
 def _checkpoint(contents: Contents) -> dict[str, Any]:
     saved, tables, counts = contents.checkpoint, contents.tables, {store: store.counts() for store in contents.stores}
     for table in tables:
+        for label in found_in(saved["model"], table["key"].removesuffix(WEIGHT)):
+            table["map"] = label.rpartition("_v")[0]
         if isinstance(column := contents.lazy(saved["model"].get(table["key"]), "model"), SavedColumn):
             rows = counts[column.store][column.entry.number]
             table["stored"] = {"type": column.store.type, "rows": rows, "bytes": rows * width_of(column.entry.fields)}

@@ -9,8 +9,8 @@ from rich import filesize
 from rich.console import Console
 from rich.table import Column, Table
 
-from embank import checkpoint
 from embank.cli.listing import listing, plain
+from embank.cli.summaries import summarize
 
 
 def inspect(
@@ -18,17 +18,17 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     verify: Annotated[bool, typer.Option("--verify", help="Read every byte and check its checksum.")] = False,
 ) -> None:
-    """Describe a folder that embank wrote, such as a checkpoint."""
-    if verify:
-        checkpoint.verify(path)
-    summary = {**checkpoint.describe(path), "verified": verify}
+    """Describe a folder that embank wrote: a checkpoint, quantized tables, a disk store or a log."""
+    summary = {**summarize(path, verify), "verified": verify}
     if as_json:
         print(json.dumps(summary, indent=2))
         return
     console = Console()
     console.print(_facts(summary))
     if summary.get("tables"):
-        cells = _quantized if summary["kind"] == "quantized" else _trained
+        cells = {"checkpoint": _trained, "quantized": _quantized, "store": _committed, "log": _published}[
+            summary["kind"]
+        ]
         console.print(listing([cells(table) for table in summary["tables"]]))
     if stored := [_stored(table) for table in summary.get("tables", []) if "stored" in table]:
         console.print(listing(stored))
@@ -46,6 +46,11 @@ def _facts(summary: dict[str, Any]) -> Table:
         facts["Dense"] = f"{dense['elements']:,} values, {filesize.decimal(dense['bytes'])}"
         facts["Optimizer"] = " + ".join(map(_optimizer, summary["optimizers"])) or "none"
         facts["Extra"] = "none" if extra is None else ", ".join(extra) or "a value without keys"
+    if summary["kind"] == "store" and not summary["tables"]:
+        facts["Tables"] = "none committed"
+    if summary["kind"] == "log":
+        newest = summary["servable"]
+        facts["Newest"] = f"version {newest['last']:,} of run {newest['run'][:8]}" if newest else "no snapshot yet"
     grid = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
     for label, fact in facts.items():
         grid.add_row(label, plain(fact))
@@ -58,7 +63,7 @@ def _optimizer(optimizer: dict[str, Any]) -> str:
 
 def _trained(table: dict[str, Any]) -> dict[str, Any]:
     return {
-        "Table": _name(table),
+        "Table": _with_map(_name(table), table),
         "Rows": table["rows"],
         "Dim": table["dim"],
         "Dtype": table["dtype"],
@@ -80,7 +85,7 @@ def _stored(table: dict[str, Any]) -> dict[str, Any]:
 
 def _quantized(table: dict[str, Any]) -> dict[str, Any]:
     return {
-        "Table": table["name"] + (f" ({table['map']})" if table.get("ids") else ""),
+        "Table": _with_map(table["name"], table) if table.get("ids") else table["name"],
         "Rows": table["rows"],
         "Kept": table["stored_rows"],
         "Dim": table["dim"],
@@ -88,6 +93,23 @@ def _quantized(table: dict[str, Any]) -> dict[str, Any]:
         "Size": filesize.decimal(table["bytes"]),
         "Features": _features(table),
     }
+
+
+def _committed(table: dict[str, Any]) -> dict[str, Any]:
+    return {**_shape(table), "Rows written": table["stored_rows"], "Size": filesize.decimal(table["bytes"])}
+
+
+def _published(table: dict[str, Any]) -> dict[str, Any]:
+    return {**_shape(table), "Features": _features(table)}
+
+
+def _shape(table: dict[str, Any]) -> dict[str, Any]:
+    name = _with_map(table["name"], table)
+    return {"Table": name, "Rows": table["rows"], "Dim": table["dim"], "Precision": table["precision"]}
+
+
+def _with_map(name: str, table: dict[str, Any]) -> str:
+    return f"{name} ({table['map']})" if table.get("map") else name
 
 
 def _name(table: dict[str, Any]) -> str:
