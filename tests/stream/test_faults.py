@@ -1,5 +1,7 @@
-"""Logs that are damaged, slow, away or empty."""
+"""Logs that are damaged, slow, away or empty, and Ctrl-C."""
 
+import itertools
+import sys
 import threading
 
 import pytest
@@ -186,3 +188,36 @@ def test_a_publisher_that_was_replaced_cannot_disturb_its_successor(start, insid
     first.publisher._stop()
     second.train()
     second.check(Replica(log))
+
+
+def interrupted(call, at):
+    """Ctrl-C as the `at`-th Python function starts, where signal handlers run. Returns whether there were so many."""
+    calls = itertools.count()
+
+    def trace(frame, *_):
+        if frame.f_code.co_filename.endswith(("copier.py", "threading.py")) and next(calls) == at:
+            raise KeyboardInterrupt
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False
+
+
+@pytest.mark.parametrize("blocking", [False, True])
+def test_publishing_goes_on_after_ctrl_c(start, tmp_path, blocking):
+    trainer, replica = start(tmp_path, every=None, blocking_copy=blocking), Replica(tmp_path)
+    for at in itertools.count():
+        trainer.train(flush=False)
+        if not interrupted(trainer.publisher.publish, at):
+            break
+        trainer.publisher.publish()
+        eventually(lambda: replica.poll() and replica.extra == trainer.steps)
+        trainer.check(replica)
+        trainer.publisher.flush()
+    assert at > 3

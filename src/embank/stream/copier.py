@@ -55,7 +55,8 @@ class Copier:
         self.request: Request | None = None
         self.error: Exception | None = None
         self._source: Source | None = None
-        self._copying, self._streams = False, dict[torch.device, torch.cuda.Stream]()
+        self._copying: int | None = None  # the thread that is
+        self._streams = dict[torch.device, torch.cuda.Stream]()
         works = {"copy": self._copy_requests, "scan": Scanner(sender).run, "send": self._send_then_close}
         self._threads = {
             name: threading.Thread(target=_alone, args=[work], name=f"embank-publish-{name}", daemon=True)
@@ -71,7 +72,7 @@ class Copier:
     @property
     def is_busy(self) -> bool:
         """Whether a copy runs, or is about to. Without room there is none, and changes coalesce in the record."""
-        return self._copying or self._can_copy()
+        return bool(self._copying) or self._can_copy()
 
     def _can_copy(self) -> bool:
         request, sender = self.request, self.sender
@@ -88,7 +89,7 @@ class Copier:
             if not (blocking and self._can_copy()):
                 self._changed.notify_all()
                 return
-            self._copying = True
+            self._copying = threading.get_ident()
         self._meet(request)
 
     def join(self) -> None:
@@ -96,6 +97,9 @@ class Copier:
             self._join()
 
     def _join(self) -> None:
+        if self._copying == threading.get_ident():  # Ctrl-C came just before or after a blocking copy
+            self._copying = None
+            self._changed.notify_all()
         if self.is_busy:
             with record_function("embank.publish.join"):
                 self._changed.wait_for(lambda: not self.is_busy)
@@ -116,7 +120,7 @@ class Copier:
                 self._changed.wait_for(lambda: self.sender.stopped or self._can_copy())
                 if self.sender.stopped or not (request := self.request):
                     return
-                self._copying = True
+                self._copying = threading.get_ident()
             self._meet(request)
 
     def _meet(self, request: Request) -> None:
@@ -130,7 +134,7 @@ class Copier:
             self.error = error
         finally:
             with self._changed:
-                self._copying = False
+                self._copying = None
                 self._changed.notify_all()
 
     def _copy(self, request: Request) -> None:

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from embank.stream.condition import Condition
+
 BRIEF = 0.25  # seconds: a new pin lets a waiting change go first, unless that waits for a pin older than this
 PATIENCE = 1.0  # seconds after which a change leaves off
 
@@ -23,7 +25,7 @@ class Pins:
         _all.add(self)
 
     def _reset(self) -> None:
-        self._changed = threading.Condition()
+        self._changed: threading.Condition = Condition()
         self._pins: dict[object, tuple[int, float]] = {}  # each one's thread and start, oldest first
         self._wanted = self._changing = False
 

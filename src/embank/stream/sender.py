@@ -12,6 +12,7 @@ import numpy as np
 from torch.profiler import record_function
 
 from embank.errors import StreamError
+from embank.stream.condition import Condition
 from embank.stream.head import Head, Servable
 from embank.stream.logs import Log
 from embank.stream.message import DamagedError, Label
@@ -61,7 +62,8 @@ class Sender:
 
     def __init__(self, log: Log, timeout: float, snapshot_after: int | None) -> None:
         self.log, self._timeout, self._snapshot_after = log, timeout, snapshot_after
-        self.changed, self._announcing = threading.Condition(), threading.Lock()
+        self.changed: threading.Condition = Condition()
+        self._announcing = threading.Lock()
         self.run: str | None = None
         self.head: Head | None = None
         self.scan: Scan | None = None
