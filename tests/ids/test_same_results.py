@@ -2,14 +2,13 @@
 
 import copy
 import pickle
-from dataclasses import replace
 
 import pytest
 import torch
 
 import embank
 from embank import Batch, Cache, EmbeddingBags, Table, optim
-from embank.errors import CheckpointError, ConfigError, UsageError
+from embank.errors import CheckpointError
 from embank.ids import Dynamic, Hashed, Pruned
 from embank.stores import Disk, Host, Redis
 from tests.ids.models import draw, everything, mixed_tables, step
@@ -178,28 +177,3 @@ def test_a_map_that_names_missing_rows_is_refused():
     state["t.pruned_v1.entries"][7] = 99
     with pytest.raises(RuntimeError, match="damaged"):
         bags.load_state_dict(state)
-
-
-def test_a_reopened_store_needs_its_map(tmp_path):
-    run = Run(storage=Disk(tmp_path / "rows"))
-    _, expected = run.train(0, 4)
-    embank.save(tmp_path / "saved", run.bags, run.optimizer)
-    run.bags.close()
-    with pytest.raises(ConfigError, match=r"holds it under .*dynamic"):
-        EmbeddingBags([replace(run.bags.tables[0], ids=None)])
-    run = Run(storage=Disk(tmp_path / "rows"))
-    for use in (
-        lambda: run.train(4, 5),
-        lambda: run.bags.read("lru", [0]),
-        lambda: embank.save(tmp_path / "saved", run.bags),
-    ):
-        with pytest.raises(UsageError, match="'lru' was reopened"):
-            use()
-    embank.load(tmp_path / "saved", run.bags, run.optimizer)
-    assert_same_bits(everything(run.bags, run.optimizer), expected)
-    run.bags.close()
-    run.bags.to_empty(device="cpu")
-    with pytest.raises(UsageError, match="reopened"):
-        run.train(0, 1)
-    run.bags.reset_parameters()
-    assert_same_bits(run.train(0, 1)[0], Run().train(0, 1)[0])

@@ -104,9 +104,10 @@ def test_bad_ids(device, name, bad):
     batch = Batch.from_dict({one: [[bad] if one == name else []] for one in IDS}).to(device)
     served = quantize(trained(), "fp32", device=device, prefetcher=Prefetcher(Host(), Cache(64)))
     served.prefetch(batch)
-    with pytest.raises(IdError, match=f"id {bad} .* outside table '{name}'"):
+    message = f"id {bad} .* outside table '{name}', which has {'100 ids' if name == 'pruned' else '24 rows'}"
+    with pytest.raises(IdError, match=message):
         served(batch), served._reader.settle()
-    with pytest.raises(IdError, match=f"id {bad} .* outside table '{name}'"):
+    with pytest.raises(IdError, match=message):
         served.read(name, [bad])
     assert not quantize(trained(), "fp32", device=device, out_of_range="skip")(batch).any()
 

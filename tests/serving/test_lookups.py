@@ -76,7 +76,7 @@ def test_a_table_that_keeps_nothing(device):
 def test_errors_name_the_users_id_and_the_original_size(device, pruned, feature, bad, rows):
     bags = served(device, pruned)
     ids = {name: [[0]] for name in bags.features}
-    with pytest.raises(IdError, match=f"feature '{feature}': id {bad} at position .* which has {rows} rows"):
+    with pytest.raises(IdError, match=f"feature '{feature}': id {bad} at position .* which has {rows} (rows|ids)"):
         bags(Batch.from_dict({**ids, feature: [[0, bad]]}).to(device))
         bags.check()
     check_lookup(bags, Batch.from_dict(ids).to(device))

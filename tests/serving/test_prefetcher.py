@@ -39,7 +39,7 @@ def test_outputs_are_the_same_after_registering(device, pruned):
     bags.register_prefetcher(Prefetcher(DictStore(), SMALL), ["item", "tag"])
     check_same(bags, plain, 2)
     assert (bags.offloaded, bags.cache_stats().total.calls) == (("item", "tag"), 2)
-    with pytest.raises(IdError, match=r"id 7 .* table 'item', which has 7 rows"):
+    with pytest.raises(IdError, match=r"id 7 .* table 'item', which has 7 (rows|ids)"):
         bags(Batch.from_dict({name: [7 if name == "item" else 0] for name in bags.features}).to(device)), bags.check()
 
 

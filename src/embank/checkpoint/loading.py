@@ -87,6 +87,9 @@ def _apply(rollbacks: list[Rollback], restores: list[_Restore], names: Names, mo
     for restore in restores:
         restore.file.fill(restore.in_place)
         restore.owner.load_state_dict(restore.state_dict)
+    for engine in names.engines.values():
+        if engine.rows.lasting_maps():  # a store that was refilled has only the rows so far
+            engine.rows.commit()
 
 
 def _model_restore(model: nn.Module, names: Names, contents: Contents, sources: _Sources) -> _Restore:

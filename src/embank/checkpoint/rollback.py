@@ -11,7 +11,7 @@ from embank.checkpoint.stores import DenseColumn, SavedColumn, SavedStore, was_d
 from embank.engine.rows import Rows
 from embank.errors import StoreError
 from embank.stores import Disk
-from embank.stores.entries import WEIGHT, Entry, Field, Recipe, chunks, packed, render, spans, width_of
+from embank.stores.entries import WEIGHT, Entry, Field, Recipe, chunks, map_name, packed, render, spans, width_of
 
 if TYPE_CHECKING:
     from embank.stores.shelf import Shelf
@@ -59,7 +59,7 @@ class _Refill:
         stores, declared = list(dict.fromkeys(self._origins.values())), {table.name for table in rows.tables}
         alike = len(stores) == 1 and not self._dense and declared & {*stores[0].shelf.entries} == {*self._entries}
         self._whole = stores[0] if alike and isinstance(shelf.store, Disk) else None
-        for name in sorted(shelf.entries.keys() - declared):
+        for name in sorted(shelf.entries.keys() - declared - {*map(map_name, declared)}):
             self._add_undeclared(name, stores)
 
     def _add(self, rows: Rows, table: int, source: Mapping[str, Any], seed: int) -> None:

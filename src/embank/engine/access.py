@@ -52,11 +52,11 @@ def checked_values(table: Table, count: int, values: Any) -> Tensor:
     return values
 
 
-def checked_ids(table: Table, ids: Any, size: int | None, device: torch.device) -> Tensor:
+def checked_ids(table: Table, ids: Any, size: int | None, device: torch.device, remapped: bool = False) -> Tensor:
     ids = as_indices("ids", ids).to(device, torch.int64)
     if size is not None and (bad := (ids < 0) | (ids >= size)).any():
         at = int(bad.nonzero()[0])
-        raise IdError(outside(table, int(ids[at]), at))
+        raise IdError(outside(table, int(ids[at]), at, remapped))
     return ids
 
 

@@ -11,6 +11,7 @@ from embank.engine.mapped import MappedEngine
 from embank.errors import IdError
 from embank.ids.admitter import Admitter
 from embank.ids.learner import Learner
+from embank.ids.signals import signals_deferred
 
 
 def rows_of(engine: Engine, name: str, ids: Any) -> Tensor:
@@ -46,7 +47,8 @@ def write(engine: Engine, name: str, ids: Any, values: Any) -> None:
                 raise IdError(f"id {int(ids[at])} at position {at} has no row in the pruned table {name!r}")
             rows.will_change()
             engine.restarts.needed = True
-            finder.admit(ids[missing], name)
+            with signals_deferred():
+                finder.admit(ids[missing], name)
             engine.restarts.finish()
             places = finder.find(ids)
         return rows.write(name, places, values)

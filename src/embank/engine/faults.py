@@ -7,8 +7,9 @@ from embank.kernels.arrays import Fault, Problem
 from embank.table import Table
 
 
-def outside(table: Table, value: int, position: int) -> str:
-    size = f"{id_space} ids" if (id_space := getattr(table.ids, "id_space", None)) else f"{table.rows} rows"
+def outside(table: Table, value: int, position: int, remapped: bool) -> str:
+    id_space = table.rows if remapped else getattr(table.ids, "id_space", None)
+    size = f"{id_space} ids" if id_space else f"{table.rows} rows"
     return f"id {value} at position {position} is outside table {table.name!r}, which has {size}"
 
 
@@ -17,8 +18,8 @@ def explain(fault: Fault, schema: Schema, rows: Memory, is_late: bool) -> BatchE
     where = f"feature {schema.names[feature]!r}" if feature >= 0 else "a feature that this module skips"
     late = ". It may be from an earlier batch; no step was applied since" if is_late else ""
     if problem == Problem.ID:
-        table = rows.tables[schema.tables[feature]]
-        return IdError(f"{where}: {outside(table, value, position)}{late}")
+        table = schema.tables[feature]
+        return IdError(f"{where}: {outside(rows.tables[table], value, position, table in rows.remapped)}{late}")
     details = {
         Problem.OFFSET: f"offset {value} at position {position} is bad: offsets rise from 0 to the number of ids",
         Problem.ID_COUNT: f"the {value} ids from position {position} do not agree with id_counts",

@@ -19,6 +19,7 @@ from embank.engine.restarts import Restarts
 from embank.engine.schema import Form
 from embank.errors import UsageError
 from embank.ids.learner import Learner
+from embank.ids.signals import signals_deferred
 from embank.kernels.arrays import NO_ROW, Layout
 
 
@@ -132,9 +133,10 @@ class MappedEngine(Engine):
         for table in [table for table, one in stepped.items() if one.step_done()]:
             self.settle()
             self.restarts.needed = not stepped[table].admits
-            moved = stepped[table].rearrange()
-            self._note(table, moved)
-            self.restarts.clear_idle_state(table, moved)
+            with signals_deferred():
+                moved = stepped[table].rearrange()
+                self._note(table, moved)
+                self.restarts.clear_idle_state(table, moved)
             self.restarts.finish()
             stepped[table].drop_list()
 

@@ -31,6 +31,8 @@ class Placement:
         pinned: Those whose columns are in host memory that a GPU reads.
     """
 
+    remapped: frozenset[int] = frozenset()
+
     def __init__(self, tables: Sequence[Table], seed: int, cache: Cache | None) -> None:
         self.tables, self.seed, self.cache, self._version = tuple(tables), seed, cache, 0
         self._index = {table.name: index for index, table in enumerate(tables)}

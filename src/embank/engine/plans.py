@@ -25,6 +25,7 @@ class Memory(Protocol):
     """Tables where kernels can address them. `version` changes whenever their records do."""
 
     tables: tuple[Table, ...]
+    remapped: frozenset[int]  # the tables whose declared `rows` is their number of ids
     device: torch.device
 
     @property

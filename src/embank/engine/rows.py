@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from embank.cache.settings import Cache
-from embank.engine import access
+from embank.engine import access, kept_maps
 from embank.engine.columns import Array, Columns, Update, alias, load_column, view_of
 from embank.engine.placement import Placement
 from embank.errors import ConfigError, UsageError
@@ -47,6 +47,7 @@ class Rows(Placement):
         self.columns = [Columns(weight) for weight in weights or self._new_weights()]
         self.steps, self.maps = self._new_steps(), self._new_maps()
         self._show_pinned()
+        self._reopen_maps()
 
     def weight(self, table: int) -> Any:
         """A live view of the weights: a tensor or, for a table in a store, a `StoredColumn`."""
@@ -77,11 +78,16 @@ class Rows(Placement):
     def check_maps(self) -> None:
         for table, one in self.maps.items() if self.stored else ():
             if isinstance(one, Learner) and one.progress.orphaned:
-                name, store = self.tables[table].name, type(self.tables[table].storage).__name__
                 raise UsageError(
-                    f"table {name!r} was reopened from its {store} store, which keeps its rows but not which id has "
-                    "each. Use embank.load to bring both back, or reset_parameters() to start afresh"
+                    f"table {self.tables[table].name!r} was reopened without its id map "
+                    f"({self._unread.get(table, 'it was saved so')}). Use embank.load to bring back rows and map, or "
+                    "reset_parameters() to start afresh"
                 )
+
+    def lasting_maps(self) -> dict[int, Learner]:
+        """The maps that are kept in their tables' stores."""
+        lasting = [table for table in sorted(self.stored) if not isinstance(self.tables[table].storage, Host)]
+        return {table: one for table in lasting if isinstance(one := self.maps.get(table), Learner)}
 
     def read(self, name: str, ids: Any) -> Tensor:
         """Here and in `write`, `ids` are the numbers of rows, whatever id map the table has."""
@@ -135,10 +141,12 @@ class Rows(Placement):
             self._show_pinned()
 
     def commit(self) -> None:
-        """Makes the stored tables last as they are now, with their state and their count of steps."""
+        """Makes the stored tables last as they are now, with their state, count of steps and id maps."""
         if self.storage and self.stored:
             with self.storage.flushed():
                 self._note_steps()
+                for table, one in self.lasting_maps().items():
+                    kept_maps.keep(self.storage.shelf_of[table], self.tables[table].name, one)
                 for shelf in self.storage.shelves:
                     if shelf.changed:
                         shelf.commit()
@@ -178,6 +186,7 @@ class Rows(Placement):
                 self.assign([index for index, columns in enumerate(before) if columns.update is update], update)
             if not keep_values:
                 self.initialize()
+                self._reopen_maps()
             elif self._backend:
                 self.steps.copy_(old["steps"])
                 for index, one in self.maps.items():
@@ -232,11 +241,15 @@ class Rows(Placement):
         return None if device.type == "meta" else backend_for(device, sum(len(table.poolings) for table in self.tables))
 
     def _new_maps(self) -> dict[int, Finder]:
-        maps = {n: t.ids.build(t.rows, self.device, self._backend) for n, t in enumerate(self.tables) if t.ids}
-        for table, one in maps.items():
-            if isinstance(one, Learner) and self.storage:
-                one.progress.orphaned = int(table in self.storage.reopened)
-        return maps
+        return {n: t.ids.build(t.rows, self.device, self._backend) for n, t in enumerate(self.tables) if t.ids}
+
+    def _reopen_maps(self) -> None:
+        self._unread: dict[int, str] = {}  # why not, by table
+        for table, one in self.lasting_maps().items():
+            assert self.storage
+            shelf, name = self.storage.shelf_of[table], self.tables[table].name
+            if table in self.storage.reopened and (problem := kept_maps.restore(shelf, name, one)):
+                self._unread[table], one.progress.orphaned = problem, 1
 
     def _new_steps(self) -> Tensor:
         return self._memory([((len(self.tables),), torch.int64)])[0].zero_()

@@ -17,7 +17,7 @@ from embank.errors import ConfigError, StoreError, UsageError
 from embank.kernels import Backend
 from embank.kernels.arrays import ID_BITS
 from embank.stores import Disk, Host
-from embank.stores.entries import WEIGHT, Entry, Field, Recipe
+from embank.stores.entries import WEIGHT, Entry, Field, Recipe, map_name
 from embank.stores.protocol import Records
 from embank.stores.shelf import Shelf
 from embank.table import Table
@@ -205,6 +205,8 @@ class Storage:
 
 
 def _declare(shelf: Shelf, table: Table, seed: int) -> None:
+    if table.name.endswith(map_name("")):
+        raise ConfigError(f"table {table.name!r} has a name that stores reserve for id maps")
     ids, held = table.ids.describe(table.rows) if table.ids else None, shelf.entries.get(table.name)
     if held and held.ids != ids:
         raise ConfigError(f"table {table.name!r} has the id map {ids}, but {shelf.store} holds it under {held.ids}")

@@ -17,6 +17,7 @@ from embank.kernels import Backend
 if TYPE_CHECKING:
     from embank.ids.declarations import Device, Dynamic
 
+_INTERVAL = 16  # by default. A pass frees only a row or two of a tiny table, which therefore needs more of them
 _LEAST_COUNTERS = 1 << 16
 _FULLEST_SKETCH = 1 / 4  # then a new id meets two used counters once in 16 times
 
@@ -76,7 +77,7 @@ class Admitter(Learner, KeyFinder):
         return self.rows - room + taken
 
     def _has_pass(self, step: int) -> bool:
-        return step % self._options.interval == 0
+        return step % (self._options.interval or max(1, min(_INTERVAL, self.rows // 4))) == 0
 
     def _rearrange(self) -> Tensor:
         options, stamps, sightings = self._options, self._stamps, self._sightings

@@ -93,7 +93,7 @@ class Dynamic(IdMap):
         admit_after: How often training must have seen an id before it gets a row.
         evict: Who makes room: the ids used least recently (`"lru"`), or least often (`"lfu"`).
         max_age: An id that has gone this many steps without use loses its row, whether or not room is short.
-        interval: Steps between passes that evict.
+        interval: Steps between passes that evict. By default 16, or a quarter of the rows if that is less.
         spare: The share of rows that a pass frees, once the table has had to turn an id away.
         sightings: How many counters track the ids that await admission. By default 2 per row, and at least 65,536.
     """
@@ -104,14 +104,13 @@ class Dynamic(IdMap):
     admit_after: int = 1
     evict: Literal["lru", "lfu"] = "lru"
     max_age: int | None = None
-    interval: int = 16
+    interval: int | None = None
     spare: float = 0.05
     sightings: int | None = None
 
     def __post_init__(self) -> None:
         self._check_integer("admit_after", MOST_USES)
-        self._check_integer("interval")
-        for name in ("max_age", "sightings"):
+        for name in ("interval", "max_age", "sightings"):
             if getattr(self, name) is not None:
                 self._check_integer(name)
         self._check_share("spare")

@@ -50,7 +50,7 @@ class Progress:
         learned: Whether there was one since the last step.
         awaited: Training forward passes whose backward pass has not come.
         overdue: For how many steps a pass has been due, the latest included.
-        orphaned: The rows are in a store that has outlived their map.
+        orphaned: The rows are in a store that could not give their map back.
     """
 
     steps: int = 0

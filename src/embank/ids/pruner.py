@@ -12,6 +12,7 @@ from embank.errors import ConfigError
 from embank.ids.finders import ArrayFinder, check_inside
 from embank.ids.learner import Learner
 from embank.ids.ranking import decayed, pieces, positions_below, smallest
+from embank.ids.signals import signals_deferred
 from embank.kernels import Backend
 from embank.kernels.arrays import NO_ROW
 
@@ -41,8 +42,9 @@ class Pruner(Learner, ArrayFinder):
 
     def prune(self, decay: bool = True) -> tuple[Tensor, Tensor]:
         """For a map without a module: makes a pass. Returns the rows to start afresh, and their new owners."""
-        rows = self._swap(decay)
-        self.progress.moved += len(rows)
+        with signals_deferred():
+            rows = self._swap(decay)
+            self.progress.moved += len(rows)
         return rows, self._owners[rows].long()
 
     def drop_list(self) -> None:

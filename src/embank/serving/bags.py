@@ -198,4 +198,5 @@ def _located(reader: QuantizedReader, name: str, ids: Ids) -> tuple[int, Tensor]
     if reader.rows.device.type == "meta":
         raise UsageError("these tables are on the meta device, so they have no rows")
     table = reader.rows.tables[index := reader.rows.index(name)]
-    return index, checked_ids(table, ids, None if table.ids else table.rows, reader.rows.device)
+    size = None if table.ids else table.rows
+    return index, checked_ids(table, ids, size, reader.rows.device, index in reader.rows.remapped)

@@ -50,6 +50,7 @@ class QuantizedRows:
         self.stored, self.offloading, self.depot = tuple(stored), offloading or Offloading(), depot
         self.device, self.tables = device or stored[0].rows.device, tuple(one.table for one in stored)
         self.mapping = 0 if any(one.kind for one in stored) else None
+        self.remapped = frozenset(table for table, one in enumerate(stored) if one.remap is not None)
         self.in_file, self.checksums = False, dict[int, str]()
         self.mapped: Mapped | None = None
         self.storage: ServedStorage | None = None

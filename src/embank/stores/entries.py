@@ -74,7 +74,7 @@ class Entry:
         layouts: Every list of fields that it has had, the current one last. A record starts with its layout's index,
             so columns come and go without any record being rewritten.
         optimizer: The rule that its state and `step` belong to.
-        ids: The description of its id map.
+        ids: The description of its id map or, if it holds one, the sizes of that map's arrays.
     """
 
     number: int
@@ -105,6 +105,11 @@ class Entry:
             kept = {field[:2] for field in fields if field.name not in afresh}
             old = [tuple(f if f[:2] in kept else f._replace(name=None) for f in layout) for layout in self.layouts]
             self.layouts = [*old, fields]
+
+
+def map_name(table: str) -> str:
+    """That of the entry which holds a table's id map."""
+    return f"{table}\0ids"
 
 
 def spans(fields: tuple[Field, ...]) -> dict[str, slice]:

@@ -38,6 +38,10 @@ class Shelf:
         """Has it refuse all rows and commit nothing, until `adopt`."""
         self._recipes, self._fault = None, reason
 
+    @property
+    def spoiled(self) -> bool:
+        return bool(self._fault)
+
     def declare(self, table: Table, seed: int) -> Entry:
         """The table's entry. One that the store has already keeps its rows, the unwritten ones too."""
         recipe = Recipe.of(table, seed)
@@ -74,7 +78,7 @@ class Shelf:
             self._index()
         numbers = keys >> ID_BITS
         fields = self._by_number[numbers[0]].fields
-        records = np.empty((len(keys), TAG + self._widest[numbers[0] : numbers[-1] + 1].max()), np.uint8)
+        records = np.empty((len(keys), TAG + self._widest[numbers].max()), np.uint8)
         found, tags = np.asarray(self.records.read(keys, records), bool), _tags(records)
         incomplete = np.flatnonzero(~found | (tags != self._tags[numbers]))
         if len(incomplete):

@@ -1,0 +1,74 @@
+"""Keeps a trained id map in its table's store, so that one commit covers the rows and who has them.
+
+The map is a table of its own there. Each of its arrays starts a record, and the entry's `ids` has their sizes.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank.cache.workers import uninterrupted
+from embank.errors import StoreError
+from embank.ids.learner import Learner
+from embank.stores.entries import Entry, Recipe, chunks, map_name
+
+if TYPE_CHECKING:
+    from embank.stores.shelf import Shelf
+
+_RECORD = 1024  # bytes
+
+
+def keep(shelf: "Shelf", table: str, learner: Learner) -> None:
+    """Writes the records that differ from the store's. They last from the next commit."""
+    if learner.progress.orphaned or shelf.spoiled:
+        return
+    arrays, name = learner.state(), map_name(table)
+    entry = shelf.entries.get(name) or shelf.add(name, 0, Recipe.zeros(_RECORD // 4), _RECORD)
+    if entry.ids != (sizes := {key: array.nbytes for key, array in arrays.items()}):
+        entry.ids, entry.rows, shelf.changed = sizes, max(entry.rows, sum(map(_records_in, sizes.values()))), True
+    for keys, piece in _pieces(entry, arrays):
+        uninterrupted(partial(_write, shelf, keys, piece.cpu().numpy()))
+
+
+def restore(shelf: "Shelf", table: str, learner: Learner) -> str | None:
+    """Gives a new map what the store has. Returns why it could not.
+
+    Counts that the store lacks, as after a change from "lru" to "lfu", start at zero.
+    """
+    if (entry := shelf.entries.get(map_name(table))) is None:
+        return "the store does not have it"
+    arrays = learner.state()
+    try:
+        for keys, piece in _pieces(entry, arrays):
+            piece.copy_(torch.from_numpy(shelf.read(keys).flatten()[: len(piece)]))
+        problem = learner.flaw_in(arrays)
+    except StoreError as error:  # the module must come to be, since `embank.load` repairs its store
+        problem = str(error)
+    learner.reset() if problem else learner.load(arrays)
+    return problem
+
+
+def _pieces(entry: Entry, arrays: Mapping[str, Tensor]) -> Iterator[tuple[np.ndarray, Tensor]]:
+    """Keys, and a view of the bytes that their records hold."""
+    first = entry.first_key
+    for name, size in (entry.ids or {}).items():
+        if name in arrays and arrays[name].nbytes == size:
+            for span in chunks(_records_in(size), _RECORD):
+                piece = arrays[name].view(torch.uint8)[span.start * _RECORD : span.stop * _RECORD]
+                yield first + np.arange(span.start, span.stop), piece
+        first += _records_in(size)
+
+
+def _write(shelf: "Shelf", keys: np.ndarray, piece: np.ndarray) -> None:
+    records, rows = shelf.blank(len(keys), _RECORD)
+    rows[:] = np.pad(piece, (0, rows.size - len(piece))).reshape(rows.shape)
+    if (differ := (rows != shelf.read(keys)).any(axis=1)).any():
+        shelf.write(keys[differ], records[differ])
+
+
+def _records_in(size: int) -> int:
+    return -(-size // _RECORD)
