@@ -23,7 +23,7 @@ def store(request, tmp_path):
     return (
         Disk(tmp_path / "rows")
         if request.param == "disk"
-        else Redis(request.getfixturevalue("redis_server").url, name="t")
+        else Redis(request.getfixturevalue("redis_server").url, namespace="t")
     )
 
 
@@ -72,7 +72,7 @@ def test_a_load_keeps_the_maps_of_undeclared_tables(store, tmp_path):
 
 
 def test_a_store_that_cannot_give_its_map_back_needs_a_load(redis_server, tmp_path):
-    run = Run(storage=(store := Redis(redis_server.url, name="t")))
+    run = Run(storage=(store := Redis(redis_server.url, namespace="t")))
     _, expected = run.train(0, 4)
     embank.save(tmp_path, run.bags, run.optimizer)
     run.train(4, 6)
@@ -98,8 +98,11 @@ def test_a_map_of_many_records_is_reopened_under_other_options(tmp_path):
 def test_a_tiny_table_takes_new_ids_within_a_few_steps():
     bags = EmbeddingBags([Table("t", 4, 4, ids=Dynamic())])
     optimizer = optim.SGD(bags, lr=0.1)
-    for ids in [range(4), *[[10, 11]] * 3]:
-        step(bags, optimizer, batch_of(ids))
+    for _ in range(20):
+        step(bags, optimizer, batch_of(range(6)))
+    assert (bags.ids_of("t").tolist(), bags.id_stats()["t"].moved) == ([0, 1, 2, 3], 0)
+    for _ in range(3):
+        step(bags, optimizer, batch_of([10, 11]))
     assert {10, 11} <= {*bags.ids_of("t").tolist()}
 
 

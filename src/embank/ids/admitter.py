@@ -17,7 +17,8 @@ from embank.kernels import Backend
 if TYPE_CHECKING:
     from embank.ids.declarations import Device, Dynamic
 
-_INTERVAL = 16  # by default. A pass frees only a row or two of a tiny table, which therefore needs more of them
+_INTERVAL = 16  # by default
+_TINY = 64  # rows. A pass frees so few of a smaller table that by default it has one in every step
 _LEAST_COUNTERS = 1 << 16
 _FULLEST_SKETCH = 1 / 4  # then a new id meets two used counters once in 16 times
 
@@ -32,6 +33,7 @@ class Admitter(Learner, KeyFinder):
     ) -> None:
         super().__init__(description, device, backend)
         self._options, self._stamps = options, self._new(self.rows, torch.int32)
+        self._is_tiny = options.interval is None and self.rows < _TINY
         self._uses = self._new(self.rows, torch.int32) if options.evict == "lfu" else None
         counters = (options.sightings or max(2 * self.rows, _LEAST_COUNTERS)) if options.admit_after > 1 else 0
         self._sightings = self._new(counters, torch.int32) if counters else None
@@ -77,7 +79,7 @@ class Admitter(Learner, KeyFinder):
         return self.rows - room + taken
 
     def _has_pass(self, step: int) -> bool:
-        return step % (self._options.interval or max(1, min(_INTERVAL, self.rows // 4))) == 0
+        return step % (1 if self._is_tiny else self._options.interval or _INTERVAL) == 0
 
     def _rearrange(self) -> Tensor:
         options, stamps, sightings = self._options, self._stamps, self._sightings
@@ -90,7 +92,10 @@ class Admitter(Learner, KeyFinder):
         # Waiting until half of the spare rows are gone spreads the cost of a pass over many new ids.
         if 2 * (free := free + len(rows)) < spare and self._get("refused")[0]:
             ranks = (stamps if self._uses is None else self._uses).masked_fill(stamps == 0, MAX_INT32)
-            rows = torch.cat([rows, self._evict(smallest([ranks], spare - free)[0])])
+            losers = smallest([ranks], spare - free)[0]
+            if self._is_tiny:  # or else an id could lose its row in every step that trains it
+                losers = losers[stamps[losers] < self.progress.steps]
+            rows = torch.cat([rows, self._evict(losers)])
             if self._uses is not None:  # so that old favourites leave too, as the table turns over
                 self._uses.copy_(decayed(self._uses, 1 - options.spare))
         if len(rows):

@@ -93,7 +93,7 @@ class Dynamic(IdMap):
         admit_after: How often training must have seen an id before it gets a row.
         evict: Who makes room: the ids used least recently (`"lru"`), or least often (`"lfu"`).
         max_age: An id that has gone this many steps without use loses its row, whether or not room is short.
-        interval: Steps between passes that evict. By default 16, or a quarter of the rows if that is less.
+        interval: Steps between passes that evict. By default 16, or 1 for a table of under 64 rows.
         spare: The share of rows that a pass frees, once the table has had to turn an id away.
         sightings: How many counters track the ids that await admission. By default 2 per row, and at least 65,536.
     """
