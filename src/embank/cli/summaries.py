@@ -32,10 +32,10 @@ def summarize(path: Path, verify: bool) -> dict[str, Any]:
 
 def _store(path: Path, verify: bool) -> dict[str, Any]:
     """As of its last commit."""
-    from embank.stores.disk.folder import MANIFEST, SEGMENTS, Commit, _read
+    from embank.stores.disk.folder import MANIFEST, SEGMENTS, Commit, read_commit
     from embank.stores.disk.segment import VERSION, damaged
 
-    if not isinstance(commit := _read(path / MANIFEST), Commit):
+    if not isinstance(commit := read_commit(path / MANIFEST), Commit):
         raise damaged(path / MANIFEST, commit or "it is missing")
     segments: list[Any] = commit.segments
     note = (commit.note or render({})).decode(errors="replace")

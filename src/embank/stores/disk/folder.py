@@ -41,7 +41,7 @@ class Folder:
             raise
 
     def _take(self) -> None:
-        self._last = _read(self.path / MANIFEST)
+        self._last = read_commit(self.path / MANIFEST)
         make_folder(self.segments)
         if self._last is None and not any(name.endswith(".rows") for name in self._own_files()):
             self.commit(Commit([], None))  # from here on, a missing manifest is damage
@@ -88,7 +88,7 @@ def _render(commit: Commit) -> bytes:
     return _first_line(body) + b"\n" + body
 
 
-def _read(path: Path) -> Commit | str | None:
+def read_commit(path: Path) -> Commit | str | None:
     """The commit, or what is wrong with the manifest, or None if there is none."""
     if not path.is_file():
         return "it is not a regular file" if os.path.lexists(path) else None
