@@ -62,7 +62,6 @@ def test_a_long_run(device, place, tmp_path):
         (6, Pruned(50, interval=9, counting=3)),
         (6, Pruned(50, interval=5, counting=torchrec_schedule)),
     ],
-    ids=str,
 )
 def test_options_and_tiny_sizes(device, rows, ids):
     run = Checked([Table("t", rows, 4, ids=ids, init=Normal())], device)
