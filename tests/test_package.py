@@ -20,6 +20,7 @@ def test_the_wheel_is_pure_python_and_trains_outside_the_checkout(tmp_path):
         assert all(name.endswith((".py", "py.typed")) or ".dist-info/" in name for name in archive.namelist())
         archive.extractall(tmp_path / "site")
     command, environment = [sys.executable, "-m", "embank", "train", "--json"], {**os.environ, "PYTHONPATH": "site"}
+    environment.pop("NUMBA_CACHE_DIR", None)
     assert json.loads(subprocess.check_output(command, cwd=tmp_path, env=environment))["auc"] > 0.7
     assert list((tmp_path / "site").rglob("*.nbi"))  # so it was this copy that ran
 
