@@ -22,7 +22,7 @@ from embank.kernels import Backend
 from embank.kernels.arrays import Layout, Problem
 from embank.kernels.cpu.calls import Arrays, call_fields
 from embank.kernels.cpu.faults import first_fault
-from embank.kernels.cpu.slots import BAD_OFFSETS
+from embank.kernels.cpu.lookup import BAD_OFFSETS
 from embank.stores.entries import Entry, chunks
 from embank.stores.shelf import Shelf
 

@@ -15,13 +15,13 @@ from embank.checkpoint.manifest import MAX_BYTES, NAME, DamagedError, Manifest, 
 from embank.checkpoint.tensors import TensorFile, entries_of, write_tensors
 from embank.errors import CheckpointError
 from embank.files import make_folder, new_file, sync_folder
+from embank.stores.disk import SEGMENTS
 
 StrPath = str | os.PathLike[str]
 
 _LOCK = "embank.lock"
 # The only files that embank reads through a manifest, and the only ones that it deletes.
 _OWN_FILE = re.compile(r"embank-[0-9a-f]{16}-[a-z]+\.(safetensors|tmp)|embank-[0-9a-f]{32}\.(rows|tmp)")
-_SEGMENTS = "embank-segments"  # where a disk store keeps files of the second form
 
 
 def commit(
@@ -39,7 +39,7 @@ def commit(
     }
     render(manifest)  # refuses one that is too large, before anything is written
     with _explained(f"cannot save to {folder}"):
-        if folder.resolve().name == _SEGMENTS:
+        if folder.resolve().name == SEGMENTS:
             raise CheckpointError(f"cannot save to {folder}: a disk store keeps its rows in a folder of that name")
         make_folder(folder)
         with FileLock(folder / _LOCK), Workers() as workers:

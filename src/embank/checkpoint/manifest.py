@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict, cast, get_args, get_
 import xxhash
 
 from embank.errors import CheckpointError
+from embank.stores.disk import SegmentEntry
 
 NAME = "embank.json"
 SIGNATURE = b'{"format": "embank",'
@@ -47,12 +48,6 @@ class OptimizerEntry(TypedDict):
     parameters: list[str]
     state: Any
     options: Any  # the rest of its state dict
-
-
-class SegmentEntry(TypedDict):
-    name: str
-    size: int
-    checksum: str
 
 
 class StoreEntry(TypedDict):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -55,7 +55,7 @@ class SavedStore:
         from embank.stores.shelf import Shelf
 
         self.folder, self.type = folder, saved["type"]
-        self.segments: list[Any] = saved["segments"]
+        self.segments = saved["segments"]
         self.shelf = Shelf(folder / NAME, Snapshot(folder, self.segments), saved["note"].encode())
 
     def column(self, table: str, name: str, shape: list[int]) -> "SavedColumn":

@@ -8,6 +8,7 @@ from embank import checkpoint
 from embank.checkpoint import manifest
 from embank.checkpoint.stores import SavedStore
 from embank.checkpoint.tensors import dtype_name
+from embank.stores.disk import SEGMENTS
 from embank.stores.entries import render, width_of
 from embank.stream.feed import Feed
 from embank.stream.head import Servable
@@ -32,12 +33,12 @@ def summarize(path: Path, verify: bool) -> dict[str, Any]:
 
 def _store(path: Path, verify: bool) -> dict[str, Any]:
     """As of its last commit."""
-    from embank.stores.disk.folder import MANIFEST, SEGMENTS, Commit, read_commit
+    from embank.stores.disk.folder import MANIFEST, Commit, read_commit
     from embank.stores.disk.segment import VERSION, damaged
 
     if not isinstance(commit := read_commit(path / MANIFEST), Commit):
         raise damaged(path / MANIFEST, commit or "it is missing")
-    segments: list[Any] = commit.segments
+    segments = commit.segments
     note = (commit.note or render({})).decode(errors="replace")
     store = SavedStore(path / SEGMENTS, {"type": "Disk", "note": note, "segments": segments})
     with closing(store.shelf.records):

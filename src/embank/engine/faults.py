@@ -1,6 +1,6 @@
 """Puts a fault that a kernel found into the user's terms."""
 
-from embank.engine.plans import Memory
+from embank.engine.memory import Memory
 from embank.engine.schema import Schema
 from embank.errors import BatchError, IdError
 from embank.kernels.arrays import Fault, Problem

@@ -10,8 +10,9 @@ from torch import Tensor
 from embank.cache.settings import Cache
 from embank.engine.changes import Changes, Cursor
 from embank.engine.columns import Array
+from embank.engine.memory import Memory
 from embank.engine.stored_column import StoredColumn
-from embank.errors import ConfigError, UsageError
+from embank.errors import ConfigError
 from embank.kernels import Backend
 from embank.stores import Host
 from embank.table import MAX_ROWS, Table
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 Shape = tuple[tuple[int, ...], torch.dtype]
 
 
-class Placement:
+class Placement(Memory):
     """`version` changes whenever an address or a rule does.
 
     Attributes:
@@ -31,19 +32,10 @@ class Placement:
         pinned: Those whose columns are in host memory that a GPU reads.
     """
 
-    remapped: frozenset[int] = frozenset()
-
     def __init__(self, tables: Sequence[Table], seed: int, cache: Cache | None) -> None:
         self.tables, self.seed, self.cache, self._version = tuple(tables), seed, cache, 0
-        self._index = {table.name: index for index, table in enumerate(tables)}
         self.storage: Storage | None = None
         self.changes: Changes | None = None
-
-    @property
-    def backend(self) -> Backend:
-        if self._backend is None:
-            raise UsageError("these tables are on the meta device: call module.to_empty(device=...) first")
-        return self._backend
 
     @property
     def version(self) -> int:
@@ -52,11 +44,6 @@ class Placement:
     @property
     def caches(self) -> "Caches | None":
         return self.storage.caches if self.storage else None
-
-    def index(self, name: str) -> int:
-        if name not in self._index:
-            raise ConfigError(f"there is no table {name!r}; the tables are {list(self._index)}")
-        return self._index[name]
 
     def watch(self, cursor: Cursor) -> None:
         """Has `cursor` follow all changes from now on. A GPU must have finished its steps."""

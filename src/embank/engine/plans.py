@@ -3,45 +3,19 @@
 import contextlib
 from collections.abc import Callable
 from functools import cache, partial
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from embank.engine.memory import Memory
 from embank.engine.schema import Form, Schema
 from embank.kernels import Backend, Tables, Updater
 from embank.kernels.arrays import Layout, Problem
 from embank.kernels.rules import GRADIENT, Program
-from embank.table import Table
-
-if TYPE_CHECKING:
-    from embank.cache.caches import Caches
 
 _CACHE_SIZE = 256
-
-
-class Memory(Protocol):
-    """Tables where kernels can address them. `version` changes whenever their records do."""
-
-    tables: tuple[Table, ...]
-    remapped: frozenset[int]  # the tables whose declared `rows` is their number of ids
-    device: torch.device
-
-    @property
-    def version(self) -> int: ...
-
-    @property
-    def caches(self) -> "Caches | None": ...
-
-    @property
-    def backend(self) -> Backend: ...
-
-    def records(self) -> np.ndarray:
-        """A `TABLE` record for each table."""
-
-    def held(self) -> object:
-        """What must stay alive while a lookup reads those records."""
 
 
 class Expansion(NamedTuple):

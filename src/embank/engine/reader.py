@@ -8,7 +8,8 @@ from torch import Tensor
 from embank import origins
 from embank.batch import INDEX_DTYPES
 from embank.engine.faults import explain
-from embank.engine.plans import Expansion, Memory, Plans
+from embank.engine.memory import Memory
+from embank.engine.plans import Expansion, Plans
 from embank.engine.schema import Form, Schema
 from embank.errors import BatchError
 from embank.kernels import Tables

@@ -73,12 +73,10 @@ class Pruned(IdMap):
     counting: int | Callable[[int], bool] | None = None
 
     def __post_init__(self) -> None:
-        for name in (
-            ("id_space", "interval")
-            if self.counting is None or callable(self.counting)
-            else ("id_space", "interval", "counting")
-        ):
-            self._check_integer(name)
+        self._check_integer("id_space")
+        self._check_integer("interval")
+        if not (self.counting is None or callable(self.counting)):
+            self._check_integer("counting")
         self._check_share("decay")
 
     def build(self, rows: int, device: Device = "cpu", backend: Backend | None = None) -> Pruner:

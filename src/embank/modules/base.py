@@ -13,6 +13,7 @@ from embank.engine.schema import Form
 from embank.errors import ConfigError, UsageError
 from embank.modules import autograd, dense_optimizers, export, map_state, operators
 from embank.modules.lookup import LookupModule, escape
+from embank.modules.registry import register
 from embank.table import DTYPES
 
 
@@ -23,7 +24,7 @@ class TableModule(LookupModule):
         self._connect()
 
     def _connect(self) -> None:
-        self._reader, self._key = self._engine, operators.register(self._engine)
+        self._reader, self._key = self._engine, register(self._engine)
         for table, handle in zip(self.tables, self._engine.handles, strict=True):
             self._parameters[f"{escape(table.name)}_handle"] = handle
         self._handle_version = self._engine.handles[0]._version

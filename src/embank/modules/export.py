@@ -12,6 +12,7 @@ from embank.engine.engine import Engine
 from embank.engine.reader import Reader
 from embank.engine.schema import Form
 from embank.errors import UsageError
+from embank.modules.registry import TAGS
 from embank.table import Table
 
 _VERSION = 1  # of the operators' arguments, which saved programs hold
@@ -36,7 +37,7 @@ def define(name: str, reader_over: Callable[[list[Tensor], dict[str, Any], torch
     """An operator that builds a reader from its constants once, and then looks up in it."""
     readers: dict[tuple[Any, ...], Reader] = {}
 
-    @torch.library.custom_op(name, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+    @torch.library.custom_op(name, mutates_args=(), tags=TAGS)
     def operator(
         rows: list[Tensor],
         description: str,

@@ -5,7 +5,6 @@ holds nothing of one module, and serves its copies, new rows and new learning ra
 """
 
 import itertools
-import weakref
 from typing import Any
 
 import torch
@@ -16,16 +15,9 @@ from embank.engine.mapped import MappedEngine
 from embank.engine.pending import NO_TABLES
 from embank.engine.schema import Form
 from embank.modules.autograd import accumulates, backward, is_first_run, under_ddp
+from embank.modules.registry import TAGS, registered
 
-_engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
 _serials = itertools.count()
-_TAGS = (torch.Tag.cudagraph_unsafe,)  # they do work in Python that a replay would leave out
-
-
-def register(engine: Engine) -> Tensor:
-    _engines[id(engine)] = engine
-    with torch.inference_mode(False):
-        return torch.tensor([id(engine)], device="cpu")
 
 
 def lookup(
@@ -54,7 +46,7 @@ def _copies(keep: bool, ids: Tensor, *others: Tensor | None) -> list[Tensor]:
     ]
 
 
-@torch.library.custom_op("embank::lookup", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("embank::lookup", mutates_args=(), tags=TAGS)
 def _lookup(
     handles: list[Tensor],
     key: Tensor,
@@ -70,7 +62,7 @@ def _lookup(
     training: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Returns the output, copies of the batch and, from id maps, each id's row."""
-    engine, unpacked, rows = _engines[int(key)], Form.unpacked(form), None
+    engine, unpacked, rows = registered(key), Form.unpacked(form), None
     if handles:
         under_ddp(engine)
     if keep_rows and isinstance(engine, MappedEngine):
@@ -88,7 +80,7 @@ def _(handles: Any, key: Tensor, ids: Tensor, *rest: Any) -> Any:
     return ids.new_empty(shape, dtype=dtype), *_copies(keep, ids, *arrays), rows
 
 
-@torch.library.custom_op("embank::lookup_backward", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("embank::lookup_backward", mutates_args=(), tags=TAGS)
 def _lookup_backward(
     values: Tensor,
     key: Tensor,
@@ -103,7 +95,7 @@ def _lookup_backward(
     serial: int,
 ) -> tuple[Tensor, Tensor]:
     """Returns zeros for the handles, which keeps the compiler from dropping it, and the weights' gradient."""
-    engine, node = _engines[int(key)], torch._C._current_autograd_node()
+    engine, node = registered(key), torch._C._current_autograd_node()
     places = {id(handle): table for table, handle in enumerate(engine.handles)}
     inputs: list[Any] = (
         [] if node is None else [entry for entry, _ in node.next_functions if hasattr(entry, "variable")]

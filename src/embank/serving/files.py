@@ -77,7 +77,7 @@ def _save_sparse(stored: dict[str, QuantizedTable], folder: Path) -> list[StoreE
         served = Served(one.precision, False, rows.content or os.urandom(8).hex())
         entries[name] = Entry(number, len(rows), rows.recipe, [(Field(WEIGHT, rows.shape[1]),)], served=served)
     batches = (packed(entries[name], ids, [piece]) for name, one in stored.items() for ids, piece in pieces(one.rows))
-    segments: Any = write_segments(folder, batches)
+    segments = write_segments(folder, batches)
     return [{"type": "Disk", "note": render(entries).decode(), "segments": segments}]
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from embank.engine.schema import Form
 from embank.errors import ConfigError, EmbankError, UsageError
 from embank.modules.lookup import LookupModule, check_output_dtype
+from embank.modules.registry import register
 from embank.serving import operators
 from embank.serving.placing import blank_like
 from embank.serving.reader import QuantizedReader
@@ -32,7 +33,7 @@ class ServingModule(LookupModule):
         self._connect()
 
     def _connect(self) -> None:
-        self._key, self._changing = operators.register(self), threading.RLock()
+        self._key, self._changing = register(self), threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name not in ("_key", "_changing")}

@@ -4,29 +4,20 @@ Under torch.compile the operator finds its module by a number in a tensor, and s
 For torch.export it holds the rows as constants, so the program runs in any process.
 """
 
-import weakref
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from embank.engine.schema import Form
 from embank.errors import UsageError
 from embank.ids.declarations import declaration_of
 from embank.modules import export
+from embank.modules.registry import TAGS, registered
 from embank.serving.reader import QuantizedReader, Settings
 from embank.serving.rows import QuantizedRows
 from embank.serving.table import QuantizedTable
 from embank.table import Table
-
-_modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_TAGS = (torch.Tag.cudagraph_unsafe,)  # they do work in Python that a replay would leave out
-
-
-def register(module: nn.Module) -> Tensor:
-    _modules[id(module)] = module
-    with torch.inference_mode(False):
-        return torch.tensor([id(module)], device="cpu")
 
 
 def lookup(
@@ -64,7 +55,7 @@ def _verified_description(reader: QuantizedReader) -> str:
 _verified_description._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-@torch.library.custom_op("embank::serve", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("embank::serve", mutates_args=(), tags=TAGS)
 def _serve(
     key: Tensor,
     ids: Tensor,
@@ -75,7 +66,7 @@ def _serve(
     shape: list[int],
     dtype: torch.dtype,
 ) -> Tensor:
-    return _modules[int(key)]._reader.look_up(Form.unpacked(form), ids, offsets, weights, inverse)
+    return registered(key)._reader.look_up(Form.unpacked(form), ids, offsets, weights, inverse)
 
 
 @_serve.register_fake

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from embank.checkpoint.mapped import Mapped
+from embank.engine.memory import Memory
 from embank.engine.rows import alias
-from embank.errors import ConfigError, UsageError
 from embank.ids import Finder
-from embank.kernels import Backend, backend_for
+from embank.kernels import backend_for
 from embank.kernels.arrays import TABLE
 from embank.serving.codec import code_of
 from embank.serving.finding import finder_over
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from embank.serving.storage import ServedStorage
 
 
-class QuantizedRows:
+class QuantizedRows(Memory):
     """A fixed set of tables on one device, each a contiguous tensor or `Offloaded`. Only their contents change.
 
     Attributes:
@@ -55,7 +55,6 @@ class QuantizedRows:
         self.mapped: Mapped | None = None
         self.storage: ServedStorage | None = None
         self.successor: Any = None
-        self._index = {table.name: index for index, table in enumerate(self.tables)}
         features = sum(len(table.poolings) for table in self.tables)
         self._backend = None if self.device.type == "meta" else backend_for(self.device, features)
         self._finders: dict[int, Finder] = {}
@@ -108,17 +107,6 @@ class QuantizedRows:
     @property
     def caches(self) -> "Caches | None":
         return storage.caches if (storage := self.storage) else None
-
-    @property
-    def backend(self) -> Backend:
-        if self._backend is None:
-            raise UsageError("these tables are on the meta device: call module.to_empty(device=...) first")
-        return self._backend
-
-    def index(self, name: str) -> int:
-        if name not in self._index:
-            raise ConfigError(f"there is no table {name!r}; the tables are {list(self._index)}")
-        return self._index[name]
 
     def records(self) -> np.ndarray:
         records = np.zeros(len(self.stored), TABLE)

@@ -6,7 +6,7 @@ from embank.kernels.arrays import BAD_ROW, ID_BITS, NO_ROW, SEGMENT, record
 from embank.kernels.cpu.calls import CALL, id_range
 from embank.kernels.cpu.index import MISSING, find, home_of
 from embank.kernels.cpu.jit import helper
-from embank.kernels.cpu.lookup import offsets_are_sound
+from embank.kernels.cpu.lookup import BAD_OFFSETS, offsets_are_sound
 from embank.kernels.cpu.raw import address, copy, index_at, inside, item, least, most, pointer
 from embank.kernels.cpu.simd import prefetch
 from embank.kernels.cpu.threads import parallel_for
@@ -26,7 +26,6 @@ CLAIM = record(
     *("hit_count", "miss_count"),
 )
 
-BAD_OFFSETS = -1
 _MISSED = BAD_ROW - 1
 _AHEAD = 160  # ids to prefetch
 _TASK = 4096  # ids

@@ -12,10 +12,10 @@ import xxhash
 from embank.errors import StoreError
 from embank.files import make_folder, sync_file, sync_folder
 from embank.locks import Lock
-from embank.stores.disk.segment import OWN_FILE, VERSION, SegmentEntry, check_version, damaged, new_name
+from embank.stores.disk import SEGMENTS, SegmentEntry
+from embank.stores.disk.segment import OWN_FILE, VERSION, check_version, damaged, new_name
 
-# Segments have a folder of their own, so that a sweep cannot take those of a checkpoint saved at the same path.
-MANIFEST, LOCK, SEGMENTS = "embank-store.json", "embank-store.lock", "embank-segments"
+MANIFEST, LOCK = "embank-store.json", "embank-store.lock"
 
 
 class Commit(NamedTuple):

@@ -12,13 +12,12 @@ from embank.errors import StoreError, UsageError
 from embank.kernels.cpu.index import MISSING, Index
 from embank.kernels.cpu.jit import entry as kernel
 from embank.kernels.cpu.memory import zeros
-from embank.stores.disk import kernels
+from embank.stores.disk import SegmentEntry, kernels
 from embank.stores.disk.kernels import ZONE, ZONE_BITS, stride_of
 from embank.stores.disk.mapping import Mapping
 from embank.stores.disk.segment import (
     MOST_BYTES,
     MOST_ROWS,
-    SegmentEntry,
     SegmentWriter,
     checked_keys,
     cost_of,

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator
 from io import BufferedReader
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -16,7 +16,7 @@ import xxhash
 from embank.errors import LostRowsError, StoreError, UsageError
 from embank.kernels.cpu.jit import entry as kernel
 from embank.kernels.cpu.memory import zeros
-from embank.stores.disk import kernels
+from embank.stores.disk import SegmentEntry, kernels
 from embank.stores.disk.kernels import stride_of
 
 VERSION = 1
@@ -26,14 +26,6 @@ OWN_FILE = re.compile(r"embank-[0-9a-f]{32}\.(rows|tmp)")  # segments, and draft
 _MAGIC = b"embankrs"
 _TRAILER = struct.Struct("<QQQ8s")  # width, rows, version, magic
 _CHUNK = 4 << 20
-
-
-class SegmentEntry(TypedDict):
-    """What a manifest says of a segment."""
-
-    name: str
-    size: int
-    checksum: str
 
 
 def new_name(suffix: str) -> str:

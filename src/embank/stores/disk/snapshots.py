@@ -11,11 +11,11 @@ import numpy as np
 
 from embank.errors import StoreError
 from embank.files import make_folder, sync_file, sync_folder
+from embank.stores.disk import SegmentEntry
 from embank.stores.disk.log import Log
 from embank.stores.disk.segment import (
     MOST_BYTES,
     MOST_ROWS,
-    SegmentEntry,
     SegmentWriter,
     checked_keys,
     cost_of,

@@ -1,0 +1,54 @@
+"""What a lookup needs of its tables, whether they are trained or served."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from embank.errors import ConfigError, UsageError
+from embank.kernels import Backend
+from embank.table import Table
+
+if TYPE_CHECKING:
+    from embank.cache.caches import Caches
+
+
+class Memory:
+    """Tables where kernels can address them. `version` changes whenever their records do."""
+
+    tables: tuple[Table, ...]
+    remapped: frozenset[int] = frozenset()  # the tables whose declared `rows` is their number of ids
+    device: torch.device
+    _backend: Backend | None
+
+    @property
+    def backend(self) -> Backend:
+        if self._backend is None:
+            raise UsageError("these tables are on the meta device: call module.to_empty(device=...) first")
+        return self._backend
+
+    def index(self, name: str) -> int:
+        if name not in self._index:
+            raise ConfigError(f"there is no table {name!r}; the tables are {list(self._index)}")
+        return self._index[name]
+
+    @cached_property
+    def _index(self) -> dict[str, int]:
+        return {table.name: index for index, table in enumerate(self.tables)}
+
+    @property
+    def version(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def caches(self) -> "Caches | None":
+        raise NotImplementedError
+
+    def records(self) -> np.ndarray:
+        """A `TABLE` record for each table."""
+        raise NotImplementedError
+
+    def held(self) -> object:
+        """What must stay alive while a lookup reads those records."""
+        raise NotImplementedError
