@@ -216,6 +216,11 @@ class Caches:
             last = last if tally.last_on_device is None else self.on_device.counters(tally.last_on_device)
         return CacheStats(tally.last + last, tally.total + total)
 
+    def total_so_far(self) -> Counters:
+        """For any thread. It takes no lock, and leaves out the prefetches that are under way."""
+        total = self._tally.total + (self.stored.traffic if self.stored else Counters())
+        return total + self.on_device.total_so_far() if self.on_device else total
+
     def reset_stats(self) -> None:
         if self.stored:
             self.stored.wait()

@@ -170,6 +170,10 @@ class DeviceCache:
             numbers = (self._total if counts is None else counts).tolist()
             return replace(Counters(0, 0, *numbers), stalled=self._stalled if counts is None else 0.0)
 
+    def total_so_far(self) -> Counters:
+        """It holds up no other thread."""
+        return replace(Counters(0, 0, *self._total.tolist()), stalled=self._stalled)
+
     def reset(self) -> None:
         with self.alone(changing=False):
             self._total.zero_()

@@ -190,6 +190,9 @@ class Storage:
     def stats(self) -> CacheStats:
         return self._caches.stats() if self._caches else self._stats
 
+    def total_so_far(self) -> Counters:
+        return caches.total_so_far() if (caches := self._caches) else self._stats.total
+
     def close(self, but: "Storage | None" = None) -> None:
         """Closes the stores that `but` does not use, without a commit."""
         with self.rearranging(write_back=False), contextlib.ExitStack() as stack:

@@ -8,6 +8,7 @@ from embank.errors import StoreError
 from embank.kernels.cpu.copying import copy_rows
 from embank.kernels.cpu.index import MAX_VALUE, MISSING, Index
 from embank.kernels.cpu.memory import give_back, zeros
+from embank.stores.protocol import Size
 
 _STRETCH = 16 << 20  # bytes that are held twice while an arena grows
 
@@ -42,6 +43,10 @@ class Arenas:
 
     def note(self) -> bytes | None:
         return self._note
+
+    def size(self) -> Size:
+        counts = {width: arena.index.count for width, arena in self._arenas.items()}
+        return Size(sum(counts.values()), sum(width * count for width, count in counts.items()))
 
     def clear(self) -> None:
         self._arenas = {}

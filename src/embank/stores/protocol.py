@@ -1,7 +1,7 @@
 """What a table needs of a store: byte strings by key, many at a time."""
 
 from collections.abc import Iterator
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -45,3 +45,10 @@ class Records(Protocol):
 
     def close(self) -> None:
         """Lets go of the store, without a commit."""
+
+
+class Size(NamedTuple):
+    """What an open store holds, as far as it knows. An optional method `size()` gives it to any thread, at once."""
+
+    records: int | None
+    bytes: int | None

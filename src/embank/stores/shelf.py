@@ -22,11 +22,13 @@ class Shelf:
     Attributes:
         store: What messages call it.
         changed: Whether a commit would keep anything new.
+        rows_read: How many were asked for, those without a record included.
     """
 
     def __init__(self, store: object, records: Records, note: bytes | None) -> None:
         self.store, self.records = store, records
         self._recipes: Recipes | None = None  # until `_index` has followed the last change
+        self.rows_read = self.rows_written = 0
         self.adopt(note)
 
     def adopt(self, note: bytes | None) -> None:
@@ -80,6 +82,7 @@ class Shelf:
         fields = self._by_number[numbers[0]].fields
         records = np.empty((len(keys), TAG + self._widest[numbers].max()), np.uint8)
         found, tags = np.asarray(self.records.read(keys, records), bool), _tags(records)
+        self.rows_read += len(keys)
         incomplete = np.flatnonzero(~found | (tags != self._tags[numbers]))
         if len(incomplete):
             older = incomplete[found[incomplete]]
@@ -99,6 +102,7 @@ class Shelf:
             self._index()
         _tags(records)[:], self.changed = self._tags[keys >> ID_BITS], True
         self.records.write(keys, records)
+        self.rows_written += len(keys)
 
     def written(self, entry: Entry) -> Iterator[np.ndarray]:
         """The ids of a table's rows that have a record, in batches."""

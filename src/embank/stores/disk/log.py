@@ -118,8 +118,8 @@ class Log:
     def are_live(self, keys: np.ndarray, locations: np.ndarray) -> np.ndarray:
         return self._index.find(keys) == locations
 
-    def live_rows(self, segment: Segment) -> int:
-        return int(self._zones["live"][segment.zones].sum())
+    def live_rows(self, segment: Segment | None = None) -> int:
+        return int(self._zones["live"][segment.zones if segment else slice(self._zones_used)].sum())
 
     def usage(self) -> tuple[np.ndarray, np.ndarray]:
         """Each zone's live bytes, and its dead bytes if it is sealed."""

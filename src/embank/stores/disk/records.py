@@ -1,6 +1,7 @@
 """An open disk store."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,6 +15,7 @@ from embank.stores.disk.folder import Commit, Folder
 from embank.stores.disk.log import Log, Segment
 from embank.stores.disk.segment import checked_keys, explained, read_keys
 from embank.stores.disk.snapshots import link_segments
+from embank.stores.protocol import Size
 
 
 class DiskRecords:
@@ -65,6 +67,15 @@ class DiskRecords:
         if self._folder.release.alive:
             self._use(None)
             self._folder.release()
+
+    def size(self) -> Size:
+        """The bytes are those of the files, so replaced records count until they are compacted away."""
+        log, size = self._log, 0
+        with suppress(OSError):
+            for path in self._folder.segments.iterdir():
+                with suppress(FileNotFoundError):  # compacted meanwhile
+                    size += path.stat().st_size
+        return Size(log.live_rows() if log else None, size)
 
     def segments(self) -> dict[Path, SegmentEntry]:
         """The files of the last commit, oldest first. They never change, and they stay until the next commit."""

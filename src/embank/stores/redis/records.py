@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from embank.errors import LostRowsError, StoreError
+from embank.stores.protocol import Size
 from embank.stores.redis.layout import (
     BEGIN_WRITE,
     CLEAR,
@@ -42,7 +43,7 @@ class RedisRecords:
             raise StoreError(f"{self._name} has format {state.format}, and this embank reads format {FORMAT}")
         self._version, self._writer = state.version, state.writer  # of the last change that we know was made
         self._sent = state.version  # the last version that we asked for
-        self._widest = state.widest
+        self._widest, self._rows = state.widest, state.rows
 
     def read(self, keys: np.ndarray, out: np.ndarray) -> np.ndarray:
         self._check_open()
@@ -113,6 +114,10 @@ class RedisRecords:
     def close(self) -> None:
         self._release()
 
+    def size(self) -> Size:
+        """As of the last read."""
+        return Size(self._rows, None)
+
     def _rows_to_fetch(self, width: int) -> int:
         """The server sends whole records, however little of them is wanted."""
         return min(_rows_in(_CHUNK_BYTES, width), _rows_in(_LARGEST, self._widest))
@@ -157,6 +162,7 @@ class RedisRecords:
 
     def _check(self, state: State) -> None:
         """Raises unless the server has the rows that we left there, or those of the commit that we opened."""
+        self._rows = state.length
         if state.length != state.rows or state.version < self._version:
             raise LostRowsError(f"{self._name} has lost data, by a flush, a restart or eviction. {_RECOVER}")
         if state.writer == self._layout.token:
