@@ -371,9 +371,8 @@ def test_a_dropped_module_leaves_no_thread_or_lock(tmp_path):
         del bags
     gc.collect()
     for thread in set(threading.enumerate()) - before:
-        if thread.name != "embank-stand-in":  # one for the process
-            thread.join(10)
-            assert not thread.is_alive()
+        thread.join(10)
+        assert not thread.is_alive()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -1,5 +1,6 @@
 """Rows that change hands."""
 
+import signal
 import time
 
 import pytest
@@ -100,11 +101,8 @@ def test_ctrl_c_leaves_no_half_changed_map(tmp_path, monkeypatch, kind):
 
         def interrupted(self, rows, ids):
             monkeypatch.undo()
-            if kind == "dynamic":
-                self._owners[rows], self._states[rows] = ids, 1
-            else:
-                self._owners[rows] = ids.int()
-            raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)
+            self._give(rows, ids)
 
         monkeypatch.setattr(finders.KeyFinder if kind == "dynamic" else finders.ArrayFinder, "_give", interrupted)
         with pytest.raises(KeyboardInterrupt):

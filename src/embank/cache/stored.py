@@ -16,13 +16,14 @@ from embank.cache.id_set import IdSet
 from embank.cache.pins import Holds, Pins, apply
 from embank.cache.pool import Missed, Pool
 from embank.cache.settings import Counters
-from embank.cache.workers import Job, Worker, uninterrupted
+from embank.cache.workers import Job, Worker
 from embank.errors import StoreError, UsageError
 from embank.kernels import Backend
 from embank.kernels.arrays import Layout, Problem
 from embank.kernels.cpu.calls import Arrays, call_fields
 from embank.kernels.cpu.faults import first_fault
 from embank.kernels.cpu.lookup import BAD_OFFSETS
+from embank.signals import signals_deferred
 from embank.stores.entries import Entry, chunks
 from embank.stores.shelf import Shelf
 
@@ -230,16 +231,13 @@ class StoredCache:
         self._with_stores(run)
 
     def _with_stores(self, job: Callable[[], None], failures: int | None = None) -> None:
-        def run() -> None:
-            with self._on_stream():
-                job()
-
-        with self._lock:
+        with self._lock, signals_deferred():
             # Or else those who queue for a store that is down would each wait out its timeout in turn.
             if failures not in (None, self.failures):
                 raise StoreError(f"a store failed while this batch waited for it: {self._failure}")
             try:
-                uninterrupted(run)
+                with self._on_stream():
+                    job()
             except Exception as error:
                 self.failures, self._failure = self.failures + 1, str(error)
                 raise

@@ -1,6 +1,5 @@
-"""Background threads: one that prefetches, and one that keeps the main thread's signals out of a change."""
+"""A background thread, such as the one that prefetches."""
 
-import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -97,27 +96,3 @@ def _finish(reference: weakref.ref[Worker]) -> None:
     """At exit, no job may be left inside torch."""
     if (worker := reference()) and worker._thread and worker._thread.is_alive():
         worker.wait()
-
-
-_stand_ins: dict[int, Worker] = {}  # by process, since a fork has none of its parent's threads
-
-
-def uninterrupted(call: Callable[[], R]) -> R:
-    """Runs `call` to its end. Ctrl-C, or whatever else a signal handler raises, comes afterwards."""
-    if threading.current_thread() is not threading.main_thread():
-        return call()
-    if (worker := _stand_ins.get(os.getpid())) is None:
-        worker = _stand_ins[os.getpid()] = Worker("embank-stand-in")
-    try:
-        return worker.submit(call).result()
-    except BaseException:
-        _outlast(worker)
-        raise
-
-
-def _outlast(worker: Worker) -> None:
-    while True:
-        try:
-            return worker.wait()
-        except KeyboardInterrupt:  # a second one changes nothing
-            continue

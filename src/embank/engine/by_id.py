@@ -11,7 +11,7 @@ from embank.engine.mapped import MappedEngine
 from embank.errors import IdError
 from embank.ids.admitter import Admitter
 from embank.ids.learner import Learner
-from embank.ids.signals import signals_deferred
+from embank.signals import signals_deferred
 
 
 def rows_of(engine: Engine, name: str, ids: Any) -> Tensor:

@@ -4,16 +4,15 @@ The map is a table of its own there. Each of its arrays starts a record, and the
 """
 
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from embank.cache.workers import uninterrupted
 from embank.errors import StoreError
 from embank.ids.learner import Learner
+from embank.signals import signals_deferred
 from embank.stores.entries import Entry, Recipe, chunks, map_name
 
 if TYPE_CHECKING:
@@ -31,7 +30,8 @@ def keep(shelf: "Shelf", table: str, learner: Learner) -> None:
     if entry.ids != (sizes := {key: array.nbytes for key, array in arrays.items()}):
         entry.ids, entry.rows, shelf.changed = sizes, max(entry.rows, sum(map(_records_in, sizes.values()))), True
     for keys, piece in _pieces(entry, arrays):
-        uninterrupted(partial(_write, shelf, keys, piece.cpu().numpy()))
+        with signals_deferred():
+            _write(shelf, keys, piece.cpu().numpy())
 
 
 def restore(shelf: "Shelf", table: str, learner: Learner) -> str | None:

@@ -19,8 +19,8 @@ from embank.engine.restarts import Restarts
 from embank.engine.schema import Form
 from embank.errors import UsageError
 from embank.ids.learner import Learner
-from embank.ids.signals import signals_deferred
 from embank.kernels.arrays import NO_ROW, Layout
+from embank.signals import signals_deferred
 
 
 class _Source(NamedTuple):

@@ -73,7 +73,7 @@ class Finder:
         self.version += 1
 
     def reindex(self) -> None:
-        """Works out again what follows from the arrays that it can be built over, as after an interrupted `assign`."""
+        """Works out again what follows from the arrays that it can be built over."""
 
     def clear(self) -> None:
         """Leaves every row without an owner."""

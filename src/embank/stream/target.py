@@ -15,6 +15,7 @@ from embank.serving.prefetcher import Offloading
 from embank.serving.reader import QuantizedReader, Settings
 from embank.serving.rows import QuantizedRows
 from embank.serving.table import QuantizedTable, owned
+from embank.signals import signals_deferred
 from embank.stream.description import Description, Streamed
 from embank.stream.message import Block
 from embank.stream.owners import Owners
@@ -106,14 +107,8 @@ def write(reader: QuantizedReader, blocks: list[Block], owners: dict[int, Owners
             rounds[turn][table] = torch.from_numpy(rows).to(column.device), torch.from_numpy(values).to(column.device)
     maps = {reader.rows.finder(table): one for table, one in owners.items()}
     if rounds or maps:
-        with reader.writing():
-            try:
-                _replace(reader, rounds, maps)
-            except (KeyboardInterrupt, SystemExit):  # a signal must not leave a mixture
-                for finder in maps:
-                    finder.reindex()
-                _replace(reader, rounds, maps)
-                raise
+        with reader.writing(), signals_deferred():  # a signal must not leave a mixture
+            _replace(reader, rounds, maps)
 
 
 def _zeros(stored: QuantizedTable, count: int) -> np.ndarray:

@@ -17,6 +17,7 @@ from embank.kernels.cpu.jit import entry, helper
 from embank.kernels.cpu.memory import give_back, zeros
 from embank.kernels.cpu.raw import I8, I64, least, pointer
 from embank.kernels.cpu.simd import prefetch, splat
+from embank.signals import signals_deferred
 
 MISSING = -1
 MAX_VALUE = 2**32 - 1
@@ -64,17 +65,12 @@ class Index:
     def reserve(self, count: int) -> None:
         """Makes room for `count` keys in all. The old memory is given back as it is read."""
         if count > _FULLEST * _WAYS * self.buckets:
-            old = list(_stretches(self._memory))
-            self._use(int(count / _AFTER_GROWING / _WAYS) + 1)
-            try:
-                self._take_in(old)
-            finally:
-                self._take_in(old)  # Ctrl-C must not lose keys, as a commit may follow it
-
-    def _take_in(self, stretches: list[np.ndarray]) -> None:
-        while stretches:
-            self._run(_put_all, *_entries(stretches[0]))
-            give_back(stretches.pop(0))
+            old = self._memory
+            with signals_deferred():  # Ctrl-C must not lose keys, as a commit may follow it
+                self._use(int(count / _AFTER_GROWING / _WAYS) + 1)
+                for stretch in _stretches(old):
+                    self._run(_put_all, *_entries(stretch))
+                    give_back(stretch)
 
     def items(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """All keys and their values, in batches."""
