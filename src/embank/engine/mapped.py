@@ -14,7 +14,7 @@ from embank.cache.prefetches import MAX_DEPTH
 from embank.engine import claims
 from embank.engine.copies import copies_of
 from embank.engine.engine import Engine
-from embank.engine.reader import Kept
+from embank.engine.reader import Arrays, Kept
 from embank.engine.restarts import Restarts
 from embank.engine.schema import Form
 from embank.errors import UsageError
@@ -53,10 +53,18 @@ class MappedEngine(Engine):
     def _epoch(self) -> int:
         return sum(one.epoch for one in self._learners.values())
 
-    def learn(self, form: Form, ids: Tensor, offsets: Tensor, inverse: Tensor | None, tables: frozenset[int]) -> Tensor:
-        """Each id's row, once the maps of `tables` have counted the batch and admitted its ids."""
+    def learn(
+        self,
+        form: Form,
+        ids: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None,
+        inverse: Tensor | None,
+        tables: frozenset[int],
+    ) -> Arrays:
+        """What `forward` takes as `mapped`, once the maps of `tables` have counted the batch and admitted its ids."""
         layout, expansion = self._plans.route(form)
-        ids, offsets, _ = self._checked(layout, ids, offsets, None)
+        ids, offsets, weights = self._checked(layout, ids, offsets, weights)
         learners = {table: one for table, one in self._learners.items() if table in tables}
         if learners and self.rows.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise UsageError("a CUDA graph cannot train a Pruned or Dynamic table, whose schedule the host keeps")
@@ -73,7 +81,7 @@ class MappedEngine(Engine):
                 self.restarts.needed = admits = any(learners[table].admits for table in chosen)
                 self._plans.kernels().learn(layout, ids, offsets, rows, copies, self._mask(chosen), admits)
                 self.restarts.finish()
-        return rows
+        return rows, offsets, weights
 
     def forward(
         self,
@@ -83,17 +91,15 @@ class MappedEngine(Engine):
         weights: Tensor | None,
         inverse: Tensor | None,
         keep: bool,
-        rows: Tensor | None = None,
+        mapped: Arrays | None = None,
     ) -> tuple[Tensor, Kept | None]:
         if self._postponed and (origin := origins.origin_of(ids, offsets)):
             self._resume(lambda: any(origin is one[-1] for one in self._postponed))
-        epoch, layout = self._epoch, self._plans.route(form)[0]
-        if rows is None:
-            rows = self._rows_of(layout, *self._checked(layout, ids, offsets, None)[:2])
-        out, kept = super().forward(form, ids, offsets, weights, inverse, keep, rows)
+        epoch, mapped = self._epoch, mapped or self._mapped(self._plans.route(form)[0], ids, offsets, weights)
+        out, kept = super().forward(form, ids, offsets, weights, inverse, keep, mapped)
         self._resume(lambda: bool(self._postponed))
         if kept:
-            _, offsets, weights = kept.source
+            rows, offsets, weights = kept.source
             source = _Source(epoch, form, ids.clone(), offsets, weights, rows) if self._learners else None
             kept = kept._replace(source=source)
         return out, kept

@@ -15,6 +15,8 @@ from embank.errors import BatchError
 from embank.kernels import Tables
 from embank.kernels.arrays import MAX_IDS, Layout
 
+Arrays = tuple[Tensor, Tensor, Tensor | None]  # ids or rows, offsets and weights
+
 
 class Kept(NamedTuple):
     """What a forward pass leaves for its backward pass."""
@@ -51,17 +53,16 @@ class Reader:
         weights: Tensor | None,
         inverse: Tensor | None,
         keep: bool,
-        rows: Tensor | None = None,
+        mapped: Arrays | None = None,
     ) -> tuple[Tensor, Kept | None]:
-        """The output buffer. `inverse` is the tensor from `Schema.expand`, and `rows` that of `_rows_of`."""
+        """The output buffer. `inverse` is the tensor from `Schema.expand`, and `mapped` what `_mapped` gave."""
         backend, (layout, expansion) = self.rows.backend, self._plans.route(form)
-        given, arrays = (ids, offsets), self._checked(layout, ids, offsets, weights)
-        ids, (offsets, weights) = self._rows_of(layout, *arrays[:2]) if rows is None else rows, arrays[1:]
+        given, (ids, offsets, weights) = (ids, offsets), mapped or self._mapped(layout, ids, offsets, weights)
         dtype, shape = torch.float32 if expansion else self.output_dtype, layout.shape
         out = backend.empty(shape if shape[0] >= 0 else (ids.shape[0], shape[1]), dtype)
         caches, source = self.rows.caches, None
-        if keep and (rows is not None or (caches and caches.stored)):  # such a batch may have to be kept anew
-            source = ids, offsets, weights = ids.clone() if rows is None else ids, *copies(offsets, weights)
+        if keep and (mapped or (caches and caches.stored)):  # such a batch may have to be kept anew
+            source = ids, offsets, weights = ids if mapped else ids.clone(), *copies(offsets, weights)
         if caches:
             kernels, batch, claim = self._through_cache(
                 form, layout, given, ids, offsets, weights, out, keep, source is not None
@@ -143,6 +144,11 @@ class Reader:
     def _on_fault(self) -> None:
         """A reader holds nothing that a fault could spoil."""
 
+    def _mapped(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Arrays:
+        """A batch's checked arrays, with rows in place of ids."""
+        ids, offsets, weights = self._checked(layout, ids, offsets, weights)
+        return self._rows_of(layout, ids, offsets), offsets, weights
+
     def _rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor) -> Tensor:
         """Each id's row. Without an id map, that is the id."""
         return ids
@@ -153,7 +159,7 @@ class Reader:
 
     def _checked(
         self, layout: Layout, ids: Any, offsets: Tensor, weights: Any, device: torch.device | None = None
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
+    ) -> Arrays:
         """The arrays as kernels may read them."""
         device = device or self.rows.device
         for array in (ids, offsets) if weights is None else (ids, offsets, weights):

@@ -28,10 +28,10 @@ def lookup(
     if torch.is_grad_enabled():
         tables = engine.pending.trainable()
         if tables or (weights is not None and weights.requires_grad):
-            anchors, rows = _anchors(engine, tables), None
+            anchors, mapped = _anchors(engine, tables), None
             if isinstance(engine, MappedEngine) and training and is_first_run():
-                rows = engine.learn(form, ids, offsets, inverse, tables)
-            return _Lookup.apply((engine, tables, form, ids, offsets, inverse, rows), weights, *anchors)
+                mapped = engine.learn(form, ids, offsets, weights, inverse, tables)
+            return _Lookup.apply((engine, tables, form, ids, offsets, inverse, mapped), weights, *anchors)
     return engine.forward(form, ids, offsets, weights, inverse, False)[0]
 
 
@@ -51,8 +51,8 @@ def _anchors(engine: Engine, tables: frozenset[int]) -> Sequence[Tensor]:
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], weights: Tensor | None, *handles: Tensor) -> Tensor:
-        engine, tables, form, ids, offsets, inverse, rows = call
-        out, kept = engine.forward(form, ids, offsets, weights, inverse, True, rows)
+        engine, tables, form, ids, offsets, inverse, mapped = call
+        out, kept = engine.forward(form, ids, offsets, weights, inverse, True, mapped)
         ctx.call = engine, kept, tables, len(handles)
         return out
 

@@ -62,14 +62,14 @@ def _lookup(
     training: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Returns the output, copies of the batch and, from id maps, each id's row."""
-    engine, unpacked, rows = registered(key), Form.unpacked(form), None
+    engine, unpacked, mapped = registered(key), Form.unpacked(form), None
     if handles:
         under_ddp(engine)
     if keep_rows and isinstance(engine, MappedEngine):
         learning = engine.pending.trainable() if handles and training and is_first_run() else NO_TABLES
-        rows = engine.learn(unpacked, ids, offsets, inverse, learning)
-    out, _ = engine.forward(unpacked, ids, offsets, weights, inverse, False, rows)
-    rows = ids.new_empty(0, dtype=torch.int64) if rows is None else rows
+        mapped = engine.learn(unpacked, ids, offsets, weights, inverse, learning)
+    out, _ = engine.forward(unpacked, ids, offsets, weights, inverse, False, mapped)
+    rows = mapped[0] if mapped else ids.new_empty(0, dtype=torch.int64)
     return out, *_copies(keep, ids, offsets, weights, inverse), rows  # type: ignore[return-value]
 
 
