@@ -10,7 +10,7 @@ from embank.engine.rows import Rows
 from embank.ids.learner import Learner
 from embank.kernels.arrays import MAX_COLUMNS
 from embank.kernels.rules import initializer
-from embank.stores.entries import Recipe, chunks, width_of
+from embank.stores.entries import Recipe, chunks, fresh_state, width_of
 from embank.table import DTYPES
 
 
@@ -21,6 +21,7 @@ class Restarts:
         self._rows, self._learners, self.needed = rows, learners, False
         self._in_memory = [table for table in learners if table not in rows.stored]
         self._bound: tuple[int, Callable[[], object], Tensor] | None = None
+        self._recipes: dict[tuple[int, int], Callable[[np.ndarray], np.ndarray]] = {}
 
     def finish(self) -> None:
         if not self.needed:
@@ -55,19 +56,20 @@ class Restarts:
         return self._bound[1]
 
     def _in_store(self, table: int) -> None:
-        from embank.stores.recipes import Recipes  # which imports Numba
-
         storage, learner = self._rows.storage, self._learners[table]
         assert storage
         if len(listed := learner.listed_since("started")):
             rows, ids = listed.cpu().numpy(), learner.owners(listed, latest=True)[0].cpu().numpy()
-            recipes, fields = (
-                Recipes([Recipe.of(self._rows.tables[table], self._rows.seed)]),
-                storage.entry(table).fields,
-            )
-            state = [np.full(field.size // 4, field.initial, np.float32).view(np.uint8) for field in fields[1:]]
+            weights_of, fields = self._weights_by_id(table), storage.entry(table).fields
             for span in chunks(len(rows), width_of(fields)):
-                weights = recipes.weights(np.zeros_like(ids[span]), ids[span])
-                values = np.hstack([weights, *(np.broadcast_to(one, (len(weights), len(one))) for one in state)])
-                storage.write(table, rows[span], slice(None), np.ascontiguousarray(values))
+                values = np.empty((len(rows[span]), width_of(fields)), np.uint8)
+                values[:, : fields[0].size], values[:, fields[0].size :] = weights_of(ids[span]), fresh_state(fields)
+                storage.write(table, rows[span], slice(None), values)
             learner.mark_started()
+
+    def _weights_by_id(self, table: int) -> Callable[[np.ndarray], np.ndarray]:
+        if (key := (table, self._rows.seed)) not in self._recipes:  # a load may bring another seed
+            from embank.stores.recipes import weights_by_id  # which imports Numba
+
+            self._recipes[key] = weights_by_id(Recipe.of(self._rows.tables[table], self._rows.seed))
+        return self._recipes[key]

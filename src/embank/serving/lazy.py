@@ -1,6 +1,6 @@
 """Quantized rows that are in no tensor: they are made, or read, when they are asked for."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -94,12 +94,14 @@ class Unwritten(LazyRows):
     def __init__(self, rows: int, dim: int, precision: str, recipe: Recipe | None = None) -> None:
         super().__init__(rows, width_of(dim, precision), recipe or Recipe.zeros(dim))
         self._precision = precision
+        self._weights_of: Callable[[np.ndarray], np.ndarray] | None = None
 
     def read(self, ids: np.ndarray) -> np.ndarray:
-        from embank.stores.recipes import Recipes, encoded  # which imports Numba
+        from embank.stores.recipes import encoded, weights_by_id  # which imports Numba
 
         assert self.recipe
-        return encoded(Recipes([self.recipe]).weights(0 * ids, ids & ID_MASK), self.recipe, self._precision)
+        self._weights_of = self._weights_of or weights_by_id(self.recipe)
+        return encoded(self._weights_of(ids & ID_MASK), self.recipe, self._precision)
 
 
 class Offloaded(LazyRows):

@@ -126,6 +126,12 @@ def width_of(fields: tuple[Field, ...]) -> int:
     return sum(field.size for field in fields)
 
 
+def fresh_state(fields: tuple[Field, ...]) -> np.ndarray:
+    """The bytes that follow the weights in a new row."""
+    state = fields[1:]
+    return np.array([one.initial for one in state], np.float32).repeat([one.size // 4 for one in state]).view(np.uint8)
+
+
 def packed(entry: Entry, ids: np.ndarray, columns: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Keys and records, from the bytes of rows in the table's first layout."""
     records = np.empty((len(ids), TAG + width_of(entry.layouts[0])), np.uint8)

@@ -1,6 +1,6 @@
 """The weights of rows that were never written."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -38,6 +38,12 @@ class Recipes:
         tables["columns"][:, 0] = weights.ctypes.data + starts * weights.shape[1]
         fill(tables, [self._programs[number] for number in used.tolist()])
         return weights
+
+
+def weights_by_id(recipe: Recipe) -> Callable[[np.ndarray], np.ndarray]:
+    """`Recipes.weights` for one recipe."""
+    recipes = Recipes([recipe])
+    return lambda ids: recipes.weights(np.zeros_like(ids), ids)
 
 
 def encoded(weights: np.ndarray, recipe: Recipe, precision: str) -> np.ndarray:

@@ -8,7 +8,7 @@ from embank.errors import ConfigError, LostRowsError, StoreError
 from embank.kernels.arrays import ID_BITS, ID_MASK
 from embank.kernels.cpu.copying import copy_rows
 from embank.stores import entries
-from embank.stores.entries import TAG, WEIGHT, Entry, Field, Recipe, chunks, spans, width_of
+from embank.stores.entries import TAG, WEIGHT, Entry, Field, Recipe, chunks, fresh_state, spans, width_of
 from embank.stores.protocol import Records
 from embank.stores.recipes import Recipes, encoded
 from embank.table import DTYPES, Table
@@ -155,8 +155,8 @@ class Shelf:
         copy_rows(
             rows, places, encoded(weights, entry.recipe, entry.served.precision) if entry.served else weights, None
         )
-        if state := [np.full(field.size // 4, field.initial, np.float32) for field in fields[1:]]:
-            copy_rows(rows[:, fields[0].size :], places, np.concatenate(state).view(np.uint8)[None], 0 * places)
+        if fields[1:]:
+            copy_rows(rows[:, fields[0].size :], places, fresh_state(fields)[None], 0 * places)
 
     def _carry_over(
         self, rows: np.ndarray, places: np.ndarray, records: np.ndarray, numbers: np.ndarray, fields: tuple[Field, ...]
