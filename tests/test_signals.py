@@ -37,12 +37,12 @@ def test_a_signal_at_any_line_comes_before_or_after_the_work_and_leaves_the_hand
             done.append(2)
 
     def trace(frame, event, _):
-        if event in ("line", "call") and next(lines) == line:
+        if event in ("line", "call") and next(lines) == 0:
             signal.raise_signal(signal.SIGINT)
         return trace
 
     for line in itertools.count():
-        done, lines, tracer = [], itertools.count(), sys.gettrace()
+        done, lines, tracer = [], itertools.count(-line), sys.gettrace()
         try:
             sys.settrace(trace)
             work()
@@ -55,7 +55,7 @@ def test_a_signal_at_any_line_comes_before_or_after_the_work_and_leaves_the_hand
         assert done in ([], [1, 2])
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         assert signal.getsignal(signal.SIGALRM) is alarm
-    assert next(lines) == line > 20  # no signal was swallowed
+    assert next(lines) == 0 and line > 20  # no signal was swallowed
 
 
 def test_other_threads_have_nothing_to_defer():
