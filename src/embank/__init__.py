@@ -1,6 +1,6 @@
 """Batched embedding tables for PyTorch."""
 
-from embank import checkpoint, errors, ids, init, optim, serving, stores
+from embank import checkpoint, errors, ids, init, metrics, optim, serving, stores
 from embank.batch import Batch
 from embank.cache.settings import Cache, CacheStats
 from embank.checkpoint import load, save
@@ -29,6 +29,7 @@ __all__ = [
     "ids",
     "init",
     "load",
+    "metrics",
     "optim",
     "prefetching",
     "quantize",

@@ -1,0 +1,37 @@
+"""Every metric's name and meaning. As in Prometheus, a name that ends in `_total` is a counter's."""
+
+PREFIX = "embank_"
+
+HELP = {
+    "cache_prefetches_total": "Prefetches, with those that a lookup made for itself.",
+    "cache_ids_total": "Ids in their batches, with repeats.",
+    "cache_hits_total": "Distinct rows of a batch that were in the cache.",
+    "cache_misses_total": "Distinct rows of a batch that had to be fetched.",
+    "cache_conflict_misses_total": "Misses that found no room in the cache.",
+    "cache_evictions_total": "Rows that made room for others.",
+    "cache_read_bytes_total": "Bytes brought into the cache.",
+    "cache_written_bytes_total": "Bytes written back from the cache.",
+    "cache_stall_seconds_total": "Time that lookups waited for rows.",
+    "store_read_rows_total": "Rows asked of the store, those that were never written included.",
+    "store_written_rows_total": "Rows written to the store.",
+    "store_rows": "Rows that the store holds.",
+    "store_size_bytes": "Size of the store's files, or of its rows in host memory.",
+    "id_map_capacity_rows": "Rows of the table.",
+    "id_map_used_rows": "Rows that an id has.",
+    "id_map_size_bytes": "The map's own memory.",
+    "id_map_evictions_total": "Rows taken from an id, by pruning or eviction.",
+    "id_map_seen_ids_total": "Occurrences of ids that training has counted.",
+    "id_map_found_ids_total": "Counted occurrences that had a row.",
+    "id_map_refused_ids_total": "Counted occurrences that were due a row, but met a full table.",
+    "skipped_ids_total": "Ids outside their table that were dropped.",
+    "publisher_version": "The newest version that replicas can have.",
+    "publisher_version_timestamp_seconds": "When the newest version in the log was made.",
+    "publisher_queued_versions": "Versions that are staged, and not yet in the log.",
+    "publisher_snapshot_size_bytes": "Size of the last whole snapshot.",
+    "replica_version": "The version that is served.",
+    "replica_version_timestamp_seconds": "When that version was made, by the trainer's clock.",
+    "replica_lag_versions": "Versions between the one that is served and the log's newest.",
+    "replica_lag_seconds": "Time between those two versions, by the trainer's clock.",
+    "replica_applied_rows_total": "Rows applied, from snapshots and deltas.",
+    "replica_failing": "1 if the last poll could not catch up, and otherwise 0.",
+}
