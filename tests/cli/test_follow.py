@@ -14,6 +14,7 @@ from embank import EmbeddingBags, Publisher, Replica, Table
 from embank.checkpoint.reading import contents_of
 from embank.checkpoint.values import decode
 from tests.cli.logs import as_text, rows_of, shop_log
+from tests.scraping import scrape
 
 
 @contextlib.contextmanager
@@ -109,3 +110,10 @@ def test_it_fails_if_time_runs_out_first(command, publisher, tmp_path):
 )
 def test_bad_options(command, arguments, message):
     assert message in command("follow", *arguments.split()).refusal
+
+
+def test_it_serves_the_replicas_metrics(publisher, tmp_path):
+    with follower(tmp_path / "log", "--metrics-port", 0) as process:
+        url = process.stderr.readline().split()[-1]
+        assert url.startswith("http://127.0.0.1:") and process.stdout.readline()
+        assert scrape(url)["embank_replica_version"] == {("replica",): publisher.version}

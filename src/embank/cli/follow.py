@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.live import Live
 
 from embank import Replica
+from embank.cli import exporter
 from embank.cli.listing import plain
 from embank.cli.locations import location
 from embank.cli.report import stderr
@@ -42,14 +43,18 @@ def follow(
     interval: Annotated[float, typer.Option(help="Seconds between reports.")] = 1.0,
     until_caught_up: Annotated[bool, typer.Option("--until-caught-up", help="Stop at the newest version.")] = False,
     seconds: Annotated[float, typer.Option(help="Stop after this long.", show_default="never")] = math.inf,
+    metrics_port: exporter.Port = None,
+    metrics_host: exporter.Host = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print each report as a JSON object on one line.")] = False,
 ) -> None:
     """Keep a replica of a published log, and show its version, its lag and the rows that it applies per second."""
     if not (interval > 0 and seconds > 0):
         raise ConfigError("--interval and --seconds must be above 0")
     place, deadline = location(log, "LOG"), time.monotonic() + seconds
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt), exporter.serving(metrics_port, metrics_host) as collector:
         replica, since = _join(place, deadline)
+        if collector:
+            collector.add(replica)
         with replica.follow(), _display(as_json) as show:
             rows, due = 0, since
             while True:

@@ -5,11 +5,16 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
 
+from torch import Tensor
+
 from embank import Publisher
 from embank.cli import report
 from embank.cli.checkpoints import Checkpoints
+from embank.cli.clicklog.samples import Samples
+from embank.cli.history import History
 from embank.cli.metrics import Metrics
 from embank.cli.trainer import Trainer
+from embank.metrics import Collector
 from embank.stores import Redis
 
 _USAGE_EVERY = 0.5  # seconds. Reading the counters waits for the prefetches, and for a GPU
@@ -21,20 +26,31 @@ class Publishing(NamedTuple):
     precision: str
 
 
-def run(trainer: Trainer, epochs: int, checkpoints: Checkpoints | None, publishing: Publishing | None) -> report.Result:
+def run(
+    trainer: Trainer,
+    epochs: int,
+    checkpoints: Checkpoints | None,
+    publishing: Publishing | None,
+    history: History | None,
+    collector: Collector | None,
+) -> report.Result:
     """Trains and scores. However that ends, it closes the log and the trainer."""
     with closing(trainer), ExitStack() as stack:
         if checkpoints and checkpoints.can_resume:
             checkpoints.resume(trainer)
+        if collector:
+            collector.add(trainer.model)
         publisher = None
         if publishing:
             model, (log, every, precision) = trainer.model, publishing
             publisher = Publisher(model.bags, log, precision=precision, every=every, extra=model.dense_state)
             stack.enter_context(publisher)
+            if collector:
+                collector.add(publisher)
         report.describe(trainer.log)
         if checkpoints and checkpoints.can_resume:
             report.stderr.print(f"Resuming from {checkpoints.folder} after {trainer.position.samples:,} samples")
-        metrics = _train_and_score(trainer, epochs, checkpoints, publisher)
+        metrics = _train_and_score(trainer, epochs, checkpoints, publisher, history)
         usage = trainer.usage()
         if publisher:
             publisher.flush()
@@ -42,7 +58,7 @@ def run(trainer: Trainer, epochs: int, checkpoints: Checkpoints | None, publishi
 
 
 def _train_and_score(
-    trainer: Trainer, epochs: int, checkpoints: Checkpoints | None, publisher: Publisher | None
+    trainer: Trainer, epochs: int, checkpoints: Checkpoints | None, publisher: Publisher | None, history: History | None
 ) -> Metrics:
     log, position, shown_at = trainer.log, trainer.position, -_USAGE_EVERY
     goal = epochs * log.train_rows
@@ -50,8 +66,10 @@ def _train_and_score(
         training = bars.add_task("Training", total=goal, completed=position.samples, usage="")
         scoring = bars.add_task("Scoring", total=log.rows - log.train_rows, usage="")
 
-        def after_step() -> None:
+        def after_step(samples: Samples, loss: Tensor) -> None:
             nonlocal shown_at
+            if history:
+                history.add(samples, loss)
             bars.update(training, completed=position.samples)
             if position.samples == goal or time.monotonic() - shown_at >= _USAGE_EVERY:
                 bars.update(training, usage=report.in_brief(trainer.usage()))

@@ -10,11 +10,12 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from embank.cli import id_maps, job, report
+from embank.cli import exporter, id_maps, job, plot, report
 from embank.cli.checkpoints import Checkpoints
 from embank.cli.clicklog.columns import Choices, Role
 from embank.cli.clicklog.log import ClickLog
 from embank.cli.clicklog.synthetic import write_synthetic_log
+from embank.cli.history import History
 from embank.cli.locations import location
 from embank.cli.settings import (
     OPTIMIZERS,
@@ -75,6 +76,12 @@ def train(
     publish_precision: Annotated[str | None, _publishing(f"{', '.join(PRECISIONS)}.", show_default="fp32")] = None,
     checkpoint: Annotated[Path | None, typer.Option(help="Save here, and resume from here.", metavar="DIR")] = None,
     checkpoint_every: Annotated[float, typer.Option(help="Seconds between saves.", min=0)] = 300,
+    picture: Annotated[
+        Path | None,
+        typer.Option("--report", help="Plot loss, hit rate, throughput and rows in use.", metavar="FILE.png"),
+    ] = None,
+    metrics_port: exporter.Port = None,
+    metrics_host: exporter.Host = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
     """Train a click model, and report its held-out AUC, log loss and speed. With no FILE, generate a log."""
@@ -88,11 +95,13 @@ def train(
     _require(id_map == Pruned.kind or id_space is None, "--id-space needs --ids pruned")
     place, kept = _device(device), Storage.parse(storage, cache, cache_policy)
     publishing = _publishing_to(publish, publish_every, publish_precision)
+    if picture:
+        plot.check(picture)
     torch.set_num_threads(threads or default_threads())
 
     patterns: dict[Role, list[str]] = {"dense": dense or [], "ids": id_columns, "multi": multi or []}
     choices = Choices(label, label_threshold, patterns | {"ignore": ignore or []}, multi_separator)
-    with _given_or_generated(files) as paths:
+    with exporter.serving(metrics_port, metrics_host) as collector, _given_or_generated(files) as paths:
         if id_map:
             id_maps.check_unambiguous(id_map, paths[0], choices)
         with report.stderr.status("Checking the log"):
@@ -104,7 +113,14 @@ def train(
         checkpoints = Checkpoints(checkpoint, checkpoint_every, log, settings, epochs) if checkpoint else None
         kept.claim(checkpoints.run if checkpoints else None, resuming=bool(checkpoints and checkpoints.can_resume))
         trainer = Trainer(log, settings, kept, place)
-        report.print_result(trainer, job.run(trainer, epochs, checkpoints, publishing), epochs, as_json)
+        history = History(trainer, epochs * log.train_rows) if picture else None
+        result, title = None, plot.title_of(files, settings)
+        try:
+            result = job.run(trainer, epochs, checkpoints, publishing, history, collector)
+            report.print_result(trainer, result, epochs, as_json)
+        finally:
+            if picture and history and (result or history.points):  # a run that diverged or was stopped has one too
+                plot.draw(picture, title, history, result.metrics if result else None)
 
 
 def _device(name: str) -> torch.device:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from embank import optim, prefetching
 from embank.cli.clicklog.batches import epoch_batches
@@ -52,8 +53,13 @@ class Trainer:
         )
         self.position = Position()
 
-    def run(self, epochs: int, after_step: Callable[[], None], after_scoring: Callable[[int], None]) -> Metrics:
-        """Trains from `position` until `epochs` are done, and then scores the held-out rows."""
+    def run(
+        self, epochs: int, after_step: Callable[[Samples, Tensor], None], after_scoring: Callable[[int], None]
+    ) -> Metrics:
+        """Trains from `position` until `epochs` are done, and then scores the held-out rows.
+
+        `after_step` gets each step's samples and their mean loss.
+        """
         batches, position = self._batches(epochs), self.position
         if self.storage.is_cached:
             batches = iter(prefetching(batches, self.model))
@@ -61,7 +67,7 @@ class Trainer:
         while position.samples < goal:
             started = time.perf_counter()
             samples = next(batches)
-            self._step(samples)
+            loss = self._step(samples)
             position.samples += len(samples.labels)
             last = position.samples == goal
             if last:
@@ -71,7 +77,7 @@ class Trainer:
                 position.timed_samples += len(samples.labels)
                 position.seconds += time.perf_counter() - started
             warm = True
-            after_step()
+            after_step(samples, loss)
         return self._score(batches, after_scoring)
 
     def usage(self) -> Usage:
@@ -89,11 +95,13 @@ class Trainer:
         """Only a checkpoint commits a store: rows without the dense layers of their step are of no use."""
         self.model.bags.close(commit=False)
 
-    def _step(self, samples: Samples) -> None:
+    def _step(self, samples: Samples) -> Tensor:
         logits = self.model(samples.dense, samples.sparse)
-        F.binary_cross_entropy_with_logits(logits, samples.labels).backward()
+        loss = F.binary_cross_entropy_with_logits(logits, samples.labels)
+        loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
+        return loss.detach()
 
     @torch.no_grad()
     def _score(self, batches: Iterator[Samples], after_scoring: Callable[[int], None]) -> Metrics:

@@ -1,0 +1,120 @@
+"""The picture that `embank train --report` draws. matplotlib is imported only for that."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from embank.cli.clicklog.errors import brief
+from embank.cli.history import History
+from embank.cli.listing import plain
+from embank.cli.metrics import Metrics
+from embank.cli.settings import Settings
+from embank.errors import ConfigError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_SUFFIXES = (".png", ".svg", ".pdf")
+_BLUE, _ORANGE, _GREY = "#1f5fa8", "#d9730d", "#666666"
+_SMOOTHING = 20  # a bold line averages over one part in this many of the run
+_NO_CACHE = "There is no cache: see --storage and --cache"
+
+
+def check(path: Path) -> None:
+    """Refuses now what `draw` would refuse after training."""
+    if find_spec("matplotlib") is None:
+        raise ConfigError("--report needs matplotlib. In a clone of embank, run: pip install '.[cli]'")
+    if path.suffix.lower() not in _SUFFIXES:
+        raise ConfigError(f"--report must name a file that ends in {', '.join(_SUFFIXES)}, not {path}")
+    with _draft_of(path):
+        if path.exists() and not path.is_file():
+            raise ConfigError(f"--report {path} is a folder or a device, not a file")
+
+
+def title_of(files: list[Path] | None, settings: Settings) -> str:
+    data = brief((path.name[-40:] for path in files), 2) if files else "a generated log"
+    options = f"{settings.optimizer}, dim {settings.dim}, batches of {settings.batch_size:,}, {settings.id_map} ids"
+    return f"{plain(data)}: {options}"
+
+
+def draw(path: Path, title: str, history: History, held_out: Metrics | None) -> None:
+    """Replaces `path` whole, or not at all."""
+    with _draft_of(path) as draft:
+        figure_of(title, history, held_out).savefig(draft, format=path.suffix[1:].lower(), dpi=130)
+        draft.replace(os.path.realpath(path))
+
+
+def figure_of(title: str, history: History, held_out: Metrics | None) -> "Figure":
+    from matplotlib.figure import Figure
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
+    from matplotlib.ticker import EngFormatter, PercentFormatter
+
+    figure = Figure(figsize=(10, 6.5), layout=ConstrainedLayoutEngine(w_pad=0.15, h_pad=0.1))
+    outcome = f"Held-out AUC {held_out.auc:.4f}" if held_out else "Stopped before scoring"
+    figure.suptitle(f"{outcome}\n{title}", parse_math=False)
+    if not history.points:
+        figure.text(0.5, 0.5, "The checkpoint left no step to train", color=_GREY, ha="center")
+        return figure
+    (loss, hits), (speed, rows) = figure.subplots(2, 2, sharex=True)
+    samples, seconds, losses, cache_rows, cache_hits, used = np.array(history.points).T
+    since = " since resuming" if history.is_hashed and samples[0] else ""
+
+    _panel(loss, "Training log loss", samples[1:], _rates(losses, samples), "It was never finite")
+    _panel(hits, "Cache hit rate, of distinct rows", samples[1:], _rates(cache_hits, cache_rows), _NO_CACHE)
+    _panel(speed, "Samples per second", samples[2:], _rates(samples[1:], seconds[1:]), "The first step is not timed")
+    _panel(rows, f"Rows in use{since}, of {history.capacity:,}", samples[1:], [used[1:]], "")
+    if held_out:
+        loss.axhline(held_out.log_loss, color=_ORANGE, linestyle="--", label=f"held out: {held_out.log_loss:.4f}")
+        loss.legend(frameon=False)
+    hits.set_ylim(0, 1.02)
+    hits.yaxis.set_major_formatter(PercentFormatter(1))
+    for axes in (speed, rows):
+        axes.set(xlabel="Samples trained on", xlim=samples[[0, -1]], ylim=(0, 1.05 * axes.get_ylim()[1]))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(EngFormatter(sep=""))
+    return figure
+
+
+def _rates(above: np.ndarray, below: np.ndarray) -> list[np.ndarray]:
+    """How one running total grows with another: from point to point, and then over wider windows, if there are many."""
+    steps, curves = np.arange(len(above) - 1), []
+    for reach in sorted({0, len(steps) // (2 * _SMOOTHING)}):
+        first, last = np.maximum(steps - reach, 0), np.minimum(steps + reach + 1, len(steps))
+        with np.errstate(invalid="ignore", divide="ignore"):
+            curves.append((above[last] - above[first]) / (below[last] - below[first]))
+    return curves
+
+
+def _panel(axes: "Axes", title: str, x: np.ndarray, curves: list[np.ndarray], why_empty: str) -> None:
+    """The last curve stands out."""
+    axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
+    axes.spines[["top", "right"]].set_visible(False)
+    if not np.isfinite(curves[0]).any():
+        axes.text(0.5, 0.5, why_empty, color=_GREY, ha="center", transform=axes.transAxes)
+        axes.set_yticks([])
+        return
+    axes.grid(alpha=0.25)
+    for y in curves[:-1]:
+        axes.plot(x, y, color=_BLUE, alpha=0.25, linewidth=1)
+    axes.plot(x, curves[-1], color=_BLUE, linewidth=2, marker="o" if len(x) < 20 else "", markersize=4, clip_on=False)
+
+
+@contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    """A new file beside `path`, which is gone afterwards."""
+    draft = Path(os.path.realpath(path)).with_name(f".embank-{secrets.token_hex(8)}.tmp")
+    try:
+        draft.touch(exist_ok=False)
+        try:
+            yield draft
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise ConfigError(f"cannot write --report {path}: {error.strerror or error}") from None
