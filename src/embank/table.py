@@ -76,6 +76,11 @@ class Table:
             return dict(self.features)
         return dict.fromkeys(self.features or [self.name], self.pooling)
 
+    @property
+    def numbering(self) -> tuple[int, int]:
+        """The id that keys the random numbers of id 0, and the step to the next. They differ for a shard."""
+        return 0, 1
+
     def _copy_of_features(self) -> Any:
         features = self.features
         if features is None:

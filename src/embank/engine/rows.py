@@ -230,6 +230,7 @@ class Rows(Placement):
         record, arrays = records[0], [array for array in columns.used().values() if isinstance(array, Tensor)]
         record["rows"], record["dim"], record["dtype"] = table.rows, table.dim, DTYPES.index(table.dtype)
         record["key"], record["step"] = noise.table_key(self.seed, table.name), self.steps.data_ptr() + 8 * index
+        record["first_id"], record["id_gap"] = table.numbering[0], table.numbering[1] - 1
         record["options"] = columns.update.options.data_ptr() if columns.update else 0
         if self.changes and index in self.changes.flags:
             record["changed"] = self.changes.flags[index].data_ptr()

@@ -38,6 +38,8 @@ TABLE = record(
     "dim",
     "dtype",  # of the weights, as an index into PRECISIONS
     "key",  # of its random numbers
+    "first_id",  # they take id i as `first_id + i * (1 + id_gap)`, which makes a shard's those of the whole table
+    "id_gap",
     "step",  # the address of its int64 count of applied steps, or 0
     "options",  # the address of its rule's float64 options
     "backend",  # the back end's own

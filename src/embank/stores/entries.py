@@ -28,17 +28,25 @@ class Recipe(NamedTuple):
     values: tuple[float, ...]
     dim: int
     dtype: int  # an index into DTYPES
+    first_id: int = 0  # as in `Table.numbering`
+    id_step: int = 1
 
     @classmethod
     def of(cls, table: Table, seed: int) -> "Recipe":
         assert table.init
         kind = next(name for name, kind in _INITS.items() if isinstance(table.init, kind))
         values = tuple(map(float, astuple(table.init)))
-        return cls(noise.table_key(seed, table.name), kind, values, table.dim, DTYPES.index(table.dtype))
+        return cls(
+            noise.table_key(seed, table.name), kind, values, table.dim, DTYPES.index(table.dtype), *table.numbering
+        )
 
     @classmethod
     def zeros(cls, dim: int) -> "Recipe":
         return cls(0, "Constant", (0.0,), dim, 0)
+
+    def listed(self) -> list:
+        """As it is stored. Only a shard's has the last two fields."""
+        return list(self[:-2] if self[-2:] == (0, 1) else self)
 
     def initializer(self) -> Init:
         return _INITS[self.init](*self.values)
@@ -147,7 +155,7 @@ def chunks(count: int, width: int) -> Iterator[slice]:
 
 
 def render(entries: dict[str, Entry]) -> bytes:
-    tables = {name: asdict(entry) for name, entry in entries.items()}
+    tables = {name: {**asdict(entry), "recipe": entry.recipe.listed()} for name, entry in entries.items()}
     return json.dumps({"version": VERSION, "noise": noise.VERSION, "tables": tables}).encode()
 
 
@@ -173,9 +181,9 @@ def _entry(
     served: list | None = None,
     ids: dict | None = None,
 ) -> Entry:
-    key, kind, values, dim, dtype = recipe
+    key, kind, values, *rest = recipe
     fields = [tuple(Field(*field) for field in layout) for layout in layouts]
-    entry = Entry(number, rows, Recipe(key, kind, tuple(values), dim, dtype), fields, optimizer, step, ids=ids)
+    entry = Entry(number, rows, Recipe(key, kind, tuple(values), *rest), fields, optimizer, step, ids=ids)
     entry.recipe.initializer()
     entry.served = Served(*served) if served else None
     return entry

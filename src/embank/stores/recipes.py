@@ -25,6 +25,7 @@ class Recipes:
             rule, self._options[number] = initializer(recipe.initializer())
             self._programs.append(rule.program(recipe.dtype))
             table["dim"], table["dtype"], table["key"] = recipe.dim, recipe.dtype, recipe.key
+            table["first_id"], table["id_gap"] = recipe.first_id, recipe.id_step - 1
             table["options"] = self._options[number].ctypes.data
             table["strides"][0] = recipe.dim * DTYPES[recipe.dtype].itemsize
 

@@ -49,7 +49,7 @@ class Shelf:
         recipe = Recipe.of(table, seed)
         if (entry := self.entries.get(table.name)) is None:
             entry = self.add(table.name, table.rows, recipe, table.dim * table.dtype.itemsize)
-        if entry.recipe[-2:] != recipe[-2:] or entry.rows > table.rows:
+        if (entry.recipe.dim, entry.recipe.dtype) != (recipe.dim, recipe.dtype) or entry.rows > table.rows:
             raise ConfigError(
                 f"table {table.name!r} is declared as {table.rows} x {table.dim}, {table.dtype}, but {self.store} "
                 f"holds it as {entry.rows} x {entry.recipe.dim}, {DTYPES[entry.recipe.dtype]}"

@@ -57,7 +57,8 @@ class Description(NamedTuple):
 
     def render(self) -> np.ndarray:
         settings = {**self.settings._asdict(), "output_dtype": dtype_name(self.settings.output_dtype)}
-        contents = {"tables": [table._asdict() for table in self.tables], "noise": noise.VERSION, **settings}
+        tables = [{**table._asdict(), "start": table.start and table.start.listed()} for table in self.tables]
+        contents = {"tables": tables, "noise": noise.VERSION, **settings}
         return np.frombuffer(json.dumps(contents).encode(), np.uint8)
 
     @classmethod

@@ -24,8 +24,9 @@ _BITWISE = {"and": "and_", "or": "or_", "xor": "xor"}
 _COMPARE = {"less": "<", "at_most": "<=", "equal": "==", "unequal": "!="}
 _MATH = {"sqrt": "sqrt", "abs": "fabs", "floor": "floor", "exp": "exp", "log": "log"}
 
-# What `settle` returns, all as int64: column addresses, strides, the key, the step, then the constants' bits.
-_STRIDES, _KEY, _STEP, _CONSTANTS = MAX_COLUMNS, 2 * MAX_COLUMNS, 2 * MAX_COLUMNS + 1, 2 * MAX_COLUMNS + 2
+# What `settle` returns, all as int64: column addresses, strides, these four words, then the constants' bits.
+_STRIDES = MAX_COLUMNS
+_KEY, _FIRST_ID, _ID_STEP, _STEP, _CONSTANTS = range(2 * MAX_COLUMNS, 2 * MAX_COLUMNS + 5)
 
 _programs: dict[str, Program] = {}
 
@@ -99,6 +100,8 @@ def settle(_: Any, name: Any, table: Any, base: Any) -> Any:
                 *(builder.add(field("columns", column), args[2]) for column in range(MAX_COLUMNS)),
                 *(field("strides", column) for column in range(MAX_COLUMNS)),
                 field("key"),
+                field("first_id"),
+                builder.add(field("id_gap"), I64(1)),
                 step,
                 *(builder.zext(bits, I64) for bits in constants),
             ],
@@ -132,6 +135,7 @@ class _Emitter:
     def run(self, gradient: Any, row_id: Any, first_column: Any) -> None:
         builder = self.builder
         self.gradient, self.first_column = gradient, first_column
+        row_id = builder.add(builder.mul(row_id, self.settled[_ID_STEP]), self.settled[_FIRST_ID])
         self.words = {"id": row_id, "key": self.settled[_KEY], "step": self.settled[_STEP]}
         for index, bits in zip(self.program.constants(), self.settled[_CONSTANTS:], strict=True):
             self.scalars[index] = builder.bitcast(builder.trunc(bits, I32), F32)

@@ -26,7 +26,7 @@ TABLE, SEGMENT = (tl.constexpr(record.itemsize // 8) for record in (arrays.TABLE
 ROWS, DIM, KEY, STEP, OPTIONS, FIRST_KEY, COLUMNS = (
     place_in(arrays.TABLE, name) for name in ("rows", "dim", "key", "step", "options", "backend", "columns")
 )
-CHANGED = place_in(arrays.TABLE, "changed")
+CHANGED, ID_ORIGIN, ID_GAP = (place_in(arrays.TABLE, name) for name in ("changed", "first_id", "id_gap"))
 SLOT_IDS, CACHE_KEY, DIRECTORY, SETS, STRIDES, CACHED = (
     place_in(arrays.TABLE, name) for name in ("ids", "first_key", "directory", "sets", "strides", "cached")
 )

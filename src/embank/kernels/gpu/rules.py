@@ -62,6 +62,8 @@ class Uses(NamedTuple):
     sets: bool
     ids: bool
     changed: bool
+    first_id: bool
+    id_gap: bool
 
 
 @cache
@@ -104,6 +106,8 @@ def row_functions(
     if uses.ids and program.is_random():
         finish.append("ids = tl.load(table + SLOT_IDS, live, other=0)")
         finish.append("row = tl.load(ids.to(tl.pointer_type(tl.int64)) + row, ids != 0, other=row)")
+    if (uses.first_id or uses.id_gap) and program.is_random():
+        finish.append("row = tl.load(table + ID_ORIGIN, live) + row * (1 + tl.load(table + ID_GAP, live))")
     for index, node in nodes:
         if node.level != Level.TABLE and node.op != "load":
             finish.append(f"v{index} = {_expression(node, 'float32', _EXACT if exact else _EXPRESSIONS)}")
