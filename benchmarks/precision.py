@@ -37,7 +37,7 @@ def scores(log, dim, seed):
         trainer.model.bags = quantize(trained, precision)
         results.append(auc())
     assert results[0] == before
-    trainer.model.bags = quantize(trained, "fp32", keep={table.name: [] for table in trained.tables})
+    trainer.model.bags.register_forward_hook(lambda module, batch, pooled: torch.zeros_like(pooled))
     return [*results, auc()]
 
 
