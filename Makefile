@@ -1,10 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmarks gpu-check redis-server
+.PHONY: demo test lint benchmarks gpu-check install-check redis-server
 
 demo: .venv/runs
-	$(BIN)/embank train
+	$(BIN)/embank demo
 
 test: redis-server .venv/tests
 	$(BIN)/pytest -q -n 2
@@ -31,6 +31,10 @@ benchmarks: .venv/tests
 redis-server:
 	@command -v redis-server >/dev/null || { \
 		echo "The tests need redis-server: sudo apt-get install redis-server, or brew install redis"; exit 1; }
+
+# It downloads two releases of torch, and needs about 10 GB of disk.
+install-check:
+	$(PYTHON) install_check.py
 
 # Uses the Python that is there, since a GPU machine brings its own torch.
 gpu-check:

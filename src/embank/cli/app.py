@@ -6,6 +6,7 @@ from typing import Any
 
 import typer
 
+from embank.cli.demo.command import demo
 from embank.cli.follow import follow
 from embank.cli.inspect import inspect
 from embank.cli.quantize import quantize
@@ -19,6 +20,7 @@ app.command()(train)
 app.command()(follow)
 app.command()(quantize)
 app.command()(inspect)
+app.command()(demo)
 
 
 def main() -> None:

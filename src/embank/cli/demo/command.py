@@ -1,0 +1,122 @@
+"""The `embank demo` command: it starts both sides, prints what they measure, and leaves nothing behind."""
+
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.filesize import decimal
+
+from embank.cli.demo.child import Child
+from embank.cli.demo.plan import DIM, Plan
+from embank.cli.demo.serving import Moved, Served, Service
+from embank.cli.demo.traffic import ITEMS_SHOWN
+from embank.cli.demo.training import PUBLISH_EVERY, REQUESTS, Trained, train
+from embank.cli.report import stderr
+from embank.errors import ConfigError
+from embank.signals import signals_deferred
+
+_STAGES = 8
+_HEADER = """
+        ------------- trainer -------------   --------------- replica ---------------
+  step     AUC  hit rate  coverage samples/s      AUC  hit rate      lag    latency"""
+_LEGEND = """
+AUC is on held-out requests. Coverage is the share of items shown that had a row. Lag runs from the end of a step until
+a request is answered with it. Lag and latency are medians."""
+
+
+def demo(
+    steps: Annotated[int, typer.Option(help="Training steps.", min=2 * _STAGES)] = 2400,
+    rows: Annotated[int, typer.Option(help="Rows in each of the two tables.", min=1000, max=20_000_000)] = 1_000_000,
+) -> None:
+    """Train pruned tables from disk, stream them to an int8 replica, and move that to disk while it serves."""
+    started, stops = time.monotonic(), [1, *(steps * stage // _STAGES for stage in range(1, _STAGES + 1))]
+    if os.name != "posix":
+        raise ConfigError("the demo keeps its tables on disk, which needs a POSIX system such as Linux or macOS")
+    torch.set_num_threads(1)  # the other core is the replica's
+    with _both_sides(rows) as (plan, replica), closing(train(plan, stops)) as stages:
+        _introduce(plan, replica)
+        with stderr.status("Starting. The first run also compiles kernels"):
+            first = next(stages)
+            replica.ask(Service.score, first.version)
+            served = replica.answer()
+        print(_HEADER)
+        print(f"{first.step:6}  {first.auc:6.4f}{'':33}{served.auc:6.4f}", flush=True)
+        moving = False
+        for trained in stages:
+            if moving:
+                print(_about(replica.answer()))
+            replica.ask(Service.score, trained.version)
+            print(_line(trained, replica.answer()), flush=True)
+            if moving := trained.step == stops[_STAGES // 2]:
+                replica.ask(Service.move_to_disk)  # training goes on meanwhile
+            sizes = {name: decimal(_size_of(plan.folder / name)) for name in ("trainer", "log", "replica")}
+    print(_LEGEND)
+    print(f"\nPruning gave {trained.items.moved:,} rows to more popular items.")
+    print(
+        "On disk at the end: {trainer} of the trainer's, {replica} of the replica's and {log} of log.".format(**sizes)
+    )
+    print(f"It took {time.monotonic() - started:.0f} s, and all of that is removed again.")
+
+
+@contextmanager
+def _both_sides(rows: int) -> Iterator[tuple[Plan, Child]]:
+    """A folder and a process. No signal can come between making one and noting it, or cut their removal short."""
+    undo = ExitStack()
+    try:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:  # which would skip the removal
+                signal.signal(number, lambda number, _: sys.exit(128 + number))
+                undo.callback(signal.signal, number, signal.SIG_DFL)
+        with signals_deferred():
+            plan = Plan(Path(tempfile.mkdtemp(prefix="embank-demo-")), rows)
+            undo.callback(shutil.rmtree, plan.folder)
+            undo.callback((child := Child(plan)).kill)
+        yield plan, child
+    finally:
+        with signals_deferred():
+            undo.close()
+
+
+def _introduce(plan: Plan, replica: Child) -> None:
+    tables, cache = decimal(plan.table_bytes), decimal(plan.cache_bytes)
+    print(f"Tables   Two of {plan.rows:,} x {DIM}: {tables} on disk behind {cache} of cache, in {plan.folder}")
+    print(f"Pruning  {plan.items:,} items compete for one table's rows")
+    print(f"Batches  Variable: {REQUESTS:,} users, and {ITEMS_SHOWN} items for each")
+    print(
+        f"Replica  In process {replica.pid}. It gets the changed rows as int8, every {PUBLISH_EVERY} steps", flush=True
+    )
+
+
+def _line(trained: Trained, served: Served) -> str:
+    left = (
+        f"{trained.auc:6.4f}  {trained.hit_rate:8.1%}  {trained.items.coverage:8.1%} {trained.samples_per_second:9,.0f}"
+    )
+    hit_rate = "in RAM" if served.hit_rate is None else f"{served.hit_rate:.1%}"
+    right = f"{served.auc:6.4f}  {hit_rate:>8}  {_ms(served.lag):>7}  {_ms(served.latency):>9}"
+    return f"{trained.step:6}  {left}   {right}"
+
+
+def _about(moved: Moved) -> str:
+    answered = f"It answered {moved.requests:,} requests meanwhile, the slowest in {_ms(moved.slowest)}"
+    return f"        The replica moved to disk in {moved.seconds:.1f} s. {answered}"
+
+
+def _ms(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{1000 * seconds:,.{2 if seconds < 0.01 else 0}f} ms"
+
+
+def _size_of(folder: Path) -> int:
+    size = 0
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # compacted or trimmed meanwhile
+            size += path.stat().st_size
+    return size

@@ -1,0 +1,54 @@
+"""Made-up traffic of a ranking service: each request shows one user several items."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from embank import Batch
+from embank.cli.metrics import Metrics
+
+ITEMS_SHOWN = 8
+_HELD_OUT_REQUESTS, _HELD_OUT_BATCHES = 512, 16
+_SCATTER = 2**31 - 1  # a prime, so popular ids lie all over their table
+
+
+class Clicks(NamedTuple):
+    batch: Batch
+    labels: Tensor
+
+
+class Traffic:
+    """Popularity follows Zipf's law. Each id has a hidden effect on the odds of a click, the same in every process."""
+
+    def __init__(self, users: int, items: int, seed: int) -> None:
+        self._draws = torch.Generator().manual_seed(0)
+        self._effects = {
+            "user": torch.randn(users, generator=self._draws),
+            "item": torch.randn(items, generator=self._draws),
+        }
+        self._held_out = [self.draw(_HELD_OUT_REQUESTS) for _ in range(_HELD_OUT_BATCHES)]
+        self._draws.manual_seed(seed)
+
+    def draw(self, requests: int) -> Clicks:
+        samples = torch.arange(requests * ITEMS_SHOWN)
+        users, items, request_of = self._ids("user", requests), self._ids("item", len(samples)), samples // ITEMS_SHOWN
+        # A variable batch: a user is looked up once for all of a request's items, and `inverse` says who has which.
+        batch = Batch.from_dict({"user": users, "item": items})
+        batch.inverse = torch.stack([request_of, samples])
+        logits = self._effects["user"][users][request_of] + self._effects["item"][items] - 1.5
+        return Clicks(batch, torch.bernoulli(logits.sigmoid(), generator=self._draws))
+
+    @torch.no_grad()
+    def auc(self, tables: Callable[[Batch], Tensor], head: Callable[[Tensor], Tensor]) -> float:
+        """On requests that are never trained on."""
+        metrics = Metrics()
+        for batch, labels in self._held_out:
+            metrics.add(head(tables(batch)), labels)
+        return metrics.auc
+
+    def _ids(self, name: str, count: int) -> Tensor:
+        size = len(self._effects[name])
+        ranks = size ** torch.rand(count, dtype=torch.float64, generator=self._draws)
+        return ranks.long() * _SCATTER % size

@@ -1,0 +1,61 @@
+"""The trainer: tables on disk behind a small cache, one of them pruned, and published while they learn."""
+
+import time
+from collections.abc import Generator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+import embank
+from embank import Cache, EmbeddingBags, Publisher, Table
+from embank.cli.demo.plan import DIM, Plan, new_head
+from embank.ids import IdStats, Pruned
+from embank.stores import Disk
+
+REQUESTS, PUBLISH_EVERY = 1024, 10  # in a step; steps
+
+
+class Trained(NamedTuple):
+    """The hit rate and the speed are since the last of these."""
+
+    step: int
+    version: int | None
+    auc: float
+    hit_rate: float
+    samples_per_second: float
+    items: IdStats
+
+
+def train(plan: Plan, stops: list[int]) -> Generator[Trained, None, None]:
+    """Pauses after each step in `stops`, when that step is in the log."""
+    torch.manual_seed(0)
+    disk, traffic, head = Disk(plan.folder / "trainer"), plan.traffic(seed=1), new_head()
+    tables = [
+        Table("user", plan.rows, DIM, storage=disk),
+        Table("item", plan.rows, DIM, storage=disk, ids=Pruned(id_space=plan.items, interval=100)),
+    ]
+    bags = EmbeddingBags(tables, cache=Cache(plan.cache_bytes))
+    optimizer = embank.optim.Combined(embank.optim.RowwiseAdagrad(bags, lr=0.05), torch.optim.Adam(head.parameters()))
+    loader = (traffic.draw(REQUESTS) for _ in range(stops[-1]))
+
+    def extra() -> dict[str, object]:
+        return {"head": head.state_dict(), "time": time.time()}
+
+    try:
+        with Publisher(bags, plan.log, precision="int8", every=PUBLISH_EVERY, extra=extra) as publisher:
+            samples, since = 0, time.perf_counter()
+            for step, (batch, labels) in enumerate(embank.prefetching(loader, bags), 1):
+                F.binary_cross_entropy_with_logits(head(bags(batch)), labels).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                samples += len(labels)
+                if step in stops:
+                    publisher.flush()
+                    hit_rate, speed = bags.cache_stats().total.hit_rate, samples / (time.perf_counter() - since)
+                    auc = traffic.auc(bags, head)
+                    yield Trained(step, publisher.version, auc, hit_rate, speed, bags.id_stats()["item"])
+                    bags.reset_cache_stats()
+                    samples, since = 0, time.perf_counter()
+    finally:
+        bags.close(commit=False)  # nobody will open these tables again
