@@ -15,6 +15,7 @@ from sklearn.metrics import roc_auc_score
 from benchmarks.timing import print_header, print_row
 from embank import Batch, EmbeddingBags, Table, optim
 from embank.ids import Dynamic, Hashed, Pruned
+from examples.movielens import read_ratings
 
 DIM = 16
 SHARES = (0.01, 0.03, 0.1, 0.3)
@@ -55,7 +56,7 @@ def drifting_zipf(rng, samples, users=1000, items=100_000, periods=20):
 
 def movielens(rng, folder, epochs=2):
     """Is a rating 4 or more? A random fifth is held out. Movies get random numbers, since low ones are the popular."""
-    user, movie, rating = np.loadtxt(folder / "ratings.csv", delimiter=",", skiprows=1, usecols=range(3), unpack=True)
+    user, movie, rating, _ = read_ratings(folder)
     (users, user), (movies, movie) = (np.unique(column, return_inverse=True) for column in (user, movie))
     log = rng.permutation(np.stack([user, rng.permutation(len(movies))[movie], rating >= 4]), axis=1)
     test, train = np.split(log, [log.shape[1] // 5], axis=1)
