@@ -141,7 +141,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("path", type=Path)
     parser.add_argument("--history", type=int, default=50, help="the most ratings in a history; 0 for none")
-    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0, help="for the order of the samples")
     options = parser.parse_args(arguments)
     if not 0 <= options.history <= 10_000 or options.epochs < 1 or options.seed < 0:
