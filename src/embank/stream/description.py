@@ -102,7 +102,7 @@ def _checked(table: Streamed) -> Streamed:
         raise ValueError(f"table {table.name!r} is impossible")
     if table.start is None:
         return table
-    key, init, values, dim, dtype = table.start
+    key, init, values, dim, dtype = list[Any](table.start)
     recipe = Recipe(key, init, tuple(values), dim, dtype)
     recipe.initializer()
     if type(key) is not int or not -(2**63) <= key < 2**64 or dim != table.dim or dtype not in range(len(DTYPES)):
