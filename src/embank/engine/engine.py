@@ -30,6 +30,7 @@ class Engine(Reader):
     """A reader whose rows are trained."""
 
     rows: Rows
+    rows_kind = Rows  # a subclass may lay the memory out in its own way
 
     def __init__(
         self,
@@ -43,7 +44,7 @@ class Engine(Reader):
         weights: list[Tensor] | None = None,
         cache: Cache | None = None,
     ) -> None:
-        schema, self.rows = Schema(tables, joined), Rows(tables, device, seed, weights, cache)
+        schema, self.rows = Schema(tables, joined), self.rows_kind(tables, device, seed, weights, cache)
         self.handles = handles or [self._new_handle() for _ in tables]
         self.in_backward = NO_TABLES  # tables that step after each backward pass
         self.lock = threading.RLock()
