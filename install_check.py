@@ -59,7 +59,7 @@ def build_wheel(folder):
 
 def git_url():
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
-    return f"git+{ROOT.as_uri()}@{commit}"
+    return f"git+{ROOT.as_uri()}@{commit}".replace("://", "://localhost", 1)  # older pips want a host
 
 
 def check(environment, url):

@@ -9,6 +9,8 @@ import time
 
 import pytest
 
+from tests.reference import run_python
+
 
 def is_running(pid):
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
@@ -76,3 +78,24 @@ def test_the_replicas_death_is_one_line(command, tmp_path, monkeypatch):
     monkeypatch.setattr("embank.cli.demo.command._introduce", lambda _, replica: os.kill(replica.pid, signal.SIGKILL))
     assert "the replica's process has ended" in command("demo", "--rows", 20_000).refusal
     assert not list(tmp_path.glob("embank-demo-*"))
+
+
+def test_a_signal_that_meets_a_callback_is_not_lost():
+    program = """
+        import ctypes, signal, sys, time
+        from embank.cli import app, interrupts
+
+        @app.app.command()
+        def wait(number: int):
+            with interrupts.unwinding_on_termination():
+                ctypes.CFUNCTYPE(None)(lambda: signal.raise_signal(number))()
+                time.sleep(60)
+
+        for name in ("SIGINT", "SIGTERM"):
+            sys.argv[1:] = ["wait", str(int(signal.Signals[name]))]
+            try:
+                app.main()
+            except SystemExit as exit:
+                print(exit.code)
+    """
+    assert run_python(program).split() == ["130", "143"]

@@ -6,6 +6,7 @@ from typing import Any
 
 import typer
 
+from embank.cli import interrupts
 from embank.cli.demo.command import demo
 from embank.cli.follow import follow
 from embank.cli.inspect import inspect
@@ -29,8 +30,10 @@ def main() -> None:
 
 
 def _unraisable(event: Any) -> None:
+    if isinstance(event.exc_value, KeyboardInterrupt | interrupts.Terminated):
+        interrupts.send_again(event.exc_value)
     # PyArrow prints a traceback when it cannot decode a ragged line for its callback. The line is refused anyway.
-    if event.exc_type is not UnicodeDecodeError:
+    elif event.exc_type is not UnicodeDecodeError:
         sys.__unraisablehook__(event)
 
 

@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import signal
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -20,6 +18,7 @@ from embank.cli.demo.plan import DIM, Plan
 from embank.cli.demo.serving import Moved, Served, Service
 from embank.cli.demo.traffic import ITEMS_SHOWN
 from embank.cli.demo.training import PUBLISH_EVERY, REQUESTS, Trained, train
+from embank.cli.interrupts import unwinding_on_termination
 from embank.cli.report import stderr
 from embank.errors import ConfigError
 from embank.signals import signals_deferred
@@ -42,7 +41,7 @@ def demo(
     if os.name != "posix":
         raise ConfigError("the demo keeps its tables on disk, which needs a POSIX system such as Linux or macOS")
     torch.set_num_threads(1)  # the other core is the replica's
-    with _both_sides(rows) as (plan, replica), closing(train(plan, stops)) as stages:
+    with unwinding_on_termination(), _both_sides(rows) as (plan, replica), closing(train(plan, stops)) as stages:
         _introduce(plan, replica)
         with stderr.status("Starting. The first run also compiles kernels"):
             first = next(stages)
@@ -72,10 +71,6 @@ def _both_sides(rows: int) -> Iterator[tuple[Plan, Child]]:
     """A folder and a process. No signal can come between making one and noting it, or cut their removal short."""
     undo = ExitStack()
     try:
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) == signal.SIG_DFL:  # which would skip the removal
-                signal.signal(number, lambda number, _: sys.exit(128 + number))
-                undo.callback(signal.signal, number, signal.SIG_DFL)
         with signals_deferred():
             plan = Plan(Path(tempfile.mkdtemp(prefix="embank-demo-")), rows)
             undo.callback(shutil.rmtree, plan.folder)
