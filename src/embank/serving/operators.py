@@ -39,20 +39,7 @@ def lookup(
         if maps_change and one.owners is not None:  # the program would share the rows, but have an index of its own
             raise UsageError(f"table {one.table.name!r} is dynamic, so a replica cannot be exported: use save and open")
     tensors = [tensor for one in reader.rows.stored for tensor in one.tensors.values()]
-    return torch.ops.embank.serve_rows(tensors, _verified_description(reader), *call)
-
-
-def _verified_description(reader: QuantizedReader) -> str:
-    reader.rows.verify_all()
-    formats = [
-        [t.table.rows, t.table.dim, t.precision, t.table.ids and t.table.ids.describe(t.table.rows), list(t.parts)]
-        for t in reader.rows.stored
-    ]
-    return export.describe(reader, formats=formats)
-
-
-# What `torch.compiler.assume_constant_result` does, without importing the compiler: strict export runs it untraced.
-_verified_description._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return torch.ops.embank.serve_rows(tensors, reader.verified_description(), *call)
 
 
 @torch.library.custom_op("embank::serve", mutates_args=(), tags=TAGS)

@@ -14,6 +14,7 @@ from embank.engine.rows import alias
 from embank.engine.schema import Form, Schema
 from embank.errors import ConfigError, IdError, UsageError
 from embank.kernels.arrays import NO_ROW, Layout
+from embank.modules import export
 from embank.serving.codec import decode
 from embank.serving.lazy import Offloaded
 from embank.serving.lock import SharedLock
@@ -158,6 +159,19 @@ class QuantizedReader(Reader):
     def refuse_offloaded(self, what: str) -> None:
         if away := [one.table.name for one in self.rows.stored if isinstance(one.rows, Offloaded)]:
             raise UsageError(f"table {away[0]!r} is not in memory, so its module cannot be {what}: use save and open")
+
+    def verified_description(self) -> str:
+        """For an exported program."""
+        self.rows.verify_all()
+        formats = [
+            [t.table.rows, t.table.dim, t.precision, t.table.ids and t.table.ids.describe(t.table.rows), list(t.parts)]
+            for t in self.rows.stored
+        ]
+        return export.describe(self, formats=formats)
+
+    # What `torch.compiler.assume_constant_result` does, without importing the compiler: strict export runs it untraced.
+    # It is a method because torch 2.10 cannot pass a reader to such a function.
+    verified_description._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedReader":
         self.refuse_offloaded("copied")
