@@ -133,7 +133,7 @@ class Adam(TableOptimizer):
         decoupled_weight_decay: bool,
     ) -> None:
         grad = _decay(row, lr, weight_decay, decoupled_weight_decay)
-        row.weight -= lr * _adam_direction(row, grad, betas, eps, amsgrad=amsgrad)
+        row.weight -= lr * adam_direction(row, grad, betas, eps, amsgrad=amsgrad)
 
 
 class AdamW(Adam):
@@ -170,7 +170,7 @@ class _FbgemmAdam(TableOptimizer):
         super().__init__(model, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay), **common)
 
     def rule(self, row: Row, lr: Value, betas: Any, eps: Value, weight_decay: Value) -> None:
-        direction = _adam_direction(row, row.grad, betas, eps, per_row=self._per_row)
+        direction = adam_direction(row, row.grad, betas, eps, per_row=self._per_row)
         if weight_decay:
             direction += weight_decay * row.weight
         row.weight -= (lr * _trust(norm(row.weight), norm(direction)) if self._trust else lr) * direction
@@ -259,9 +259,16 @@ def _decay(row: Row, lr: Value, weight_decay: Value, decoupled: bool) -> Value:
     return row.grad
 
 
-def _adam_direction(
-    row: Row, grad: Value, betas: tuple[Value, Value], eps: Value, per_row: bool = False, amsgrad: bool = False
+def adam_direction(
+    row: Row,
+    grad: Value,
+    betas: tuple[Value, Value],
+    eps: Value,
+    per_row: bool = False,
+    amsgrad: bool = False,
+    step: Value | None = None,
 ) -> Value:
+    """Updates Adam's moments. Their bias is corrected for `step` updates: by default, the table's."""
     if not isinstance(betas, tuple) or len(betas) != 2:
         raise ConfigError("betas must be two numbers")
     beta1, beta2 = betas
@@ -273,8 +280,9 @@ def _adam_direction(
         second = maximum(second, row.state("max_exp_avg_sq"))
         row.store(max_exp_avg_sq=second)
     # Both bias corrections are folded into constants of the step.
-    correction = 1 - beta1**row.step
-    spread = sqrt(second) * (correction / sqrt(1 - beta2**row.step)) + (correction * eps + _TINY)
+    step = row.step if step is None else step
+    correction = 1 - beta1**step
+    spread = sqrt(second) * (correction / sqrt(1 - beta2**step)) + (correction * eps + _TINY)
     return first * (1 / spread) if per_row else first / spread
 
 

@@ -1,7 +1,7 @@
 """Lookups, reads and writes on quantized tables, from any number of threads."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -155,6 +155,14 @@ class QuantizedReader(Reader):
         self._wait()
         reader._wait()
         return reader
+
+    def with_maps(self, stored: Sequence[QuantizedTable]) -> "QuantizedReader":
+        """The same for tables that differ from this reader's only in their maps. Their rows stay where they are."""
+        with self.rows.storage.flushed() if self.rows.storage else nullcontext():
+            self._wait()
+        rows = QuantizedRows(stored, self.rows.offloading, self.rows.device, self.rows.depot, self.rows)
+        rows.stay_in_file(self.rows)
+        return QuantizedReader(rows, self.settings)
 
     def refuse_offloaded(self, what: str) -> None:
         if away := [one.table.name for one in self.rows.stored if isinstance(one.rows, Offloaded)]:

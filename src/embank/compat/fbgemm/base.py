@@ -1,0 +1,143 @@
+"""What all the adapters share: FBGEMM's arrays become a `Batch`, and the output takes FBGEMM's order."""
+
+import logging
+import os
+import uuid
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from embank.batch import Batch
+from embank.compat.fbgemm.arguments import Arguments
+from embank.compat.fbgemm.enums import BoundsCheckMode, PoolingMode, UVMCacheStatsIndex, member
+from embank.compat.fbgemm.tables import table_map
+from embank.compat.fbgemm.vbe import block_sizes
+from embank.errors import BatchError, UsageError
+from embank.modules.lookup import LookupModule
+
+_GPU_CHECKS_EVERY = 1024  # calls, since asking a GPU for its count of bad ids waits for it
+_COUNTERS = ("calls", "requested", "unique", "unique_misses", "conflict_unique_misses", "conflict_misses")
+
+
+class Adapter(nn.Module):
+    """FBGEMM's interface over `bags`, an embank module. Unless a subclass says so, that is not a child module."""
+
+    bags: LookupModule
+
+    def __init__(self, arguments: Arguments, dims: Sequence[int]) -> None:
+        nn.Module.__init__(self)  # not `super()`: under TorchRec, FBGEMM's class comes next
+        self.uuid = str(uuid.uuid4())
+        self.embedding_specs, self.feature_table_map = arguments.embedding_specs, table_map(arguments)
+        self.pooling_mode = arguments.member(PoolingMode, "pooling_mode")
+        self.gather_uvm_cache_stats = getattr(arguments, "gather_uvm_cache_stats", False)
+        self.dims, self._feature_dims = tuple(dims), [int(dims[table]) for table in self.feature_table_map]
+        self.total_D, self.max_D = sum(self._feature_dims), max(dims)
+        self.is_nobag = not self.pooling_mode.do_pooling()
+
+        mode = getattr(arguments, "bounds_check_mode", BoundsCheckMode.FATAL)
+        if chosen := os.environ.get("FBGEMM_TBE_BOUNDS_CHECK_MODE"):
+            mode = member(BoundsCheckMode, "FBGEMM_TBE_BOUNDS_CHECK_MODE", int(chosen) if chosen.isdigit() else chosen)
+        mode = BoundsCheckMode[member(BoundsCheckMode, "bounds_check_mode", mode).name.removeprefix("V2_")]
+        self.bounds_check_mode_int, self._strict = mode.value, mode is BoundsCheckMode.FATAL
+        self._bad_ids = _BadIds(len(self.feature_table_map)) if mode is BoundsCheckMode.WARNING else None
+
+        # embank's features come table by table. Where FBGEMM's do not, batches name theirs and outputs are reordered.
+        features = range(len(self.feature_table_map))
+        self._order = sorted(features, key=self.feature_table_map.__getitem__)
+        self._names = None if self._order == list(features) else tuple(map(str, features))
+
+    def _hold(self, bags: LookupModule) -> None:
+        vars(self)["bags"] = bags
+
+    @property
+    def current_device(self) -> torch.device:
+        return self.bags.device
+
+    @property
+    def use_cpu(self) -> bool:
+        return self.current_device.type == "cpu"
+
+    @property
+    def feature_dims(self) -> Tensor:
+        return torch.tensor(self._feature_dims, device="cpu")
+
+    @property
+    def D_offsets(self) -> Tensor:
+        return torch.tensor([0, *self._feature_dims], device=self.current_device).cumsum(0, dtype=torch.int32)
+
+    @property
+    def bounds_check_warning(self) -> Tensor:
+        """The bad ids in the latest batch. On a GPU, those since they were last counted."""
+        if self._bad_ids and self.current_device.type == "cuda":
+            self._bad_ids.count(self.bags._reader.rows.backend.skipped())
+        return torch.tensor([self._bad_ids.latest if self._bad_ids else 0], device=self.current_device)
+
+    def _batch(self, indices: Tensor, offsets: Tensor, weights: Tensor | None = None, sizes: Any = None) -> Batch:
+        if weights is not None and self.is_nobag:
+            raise BatchError("per_sample_weights need a pooling_mode of SUM or MEAN")
+        return Batch(indices, offsets, weights, features=self._names, batch_sizes=sizes)
+
+    def _finish(self, out: Tensor, batch: Batch) -> Tensor:
+        """Follows every lookup."""
+        if self._bad_ids and not torch.compiler.is_compiling():
+            self._bad_ids.after_lookup(self.bags._reader.rows.backend, out.is_cpu)
+        if self._names is None or self.is_nobag:
+            return out
+        dims, features = [self._feature_dims[feature] for feature in self._order], len(self._order)
+        places = sorted(range(features), key=self._order.__getitem__)
+        if batch.batch_sizes is not None:
+            dims = block_sizes(tuple(batch.batch_sizes[feature] for feature in self._order), dims)
+        blocks = out.split(dims, -1)
+        return torch.cat([blocks[first + place] for first in range(0, len(blocks), features) for place in places], -1)
+
+    def get_uvm_cache_stats(self, use_local_cache: bool = False) -> Tensor:
+        """The counters of `UVMCacheStatsIndex`, since their reset or else for the latest prefetch. It is a copy."""
+        if not self.gather_uvm_cache_stats:
+            raise UsageError("the cache's counters need gather_uvm_cache_stats=True")
+        last, total = self.bags.cache_stats()
+        counters, dtype = (last, torch.int32) if use_local_cache else (total, torch.int64)
+        return torch.tensor([getattr(counters, name) for name in _COUNTERS], dtype=dtype, device=self.current_device)
+
+    def reset_uvm_cache_stats(self) -> None:
+        self.bags.reset_cache_stats()
+
+    def print_uvm_cache_stats(self, use_local_cache: bool = False) -> None:
+        values = self.get_uvm_cache_stats(use_local_cache).tolist()
+        self.log(f"uvm_cache_stats={ {counter.name: values[counter] for counter in UVMCacheStatsIndex} }")
+
+    def log(self, msg: str) -> None:
+        logging.getLogger(__name__).info("[TBE=%s] %s", self.uuid, msg)
+
+    def extra_repr(self) -> str:
+        return self.bags.extra_repr()
+
+
+class _BadIds:
+    """Follows a back end's count of the ids that it has skipped, and warns once for each feature."""
+
+    def __init__(self, features: int) -> None:
+        self.latest, self._calls = 0, 0
+        self._seen, self._warned = [0] * features, set[int]()
+
+    def after_lookup(self, backend: Any, on_cpu: bool) -> None:
+        if on_cpu or (self._calls % _GPU_CHECKS_EVERY == 0 and not torch.cuda.is_current_stream_capturing()):
+            self.count(backend.skipped())
+        self._calls += 1
+
+    def count(self, skipped: list[int]) -> None:
+        if skipped == self._seen:
+            self.latest = 0
+            return
+        # Tables that have moved or been copied count from zero again.
+        seen = self._seen if all(map(int.__ge__, skipped, self._seen)) else [0] * len(skipped)
+        self.latest, self._seen = sum(skipped) - sum(seen), skipped
+        if new := {feature for feature, count in enumerate(skipped) if count} - self._warned:
+            self._warned |= new
+            warnings.warn(
+                "ids outside their tables were skipped, where FBGEMM would have used row 0. bags.skipped_ids() counts "
+                "them by feature, and BoundsCheckMode.FATAL would name them",
+                stacklevel=2,
+            )

@@ -1,0 +1,84 @@
+"""FBGEMM's flat buffers: where each table's column lies in them, to write and to read its state dict."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from embank.compat.fbgemm.engine import buffer_of
+from embank.compat.fbgemm.enums import EmbeddingLocation
+from embank.compat.fbgemm.tables import MANAGED, Spec
+from embank.engine.columns import alias
+from embank.errors import CheckpointError
+
+PLACES = ("dev", "host", "uvm")
+
+
+class Split(NamedTuple):
+    """For each table: the location of one of its columns, and the element of that buffer at which it starts."""
+
+    placements: list[EmbeddingLocation]
+    offsets: list[int]
+
+    @classmethod
+    def of(cls, tables: Sequence[Spec], is_weight: bool = True, per_row: bool = False) -> "Split":
+        split, sizes = cls([], []), Counter[str]()
+        for table in tables:
+            location = table.location
+            if location in MANAGED and not is_weight:
+                location = EmbeddingLocation.DEVICE if per_row else EmbeddingLocation.MANAGED
+            split.placements.append(location)
+            split.offsets.append(sizes[buffer_of(location)])
+            sizes[buffer_of(location)] += table.rows * (1 if per_row else table.dim)
+        return split
+
+    def members(self, columns: Sequence[Tensor], place: str) -> list[Tensor]:
+        return [one for one, location in zip(columns, self.placements, strict=True) if buffer_of(location) == place]
+
+
+def as_one(columns: Sequence[Tensor]) -> Tensor | None:
+    """Columns as one live, flat tensor, if they lie back to back."""
+    first, size = columns[0], sum(column.numel() for column in columns)
+    if any(type(column) is not Tensor or column._base is not first._base for column in columns):
+        return None
+    if any(one.storage_offset() + one.numel() != after.storage_offset() for one, after in pairwise(columns)):
+        return None
+    return alias(first.as_strided((size,), (1,)))
+
+
+def saved_columns(
+    state: Mapping[str, Any], prefix: str, columns: Sequence[Tensor], feature_table_map: list[int]
+) -> list[Tensor]:
+    """Each table's part of the buffers `prefix` of a state dict, wherever its module had put them."""
+    placements, offsets = state[f"{prefix}_placements"].tolist(), state[f"{prefix}_offsets"].tolist()
+    if not len(placements) == len(offsets) == len(feature_table_map):
+        raise CheckpointError(f"{prefix} was saved for {len(offsets)} features, not {len(feature_table_map)}.")
+    parts, sizes = [], Counter[str]()
+    for table, column in enumerate(columns):
+        feature = feature_table_map.index(table)
+        key, start = f"{prefix}_{buffer_of(placements[feature])}", offsets[feature]
+        if start != sizes[key]:
+            raise CheckpointError(f"size mismatch for {key}: table {table} starts at {start}, not at {sizes[key]}.")
+        sizes[key] += column.numel()
+        parts.append(state[key].detach().flatten()[start : sizes[key]])
+    for key in (f"{prefix}_{place}" for place in PLACES):
+        if state[key].numel() != sizes[key]:
+            raise CheckpointError(f"size mismatch for {key}: it has {state[key].numel()} values, not {sizes[key]}.")
+        if sizes[key] and not state[key].is_floating_point():
+            raise CheckpointError(f"{key} is {state[key].dtype}, and only floating-point tables can be trained.")
+    return [part.view(column.shape) for part, column in zip(parts, columns, strict=True)]
+
+
+def description(tables: Sequence[Spec], feature_table_map: list[int], device: torch.device) -> dict[str, Tensor]:
+    """The buffers of FBGEMM's that only repeat the specs."""
+    starts = torch.tensor([0, *(table.rows for table in tables)], device=device).cumsum(0)
+    dims = [tables[table].dim for table in feature_table_map]
+    return {
+        "D_offsets": torch.tensor([0, *dims], device=device).cumsum(0, dtype=torch.int32),
+        "hash_size_cumsum": starts[[*feature_table_map, -1]],
+        "rows_per_table": starts.diff()[feature_table_map],
+        "feature_dims": torch.tensor(dims, device="cpu"),
+    }

@@ -1,0 +1,71 @@
+"""`DenseTableBatchedEmbeddingBagsCodegen`."""
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from embank.compat.fbgemm import gradients
+from embank.compat.fbgemm.arguments import Arguments
+from embank.compat.fbgemm.buffers import description
+from embank.compat.fbgemm.enums import PoolingMode, SparseType
+from embank.compat.fbgemm.fused import default_device
+from embank.compat.fbgemm.tables import Spec, columns_of, declare
+from embank.compat.fbgemm.trained import Trained
+from embank.init import Constant
+
+
+class DenseTableBatchedEmbeddingBagsCodegen(Trained):
+    """Tables in one Parameter, `weights`, which gets a dense gradient. TorchRec's data-parallel tables are these."""
+
+    def __init__(
+        self,
+        embedding_specs: list[tuple[int, int]],
+        feature_table_map: list[int] | None = None,
+        weights_precision: SparseType = SparseType.FP32,
+        pooling_mode: PoolingMode = PoolingMode.SUM,
+        use_cpu: bool = False,
+        output_dtype: SparseType = SparseType.FP32,
+        use_mtia: bool = False,
+    ) -> None:
+        arguments = Arguments(DenseTableBatchedEmbeddingBagsCodegen.__init__, locals(), refused=["use_mtia"])
+        declared = declare(arguments, None, *columns_of(embedding_specs, "rows", "dim"))
+        tables = [Spec(**one, dtype=arguments.dtype("weights_precision"), init=Constant()) for one in declared]
+        device = torch.device("cpu") if use_cpu else default_device()
+        super().__init__(arguments, tables, device)
+        self._keeper = gradients.KeepGradient(self.bags, {}, in_backward=True)
+        self.weights = nn.Parameter(gradients.flat_weights(self.bags).normal_())
+        self.weights_physical_offsets = [0, *accumulate(table.rows * table.dim for table in tables)]
+        starts = torch.tensor(self.weights_physical_offsets, device=device)[self.feature_table_map]
+        buffers = description(tables, self.feature_table_map, device) | {"weights_offsets": starts}
+        self._buffers.update({name: one for name, one in buffers.items() if name != "rows_per_table"})
+
+    def forward(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None = None,
+        feature_requires_grad: Tensor | None = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
+    ) -> Tensor:
+        batch = self._batch(indices, offsets, per_sample_weights, batch_size_per_feature_per_rank)
+        if feature_requires_grad is not None:
+            self._limit_gradient(batch, feature_requires_grad)
+        return self._finish(gradients.look_up(self.bags, self.weights, batch, gradients.dense), batch)
+
+    def split_embedding_weights(self) -> list[Tensor]:
+        gradients.follow(self.weights, self.bags)
+        return self._views()
+
+    def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
+        for weight in self.split_embedding_weights():
+            weight.uniform_(min_val, max_val)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        with gradients.moving(self.weights, self.bags):
+            super()._apply(fn)
+        buffers: dict[str, Any] = self._buffers
+        buffers.update({name: fn(one) for name, one in buffers.items()})
+        return self

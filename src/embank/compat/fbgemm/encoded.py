@@ -1,0 +1,109 @@
+"""Quantized tables by their stored rows, as FBGEMM's inference class handles them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from embank.compat.fbgemm.views import StoredTensor
+from embank.errors import BatchError, ConfigError
+from embank.serving import QuantizedBags, QuantizedTable
+from embank.serving.codec import chunks, encode, width_of
+from embank.serving.lazy import Unwritten
+from embank.serving.placing import place
+from embank.serving.prefetcher import Offloading
+from embank.serving.reader import QuantizedReader, Settings
+from embank.table import Table
+
+
+def blank(
+    declared: Sequence[dict[str, Any]],
+    precisions: Sequence[str],
+    device: torch.device,
+    settings: Settings,
+    offloading: Offloading,
+) -> QuantizedBags:
+    """Tables of zeros. Those that are offloaded take no room yet."""
+    tables = []
+    for one, precision in zip(declared, precisions, strict=True):
+        table = Table(**{**one, "rows": max(one["rows"], 1)})
+        rows: Any = torch.zeros((), dtype=torch.uint8, device="cpu").expand(one["rows"], width_of(table.dim, precision))
+        if offloading.covers(table.name) and one["rows"]:
+            rows = Unwritten(table.rows, table.dim, precision)
+        # A table whose rows were all pruned has one id, without a row, until its remapping is set.
+        tables.append(QuantizedTable(table, precision, rows, None if one["rows"] else torch.tensor([-1], device="cpu")))
+    return QuantizedBags._over(QuantizedReader(place(tables, device, offloading), settings))
+
+
+def remapped(stored: QuantizedTable, remap: Tensor | None, device: torch.device) -> QuantizedTable:
+    """The same rows under a checked copy of `remap`."""
+    if remap is None or not len(remap):
+        if not len(stored.rows):
+            return stored
+        return replace(stored, table=replace(stored.table, rows=len(stored.rows)), remap=None)
+    result = replace(stored, table=replace(stored.table, rows=len(remap)), remap=remap)
+    if not remap.is_meta:
+        result.check_map()
+    return replace(result, remap=remap.to(device, torch.int32, copy=True).contiguous())
+
+
+def set_remaps(bags: QuantizedBags, remaps: Sequence[Tensor | None]) -> None:
+    if len(remaps) != len(bags.tables):
+        raise ConfigError(f"index_remapping has {len(remaps)} entries for {len(bags.tables)} tables")
+    with bags._changing:
+        stored = [remapped(*pair, bags.device) for pair in zip(bags._reader.rows.stored, remaps, strict=True)]
+        bags._switch(bags._reader.with_maps(stored))
+
+
+def views(bags: QuantizedBags) -> list[Tensor]:
+    """Each table's bytes, live."""
+    rows = [one.rows for one in bags.stored().values()]
+    return [one if isinstance(one, Tensor) else StoredTensor(_Offloaded(bags, n)) for n, one in enumerate(rows)]
+
+
+def unpadded(stored: QuantizedTable, rows: Tensor, count: int, alignment: int) -> Tensor:
+    """`count` rows of the table, which may come with FBGEMM's padding."""
+    width = stored.rows.shape[1]
+    shapes = {(count, width), (count, padded(width, alignment))}
+    if not isinstance(rows, Tensor) or rows.dtype != torch.uint8 or rows.shape not in shapes:
+        found = f"{rows.dtype} of shape {tuple(rows.shape)}" if isinstance(rows, Tensor) else type(rows).__name__
+        raise BatchError(f"table {stored.table.name!r} needs uint8 rows of shape {max(shapes)}, not {found}")
+    return rows[:, :width]
+
+
+def padded(width: int, alignment: int) -> int:
+    return -(-width // alignment) * alignment
+
+
+def assign(bags: QuantizedBags, tables: Mapping[int, Sequence[Tensor]]) -> None:
+    """Replaces all rows of some tables. The parts of each are put side by side, a chunk at a time."""
+    for table, view in enumerate(views(bags) if bags.device.type != "meta" else ()):
+        for span in chunks(*view.shape) if table in tables else ():
+            view[span] = torch.cat([part[span] for part in tables[table]], 1)
+
+
+def fill_randomly(bags: QuantizedBags) -> None:
+    for one, view in zip(bags.stored().values(), views(bags), strict=True):
+        for span in chunks(len(view), one.table.dim):
+            values = torch.empty(span.stop - span.start, one.table.dim, device="cpu").uniform_(-1, 1)
+            view[span] = encode(values, one.precision, one.table.name, range(span.start, span.stop))
+
+
+class _Offloaded:
+    """A table in a prefetcher's store. Writes go through its cache."""
+
+    dtype = torch.uint8
+
+    def __init__(self, bags: QuantizedBags, table: int) -> None:
+        self._bags, self._table = bags, table
+        self.shape = bags._reader.rows.stored[table].rows.shape
+
+    def __getitem__(self, rows: Any) -> Tensor:
+        return self._bags._reader.rows.stored[self._table].rows[rows]
+
+    def __setitem__(self, rows: Any, values: Tensor) -> None:
+        places = torch.arange(rows.start, rows.stop, device="cpu") if isinstance(rows, slice) else rows.long()
+        with self._bags._changing, (reader := self._bags._reader).writing():
+            reader.replace({self._table: (places, values)})

@@ -1,0 +1,112 @@
+"""The engine with two of FBGEMM's habits: tables lie back to back, and a lookup's backward is also its update."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from math import prod
+
+import torch
+from torch import Tensor
+
+from embank.cache.settings import Cache
+from embank.compat.fbgemm.enums import EmbeddingLocation
+from embank.compat.fbgemm.tables import MANAGED, Spec
+from embank.engine.columns import Array
+from embank.engine.engine import Engine
+from embank.engine.placement import Shape
+from embank.engine.reader import Kept
+from embank.engine.rows import Rows
+from embank.init import Constant
+from embank.kernels.precisions import FP32
+from embank.kernels.rules import Program
+from embank.modules.bags import EmbeddingBags
+from embank.modules.base import TableModule
+from embank.table import DTYPES
+
+
+def buffer_of(location: int, per_row: bool = False) -> str:
+    """Which of FBGEMM's flat buffers has a column of a table at `location`."""
+    if location == EmbeddingLocation.HOST:
+        return "host"
+    return "uvm" if location in MANAGED and not per_row else "dev"
+
+
+class FlatRows(Rows):
+    """The columns that share one of FBGEMM's buffers are views of one tensor, after every move too."""
+
+    tables: tuple[Spec, ...]
+    stochastic_rounding = True
+
+    def _allocate(self, wanted: list[tuple[int, str, Shape]]) -> list[Array]:
+        columns: dict[int, Array] = {}
+        buffers = defaultdict(list)
+        for number, (table, name, (shape, dtype)) in enumerate(wanted):
+            if table in self.stored:
+                columns[number] = super()._allocate([wanted[number]])[0]
+            else:
+                place = buffer_of(self.tables[table].location, len(shape) == 1)
+                buffers[table in self.pinned, dtype, name, place].append((number, shape))
+        for (on_host, dtype, _, _), members in buffers.items():
+            sizes = [prod(shape) for _, shape in members]
+            (flat,) = self._memory([((max(sum(sizes), 1),), dtype)], on_host)
+            with torch.inference_mode(False):
+                for (number, shape), part in zip(members, flat[: sum(sizes)].split(sizes), strict=True):
+                    columns[number] = part.view(shape)
+        return [columns[number] for number in range(len(wanted))]
+
+    def initialize(self, stored_too: bool = False) -> None:
+        if self.stored or any(table.init != Constant() for table in self.tables):
+            super().initialize(stored_too)
+        else:  # no kernel has to be compiled for zeros
+            self.will_change(range(len(self.tables)))
+            for table in range(len(self.tables)):
+                self.weight(table).zero_()
+
+    def program_of(self, table: int) -> Program | None:
+        if self.stochastic_rounding or (update := self.update_of(table)) is None:
+            return super().program_of(table)
+        # An fp32 program has no rounding, so a narrower store takes the nearest value.
+        return update.rule.program(FP32)._replace(dtype=DTYPES.index(self.tables[table].dtype))
+
+
+class FusedEngine(Engine):
+    """Each lookup's gradient is clamped to ±`max_gradient` and applied as soon as it arrives."""
+
+    rows: FlatRows
+    rows_kind = FlatRows
+    max_gradient: float | None = None
+
+    def backward(self, kept: Kept, values: Tensor, tables: frozenset[int], for_weights: bool) -> Tensor | None:
+        if self.max_gradient is not None:
+            values = values.clamp(-self.max_gradient, self.max_gradient)
+        result = super().backward(kept, values, tables, for_weights)
+        if self.in_backward:
+            try:
+                self.step(self.in_backward)
+            except BaseException:
+                self.pending.drop(self.pending.all)  # or else it would join the next batch's
+                raise
+        return result
+
+    def end_backward(self) -> None:
+        if self.handles[0].grad is not None:  # compiled code leaves zeros, which a dense optimizer would step
+            for handle in self.handles:
+                handle.grad = None
+
+
+class FusedBags(EmbeddingBags):
+    """`EmbeddingBags` on that engine."""
+
+    _engine: FusedEngine
+
+    def __init__(
+        self,
+        tables: Sequence[Spec],
+        device: torch.device,
+        cache: Cache | None,
+        seed: int,
+        strict: bool,
+        output_dtype: torch.dtype,
+    ) -> None:
+        joined = tables[0].pooling is None
+        TableModule.__init__(self, FusedEngine(tables, device, seed, strict, output_dtype, joined, cache=cache))
+        self._engine.rows.initialize()

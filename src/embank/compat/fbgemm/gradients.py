@@ -1,0 +1,105 @@
+"""Tables as one Parameter with an ordinary gradient, which FBGEMM's dense class and its OptimType.NONE have."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from embank.batch import Batch
+from embank.compat.fbgemm.buffers import as_one
+from embank.compat.fbgemm.engine import FusedBags
+from embank.engine.reader import Kept
+from embank.modules.eager import eager
+from embank.optim import Row, TableOptimizer
+
+Backward = Callable[[FusedBags, Kept, Tensor, bool], tuple[Tensor, Tensor | None]]
+
+
+class KeepGradient(TableOptimizer):
+    """An update that changes no row, and leaves its gradient in a column."""
+
+    def rule(self, row: Row) -> None:
+        row.state("gradient")
+        row.store(gradient=row.grad)
+
+
+def flat_weights(bags: FusedBags) -> Tensor:
+    flat = as_one([columns.weight for columns in bags._engine.rows.columns])  # type: ignore[misc]
+    assert flat is not None
+    return flat
+
+
+def follow(parameter: nn.Parameter, bags: FusedBags) -> None:
+    """If `parameter` was given other memory, as a copy's is, the tables take its values and it takes their memory."""
+    weight: Any = bags._engine.rows.columns[0].weight
+    if parameter.data_ptr() != weight._base.data_ptr() and parameter.numel():
+        if (parameter.device, parameter.dtype) != (weight.device, weight.dtype):
+            bags.to_empty(device=parameter.device).to(parameter.dtype)
+        parameter.data = flat_weights(bags).view(parameter.shape).copy_(parameter.detach())
+
+
+@contextlib.contextmanager
+def moving(parameter: nn.Parameter, bags: FusedBags) -> Iterator[None]:
+    """A context in which the tables may move, and take `parameter` with them."""
+    follow(parameter, bags)
+    yield
+    flat = flat_weights(bags).view(parameter.shape)
+    if "meta" in (parameter.device.type, flat.device.type):
+        torch.utils.swap_tensors(parameter, nn.Parameter(flat, parameter.requires_grad))
+    else:
+        parameter.data = flat
+        if parameter.grad is not None:
+            parameter.grad.data = parameter.grad.to(flat)
+
+
+@eager
+def look_up(bags: FusedBags, parameter: nn.Parameter, batch: Batch, backward: Backward) -> Tensor:
+    follow(parameter, bags)
+    if not torch.is_grad_enabled():
+        return bags.forward(batch)
+    return _Lookup.apply((bags, batch, backward), parameter, batch.weights)
+
+
+def dense(bags: FusedBags, kept: Kept, values: Tensor, for_weights: bool) -> tuple[Tensor, Tensor | None]:
+    """The gradient of the tables, which must have a `KeepGradient`, and that of the per-sample weights."""
+    engine = bags._engine
+    sums = as_one([columns.state["gradient"] for columns in engine.rows.columns])  # type: ignore[misc]
+    assert sums is not None
+    sums.zero_()
+    of_weights = engine.backward(kept, values, engine.pending.all, for_weights)
+    return sums.to(bags.tables[0].dtype, copy=True), of_weights
+
+
+def sparse(bags: FusedBags, kept: Kept, values: Tensor, for_weights: bool) -> tuple[Tensor, Tensor | None]:
+    """The same with an entry for each distinct row, for tables of one dim that have no optimizer."""
+    engine, tables = bags._engine, bags.tables
+    of_weights = engine.backward(kept, values, engine.pending.all, for_weights)
+    found = engine.pending.sums(engine.pending.all)
+    engine.pending.drop(engine.pending.all)
+    starts = torch.tensor([0, *(table.rows for table in tables)]).cumsum(0).tolist()
+    rows = torch.cat([found[table][0] + starts[table] for table in sorted(found)])
+    sums = torch.cat([found[table][1] for table in sorted(found)]).to(tables[0].dtype)
+    shape = starts[-1], tables[0].dim
+    return torch.sparse_coo_tensor(rows[None], sums, shape, is_coalesced=True, check_invariants=False), of_weights
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[FusedBags, Batch, Backward], parameter: Tensor, weights: Tensor | None) -> Tensor:
+        bags, batch, backward = call
+        engine = bags._engine
+        out, kept = engine.forward(engine.schema.form(batch), batch.ids, batch.offsets, weights, None, True)
+        ctx.call = bags, kept, backward
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, values: Tensor) -> tuple[Tensor | None, ...]:
+        bags, kept, backward = ctx.call
+        if not ctx.needs_input_grad[1]:
+            return None, None, bags._engine.backward(kept, values, frozenset(), True)
+        with bags._engine.lock:
+            return None, *backward(bags, kept, values, ctx.needs_input_grad[2])

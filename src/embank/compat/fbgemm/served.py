@@ -1,0 +1,169 @@
+"""An adapter over `QuantizedBags`: when its memory appears, where its tables are, and its state dict."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from embank.compat.fbgemm import encoded
+from embank.compat.fbgemm.arguments import Arguments, refuse
+from embank.compat.fbgemm.base import Adapter
+from embank.compat.fbgemm.enums import EmbeddingLocation, SparseType, member
+from embank.compat.fbgemm.fused import default_device
+from embank.compat.fbgemm.tables import MANAGED, cache_for, columns_of, declare, locations_of
+from embank.errors import CheckpointError, ConfigError, EmbankError, UsageError
+from embank.kernels.precisions import PRECISIONS
+from embank.serving import Prefetcher, QuantizedBags
+from embank.serving.codec import check_finite, width_of
+from embank.serving.prefetcher import Offloading
+from embank.serving.reader import Settings
+from embank.stores import Host
+
+_ARRAY, _BOUNDS = "index_remappings_array", "index_remappings_array_offsets"
+
+
+class Served(Adapter):
+    """Until its weights are initialized, `bags` is on the meta device."""
+
+    bags: QuantizedBags
+
+    def __init__(self, arguments: Arguments) -> None:
+        names, rows, dims, kinds, places = columns_of(
+            arguments.embedding_specs, "name", "rows", "dim", "type", "location"
+        )
+        super().__init__(arguments, dims)
+        self._device = default_device() if arguments.device is None else torch.device(arguments.device)
+        self._kinds = [member(SparseType, "a type in embedding_specs", kind) for kind in kinds]
+        if others := [kind for kind in self._kinds if kind.value not in PRECISIONS]:
+            refuse("embedding_specs", others[0], f"a table can be {', '.join(PRECISIONS).upper()}")
+        self._declared, self._remaps = declare(arguments, names, rows, dims), [None] * len(rows)
+        self.feature_names, self.weight_initialized = list(names), False
+        self._hold(self._blank(torch.device("meta"), arguments.dtype("output_dtype"), Offloading()))
+
+        locations = [] if arguments.enforce_hbm else locations_of(places, self._device)
+        cached = [n for n, location in enumerate(locations) if location == EmbeddingLocation.MANAGED_CACHING]
+        managed = cached if self._device.type == "cpu" else [n for n, one in enumerate(locations) if one in MANAGED]
+        sizes = [(rows[n], width_of(dims[n], self._kinds[n].value)) for n in cached]
+        self._offloading = Offloading()
+        if managed:
+            self._offload(Prefetcher(Host(), cache_for(arguments, sizes, self._device)), managed)
+
+    def _blank(self, device: torch.device, dtype: torch.dtype, offloading: Offloading) -> QuantizedBags:
+        settings, precisions = Settings(self._strict, dtype, self.is_nobag), [kind.value for kind in self._kinds]
+        return encoded.blank(self._declared, precisions, device, settings, offloading)
+
+    @property
+    def current_device(self) -> torch.device:
+        return self.bags.device if self.weight_initialized else self._device
+
+    @property
+    def output_dtype(self) -> int:
+        return SparseType.from_dtype(self.bags._reader.output_dtype).as_int()
+
+    def initialize_weights(self) -> None:
+        """Gives the tables their memory, full of zeros, unless they have it."""
+        if not self.weight_initialized:
+            bags = self._blank(self._device, self.bags._reader.output_dtype, self._offloading)
+            if any(remap is not None for remap in self._remaps):
+                encoded.set_remaps(bags, self._remaps)
+            self._hold(bags)
+            self.weight_initialized, self._remaps = True, []
+
+    def _check_initialized(self) -> None:
+        if not self.weight_initialized:
+            raise UsageError("the tables have no weights yet: call initialize_weights() or assign_embedding_weights()")
+
+    def _set_remaps(self, remaps: Sequence[Tensor | None]) -> None:
+        encoded.set_remaps(self.bags, remaps)
+        if not self.weight_initialized:
+            self._remaps = [None if remap is None else remap.clone() for remap in remaps]  # type: ignore[misc]
+
+    def _offload(self, prefetcher: Prefetcher | None, tables: Iterable[int | str] | None) -> None:
+        names: Any = tables
+        if isinstance(tables, Iterable) and not isinstance(tables, str):
+            by_number: dict[Any, str] = {number: table.name for number, table in enumerate(self.bags.tables)}
+            names = [by_number.get(table, table) for table in tables]
+        if self.weight_initialized:
+            self.bags._place(prefetcher, names)
+        self._offloading = self._offloading.extended(self.bags.tables, prefetcher, names)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self.weight_initialized:
+            self.bags._apply(fn)
+        else:
+            example = fn(torch.empty(1, dtype=self.bags._reader.output_dtype, device=self._device))
+            self.bags.to(example.dtype)
+            self._device = example.device
+        return self
+
+    def close(self) -> None:
+        """Closes the prefetcher's store, and frees the tables."""
+        self.bags.close()
+
+    def _current_remaps(self) -> list[Tensor | None]:
+        return [one.remap for one in self.bags._reader.rows.stored] if self.weight_initialized else [*self._remaps]
+
+    def _description(self) -> dict[str, Tensor]:
+        tables = self.feature_table_map
+        return {
+            "D_offsets": torch.tensor([0, *accumulate(self._feature_dims)], dtype=torch.int32, device="cpu"),
+            "rows_per_table": torch.tensor([self._declared[table]["rows"] for table in tables], device="cpu"),
+            "weights_tys": torch.tensor([self._kinds[t].as_int() for t in tables], dtype=torch.uint8, device="cpu"),
+        }
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        own, none = self._description(), torch.empty(0, dtype=torch.int32, device=self.current_device)
+        remaps = [none if remap is None else remap.to(none) for remap in self._current_remaps()]
+        own |= {_ARRAY: torch.cat(remaps), _BOUNDS: torch.tensor([0, *accumulate(map(len, remaps))], device="cpu")}
+        own |= {f"rows_{n}": rows for n, rows in enumerate(encoded.views(self.bags) if self.weight_initialized else ())}
+        destination.update({prefix + key: value for key, value in own.items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        rows = [f"rows_{table}" for table in range(len(self.dims))]
+        needed = [*self._description(), _ARRAY, _BOUNDS, *rows]
+        if "original_rows_per_table" not in given:  # or else it is FBGEMM's, with no rows and with more bookkeeping
+            missing_keys += [prefix + key for key in needed if key not in given]
+            unexpected_keys += [prefix + key for key in given if key not in needed]
+        try:
+            self._load(given, rows, local_metadata.get("assign_to_params_buffers", False))
+        except EmbankError as error:
+            error_msgs.append(f"{prefix}{error}")
+
+    def _load(self, given: dict[str, Any], keys: list[str], assign: bool) -> None:
+        for key, own in self._description().items():
+            if key in given and given[key].tolist() != own.tolist():
+                raise CheckpointError(
+                    f"it was saved from other tables: {key} is {given[key].tolist()}, not {own.tolist()}."
+                )
+        bounds = given[_BOUNDS].tolist() if {_ARRAY, _BOUNDS} <= given.keys() else []
+        ids = given["original_rows_per_table"].tolist() if "original_rows_per_table" in given else []
+        if ids and not bounds and ids != [self.bags.tables[table].rows for table in self.feature_table_map]:
+            raise CheckpointError("FBGEMM's hash map of pruned rows cannot be read: call set_index_remappings first.")
+        found = {table: given[key] for table, key in enumerate(keys) if key in given}
+        for table, rows in found.items():
+            stored = self.bags._reader.rows.stored[table]
+            encoded.unpadded(stored, rows, len(stored.rows), 1)
+            check_finite(rows, stored.precision, stored.table.name, range(len(rows)))
+        if found and self.current_device.type == "meta":
+            if not assign:
+                raise ConfigError("the tables are on the meta device: call to_empty(device=...), or pass assign=True.")
+            self.to_empty(device=next(iter(found.values())).device)
+        if bounds:
+            self._set_remaps([given[_ARRAY][start:end] for start, end in pairwise(bounds)])
+        if found:
+            self.initialize_weights()
+            encoded.assign(self.bags, {table: [rows] for table, rows in found.items()})

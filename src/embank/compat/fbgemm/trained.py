@@ -1,0 +1,87 @@
+"""What the trainable adapters share: `EmbeddingBags` with one visible parameter, and views of its columns."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from embank.batch import Batch
+from embank.cache.settings import Cache
+from embank.compat.fbgemm.arguments import Arguments
+from embank.compat.fbgemm.base import Adapter
+from embank.compat.fbgemm.engine import FusedBags
+from embank.compat.fbgemm.enums import SparseType
+from embank.compat.fbgemm.tables import Spec
+from embank.compat.fbgemm.views import as_tensor
+from embank.engine.columns import alias
+from embank.errors import BatchError, ConfigError
+from embank.stores.entries import WEIGHT
+
+
+class Trained(Adapter):
+    bags: FusedBags
+
+    def __init__(
+        self,
+        arguments: Arguments,
+        tables: Sequence[Spec],
+        device: torch.device,
+        cache: Cache | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(arguments, [table.dim for table in tables])
+        self.stochastic_rounding = getattr(arguments, "stochastic_rounding", False)
+        self._max_gradient = arguments.max_gradient if getattr(arguments, "gradient_clipping", False) else None
+        if self._max_gradient is not None and not self._max_gradient >= 0:
+            raise ConfigError(f"max_gradient={self._max_gradient!r} is out of range")
+        # Reading the seed draws nothing, so a model's other weights start as they would beside FBGEMM.
+        seed = torch.initial_seed() if seed is None else seed
+        self._hold(FusedBags(tables, device, cache, seed, self._strict, arguments.dtype("output_dtype")))
+        self._configure()
+
+    def _configure(self) -> None:
+        """Sets what a copy of the engine would not have."""
+        engine = self.bags._engine
+        engine.max_gradient, engine.rows.stochastic_rounding = self._max_gradient, self.stochastic_rounding
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._configure()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.bags._apply(fn)
+        return self
+
+    @property
+    def weights_precision(self) -> SparseType:
+        return SparseType.from_dtype(self.bags.tables[0].dtype)
+
+    @property
+    def output_dtype(self) -> int:
+        return SparseType.from_dtype(self.bags._engine.output_dtype).as_int()
+
+    def _columns(self, name: str = WEIGHT) -> list[Tensor]:
+        """One column of each table, up to date. Tensors that lie back to back show it by sharing their storage."""
+        engine = self.bags._engine
+        engine.settle()
+        if engine.rows.storage:
+            engine.rows.storage.expose()
+        return [as_tensor(columns.weight if name == WEIGHT else columns.state[name]) for columns in engine.rows.columns]
+
+    def _views(self, name: str = WEIGHT) -> list[Tensor]:
+        return [alias(column) if type(column) is Tensor else column for column in self._columns(name)]
+
+    def _weights_changed(self) -> None:
+        self.bags._engine.rows.will_change(range(len(self.dims)))
+
+    def _limit_gradient(self, batch: Batch, feature_requires_grad: Tensor) -> None:
+        """Leaves a gradient only to the per-sample weights of the features that ask for one."""
+        if feature_requires_grad.shape != (features := len(self.feature_table_map),):
+            raise BatchError(f"feature_requires_grad must have one entry for each of the {features} features")
+        if (weights := batch.weights) is not None and weights.requires_grad:
+            first_bags = torch.tensor(batch.bags_per_feature(features)[:-1], dtype=torch.int64).cumsum(0)
+            starts = batch.offsets[first_bags.to(weights.device)].long()
+            feature = torch.bucketize(torch.arange(len(weights), device=weights.device), starts, right=True)
+            wanted = feature_requires_grad.to(weights.device, torch.bool)[feature]
+            batch.weights = torch.where(wanted, weights, weights.detach())

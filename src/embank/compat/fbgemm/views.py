@@ -1,0 +1,151 @@
+"""A tensor whose elements are rows in a store, for code that expects to read and write a table through views."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from embank.batch import INDEX_DTYPES
+from embank.errors import UsageError
+
+aten = torch.ops.aten
+
+_CPU = torch.device("cpu")
+_MAX_BYTES = 4 << 30  # that one operation may bring into memory
+_GATHERS = (aten.index.Tensor, aten.index_put_.default)
+
+
+class Column(Protocol):
+    """Whole rows by a slice or by ids, as copies on the CPU."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+    def __getitem__(self, rows: Any) -> Tensor: ...
+    def __setitem__(self, rows: Any, values: Tensor) -> None: ...
+
+
+class StoredTensor(Tensor):
+    """Views of it are lazy. Any other operation reads the rows that it spans and, if it changes them, writes them."""
+
+    _column: Column
+    _layout: Tensor  # on the meta device: where its elements would be if the column were one tensor
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, column: Column, layout: Tensor | None = None) -> "StoredTensor":
+        layout = torch.empty(column.shape, dtype=column.dtype, device="meta") if layout is None else layout
+        tensor = Tensor._make_wrapper_subclass(
+            cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=_CPU
+        )
+        tensor._column, tensor._layout = column, layout
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first, kwargs = args[0], kwargs or {}
+        if isinstance(first, StoredTensor):
+            if func.is_view:
+                return tree_map_only(
+                    Tensor, lambda one: cls(first._column, one), func(first._layout, *args[1:], **kwargs)
+                )
+            if torch.Tag.inplace_view in func.tags:
+                raise UsageError(f"the rows are in a store, so {func.__name__} cannot change their shape in place")
+            if func is aten.index_select.default and args[1] == 0:
+                func, args = aten.index.Tensor, (first, [args[2]])
+            if func in _GATHERS and first._is_indexed_by_rows(args[1]):
+                return first._on_some_rows(func, *args[1:], **kwargs)
+        given = {**dict(zip((one.name for one in func._schema.arguments), args, strict=False)), **kwargs}
+        changed = [given.get(one.name) for one in func._schema.arguments if one.is_write]
+        changed = [one for value in changed for one in (value if isinstance(value, list) else [value])]
+        writes: list[Callable[[], None]] = []
+        sources: dict[int, StoredTensor] = {}
+
+        def load(tensor: StoredTensor) -> Tensor:
+            values, write = tensor._load()
+            if any(tensor is one for one in changed):
+                writes.append(write)
+                sources[id(values)] = tensor
+            return values
+
+        args, kwargs = tree_map_only(StoredTensor, load, (args, kwargs))
+        result = func(*args, **kwargs)
+        for write in writes:
+            write()
+        return sources.get(id(result), result)
+
+    def _load(self, ids: Tensor | None = None) -> tuple[Tensor, Callable[[], None]]:
+        """Its values, as a view of a copy of the rows that they lie in, and a call that writes those rows back.
+
+        With `ids`, only those along its first axis, which must step by rows.
+        """
+        layout, column = self._layout, self._column
+        shape = layout.shape if ids is None else (len(ids), *layout.shape[1:])
+        if not math.prod(shape):
+            return torch.empty(shape, dtype=layout.dtype, device=_CPU), lambda: None
+        first, start = divmod(int(layout.storage_offset()), self._width)
+        count = (start + _reach(shape, layout.stride())) // self._width + 1
+        if (size := count * self._width * layout.itemsize) > _MAX_BYTES:
+            raise UsageError(f"this would read {size / 2**30:,.0f} GiB of rows from a store: work on slices of them")
+        which = slice(first, first + count) if ids is None else ids + first
+        rows = column[which]
+        return rows.view(layout.dtype).as_strided(shape, layout.stride(), start), lambda: column.__setitem__(
+            which, rows
+        )
+
+    @property
+    def _width(self) -> int:
+        """Of a row, in this view's elements."""
+        return math.prod(self._column.shape[1:]) * self._column.dtype.itemsize // self._layout.itemsize
+
+    def _is_indexed_by_rows(self, indices: list[Tensor | None]) -> bool:
+        layout, width = self._layout, self._width
+        inside = int(layout.storage_offset()) % width + _reach(layout.shape[1:], layout.stride()[1:]) < width
+        return inside and layout.stride(0) == width and indices[0] is not None and indices[0].dtype in INDEX_DTYPES
+
+    def _on_some_rows(self, func: Any, indices: list[Any], *rest: Any, **options: Any) -> Tensor:
+        """Indexing by ids reads only their rows, however large the table is."""
+        ids = indices[0].to(_CPU, torch.int64)
+        ids, places = torch.where(ids < 0, ids + len(self), ids).unique(return_inverse=True)
+        if len(ids) and not 0 <= ids[0] <= ids[-1] < len(self):
+            raise IndexError(f"an index is out of bounds for {len(self)} rows")
+        values, write = self._load(ids)
+        result = func(values, [places, *indices[1:]], *rest, **options)
+        if func is aten.index.Tensor:
+            return result
+        write()
+        return self
+
+    def full_tensor(self) -> Tensor:
+        """A copy in memory."""
+        return self._load()[0].contiguous()
+
+    def tolist(self) -> Any:
+        return self.full_tensor().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.full_tensor().numpy()
+        array.flags.writeable = False  # a write would reach only the copy
+        return array
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.full_tensor()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.full_tensor().__reduce_ex__(protocol)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"StoredTensor({tuple(self.shape)}, {self.dtype})"
+
+
+def _reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How far the last element lies from the first."""
+    return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def as_tensor(column: Any) -> Tensor:
+    return column if isinstance(column, Tensor) else StoredTensor(column)

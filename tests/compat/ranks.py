@@ -1,0 +1,293 @@
+"""One of two ranks that run TorchRec on FBGEMM's kernels and on embank's. It writes how each check ended."""
+
+import copy
+import json
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
+from torchrec.distributed import DistributedModelParallel, batched_embedding_kernel
+from torchrec.distributed import sharding_plan as plans
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.types import ShardedTensor, ShardingPlan
+from torchrec.models.dlrm import DLRM
+from torchrec.modules.embedding_configs import DataType, PoolingType
+from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
+
+from embank.compat import torchrec as compat
+from embank.compat.fbgemm import OptimType
+from tests.compat.cases import arrays
+from tests.reference import assert_near, assert_same_bits
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+ROWS = {"a": 40, "b": 30, "c": 1, "d": 20}
+FUSED = dict(learning_rate=0.1, eps=0.01)
+
+
+def bags(dim=8, device=META, weighted=False, **options):
+    """Table "a" is read by two features, and table "c" leaves a rank without rows if it is sharded by row."""
+    features = {"a": ["a", "a2"]}
+    configs = [
+        EmbeddingBagConfig(rows, dim, name, feature_names=features.get(name, [name]), **options.get(name, {}))
+        for name, rows in ROWS.items()
+    ]
+    return EmbeddingBagCollection(configs, weighted, device)
+
+
+def features(seed, weighted=False, variable=False):
+    keys, seed = ["a", "a2", "b", "c", "d"], 10 * seed + dist.get_rank()
+    sizes = [[1 + (n + seed) % 4] for n in range(len(keys))] if variable else 6
+    values, offsets = arrays([ROWS[key[0]] for key in keys], sizes, seed)
+    generator, options = torch.Generator().manual_seed(seed), {}
+    if variable:
+        inverse = torch.stack([torch.randint(size, (6,), generator=generator) for (size,) in sizes])
+        options = dict(stride_per_key_per_rank=sizes, inverse_indices=(keys, inverse))
+    weights = torch.rand(len(values), generator=generator) if weighted else None
+    return KeyedJaggedTensor(keys, values, weights, offsets.diff(), **options)
+
+
+class Head(torch.nn.Module):
+    def __init__(self, sparse):
+        super().__init__()
+        self.sparse, self.shift = sparse, torch.nn.Parameter(torch.ones(1))
+
+    def forward(self, batch):
+        out = self.sparse(batch)
+        unpooled = isinstance(self.sparse, EmbeddingCollection) or hasattr(self.sparse, "_embedding_configs")
+        values = torch.cat([out[key].values() for key in batch.keys()]) if unpooled else out.values()  # noqa: SIM118
+        return (values.flatten() * torch.arange(values.numel()).cos() - self.shift).square().mean()
+
+
+def shard(make, sharders, plan=None):
+    """`plan` has a function from `sharding_plan` for each table."""
+    torch.manual_seed(0)
+    model = make()
+    if plan:
+        sharder = next(one for one in sharders if one.module_type is type(model.sparse))
+        plan = plans.construct_module_sharding_plan(model.sparse, plan, sharder, 2, 2, "cpu")
+        plan = ShardingPlan({"sparse": plan})
+    return with_optimizer(DistributedModelParallel(model, device=CPU, plan=plan, sharders=sharders))
+
+
+def with_optimizer(model):
+    dense = dict(in_backward_optimizer_filter(model.named_parameters()))
+    dense = KeyedOptimizerWrapper(dense, lambda parameters: torch.optim.SGD(parameters, lr=0.1))
+    return model, CombinedOptimizer([model.fused_optimizer, dense])
+
+
+def train(model, optimizer, loss_of, steps=range(3)):
+    losses = []
+    for step in steps:
+        optimizer.zero_grad()
+        losses.append(loss := loss_of(model, step))
+        loss.backward()
+        optimizer.step()
+        for group in optimizer.param_groups:
+            group["lr"] = 0.1 / (step + 2)
+    return torch.stack(losses).detach()
+
+
+def local(state):
+    """This rank's tensors in a nested state dict."""
+    if isinstance(state, dict):
+        return {key: local(value) for key, value in state.items()}
+    return (
+        [shard.tensor.clone() for shard in state.local_shards()] if isinstance(state, ShardedTensor) else state.clone()
+    )
+
+
+def kernels(model):
+    lookups = [lookup for module in model.modules() for lookup in getattr(module, "_lookups", ())]
+    return {type(one.emb_module) for lookup in lookups for one in getattr(lookup, "module", lookup)._emb_modules}
+
+
+def same_training(theirs, ours, loss_of, steps=range(3)):
+    assert kernels(ours[0]) and kernels(ours[0]) <= {compat.FusedKernel, compat.DenseKernel}
+    assert not kernels(theirs[0]) & {compat.FusedKernel, compat.DenseKernel}
+    losses = [train(*pair, loss_of, steps) for pair in (ours, theirs)]
+    assert_near(*losses)
+    states = [local({**model.state_dict(), **optimizer.state_dict()}) for model, optimizer in (ours, theirs)]
+    torch.testing.assert_close(*states, rtol=1e-4, atol=1e-5)
+    return losses[0]
+
+
+def both(make, plan, stock=EmbeddingBagCollectionSharder, **fused):
+    fused = {"optimizer": their_enum("EXACT_ROWWISE_ADAGRAD"), **FUSED, **fused}
+    return shard(make, [stock(fused)], plan), shard(make, compat.sharders(fused), plan)
+
+
+def their_enum(name):
+    return compat.theirs.OptimType[name]
+
+
+def mixed_plan():
+    columns = plans.column_wise(ranks=[0, 1])
+    return {"a": columns, "b": plans.table_wise(rank=1), "c": plans.row_wise(), "d": plans.data_parallel()}
+
+
+def check_dlrm(folder):
+    def make():
+        model = DLRM(bags(), 3, [8], [8, 1], dense_device=CPU)
+        apply_optimizer_in_backward(RowWiseAdagrad, model.sparse_arch.parameters(), {"lr": 0.1, "eps": 0.01})
+        return model
+
+    def loss_of(model, step):
+        dense = torch.randn(6, 3, generator=torch.Generator().manual_seed(step % 2 + dist.get_rank()))
+        logits = model(dense, features(step % 2))
+        return torch.nn.functional.binary_cross_entropy_with_logits(logits[:, 0], (dense[:, 0] > 0).float())
+
+    losses = same_training(shard(make, None), shard(make, compat.sharders()), loss_of, range(12))
+    assert losses[-2:].sum() < losses[:2].sum()
+
+
+def check_planned_sharding_types(folder):
+    types = EmbeddingBagCollectionSharder().sharding_types("cpu")
+    constraints = {name: ParameterConstraints([kind], min_partition=4) for name, kind in zip(ROWS, types, strict=True)}
+    pairs = []
+    for sharders in ([EmbeddingBagCollectionSharder(FUSED)], compat.sharders(FUSED)):
+        torch.manual_seed(0)
+        model = Head(bags(weighted=True))
+        planner = EmbeddingShardingPlanner(Topology(2, "cpu", local_world_size=2), constraints=constraints)
+        plan = planner.collective_plan(model, sharders, dist.group.WORLD)
+        assert [one.sharding_type for one in plan.plan["sparse"].values()] == types
+        pairs.append(with_optimizer(DistributedModelParallel(model, device=CPU, plan=plan, sharders=sharders)))
+    same_training(*pairs, lambda model, step: model(features(step, weighted=True)))
+
+
+def check_rows_means_and_several_shards_on_a_rank(folder):
+    plan = {
+        "a": plans.column_wise(ranks=[0, 0]),
+        "b": plans.row_wise(),
+        "c": plans.row_wise(),
+        "d": plans.table_wise(1),
+    }
+    mean = dict(pooling=PoolingType.MEAN)
+    same_training(*both(lambda: Head(bags(b=mean, d=mean)), plan), lambda model, step: model(features(step)))
+
+
+def check_variable_batches(folder):
+    same_training(*both(lambda: Head(bags()), mixed_plan()), lambda model, step: model(features(step, variable=True)))
+
+
+def check_what_fbgemm_cannot_do_on_a_cpu(folder):
+    """Adam, and a variable batch over several kernels: against the same tables with one kernel on each rank."""
+    fused, make = {**FUSED, "optimizer": OptimType.ADAM}, lambda: Head(bags(b=dict(pooling=PoolingType.MEAN)))
+    merged = shard(make, compat.sharders(fused), {name: plans.table_wise(0) for name in ROWS})
+    apart = shard(make, compat.sharders(fused), {name: plans.table_wise(int(name == "b")) for name in ROWS})
+    for name in ROWS:
+        for model, _ in (merged, apart):
+            for one in model.state_dict()[f"sparse.embedding_bags.{name}.weight"].local_shards():
+                one.tensor.copy_(torch.arange(one.tensor.numel()).sin().view_as(one.tensor))
+    losses = [
+        train(*pair, lambda model, step: model(features(step % 2, variable=True)), range(4)) for pair in (merged, apart)
+    ]
+    assert_near(*losses)
+    assert losses[0][2] < losses[0][0]
+    assert set(
+        merged[1].state_dict()["state"].get("sparse.embedding_bags.a.weight", ["a.momentum1", "a.exp_avg_sq"])
+    ) == {"a.momentum1", "a.exp_avg_sq"}
+
+
+def check_sequences(folder):
+    def make():
+        configs = [
+            EmbeddingConfig(n, 8, name, feature_names=[name, "a2"][: 1 + (name == "a")]) for name, n in ROWS.items()
+        ]
+        return Head(EmbeddingCollection(configs, META))
+
+    def loss_of(model, step):
+        return model(features(step))
+
+    plan = mixed_plan() | {"d": plans.row_wise()}
+    same_training(*both(make, plan, EmbeddingCollectionSharder), loss_of)
+    # FBGEMM's dense kernel cannot do without pooling on a CPU, so here the unsharded model is the oracle.
+    model, _ = shard(make, compat.sharders(), {name: plans.data_parallel() for name in ROWS})
+    plain = make().to_empty(device=CPU)
+    plain.load_state_dict(model.state_dict())
+    losses = [loss_of(one, 0) for one in (model, plain)]
+    assert_near(*losses)
+    torch.autograd.backward(losses)
+    dist.all_reduce(expected := plain.sparse.embeddings["a"].weight.grad)
+    assert_near(dict(model.named_parameters())["sparse.embeddings.a.weight"].grad, expected / 2)
+
+
+def check_learned_position_weights(folder):
+    def make():
+        processors = PositionWeightedModuleCollection(dict.fromkeys(["a", "a2", "b", "c", "d"], 4))
+        return Head(FeatureProcessedEmbeddingBagCollection(bags(weighted=True), processors))
+
+    plan = {name: plans.table_wise(n % 2) for n, name in enumerate(ROWS)}
+    pairs = shard(make, plans.get_default_sharders(), plan), shard(make, compat.sharders(), plan)
+    same_training(*pairs, lambda model, step: model(features(step)))
+
+
+def check_checkpoints(folder):
+    """Each library goes on from the other's checkpoint."""
+
+    def loss_of(model, step):
+        return model(features(step))
+
+    for direction in (1, -1):
+        pairs = both(lambda: Head(bags(d=dict(data_type=DataType.FP32))), mixed_plan())
+        source, target = pairs[::direction]
+        train(*source, loss_of)
+        dcp.save({"model": source[0].state_dict(), **source[1].state_dict()}, checkpoint_id=folder / str(direction))
+        state = {"model": target[0].state_dict(), **target[1].state_dict()}
+        dcp.load(state, checkpoint_id=folder / str(direction))
+        target[0].load_state_dict(state.pop("model"))
+        target[1].load_state_dict(state)
+        for group in (*source[1].param_groups, *target[1].param_groups):
+            group["lr"] = 0.05
+        same_training(*pairs, loss_of, range(3, 5))
+
+
+def check_conversion(folder):
+    torch.manual_seed(0)
+    for weighted in (False, True):
+        pooling = PoolingType.SUM if weighted else PoolingType.MEAN
+        collection = bags(device=CPU, weighted=weighted, b=dict(pooling=pooling))
+        collection.embedding_bags["d"].requires_grad_(False)
+        ours = compat.to_embedding_bags(collection)
+        assert_same_bits(list(ours.state_dict().values()), list(collection.state_dict().values()))
+        assert [handle.requires_grad for handle in ours.parameters()] == [True, True, True, False]
+        for batch in (features(0, weighted), features(0, weighted, variable=True)):
+            assert_near(ours(batch), collection(batch).values())
+    fresh = compat.to_embedding_bags(bags(a=dict(weight_init_min=1.0, weight_init_max=2.0)), device="cpu")
+    assert fresh.read("a", range(40)).min() >= 1
+
+
+def check_torchrec_is_left_as_it_was(folder):
+    copy.deepcopy(compat.sharders())
+    for name in ("SplitTableBatchedEmbeddingBagsCodegen", "DenseTableBatchedEmbeddingBagsCodegen"):
+        assert getattr(batched_embedding_kernel, name) is getattr(compat.theirs, name)
+
+
+def main(rank, folder):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/meet", timedelta(seconds=60), world_size=2, rank=rank)
+    results = {}
+    for name, check in list(globals().items()):
+        if name.startswith("check_"):
+            try:
+                check(folder)
+                results[name.removeprefix("check_")] = ""
+            except Exception:
+                results[name.removeprefix("check_")] = traceback.format_exc()
+            (folder / f"{rank}.json").write_text(json.dumps(results))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))
