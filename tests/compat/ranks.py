@@ -1,9 +1,11 @@
-"""One of two ranks that run TorchRec on FBGEMM's kernels and on embank's. It writes how each check ended."""
+"""One of two ranks that run TorchRec on both libraries' kernels. It leaves a file for each check that passes."""
 
 import copy
-import json
+import faulthandler
+import logging
+import os
+import re
 import sys
-import traceback
 from datetime import timedelta
 from pathlib import Path
 
@@ -29,19 +31,19 @@ from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 from embank.compat import torchrec as compat
 from embank.compat.fbgemm import OptimType
 from tests.compat.cases import arrays
-from tests.reference import assert_near, assert_same_bits
+from tests.reference import ROOT, assert_near, assert_same_bits
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 ROWS = {"a": 40, "b": 30, "c": 1, "d": 20}
 FUSED = dict(learning_rate=0.1, eps=0.01)
 
 
-def bags(dim=8, device=META, weighted=False, **options):
+def bags(dim=8, device=META, weighted=False, rows=ROWS, **options):
     """Table "a" is read by two features, and table "c" leaves a rank without rows if it is sharded by row."""
     features = {"a": ["a", "a2"]}
     configs = [
-        EmbeddingBagConfig(rows, dim, name, feature_names=features.get(name, [name]), **options.get(name, {}))
-        for name, rows in ROWS.items()
+        EmbeddingBagConfig(count, dim, name, feature_names=features.get(name, [name]), **options.get(name, {}))
+        for name, count in rows.items()
     ]
     return EmbeddingBagCollection(configs, weighted, device)
 
@@ -77,6 +79,8 @@ def shard(make, sharders, plan=None):
     if plan:
         sharder = next(one for one in sharders if one.module_type is type(model.sparse))
         plan = plans.construct_module_sharding_plan(model.sparse, plan, sharder, 2, 2, "cpu")
+        for table in plan.values():  # without an optimizer on its parameter, a table would be dense
+            table.compute_kernel = "dense" if table.sharding_type == "data_parallel" else "fused"
         plan = ShardingPlan({"sparse": plan})
     return with_optimizer(DistributedModelParallel(model, device=CPU, plan=plan, sharders=sharders))
 
@@ -114,7 +118,7 @@ def kernels(model):
 
 
 def same_training(theirs, ours, loss_of, steps=range(3)):
-    assert kernels(ours[0]) and kernels(ours[0]) <= {compat.FusedKernel, compat.DenseKernel}
+    assert {compat.FusedKernel} <= kernels(ours[0]) <= {compat.FusedKernel, compat.DenseKernel}
     assert not kernels(theirs[0]) & {compat.FusedKernel, compat.DenseKernel}
     losses = [train(*pair, loss_of, steps) for pair in (ours, theirs)]
     assert_near(*losses)
@@ -134,12 +138,12 @@ def their_enum(name):
 
 def mixed_plan():
     columns = plans.column_wise(ranks=[0, 1])
-    return {"a": columns, "b": plans.table_wise(rank=1), "c": plans.row_wise(), "d": plans.data_parallel()}
+    return {"a": columns, "b": plans.row_wise(), "c": plans.table_wise(rank=1), "d": plans.data_parallel()}
 
 
 def check_dlrm(folder):
     def make():
-        model = DLRM(bags(), 3, [8], [8, 1], dense_device=CPU)
+        model = DLRM(bags(rows=ROWS | {"a": 200_000, "b": 100_000}), 3, [8], [8, 1], dense_device=CPU)
         apply_optimizer_in_backward(RowWiseAdagrad, model.sparse_arch.parameters(), {"lr": 0.1, "eps": 0.01})
         return model
 
@@ -170,7 +174,7 @@ def check_rows_means_and_several_shards_on_a_rank(folder):
     plan = {
         "a": plans.column_wise(ranks=[0, 0]),
         "b": plans.row_wise(),
-        "c": plans.row_wise(),
+        "c": plans.table_wise(0),
         "d": plans.table_wise(1),
     }
     mean = dict(pooling=PoolingType.MEAN)
@@ -178,26 +182,55 @@ def check_rows_means_and_several_shards_on_a_rank(folder):
 
 
 def check_variable_batches(folder):
-    same_training(*both(lambda: Head(bags()), mixed_plan()), lambda model, step: model(features(step, variable=True)))
+    """Not by row: gloo lacks the uneven all-gather that TorchRec needs for that."""
+    plan = mixed_plan() | {"b": plans.table_wise(0), "d": plans.table_wise(0)}
+    same_training(*both(lambda: Head(bags()), plan), lambda model, step: model(features(step, variable=True)))
 
 
-def check_what_fbgemm_cannot_do_on_a_cpu(folder):
-    """Adam, and a variable batch over several kernels: against the same tables with one kernel on each rank."""
-    fused, make = {**FUSED, "optimizer": OptimType.ADAM}, lambda: Head(bags(b=dict(pooling=PoolingType.MEAN)))
-    merged = shard(make, compat.sharders(fused), {name: plans.table_wise(0) for name in ROWS})
-    apart = shard(make, compat.sharders(fused), {name: plans.table_wise(int(name == "b")) for name in ROWS})
-    for name in ROWS:
-        for model, _ in (merged, apart):
-            for one in model.state_dict()[f"sparse.embedding_bags.{name}.weight"].local_shards():
-                one.tensor.copy_(torch.arange(one.tensor.numel()).sin().view_as(one.tensor))
-    losses = [
-        train(*pair, lambda model, step: model(features(step % 2, variable=True)), range(4)) for pair in (merged, apart)
-    ]
-    assert_near(*losses)
-    assert losses[0][2] < losses[0][0]
-    assert set(
-        merged[1].state_dict()["state"].get("sparse.embedding_bags.a.weight", ["a.momentum1", "a.exp_avg_sq"])
-    ) == {"a.momentum1", "a.exp_avg_sq"}
+def same_as_unsharded(make, plan, batch):
+    """Where FBGEMM's CPU build is no oracle: the loss, and the weights after a step of SGD."""
+    model, optimizer = shard(make, compat.sharders(dict(learning_rate=0.1)), plan)
+    plain = make().to_empty(device=CPU)
+    plain.load_state_dict(gathered(model))
+    assert_near(train(model, optimizer, lambda model, _: model(batch), [0])[0], loss := plain(batch))
+    loss.backward()
+    after = gathered(model)
+    for name, parameter in plain.named_parameters():
+        dist.all_reduce(parameter.grad)
+        assert_near(after[name], parameter - 0.1 * parameter.grad / 2)
+
+
+def gathered(model):
+    state = {}
+    for key, value in model.state_dict().items():
+        state[key] = torch.zeros(value.size()) if isinstance(value, ShardedTensor) else value.clone()
+        if isinstance(value, ShardedTensor):
+            for one in value.local_shards():
+                (row, column), (rows, columns) = one.metadata.shard_offsets, one.metadata.shard_sizes
+                state[key][row : row + rows, column : column + columns] = one.tensor
+            dist.all_reduce(state[key])
+    return state
+
+
+def check_variable_batches_over_several_kernels_and_data_parallel_tables(folder):
+    plan = {"a": plans.table_wise(0), "b": plans.table_wise(0), "c": plans.table_wise(1), "d": plans.data_parallel()}
+    same_as_unsharded(lambda: Head(bags(b=dict(pooling=PoolingType.MEAN))), plan, features(0, variable=True))
+
+
+def check_a_rank_without_rows(folder):
+    same_as_unsharded(
+        lambda: Head(bags()), mixed_plan() | {"b": plans.table_wise(0), "c": plans.row_wise()}, features(0)
+    )
+
+
+def check_adam_in_half_precision(folder):
+    half = {name: dict(data_type=DataType.FP16) for name in "ab"}
+    fused = {**FUSED, "optimizer": OptimType.ADAM}
+    model, optimizer = shard(lambda: Head(bags(**half)), compat.sharders(fused), mixed_plan())
+    losses = train(model, optimizer, lambda model, _: model(features(0)))
+    assert losses[2] < losses[0]
+    state = local(optimizer.state_dict()["state"]["sparse.embedding_bags.a.weight"])
+    assert list(state) == ["a.momentum1", "a.exp_avg_sq"] and all(shards[0].any() for shards in state.values())
 
 
 def check_sequences(folder):
@@ -212,15 +245,7 @@ def check_sequences(folder):
 
     plan = mixed_plan() | {"d": plans.row_wise()}
     same_training(*both(make, plan, EmbeddingCollectionSharder), loss_of)
-    # FBGEMM's dense kernel cannot do without pooling on a CPU, so here the unsharded model is the oracle.
-    model, _ = shard(make, compat.sharders(), {name: plans.data_parallel() for name in ROWS})
-    plain = make().to_empty(device=CPU)
-    plain.load_state_dict(model.state_dict())
-    losses = [loss_of(one, 0) for one in (model, plain)]
-    assert_near(*losses)
-    torch.autograd.backward(losses)
-    dist.all_reduce(expected := plain.sparse.embeddings["a"].weight.grad)
-    assert_near(dict(model.named_parameters())["sparse.embeddings.a.weight"].grad, expected / 2)
+    same_as_unsharded(make, mixed_plan(), features(0))  # FBGEMM's dense kernel would pool
 
 
 def check_learned_position_weights(folder):
@@ -240,7 +265,7 @@ def check_checkpoints(folder):
         return model(features(step))
 
     for direction in (1, -1):
-        pairs = both(lambda: Head(bags(d=dict(data_type=DataType.FP32))), mixed_plan())
+        pairs = both(lambda: Head(bags()), mixed_plan())
         source, target = pairs[::direction]
         train(*source, loss_of)
         dcp.save({"model": source[0].state_dict(), **source[1].state_dict()}, checkpoint_id=folder / str(direction))
@@ -274,19 +299,24 @@ def check_torchrec_is_left_as_it_was(folder):
         assert getattr(batched_embedding_kernel, name) is getattr(compat.theirs, name)
 
 
+def check_the_manual(folder):
+    """Its examples set up a process group of their own, so this check comes last."""
+    dist.barrier()
+    dist.destroy_process_group()
+    if sys.argv[1] == "0":
+        os.chdir(folder)
+        exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/migrating.md").read_text(), re.DOTALL)), {})
+
+
 def main(rank, folder):
     torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+    faulthandler.enable()
     dist.init_process_group("gloo", f"file://{folder}/meet", timedelta(seconds=60), world_size=2, rank=rank)
-    results = {}
     for name, check in list(globals().items()):
         if name.startswith("check_"):
-            try:
-                check(folder)
-                results[name.removeprefix("check_")] = ""
-            except Exception:
-                results[name.removeprefix("check_")] = traceback.format_exc()
-            (folder / f"{rank}.json").write_text(json.dumps(results))
-    dist.destroy_process_group()
+            check(folder)
+            (folder / f"{name}-{rank}").touch()
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ def layouts(draw, dims=(4, 8)):
 def run_both(modules, layout, seed, weighted, dtype=torch.float32, index_type=torch.int64):
     """One forward and backward pass. It compares outputs and the gradients of per-sample weights."""
     shapes, table_map, _, sizes = layout
+    index_type = index_type if isinstance(sizes, int) else torch.int64  # or else the wheel corrupts the heap
     indices, offsets = arrays([shapes[table][0] for table in table_map], sizes, seed, index_type)
     assume(len(indices))
     results = []
@@ -89,7 +90,7 @@ def test_half_precision_with_weight_decay(layout, mode, seed):
 @settings(max_examples=30)
 @given(layout=layouts(), weighted=st.booleans(), seed=st.integers(0, 999))
 def test_dense_tables(layout, weighted, seed):
-    assume(layout[2] != Pooling.NONE)  # the wheel would sum
+    assume(layout[2] != Pooling.NONE and isinstance(layout[3], int))  # the wheel ignores both
     modules = []
     for library in (fbgemm, theirs):
         torch.manual_seed(seed)
@@ -185,10 +186,10 @@ def test_vbe_metadata(sizes):
 def test_enums_have_the_same_members():
     from fbgemm_gpu.tbe.ssd.ssd_config import BackendType
 
-    kinds = [kind for kind in vars(fbgemm).values() if isinstance(kind, enum.EnumMeta)]
+    kinds = {name: kind for name, kind in vars(fbgemm).items() if isinstance(kind, enum.EnumMeta)}
     assert len(kinds) == 11
-    for kind in kinds:
-        other = getattr(theirs, kind.__name__, BackendType)
+    for name, kind in kinds.items():
+        other = {**vars(theirs), "BackendType": BackendType, "EmbOptimType": Optim}[name]
         assert {one.name: one.value for one in kind} == {one.name: one.value for one in other}
         assert all(one == other[one.name] == one and hash(one) == hash(other[one.name]) for one in kind)
     for method in ("as_int", "as_dtype", "bit_rate", "align_size", "is_float", "__str__"):

@@ -1,7 +1,6 @@
 """TorchRec on two ranks, with FBGEMM's kernels and with embank's. One pair of processes runs all of `ranks.py`."""
 
 import importlib.util
-import json
 import os
 import re
 import subprocess
@@ -40,9 +39,7 @@ def run(folder):
             rank.kill()
 
 
-@pytest.mark.parametrize("check", re.findall(r"^def check_(\w+)", RANKS.read_text(), re.MULTILINE))
+@pytest.mark.parametrize("check", re.findall(r"^def (check_\w+)", RANKS.read_text(), re.MULTILINE))
 def test_on_two_ranks(check, folder):
-    for path in (folder / "0.json", folder / "1.json"):
-        results = json.loads(path.read_text()) if path.exists() else {}
-        assert check in results, (folder / "output").read_text()[-4000:]
-        assert not results[check], results[check]
+    """A failure ends both processes, so the checks after it fail too."""
+    assert len(list(folder.glob(f"{check}-?"))) == 2, (folder / "output").read_text()[-8000:]

@@ -149,8 +149,8 @@ _FACTS = {
     "int2": (4, torch.quint2x4, 2),
     "bf16": (5, torch.bfloat16, 16),
     "fp8": (6, torch.uint8, 8),
-    "mx4": (8, torch.uint8, 4),
-    "nfp8": (9, torch.float8_e4m3fn, 8),
+    "mx4": (7, torch.uint8, 4),
+    "nfp8": (8, torch.float8_e4m3fn, 8),
 }
 
 

@@ -35,7 +35,6 @@ _REFUSED = (
 @refusing(
     *(
         "apply_state_dict",
-        "cache_row_dim",
         "clear_cache",
         "create_rocksdb_hard_link_snapshot",
         "direct_write_embedding",
