@@ -1,6 +1,6 @@
 """Batched embedding tables for PyTorch."""
 
-from embank import checkpoint, errors, ids, init, metrics, optim, serving, stores
+from embank import checkpoint, distributed, errors, ids, init, metrics, optim, serving, stores
 from embank.batch import Batch
 from embank.cache.settings import Cache, CacheStats
 from embank.checkpoint import load, save
@@ -24,6 +24,7 @@ __all__ = [
     "Table",
     "VBEMetadata",
     "checkpoint",
+    "distributed",
     "errors",
     "generate_vbe_metadata",
     "ids",

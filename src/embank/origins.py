@@ -4,7 +4,8 @@ The mark is on the tensor of ids, since that is all that a compiled lookup or a 
 """
 
 import weakref
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,6 +38,18 @@ _marks = WeakIdKeyDictionary()
 
 def mark(ids: Tensor, offsets: Tensor, origin: Origin) -> None:
     _marks[ids] = _Mark(origin, weakref.ref(offsets), _versions(ids, offsets))
+
+
+def remember(
+    ids: Tensor, offsets: Tensor, for_gpu: bool, checked: Callable[[], Sequence[Any]] | None = None
+) -> tuple[Origin, Snapshot]:
+    """A batch's origin, and the snapshot that keeps it valid. `checked` gives the arrays to take that of."""
+    origin = origin_of(ids, offsets)
+    if origin is None or (snapshot := origin.snapshot()) is None:
+        own_ids, own_offsets, *_ = checked() if checked else (ids, offsets)
+        snapshot = Snapshot(own_ids, own_offsets, for_gpu)
+        mark(ids, offsets, origin := Origin(snapshot))
+    return origin, snapshot
 
 
 def origin_of(ids: Tensor, offsets: Tensor) -> Origin | None:

@@ -9,9 +9,11 @@ from embank.engine.access import checked_ids, checked_values
 from embank.engine.engine import Engine
 from embank.engine.mapped import MappedEngine
 from embank.errors import IdError
+from embank.ids import Dynamic
 from embank.ids.admitter import Admitter
 from embank.ids.learner import Learner
 from embank.signals import signals_deferred
+from embank.table import Table
 
 
 def rows_of(engine: Engine, name: str, ids: Any) -> Tensor:
@@ -59,12 +61,18 @@ def gradients(engine: Engine) -> dict[str, Tensor]:
     result = {}
     with engine.lock:
         for index, (ids, values) in sorted(engine.pending.sums(engine.pending.all).items()):
-            table, size = engine.rows.tables[index], engine.rows.tables[index].rows
+            table = engine.rows.tables[index]
             if isinstance(finder := engine.rows.maps.get(index), Learner):
                 ids, order = finder.owners(ids, latest=True)[0].sort()
-                # No sparse tensor is large enough for all of int64.
-                values, size = values[order], finder.id_space or torch.iinfo(torch.int64).max // table.dim
+                values = values[order]
             result[table.name] = torch.sparse_coo_tensor(
-                ids[None], values, (size, table.dim), is_coalesced=True, check_invariants=False
+                ids[None], values, (sparse_rows(table), table.dim), is_coalesced=True, check_invariants=False
             )
     return result
+
+
+def sparse_rows(table: Table) -> int:
+    """Those of a table's gradient. No sparse tensor is large enough for all of int64."""
+    if isinstance(table.ids, Dynamic):
+        return torch.iinfo(torch.int64).max // table.dim
+    return getattr(table.ids, "id_space", table.rows)

@@ -17,6 +17,7 @@ from embank.engine.pending import NO_TABLES, Pending
 from embank.engine.reader import Kept, Reader, in_memory
 from embank.engine.rows import Rows
 from embank.engine.schema import Form, Schema
+from embank.engine.sharding import Sharding
 from embank.errors import UsageError
 from embank.kernels.arrays import Gradient
 from embank.stores import Host
@@ -27,7 +28,7 @@ _WARN_AFTER = 256  # backward passes without a step
 
 
 class Engine(Reader):
-    """A reader whose rows are trained."""
+    """A reader whose rows are trained. With a `sharding`, its tables are one rank's shards."""
 
     rows: Rows
     rows_kind = Rows  # a subclass may lay the memory out in its own way
@@ -43,8 +44,10 @@ class Engine(Reader):
         handles: list[Parameter] | None = None,
         weights: list[Tensor] | None = None,
         cache: Cache | None = None,
+        sharding: Sharding | None = None,
     ) -> None:
-        schema, self.rows = Schema(tables, joined), self.rows_kind(tables, device, seed, weights, cache)
+        schema, self.sharding = Schema(tables, joined, by_rank=bool(sharding)), sharding
+        self.rows = self.rows_kind(tables, device, seed, weights, cache)
         self.handles = handles or [self._new_handle() for _ in tables]
         self.in_backward = NO_TABLES  # tables that step after each backward pass
         self.lock = threading.RLock()
@@ -58,8 +61,8 @@ class Engine(Reader):
             return Parameter(torch.zeros(1, dtype=torch.float32, device=self.rows.device), requires_grad)
 
     def _bind(self, output_dtype: torch.dtype) -> None:
-        super()._bind(output_dtype)
-        self.pending = Pending(self.rows, self._plans, self.handles)
+        super()._bind(self.sharding.wire_dtype if self.sharding else output_dtype)
+        self.output_dtype, self.pending = output_dtype, Pending(self.rows, self._plans, self.handles, self.sharding)
 
     def keep(self, form: Form, ids: Tensor, offsets: Tensor, weights: Tensor | None, inverse: Tensor | None) -> Kept:
         """What `forward` would have kept of a batch that it accepted."""

@@ -16,6 +16,7 @@ from embank.engine.claims import steady
 from embank.engine.handles import PendingGradient
 from embank.engine.plans import Plans
 from embank.engine.rows import Rows
+from embank.engine.sharding import Sharding
 from embank.errors import UsageError
 from embank.kernels.arrays import MAX_IDS, Gradient
 
@@ -25,8 +26,8 @@ NO_TABLES = frozenset[int]()
 class Pending:
     """The gradients of one module's tables."""
 
-    def __init__(self, rows: Rows, plans: Plans, handles: list[Parameter]) -> None:
-        self._rows, self._plans, self.handles = rows, plans, handles
+    def __init__(self, rows: Rows, plans: Plans, handles: list[Parameter], sharding: Sharding | None) -> None:
+        self._rows, self._plans, self.handles, self._sharding = rows, plans, handles, sharding
         self.names = [table.name for table in rows.tables]
         self.all = frozenset(range(len(handles)))
         self.tables = NO_TABLES  # those with a gradient, as of the last `refresh`
@@ -55,6 +56,8 @@ class Pending:
         for table in gradient.tables - self.tables if self.tables else gradient.tables:
             handles[table].grad = markers[table]
         self.tables = self.tables | gradient.tables if self.tables else gradient.tables
+        if self._sharding and self._sharding.gradient_scale != 1:
+            gradient.scales = self._ones().mul_(self._sharding.gradient_scale)
         self.gradients.append(gradient)
         self._squares = None
 
@@ -129,14 +132,17 @@ class Pending:
             return {table: caches.by_id(table, *rows) for table, rows in sums.items()} if caches else sums
 
     def norms(self, tables: Iterable[int], order: float = 2.0) -> Tensor:
-        """The norm of each table's gradient, in float32."""
+        """The norm of each table's gradient, in float32. For sharded tables it is collective, and of the whole."""
+        ranks = self._sharding.ranks if self._sharding else None
         if order != 2:
             sums = self.sums(frozenset(tables := list(tables)))
             flat = [sums[table][1] if len(sums[table][1]) else sums[table][1].new_zeros(1) for table in tables]
-            return torch.stack([torch.linalg.vector_norm(values, order) for values in flat])
+            norms = torch.stack([torch.linalg.vector_norm(values, order) for values in flat])
+            return torch.linalg.vector_norm(ranks.stack(norms), order or 1, 0) if ranks else norms
         if self._squares is None:
             with steady(self._plans, gradients := self.of(self.tables)):
-                self._squares = self._plans.kernels().squares(gradients)
+                squares = self._plans.kernels().squares(gradients)
+            self._squares = ranks.stack(squares).sum(0) if ranks else squares
         return torch.cat([self._squares[span] for span in _spans(tables, keep_order=True)]).sqrt().float()
 
     def scale(self, tables: Iterable[int], factor: Tensor | float) -> None:

@@ -41,13 +41,13 @@ class Plans:
     """Valid while the rows stay on one device. It follows every other change to them."""
 
     def __init__(self, schema: Schema, rows: Memory, output_dtype: torch.dtype, strict: bool) -> None:
-        self.rows, self._schema, self._output_dtype = rows, schema, output_dtype
+        self.rows, self._schema, self.output_dtype = rows, schema, output_dtype
         self._on_bad_id = Problem.ID if strict else None
         self._bound = _Bound(rows.version, {}, {})
         self._routes: dict[Form, tuple[Layout, Expansion | None]] = {}
 
     def kernels(self, output_dtype: torch.dtype | None = None) -> Tables:
-        rows, dtype = self.rows, output_dtype or self._output_dtype
+        rows, dtype = self.rows, output_dtype or self.output_dtype
         if (bound := self._bound).version != (version := rows.version):
             bound = self._bound = _Bound(version, {}, {})
         if (kernels := bound.kernels.get(dtype)) is None:
@@ -71,7 +71,7 @@ class Plans:
             if form.expanded:
                 tables, second, offsets = self._schema.expansion(form, layout)
                 bounds = self.rows.backend.upload(offsets)
-                kernels = self.rows.backend.bind(tables, self._output_dtype, Problem.INVERSE)
+                kernels = self.rows.backend.bind(tables, self.output_dtype, Problem.INVERSE)
                 checker = cache(partial(_checker, self.rows.backend, tables))
                 expansion = Expansion(kernels, second, bounds, kernels.updater([GRADIENT] * len(tables)), checker)
             if len(self._routes) >= _CACHE_SIZE:

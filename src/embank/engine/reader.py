@@ -1,5 +1,6 @@
 """The way from a batch to its output, which training and serving share."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -58,7 +59,7 @@ class Reader:
         """The output buffer. `inverse` is the tensor from `Schema.expand`, and `mapped` what `_mapped` gave."""
         backend, (layout, expansion) = self.rows.backend, self._plans.route(form)
         given, (ids, offsets, weights) = (ids, offsets), mapped or self._mapped(layout, ids, offsets, weights)
-        dtype, shape = torch.float32 if expansion else self.output_dtype, layout.shape
+        dtype, shape = torch.float32 if expansion else self._plans.output_dtype, layout.shape
         out = backend.empty(shape if shape[0] >= 0 else (ids.shape[0], shape[1]), dtype)
         caches, source = self.rows.caches, None
         if keep and (mapped or (caches and caches.stored)):  # such a batch may have to be kept anew
@@ -84,12 +85,9 @@ class Reader:
     def prefetch(self, form: Form, ids: Tensor, offsets: Tensor) -> None:
         """Starts to bring a batch's rows into the caches. The batch may be on the CPU still."""
         if self.rows.caches:
-            layout, origin = self._plans.route(form)[0], origins.origin_of(ids, offsets)
-            if (snapshot := origin.snapshot() if origin else None) is None:
-                arrays = self._checked(layout, ids, offsets, None, ids.device if ids.is_cpu else None)
-                snapshot = origins.Snapshot(*arrays[:2], self.rows.device.type == "cuda")
-                origins.mark(ids, offsets, origin := origins.Origin(snapshot))
-            assert origin
+            layout = self._plans.route(form)[0]
+            arrays = partial(self._checked, layout, ids, offsets, None, ids.device if ids.is_cpu else None)
+            origin, snapshot = origins.remember(ids, offsets, self.rows.device.type == "cuda", arrays)
             self._start_prefetch(form, layout, snapshot, origin)
 
     def _start_prefetch(self, form: Form, layout: Layout, snapshot: origins.Snapshot, origin: origins.Origin) -> None:
@@ -160,18 +158,21 @@ class Reader:
     def _checked(
         self, layout: Layout, ids: Any, offsets: Tensor, weights: Any, device: torch.device | None = None
     ) -> Arrays:
-        """The arrays as kernels may read them."""
-        device = device or self.rows.device
-        for array in (ids, offsets) if weights is None else (ids, offsets, weights):
-            if array.device != device:
-                raise BatchError(f"the batch is on {array.device}, but the tables are on {device}: use batch.to(...)")
-        if ids.numel() > MAX_IDS or layout.bags > MAX_IDS:
-            raise BatchError(f"a batch can have at most {MAX_IDS:,} ids and as many bags")
-        sized = offsets.numel() == layout.bags + 1 and (weights is None or weights.numel() == ids.numel())
-        if not sized or ids.dtype not in INDEX_DTYPES or offsets.dtype not in INDEX_DTYPES:
-            raise BatchError("the batch's tensors changed their size or dtype after it was made")
-        weights = None if weights is None else in_memory(weights).float().contiguous()
-        return in_memory(ids).contiguous(), in_memory(offsets).contiguous(), weights
+        return checked(layout, ids, offsets, weights, device or self.rows.device)
+
+
+def checked(layout: Layout, ids: Any, offsets: Tensor, weights: Any, device: torch.device) -> Arrays:
+    """The arrays as kernels may read them."""
+    for array in (ids, offsets) if weights is None else (ids, offsets, weights):
+        if array.device != device:
+            raise BatchError(f"the batch is on {array.device}, but the tables are on {device}: use batch.to(...)")
+    if ids.numel() > MAX_IDS or layout.bags > MAX_IDS:
+        raise BatchError(f"a batch can have at most {MAX_IDS:,} ids and as many bags")
+    sized = offsets.numel() == layout.bags + 1 and (weights is None or weights.numel() == ids.numel())
+    if not sized or ids.dtype not in INDEX_DTYPES or offsets.dtype not in INDEX_DTYPES:
+        raise BatchError("the batch's tensors changed their size or dtype after it was made")
+    weights = None if weights is None else in_memory(weights).float().contiguous()
+    return in_memory(ids).contiguous(), in_memory(offsets).contiguous(), weights
 
 
 def copies(offsets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -54,15 +54,18 @@ class Form(NamedTuple):
 
 
 class Schema:
-    """`joined` asks for the output of `Embeddings`: all ids' rows as one matrix."""
+    """`joined` asks for the output of `Embeddings`: all ids' rows as one matrix.
 
-    def __init__(self, tables: Sequence[Table], joined: bool) -> None:
+    With `by_rank`, a batch has all bags of one rank before those of the next, as they arrive from an all-to-all.
+    """
+
+    def __init__(self, tables: Sequence[Table], joined: bool, by_rank: bool = False) -> None:
         features = [(index, *entry) for index, table in enumerate(tables) for entry in table.poolings.items()]
         self.names = tuple(name for _, name, _ in features)
         for kind, names in (("tables", [table.name for table in tables]), ("features", self.names)):
             if repeated := [name for name, count in Counter(names).items() if count > 1]:
                 raise ConfigError(f"two {kind} are named {repeated[0]!r}")
-        self.joined = joined
+        self.joined, self._by_rank = joined, by_rank
         self.tables = tuple(index for index, _, _ in features)
         self.dims = tuple(tables[index].dim for index in self.tables)
         self.pooled = tuple(index for index, feature in enumerate(features) if feature[2])
@@ -71,7 +74,9 @@ class Schema:
 
         self._template = template = np.zeros(len(features), SEGMENT)
         template["table"], template["feature"], template["ids"] = self.tables, range(len(features)), -1
-        template["pooling"] = [{"sum": SUM, "mean": MEAN, None: UNPOOLED}[feature[2]] for feature in features]
+        template["pooling"] = self.poolings = [
+            {"sum": SUM, "mean": MEAN, None: UNPOOLED}[feature[2]] for feature in features
+        ]
         self._dims = np.array(self.dims)
         self._pooled_dims = self._dims * (template["pooling"] != UNPOOLED)
         template["start"] = prefix_sums(self._pooled_dims)[:-1]
@@ -149,10 +154,11 @@ class Schema:
         """Where the lookup puts every bag, before any `inverse` is applied."""
         order = np.array(form.order or range(form.features))
         sizes = np.array(form.sizes if form.ranks else form.sizes * form.features).reshape(form.features, -1)
-        first_bags = prefix_sums(sizes)
+        first_bags = prefix_sums(sizes.T if self._by_rank else sizes)
+        starts = first_bags[:-1].reshape(sizes.shape, order="F" if self._by_rank else "C")
         sizes, ranks = sizes[order], sizes.shape[1]
         segments = self._template.repeat(ranks).reshape(sizes.shape)
-        segments["first_bag"], segments["bags"] = first_bags[:-1].reshape(-1, ranks)[order], sizes
+        segments["first_bag"], segments["bags"] = starts[order], sizes
         if form.ranks:
             segments["start"] = block_offsets(sizes, self._pooled_dims)[:-1].reshape(ranks, -1).T
             segments["stride"] = self._dims[:, None]

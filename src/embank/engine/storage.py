@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import json
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from embank.errors import ConfigError, StoreError, UsageError
 from embank.kernels import Backend
 from embank.kernels.arrays import ID_BITS
 from embank.stores import Disk, Host
-from embank.stores.entries import WEIGHT, Entry, Field, Recipe, map_name
+from embank.stores.entries import PARTS, WEIGHT, Entry, Field, Recipe, map_name
 from embank.stores.protocol import Records
 from embank.stores.shelf import Shelf
 from embank.table import Table
@@ -239,4 +240,7 @@ def _shelf_of(store: Any, records: Records) -> Shelf:
         shelf = Shelf(store, records, None)  # its manifest is damaged, and only an open store can be repaired by a load
         shelf.spoil(str(error))
         return shelf
-    return Shelf(store, records, note)
+    shelf = Shelf(store, records, note)
+    if note and PARTS in json.loads(note):
+        shelf.spoil(f"{store} was last used by a sharded module, whose ranks each have a part of it")
+    return shelf

@@ -19,6 +19,9 @@ SUM, MEAN, UNPOOLED = range(3)
 NO_ROW, BAD_ROW = -1, -2
 ANY_ID = -1  # as an id space
 
+# How ids are dealt to a table's shards: in blocks of rows, in turn, or in the turn of their hashes.
+BLOCKS, TURNS, TURNS_OF_HASH = range(3)
+
 
 def prefix_sums(values: np.ndarray) -> np.ndarray:
     """0, then the running sums of `values` in row-major order."""

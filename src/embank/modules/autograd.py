@@ -58,11 +58,7 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, values: Tensor) -> tuple[Any, ...]:
-        if ctx.call is None:
-            raise UsageError("trying to backward through a lookup a second time: pass retain_graph=True the first time")
-        engine, kept, tables, handles = ctx.call
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
-            ctx.call = None  # a loss that is kept for logging must not keep its batch
+        engine, kept, tables, handles = take_call(ctx)
         for_weights = ctx.needs_input_grad[1]
         if for_weights and torch.is_grad_enabled():
             raise UsageError("the gradient of per-sample weights cannot be differentiated again")
@@ -70,6 +66,15 @@ class _Lookup(torch.autograd.Function):
             tables = NO_TABLES
         values = values.detach() if values.requires_grad else values
         return None, backward(engine, kept, values, tables, for_weights), *(None,) * handles
+
+
+def take_call(ctx: Any) -> Any:
+    """What a forward pass has left in `ctx.call`."""
+    if (call := ctx.call) is None:
+        raise UsageError("trying to backward through a lookup a second time: pass retain_graph=True the first time")
+    if not torch._C._autograd._get_current_graph_task_keep_graph():
+        ctx.call = None  # a loss that is kept for logging must not keep its batch
+    return call
 
 
 def backward(engine: Engine, kept: Kept, values: Tensor, tables: frozenset[int], for_weights: bool) -> Tensor | None:
@@ -95,7 +100,7 @@ def accumulates(handle_nodes: Sequence[Any]) -> bool:
 def under_ddp(engine: Engine) -> bool:
     """Whether DistributedDataParallel is waiting for these tables' handles. It may do so on one rank only."""
     ddp: Any = DistributedDataParallel._active_ddp_module
-    if ddp is None:
+    if ddp is None or engine.sharding:
         return False
     trained = {id(handle) for handle in engine.handles if handle.requires_grad}
     if not any(id(parameter) in trained for parameter in ddp._module_parameters):
@@ -103,7 +108,7 @@ def under_ddp(engine: Engine) -> bool:
     if ddp.process_group.size() > 1:
         raise UsageError(
             "DistributedDataParallel does not exchange the gradients of embank tables, so each rank's copy would "
-            "drift apart. Freeze the tables, or train them in one process"
+            "drift apart. Use embank.distributed.ShardedBags, or freeze the tables"
         )
     if ddp.gradient_as_bucket_view:
         raise UsageError("gradient_as_bucket_view=True would replace the gradients of embank tables: turn it off")

@@ -12,6 +12,7 @@ from embank.cache.settings import Cache
 from embank.engine import by_id
 from embank.engine.engine import Engine
 from embank.engine.mapped import MappedEngine
+from embank.engine.sharding import Sharding
 from embank.errors import ConfigError, UsageError
 from embank.ids.learner import IdStats, Learner
 from embank.modules.base import TableModule
@@ -47,24 +48,17 @@ class EmbeddingBags(TableModule):
         out_of_range: Literal["raise", "skip"] = "raise",
         output_dtype: torch.dtype = torch.float32,
     ) -> None:
-        tables = self._declared(tables)
+        tables = self._declared(tables, cache)
+        super().__init__(checked_engine(tables, device, seed, out_of_range, output_dtype, self._joined, cache))
+
+    def _declared(self, tables: Iterable[Table], cache: Cache | None) -> list[Table]:
+        tables = list(tables) if isinstance(tables, Iterable) else []
+        if not tables or not all(isinstance(table, Table) for table in tables):
+            raise ConfigError("tables must be a non-empty list of embank.Table")
         if not isinstance(cache, Cache | None):
             raise ConfigError(f"cache must be an embank.Cache, such as Cache('2GiB'), not {cache!r}")
         if cache and all(table.storage is None for table in tables):
             raise ConfigError("a cache is for tables with a storage=, and these all lie in the device's own memory")
-        if not hasattr(seed, "__index__"):
-            raise ConfigError(f"seed must be an integer, not {seed!r}")
-        place = torch.get_default_device() if device is None else torch.device(device)
-        strict = is_strict(out_of_range)
-        check_output_dtype(output_dtype)
-        kind = MappedEngine if any(table.ids for table in tables) else Engine
-        super().__init__(kind(tables, place, operator.index(seed), strict, output_dtype, self._joined, cache=cache))
-        self._engine.rows.initialize()
-
-    def _declared(self, tables: Iterable[Table]) -> list[Table]:
-        tables = list(tables) if isinstance(tables, Iterable) else []
-        if not tables or not all(isinstance(table, Table) for table in tables):
-            raise ConfigError("tables must be a non-empty list of embank.Table")
         return tables
 
     @classmethod
@@ -72,9 +66,10 @@ class EmbeddingBags(TableModule):
         """Tables with the weights of torch's modules, given by name. Those of a list are named "0", "1" and so on."""
         tables, weights = tables_like(modules)
         bags = cls(tables, **{"device": weights[0].device if weights else None, **options})
-        for index, weight in enumerate(weights):
-            bags._engine.rows.weight(index).copy_(weight.detach())
-            bags._engine.handles[index].requires_grad_(weight.requires_grad)
+        if bags.device.type != "meta":
+            bags.load_state_dict(dict(zip(bags.state_keys(), weights, strict=True)))
+        for handle, weight in zip(bags._engine.handles, weights, strict=True):
+            handle.requires_grad_(weight.requires_grad)
         return bags
 
     def read(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
@@ -147,11 +142,32 @@ class Embeddings(EmbeddingBags):
 
     _joined = True
 
-    def _declared(self, tables: Iterable[Table]) -> list[Table]:
-        tables = super()._declared(tables)
+    def _declared(self, tables: Iterable[Table], cache: Cache | None) -> list[Table]:
+        tables = super()._declared(tables, cache)
         if len(dims := {table.dim for table in tables}) > 1:
             raise ConfigError(f"Embeddings needs one dim for all tables, not {sorted(dims)}: use EmbeddingBags")
         for table in tables:
             if table.pooling == "mean" or (isinstance(table.features, Mapping) and any(table.poolings.values())):
                 raise ConfigError(f"table {table.name!r} asks for pooling, which Embeddings does not do")
         return [replace(table, pooling=None) for table in tables]
+
+
+def checked_engine(
+    tables: list[Table],
+    device: torch.device | str | int | None,
+    seed: int,
+    out_of_range: str,
+    output_dtype: torch.dtype,
+    joined: bool,
+    cache: Cache | None,
+    sharding: Sharding | None = None,
+) -> Engine:
+    """A module's engine, with its first rows."""
+    if not hasattr(seed, "__index__"):
+        raise ConfigError(f"seed must be an integer, not {seed!r}")
+    place, strict = torch.get_default_device() if device is None else torch.device(device), is_strict(out_of_range)
+    check_output_dtype(output_dtype)
+    kind = MappedEngine if any(table.ids for table in tables) else Engine
+    engine = kind(tables, place, operator.index(seed), strict, output_dtype, joined, cache=cache, sharding=sharding)
+    engine.rows.initialize()
+    return engine

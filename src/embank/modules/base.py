@@ -25,7 +25,7 @@ class TableModule(LookupModule):
 
     def _connect(self) -> None:
         self._reader, self._key = self._engine, register(self._engine)
-        for table, handle in zip(self.tables, self._engine.handles, strict=True):
+        for table, handle in zip(self._engine.rows.tables, self._engine.handles, strict=True):
             self._parameters[f"{escape(table.name)}_handle"] = handle
         self._handle_version = self._engine.handles[0]._version
         dense_optimizers.watch()
@@ -88,6 +88,10 @@ class TableModule(LookupModule):
             destination[key] = self._engine.rows.weight(index)
             destination.update(map_state.state_of(self._engine.rows.maps.get(index), key.removesuffix("weight")))
 
+    def _own_state(self, state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
+        """What this process's tables are to take from a state dict."""
+        return state_dict
+
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
@@ -100,6 +104,11 @@ class TableModule(LookupModule):
     ) -> None:
         for hook in self._load_state_dict_pre_hooks.values():
             hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        try:
+            state_dict = self._own_state(state_dict, prefix)
+        except ValueError as error:
+            error_msgs.append(f"{error}.")
+            return
         keys = {key: index for index, key in enumerate(self.state_keys(prefix))}
         prefixes, maps = [key.removesuffix("weight") for key in keys], self._engine.rows.maps
         own = keys | {key: n for n, one in maps.items() for key in map_state.state_of(one, prefixes[n])}
@@ -110,7 +119,7 @@ class TableModule(LookupModule):
         found = {key: state_dict[key] for key in keys if key in state_dict}
         errors = []
         for key, value in found.items():
-            table, shape = self.tables[keys[key]], tuple(getattr(value, "shape", ()))
+            table, shape = self._engine.rows.tables[keys[key]], tuple(getattr(value, "shape", ()))
             if shape != (table.rows, table.dim):
                 errors.append(f"size mismatch for {key}: the table is {table.rows} x {table.dim}, and got {shape}.")
         for key, index in keys.items():

@@ -31,13 +31,18 @@ class LookupModule(nn.Module):
     def device(self) -> torch.device:
         return self._reader.rows.device
 
+    @property
+    def _schema(self) -> Schema:
+        """That of the caller's batches."""
+        return self._reader.schema
+
     def forward(self, batch: Batch) -> Any:
         schema, batch = self._reader.schema, as_batch(batch)
         form, inverse = schema.form(batch), None
         if batch.inverse is not None:
             form, inverse = schema.expand(batch, form)
         out = self._look_up(form, batch.ids, batch.offsets, batch.weights, inverse)
-        return _unpack(schema, out, form) if schema.unpooled else out
+        return unpack(schema, out, form) if schema.unpooled else out
 
     def _look_up(self, form: Form, *arrays: Any) -> Tensor:
         """The output buffer for ids, offsets, weights and inverse."""
@@ -48,7 +53,7 @@ class LookupModule(nn.Module):
 
         With several ranks a feature's bags are not adjacent, so they are copied together, rank after rank.
         """
-        schema = self._reader.schema
+        schema = self._schema
         found = (_split_joined if schema.joined else _split)(schema, output, as_batch(batch))
         return {name: found[name] for name in schema.names}
 
@@ -100,7 +105,7 @@ def escape(name: str) -> str:
     return name.replace("%", "%25").replace(".", "%2E")
 
 
-def _unpack(schema: Schema, out: Tensor, form: Form) -> Any:
+def unpack(schema: Schema, out: Tensor, form: Form) -> Any:
     if schema.joined:
         return out if out.ndim == 2 else out.view(-1, schema.dims[0])
     shape, unpooled = schema.shapes(form)

@@ -246,13 +246,21 @@ class TableOptimizer(torch.optim.Optimizer):
             for number, (engine, index) in zip(saved_group["params"], tables, strict=False):
                 table, state = engine.rows.tables[index], state_dict["state"].get(number, {})
                 for name, shape in {"step": (), **{column.name: column.shape(table) for column in columns}}.items():
-                    if (found := getattr(state.get(name), "shape", None)) != shape:
+                    if name in state and name != "step" and engine.sharding:
+                        _own_column(engine, index, state[name], torch.empty(shape, device="meta"))
+                    elif (found := getattr(state.get(name), "shape", None)) != shape:
                         raise ConfigError(f"table {table.name!r} needs state {name!r} of shape {shape}, not {found}")
 
     def state_dict(self) -> dict[str, Any]:
         for engine in self._members:
             engine.settle()
         state_dict = super().state_dict.__wrapped__(self)  # type: ignore[attr-defined]
+        for number, (engine, table) in enumerate(self._tables()):
+            if sharding := engine.sharding:
+                state = state_dict["state"][number]
+                state_dict["state"][number] = {
+                    k: v if k == "step" else sharding.part(table, v) for k, v in state.items()
+                }
         for group in state_dict["param_groups"]:
             group["rule"] = type(self).__name__
         return state_dict
@@ -269,8 +277,8 @@ class TableOptimizer(torch.optim.Optimizer):
         numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
         for number, (engine, table) in zip(numbers, self._tables(), strict=True):
             for name, column in engine.rows.state(table).items():
-                if name in state_dict["state"][number]:
-                    load_column(column, state_dict["state"][number][name])
+                if (saved := state_dict["state"][number].get(name)) is not None:
+                    load_column(column, saved if name == "step" else _own_column(engine, table, saved, column))
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
@@ -294,6 +302,13 @@ _watched_step = torch.optim.Optimizer.profile_hook_step(TableOptimizer._step)
 def _detach(groups: list[Group]) -> None:
     for group in groups:
         group.detach()
+
+
+def _own_column(engine: Engine, table: int, saved: Any, column: Any) -> Any:
+    try:
+        return engine.sharding.own(table, saved, column) if engine.sharding else saved
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
 
 
 def _own(saved: Any, current: Any) -> Any:

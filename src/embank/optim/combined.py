@@ -37,9 +37,11 @@ def clip_grad_norm_(
         raise ConfigError(f"max_norm must not be negative, but it is {max_norm}")
     modules, dense = by_module(p.grad for p in model.parameters() if p.grad is not None)
     norms = [pending.norms(tables, float(norm_type)) for pending, tables in modules.items()]
-    if dense:
-        values = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in dense]
-        norms.append(nn.utils.get_total_norm(values, norm_type).reshape(1))
+    kinds = [[gradient for gradient in dense if hasattr(gradient, "full_tensor") == spread] for spread in (False, True)]
+    for alike in filter(None, kinds):  # torch takes no list that mixes plain tensors with those of FSDP
+        values = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in alike]
+        norm: Any = nn.utils.get_total_norm(values, norm_type)
+        norms.append((norm.full_tensor() if hasattr(norm, "full_tensor") else norm).reshape(1))
     if not norms:
         return torch.zeros(())
     total = torch.linalg.vector_norm(torch.cat([norm.to(norms[0]) for norm in norms]), float(norm_type))
@@ -48,7 +50,9 @@ def clip_grad_norm_(
     factor = (max_norm / (total + 1e-6)).clamp(max=1)
     for pending, tables in modules.items():
         pending.scale(tables, factor.to(pending.handles[0].device))
-    nn.utils.clip_grads_with_norm_(dense_parameters(model), max_norm, total)
+    parameters = dense_parameters(model)
+    for spread in (False, True):
+        nn.utils.clip_grads_with_norm_([p for p in parameters if hasattr(p, "full_tensor") == spread], max_norm, total)
     return total
 
 

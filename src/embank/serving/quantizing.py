@@ -46,6 +46,11 @@ def quantize(
     """
     if not isinstance(bags, EmbeddingBags):
         raise ConfigError(f"expected an EmbeddingBags or Embeddings, not {type(bags).__name__}")
+    if bags._engine.sharding:
+        raise UsageError(
+            "each rank has only a part of these tables: load their checkpoint into an EmbeddingBags and quantize "
+            "that, or publish them to a Replica"
+        )
     if bags.device.type == "meta":
         raise UsageError("these tables are on the meta device, so they have no rows")
     source, precisions = bags._reader, precisions_of(bags.tables, precision)

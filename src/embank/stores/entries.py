@@ -15,6 +15,7 @@ from embank.table import DTYPES, Table
 
 VERSION = 1
 WEIGHT = "weight"
+PARTS = "parts"  # in the note of a store whose rows are in parts, one for each rank
 TAG = 4  # bytes before a record's fields: the index of its layout
 _INITS: dict[str, type[Init]] = {"Uniform": Uniform, "Normal": Normal, "Constant": Constant}
 _CHUNK_BYTES = 16 << 20

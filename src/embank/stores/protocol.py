@@ -8,7 +8,10 @@ import numpy as np
 
 @runtime_checkable
 class Store(Protocol):
-    """A value of `Table(storage=...)`. Tables of one module whose stores compare equal share one."""
+    """A value of `Table(storage=...)`. Tables of one module whose stores compare equal share one.
+
+    To be sharded it also needs `part(name)`, which gives a separate store for each name.
+    """
 
     def open(self) -> "Records":
         """Takes the store for one user, until `close`.

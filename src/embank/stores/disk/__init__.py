@@ -34,6 +34,9 @@ class Disk:
             raise ConfigError(f"Disk needs the path of a folder, not {path!r}")
         object.__setattr__(self, "path", Path(os.path.realpath(os.fsdecode(path))))
 
+    def part(self, name: str) -> "Disk":
+        return Disk(self.path / f"embank-part-{name}")
+
     def open(self) -> "DiskRecords":
         if os.name != "posix":
             raise ConfigError("Disk needs a POSIX system, such as Linux or macOS")

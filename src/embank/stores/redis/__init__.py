@@ -1,6 +1,6 @@
 """Rows on a Redis server. docs/redis.md has the guarantees and the layout."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 from embank.errors import ConfigError
 from embank.stores.protocol import Records
@@ -39,6 +39,9 @@ class Redis:
         except ConfigError:  # a debugger may ask about a store that is being refused
             where = "..."
         return f"Redis({where!r}, namespace={self.namespace!r}, timeout={self.timeout}, retries={self.retries})"
+
+    def part(self, name: str) -> "Redis":
+        return replace(self, namespace=f"{self.namespace or ''}\0{name}")
 
     def open(self) -> Records:
         from embank.stores.redis.link import Link  # these import Numba

@@ -1,0 +1,6 @@
+"""Tables across the ranks of a torch.distributed job. docs/many-machines.md is the guide."""
+
+from embank.distributed.bags import ShardedBags
+from embank.distributed.plan import Plan
+
+__all__ = ["Plan", "ShardedBags"]

@@ -1,0 +1,93 @@
+"""Single rows and gradients of sharded tables, by the ids that a batch would use."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from embank.engine import by_id
+from embank.engine.access import checked_ids, checked_values
+from embank.engine.engine import Engine
+from embank.engine.sharding import Sharding
+from embank.errors import UsageError
+from embank.kernels.arrays import BLOCKS
+
+
+class _Request:
+    """Takes each rank's ids of one table to the shards that have them. Making one is collective.
+
+    Attributes:
+        ids: Those that have arrived here, as this rank's shard knows them.
+    """
+
+    def __init__(self, engine: Engine, sharding: Sharding, name: str, ids: Any, values: Any = None) -> None:
+        sharding.check_stores()
+        self._ranks = ranks = sharding.ranks
+        with ranks.together():
+            self.table = table = engine.rows.index(name)
+            split = sharding.splits[table]
+            size = getattr(split.table.ids, "id_space", None if split.table.ids else split.table.rows)
+            shards, ids = split.locate(checked_ids(split.table, ids, size, torch.device("cpu")))
+            if values is not None:
+                values = checked_values(split.table, len(ids), values).to("cpu", split.table.dtype)
+        if len(names := set(ranks.gather(name))) > 1:
+            raise UsageError(f"all ranks must name the same table, and they have named {sorted(names)}")
+        holders, self._order = shards.new_tensor(sharding.holders[table])[shards].sort(stable=True)
+        self._sent = holders.bincount(minlength=ranks.size).tolist()
+        arrived = self._send(ids)
+        self.ids, self._arrived = torch.cat(arrived), [len(part) for part in arrived]
+        self.values = None if values is None else torch.cat(self._send(values))
+
+    def answer(self, find: Callable[[Tensor], Tensor]) -> Tensor:
+        """What the shards `find` for this rank's ids."""
+        with self._ranks.together():
+            found = find(self.ids).cpu()
+        answers = torch.cat(self._ranks.swap(found.split(self._arrived)))
+        return torch.empty_like(answers).index_copy_(0, self._order, answers)
+
+    def _send(self, values: Tensor) -> list[Tensor]:
+        return self._ranks.swap(values[self._order].split(self._sent))
+
+
+def read(engine: Engine, sharding: Sharding, name: str, ids: Any) -> Tensor:
+    return (
+        _Request(engine, sharding, name, ids).answer(lambda own: by_id.read(engine, name, own)).to(engine.rows.device)
+    )
+
+
+def write(engine: Engine, sharding: Sharding, name: str, ids: Any, values: Any) -> None:
+    request = _Request(engine, sharding, name, ids, values)
+    with sharding.ranks.together():
+        by_id.write(engine, name, request.ids, request.values)
+
+
+def rows_of(engine: Engine, sharding: Sharding, name: str, ids: Any) -> Tensor:
+    request = _Request(engine, sharding, name, ids)
+    first = sharding.splits[request.table].rows(sharding.shards.get(request.table, 0)).start
+
+    def find(own: Tensor) -> Tensor:
+        rows = by_id.rows_of(engine, name, own)
+        return rows.where(rows < 0, rows + first)
+
+    return request.answer(find).to(engine.rows.device)
+
+
+def ids_of(engine: Engine, sharding: Sharding, name: str, of_shard: Callable[[str], Tensor]) -> Tensor:
+    table = engine.rows.index(name)
+    if table not in sharding.shards and sharding.splits[table].rule != BLOCKS:
+        return torch.empty(0, dtype=torch.int64, device=engine.rows.device)
+    first, step = engine.rows.tables[table].numbering
+    return first + step * of_shard(name)
+
+
+def gradients(engine: Engine, sharding: Sharding) -> dict[str, Tensor]:
+    result = {}
+    for name, own in by_id.gradients(engine).items():
+        index = engine.rows.index(name)
+        (first, step), table = engine.rows.tables[index].numbering, sharding.tables[index]
+        size = by_id.sparse_rows(table)
+        result[name] = torch.sparse_coo_tensor(
+            first + step * own.indices(), own.values(), (size, table.dim), is_coalesced=True, check_invariants=False
+        )
+    return result

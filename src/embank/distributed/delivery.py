@@ -1,0 +1,77 @@
+"""One batch's ids on their way to the shards: first a header that says how many there are, then the ids."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from embank.distributed.routing import Route
+from embank.engine.ranks import Ranks
+from embank.engine.schema import Form
+
+# A header. From `_PARCELS` on, it has their number for each feature.
+REFUSED, TICKET, WEIGHTED, WEIGHTS_TRAIN, ID_COUNT, _PARCELS = range(6)
+
+
+class Delivery:
+    """Each stage starts the next and returns, so other work can go between them. All ranks take the same stages.
+
+    Without a `route`, it tells the others that this rank's batch was refused.
+    """
+
+    def __init__(
+        self, ranks: Ranks, device: torch.device, features: int, route: Route | None, ticket: int, weights_train: bool
+    ) -> None:
+        self._ranks, self._device, self._route = ranks, device, route
+        self._headers = sent, arriving = torch.zeros(
+            2, ranks.size, _PARCELS + features, dtype=torch.int64, device="cpu"
+        )
+        own = sent.numpy()
+        own[:, :ID_COUNT] = route is None, ticket, bool(route and route.positions is not None), weights_train
+        if route:
+            own[:, ID_COUNT], own[:, _PARCELS:] = route.id_counts, route.parcels
+        self._work = dist.all_to_all_single(arriving, sent, group=ranks.host, async_op=True)
+        self._wire: Tensor | None = None
+
+    @cached_property
+    def headers(self) -> np.ndarray:
+        """One from each rank."""
+        self._work.wait()
+        return self._headers[1].numpy()
+
+    @property
+    def parcels(self) -> np.ndarray:
+        """How many come from each rank, by feature."""
+        return self.headers[:, _PARCELS:]
+
+    @property
+    def is_sent(self) -> bool:
+        return self._wire is not None
+
+    def send_ids(self) -> Tensor:
+        """Returns where they will arrive."""
+        if self._wire is None:
+            route = self._route
+            assert route
+            self._sizes = np.stack([self.parcels.sum(1), self.headers[:, ID_COUNT]], 1)
+            self._sent = route.wire.to(self._device, non_blocking=True)
+            self._wire, sent = self._sent.new_empty(int(self._sizes.sum())), route.parcels.sum(1) + route.id_counts
+            sizes = self._sizes.sum(1).tolist(), sent.tolist()
+            self._work = dist.all_to_all_single(self._wire, self._sent, *sizes, self._ranks.group, async_op=True)
+        return self._wire
+
+    @cached_property
+    def batch(self) -> tuple[Form, Tensor, Tensor]:
+        """What this rank's shards are to look up: a variable batch with a bag for each parcel, rank after rank."""
+        wire = self.send_ids()
+        self._work.wait()
+        parts = wire.split_with_sizes(self._sizes.ravel().tolist())
+        offsets = torch.cat([wire.new_zeros(1), *parts[::2]]).cumsum(0, dtype=wire.dtype)
+        ranks, features = self.parcels.shape
+        return (
+            Form(features, (), ranks, tuple(self.parcels.T.ravel().tolist()), (), ()),
+            torch.cat(parts[1::2]),
+            offsets,
+        )

@@ -1,0 +1,111 @@
+"""A lookup across ranks, and the prefetches that send a later batch's ids ahead of it."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank import origins
+from embank.cache.prefetches import MAX_DEPTH
+from embank.distributed.delivery import ID_COUNT, REFUSED, TICKET, WEIGHTED, WEIGHTS_TRAIN, Delivery
+from embank.distributed.returns import Returns, Sizes
+from embank.distributed.routing import Route, Router
+from embank.engine.engine import Engine
+from embank.engine.schema import Form, Schema
+from embank.engine.sharding import Sharding
+from embank.modules.lookup import as_batch
+
+
+class _Ahead(NamedTuple):
+    """A prefetch. Its `ticket` is the same on all ranks."""
+
+    ticket: int
+    delivery: Delivery
+    route: Route | None
+    origin: origins.Origin | None
+    snapshot: origins.Snapshot | None  # which keeps the origin valid
+
+
+class Exchange:
+    """Valid while the engine stays on one device. Whatever their batches, all ranks make the same collective calls."""
+
+    def __init__(self, engine: Engine, sharding: Sharding, schema: Schema) -> None:
+        self._engine, self._ranks, self._device = engine, sharding.ranks, engine.rows.device
+        self.router = router = Router(sharding, schema, engine.strict, self._device.type == "cuda")
+        self._returns = Returns(self._ranks, self._device, router.dims, router.unit, engine.rows.backend.empty)
+        self._ahead: deque[_Ahead] = deque(maxlen=MAX_DEPTH)
+        self._tickets = self._fetched = 0
+        self.skipped = np.zeros(len(schema.names), np.int64)
+
+    def look_up(self, batch: Any, shards: Callable[..., Tensor]) -> tuple[Tensor, Form]:
+        """The output buffer, and its form. `shards` looks up what has arrived here."""
+        route = ahead = weights = error = None
+        try:
+            batch = as_batch(batch)
+            (form, inverse), weights = self.router.form(batch), batch.weights
+            ahead = self._ahead_of(batch, form)
+            route = ahead.route if ahead else self.router.route(batch, form, inverse)
+        except Exception as refusal:
+            error = refusal
+        trains = weights is not None and weights.requires_grad and torch.is_grad_enabled()
+        delivery = self._announce(route, ahead.ticket if ahead else 0, trains)
+        headers = delivery.headers
+        if headers[:, REFUSED].any():
+            self._ranks.raise_any(error)
+        assert route
+        if ahead and (headers[:, TICKET] == ahead.ticket).all():
+            delivery = ahead.delivery
+            while self._ahead.popleft() is not ahead:
+                pass
+        arrived = delivery.batch
+        if headers[:, WEIGHTED].any():
+            weights = self._send_weights(route, weights, headers)
+        vectors = shards(*arrived, weights, None)
+        out = self._returns.output(vectors, route, delivery.parcels, self._engine.output_dtype)
+        if route.skipped is not None:
+            self.skipped += route.skipped
+        self._advance()
+        return out, route.form
+
+    def prefetch(self, batch: Any) -> None:
+        self._advance()
+        route = origin = snapshot = None
+        with contextlib.suppress(Exception), torch.inference_mode(False):  # the batch's lookup says what is wrong
+            batch = as_batch(batch)
+            form, inverse = self.router.form(batch)
+            route = self.router.route(batch, form, inverse)
+            origin, snapshot = origins.remember(batch.ids, batch.offsets, for_gpu=False)
+        self._tickets += 1
+        self._ahead.append(_Ahead(self._tickets, self._announce(route, 0, False), route, origin, snapshot))
+
+    def _announce(self, route: Route | None, ticket: int, weights_train: bool) -> Delivery:
+        return Delivery(self._ranks, self._device, len(self.skipped), route, ticket, weights_train)
+
+    def _ahead_of(self, batch: Any, form: Form) -> _Ahead | None:
+        origin = origins.origin_of(batch.ids, batch.offsets) if self._ahead else None
+        fitting = (one for one in self._ahead if one.origin is origin and one.route and one.route.fits(batch, form))
+        return next(fitting, None) if origin else None
+
+    def _advance(self) -> None:
+        """Takes each prefetch one stage on. It is called where the last stage has had time to finish."""
+        for ticket, delivery, *_ in self._ahead:
+            if ticket > self._fetched and not delivery.headers[:, REFUSED].any():
+                if delivery.is_sent:
+                    self._engine.prefetch(*delivery.batch)
+                    self._fetched = ticket
+                else:
+                    delivery.send_ids()
+
+    def _send_weights(self, route: Route, weights: Tensor | None, headers: np.ndarray) -> Tensor:
+        if weights is None or route.positions is None:
+            sent = torch.ones(int(route.id_counts.sum()), device=self._device)
+        else:
+            weights, positions = (one.to(self._device, non_blocking=True) for one in (weights, route.positions))
+            sent = weights.float().index_select(0, positions)
+        if headers[:, WEIGHTS_TRAIN].any():  # then every rank takes part in sending their gradient back
+            sent.requires_grad_()
+        return self._returns.weights(sent, Sizes(route.id_counts.tolist(), headers[:, ID_COUNT].tolist()))

@@ -1,0 +1,136 @@
+"""Which ranks hold which tables."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from embank.errors import ConfigError
+from embank.stores import Host
+from embank.table import Table
+
+MAX_RANKS = 2**15
+_FAIR = 1.15  # the most that a rank may have of memory, storage or load, against the mean
+_NEGLIGIBLE = 64 << 20  # bytes on a rank that are not worth dividing a table for
+
+Placement = int | Iterable[int]
+
+
+class Plan(Mapping[str, tuple[int, ...]]):
+    """Each table's ranks, by name. One rank holds a table whole, and several share its rows. Print it to see why.
+
+    It balances memory, stored bytes and lookup load, and divides a table only where whole ones cannot do that.
+
+    Args:
+        ranks: How many there are.
+        fixed: The rank, or ranks, of the tables that you place yourself. The others are fitted around them.
+        lengths: The usual number of ids per sample, for features where that is not 1.
+    """
+
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        ranks: int,
+        fixed: Mapping[str, Placement] | None = None,
+        *,
+        lengths: Mapping[str, float] | None = None,
+    ) -> None:
+        self._tables, self.ranks, fixed, lengths = list(tables), ranks, fixed or {}, lengths or {}
+        if type(ranks) is not int or not 1 <= ranks <= MAX_RANKS:
+            raise ConfigError(f"ranks must be an integer from 1 to {MAX_RANKS:,}, not {ranks!r}")
+        _check_names("the plan", fixed, [table.name for table in self._tables])
+        _check_names("lengths", lengths, [feature for table in self._tables for feature in table.poolings])
+        if not all(isinstance(length, int | float) and 0 <= length < math.inf for length in lengths.values()):
+            raise ConfigError(f"lengths must be numbers from 0, not {dict(lengths)}")
+        self._costs = np.array([_costs(table, lengths) for table in self._tables], float).reshape(-1, 3)
+        given = {n: self._checked(t, fixed[t.name]) for n, t in enumerate(self._tables) if t.name in fixed}
+        self._holders = {self._tables[table].name: ranks for table, ranks in sorted(self._balance(given).items())}
+
+    def __getitem__(self, name: str) -> tuple[int, ...]:
+        return self._holders[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._holders)
+
+    def __len__(self) -> int:
+        return len(self._holders)
+
+    def __repr__(self) -> str:
+        return f"Plan({self._holders})"
+
+    def __str__(self) -> str:
+        totals, tables = np.zeros((self.ranks, 3)), [("table", "rows", "dim", "ranks")]
+        for table, costs in zip(self._tables, self._costs, strict=True):
+            holders = self[table.name]
+            totals[list(holders)] += costs / len(holders)
+            where = "all" if len(holders) == self.ranks > 2 else ", ".join(map(str, holders))
+            tables.append((table.name, f"{table.rows:,}", str(table.dim), where))
+        ranks = [("rank", "memory", "stored", "load")]
+        for rank, (memory, stored, load) in enumerate(totals):
+            sizes = (f"{size / 2**20:,.1f} MiB" for size in (memory, stored))
+            ranks.append((str(rank), *sizes, f"{load / totals[:, 2].sum():.0%}"))  # type: ignore[arg-type]
+        return f"{_columns(tables)}\n\n{_columns(ranks)}"
+
+    def _checked(self, table: Table, placement: Placement) -> tuple[int, ...]:
+        holders = list(placement) if isinstance(placement, Iterable) else [placement]
+        if not holders or any(type(rank) is not int or not 0 <= rank < self.ranks for rank in holders):
+            raise ConfigError(f"table {table.name!r} needs ranks from 0 to {self.ranks - 1}, not {placement!r}")
+        if len(set(holders)) < len(holders):
+            raise ConfigError(f"table {table.name!r} has a rank twice: {placement!r}")
+        if len(holders) > _most_shards(table):
+            raise ConfigError(f"table {table.name!r} has too few rows or ids for {len(holders)} ranks")
+        return tuple(sorted(holders))
+
+    def _balance(self, given: dict[int, tuple[int, ...]]) -> dict[int, tuple[int, ...]]:
+        """Divides the table that weighs most on the worst rank again and again, and keeps the best plan."""
+        fair = self._costs.sum(0) / self.ranks + [_NEGLIGIBLE, _NEGLIGIBLE, 0]
+        shares = self._costs / fair
+        limits = [min(self.ranks, _most_shards(table)) for table in self._tables]
+        counts = {n: min(limits[n], math.ceil(shares[n].max() / _FAIR)) for n in range(len(limits)) if n not in given}
+        best: tuple[float, dict[int, tuple[int, ...]]] = math.inf, given
+        while True:
+            holders, totals = self._place(shares, given, counts)
+            if totals.max() < best[0] - 0.02:
+                best = totals.max(), holders
+            rank, kind = np.unravel_index(totals.argmax(), totals.shape)
+            heavy = [n for n in counts if rank in holders[n] and counts[n] < limits[n] and shares[n, kind]]
+            if totals.max() <= _FAIR or not heavy:
+                return best[1]
+            heaviest = max(heavy, key=lambda n: shares[n, kind] / counts[n])
+            counts[heaviest] = min(limits[heaviest], 2 * counts[heaviest])
+
+    def _place(
+        self, shares: np.ndarray, given: dict[int, tuple[int, ...]], counts: dict[int, int]
+    ) -> tuple[dict[int, tuple[int, ...]], np.ndarray]:
+        """The largest shards go first, each to the rank that has least of what it needs."""
+        holders, totals = dict(given), np.zeros((self.ranks, 3))
+        for table in [*given, *sorted(counts, key=lambda n: -shares[n].max() / counts[n])]:
+            if table not in given:
+                holders[table] = tuple(
+                    sorted((totals @ shares[table]).argsort(kind="stable")[: counts[table]].tolist())
+                )
+            totals[list(holders[table])] += shares[table] / len(holders[table])
+        return holders, totals
+
+
+def _costs(table: Table, lengths: Mapping[str, float]) -> tuple[float, float, float]:
+    """Bytes in memory, bytes in a store, and the elements that a sample reads and sends."""
+    size, in_memory = table.rows * table.dim * table.dtype.itemsize, isinstance(table.storage, Host | None)
+    load = table.dim * sum(lengths.get(feature, 1) + 1 for feature in table.poolings)
+    return size * in_memory, size * (not in_memory), load
+
+
+def _most_shards(table: Table) -> int:
+    return min(table.rows, getattr(table.ids, "id_space", table.rows))
+
+
+def _check_names(what: str, given: object, names: Sequence[str]) -> None:
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"{what} must be a dict by name, not {type(given).__name__}")
+    if unknown := sorted(given.keys() - set(names), key=str):
+        raise ConfigError(f"{what} names {unknown}, but there are only {list(names)}")
+
+
+def _columns(lines: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines)

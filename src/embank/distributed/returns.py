@@ -1,0 +1,100 @@
+"""The way back: vectors from the shards to the output, and gradients from the output to the shards.
+
+Putting the output together is one more lookup, in the buffer that has arrived, and so is taking its gradient apart.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from embank.distributed.routing import Gathering, Route
+from embank.engine.ranks import Ranks
+from embank.engine.reader import in_memory
+from embank.kernels import Tables, backend_for
+from embank.kernels.arrays import TABLE, Problem
+from embank.modules.autograd import take_call
+from embank.table import DTYPES
+
+_ENDLESS = 2**44  # rows of a table that is a whole buffer
+
+
+class Sizes(NamedTuple):
+    """Elements, by rank."""
+
+    sent: list[int]
+    arriving: list[int]
+
+    @property
+    def back(self) -> "Sizes":
+        return Sizes(self.arriving, self.sent)
+
+
+class Returns:
+    """`empty` gives memory of the size of the shards' output."""
+
+    def __init__(
+        self, ranks: Ranks, device: torch.device, dims: np.ndarray, unit: int, empty: Callable[..., Tensor]
+    ) -> None:
+        self._ranks, self._device, self._dims, self._unit, self._for_shards = ranks, device, dims, unit, empty
+        # A back end recycles memory of about one size.
+        self._backend, self._for_parcels = backend_for(device, len(dims)), backend_for(device, 1).empty
+        self._kernels: dict[tuple[torch.dtype, torch.dtype], Tables] = {}
+
+    def output(self, vectors: Tensor, route: Route, served: np.ndarray, dtype: torch.dtype) -> Tensor:
+        """The output buffer of this rank's batch. `vectors` are for the parcels that were `served` here."""
+        sizes = Sizes((served @ self._dims).tolist(), (route.parcels @ self._dims).tolist())
+        return _Both.apply(vectors, self._forward, self._backward, (route, sizes, vectors.dtype, dtype))
+
+    def weights(self, weights: Tensor, sizes: Sizes) -> Tensor:
+        """The per-sample weights of the ids that have arrived here."""
+        return _Both.apply(weights, self._swap, lambda values, _: self._swap(values.contiguous(), sizes.back), (sizes,))
+
+    def _forward(self, vectors: Tensor, route: Route, sizes: Sizes, _: torch.dtype, dtype: torch.dtype) -> Tensor:
+        arrived = self._swap(vectors, sizes, self._for_parcels)
+        out = self._backend.empty(route.output.layout.shape, dtype)
+        if route.form.expanded and len(route.output.layout.segments) < len(self._dims):
+            out.zero_()  # a feature without bags
+        return self._gather(route.output, arrived, out)
+
+    def _backward(self, values: Tensor, route: Route, sizes: Sizes, dtype: torch.dtype, _: torch.dtype) -> Tensor:
+        values = in_memory(values).contiguous()
+        values = values.clone() if values.data_ptr() % 16 else values  # a GPU reads rows in aligned pieces
+        parcels = self._gather(route.gradient, values, self._for_parcels(route.gradient.layout.shape, dtype))
+        return self._swap(parcels, sizes.back, self._for_shards)
+
+    def _swap(self, sent: Tensor, sizes: Sizes, empty: Callable[..., Tensor] | None = None) -> Tensor:
+        shape = (sum(sizes.arriving),)
+        arrived = empty(shape, sent.dtype) if empty else sent.new_empty(shape)
+        dist.all_to_all_single(arrived, sent, sizes.arriving, sizes.sent, self._ranks.group)
+        return arrived
+
+    def _gather(self, gathering: Gathering, source: Tensor, out: Tensor) -> Tensor:
+        if (kernels := self._kernels.get((source.dtype, out.dtype))) is None:
+            tables = np.zeros(len(self._dims), TABLE)
+            tables["rows"], tables["dim"], tables["dtype"] = _ENDLESS, self._dims, DTYPES.index(source.dtype)
+            tables["strides"][:, 0] = self._unit * source.itemsize
+            kernels = self._kernels[source.dtype, out.dtype] = self._backend.bind(tables, out.dtype, Problem.ID)
+        layout, *arrays = list[Any](gathering)
+        places, offsets, factors = (a if a is None else a.to(self._device, non_blocking=True) for a in arrays)
+        kernels.lookup(layout, places, offsets, factors, out, False, source.data_ptr())
+        return out
+
+
+class _Both(torch.autograd.Function):
+    """A linear map and its transpose, which take the same further arguments."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, forward: Any, backward: Any, arguments: tuple[Any, ...]) -> Tensor:
+        ctx.call = backward, arguments
+        return forward(values, *arguments)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, values: Tensor) -> tuple[Any, ...]:
+        backward, arguments = take_call(ctx)
+        return backward(values, *arguments), None, None, None

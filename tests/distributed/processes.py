@@ -1,0 +1,90 @@
+"""Runs a test on real processes, joined by gloo on loopback. Three of them serve all tests, as starting takes long."""
+
+import atexit
+import functools
+import importlib
+import inspect
+import multiprocessing
+import os
+import tempfile
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+# Smaller groups leave out the first process, so that a group's ranks are not the world's.
+_MEMBERS = {1: [2], 2: [1, 2], 3: [0, 1, 2]}
+_running = []
+
+
+def on_ranks(*sizes):
+    """The test runs on each rank of a group of each size, and takes the group first. Its fixtures are pickled."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run_all(size, **fixtures):
+            run(size, test, **fixtures)
+
+        _, *others = inspect.signature(test).parameters.values()
+        run_all.__signature__ = inspect.Signature([inspect.Parameter("size", others[0].kind if others else 1), *others])
+        return pytest.mark.parametrize("size", sizes)(run_all)
+
+    return decorate
+
+
+def run(size, function, **arguments):
+    """What each rank of a group of `size` returns from `function(group, **arguments)`."""
+    if not _running:
+        _start()
+    pipes = [_running[rank][1] for rank in _MEMBERS[size]]
+    results = {}
+    try:
+        for pipe in pipes:
+            pipe.send((size, function.__module__, function.__name__, arguments))
+        while waiting := [pipe for pipe in pipes if pipe not in results]:
+            ready = wait(waiting, 300)
+            assert ready, "the ranks hang"
+            for pipe in ready:
+                failure, results[pipe] = pipe.recv()
+                if failure:
+                    pytest.fail(f"on rank {pipes.index(pipe)}:\n{failure}", pytrace=False)
+    except BaseException:
+        _stop()
+        raise
+    return [results[pipe] for pipe in pipes]
+
+
+def _start():
+    context, folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
+    for rank in range(3):
+        own, other = context.Pipe()
+        process = context.Process(target=_serve, args=(rank, folder.name, other), daemon=True)
+        process.start()
+        other.close()
+        _running.append((process, own, folder))
+
+
+@atexit.register
+def _stop():
+    for process, _, folder in _running:
+        process.kill()
+        process.join()
+        folder.cleanup()
+    _running.clear()
+
+
+def _serve(rank, folder, pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1 + rank % 2)
+    dist.init_process_group("gloo", f"file://{folder}/meeting", timedelta(seconds=240), world_size=3, rank=rank)
+    groups = {size: dist.new_group(members) for size, members in _MEMBERS.items()}
+    while True:
+        size, module, name, arguments = pipe.recv()
+        try:
+            torch.manual_seed(0)
+            pipe.send((None, inspect.unwrap(getattr(importlib.import_module(module), name))(groups[size], **arguments)))
+        except BaseException:
+            pipe.send((traceback.format_exc(), None))
