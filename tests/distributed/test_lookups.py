@@ -152,7 +152,7 @@ def test_a_bad_batch_on_one_rank_raises_on_all_and_changes_nothing(group):
             sharded(batch)
         train_both(group, sharded, single, optimizers, [random_batch(single) for _ in range(3)])
     with pytest.raises(IdError, match="id 7"):
-        sharded.read("a", [7 * group.rank()])
+        sharded.read("a", [7 * (group.rank() == 2)])
     assert_same_rows(sharded, single)
 
 

@@ -11,7 +11,17 @@ from pathlib import Path
 from torch import Tensor
 
 from embank.checkpoint.blocks import SharedFile, Workers
-from embank.checkpoint.manifest import MAX_BYTES, NAME, DamagedError, Manifest, StoreEntry, parse, render
+from embank.checkpoint.manifest import (
+    MAX_BYTES,
+    NAME,
+    DamagedError,
+    FileEntry,
+    Manifest,
+    StoreEntry,
+    parse,
+    render,
+    writer_of,
+)
 from embank.checkpoint.tensors import TensorFile, entries_of, write_tensors
 from embank.errors import CheckpointError
 from embank.files import make_folder, new_file, sync_folder
@@ -31,33 +41,55 @@ def commit(
     add_stores: Callable[[Path], list[StoreEntry]] | None = None,
 ) -> None:
     """Replaces what the folder holds, all at once. `tensors` has each file's contents, by its role."""
+    manifest["files"] = {role: {"name": _new_name(role), "tensors": entries_of(own)} for role, own in tensors.items()}
+    render(manifest)  # refuses one that is too large, before anything is written
+    with replacing(folder := Path(path), manifest["kind"]), Workers() as workers:
+        manifest["files"] = write_files(folder, tensors, workers)
+        if add_stores:
+            manifest["stores"] = add_stores(folder)
+        seal(folder, manifest)
+
+
+@contextlib.contextmanager
+def replacing(folder: Path, kind: str) -> Iterator[None]:
+    """A context in which no other save runs. Files that it adds are deleted at its end, unless they were sealed."""
     from filelock import FileLock  # it imports asyncio, which readers need not wait for
 
-    folder, prefix = Path(path), f"embank-{os.urandom(8).hex()}"
-    manifest["files"] = {
-        role: {"name": f"{prefix}-{role}.safetensors", "tensors": entries_of(named)} for role, named in tensors.items()
-    }
-    render(manifest)  # refuses one that is too large, before anything is written
-    with _explained(f"cannot save to {folder}"):
+    with explained(f"cannot save to {folder}"):
         if folder.resolve().name == SEGMENTS:
             raise CheckpointError(f"cannot save to {folder}: a disk store keeps its rows in a folder of that name")
         make_folder(folder)
-        with FileLock(folder / _LOCK), Workers() as workers:
-            _check_replaceable(folder, manifest["kind"])
+        with FileLock(folder / _LOCK):
+            _check_replaceable(folder, kind)
             _sweep(folder)
             try:
-                for role, entry in manifest["files"].items():
-                    with new_file(folder / entry["name"]) as file:
-                        entry["tensors"] = write_tensors(file, tensors[role], workers)
-                if add_stores:
-                    manifest["stores"] = add_stores(folder)
-                with new_file(draft := folder / f"{prefix}-manifest.tmp") as file:
-                    SharedFile(file).write(render(manifest), 0)
-                sync_folder(folder)
-                draft.replace(folder / NAME)
-                sync_folder(folder)
+                yield
             finally:
                 _sweep(folder)
+
+
+def write_files(folder: Path, tensors: Mapping[str, Mapping[str, Tensor]], workers: Workers) -> dict[str, FileEntry]:
+    files: dict[str, FileEntry] = {}
+    number = os.urandom(8)
+    for role, own in tensors.items():
+        with new_file(folder / (name := _new_name(role, number))) as file:
+            files[role] = {"name": name, "tensors": write_tensors(file, own, workers)}
+    return files
+
+
+def seal(folder: Path, manifest: Manifest) -> None:
+    """The commit."""
+    if missing := sorted(_names(manifest) - set(os.listdir(folder))):
+        raise CheckpointError(f"cannot save to {folder}: {missing[0]} is not there. All ranks must share the folder")
+    with new_file(draft := folder / f"embank-{os.urandom(8).hex()}-manifest.tmp") as file:
+        SharedFile(file).write(render(manifest), 0)
+    sync_folder(folder)
+    draft.replace(folder / NAME)
+    sync_folder(folder)
+
+
+def _new_name(role: str, number: bytes = bytes(8)) -> str:
+    return f"embank-{number.hex()}-{writer_of(role)[0]}.safetensors"
 
 
 @contextlib.contextmanager
@@ -66,11 +98,11 @@ def opened(
 ) -> Iterator[tuple[Manifest, dict[str, TensorFile]]]:
     """The manifest, and its files by role. It takes no lock: an open file outlives the save that deletes it."""
     folder = Path(path)
-    with _explained(f"cannot read {folder}"), Workers() as workers:
+    with explained(f"cannot read {folder}"), Workers() as workers:
         while True:
             manifest = _read_manifest(folder)
             _check_kind(folder, manifest, kind)
-            entries = {role: entry for role, entry in manifest["files"].items() if roles is None or role in roles}
+            entries = {r: entry for r, entry in manifest["files"].items() if roles is None or writer_of(r)[0] in roles}
             with contextlib.ExitStack() as stack:
                 try:
                     files = {role: stack.enter_context(_open(folder / e["name"])) for role, e in entries.items()}
@@ -141,7 +173,7 @@ def _open(path: Path) -> FileIO:
 
 
 @contextlib.contextmanager
-def _explained(failure: str) -> Iterator[None]:
+def explained(failure: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -70,6 +70,7 @@ class Checkpoint(Manifest):
     model: dict[str, Any]
     optimizers: list[OptimizerEntry]
     extra: Any
+    extras: NotRequired[list[Any]]  # those of the ranks after the first
 
 
 class QuantizedEntry(TypedDict):
@@ -105,7 +106,7 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "checkpoint": Kind(2, Checkpoint, ("model", "optimizer", "extra")),
+    "checkpoint": Kind(3, Checkpoint, ("model", "optimizer", "extra")),
     "quantized": Kind(1, Quantized, ("rows", "remaps", "digests")),
 }
 
@@ -118,6 +119,17 @@ class DamagedError(CheckpointError):
 
     def __str__(self) -> str:
         return "{} is damaged: {}".format(*self.args)
+
+
+def role_of(role: str, rank: int) -> str:
+    """The key of a rank's file."""
+    return f"{role}@{rank}" if rank else role
+
+
+def writer_of(key: str) -> tuple[str, int]:
+    """The reverse."""
+    role, _, rank = key.partition("@")
+    return role, int(rank or 0)
 
 
 def render(manifest: Manifest) -> bytes:
@@ -149,7 +161,8 @@ def parse(text: bytes, path: Path) -> Manifest:
     if not kind:
         raise CheckpointError(f"{path} is of kind {fields.get('kind')!r}, which this embank does not know: upgrade it")
     _check(fields, kind.schema, "manifest", path)
-    if fields["files"].keys() != set(kind.roles):
+    ranks = range(1 + len(fields.get("extras", ())) if kind.schema is Checkpoint else 1)
+    if fields["files"].keys() != {role_of(role, rank) for role in kind.roles for rank in ranks}:
         raise DamagedError(path, f"it must name one file for each of {kind.roles}")
     return cast(Manifest, fields)
 

@@ -27,6 +27,11 @@ class Names:
             for path, module in model.named_modules(remove_duplicate=False)
             if isinstance(module, TableModule)
         }
+        self.tables = {id(h): (engine, n) for engine in engines.values() for n, h in enumerate(engine.handles)}
+        shardings = [engine.sharding for engine in engines.values() if engine.sharding]
+        if len({id(sharding.ranks.group) for sharding in shardings}) > 1:
+            raise ConfigError("the sharded modules of one checkpoint need the same process group")
+        self.shardings, self.ranks = shardings, shardings[0].ranks if shardings else None
 
     def bare(self, path: str) -> str:
         parts = tuple(path.split("."))

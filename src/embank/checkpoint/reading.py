@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from embank.checkpoint.folder import StrPath, opened, was_replaced
-from embank.checkpoint.manifest import Checkpoint, Manifest
+from embank.checkpoint.manifest import Checkpoint, Manifest, writer_of
+from embank.checkpoint.shards import Picked, shards_of
 from embank.checkpoint.stores import DenseColumn, SavedColumn, SavedStore
 from embank.checkpoint.tensors import Stored, TensorFile
 from embank.checkpoint.values import decode
@@ -30,24 +31,35 @@ class Contents:
         modules = self.checkpoint["modules"]
         return [{"module": name, **table} for name, module in modules.items() for table in module["tables"]]
 
-    def weights(self, key: str) -> DenseColumn | SavedColumn:
+    def weights(self, key: str) -> DenseColumn | SavedColumn | Picked:
         """A read-only view of the table that has this `key`. It gives verified rows, by slice or by ids."""
         if all(table["key"] != key for table in self.tables) or key not in self.checkpoint["model"]:
             raise CheckpointError(f"no table has the key {key!r}; there are {[t['key'] for t in self.tables]}")
         weights = self.lazy(self.checkpoint["model"][key], "model")
+        for shard in shards_of(weights):
+            if isinstance(shard, Stored):
+                shard.file.verify([shard])
         if isinstance(weights, Stored):
-            weights.file.verify([weights])
             return DenseColumn(weights)
         return weights
 
     def lazy(self, tree: Any, role: str) -> Any:
         """A value of the manifest, with its tensors and columns unread."""
-        return decode(tree, self.files[role], lazy=True, stores=self.stores)
+        return decode(tree, self.files_of(role), lazy=True, stores=self.stores)
 
-    def verify(self) -> None:
-        for file in self.files.values():
-            file.verify()
-        for store in self.stores:
+    def value(self, tree: Any, role: str) -> Any:
+        return decode(tree, self.files_of(role))
+
+    def files_of(self, role: str) -> list[TensorFile]:
+        """One from each rank."""
+        return [file for key, file in self.files.items() if writer_of(key)[0] == role]
+
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+        """All of it, or one rank's share."""
+        for key, file in self.files.items():
+            if writer_of(key)[1] % ranks == rank:
+                file.verify()
+        for store in self.stores[rank::ranks]:
             store.verify()
 
 
@@ -58,13 +70,17 @@ def open_tables(path: StrPath) -> contextlib.AbstractContextManager[Contents]:
 
 @contextlib.contextmanager
 def contents_of(
-    path: StrPath, kind: str | None = None, roles: Collection[str] | None = None, keep_stores: bool = False
+    path: StrPath,
+    kind: str | None = None,
+    roles: Collection[str] | None = None,
+    keep_stores: bool = False,
+    later: bool = False,
 ) -> Iterator[Contents]:
-    """With `keep_stores`, those can still be read after the context."""
+    """With `keep_stores`, those can still be read after the context. With `later`, each awaits its `open`."""
     while True:
         with opened(path, kind, roles) as (manifest, files):
             try:
-                stores = [SavedStore(Path(path), saved) for saved in manifest.get("stores", [])]
+                stores = [SavedStore(Path(path), saved, later) for saved in manifest.get("stores", [])]
             except StoreError:
                 if was_replaced(Path(path), manifest):
                     continue

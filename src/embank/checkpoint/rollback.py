@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from embank.checkpoint.stores import DenseColumn, SavedColumn, SavedStore, was_deleted
+from embank.checkpoint.tensors import Stored
 from embank.engine.rows import Rows
+from embank.engine.stored_column import LazyColumn, RecordColumn
 from embank.errors import StoreError
 from embank.stores import Disk
 from embank.stores.entries import WEIGHT, Entry, Field, Recipe, chunks, map_name, packed, render, spans, width_of
@@ -52,7 +54,7 @@ class _Refill:
         self._entries: dict[str, Entry] = {}  # as saved, but for the columns that come and go
         self._copied: dict[str, tuple[Field, ...]] = {}
         self._origins: dict[str, SavedStore] = {}
-        self._dense: dict[str, list[DenseColumn]] = {}
+        self._dense: dict[str, list[LazyColumn]] = {}  # those that come from anything but one saved store
         for table, own in rows.storage.shelf_of.items():
             if own is shelf:
                 self._add(rows, table, sources[table], seed)
@@ -75,8 +77,11 @@ class _Refill:
             copied = tuple(field for field in entry.fields if field.name in source)
         else:
             copied = fields_of(source)
-            entry = Entry(0, weight.shape[0], Recipe.of(rows.tables[table], seed), [copied])
-            self._dense[name] = [DenseColumn(source[str(field.name)]) for field in copied]
+            recipe = Recipe.of(rows.tables[table], seed)
+            if isinstance(weight, RecordColumn):
+                recipe, copied = weight.entry.recipe, tuple(one for one in weight.entry.fields if one.name in source)
+            entry, columns = Entry(0, weight.shape[0], recipe, [copied]), [source[str(one.name)] for one in copied]
+            self._dense[name] = [DenseColumn(one) if isinstance(one, Stored) else one for one in columns]
         added = tuple(field for field in fields_of(rows.state(table)) if field.name not in source)
         entry.lay_out(copied + added, frozenset(str(field.name) for field in added))
         entry.ids = rows.maps[table].description if table in rows.maps else None
@@ -132,9 +137,14 @@ class _Refill:
                 places = spans(store.shelf.entries[name].fields)
                 yield name, ids, [values[:, places[str(field.name)]] for field in self._copied[name]]
         for name, columns in self._dense.items():
-            for span in chunks(len(columns[0]), width_of(self._copied[name])):
-                ids = np.arange(span.start, span.stop)
+            for ids in _rows_in(columns[0], width_of(self._copied[name])):
                 yield name, ids, [column.read(ids) for column in columns]
+
+
+def _rows_in(column: LazyColumn, width: int) -> Iterator[np.ndarray]:
+    if isinstance(column, RecordColumn):
+        return (ids.numpy() for ids in column.written())
+    return (np.arange(span.start, span.stop) for span in chunks(len(column), width))
 
 
 def _likeness(entry: Entry) -> tuple[Any, ...]:

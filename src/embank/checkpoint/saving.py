@@ -12,7 +12,8 @@ from embank.checkpoint.names import Names, parts_of, type_of
 from embank.checkpoint.stores import save_stores
 from embank.checkpoint.tensors import dtype_name
 from embank.checkpoint.values import Encoder
-from embank.engine.rows import Rows
+from embank.engine.engine import Engine
+from embank.engine.ranks import together
 from embank.kernels import noise
 
 _KIND = KINDS["checkpoint"]
@@ -23,7 +24,7 @@ def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, ex
 
     Args:
         model: Any module. Its tables and the rest of its `state_dict()` are saved together. Its stores are
-            committed.
+            committed. If it has a `ShardedBags`, all ranks call this, with a folder that they share.
         optimizer: One of embank's or of torch's, or several joined by `embank.optim.Combined`.
         extra: What else resuming needs, such as a scheduler's `state_dict()`: plain containers of numbers, text,
             bytes, tensors and NumPy arrays. `load` returns it.
@@ -32,32 +33,41 @@ def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, ex
         CheckpointError: A value cannot be saved, or the files cannot be written.
     """
     names, parts = Names(model), parts_of(optimizer)
-    for engine in names.engines.values():
-        engine.rows.check_maps()
-    stored = [engine.rows for engine in names.engines.values() if engine.rows.stored]
-    shelves = [shelf for rows in stored if rows.storage for shelf in rows.storage.shelves]
-    encoders = {role: Encoder(role, () if role == "extra" else shelves) for role in _KIND.roles}
-    state = {names.bare(key): value for key, value in model.state_dict().items()}
-    state = {key: encoders["model"].encode(value, key) for key, value in state.items()}
-    manifest: Checkpoint = {
-        "kind": "checkpoint",
-        "version": _KIND.version if stored else 1,  # the oldest that can hold it
-        "modules": {name: _module(e.rows, names.table_keys[name], parts) for name, e in names.engines.items()},
-        "model": state,
-        "optimizers": [_optimizer(part, index, names, encoders["optimizer"]) for index, part in enumerate(parts)],
-        "extra": encoders["extra"].encode(extra),
-        "files": {},
-    }
+    ranks, stored = names.ranks, [engine.rows for engine in names.engines.values() if engine.rows.stored]
+    shelves: list[object] = [shelf for rows in stored if rows.storage for shelf in rows.storage.shelves]
+    if ranks:  # stores are numbered through all ranks
+        shelves = [None] * sum(ranks.gather(len(shelves))[: ranks.rank]) + shelves
+    rank = ranks.rank if ranks else None
+    encoders = {role: Encoder(role, () if role == "extra" else shelves, rank) for role in _KIND.roles}
+    with together(ranks):
+        for engine in names.engines.values():
+            engine.check_rows()
+        state = {names.bare(key): value for key, value in model.state_dict().items()}
+        state = {key: encoders["model"].encode(value, key) for key, value in state.items()}
+        manifest: Checkpoint = {
+            "kind": "checkpoint",
+            "version": 3 if ranks else 2 if stored else 1,  # the oldest that can hold it
+            "modules": {name: _module(e, names.table_keys[name], parts) for name, e in names.engines.items()},
+            "model": state,
+            "optimizers": [_optimizer(part, index, names, encoders["optimizer"]) for index, part in enumerate(parts)],
+            "extra": encoders["extra"].encode(extra),
+            "files": {},
+        }
 
     def add_stores(folder: Path) -> list[StoreEntry]:
         return [entry for rows in stored for entry in save_stores(rows, folder)]
 
-    commit(path, manifest, {role: e.tensors for role, e in encoders.items()}, add_stores if stored else None)
+    if ranks:
+        from embank.checkpoint import collective  # torch.distributed.checkpoint takes a second to import
+
+        collective.commit(Path(path), manifest, encoders, add_stores, ranks)
+    else:
+        commit(path, manifest, {role: e.tensors for role, e in encoders.items()}, add_stores if stored else None)
 
 
-def _module(rows: Rows, keys: list[str], optimizers: list[Optimizer]) -> ModuleEntry:
-    tables: list[TableEntry] = []
-    for index, (table, key, steps) in enumerate(zip(rows.tables, keys, rows.steps.tolist(), strict=True)):
+def _module(engine: Engine, keys: list[str], optimizers: list[Optimizer]) -> ModuleEntry:
+    rows, tables = engine.rows, list[TableEntry]()
+    for index, (table, key, steps) in enumerate(zip(engine.whole_tables, keys, rows.steps.tolist(), strict=True)):
         update = rows.update_of(index)
         owner = next((optimizer for optimizer in optimizers if update and update.owner() is optimizer), None)
         tables.append(

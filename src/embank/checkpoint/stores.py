@@ -48,15 +48,16 @@ def _save(shelf: "Shelf", folder: Path) -> StoreEntry:
 
 
 class SavedStore:
-    """Its files are mapped, so their rows outlive the save that deletes them."""
+    """Its files are mapped, so their rows outlive the save that deletes them. With `later`, that waits for `open`."""
 
-    def __init__(self, folder: Path, saved: StoreEntry) -> None:
+    def __init__(self, folder: Path, saved: StoreEntry, later: bool = False) -> None:
         from embank.stores.disk.snapshots import Snapshot  # these import Numba
         from embank.stores.shelf import Shelf
 
         self.folder, self.type = folder, saved["type"]
         self.segments = saved["segments"]
-        self.shelf = Shelf(folder / NAME, Snapshot(folder, self.segments), saved["note"].encode())
+        snapshot = Snapshot(folder, self.segments, later=later)
+        self.shelf, self.open = Shelf(folder / NAME, snapshot, saved["note"].encode()), snapshot.open
 
     def column(self, table: str, name: str, shape: list[int]) -> "SavedColumn":
         entry = self.shelf.entries[table]
@@ -81,6 +82,7 @@ class SavedStore:
         except StoreError as error:
             if not was_deleted(error):
                 raise
+            self.open()
             for _ in self.shelf.scan(self.shelf.entries):  # reading a row checks it
                 pass
 

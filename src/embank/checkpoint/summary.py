@@ -6,6 +6,7 @@ from typing import Any, cast
 from embank.checkpoint.folder import StrPath
 from embank.checkpoint.manifest import NAME, DamagedError, OptimizerEntry, Quantized, map_keys
 from embank.checkpoint.reading import Contents, contents_of
+from embank.checkpoint.shards import shards_of
 from embank.checkpoint.stores import SavedColumn
 from embank.checkpoint.tensors import Stored
 from embank.modules.map_state import found_in
@@ -33,13 +34,18 @@ def _checkpoint(contents: Contents) -> dict[str, Any]:
     for table in tables:
         for label in found_in(saved["model"], table["key"].removesuffix(WEIGHT)):
             table["map"] = label.rpartition("_v")[0]
-        if isinstance(column := contents.lazy(saved["model"].get(table["key"]), "model"), SavedColumn):
-            rows = counts[column.store][column.entry.number]
+        shards = shards_of(contents.lazy(saved["model"].get(table["key"]), "model"))
+        if len(shards) > 1:
+            table["shards"] = len(shards)
+        if all(isinstance(column, SavedColumn) for column in shards):
+            rows, column = sum(counts[column.store][column.entry.number] for column in shards), shards[0]
             table["stored"] = {"type": column.store.type, "rows": rows, "bytes": rows * width_of(column.entry.fields)}
     prefixes = tuple(table["key"].removesuffix(WEIGHT) for table in tables)  # of weights, and of id maps
-    dense = [stored for name, stored in contents.files["model"].tensors.items() if not name.startswith(prefixes)]
+    tensors = {name: stored for file in contents.files_of("model") for name, stored in file.tensors.items()}
+    dense = [stored for name, stored in tensors.items() if not name.startswith(prefixes)]
     extra = contents.lazy(saved["extra"], "extra")
     return {
+        **({"ranks": 1 + len(saved["extras"])} if "extras" in saved else {}),
         "tables": tables,
         "dense": {
             "tensors": len(dense),

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter, OrderedDict
+from collections import ChainMap, Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from embank.checkpoint.manifest import NAME, DamagedError
+from embank.checkpoint.chunks import Chunked
+from embank.checkpoint.manifest import NAME, DamagedError, role_of
+from embank.checkpoint.shards import picked
 from embank.checkpoint.stores import SavedStore
 from embank.checkpoint.tensors import DTYPES, TensorFile, dtype_name, identity
+from embank.engine.parts import Part, is_spread
 from embank.engine.stored_column import StoredColumn
 from embank.errors import CheckpointError
 
@@ -28,12 +31,18 @@ _EXACT_IN_JSON = 2**53
 class Encoder:
     """Collects one file's tensors, without copying them, from the values that it encodes.
 
-    A column on one of `shelves` leaves only its place, as its rows are saved with its store.
+    A column on one of `shelves` leaves only its place, as its rows are saved with its store. With a `rank`, it also
+    takes sharded values, and leaves lists in their place that are completed once all ranks have encoded theirs.
+
+    Attributes:
+        shards: For each `Part`, a list that has this rank's, if any.
+        chunks: For each DTensor, by name, an empty list.
     """
 
-    def __init__(self, role: str, shelves: Sequence[object] = ()) -> None:
+    def __init__(self, role: str, shelves: Sequence[object] = (), rank: int | None = None) -> None:
         self.tensors: dict[str, Tensor] = {}
-        self._role, self._shelves = role, shelves
+        self.shards, self.chunks = list[list[Any]](), dict[str, list[Any]]()
+        self._role, self._shelves, self._rank = role, shelves, rank
         self._names: dict[tuple[Any, ...], str] = {}
 
     def encode(self, value: Any, *keys: Any) -> Any:
@@ -55,6 +64,11 @@ class Encoder:
             return {kind.__name__: pairs}
         if kind in (Tensor, nn.Parameter):
             return {"tensor": self._add(value, keys)}
+        if kind is Part and self._role != "extra":
+            self.shards.append([] if value.local is None else [self.encode(value.local, *keys, f"@{self._rank}")])
+            return {"shards": self.shards[-1]}
+        if is_spread(value) and self._rank is not None and self._role != "extra" and value.numel():
+            return {"chunks": [list(value.shape), self.chunks.setdefault(self._add(value, keys), [])]}
         if kind is StoredColumn:
             if (shelf := value.storage.shelf_of[value.table]) not in self._shelves:
                 raise self._refusal(keys, "a table in a store can only be saved as part of the model")
@@ -80,8 +94,9 @@ class Encoder:
             raise self._refusal(keys, "sparse and nested tensors are not supported")
         if dtype_name(tensor.dtype) not in DTYPES:
             raise self._refusal(keys, f"{tensor.dtype} is not supported")
-        if (same := identity(tensor)) not in self._names:
+        if (same := keys if is_spread(tensor) else identity(tensor)) not in self._names:
             name = ".".join(map(str, keys or [self._role])).encode(errors="backslashreplace").decode()
+            name = role_of(name, self._rank or 0) if self._role == "extra" else name  # each rank has its own
             while name in self.tensors or name == "__metadata__":
                 name += f"~{len(self.tensors)}"
             self._names[same], self.tensors[name] = name, tensor
@@ -111,6 +126,13 @@ def rebuild(
                 return tensor(body, lazy)
             case "column", [int(store), str(table), str(name), list(shape)]:
                 return stores[store].column(table, name, shape)
+            case "shards", [whole]:
+                return value_of(whole)
+            case "shards", list() if lazy:
+                return picked(value_of(body))
+            case "chunks", [list(shape), list(chunks)]:
+                chunked = Chunked(tuple(shape), {tuple(offsets): tensor(name, True) for offsets, name in chunks})
+                return chunked if lazy else chunked.read()
             case "bytes", str():
                 return tensor(body, False).numpy().tobytes()
             case "ndarray" | "scalar", [name, dtype, list(shape)] if _NUMPY_DTYPE.fullmatch(dtype):
@@ -125,15 +147,16 @@ def rebuild(
     return value_of(tree)
 
 
-def decode(tree: Any, file: TensorFile, *, lazy: bool = False, stores: Sequence[SavedStore] = ()) -> Any:
+def decode(tree: Any, files: Sequence[TensorFile], *, lazy: bool = False, stores: Sequence[SavedStore] = ()) -> Any:
     """The value that `Encoder.encode` was given. With `lazy`, its tensors are left unread, as `Stored`."""
+    tensors = ChainMap(*(file.tensors for file in files))
 
     def tensor(name: str, unread: bool) -> Any:
-        return file.tensors[name] if unread else file.tensors[name].read()
+        return tensors[name] if unread else tensors[name].read()
 
     try:
         return rebuild(tree, tensor, lazy, stores)
     except CheckpointError:
         raise
-    except MALFORMED as error:
-        raise DamagedError(file.path.with_name(NAME), f"it holds a malformed value ({error!r})") from error
+    except (*MALFORMED, AttributeError) as error:
+        raise DamagedError(files[0].path.with_name(NAME), f"it holds a malformed value ({error!r})") from error

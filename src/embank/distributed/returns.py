@@ -79,9 +79,9 @@ class Returns:
             tables["rows"], tables["dim"], tables["dtype"] = _ENDLESS, self._dims, DTYPES.index(source.dtype)
             tables["strides"][:, 0] = self._unit * source.itemsize
             kernels = self._kernels[source.dtype, out.dtype] = self._backend.bind(tables, out.dtype, Problem.ID)
-        layout, *arrays = list[Any](gathering)
-        places, offsets, factors = (a if a is None else a.to(self._device, non_blocking=True) for a in arrays)
-        kernels.lookup(layout, places, offsets, factors, out, False, source.data_ptr())
+        layout, *arrays = gathering
+        there: list[Any] = [array if array is None else array.to(self._device, non_blocking=True) for array in arrays]
+        kernels.lookup(layout, there[0], there[1], there[2], out, False, source.data_ptr())
         return out
 
 

@@ -64,6 +64,17 @@ class Engine(Reader):
         super()._bind(self.sharding.wire_dtype if self.sharding else output_dtype)
         self.output_dtype, self.pending = output_dtype, Pending(self.rows, self._plans, self.handles, self.sharding)
 
+    @property
+    def whole_tables(self) -> tuple[Table, ...]:
+        """As the user declared them."""
+        return self.sharding.tables if self.sharding else self.rows.tables
+
+    def check_rows(self) -> None:
+        """Raises if a store's rows await a load."""
+        self.rows.check_maps()
+        if self.sharding:
+            self.sharding.check_stores()
+
     def keep(self, form: Form, ids: Tensor, offsets: Tensor, weights: Tensor | None, inverse: Tensor | None) -> Kept:
         """What `forward` would have kept of a batch that it accepted."""
         layout, expansion = self._plans.route(form)

@@ -9,6 +9,11 @@ from torch import Tensor
 from embank.errors import UsageError
 
 
+def is_spread(value: Any) -> bool:
+    """Whether it is a DTensor, as under FSDP. Asking by type would import them, which takes long."""
+    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+
+
 class Part(Tensor):
     """It has the whole tensor's shape and no values of its own. torch.distributed.checkpoint saves and loads it.
 

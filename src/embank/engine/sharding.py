@@ -62,13 +62,15 @@ class Sharding:
         if getattr(value, "shape", None) != wanted.shape:
             found = tuple(getattr(value, "shape", ()))
             raise ValueError(f"table {self.splits[table].table.name!r} needs shape {tuple(wanted.shape)}, not {found}")
+        if wanted.local is None and (not isinstance(value, Part) or value.local is None):
+            return column
         if isinstance(value, Part) and value.rows == wanted.rows:
-            return column if value.local is None else value.local
+            return value.local
         if isinstance(value, Part) or not wanted.portable:
             raise ValueError(
                 f"table {self.splits[table].table.name!r} was divided in another way: use embank.save and embank.load"
             )
-        return column if wanted.local is None else value[wanted.rows.start : wanted.rows.stop]
+        return value[wanted.rows.start : wanted.rows.stop]
 
     def check_stores(self) -> None:
         if self.unclaimed:

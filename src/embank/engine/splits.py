@@ -45,7 +45,7 @@ class Split:
     @cached_property
     def bounds(self) -> np.ndarray:
         """Each shard's first row, and the end."""
-        return prefix_sums(np.array([self._share(self.table.rows, shard) for shard in range(self.count)]))
+        return prefix_sums(np.array([self.share(self.table.rows, shard) for shard in range(self.count)]))
 
     def rows(self, shard: int) -> range:
         return range(*self.bounds[shard : shard + 2].tolist())
@@ -61,7 +61,7 @@ class Split:
         """A hashed table's is a plain one, since ids are hashed before they are sent."""
         table, rows, ids = self.table, self.rows(shard), self.table.ids
         if isinstance(ids, Pruned):
-            own = dict(ids=replace(ids, id_space=self._share(ids.id_space, shard)), first_id=shard, id_step=self.count)
+            own = dict(ids=replace(ids, id_space=self.share(ids.id_space, shard)), first_id=shard, id_step=self.count)
         elif isinstance(ids, Dynamic):
             own = dict(ids=replace(ids, sightings=ids.sightings and -(-ids.sightings // self.count)))
         else:
@@ -78,5 +78,6 @@ class Split:
             return shards, numbers - bounds[shards]
         return numbers % self.count, ids if self.rule == TURNS_OF_HASH else ids // self.count
 
-    def _share(self, total: int, shard: int) -> int:
+    def share(self, total: int, shard: int) -> int:
+        """How many of `total` things a shard gets, if they are dealt in turn."""
         return (total - shard + self.count - 1) // self.count

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from embank.engine.engine import Engine
+from embank.engine.parts import Part
 from embank.engine.rows import load_column
 from embank.errors import ConfigError, UsageError
 from embank.kernels.rules import Row
@@ -244,10 +245,11 @@ class TableOptimizer(torch.optim.Optimizer):
                 )
             columns = group.trace({**group, **saved_group}).columns[1:]
             for number, (engine, index) in zip(saved_group["params"], tables, strict=False):
-                table, state = engine.rows.tables[index], state_dict["state"].get(number, {})
+                table, state = engine.whole_tables[index], state_dict["state"].get(number, {})
+                column_of = {column.name: column.shape(engine.rows.tables[index]) for column in columns}
                 for name, shape in {"step": (), **{column.name: column.shape(table) for column in columns}}.items():
-                    if name in state and name != "step" and engine.sharding:
-                        _own_column(engine, index, state[name], torch.empty(shape, device="meta"))
+                    if isinstance(state.get(name), Part) and name in column_of:
+                        _own_column(engine, index, state[name], torch.empty(column_of[name], device="meta"))
                     elif (found := getattr(state.get(name), "shape", None)) != shape:
                         raise ConfigError(f"table {table.name!r} needs state {name!r} of shape {shape}, not {found}")
 

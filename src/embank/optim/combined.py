@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from embank.engine.engine import Engine
 from embank.engine.handles import by_module
+from embank.engine.parts import is_spread
 from embank.errors import ConfigError, UsageError
 from embank.modules.base import engines_of
 from embank.modules.eager import eager
@@ -37,11 +38,11 @@ def clip_grad_norm_(
         raise ConfigError(f"max_norm must not be negative, but it is {max_norm}")
     modules, dense = by_module(p.grad for p in model.parameters() if p.grad is not None)
     norms = [pending.norms(tables, float(norm_type)) for pending, tables in modules.items()]
-    kinds = [[gradient for gradient in dense if hasattr(gradient, "full_tensor") == spread] for spread in (False, True)]
+    kinds = [[gradient for gradient in dense if is_spread(gradient) == spread] for spread in (False, True)]
     for alike in filter(None, kinds):  # torch takes no list that mixes plain tensors with those of FSDP
         values = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in alike]
         norm: Any = nn.utils.get_total_norm(values, norm_type)
-        norms.append((norm.full_tensor() if hasattr(norm, "full_tensor") else norm).reshape(1))
+        norms.append((norm.full_tensor() if is_spread(norm) else norm).reshape(1))
     if not norms:
         return torch.zeros(())
     total = torch.linalg.vector_norm(torch.cat([norm.to(norms[0]) for norm in norms]), float(norm_type))
@@ -52,7 +53,7 @@ def clip_grad_norm_(
         pending.scale(tables, factor.to(pending.handles[0].device))
     parameters = dense_parameters(model)
     for spread in (False, True):
-        nn.utils.clip_grads_with_norm_([p for p in parameters if hasattr(p, "full_tensor") == spread], max_norm, total)
+        nn.utils.clip_grads_with_norm_([p for p in parameters if is_spread(p) == spread], max_norm, total)
     return total
 
 

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from embank.batch import INDEX_DTYPES
 from embank.checkpoint.manifest import TableEntry
 from embank.checkpoint.reading import Contents
+from embank.checkpoint.shards import shards_of
 from embank.checkpoint.tensors import Stored
 from embank.errors import CheckpointError
 from embank.ids import Dynamic, Hashed, IdMap, Pruned
@@ -18,27 +20,29 @@ def saved_map(contents: Contents, table: TableEntry) -> tuple[IdMap | None, tupl
     found = found_in(contents.checkpoint["model"], table["key"].removesuffix(WEIGHT))
     label, subject = " and ".join(found), f"the id map of table {table['name']!r}"
 
-    def array(name: str) -> Stored:
-        stored = contents.lazy(found[label].get(name), "model")
-        if not isinstance(stored, Stored) or len(stored.shape) != 1 or stored.dtype not in (torch.int32, torch.int64):
+    def arrays(name: str) -> list[Stored]:
+        """One for each shard."""
+        shards = shards_of(contents.lazy(found[label].get(name), "model"))
+        if not all(isinstance(one, Stored) and len(one.shape) == 1 and one.dtype in INDEX_DTYPES for one in shards):
             raise CheckpointError(f"{subject} is damaged: it has no {name}")
-        return stored
+        return shards
 
-    def by_row(name: str) -> Tensor:
-        if (stored := array(name)).shape[0] != table["rows"]:
-            raise CheckpointError(f"{subject} is damaged: it has {stored.shape[0]} {name} for {table['rows']} rows")
-        stored.file.verify([stored])
-        return stored.read().long()
+    def by_row(name: str) -> list[Tensor]:
+        if (count := sum(one.shape[0] for one in arrays(name))) != table["rows"]:
+            raise CheckpointError(f"{subject} is damaged: it has {count} {name} for {table['rows']} rows")
+        return [one.read().long() for one in arrays(name)]
 
     declared: IdMap
     if not found or label == f"{Hashed.kind}_v{VERSION}":
         return Hashed() if found else None, None
     if label == f"{Pruned.kind}_v{VERSION}":
-        declared, used = Pruned(id_space := array("entries").shape[0]), (ids := by_row("owners")) >= 0
+        id_space, owners = sum(one.shape[0] for one in arrays("entries")), by_row("owners")
+        ids = torch.cat([own * len(owners) + shard for shard, own in enumerate(owners)])  # they are dealt in turn
+        declared, used = Pruned(id_space), ids >= 0
         if ids.max() >= id_space:
             raise CheckpointError(f"{subject} is damaged: id {int(ids.max())} is outside its {id_space} ids")
     elif label == f"{Dynamic.kind}_v{VERSION}":
-        declared, ids, used = Dynamic(), by_row("owners"), by_row("stamps") != 0
+        declared, ids, used = Dynamic(), torch.cat(by_row("owners")), torch.cat(by_row("stamps")) != 0
     else:
         raise CheckpointError(f"{subject} is {label}, which this embank does not know: upgrade it")
     if len(ids[used].unique()) != used.sum():

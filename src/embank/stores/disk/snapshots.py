@@ -27,11 +27,21 @@ from embank.stores.disk.segment import (
 
 
 class Snapshot:
-    """Read-only `Records`. It takes no lock and writes nothing, and it keeps working if its files are deleted."""
+    """Read-only `Records`. It takes no lock and writes nothing, and it keeps working if its files are deleted.
 
-    def __init__(self, folder: Path, entries: Sequence[SegmentEntry], note: bytes | None = None) -> None:
+    With `later`, it opens and indexes them only at `open`.
+    """
+
+    def __init__(
+        self, folder: Path, entries: Sequence[SegmentEntry], note: bytes | None = None, later: bool = False
+    ) -> None:
         self._folder, self._entries, self._note = Path(folder).absolute(), list(entries), note
-        self._log: Log | None = Log(self._folder, entries, inherited=True)
+        self._log: Log | None = None
+        if not later:
+            self.open()
+
+    def open(self) -> None:
+        self._log = self._log or Log(self._folder, self._entries, inherited=True)
 
     def read(self, keys: np.ndarray, out: np.ndarray) -> np.ndarray:
         return self._opened().read(keys, out)

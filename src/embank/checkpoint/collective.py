@@ -1,0 +1,109 @@
+"""Saves what all ranks hold as one checkpoint, through torch.distributed.checkpoint.
+
+It decides which rank writes what. The files are embank's own, so its pickled metadata is never written.
+"""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from embank.checkpoint import folder
+from embank.checkpoint.blocks import Workers
+from embank.checkpoint.manifest import Checkpoint, FileEntry, StoreEntry, role_of
+from embank.checkpoint.values import Encoder
+from embank.engine.parts import is_spread
+from embank.engine.ranks import Ranks
+from embank.errors import CheckpointError
+
+
+def commit(
+    path: Path,
+    manifest: Checkpoint,
+    encoders: Mapping[str, Encoder],
+    add_stores: Callable[[Path], list[StoreEntry]],
+    ranks: Ranks,
+) -> None:
+    """`folder.commit` for all ranks at once. The first one writes the manifest, once the others' files are on disk."""
+    leads, writer = ranks.rank == 0, _Writer(path, encoders, ranks.rank)
+    with contextlib.ExitStack() as stack:
+        with ranks.together():
+            if leads:
+                stack.enter_context(folder.replacing(path, manifest["kind"]))
+        tensors = {f"{role}/{name}": one for role, encoder in encoders.items() for name, one in encoder.tensors.items()}
+        planner = dcp.DefaultSavePlanner(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
+        try:
+            metadata = dcp.save(tensors, storage_writer=writer, planner=planner, process_group=ranks.host)
+        except dcp.CheckpointException as failure:
+            rank, (error, _) = min(failure.failures.items())
+            raise CheckpointError(f"cannot save to {path}, on rank {rank}: {error}") from error
+        with ranks.together(), folder.explained(f"cannot save to {path}"):
+            stores = add_stores(path)
+        shards = [shards for encoder in encoders.values() for shards in encoder.shards]
+        everyone = ranks.gather((writer.files, stores, manifest["extra"], shards))
+        with ranks.together(), folder.explained(f"cannot save to {path}"):
+            if leads:
+                _join(manifest, everyone, shards, encoders, metadata)
+                folder.seal(path, manifest)
+
+
+def _join(
+    manifest: Checkpoint, everyone: list[Any], shards: list[list[Any]], encoders: Mapping[str, Encoder], metadata: Any
+) -> None:
+    """Completes the first rank's manifest in place."""
+    files, stores, extras, others = zip(*everyone, strict=True)
+    manifest["files"] = {role: entry for own in files for role, entry in own.items()}
+    manifest["stores"], manifest["extras"] = [store for own in stores for store in own], list(extras[1:])
+    for own, *rest in zip(shards, *others[1:], strict=True):
+        own.extend(shard for one in rest for shard in one)
+    for role, encoder in encoders.items():
+        for name, chunks in encoder.chunks.items():
+            boxes = metadata.state_dict_metadata[f"{role}/{name}"].chunks
+            chunks.extend([list(box.offsets), _chunk_name(name, box.offsets)] for box in boxes if box.sizes.numel())
+
+
+def _chunk_name(name: str, offsets: Any) -> str:
+    return f"{name}@{list(offsets)}"
+
+
+class _Writer(dcp.StorageWriter):
+    """Writes one rank's tensors to a file for each role."""
+
+    def __init__(self, path: Path, encoders: Mapping[str, Encoder], rank: int) -> None:
+        self._path, self._encoders, self._rank = path, encoders, rank
+        self.files: dict[str, FileEntry] = {}
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+        tensors: dict[str, dict[str, Tensor]] = {role_of(role, self._rank): {} for role in self._encoders}
+        for item in plan.items:
+            (role, _, name), tensor = item.index.fqn.partition("/"), planner.resolve_data(item)
+            assert isinstance(tensor, Tensor)
+            if not is_spread(self._encoders[role].tensors[name]):
+                tensors[role_of(role, self._rank)][name] = tensor
+            elif tensor.numel():
+                tensors[role_of(role, self._rank)][_chunk_name(name, item.index.offset)] = tensor
+        with Workers() as workers:
+            self.files = folder.write_files(self._path, tensors, workers)
+        done: Future[list[WriteResult]] = Future()
+        done.set_result([WriteResult(item.index, 0, None) for item in plan.items])
+        return done
+
+    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+        return plans
+
+    def _nothing(self, *_: Any, **__: Any) -> None:
+        """The folder is made ready, and the manifest written, around the save."""
+
+    reset = set_up_storage_writer = finish = _nothing
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False
