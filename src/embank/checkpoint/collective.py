@@ -46,7 +46,7 @@ def commit(
             stores = add_stores(path)
         shards = [shards for encoder in encoders.values() for shards in encoder.shards]
         everyone = ranks.gather((writer.files, stores, manifest["extra"], shards))
-        with ranks.together(), folder.explained(f"cannot save to {path}"):
+        with ranks.together(), stack:  # so that no rank goes on before the old files are gone
             if leads:
                 _join(manifest, everyone, shards, encoders, metadata)
                 folder.seal(path, manifest)

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from embank.engine.ranks import MAX_RANKS
 from embank.errors import ConfigError
 from embank.stores import Host
 from embank.table import Table
 
-MAX_RANKS = 2**15
 _FAIR = 1.15  # the most that a rank may have of memory, storage or load, against the mean
 _NEGLIGIBLE = 64 << 20  # bytes on a rank that are not worth dividing a table for
 

@@ -12,6 +12,8 @@ from torch import Tensor
 from embank import errors
 from embank.errors import ConfigError, UsageError
 
+MAX_RANKS = 2**15
+
 _host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 

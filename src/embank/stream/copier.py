@@ -18,7 +18,7 @@ from embank.engine.engine import Engine
 from embank.errors import UsageError
 from embank.kernels.cpu.threads import work_alone
 from embank.stream.extra import Extra
-from embank.stream.message import Kind, Label
+from embank.stream.message import Kind, Label, Stamp
 from embank.stream.scanner import Scanner
 from embank.stream.sender import Scan, Sender, Stopped
 from embank.stream.source import Source
@@ -34,6 +34,7 @@ class Request:
     """
 
     extra: Extra
+    stamp: Stamp | None
     event: Any
     time: float = field(default_factory=time.time)
     met: bool = False
@@ -80,9 +81,10 @@ class Copier:
             return False
         return not request.met or not sender.run or (sender.asked and not sender.scan)
 
-    def submit(self, extra: Extra, blocking: bool) -> None:
+    def submit(self, extra: Extra, stamp: Stamp | None, blocking: bool) -> None:
         device = self._engine.rows.device
-        request = Request(extra, torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None)
+        event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        request = Request(extra, stamp, event)
         with self._changed:
             self._join()
             self.request = request
@@ -148,7 +150,7 @@ class Copier:
         assert source and run
         label, parts, scan = Label(Kind.DELTA, run, sender.next_version, request.time), Spool(), None
         try:
-            for part in source.delta(label, changed, request.extra.pack()):
+            for part in source.delta(label, changed, request.extra.pack(), request.stamp):
                 parts.add(part)
             if starts_run or sender.wants_snapshot:
                 whole = label._replace(kind=Kind.SNAPSHOT)

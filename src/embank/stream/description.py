@@ -7,6 +7,7 @@ import numpy as np
 
 from embank.checkpoint.tensors import dtype_name
 from embank.checkpoint.values import MALFORMED
+from embank.engine.ranks import MAX_RANKS
 from embank.errors import ConfigError
 from embank.ids import Hashed
 from embank.ids.declarations import declaration_of
@@ -52,13 +53,24 @@ class Streamed(NamedTuple):
 
 
 class Description(NamedTuple):
+    """The whole tables, even where the log has `parts` that each carry one rank's rows of them."""
+
     tables: list[Streamed]
     settings: Settings
+    parts: int = 1
+
+    def joined(self, other: "Description") -> "Description":
+        """With what another part knows. Only a rank that has rows of a table has its `start`."""
+        if [t._replace(start=None) for t in self.tables] != [t._replace(start=None) for t in other.tables]:
+            raise DamagedError("the log's parts describe different tables")
+        pairs = zip(self.tables, other.tables, strict=True)
+        return self._replace(tables=[own._replace(start=own.start or its.start) for own, its in pairs])
 
     def render(self) -> np.ndarray:
         settings = {**self.settings._asdict(), "output_dtype": dtype_name(self.settings.output_dtype)}
         tables = [{**table._asdict(), "start": table.start and table.start.listed()} for table in self.tables]
         contents = {"tables": tables, "noise": noise.VERSION, **settings}
+        contents |= {"parts": self.parts} if self.parts > 1 else {}
         return np.frombuffer(json.dumps(contents).encode(), np.uint8)
 
     @classmethod
@@ -69,12 +81,14 @@ class Description(NamedTuple):
             if not tables:
                 raise ValueError("no tables")
             settings = Settings(bool(contents["strict"]), _DTYPES[contents["output_dtype"]], bool(contents["joined"]))
-            generator = contents["noise"]
+            generator, parts = contents["noise"], contents.get("parts", 1)
+            if type(parts) is not int or not 1 <= parts <= MAX_RANKS:
+                raise ValueError("an impossible number of parts")
         except (*MALFORMED, AttributeError, ConfigError) as error:
             raise DamagedError(f"its description is malformed ({error!r})") from error
         if generator != noise.VERSION and any(table.start for table in tables):
             raise DamagedError("its unwritten rows need another version of embank's random numbers")
-        return cls(tables, settings)
+        return cls(tables, settings, parts)
 
     def check(self, blocks: list[Block]) -> None:
         """Refuses blocks that do not fit their tables."""

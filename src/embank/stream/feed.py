@@ -14,7 +14,7 @@ from embank.stream import extra, message
 from embank.stream.description import Description
 from embank.stream.head import Head
 from embank.stream.logs import Log
-from embank.stream.message import Block, DamagedError, Label, Message
+from embank.stream.message import Block, DamagedError, Label, Message, Stamp
 
 _HEAD_READS = 3  # one may meet a write
 _ASK_EVERY = 1.0  # seconds
@@ -22,6 +22,7 @@ _ASK_EVERY = 1.0  # seconds
 
 class Delta(NamedTuple):
     label: Label
+    stamp: Stamp
     extra: Any
     blocks: list[Block]
 
@@ -49,7 +50,12 @@ class Feed:
             parts = list(self._parts(label))
             blocks = [block for part in parts for block in part.blocks]
             description.check(blocks)
-            return Delta(parts[0].label, extra.unpack(np.concatenate([part.note for part in parts])), blocks)
+            value = extra.unpack(np.concatenate([part.note for part in parts]))
+            return Delta(parts[0].label, parts[0].stamp, value, blocks)
+
+    def stamp(self, label: Label) -> Stamp:
+        with self._reading(label):
+            return next(self._parts(label)).stamp
 
     def snapshot(self, label: Label) -> tuple[Description, Iterator[list[Block]]]:
         """Its tables, and their rows a part at a time."""

@@ -16,6 +16,7 @@ from embank.stream.head import Servable
 from embank.stream.message import Block, DamagedError, Label
 from embank.stream.owners import Owners
 from embank.stream.pins import Pins
+from embank.stream.tracks import Track, blocks_of, line_up
 
 Blank = Callable[[Description], QuantizedReader]
 
@@ -35,7 +36,8 @@ class _Loaded(NamedTuple):
 
     reader: QuantizedReader
     version: Version
-    after: QuantizedReader
+    tracks: list[Track]
+    after: QuantizedReader | None
 
 
 class Follower:
@@ -51,15 +53,16 @@ class Follower:
     def __init__(self, feed: Feed) -> None:
         self.feed, self.pins, self.left, self.rows_applied, self.stopped = feed, Pins(), set[str](), 0, False
         self._loaded: _Loaded | None = None
-        self._failed: tuple[Label, float, str] | None = None  # a snapshot, until when to leave it, and why
+        self._feeds, self._tracks = [feed], list[Track]()  # by part
+        self._failed: tuple[dict[Feed, Label], float, str] = {}, 0, ""  # snapshots, until when to leave them, and why
+        self._seen: dict[Feed, Servable] = {}  # in this call
 
     def join(self, blank: Blank, timeout: float | None) -> QuantizedReader:
         start = time.monotonic()
         while True:
             try:
-                servable = self._servable()
-                with self._asking(servable):
-                    reader, self.served = self._load(servable, blank, None)
+                with self._asking():
+                    reader, self.served, self._tracks, _ = self._load(blank, None)
                 return reader
             except StreamError as error:
                 if timeout is not None and time.monotonic() - start >= timeout:
@@ -68,88 +71,137 @@ class Follower:
 
     def catch_up(self, module: ServingModule) -> Iterator[None]:
         """Yields after each change of version. Raises StreamError if it cannot go on, and `Held` for a pin."""
-        servable = self._servable()
         while True:
             try:
-                with self._asking(servable):
-                    yield from self._reach(servable, module)
+                with self._asking():
+                    yield from self._reach(module)
                 return
             except DamagedError:
-                if (newer := self._servable()).snapshot == servable.snapshot:
+                if not self._were_trimmed():
                     raise
-                servable = newer  # the log was trimmed meanwhile
 
     def drop_loaded(self, serving: QuantizedReader) -> None:
         if self._loaded:
             target.discard(self._loaded.reader, serving)
             self._loaded = None
 
-    def _servable(self) -> Servable:
-        head = self.feed.look()
+    def close_logs(self) -> None:
+        for feed in self._feeds:
+            feed.log.close()
+
+    def _servable(self, feed: Feed) -> Servable:
+        """As of one look in each call."""
+        if feed not in self._seen:
+            self._seen[feed] = self._look(feed)
+        return self._seen[feed]
+
+    def _look(self, feed: Feed) -> Servable:
+        head = feed.look()
         if not head or not head.servable:
-            raise StreamError(f"{self.feed.log} has no snapshot")
+            raise StreamError(f"{feed.log} has no snapshot")
         if head.servable.run in self.left:
-            raise StreamError(f"{self.feed.log} has gone back to the earlier run {head.servable.run[:8]}")
+            raise StreamError(f"{feed.log} has gone back to the earlier run {head.servable.run[:8]}")
         return head.servable
 
-    def _reach(self, servable: Servable, module: ServingModule) -> Iterator[None]:
-        if servable.run == self.served.label.run and not self._loaded:
+    def _were_trimmed(self) -> bool:
+        return any(self._look(feed).snapshot != seen.snapshot for feed, seen in self._seen.items())
+
+    def _reach(self, module: ServingModule) -> Iterator[None]:
+        tracks = self._tracks
+        if all(self._servable(track.feed).run == track.label.run for track in tracks) and not self._loaded:
+            for track in tracks:
+                track.servable = self._servable(track.feed)
             try:
-                yield from self._apply(servable, module)
+                yield from self._apply(module)
                 return
             except DamagedError:
-                if servable.base <= self.served.label.version + 1:  # the snapshot needs that delta too
-                    raise
-        self._resynchronise(servable, module)
+                if all(track.servable.base <= track.label.version + 1 for track in tracks):
+                    raise  # the snapshot needs that delta too
+        self._resynchronise(module)
         yield
-        yield from self._reach(servable, module)
+        yield from self._reach(module)
 
-    def _apply(self, servable: Servable, module: ServingModule) -> Iterator[None]:
-        while self.served.label.version < servable.last and not self.stopped:
-            description = self.served.description
-            label, extra, blocks = self.feed.delta(servable.delta(self.served.label.version + 1), description)
-            owners = target.owners_in(blocks)
+    def _apply(self, module: ServingModule) -> Iterator[None]:
+        tracks, first, description = self._tracks, self._tracks[0], self.served.description
+        while not self.stopped and (first.label != self.served.label or first.has_more):
+            if first.label == self.served.label:
+                first.advance(description)
+            if not line_up(tracks, description):
+                return
+            owners = target.owners_in(blocks := blocks_of(tracks))
             target.warm(module._reader, blocks)
             with module._changing, self.pins.change():
                 self._write(module._reader, blocks, owners)
-                self.served = Version(label, extra, description)
+                self.served = Version(first.label, first.extra, description)
+                for track in tracks:
+                    track.blocks = []
             yield
 
-    def _resynchronise(self, servable: Servable, module: ServingModule) -> None:
+    def _resynchronise(self, module: ServingModule) -> None:
         with module._changing:
             old = module._reader
             if self._loaded and self._loaded.after is not old:
                 self.drop_loaded(old)
             if not self._loaded:
-                self._loaded = _Loaded(*self._load(servable, partial(target.successor, old), old), old)
-            reader, version, _ = self._loaded
+                self._loaded = self._load(partial(target.successor, old), old)
+            reader, version, tracks, _ = self._loaded
             with self.pins.change():
-                if version.label.run != self.served.label.run:
-                    self.left.add(self.served.label.run)
+                self.left |= {track.label.run for track in self._tracks} - {track.label.run for track in tracks}
                 module._switch(reader)
-                self.served, self._loaded = version, None
+                self.served, self._tracks, self._loaded = version, tracks, None
 
-    def _load(self, servable: Servable, blank: Blank, old: QuantizedReader | None) -> tuple[QuantizedReader, Version]:
+    def _load(self, blank: Blank, old: QuantizedReader | None) -> _Loaded:
         start, reader = time.monotonic(), None
-        if self._failed and self._failed[0] == servable.snapshot and start < self._failed[1]:
-            raise DamagedError(self._failed[2])
+        snapshots_tried, until, why = self._failed
+        if start < until and all(self._servable(feed).snapshot == tried for feed, tried in snapshots_tried.items()):
+            raise DamagedError(why)
         try:
-            description, parts = self.feed.snapshot(servable.snapshot)
+            description, tracks, snapshots = self._open_snapshots()
             reader = blank(description)
             owners = {n: Owners.none(table.rows) for n, table in enumerate(description.tables) if table.owned}
-            for blocks in parts:
-                self._fill(reader, blocks, owners)
-            for version in range(servable.base, servable.first + 1):
-                delta = self.feed.delta(servable.delta(version), description)
-                self._fill(reader, delta.blocks, owners)
+            for track, parts in zip(tracks, snapshots, strict=True):
+                for blocks in parts:
+                    self._fill(reader, blocks, owners)
+                while track.label.version < track.servable.first:
+                    track.advance(description)
+                    self._fill(reader, _taken(track), owners)
+            if not line_up(tracks, description):
+                raise self._apart()
+            for track in tracks:
+                self._fill(reader, _taken(track), owners)
             target.write(reader, [], owners)
         except BaseException as error:
             if reader:
                 target.discard(reader, old)
             if isinstance(error, DamagedError) and (spent := time.monotonic() - start) > _BRIEF:
-                self._failed = servable.snapshot, time.monotonic() + _REST * spent, str(error)
+                tried = {feed: seen.snapshot for feed, seen in self._seen.items()}
+                self._failed = tried, time.monotonic() + _REST * spent, str(error)
             raise
-        return reader, Version(delta.label, delta.extra, description)
+        return _Loaded(reader, Version(tracks[0].label, tracks[0].extra, description), tracks, old)
+
+    def _open_snapshots(self) -> tuple[Description, list[Track], list[Iterator[list[Block]]]]:
+        """The first part's description says how many there are."""
+        description, parts = self.feed.snapshot(self._servable(self.feed).snapshot)
+        tracks, snapshots = [Track(self.feed, self._servable(self.feed))], [parts]
+        for rank in range(1, description.parts):
+            if rank == len(self._feeds):
+                self._feeds.append(Feed(self.feed.log.part(rank)))
+            tracks.append(Track(self._feeds[rank], self._servable(self._feeds[rank])))
+        if tracks[1:]:  # reading the rows would take long, and might be in vain
+            firsts, lasts = (
+                [track.feed.stamp(track.servable.delta(getattr(track.servable, end))) for track in tracks]
+                for end in ("first", "last")
+            )
+            if len({stamp.job for stamp in firsts}) > 1 or max(firsts) > min(lasts):
+                raise self._apart()
+        for track in tracks[1:]:
+            own, parts = track.feed.snapshot(track.servable.snapshot)
+            description = description.joined(own)
+            snapshots.append(parts)
+        return description, tracks, snapshots
+
+    def _apart(self) -> StreamError:
+        return StreamError(f"the ranks that publish to {self.feed.log} have no version in common yet")
 
     def _fill(self, reader: QuantizedReader, blocks: list[Block], owners: dict[int, Owners]) -> None:
         if self.stopped:
@@ -164,10 +216,17 @@ class Follower:
         self.rows_applied += sum(len(block.rows) + len(block.deletes) for block in blocks)
 
     @contextlib.contextmanager
-    def _asking(self, servable: Servable) -> Iterator[None]:
+    def _asking(self) -> Iterator[None]:
+        """A context for one try, which asks for new snapshots if it meets damage."""
+        self._seen = {}
         try:
             yield
         except DamagedError:
-            if self._servable().snapshot == servable.snapshot:
-                self.feed.ask(servable.snapshot)
+            for feed, seen in () if self._were_trimmed() else self._seen.items():
+                feed.ask(seen.snapshot)
             raise
+
+
+def _taken(track: Track) -> list[Block]:
+    blocks, track.blocks = track.blocks, []
+    return blocks

@@ -50,6 +50,13 @@ class Label(NamedTuple):
         return f"{self.kind.name.lower()} {self.version} of run {self.run[:8]}"
 
 
+class Stamp(NamedTuple):
+    """Which of a sharded trainer's publications a delta belongs to. That of any other trainer is blank."""
+
+    job: str = ""
+    number: int = 0
+
+
 class Shape(NamedTuple):
     """The sizes of a block. With `first`, its rows count up from there and are not listed."""
 
@@ -87,6 +94,13 @@ class Message(NamedTuple):
     note: np.ndarray
     blocks: list[Block]
     data: np.ndarray
+
+    @property
+    def stamp(self) -> Stamp:
+        match self.header.get("stamp", Stamp()):
+            case [str(job), number] if is_count(number):
+                return Stamp(job, number)
+        raise DamagedError("its stamp is malformed")
 
     def sealed(self) -> np.ndarray:
         """The bytes of a draft that has been filled in."""

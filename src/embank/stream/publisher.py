@@ -1,6 +1,8 @@
 """`Publisher`."""
 
+import contextlib
 import threading
+import uuid
 import warnings
 import weakref
 from collections.abc import Callable
@@ -9,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from torch.profiler import record_function
 
 from embank.engine.changes import Hook
+from embank.engine.ranks import together
 from embank.engine.rows import Rows
 from embank.errors import ConfigError, StreamError, UsageError
 from embank.modules.bags import EmbeddingBags
@@ -16,6 +19,7 @@ from embank.serving.codec import code_of
 from embank.serving.quantizing import Precision, precisions_of
 from embank.stream.extra import Extra
 from embank.stream.logs import Location, open_log
+from embank.stream.message import Stamp
 from embank.stream.sender import Sender
 
 if TYPE_CHECKING:
@@ -29,7 +33,8 @@ _TICK = 0.05
 class Publisher:
     """Sends the rows of `bags` to a log: a snapshot, and then the rows that changed, every `every` steps.
 
-    Keep it for as long as it should publish, and then close it. Call it from the thread that trains.
+    Keep it for as long as it should publish, and then close it. Call it from the thread that trains. For a
+    `ShardedBags`, all ranks make one and call it alike, and the first rank's `extra` is sent.
 
     Args:
         log: A folder, a `redis://` URL, or an `embank.stores.Redis` to give the log a namespace.
@@ -72,15 +77,25 @@ class Publisher:
             raise ConfigError(f"timeout must be above 0 seconds, not {timeout!r}")
         for one in (precisions := precisions_of(bags.tables, precision)):
             code_of(one)
-        self._every, self._blocking, self._extra, self._steps = every, blocking_copy, extra, 0
-        bags.check()
-        self._rows, self._sender = bags._engine.rows, Sender(open_log(log), timeout, snapshot_after)
+        ranks = self._ranks = bags._engine.sharding.ranks if bags._engine.sharding else None
+        self._stamp = Stamp(ranks.gather(uuid.uuid4().hex)[0]) if ranks else None
+        rank = ranks.rank if ranks else 0
+        self._every, self._blocking, self._extra, self._steps = every, blocking_copy, None if rank else extra, 0
+        with contextlib.ExitStack() as undo:
+            with together(ranks):
+                bags.check()
+                bags._engine.check_rows()
+                self._sender = Sender(open_log(log).part(rank) if rank else open_log(log), timeout, snapshot_after)
+                undo.callback(self._sender.log.close)
+            undo.pop_all()
+        self._rows = bags._engine.rows
         self._copier = Copier(bags._engine, precisions, self._sender, _weakly(self._after_step), _weakly(self.close))
         self._finalizer = weakref.finalize(self, _abandon, self._copier, self._rows)
         try:
-            self._rows.watch(self._copier.cursor)
-            self.publish()
-            self._wait(lambda: self._is_delivered() or bool((s := self._sender.scan) and s.size >= _AWAITED_BYTES))
+            with together(ranks):
+                self._rows.watch(self._copier.cursor)
+                self.publish()
+                self._wait(lambda: self._is_delivered() or bool((s := self._sender.scan) and s.size >= _AWAITED_BYTES))
         except BaseException:
             self._stop()
             raise
@@ -99,8 +114,9 @@ class Publisher:
         self._check_open()
         if whole:
             self._rows.will_change(range(len(self._rows.tables)))
+        self._stamp = self._stamp and self._stamp._replace(number=self._stamp.number + 1)
         with record_function("embank.publish"):
-            self._copier.submit(Extra(self._extra() if self._extra else None), self._blocking)
+            self._copier.submit(Extra(self._extra() if self._extra else None), self._stamp, self._blocking)
         self._raise_failure()
 
     def sync(self) -> None:
@@ -119,13 +135,15 @@ class Publisher:
             with sender.changed:
                 sender.look()
                 stale = not copier.request or copier.request.failed or not (sender.servable or sender.scan)
-            if stale:
-                self.publish()
-            self._wait(self._is_delivered)
-            try:
-                sender.log.sync(servable.base if (servable := sender.servable) else 0)
-            except OSError as error:
-                raise StreamError(f"cannot sync {sender.log}: {error}") from None
+            stale = any(self._ranks.gather(stale)) if self._ranks else stale
+            with together(self._ranks):
+                if stale:
+                    self.publish()
+                self._wait(self._is_delivered)
+                try:
+                    sender.log.sync(servable.base if (servable := sender.servable) else 0)
+                except OSError as error:
+                    raise StreamError(f"cannot sync {sender.log}: {error}") from None
 
     def close(self) -> None:
         """Flushes, stops tracking and lets go of the log. It is closed even if that raises."""
@@ -153,9 +171,9 @@ class Publisher:
             return
         self._steps += 1
         scan = self._sender.scan
-        # Replicas should not have to wait `every` steps for the version that makes a scan servable.
+        # Replicas should not wait `every` steps for the version that makes a scan servable. One rank cannot make it.
         awaited = scan and scan.end == self._sender.next_version and (self._sender.asked or not self._sender.servable)
-        if self._every and (self._steps % self._every == 0 or awaited):
+        if self._every and (self._steps % self._every == 0 or (awaited and not self._ranks)):
             self.publish()
         else:
             self._raise_failure()

@@ -101,7 +101,7 @@ class Replica(QuantizedBags):
         try:
             ServingModule.__init__(self, follower.join(blank, timeout))
         except BaseException:
-            follower.feed.log.close()
+            follower.close_logs()
             raise
         self._follower, self._polling = follower, threading.Lock()
         self._following: Following | None = None
@@ -179,7 +179,7 @@ class Replica(QuantizedBags):
         """Stops following, closes the prefetcher's store and frees the tables' memory."""
         _stop(self._follower, self._following)
         with self._polling:
-            self._follower.feed.log.close()
+            self._follower.close_logs()
             self._follower.drop_loaded(self._reader)
             super().close()
 

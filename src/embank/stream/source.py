@@ -4,7 +4,8 @@ It runs beside the trainer, so it uses none of torch's parallel CPU operators, w
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from embank.serving.codec import encode
 from embank.serving.reader import Settings
 from embank.stream import message
 from embank.stream.description import Description, Streamed
-from embank.stream.message import ALIGN, Kind, Label, Shape
+from embank.stream.message import ALIGN, Kind, Label, Shape, Stamp
 
 RowList = np.ndarray | range
 
@@ -43,63 +44,82 @@ class Source:
         self._storage, self._pinned, self._stored, self._device = rows.storage, rows.pinned, rows.stored, rows.device
         self._weights = [rows.at_rest(table) for table in range(len(rows.tables))]
         self._maps, self._tables = dict(rows.maps), list[Streamed]()
-        for number, (table, weight) in enumerate(zip(rows.tables, self._weights, strict=True)):
-            ids = self._maps[number].description if number in self._maps else None
-            own = Streamed(table.name, table.rows, table.dim, table.poolings, precisions[number], ids=ids)
+        sharding = engine.sharding
+        self._numberings = [table.numbering for table in rows.tables]
+        # Where each table that has rows here starts in the whole one.
+        self._firsts = dict.fromkeys(range(len(rows.tables)), 0)
+        if sharding:
+            self._firsts = {table: sharding.splits[table].rows(shard).start for table, shard in sharding.shards.items()}
+        for table, precision, weight in zip(engine.whole_tables, precisions, self._weights, strict=True):
+            ids = table.ids.describe(table.rows) if table.ids else None
+            own = Streamed(table.name, table.rows, table.dim, table.poolings, precision, ids=ids)
             if isinstance(weight, StoredColumn) and not own.owned:  # a row with an owner has to be sent anyway
-                own = own._replace(start=weight.entry.recipe)
+                own = own._replace(start=weight.entry.recipe._replace(first_id=0, id_step=1))
             self._tables.append(own)
-        self._description = Description(
-            self._tables, Settings(engine.strict, engine.output_dtype, engine.schema.joined)
-        )
+        settings = Settings(engine.strict, engine.output_dtype, engine.schema.joined)
+        self._description = Description(self._tables, settings, sharding.ranks.size if sharding else 1)
 
-    def delta(self, label: Label, changed: Mapping[int, RowList], extra: np.ndarray) -> Iterator[np.ndarray]:
+    def delta(
+        self, label: Label, changed: Mapping[int, RowList], extra: np.ndarray, stamp: Stamp | None
+    ) -> Iterator[np.ndarray]:
         """No row may change until the last part is made."""
-        return self._parts(label, extra, changed)
+        return self._parts(label, extra, changed, {"stamp": stamp} if stamp else {})
 
     def snapshot(self, label: Label) -> Iterator[np.ndarray]:
         """No row may change during the call. They may while parts are made: later deltas then put them right."""
         written = self._storage.all_written() if self._storage and any(t.start for t in self._tables) else {}
-        rows = {n: written[n] if table.start else range(table.rows) for n, table in enumerate(self._tables)}
-        return self._parts(label, self._description.render(), rows)
+        rows = {n: written[n] if self._tables[n].start else range(len(self._weights[n])) for n in self._firsts}
+        return self._parts(label, self._description.render(), rows, {})
 
-    def _parts(self, label: Label, note: np.ndarray, rows: Mapping[int, RowList]) -> Iterator[np.ndarray]:
-        part, limit = 0, message.PART_BYTES
+    def _parts(
+        self, label: Label, note: np.ndarray, rows: Mapping[int, RowList], more: dict[str, Any]
+    ) -> Iterator[np.ndarray]:
+        part, limit, make = 0, message.PART_BYTES, partial(self._part, label, more)
         while len(note) > limit:
-            yield self._part(label, part, False, note[:limit], [])
+            yield make(part, False, note[:limit], [])
             part, note = part + 1, note[limit:]
         pieces, size = list[_Piece](), len(note)
         for piece in self._pieces(rows, label.kind == Kind.DELTA):
             if size and size + piece.size > limit:
-                yield self._part(label, part, False, note, pieces)
+                yield make(part, False, note, pieces)
                 part, note, pieces, size = part + 1, note[:0], [], 0
             pieces.append(piece)
             size += piece.size
-        yield self._part(label, part, True, note, pieces)
+        yield make(part, True, note, pieces)
 
     def _pieces(self, rows: Mapping[int, RowList], with_deletes: bool) -> Iterator[_Piece]:
         for table, listed in rows.items():
-            width = self._tables[table].width
+            width, first, (first_id, id_step) = (
+                self._tables[table].width,
+                self._firsts.get(table, 0),
+                self._numberings[table],
+            )
             step = max(1, message.PART_BYTES // (width + 16))
             for start in range(0, len(listed), step):
                 own = listed[start : start + step]
                 if not self._tables[table].owned:
-                    yield _Piece(Shape(table, len(own), width, own.start if isinstance(own, range) else None), own)
+                    yield _Piece(
+                        Shape(table, len(own), width, first + own.start if isinstance(own, range) else None), own
+                    )
                     continue
                 own = np.arange(own.start, own.stop) if isinstance(own, range) else own
                 ids, used = (array.cpu().numpy() for array in self._maps[table].owners(own))
                 kept, freed = own[used], own[~used] if with_deletes else own[:0]
-                yield _Piece(Shape(table, len(kept), width, None, True, len(freed)), kept, ids[used], freed)
+                shape = Shape(table, len(kept), width, None, True, len(freed))
+                yield _Piece(shape, kept, first_id + id_step * ids[used], first + freed)
 
-    def _part(self, label: Label, part: int, last: bool, note: np.ndarray, pieces: list[_Piece]) -> np.ndarray:
-        draft = message.draft(label, part, last, len(note), [piece.shape for piece in pieces])
+    def _part(
+        self, label: Label, more: dict[str, Any], part: int, last: bool, note: np.ndarray, pieces: list[_Piece]
+    ) -> np.ndarray:
+        draft = message.draft(label, part, last, len(note), [piece.shape for piece in pieces], **more)
         draft.note[:] = note
         for piece, block in zip(pieces, draft.blocks, strict=True):
+            own = block.rows - self._firsts[block.table] if isinstance(piece.rows, range) else piece.rows
             if piece.shape.first is None:
-                block.rows[:] = piece.rows
+                np.add(own, self._firsts[block.table], out=block.rows)
             if block.owners is not None:
                 block.owners[:], block.deletes[:] = piece.owners, piece.deletes
-            self._encode(block.table, block.rows, block.values)
+            self._encode(block.table, own, block.values)
         return draft.sealed()
 
     def _encode(self, number: int, rows: np.ndarray, out: np.ndarray) -> None:
@@ -112,7 +132,7 @@ class Source:
                 self._read(number, own),
                 table.precision,
                 table.name,
-                torch.from_numpy(own),
+                torch.from_numpy(own + self._firsts[number]),
                 torch.from_numpy(out[start : start + step]),
             )
 

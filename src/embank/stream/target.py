@@ -101,7 +101,7 @@ def write(reader: QuantizedReader, blocks: list[Block], owners: dict[int, Owners
         column = reader.rows.stored[table].rows
         if not isinstance(column, Tensor) and len(pairs) > 1:  # all that can fail goes in the first round
             rows, values = map(np.concatenate, zip(*pairs, strict=True))
-            order = rows.argsort(kind="stable") if reader.rows.stored[table].kind else slice(None)
+            order = slice(None) if (rows[1:] > rows[:-1]).all() else rows.argsort(kind="stable")
             pairs = [(rows[order], values[order])]
         for turn, (rows, values) in enumerate(pairs):
             rounds[turn][table] = torch.from_numpy(rows).to(column.device), torch.from_numpy(values).to(column.device)

@@ -27,6 +27,9 @@ class Log(Protocol):
     def again(self) -> "Log":
         """The same log, for a thread that must not hold this one up."""
 
+    def part(self, rank: int) -> "Log":
+        """Where a sharded trainer's rank publishes. The first rank uses the log itself."""
+
     def head(self) -> bytes:
         """Empty if there is none."""
 

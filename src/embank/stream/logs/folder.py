@@ -41,6 +41,9 @@ class FolderLog:
     def again(self) -> "FolderLog":
         return FolderLog(self._path)
 
+    def part(self, rank: int) -> "FolderLog":
+        return FolderLog(self._path / f"{PREFIX}rank-{rank}")
+
     def head(self) -> bytes:
         with contextlib.suppress(FileNotFoundError), _opened(self._path / HEAD) as file:
             return os.pread(file.fileno(), _LONGEST_HEAD, 0)

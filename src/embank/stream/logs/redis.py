@@ -56,6 +56,9 @@ class RedisLog:
     def again(self) -> "RedisLog":
         return RedisLog(self._server)
 
+    def part(self, rank: int) -> "RedisLog":
+        return RedisLog(self._server.part(f"rank-{rank}"))
+
     def head(self) -> bytes:
         entries = self._call(command("XREVRANGE", self._head, "+", "-", "COUNT", 1))
         self._seen = entries[0][0] if entries else b"0-0"
