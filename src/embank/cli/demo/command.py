@@ -34,7 +34,7 @@ a request is answered with it. Lag and latency are medians."""
 
 def demo(
     steps: Annotated[int, typer.Option(help="Training steps.", min=2 * _STAGES)] = 2400,
-    rows: Annotated[int, typer.Option(help="Rows in each of the two tables.", min=1000, max=20_000_000)] = 1_000_000,
+    rows: Annotated[int, typer.Option(help="Rows in each of the two tables.", min=1000, max=10_000_000)] = 1_000_000,
 ) -> None:
     """Train pruned tables from disk, stream them to an int8 replica, and move that to disk while it serves."""
     started, stops = time.monotonic(), [1, *(steps * stage // _STAGES for stage in range(1, _STAGES + 1))]
@@ -95,8 +95,9 @@ def _line(trained: Trained, served: Served) -> str:
     left = (
         f"{trained.auc:6.4f}  {trained.hit_rate:8.1%}  {trained.items.coverage:8.1%} {trained.samples_per_second:9,.0f}"
     )
-    hit_rate = "in RAM" if served.hit_rate is None else f"{served.hit_rate:.1%}"
-    right = f"{served.auc:6.4f}  {hit_rate:>8}  {_ms(served.lag):>7}  {_ms(served.latency):>9}"
+    hit_rate = "-" if served.hit_rate is None else f"{served.hit_rate:.1%}"
+    cache = hit_rate if served.on_disk else "in RAM"
+    right = f"{served.auc:6.4f}  {cache:>8}  {_ms(served.lag):>7}  {_ms(served.latency):>9}"
     return f"{trained.step:6}  {left}   {right}"
 
 

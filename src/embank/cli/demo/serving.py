@@ -23,6 +23,7 @@ class Served(NamedTuple):
     """
 
     auc: float
+    on_disk: bool
     hit_rate: float | None
     lag: float | None
     latency: float | None
@@ -55,14 +56,14 @@ class Service:
             time.sleep(_PAUSE)
         if self._answering.done():
             self._answering.result()  # a request has failed
-        hit_rate = replica.cache_stats().total.hit_rate if replica.offloaded else None
+        cache = replica.cache_stats().total
         lag, latency = _median(self._lags), _median(self._latencies)
         with replica.pinned() as served:  # so that the rows and the dense layer are of one step
             head.load_state_dict(served.extra["head"])
             auc = self._traffic.auc(served, head)
         replica.reset_cache_stats()
         self._latencies, self._lags = [], []
-        return Served(auc, hit_rate, lag, latency)
+        return Served(auc, bool(replica.offloaded), cache.hit_rate if cache.unique else None, lag, latency)
 
     def move_to_disk(self) -> Moved:
         before, started = len(self._latencies), time.perf_counter()
