@@ -259,6 +259,36 @@ def test_a_table_that_the_module_does_not_declare_is_never_lost(place, saved, ki
     Run(store, tables=TABLES[1:]).check(Run(tables=TABLES[1:]).train(0, 3))
 
 
+@pytest.mark.parametrize("kind", ["disk", "redis"])
+@pytest.mark.parametrize("change", ["write", "reset", "load"])
+def test_an_undeclared_table_that_changed_without_a_step_is_not_rolled_back(place, saved, kind, change):
+    a, b = (Table(name, 9, 8, storage=place(kind, "store")) for name in "ab")
+    (other := EmbeddingBags([b])).write("b", [3], torch.ones(1, 8))
+    other.close()
+    embank.save(saved, bags := EmbeddingBags([a]))
+    bags.close()
+
+    (other := EmbeddingBags([a, b]))(Batch.from_dict({"a": [[1]], "b": [[2]]}))
+    other.write("a", [1], torch.ones(1, 8))
+    other.close()
+    embank.load(saved, bags := EmbeddingBags([a]))  # b was only read
+    bags.close()
+
+    other = EmbeddingBags([b])
+    if change == "write":
+        other.write("b", [3], torch.zeros(1, 8))
+    elif change == "reset":
+        other.reset_parameters()
+    else:
+        other.load_state_dict(EmbeddingBags([Table("b", 9, 8)]).state_dict())
+    expected = other.read("b", range(9))
+    other.close()
+    with pytest.raises(CheckpointError, match="also holds table 'b'"):
+        embank.load(saved, bags := EmbeddingBags([a]))
+    bags.close()
+    assert_same_bits(EmbeddingBags([b]).read("b", range(9)), expected)
+
+
 def test_a_table_can_leave_its_store(place, saved):
     store = place("disk", "store")
     embank.save(saved, *(run := Run(store).train(0, 3)).both)

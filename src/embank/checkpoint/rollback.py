@@ -90,7 +90,7 @@ class _Refill:
         self._entries[name], self._copied[name] = entry, copied
 
     def _add_undeclared(self, name: str, stores: list[SavedStore]) -> None:
-        """Such a table is saved with its store, so it survives if it has not been trained since."""
+        """Such a table is saved with its store, so it survives if it has not changed since."""
         for store in stores:
             if (entry := store.shelf.entries.get(name)) and _likeness(entry) == _likeness(self._shelf.entries[name]):
                 self._origins[name], self._entries[name], self._copied[name] = store, entry, entry.fields
@@ -148,4 +148,4 @@ def _rows_in(column: LazyColumn, width: int) -> Iterator[np.ndarray]:
 
 
 def _likeness(entry: Entry) -> tuple[Any, ...]:
-    return entry.rows, entry.recipe, entry.fields, entry.optimizer, entry.step
+    return entry.rows, entry.recipe, entry.fields, entry.optimizer, entry.step, entry.mark

@@ -1,8 +1,9 @@
 """A store's note: which tables it holds, how their records are laid out, and how their unwritten rows start."""
 
 import json
+import os
 from collections.abc import Iterator
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -84,6 +85,7 @@ class Entry:
             so columns come and go without any record being rewritten.
         optimizer: The rule that its state and `step` belong to.
         ids: The description of its id map or, if it holds one, the sizes of that map's arrays.
+        mark: Random text that is replaced whenever a commit changes its rows. Older notes have none.
     """
 
     number: int
@@ -94,6 +96,7 @@ class Entry:
     step: int = 0
     served: Served | None = None
     ids: dict | None = None
+    mark: str | None = field(default_factory=lambda: new_mark())
 
     @property
     def first_key(self) -> int:
@@ -114,6 +117,10 @@ class Entry:
             kept = {field[:2] for field in fields if field.name not in afresh}
             old = [tuple(f if f[:2] in kept else f._replace(name=None) for f in layout) for layout in self.layouts]
             self.layouts = [*old, fields]
+
+
+def new_mark() -> str:
+    return os.urandom(8).hex()
 
 
 def map_name(table: str) -> str:
@@ -157,7 +164,8 @@ def chunks(count: int, width: int) -> Iterator[slice]:
 
 def render(entries: dict[str, Entry]) -> bytes:
     tables = {name: {**asdict(entry), "recipe": entry.recipe.listed()} for name, entry in entries.items()}
-    return json.dumps({"version": VERSION, "noise": noise.VERSION, "tables": tables}).encode()
+    marks = {name: table.pop("mark") for name, table in tables.items()}  # apart, where older releases pass over them
+    return json.dumps({"version": VERSION, "noise": noise.VERSION, "tables": tables, "marks": marks}).encode()
 
 
 def parse(note: bytes | None, store: object) -> dict[str, Entry]:
@@ -167,12 +175,14 @@ def parse(note: bytes | None, store: object) -> dict[str, Entry]:
         contents = json.loads(note)
         if contents["version"] > VERSION or contents["noise"] > noise.VERSION:
             raise StoreError(f"{store} was written by a newer embank: upgrade it")
-        return {name: _entry(**fields) for name, fields in contents["tables"].items()}
+        marks = contents.get("marks", {})
+        return {name: _entry(marks.get(name), **fields) for name, fields in contents["tables"].items()}
     except (ValueError, TypeError, LookupError, AttributeError, ConfigError) as error:
         raise StoreError(f"{store} does not hold embank's tables, or its note is damaged") from error
 
 
 def _entry(
+    mark: str | None,
     number: int,
     rows: int,
     recipe: list,
@@ -184,7 +194,7 @@ def _entry(
 ) -> Entry:
     key, kind, values, *rest = recipe
     fields = [tuple(Field(*field) for field in layout) for layout in layouts]
-    entry = Entry(number, rows, Recipe(key, kind, tuple(values), *rest), fields, optimizer, step, ids=ids)
+    entry = Entry(number, rows, Recipe(key, kind, tuple(values), *rest), fields, optimizer, step, ids=ids, mark=mark)
     entry.recipe.initializer()
     entry.served = Served(*served) if served else None
     return entry

@@ -8,7 +8,7 @@ from embank.errors import ConfigError, LostRowsError, StoreError
 from embank.kernels.arrays import ID_BITS, ID_MASK
 from embank.kernels.cpu.copying import copy_rows
 from embank.stores import entries
-from embank.stores.entries import TAG, WEIGHT, Entry, Field, Recipe, chunks, fresh_state, spans, width_of
+from embank.stores.entries import TAG, WEIGHT, Entry, Field, Recipe, chunks, fresh_state, new_mark, spans, width_of
 from embank.stores.protocol import Records
 from embank.stores.recipes import Recipes, encoded
 from embank.table import DTYPES, Table
@@ -35,6 +35,7 @@ class Shelf:
         """Takes the tables to be those of `note`."""
         self.entries, self.changed = entries.parse(note, self.store), False
         self._recipes, self._fault = None, ""
+        self._rewritten = np.zeros(_MAX_TABLES, bool)  # by number, since the last commit
 
     def spoil(self, reason: str) -> None:
         """Has it refuse all rows and commit nothing, until `adopt`."""
@@ -67,6 +68,7 @@ class Shelf:
 
     def lay_out(self, entry: Entry, fields: tuple[Field, ...], afresh: frozenset[str] = frozenset()) -> None:
         entry.lay_out(fields, afresh)
+        self._rewritten[entry.number] |= bool(afresh)
         self._recipes = None
 
     def restart(self, entry: Entry, recipe: Recipe) -> None:
@@ -100,7 +102,8 @@ class Shelf:
         """`records` come from `blank`. These keys may be in any order."""
         if self._recipes is None:
             self._index()
-        _tags(records)[:], self.changed = self._tags[keys >> ID_BITS], True
+        numbers = keys >> ID_BITS
+        _tags(records)[:], self._rewritten[numbers], self.changed = self._tags[numbers], True, True
         self.records.write(keys, records)
         self.rows_written += len(keys)
 
@@ -132,6 +135,9 @@ class Shelf:
 
     def commit(self) -> None:
         if not self._fault:
+            for entry in self.entries.values():
+                entry.mark = new_mark() if self._rewritten[entry.number] else entry.mark
+            self._rewritten[:] = False
             self.records.commit(self.note())
         self.changed = False
 
