@@ -67,6 +67,20 @@ def test_an_id_that_loses_its_row_is_dropped(tmp_path, small_parts, kind, stored
         assert_caught_up(replica, bags, precision)
 
 
+@pytest.mark.parametrize("stored", [False, True])
+def test_an_id_that_was_admitted_after_the_last_step_is_published(tmp_path, stored):
+    bags, _ = trainer("dynamic", stored)
+    with Publisher(bags, tmp_path) as publisher, Replica(tmp_path) as replica:
+        bags(Batch.from_dict({"a": [7, 8]}))
+        bags.write("a", [7], torch.ones(1, 4))
+        publisher.flush()
+        assert replica.poll() == 1
+        assert_caught_up(replica, bags)
+        bags(Batch.from_dict({"a": [8]}))
+        publisher.flush()
+        assert not replica.poll()
+
+
 @pytest.mark.parametrize("kind", MAPS)
 def test_maps_change_on_every_device(tmp_path, device, kind):
     bags, optimizer = trainer(kind)

@@ -157,6 +157,9 @@ class Engine(Reader):
     def _end_step(self, tables: frozenset[int]) -> None:
         """Follows the update of `tables`, when none of them has a gradient."""
 
+    def settle_owners(self) -> None:
+        """Shows those who follow the changes the ids that were admitted since the last step."""
+
     @contextlib.contextmanager
     def one_step(self) -> Iterator[None]:
         """A context whose steps, those of dense optimizers too, count as one for those who follow the changes."""

@@ -14,6 +14,7 @@ from embank.cache.prefetches import MAX_DEPTH
 from embank.engine import claims
 from embank.engine.copies import copies_of
 from embank.engine.engine import Engine
+from embank.engine.pending import NO_TABLES
 from embank.engine.reader import Arrays, Kept
 from embank.engine.restarts import Restarts
 from embank.engine.schema import Form
@@ -41,6 +42,7 @@ class MappedEngine(Engine):
         super()._bind(output_dtype)
         self._learners = {table: one for table, one in self.rows.maps.items() if isinstance(one, Learner)}
         self._admits = any(one.admits for one in self._learners.values())
+        self._unsettled = False  # whether ids may have been admitted since the last step. A GPU need not be asked
         self.restarts = Restarts(self.rows, self._learners)
         self._mask = cache(partial(_mask_of, self.rows))
         self._postponed: deque[tuple[Any, ...]] = deque(maxlen=MAX_DEPTH)
@@ -79,6 +81,7 @@ class MappedEngine(Engine):
                 one.forward_begun()
             if chosen:
                 self.restarts.needed = admits = any(learners[table].admits for table in chosen)
+                self._unsettled |= admits
                 self._plans.kernels().learn(layout, ids, offsets, rows, copies, self._mask(chosen), admits)
                 self.restarts.finish()
         return rows, offsets, weights
@@ -129,13 +132,23 @@ class MappedEngine(Engine):
         with self.lock:
             self.restarts.finish()
 
+    def settle_owners(self) -> None:
+        with self.lock:
+            if self._unsettled and any(len(one.listed_since("settled")) for one in self._learners.values()):
+                self.rows.will_change()
+                self._settle_owners(NO_TABLES)
+
+    def _settle_owners(self, stepped: frozenset[int]) -> None:
+        self.restarts.finish()
+        for table in self.rows.stored.intersection(self._learners) if self.rows.changes else ():
+            self._note(table, self._learners[table].listed_since("settled"))
+        self._plans.kernels().end_step(self._mask(stepped))
+        self._unsettled = False
+
     def _end_step(self, tables: frozenset[int]) -> None:
-        rows, stepped = self.rows, {table: one for table, one in self._learners.items() if table in tables}
+        stepped = {table: one for table, one in self._learners.items() if table in tables}
         if self._admits:
-            self.restarts.finish()
-            for table in rows.stored.intersection(self._learners) if rows.changes else ():
-                self._note(table, self._learners[table].listed_since("settled"))
-            self._plans.kernels().end_step(self._mask(frozenset(t for t in stepped if stepped[t].progress.learned)))
+            self._settle_owners(frozenset(table for table, one in stepped.items() if one.progress.learned))
         for table in [table for table, one in stepped.items() if one.step_done()]:
             self.settle()
             self.restarts.needed = not stepped[table].admits

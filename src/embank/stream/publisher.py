@@ -88,7 +88,7 @@ class Publisher:
                 self._sender = Sender(open_log(log).part(rank) if rank else open_log(log), timeout, snapshot_after)
                 undo.callback(self._sender.log.close)
             undo.pop_all()
-        self._rows = bags._engine.rows
+        self._engine, self._rows = bags._engine, bags._engine.rows
         self._copier = Copier(bags._engine, precisions, self._sender, _weakly(self._after_step), _weakly(self.close))
         self._finalizer = weakref.finalize(self, _abandon, self._copier, self._rows)
         try:
@@ -112,6 +112,7 @@ class Publisher:
         With `whole`, replicas load all rows anew. That is for changes made through the tensors of a state dict.
         """
         self._check_open()
+        self._engine.settle_owners()
         if whole:
             self._rows.will_change(range(len(self._rows.tables)))
         self._stamp = self._stamp and self._stamp._replace(number=self._stamp.number + 1)
@@ -128,6 +129,7 @@ class Publisher:
     def flush(self) -> None:
         """Publishes any change that is left, and waits until replicas can have it. A folder is synced to its disk."""
         self._check_open()
+        self._engine.settle_owners()
         copier, sender = self._copier, self._sender
         with record_function("embank.publish.flush"):
             copier.join()
