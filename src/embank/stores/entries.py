@@ -1,9 +1,10 @@
 """A store's note: which tables it holds, how their records are laid out, and how their unwritten rows start."""
 
+import dataclasses
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import asdict, astuple, dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -75,6 +76,10 @@ class Served(NamedTuple):
     content: str | None = None
 
 
+def new_mark() -> str:
+    return os.urandom(8).hex()
+
+
 @dataclass(eq=False)
 class Entry:
     """One table in a store.
@@ -96,7 +101,7 @@ class Entry:
     step: int = 0
     served: Served | None = None
     ids: dict | None = None
-    mark: str | None = field(default_factory=lambda: new_mark())
+    mark: str | None = dataclasses.field(default_factory=new_mark)
 
     @property
     def first_key(self) -> int:
@@ -117,10 +122,6 @@ class Entry:
             kept = {field[:2] for field in fields if field.name not in afresh}
             old = [tuple(f if f[:2] in kept else f._replace(name=None) for f in layout) for layout in self.layouts]
             self.layouts = [*old, fields]
-
-
-def new_mark() -> str:
-    return os.urandom(8).hex()
 
 
 def map_name(table: str) -> str:
