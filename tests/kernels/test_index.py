@@ -32,3 +32,11 @@ def test_growing_keeps_every_key_within_the_stated_memory():
         index.put(part, part)
         assert index.nbytes < 21 * index.count
     assert (index.find(keys) == keys).all()
+
+
+def test_the_keys_that_one_lists_do_not_crowd_another():
+    source, target = Index(), Index()
+    source.put(keys := np.arange(200_000), keys)
+    target.put(*(array[:20_000] for array in next(source.items())))
+    passed_on = target._memory.view(np.uint32)[15::16]
+    assert passed_on.max() < 200

@@ -3,8 +3,12 @@
 A bucket is one cache line of five entries, which one vector comparison searches. A full bucket passes keys on to the
 next and counts them, so a search knows when to stop and a removal leaves no tombstone. Buckets are in the order of
 the hash, so growing reads and writes memory in sequence.
+
+Each table salts its hash. Otherwise the keys that one lists would crowd a single stretch of another that is still
+small, and copying a store would take quadratic time. Kernels get the salt in the high half of `buckets`.
 """
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,6 +28,7 @@ MAX_VALUE = 2**32 - 1
 
 _WAYS, _BUCKET = 5, 64  # a bucket has five keys, inverted so that 0 is empty, then five values, then its count
 _VALUES, _PASSED = 8 * _WAYS, 12 * _WAYS
+_COUNT = 2**32 - 1  # the bits of `buckets` that count them
 _AHEAD = 24  # keys to prefetch
 _FULLEST, _AFTER_GROWING = 0.85, 0.7
 _STRETCH = 1 << 18  # buckets that are moved or listed at once
@@ -33,12 +38,12 @@ class Index:
     """It grows by itself, and then takes 15 to 19 bytes per key. `room` keys fit at half load, which is faster."""
 
     def __init__(self, room: int = 0) -> None:
-        self.count = 0
+        self.count, self._salt = 0, int.from_bytes(os.urandom(4)) >> 1
         self._use(2 * room // _WAYS + 1)
 
     def _use(self, buckets: int) -> None:
-        memory = zeros(buckets * _BUCKET)
-        self._memory, self.address, self.buckets = memory, memory.ctypes.data, buckets
+        memory, self._room = zeros(buckets * _BUCKET), _FULLEST * _WAYS * buckets
+        self._memory, self.address, self.buckets = memory, memory.ctypes.data, self._salt << 32 | buckets
 
     @property
     def nbytes(self) -> int:
@@ -56,7 +61,7 @@ class Index:
         return before
 
     def make_room(self, keys: np.ndarray) -> None:
-        if self.count + len(keys) > _FULLEST * _WAYS * self.buckets:
+        if self.count + len(keys) > self._room:
             self.reserve(self.count + int(np.count_nonzero(self.find(keys) == MISSING)))
 
     def remove(self, keys: np.ndarray) -> None:
@@ -64,7 +69,7 @@ class Index:
 
     def reserve(self, count: int) -> None:
         """Makes room for `count` keys in all. The old memory is given back as it is read."""
-        if count > _FULLEST * _WAYS * self.buckets:
+        if count > self._room:
             old = self._memory
             with signals_deferred():  # Ctrl-C must not lose keys, as a commit may follow it
                 self._use(int(count / _AFTER_GROWING / _WAYS) + 1)
@@ -113,12 +118,13 @@ def mix(key: int) -> Any:
 @helper
 def home_of(memory: int, buckets: int, key: int) -> Any:
     """The address of the first bucket that `key` may be in."""
-    return memory + np.int64((mix(key) >> np.uint64(32)) * np.uint64(buckets) >> np.uint64(32)) * _BUCKET
+    hashed = mix(key ^ (buckets >> 32)) >> np.uint64(32)
+    return memory + np.int64(hashed * np.uint64(buckets & _COUNT) >> np.uint64(32)) * _BUCKET
 
 
 @helper
 def _next(memory: int, buckets: int, bucket: int) -> int:
-    return memory if bucket + _BUCKET == memory + buckets * _BUCKET else bucket + _BUCKET
+    return memory if bucket + _BUCKET == memory + (buckets & _COUNT) * _BUCKET else bucket + _BUCKET
 
 
 @helper
