@@ -15,6 +15,7 @@ from embank.kernels import noise
 from embank.serving.codec import width_of
 from embank.serving.reader import Settings
 from embank.stores.entries import Recipe
+from embank.stores.notes import recipe_of
 from embank.stream.message import Block, DamagedError
 from embank.table import DTYPES, Table
 
@@ -41,6 +42,10 @@ class Streamed(NamedTuple):
     def owned(self) -> bool:
         """Whether its rows change hands. Those of a hashed table do not."""
         return self.ids is not None and self.ids.get("kind") != Hashed.kind
+
+    @property
+    def is_sent_whole(self) -> bool:
+        return self.start is None and not self.owned
 
     @property
     def declared(self) -> Table:
@@ -116,9 +121,6 @@ def _checked(table: Streamed) -> Streamed:
         raise ValueError(f"table {table.name!r} is impossible")
     if table.start is None:
         return table
-    key, init, values, dim, dtype = list[Any](table.start)
-    recipe = Recipe(key, init, tuple(values), dim, dtype)
-    recipe.initializer()
-    if type(key) is not int or not -(2**63) <= key < 2**64 or dim != table.dim or dtype not in range(len(DTYPES)):
+    if (recipe := recipe_of(table.start)).dim != table.dim:
         raise ValueError(f"table {table.name!r} has an impossible start")
     return table._replace(start=recipe)

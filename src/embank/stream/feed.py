@@ -68,10 +68,16 @@ class Feed:
             description = Description.parse(np.concatenate(notes))
 
         def rows() -> Iterator[list[Block]]:
+            counts = [0] * len(description.tables)
             with self._reading(label):
                 for one in itertools.chain([part], parts):
                     description.check(one.blocks)
+                    for block in one.blocks:
+                        counts[block.table] += len(block.rows)
                     yield one.blocks
+                for table, count in zip(description.tables, counts, strict=True):
+                    if table.is_sent_whole and count != table.rows:  # the others would be whatever memory held
+                        raise DamagedError(f"it has {count} of the {table.rows} rows of table {table.name!r}")
 
         return description, rows()
 

@@ -30,7 +30,7 @@ class _Awaited(Unwritten):
 
     def __init__(self, table: Streamed) -> None:
         super().__init__(table.rows, table.dim, table.precision, table.start)
-        self._all_come = table.start is None and not table.owned
+        self._all_come = table.is_sent_whole
 
     def copy_into(self, tensor: Tensor) -> None:
         for rows, values in () if self._all_come else pieces(self, all_rows=True):
