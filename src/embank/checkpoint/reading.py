@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from embank.checkpoint.folder import StrPath, opened, was_replaced
-from embank.checkpoint.manifest import Checkpoint, Manifest, writer_of
+from embank.checkpoint.manifest import NAME, Checkpoint, DamagedError, Manifest, writer_of
 from embank.checkpoint.shards import Picked, shards_of
 from embank.checkpoint.stores import DenseColumn, SavedColumn, SavedStore
 from embank.checkpoint.tensors import Stored, TensorFile
 from embank.checkpoint.values import decode
+from embank.engine.stored_column import LazyColumn
 from embank.errors import CheckpointError, StoreError
 
 
@@ -41,6 +42,8 @@ class Contents:
                 shard.file.verify([shard])
         if isinstance(weights, Stored):
             return DenseColumn(weights)
+        if not isinstance(weights, LazyColumn):
+            raise DamagedError(self.files["model"].path.with_name(NAME), f"{key!r} is no tensor")
         return weights
 
     def lazy(self, tree: Any, role: str) -> Any:

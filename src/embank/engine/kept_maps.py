@@ -13,12 +13,10 @@ from torch import Tensor
 from embank.errors import StoreError
 from embank.ids.learner import Learner
 from embank.signals import signals_deferred
-from embank.stores.entries import Entry, Recipe, chunks, map_name
+from embank.stores.entries import MAP_RECORD, Entry, Recipe, chunks, map_name
 
 if TYPE_CHECKING:
     from embank.stores.shelf import Shelf
-
-_RECORD = 1024  # bytes
 
 
 def keep(shelf: "Shelf", table: str, learner: Learner) -> None:
@@ -26,7 +24,7 @@ def keep(shelf: "Shelf", table: str, learner: Learner) -> None:
     if learner.progress.orphaned or shelf.spoiled:
         return
     arrays, name = learner.state(), map_name(table)
-    entry = shelf.entries.get(name) or shelf.add(name, 0, Recipe.zeros(_RECORD // 4), _RECORD)
+    entry = shelf.entries.get(name) or shelf.add(name, 0, Recipe.zeros(MAP_RECORD // 4), MAP_RECORD)
     if entry.ids != (sizes := {key: array.nbytes for key, array in arrays.items()}):
         entry.ids, entry.rows, shelf.changed = sizes, max(entry.rows, sum(map(_records_in, sizes.values()))), True
     for keys, piece in _pieces(entry, arrays):
@@ -41,7 +39,9 @@ def restore(shelf: "Shelf", table: str, learner: Learner) -> str | None:
     """
     if (entry := shelf.entries.get(map_name(table))) is None:
         return "the store does not have it"
-    arrays = learner.state()
+    arrays, sizes = learner.state(), entry.ids or {}
+    if lacking := [name for name in arrays.keys() - learner.optional if sizes.get(name) != arrays[name].nbytes]:
+        return f"the store does not have its {min(lacking)}"
     try:
         for keys, piece in _pieces(entry, arrays):
             piece.copy_(torch.from_numpy(shelf.read(keys).flatten()[: len(piece)]))
@@ -57,18 +57,18 @@ def _pieces(entry: Entry, arrays: Mapping[str, Tensor]) -> Iterator[tuple[np.nda
     first = entry.first_key
     for name, size in (entry.ids or {}).items():
         if name in arrays and arrays[name].nbytes == size:
-            for span in chunks(_records_in(size), _RECORD):
-                piece = arrays[name].view(torch.uint8)[span.start * _RECORD : span.stop * _RECORD]
+            for span in chunks(_records_in(size), MAP_RECORD):
+                piece = arrays[name].view(torch.uint8)[span.start * MAP_RECORD : span.stop * MAP_RECORD]
                 yield first + np.arange(span.start, span.stop), piece
         first += _records_in(size)
 
 
 def _write(shelf: "Shelf", keys: np.ndarray, piece: np.ndarray) -> None:
-    records, rows = shelf.blank(len(keys), _RECORD)
+    records, rows = shelf.blank(len(keys), MAP_RECORD)
     rows[:] = np.pad(piece, (0, rows.size - len(piece))).reshape(rows.shape)
     if (differ := (rows != shelf.read(keys)).any(axis=1)).any():
         shelf.write(keys[differ], records[differ])
 
 
 def _records_in(size: int) -> int:
-    return -(-size // _RECORD)
+    return -(-size // MAP_RECORD)

@@ -26,7 +26,7 @@ _FULLEST_SKETCH = 1 / 4  # then a new id meets two used counters once in 16 time
 class Admitter(Learner, KeyFinder):
     """The free rows are listed in rising order, so the list need not be saved."""
 
-    admits = True
+    admits, optional = True, frozenset(["uses", "sightings"])
 
     def __init__(
         self, options: "Dynamic", description: dict[str, Any], device: "Device", backend: Backend | None
@@ -56,7 +56,13 @@ class Admitter(Learner, KeyFinder):
 
     def flaw_in(self, state: Mapping[str, Tensor]) -> str | None:
         negative = [name for name in self._saved() if name != "owners" and state[name].min() < 0]
-        return f"it has negative {negative[0]}" if negative else super().flaw_in(state)
+        if negative:
+            return f"it has negative {negative[0]}"
+        if state["counters"][0] >= MAX_INT32:
+            return "it has more steps than its stamps can hold"
+        owners = state["owners"][state["stamps"] != 0].cpu().numpy()
+        owners.sort()
+        return "an id owns two rows" if (owners[1:] == owners[:-1]).any() else super().flaw_in(state)
 
     def _saved(self) -> dict[str, Tensor]:
         arrays = {"owners": self._owners, "stamps": self._stamps, "uses": self._uses, "sightings": self._sightings}

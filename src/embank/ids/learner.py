@@ -62,9 +62,9 @@ class Progress:
 
 
 class Learner(Finder):
-    """`epoch` rises whenever an id may have lost its row."""
+    """`epoch` rises whenever an id may have lost its row. `optional` is the state that depends on its options."""
 
-    admits = False
+    admits, optional = False, frozenset[str]()
     progress: Progress
     epoch = 0
     _listed: Tensor
@@ -126,7 +126,8 @@ class Learner(Finder):
         return {**self._saved(), "counters": counters}
 
     def flaw_in(self, state: Mapping[str, Tensor]) -> str | None:
-        return "it has a negative counter" if state["counters"].min() < 0 else None
+        least, most = state["counters"].aminmax()
+        return "it has a negative or impossible counter" if least < 0 or most >= 2**62 else None
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         if not self._backend:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embank.errors import ConfigError, StoreError
 from embank.init import Constant, Init, Normal, Uniform
 from embank.kernels import noise
 from embank.kernels.arrays import ID_BITS
@@ -19,6 +18,7 @@ VERSION = 1
 WEIGHT = "weight"
 PARTS = "parts"  # in the note of a store whose rows are in parts, one for each rank
 TAG = 4  # bytes before a record's fields: the index of its layout
+MAP_RECORD = 1024  # bytes in each record of an id map
 _INITS: dict[str, type[Init]] = {"Uniform": Uniform, "Normal": Normal, "Constant": Constant}
 _CHUNK_BYTES = 16 << 20
 
@@ -167,35 +167,3 @@ def render(entries: dict[str, Entry]) -> bytes:
     tables = {name: {**asdict(entry), "recipe": entry.recipe.listed()} for name, entry in entries.items()}
     marks = {name: table.pop("mark") for name, table in tables.items()}  # apart, where older releases pass over them
     return json.dumps({"version": VERSION, "noise": noise.VERSION, "tables": tables, "marks": marks}).encode()
-
-
-def parse(note: bytes | None, store: object) -> dict[str, Entry]:
-    if note is None:
-        return {}
-    try:
-        contents = json.loads(note)
-        if contents["version"] > VERSION or contents["noise"] > noise.VERSION:
-            raise StoreError(f"{store} was written by a newer embank: upgrade it")
-        marks = contents.get("marks", {})
-        return {name: _entry(marks.get(name), **fields) for name, fields in contents["tables"].items()}
-    except (ValueError, TypeError, LookupError, AttributeError, ConfigError) as error:
-        raise StoreError(f"{store} does not hold embank's tables, or its note is damaged") from error
-
-
-def _entry(
-    mark: str | None,
-    number: int,
-    rows: int,
-    recipe: list,
-    layouts: list,
-    optimizer: str | None,
-    step: int,
-    served: list | None = None,
-    ids: dict | None = None,
-) -> Entry:
-    key, kind, values, *rest = recipe
-    fields = [tuple(Field(*field) for field in layout) for layout in layouts]
-    entry = Entry(number, rows, Recipe(key, kind, tuple(values), *rest), fields, optimizer, step, ids=ids, mark=mark)
-    entry.recipe.initializer()
-    entry.served = Served(*served) if served else None
-    return entry

@@ -7,7 +7,7 @@ import numpy as np
 from embank.errors import ConfigError, LostRowsError, StoreError
 from embank.kernels.arrays import ID_BITS, ID_MASK
 from embank.kernels.cpu.copying import copy_rows
-from embank.stores import entries
+from embank.stores import entries, notes
 from embank.stores.entries import TAG, WEIGHT, Entry, Field, Recipe, chunks, fresh_state, new_mark, spans, width_of
 from embank.stores.protocol import Records
 from embank.stores.recipes import Recipes, encoded
@@ -33,7 +33,7 @@ class Shelf:
 
     def adopt(self, note: bytes | None) -> None:
         """Takes the tables to be those of `note`."""
-        self.entries, self.changed = entries.parse(note, self.store), False
+        self.entries, self.changed = notes.parse(note, self.store), False
         self._recipes, self._fault = None, ""
         self._rewritten = np.zeros(_MAX_TABLES, bool)  # by number, since the last commit
 
@@ -111,7 +111,7 @@ class Shelf:
         """The ids of a table's rows that have a record, in batches."""
         self._check()
         for keys in self.records.keys():  # noqa: SIM118 (it is no dict)
-            yield keys[keys >> ID_BITS == entry.number] & ID_MASK
+            yield _keys_of(entry, keys) & ID_MASK
 
     def keys(self) -> np.ndarray:
         """Those of all records, sorted."""
@@ -126,6 +126,7 @@ class Shelf:
         for batch in map(np.sort, self.records.keys()):
             for keys in np.split(batch, np.flatnonzero(np.diff(batch >> ID_BITS)) + 1):
                 if len(keys) and (name := wanted.get(keys[0] >> ID_BITS)) is not None:
+                    keys = _keys_of(self.entries[name], keys)
                     for span in chunks(len(keys), max(map(width_of, self.entries[name].layouts))):
                         yield name, keys[span] & ID_MASK, self.read(keys[span])
 
@@ -175,6 +176,11 @@ class Shelf:
                 raise LostRowsError(f"{self.store} holds a record that its note does not describe")
             for name, span in spans(layouts[tag]).items():
                 copy_rows(rows[:, spans(fields)[name]], places[chosen], records[:, TAG:][:, span], chosen)
+
+
+def _keys_of(entry: Entry, keys: np.ndarray) -> np.ndarray:
+    """A served table may have shrunk, and left records beyond its rows."""
+    return keys[(keys >= entry.first_key) & (keys <= entry.first_key + entry.rows - 1)]
 
 
 def _tags(records: np.ndarray) -> np.ndarray:

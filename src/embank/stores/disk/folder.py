@@ -13,7 +13,7 @@ from embank.errors import StoreError
 from embank.files import make_folder, sync_file, sync_folder
 from embank.locks import Lock
 from embank.stores.disk import SEGMENTS, SegmentEntry
-from embank.stores.disk.segment import OWN_FILE, VERSION, check_version, damaged, new_name
+from embank.stores.disk.segment import OWN_FILE, VERSION, check_version, damaged, is_entry, new_name
 
 MANIFEST, LOCK = "embank-store.json", "embank-store.lock"
 
@@ -101,7 +101,11 @@ def read_commit(path: Path) -> Commit | str | None:
     first_line, _, body = text.partition(b"\n")
     if first_line != _first_line(body):
         return "its checksum is wrong"
-    return Commit(fields["segments"], None if fields["note"] is None else base64.b64decode(fields["note"]))
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        segments, note = fields["segments"], fields["note"]
+        if isinstance(segments, list) and all(map(is_entry, segments)):
+            return Commit(segments, None if note is None else base64.b64decode(note, validate=True))
+    return "its list of segments or its note is malformed"
 
 
 def _first_line(body: bytes) -> bytes:

@@ -41,9 +41,13 @@ def cost_of(width: Any) -> Any:
     return stride_of(width) + 8
 
 
+def is_entry(entry: Any) -> bool:
+    complete = isinstance(entry, dict) and entry.keys() >= SegmentEntry.__required_keys__
+    return complete and isinstance(entry["name"], str) and bool(OWN_FILE.fullmatch(entry["name"]))
+
+
 def path_of(folder: Path, entry: SegmentEntry) -> Path:
-    valid = isinstance(entry, dict) and entry.keys() >= SegmentEntry.__required_keys__
-    if not (valid and isinstance(entry["name"], str) and OWN_FILE.fullmatch(entry["name"])):
+    if not is_entry(entry):
         raise StoreError(f"{entry!r} does not describe one of embank's segment files in {folder}")
     return folder / entry["name"]
 

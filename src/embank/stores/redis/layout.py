@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from embank.errors import StoreError
 from embank.stores.redis.wire import Word, command
 
 FORMAT = 1
@@ -27,9 +28,12 @@ class State(NamedTuple):
     owner: str  # the token of the job that holds the lease
 
     @classmethod
-    def of(cls, reply: list[Any]) -> "State":
+    def of(cls, reply: list[Any], server: object) -> "State":
         numbers, tokens = reply[:7], reply[7:9]
-        return cls._make([*(int(number or 0) for number in numbers), *((token or b"").decode() for token in tokens)])
+        try:
+            return cls._make([*(int(one or 0) for one in numbers), *((one or b"").decode() for one in tokens)])
+        except ValueError as error:
+            raise StoreError(f"a store's state at {server} is damaged: {error}") from None
 
 
 def new_token() -> str:

@@ -36,7 +36,7 @@ class Lease:
         return os.getpid() != self._process
 
     def look(self) -> State:
-        return State.of(self._link.call(self._layout.look()))
+        return State.of(self._link.call(self._layout.look()), self._link.address)
 
     def watch(self) -> tuple[State, bool]:
         """Waits until another owner leaves, beats or counts as dead. Returns the state, and whether it did beat."""

@@ -37,7 +37,7 @@ class RedisRecords:
         self._lease = Lease(link, self._layout)
         self._release = weakref.finalize(self, self._lease.release)
         *fields, self._note = link.call(self._layout.look("note"))
-        state = State.of(fields)
+        state = State.of(fields, link.address)
         if state.format not in (0, FORMAT):
             self.close()
             raise StoreError(f"{self._name} has format {state.format}, and this embank reads format {FORMAT}")
@@ -54,7 +54,8 @@ class RedisRecords:
 
         def receive(part: slice, replies: Replies) -> None:
             replies.rows(out[part], found[part])
-            self._check(State.of(replies.next()))  # no damage heals, so it is enough to look afterwards
+            # No damage heals, so it is enough to look afterwards.
+            self._check(State.of(replies.next(), self._link.address))
 
         self._link.pipeline(_parts(len(keys), self._rows_to_fetch(out.shape[1])), request, receive)
         return found
@@ -88,6 +89,8 @@ class RedisRecords:
             self._check_open()
             cursor, keys, run = self._link.call(self._layout.script(SCAN, cursor, self._rows_to_fetch(1)))
             self._check(state := self._lease.look())
+            if len(keys) % 8:
+                raise LostRowsError(f"{self._name} holds a key that embank did not write. {_RECOVER}")
             runs.add(run)
             listed += len(keys) // 8
             if len(runs) > 1 or (cursor == b"0" and listed != state.rows):
