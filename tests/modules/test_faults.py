@@ -88,6 +88,7 @@ def test_skip_drops_and_counts(device, pooling):
     first_rows = bags.read("a", [0]), bags.read("items", [0])
     check_step(bags, batch)
     assert bags.skipped_ids() == {"a": 2, "b": 2}
+    assert batch.ids.tolist() == [6, 1, -1, 2, 4, 3, 2**32]
     assert_same_bits((bags.read("a", [0]), bags.read("items", [0])), first_rows)
 
 

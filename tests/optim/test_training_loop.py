@@ -36,9 +36,10 @@ def steps_of(optimizer):
     return [int(state["step"]) for state in optimizer.state.values()]
 
 
-def test_micro_batches_equal_one_batch_bit_for_bit(model):
+@pytest.mark.parametrize("kind", [optim.Adagrad, optim.Adam])
+def test_micro_batches_equal_one_batch_bit_for_bit(model, kind):
     whole, inputs = copy.deepcopy(model), model.inputs(12)
-    first, second = optim.Adam(model, lr=0.1), optim.Adam(whole, lr=0.1)
+    first, second = kind(model, lr=0.1), kind(whole, lr=0.1)
     before, gradient = weights_of(model.bags), torch.randn(12, 26).to(model.bags.device)
     for start in range(0, 12, 3):
         part = {name: ids[start : start + 3] for name, ids in inputs.items()}

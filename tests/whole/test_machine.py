@@ -1,0 +1,347 @@
+"""Every feature at once, in random combinations and orders.
+
+Three things take each call: the `subject`, with stores, a cache, prefetches, checkpoints and a publisher; a `twin`
+with none of those, which must have the same bits; and a model in plain Python, which the twin must be near.
+`EMBANK_EXAMPLES=5000 pytest tests/whole/test_machine.py` makes a long run, with a new seed each time.
+"""
+
+import contextlib
+import copy
+import itertools
+import os
+import random
+import shutil
+from dataclasses import replace
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
+
+import embank
+from embank import Batch, Cache, EmbeddingBags, Prefetcher, Publisher, Replica, Table, optim
+from embank.errors import IdError
+from embank.ids import Dynamic, Hashed, Pruned
+from embank.init import Normal
+from embank.stores import Disk, Host, Redis
+from tests.ids.models import everything, raw_id
+from tests.reference import assert_near, assert_same_bits, tensors_of
+from tests.whole.model import LR, RULES, PlainBags
+
+SPAN = 24  # distinct ids of a table
+# Each pair of a shape and a rule compiles a kernel, so half precision has only a few.
+KERNELS = [(8, torch.float32, kind) for kind in RULES]
+KERNELS += [(5, torch.float16, kind) for kind in (optim.Adagrad, optim.RowwiseAdagrad, optim.Adam)]
+KERNELS += [(5, torch.bfloat16, optim.Adam)]
+MAPS = [
+    (SPAN, None),
+    (7, Hashed()),
+    (6, Pruned(SPAN, interval=2, decay=0.5)),
+    (9, Dynamic(interval=1, spare=0.3)),
+    (6, Dynamic(admit_after=2, evict="lfu", interval=2, spare=0.5, sightings=64)),
+    (16, Dynamic(max_age=2, interval=3)),
+]
+POOLINGS = [["sum"], ["mean"], ["mean", None], ["sum", "mean"]]
+LASTING = ["disk", "other disk", "redis"]
+
+seeds = st.integers(0, 2**16)
+tables = st.lists(st.tuples(*map(st.sampled_from, (KERNELS, MAPS, POOLINGS))), min_size=1, max_size=3)
+places = st.lists(st.sampled_from([*LASTING, "host", None]), min_size=3, max_size=3)
+caches = st.builds(Cache, st.sampled_from([1, 400, 1500, 1 << 20]), st.sampled_from(["lru", "lfu"])) | st.none()
+
+
+class Form(NamedTuple):
+    seed: int
+    layout: str
+    weighted: bool
+    named: bool
+
+
+forms = st.builds(Form, seeds, st.sampled_from(["fixed", "variable", "ranks", "inverse"]), st.booleans(), st.booleans())
+
+
+def ids_for(table, ranks):
+    return list(map(raw_id, ranks)) if isinstance(table.ids, Dynamic | Hashed) else list(ranks)
+
+
+def batch_of(tables, form):
+    rng, owners = random.Random(form.seed), {feature: table for table in tables for feature in table.poolings}
+    names = rng.sample([*owners, "unread"], len(owners) + 1) if form.named else list(owners)
+    samples, ranks = rng.randint(1, 4), 2 if form.layout == "ranks" else 1
+    sizes = [[samples if form.layout == "fixed" else rng.randint(0, 3) for _ in range(ranks)] for _ in names]
+    bags = [
+        ids_for(owners.get(name, tables[0]), [int(rng.random() ** 2 * SPAN) for _ in range(rng.randint(0, 4))])
+        for name, own in zip(names, sizes, strict=True)
+        for _ in range(sum(own))
+    ]
+    ids = torch.tensor(list(itertools.chain(*bags)), dtype=torch.int64)
+    inverse = [rng.sample([sample % max(1, *own) for sample in range(4)], 4) for own in sizes]
+    return Batch(
+        ids,
+        torch.tensor([0, *itertools.accumulate(map(len, bags))]),
+        torch.tensor([rng.uniform(0.25, 2) for _ in ids]).requires_grad_() if form.weighted else None,
+        features=names if form.named else None,
+        batch_sizes=None if form.layout == "fixed" else sizes,
+        inverse=torch.tensor(inverse) if form.layout == "inverse" else None,
+    )
+
+
+class Trainer:
+    def __init__(self, tables, rules, **options):
+        self.bags = EmbeddingBags(tables, **options)
+        trained = {kind: [t.name for t, own in zip(tables, rules, strict=True) if own is kind] for kind in rules}
+        parts = [kind(self.bags, lr=LR, tables=names, **RULES[kind][1]) for kind, names in trained.items()]
+        self.optimizer = optim.Combined(*parts)
+
+    def state(self):
+        return everything(self.bags, self.optimizer)
+
+    def freeze_only(self, frozen):
+        for table in self.bags.tables:
+            (self.bags.freeze if table.name in frozen else self.bags.unfreeze)(table.name)
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, new_folder, url):
+        super().__init__()
+        self.folder, self.url, self.moves = new_folder(), url, itertools.count()
+        self.subject = self.publisher = self.replica = self.saved = None
+        self.frozen, self.ahead, self.graphs, self.versions = set(), [], [], []
+
+    @initialize(declared=tables, where=places, cache=caches)
+    def start(self, declared, where, cache):
+        self.tables, self.rules = [], [kernel[2] for kernel, _, _ in declared]
+        for name, ((dim, dtype, _), (rows, ids), poolings) in zip("abc", declared, strict=False):
+            features = {f"{name}{number}": pooling for number, pooling in enumerate(poolings)}
+            self.tables.append(Table(name, rows, dim, features=features, dtype=dtype, init=Normal(), ids=ids))
+        self.model, self.twin = PlainBags(self.tables, self.rules), Trainer(self.tables, self.rules)
+        self.place(where)
+        self.build(cache)
+
+    def place(self, where):
+        name = f"{self.folder.name}-{next(self.moves)}"
+        stores = {"host": Host(), "redis": Redis(self.url, namespace=name), None: None}
+        stores |= {kind: Disk(self.folder / name / kind) for kind in ("disk", "other disk")}
+        self.where, self.stores = where[: len(self.tables)], [stores[kind] for kind in where]
+
+    def build(self, cache, seed=0):
+        placed = [replace(table, storage=store) for table, store in zip(self.tables, self.stores, strict=False)]
+        self.subject = Trainer(placed, self.rules, cache=cache if any(self.where) else None, seed=seed)
+        self.subject.freeze_only(self.frozen)
+
+    def close(self, commit):
+        """Closing the module closes its publisher, and the replica waits for the next one."""
+        self.subject.bags.close(commit)
+        self.publisher = None
+
+    @rule(form=forms)
+    def prefetch(self, form):
+        self.ahead.append(batch := batch_of(self.tables, form))
+        self.subject.bags.prefetch(batch)
+
+    @rule(form=forms, at_once=st.booleans())
+    def accumulate(self, form, at_once):
+        """It takes a prefetched batch if there is one, and not always the oldest."""
+        batch = self.ahead.pop(form.seed % 3 // 2 % len(self.ahead)) if self.ahead else batch_of(self.tables, form)
+        self.model.learn(batch, self.frozen)
+        expected, rows, weights = self.model.look_up(batch)
+        outputs = [tensors_of(one.bags(batch)) for one in (self.twin, self.subject)]
+        self.compare(*outputs, expected)
+        random_numbers = torch.Generator().manual_seed(form.seed)
+        gradients = [torch.randn(one.shape, generator=random_numbers) for one in expected]
+        backward(expected, gradients)
+        for name, one in self.model.tables.items():
+            if name not in self.frozen:
+                one.gradient = grad_of(rows[name]) + (0 if one.gradient is None else one.gradient)
+        for own in outputs:
+            self.graphs.append((own, gradients))
+            if at_once:
+                backward(*self.graphs.pop())
+            if at_once and weights is not None:
+                assert_near(grad_of(batch.weights) + 1, grad_of(weights) + 1)
+                batch.weights.grad = None
+
+    @rule()
+    def backward(self):
+        while self.graphs:
+            backward(*self.graphs.pop(0))
+
+    @rule(batches=st.lists(forms, min_size=1, max_size=4))
+    def train(self, batches):
+        for form in batches:
+            self.accumulate(form, at_once=True)
+            self.step()
+
+    @rule()
+    def step(self):
+        self.backward()
+        for one in self.twin, self.subject:
+            one.optimizer.step()
+            one.optimizer.zero_grad()
+        state = self.twin.bags.state_dict()
+        for name, one in self.model.tables.items():
+            if one.gradient is not None:
+                one.step()
+            live = sorted(one.map.rows.values()) if hasattr(one.map, "rows") else range(one.table.rows)
+            assert_near(state[f"{name}.weight"][live], one.weights[live], one.table.dtype)
+            one.weights[:-1] = state[f"{name}.weight"]  # the model does not round
+
+    @rule(form=forms, gradients=st.booleans())
+    def evaluate(self, form, gradients):
+        batch = self.ahead[-1] if self.ahead and form.seed % 2 else batch_of(self.tables, form)
+        with torch.set_grad_enabled(gradients):
+            outputs = [tensors_of(one.bags.eval()(batch)) for one in (self.twin, self.subject)]
+        self.compare(*outputs, self.model.look_up(batch)[0])
+        self.twin.bags.train(), self.subject.bags.train()
+
+    @precondition(lambda self: not isinstance(self.tables[-1].ids, Dynamic | Hashed))
+    @rule(bad=st.sampled_from([-1, SPAN]), ahead=st.booleans())
+    def refuse_a_bad_id(self, bad, ahead):
+        """Only the subject sees it, so any trace that it leaves will show."""
+        *others, last = self.subject.bags.features
+        batch = Batch.from_dict({**{name: [[SPAN - 1, 2]] for name in others}, last: [[3, bad]]})
+        if ahead:
+            self.subject.bags.prefetch(batch)
+        with pytest.raises(IdError, match=last):
+            self.subject.bags(batch)
+
+    @rule(number=seeds)
+    def freeze_or_unfreeze(self, number):
+        self.backward()
+        self.frozen ^= {name := self.tables[number % len(self.tables)].name}
+        self.model.tables[name].gradient = None
+        self.twin.freeze_only(self.frozen), self.subject.freeze_only(self.frozen)
+
+    @rule(number=seeds, ranks=st.lists(st.integers(0, SPAN - 1), max_size=4))
+    def write(self, number, ranks):
+        table = self.tables[number % len(self.tables)]
+        ids, values = ids_for(table, ranks), torch.randn(len(ranks), table.dim, generator=torch.manual_seed(number))
+        error = self.model.tables[table.name].write(ids, values)
+        for one in self.twin, self.subject:
+            with pytest.raises(error) if error else contextlib.nullcontext():
+                one.bags.write(table.name, ids, values)
+
+    @rule()
+    def read(self):
+        for name, one in self.model.tables.items():
+            ids = ids_for(one.table, range(SPAN))
+            assert self.subject.bags.rows_of(name, ids).tolist() == list(map(one.map.row, ids))
+            assert_same_bits(self.subject.bags.read(name, ids).double(), one.weights[list(map(one.row, ids))])
+        assert_same_bits(self.subject.state(), self.twin.state())
+
+    @rule()
+    def save(self):
+        self.backward()
+        embank.save(self.folder / "saved", self.subject.bags, self.subject.optimizer)
+        self.saved = self.copies(self.model, self.twin)
+
+    @precondition(lambda self: self.saved)
+    @rule(restart=st.sampled_from([None, "after a crash", "after a close", "elsewhere"]), where=places, cache=caches)
+    def load(self, restart, where, cache):
+        self.backward()
+        if restart:
+            self.close(commit=restart == "after a close")
+            if restart == "elsewhere":
+                self.place(where)
+            self.build(cache, seed=1)
+        self.model, self.twin = self.copies(*self.saved)
+        embank.load(self.folder / "saved", self.subject.bags, self.subject.optimizer)
+
+    @precondition(lambda self: {*self.where} <= {*LASTING})
+    @rule(cache=caches)
+    def reopen(self, cache):
+        self.backward()
+        self.close(commit=True)
+        self.build(cache)
+        self.model, self.twin = self.copies(self.model, self.twin)
+
+    def copies(self, model, twin):
+        """Without their gradients."""
+        model, twin = copy.deepcopy((model, twin))
+        for one in model.tables.values():
+            one.gradient = None
+        twin.freeze_only(self.frozen)
+        return model, twin
+
+    @precondition(lambda self: not self.publisher)
+    @rule(
+        precision=st.sampled_from(["fp32", "int8"]),
+        every=st.sampled_from([1, 2, None]),
+        blocking=st.booleans(),
+        snapshot_after=st.sampled_from([None, 2000]),
+        on_redis=st.booleans(),
+    )
+    def start_publishing(self, precision, every, blocking, snapshot_after, on_redis):
+        def note_version():
+            self.versions.append(embank.quantize(self.twin.bags, precision))
+            return len(self.versions) - 1
+
+        if not self.versions:
+            self.log = Redis(self.url, namespace=self.folder.name) if on_redis else self.folder / "log"
+        options = dict(every=every, blocking_copy=blocking, snapshot_after=snapshot_after)
+        self.publisher = Publisher(self.subject.bags, self.log, precision=precision, extra=note_version, **options)
+
+    @precondition(lambda self: self.versions)
+    @rule(form=forms, catch_up=st.booleans(), anew=st.booleans(), offloaded=st.booleans())
+    def serve(self, form, catch_up, anew, offloaded):
+        """Whichever version the replica has, it is the twin as it was then."""
+        if catch_up := catch_up and self.publisher:
+            self.publisher.publish()
+            self.publisher.flush()
+        if anew or not self.replica:
+            self.close_replica()
+            prefetcher = Prefetcher(Disk(self.folder / "served"), Cache(300)) if offloaded else None
+            self.replica = Replica(self.log, prefetcher=prefetcher)
+        self.replica.poll()
+        if catch_up:
+            assert (self.replica.error, self.replica.extra) == (None, len(self.versions) - 1)
+        expected, batch = self.versions[self.replica.extra], batch_of(self.tables, form._replace(weighted=False))
+        assert_same_bits(self.replica(batch), expected(batch))
+        for table in self.tables:
+            ids = ids_for(table, range(SPAN))
+            assert_same_bits(self.replica.read(table.name, ids), expected.read(table.name, ids))
+
+    def close_replica(self):
+        if self.replica:
+            self.replica.close()
+
+    def compare(self, twin, subject, model):
+        assert_same_bits(subject, twin)
+        for found, expected in zip(twin, model, strict=True):
+            assert_near(found + 1, expected + 1)  # so that a sum near zero is judged by its terms
+
+    def teardown(self):
+        if self.subject and self.subject.bags.device.type != "meta":
+            try:
+                self.step()
+                self.read()
+                if self.publisher:
+                    self.serve(Form(0, "fixed", False, False), catch_up=True, anew=False, offloaded=False)
+            finally:
+                self.close_replica()
+                self.close(commit=False)
+
+
+def backward(outputs, gradients):
+    pairs = [(out, gradient.to(out)) for out, gradient in zip(outputs, gradients, strict=True) if out.requires_grad]
+    if pairs:
+        torch.autograd.backward(*zip(*pairs, strict=True))
+
+
+def grad_of(leaf):
+    return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+
+
+def test_every_feature_at_once(tmp_path, redis_server):
+    numbers, examples = itertools.count(), int(os.environ.get("EMBANK_EXAMPLES", 0))
+
+    def new_folder():
+        shutil.rmtree(tmp_path)
+        redis_server.call("FLUSHALL")
+        (folder := tmp_path / str(next(numbers))).mkdir(parents=True)
+        return folder
+
+    chosen = settings(max_examples=examples or 50, stateful_step_count=30, derandomize=not examples)
+    run_state_machine_as_test(lambda: Machine(new_folder, redis_server.url), settings=chosen)
