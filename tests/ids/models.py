@@ -210,7 +210,7 @@ class Named:
     """A table that can key a dict."""
 
     def __init__(self, table):
-        vars(self).update(vars(table), poolings=table.poolings)
+        vars(self).update(vars(table), poolings=table.poolings, numbering=table.numbering)
 
 
 def draw(bags, step, size=4, longest=4, names=None, weighted=False, deduplicated=False, span=24):
