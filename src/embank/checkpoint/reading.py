@@ -12,7 +12,6 @@ from embank.checkpoint.shards import Picked, shards_of
 from embank.checkpoint.stores import DenseColumn, SavedColumn, SavedStore
 from embank.checkpoint.tensors import Stored, TensorFile
 from embank.checkpoint.values import decode
-from embank.engine.stored_column import LazyColumn
 from embank.errors import CheckpointError, StoreError
 
 
@@ -42,7 +41,7 @@ class Contents:
                 shard.file.verify([shard])
         if isinstance(weights, Stored):
             return DenseColumn(weights)
-        if not isinstance(weights, LazyColumn):
+        if not isinstance(weights, SavedColumn | Picked):
             raise DamagedError(self.files["model"].path.with_name(NAME), f"{key!r} is no tensor")
         return weights
 

@@ -13,7 +13,7 @@ import xxhash
 from embank.engine.ranks import Ranks
 from embank.engine.splits import Split
 from embank.errors import ConfigError, LostRowsError
-from embank.stores import Host, Redis, Store, entries
+from embank.stores import Host, Redis, Store, entries, notes
 
 Note = dict[str, Any]
 
@@ -96,7 +96,7 @@ def _name_of(division: dict[str, Any]) -> str:
 
 
 def _read(records: Any, store: Any) -> Note:
-    entries.parse(note := records.note(), store)  # which refuses a stranger's, and a newer one
+    notes.parse(note := records.note(), store)  # which refuses a stranger's, and a newer one
     return json.loads(note or entries.render({}))
 
 

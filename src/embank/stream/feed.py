@@ -75,7 +75,7 @@ class Feed:
                     for block in one.blocks:
                         counts[block.table] += len(block.rows)
                     yield one.blocks
-                for table, count in zip(description.tables, counts, strict=True):
+                for table, count in zip(description.tables, counts, strict=True) if description.parts == 1 else ():
                     if table.is_sent_whole and count != table.rows:  # the others would be whatever memory held
                         raise DamagedError(f"it has {count} of the {table.rows} rows of table {table.name!r}")
 
