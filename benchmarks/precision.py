@@ -17,6 +17,7 @@ from embank.cli.clicklog.columns import Choices
 from embank.cli.clicklog.log import ClickLog
 from embank.cli.settings import Settings, default_batch_size, default_table_rows
 from embank.cli.storage import Storage
+from embank.cli.team import Team
 from embank.cli.trainer import Trainer
 from embank.kernels.precisions import PRECISIONS
 from embank.serving.codec import width_of
@@ -26,7 +27,11 @@ def scores(log, dim, seed):
     """Trains once, and scores the held-out rows with each precision in place of the tables, and then with zeros."""
     sizes = default_batch_size(log.train_rows), dim, default_table_rows(log.train_rows)
     trainer = Trainer(
-        log, Settings(*sizes, "rowwise-adagrad", 0.03, 0.002, seed, "hashed", None), Storage(), torch.device("cpu")
+        log,
+        Settings(*sizes, "rowwise-adagrad", 0.03, 0.002, seed, "hashed", None),
+        Storage(),
+        torch.device("cpu"),
+        Team(),
     )
 
     def auc():  # once the epoch is done, `run` only scores

@@ -26,7 +26,7 @@ def on_ranks(*sizes):
     def decorate(test):
         @functools.wraps(test)
         def run_all(size, **fixtures):
-            run(size, test, **fixtures)
+            assert run(size, test, **fixtures) == [None] * size
 
         _, *others = inspect.signature(test).parameters.values()
         run_all.__signature__ = inspect.Signature([inspect.Parameter("size", others[0].kind if others else 1), *others])
@@ -48,13 +48,23 @@ def run(size, function, **arguments):
             ready = wait(waiting, 300)
             assert ready, "the ranks hang"
             for pipe in ready:
-                failure, results[pipe] = pipe.recv()
+                failure, results[pipe] = _answer(pipe)
                 if failure:
                     pytest.fail(f"on rank {pipes.index(pipe)}:\n{failure}", pytrace=False)
     except BaseException:
         _stop()
         raise
+    if EOFError in map(type, results.values()):
+        _stop()
     return [results[pipe] for pipe in pipes]
+
+
+def _answer(pipe):
+    """A process that has died gives an EOFError as its result."""
+    try:
+        return pipe.recv()
+    except EOFError as error:
+        return None, error
 
 
 def _start():

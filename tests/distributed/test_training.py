@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import os
+import signal
 
 import pytest
 import torch
@@ -162,3 +164,19 @@ def test_a_prefetch_sends_the_ids_ahead_and_is_only_a_hint(group):
         train_both(group, sharded, single, optimizers, step)
     assert_same_rows(sharded, single)
     assert not sharded._exchange._ahead
+
+
+def until_a_rank_dies(group):
+    bags = ShardedBags(tables(), group=group, plan=plans(group)[1])
+    optimizer = optim.SGD(bags, lr=0.1)
+    with pytest.raises(RuntimeError):
+        for step, batch in enumerate(embank.prefetching([random_batch(bags) for _ in range(9)], bags)):
+            if (step, group.rank()) == (3, 1):
+                os.kill(os.getpid(), signal.SIGKILL)
+            train(bags, optimizer, batch)
+    return step
+
+
+def test_a_killed_rank_makes_the_other_raise():
+    step, killed = run(2, until_a_rank_dies)
+    assert step in (2, 3) and isinstance(killed, EOFError)

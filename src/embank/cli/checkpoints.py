@@ -49,7 +49,7 @@ class Checkpoints:
     def save_if_due(self, trainer: Trainer) -> None:
         """Saves after the first step, so that a folder that cannot be written is found at once, and after the last."""
         due = self._saved_at is None or time.monotonic() - self._saved_at >= self._interval
-        if due or trainer.position.samples == self._goal:
+        if any(trainer.team.totals(due)) or trainer.position.samples == self._goal:
             extra = {"digests": self._digests, "options": self._options, "position": asdict(trainer.position)}
             embank.save(self.folder, trainer.model, trainer.optimizer, extra)
             self._saved_at = time.monotonic()

@@ -10,6 +10,7 @@ from torch import Tensor
 from embank import Batch
 from embank.cache.settings import Counters
 from embank.cli.clicklog.samples import Samples
+from embank.cli.team import Team
 from embank.cli.trainer import Trainer
 from embank.ids import Hashed
 from embank.metrics.readings import cache_counters
@@ -42,17 +43,17 @@ class History:
         self.points, self._goal, self._trainer = list[Point](), goal, trainer
         tables = trainer.model.bags.tables
         self.capacity, self.is_hashed = sum(table.rows for table in tables), trainer.settings.id_map == Hashed.kind
-        self._hashed = _HashedRows(len(tables), trainer.settings.rows, trainer.device) if self.is_hashed else None
+        self._hashed = _HashedRows(len(tables), trainer.settings.rows, trainer.id_device) if self.is_hashed else None
         self._loss, self._steps, self._stride = torch.zeros((), dtype=torch.float64, device=trainer.device), 0, 1
 
     def add(self, samples: Samples, loss: Tensor) -> None:
         """Follows each step."""
-        count, done = len(samples.labels), self._trainer.position.samples
+        count, done = samples.joined, self._trainer.position.samples
         if not self.points:
             self.points.append(Point(done - count, math.nan, 0.0, 0, 0, math.nan))
         self._loss.add_(loss, alpha=count)
-        if self._hashed:
-            self._hashed.add(samples.sparse, count)
+        if self._hashed and len(samples.labels):
+            self._hashed.add(samples.sparse, len(samples.labels))
         self._steps += 1
         if self._steps % self._stride == 0 or done == self._goal:
             self.points.append(self._point(done))
@@ -60,10 +61,11 @@ class History:
             self.points, self._stride = self.points[::2], 2 * self._stride
 
     def _point(self, done: int) -> Point:
-        bags, loss = self._trainer.model.bags, float(self._loss)
-        used = self._hashed.count() if self._hashed else sum(one.used for one in bags.id_stats().values())
-        cache = cache_counters(bags) or Counters()
-        return Point(done, time.perf_counter(), loss, cache.unique, cache.unique - cache.unique_misses, used)
+        bags, team = self._trainer.model.bags, self._trainer.team
+        cache, used = cache_counters(bags) or Counters(), sum(one.used for one in bags.id_stats().values())
+        loss, rows, misses, used_by_all = team.totals(float(self._loss), cache.unique, cache.unique_misses, used)
+        in_use = self._hashed.count(team) if self._hashed else used_by_all
+        return Point(done, time.perf_counter(), loss, int(rows), int(rows - misses), in_use)
 
 
 class _HashedRows:
@@ -81,6 +83,7 @@ class _HashedRows:
         rows = self._map.find(batch.ids).clamp(max=self._watched)
         self._flags.view(-1).index_fill_(0, tables * self._flags.shape[1] + rows, True)
 
-    def count(self) -> float:
+    def count(self, team: Team) -> float:
+        team.sum(self._flags)
         flagged = int(self._flags.count_nonzero() - self._flags[:, -1].count_nonzero())
         return flagged * self._map.rows / self._watched

@@ -71,7 +71,8 @@ def _train_and_score(
             if history:
                 history.add(samples, loss)
             bars.update(training, completed=position.samples)
-            if position.samples == goal or time.monotonic() - shown_at >= _USAGE_EVERY:
+            # A team's usage is collective, and its clocks do not agree.
+            if position.samples == goal or (not trainer.team.ranks and time.monotonic() - shown_at >= _USAGE_EVERY):
                 bars.update(training, usage=report.in_brief(trainer.usage()))
                 shown_at = time.monotonic()
             if checkpoints:

@@ -1,9 +1,11 @@
 """AUC and log loss over any number of samples, in constant memory."""
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from embank.cli.team import Team
 from embank.errors import UsageError
 
 _BINS = 1 << 18
@@ -24,6 +26,11 @@ class Metrics:
         self._loss += float(F.binary_cross_entropy_with_logits(logits, labels, reduction="sum"))
         bins = ((logits.asinh() + _RANGE) * (_BINS / (2 * _RANGE))).clamp(0, _BINS - 1)
         np.add.at(self._counts, (labels.long().numpy(), bins.long().numpy()), 1)
+
+    def join(self, team: Team) -> None:
+        """Adds what the other ranks have counted."""
+        team.sum(torch.from_numpy(self._counts))
+        (self._loss,) = team.totals(self._loss)
 
     @property
     def auc(self) -> float:

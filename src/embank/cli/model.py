@@ -11,6 +11,7 @@ from embank.cli.clicklog.columns import Columns
 from embank.cli.id_maps import id_map
 from embank.cli.settings import Settings
 from embank.cli.storage import Storage
+from embank.distributed import ShardedBags
 
 _HIDDEN = 64
 _MIXTURES = 3
@@ -20,13 +21,20 @@ class ClickModel(nn.Module):
     """Each embedding is dotted with a few learned mixtures of all of them, so the cost is linear in the columns."""
 
     def __init__(
-        self, columns: Columns, dense_sample: Tensor, settings: Settings, storage: Storage, device: torch.device
+        self,
+        columns: Columns,
+        dense_sample: Tensor,
+        settings: Settings,
+        storage: Storage,
+        device: torch.device,
+        sharded: bool,
     ) -> None:
         super().__init__()
         dim, ids = settings.dim, id_map(settings.id_map, settings.id_space)
         table = partial(Table, rows=settings.rows, dim=dim, ids=ids, storage=storage.store)
         tables = [table(name) for name in columns.ids] + [table(name, pooling="mean") for name in columns.multi]
-        self.bags = EmbeddingBags(tables, seed=settings.seed, device=device, cache=storage.cache)
+        kind = ShardedBags if sharded else EmbeddingBags
+        self.bags = kind(tables, seed=settings.seed, device=device, cache=storage.cache)
         self.scale = DenseScaler(dense_sample)
         self.bottom = _mlp(self.scale.width, dim)
         self.mix = nn.Parameter(torch.randn(_MIXTURES, len(tables)) / len(tables) ** 0.5)
@@ -39,7 +47,7 @@ class ClickModel(nn.Module):
         """The logit of a click."""
         dense = self.scale(dense)
         bottom = self.bottom(dense)
-        vectors = self.bags(sparse).view(len(dense), -1, bottom.shape[1])
+        vectors = self.bags(sparse).view(len(dense), self.mix.shape[1], bottom.shape[1])
         mixtures = torch.bmm(self.mix.expand(len(dense), -1, -1), vectors)
         products = torch.cat([mixtures, bottom[:, None]], 1) @ vectors.mT
         deep = self.top(torch.cat([bottom, products.flatten(1)], 1))

@@ -1,6 +1,8 @@
 """What `embank train` prints: notes and progress on stderr, the result on stdout."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ from rich.table import Column
 from embank.cli.clicklog.errors import brief
 from embank.cli.clicklog.log import ClickLog
 from embank.cli.metrics import Metrics
+from embank.cli.team import Team
 from embank.cli.trainer import Trainer, Usage
 
 # Paths and column names are the user's text, never markup.
@@ -21,6 +24,16 @@ class Result(NamedTuple):
     metrics: Metrics
     usage: Usage
     published_version: int | None
+
+
+@contextmanager
+def by_first(team: Team) -> Iterator[None]:
+    """A context in which the other ranks say nothing, short of an error."""
+    stderr.quiet = team.rank > 0
+    try:
+        yield
+    finally:
+        stderr.quiet = False
 
 
 def describe(log: ClickLog) -> None:

@@ -7,7 +7,9 @@ from typing import Any, Self
 from embank import Cache
 from embank.cli.locations import location
 from embank.errors import ConfigError, StoreError
-from embank.stores import Disk, Host, Redis
+from embank.stores import Disk, Host, Redis, entries
+from embank.stores.disk import PART
+from embank.stores.disk.folder import MANIFEST
 
 _OWNER = "embank-train.owner"  # in a store's folder: a line with this file's version, and the run that commits there
 
@@ -48,9 +50,12 @@ class Storage:
         if resuming and owner.exists() and owner.read_bytes() == line:
             return
         with closing(self.store.open()) as records:
-            if records.note() is not None:
+            parts = self.store.path.glob(f"{PART}*/{MANIFEST}")  # those that the ranks of a team have committed
+            if entries.parse(note := records.note(), self.store) or any(parts):
                 advice = "" if resuming else ", or resume their run with its --checkpoint"
                 raise StoreError(f"{self.store.path} holds the tables of another run. Name another --storage{advice}")
+            if note:  # it only says how a team would have divided the tables
+                records.commit(entries.render({}))
             if run:
                 owner.write_bytes(line)
             else:

@@ -26,6 +26,7 @@ from embank.cli.settings import (
     default_threads,
 )
 from embank.cli.storage import Storage
+from embank.cli.team import joined, local_rank
 from embank.cli.trainer import Trainer
 from embank.errors import ConfigError
 from embank.ids import Pruned
@@ -84,7 +85,10 @@ def train(
     metrics_host: exporter.Host = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
-    """Train a click model, and report its held-out AUC, log loss and speed. With no FILE, generate a log."""
+    """Train a click model, and report its held-out AUC, log loss and speed. With no FILE, generate a log.
+
+    Under torchrun, the tables are sharded and the ranks share each batch.
+    """
     _require(optimizer in OPTIMIZERS, f"--optimizer must be one of {', '.join(OPTIMIZERS)}, not {optimizer!r}")
     _require(0 < holdout < 1, f"--holdout must lie between 0 and 1, not {holdout}")
     _require(multi_separator != "", "--multi-separator must not be empty")
@@ -101,7 +105,13 @@ def train(
 
     patterns: dict[Role, list[str]] = {"dense": dense or [], "ids": id_columns, "multi": multi or []}
     choices = Choices(label, label_threshold, patterns | {"ignore": ignore or []}, multi_separator)
-    with exporter.serving(metrics_port, metrics_host) as collector, _given_or_generated(files) as paths:
+    port = metrics_port and metrics_port + local_rank()
+    with (
+        joined(place) as team,
+        report.by_first(team),
+        exporter.serving(port, metrics_host) as collector,
+        _given_or_generated(files) as paths,
+    ):
         if id_map:
             id_maps.check_unambiguous(id_map, paths[0], choices)
         with report.stderr.status("Checking the log"):
@@ -111,21 +121,25 @@ def train(
             id_space = id_space or default_id_space(rows)
         settings = Settings(batch_size, dim, rows, optimizer, lr, dense_lr, seed, id_map or id_maps.DEFAULT, id_space)
         checkpoints = Checkpoints(checkpoint, checkpoint_every, log, settings, epochs) if checkpoint else None
-        kept.claim(checkpoints.run if checkpoints else None, resuming=bool(checkpoints and checkpoints.can_resume))
-        trainer = Trainer(log, settings, kept, place)
+        with team.together():
+            if team.rank == 0:
+                kept.claim(checkpoints.run if checkpoints else None, bool(checkpoints and checkpoints.can_resume))
+        trainer = Trainer(log, settings, kept, place, team)
         history = History(trainer, epochs * log.train_rows) if picture else None
         result, title = None, plot.title_of(files, settings)
         try:
             result = job.run(trainer, epochs, checkpoints, publishing, history, collector)
-            report.print_result(trainer, result, epochs, as_json)
+            if team.rank == 0:
+                report.print_result(trainer, result, epochs, as_json)
         finally:
-            if picture and history and (result or history.points):  # a run that diverged or was stopped has one too
+            # A run that diverged or was stopped has a picture too.
+            if picture and history and (result or history.points) and team.rank == 0:
                 plot.draw(picture, title, history, result.metrics if result else None)
 
 
 def _device(name: str) -> torch.device:
     devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    name = "cuda:0" if name == "cuda" else name
+    name = f"cuda:{local_rank()}" if name == "cuda" else name
     _require(name in devices, f"--device {name} is not available: this machine has {', '.join(devices)}")
     return torch.device(name)
 

@@ -8,8 +8,10 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from embank import optim, prefetching
+from embank.cache.settings import Counters
 from embank.cli.clicklog.batches import epoch_batches
 from embank.cli.clicklog.log import ClickLog
 from embank.cli.clicklog.samples import Samples
@@ -17,6 +19,8 @@ from embank.cli.metrics import Metrics
 from embank.cli.model import ClickModel
 from embank.cli.settings import OPTIMIZERS, Settings
 from embank.cli.storage import Storage
+from embank.cli.team import Team
+from embank.ids import Hashed
 
 
 @dataclass
@@ -42,10 +46,14 @@ class Usage(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, log: ClickLog, settings: Settings, storage: Storage, device: torch.device) -> None:
-        self.log, self.settings, self.storage, self.device = log, settings, storage, device
+    def __init__(self, log: ClickLog, settings: Settings, storage: Storage, device: torch.device, team: Team) -> None:
+        self.log, self.settings, self.storage, self.device, self.team = log, settings, storage, device, team
+        self.id_device = torch.device("cpu") if team.ranks else device  # the host deals ids out to shards
         torch.manual_seed(settings.seed)
-        self.model = ClickModel(log.columns, torch.from_numpy(log.dense_sample), settings, storage, device)
+        self.model = ClickModel(
+            log.columns, torch.from_numpy(log.dense_sample), settings, storage, device, bool(team.ranks)
+        )
+        self._forward = DistributedDataParallel(self.model, broadcast_buffers=False) if team.ranks else self.model
         table_optimizer, _ = OPTIMIZERS[settings.optimizer]
         self.optimizer = optim.Combined(
             table_optimizer(self.model, lr=settings.lr),
@@ -58,37 +66,39 @@ class Trainer:
     ) -> Metrics:
         """Trains from `position` until `epochs` are done, and then scores the held-out rows.
 
-        `after_step` gets each step's samples and their mean loss.
+        `after_step` gets each step's samples, and their part of its mean loss.
         """
         batches, position = self._batches(epochs), self.position
-        if self.storage.is_cached:
+        if self.storage.is_cached or self.team.ranks:
             batches = iter(prefetching(batches, self.model))
         goal, warm = epochs * self.log.train_rows, False
         while position.samples < goal:
             started = time.perf_counter()
             samples = next(batches)
             loss = self._step(samples)
-            position.samples += len(samples.labels)
+            position.samples += samples.joined
             last = position.samples == goal
             if last:
                 self.model.bags.check()  # waits for a GPU
             # The first step may compile kernels, so it is timed only if there is no other.
             if warm or last:
-                position.timed_samples += len(samples.labels)
+                position.timed_samples += samples.joined
                 position.seconds += time.perf_counter() - started
             warm = True
             after_step(samples, loss)
         return self._score(batches, after_scoring)
 
     def usage(self) -> Usage:
+        """It is collective."""
         bags = self.model.bags
-        maps = bags.id_stats().values()
-        seen = sum(one.seen for one in maps)
+        maps, cache = bags.id_stats().values(), bags.cache_stats().total
+        own = (sum(getattr(one, name) for one in maps) for name in ("used", "seen", "found"))
+        used, seen, found, unique, misses = map(int, self.team.totals(*own, cache.unique, cache.unique_misses))
         return Usage(
-            bags.cache_stats().total.hit_rate if self.storage.is_cached else None,
-            sum(one.used for one in maps) if maps else None,
+            Counters(unique=unique, unique_misses=misses).hit_rate if self.storage.is_cached else None,
+            None if self.settings.id_map == Hashed.kind else used,
             sum(table.rows for table in bags.tables),
-            sum(one.found for one in maps) / seen if seen else 1.0,
+            found / seen if seen else 1.0,
         )
 
     def close(self) -> None:
@@ -96,9 +106,9 @@ class Trainer:
         self.model.bags.close(commit=False)
 
     def _step(self, samples: Samples) -> Tensor:
-        logits = self.model(samples.dense, samples.sparse)
-        loss = F.binary_cross_entropy_with_logits(logits, samples.labels)
-        loss.backward()
+        logits = self._forward(samples.dense, samples.sparse)
+        loss = F.binary_cross_entropy_with_logits(logits, samples.labels, reduction="sum") / samples.joined
+        (loss * self.team.size if self.team.ranks else loss).backward()  # the ranks' gradients are averaged
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.detach()
@@ -108,7 +118,8 @@ class Trainer:
         metrics = Metrics()
         for samples in batches:
             metrics.add(self.model(samples.dense, samples.sparse), samples.labels)
-            after_scoring(len(samples.labels))
+            after_scoring(samples.joined)
+        metrics.join(self.team)
         return metrics
 
     def _batches(self, epochs: int) -> Iterator[Samples]:
@@ -117,7 +128,8 @@ class Trainer:
         for epoch in range(min(done // log.train_rows, epochs - 1), epochs):
             start = max(done - epoch * log.train_rows, 0)
             stop = log.rows if epoch == epochs - 1 else log.train_rows
+            span = dict(start=start, stop=stop, rank=self.team.rank, ranks=self.team.size)
             for samples in epoch_batches(
-                log, settings.batch_size, settings.id_space, seed=(settings.seed, epoch), start=start, stop=stop
+                log, settings.batch_size, settings.id_space, seed=(settings.seed, epoch), **span
             ):
-                yield samples.to(self.device)
+                yield samples.to(self.device, self.id_device)

@@ -17,11 +17,19 @@ _WINDOW_ROWS = 32_768  # shuffled together
 
 
 def epoch_batches(
-    log: ClickLog, batch_size: int, id_space: int | None, *, seed: tuple[int, ...], start: int, stop: int
+    log: ClickLog,
+    batch_size: int,
+    id_space: int | None,
+    *,
+    seed: tuple[int, ...],
+    start: int,
+    stop: int,
+    rank: int = 0,
+    ranks: int = 1,
 ) -> Iterator[Samples]:
     """Samples `start` to `stop` of one pass: the training rows, shuffled within windows, then the held-out rows.
 
-    No batch holds both kinds. `start` must lie between two batches.
+    No batch holds both kinds. `start` must lie between two batches. Each batch is cut among `ranks`.
     """
     size = max(_WINDOW_ROWS // batch_size, 1) * batch_size
     bounds = [*range(0, log.train_rows, size), *range(log.train_rows, log.rows, size), log.rows]
@@ -31,7 +39,7 @@ def epoch_batches(
         if low < log.train_rows:
             np.random.default_rng([*seed, low]).shuffle(order)
         for first in range(max(start - low, 0), len(order), batch_size):
-            yield window.take(order[first : first + batch_size])
+            yield window.take(order[first : first + batch_size], rank, ranks)
 
 
 def _windows(log: ClickLog, spans: list[tuple[int, int]], id_space: int | None) -> Iterator[Window]:

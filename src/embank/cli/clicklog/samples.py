@@ -16,12 +16,15 @@ from embank.cli.clicklog.hashing import ids_of
 
 
 class Samples(NamedTuple):
+    """One process's share of a batch of `joined` samples."""
+
     labels: Tensor
     dense: Tensor  # (samples, dense columns), with NaN for a missing value
     sparse: Batch  # the id columns, then the multi-valued ones
+    joined: int
 
-    def to(self, device: torch.device) -> "Samples":
-        return Samples(self.labels.to(device), self.dense.to(device), self.sparse.to(device))
+    def to(self, device: torch.device, for_ids: torch.device) -> "Samples":
+        return Samples(self.labels.to(device), self.dense.to(device), self.sparse.to(for_ids), self.joined)
 
 
 class Window:
@@ -39,14 +42,15 @@ class Window:
     def __len__(self) -> int:
         return len(self._labels)
 
-    def take(self, rows: np.ndarray) -> Samples:
+    def take(self, rows: np.ndarray, rank: int, ranks: int) -> Samples:
+        joined, rows = len(rows), rows[len(rows) * rank // ranks : len(rows) * (rank + 1) // ranks]
         ids = [self._ids.take(rows, axis=1).ravel()]
         offsets = [np.arange(len(ids[0]) + 1)]
         for bags in (column.take(rows) for column in self._bags):
             ids.append(bags.values.to_numpy())
             offsets.append(offsets[-1][-1] + bags.offsets.to_numpy()[1:])
         sparse = Batch(torch.from_numpy(np.concatenate(ids)), torch.from_numpy(np.concatenate(offsets)))
-        return Samples(torch.from_numpy(self._labels[rows]), torch.from_numpy(self._dense[rows]), sparse)
+        return Samples(torch.from_numpy(self._labels[rows]), torch.from_numpy(self._dense[rows]), sparse, joined)
 
 
 def dense_values(blocks: Sequence[Block], columns: Columns) -> np.ndarray:

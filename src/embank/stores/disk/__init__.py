@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 # Segments have a folder of their own, so that a sweep cannot take those of a checkpoint saved at the same path.
 SEGMENTS = "embank-segments"
+PART = "embank-part-"  # and a name: the folder of one rank's part
 
 
 class SegmentEntry(TypedDict):
@@ -35,7 +36,7 @@ class Disk:
         object.__setattr__(self, "path", Path(os.path.realpath(os.fsdecode(path))))
 
     def part(self, name: str) -> "Disk":
-        return Disk(self.path / f"embank-part-{name}")
+        return Disk(self.path / f"{PART}{name}")
 
     def open(self) -> "DiskRecords":
         if os.name != "posix":
