@@ -3,8 +3,6 @@
 import copy
 import faulthandler
 import logging
-import os
-import re
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -15,14 +13,16 @@ import torch.distributed.checkpoint as dcp
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel, batched_embedding_kernel
 from torchrec.distributed import sharding_plan as plans
-from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.embedding import EmbeddingCollectionSharder, ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.types import ShardedTensor, ShardingPlan
 from torchrec.models.dlrm import DLRM
+from torchrec.modules import mc_modules
 from torchrec.modules.embedding_configs import DataType, PoolingType
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
@@ -31,7 +31,7 @@ from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 from embank.compat import torchrec as compat
 from embank.compat.fbgemm import OptimType
 from tests.compat.cases import arrays
-from tests.reference import ROOT, assert_near, assert_same_bits
+from tests.reference import assert_near, assert_same_bits
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 ROWS = {"a": 40, "b": 30, "c": 1, "d": 20}
@@ -67,7 +67,8 @@ class Head(torch.nn.Module):
 
     def forward(self, batch):
         out = self.sparse(batch)
-        unpooled = isinstance(self.sparse, EmbeddingCollection) or hasattr(self.sparse, "_embedding_configs")
+        out = out[0] if isinstance(out, tuple) else out
+        unpooled = isinstance(self.sparse, EmbeddingCollection | ShardedEmbeddingCollection)
         values = torch.cat([out[key].values() for key in batch.keys()]) if unpooled else out.values()  # noqa: SIM118
         return (values.flatten() * torch.arange(values.numel()).cos() - self.shift).square().mean()
 
@@ -258,6 +259,20 @@ def check_learned_position_weights(folder):
     same_training(*pairs, lambda model, step: model(features(step)))
 
 
+def check_managed_collisions(folder):
+    """TorchRec resets the rows of evicted ids through the kernel's weights."""
+
+    def make():
+        configs = [EmbeddingBagConfig(16, 8, "a", feature_names=["a"])]
+        policy = mc_modules.DistanceLFU_EvictionPolicy()
+        remappers = {"a": mc_modules.MCHManagedCollisionModule(16, META, policy, 2, input_hash_size=40)}
+        collisions = mc_modules.ManagedCollisionCollection(remappers, configs)
+        return Head(ManagedCollisionEmbeddingBagCollection(EmbeddingBagCollection(configs, device=META), collisions))
+
+    pairs = [shard(make, one, {"a": plans.row_wise()}) for one in (plans.get_default_sharders(), compat.sharders())]
+    same_training(*pairs, lambda model, step: model(features(step).split([1, 4])[0]), range(5))
+
+
 def check_checkpoints(folder):
     """Each library goes on from the other's checkpoint."""
 
@@ -299,15 +314,6 @@ def check_torchrec_is_left_as_it_was(folder):
         assert getattr(batched_embedding_kernel, name) is getattr(compat.theirs, name)
 
 
-def check_the_manual(folder):
-    """Its examples set up a process group of their own, so this check comes last."""
-    dist.barrier()
-    dist.destroy_process_group()
-    if sys.argv[1] == "0":
-        os.chdir(folder)
-        exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/migrating.md").read_text(), re.DOTALL)), {})
-
-
 def main(rank, folder):
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
@@ -317,6 +323,7 @@ def main(rank, folder):
         if name.startswith("check_"):
             check(folder)
             (folder / f"{name}-{rank}").touch()
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

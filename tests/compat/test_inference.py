@@ -121,6 +121,13 @@ def test_copies(way):
     assert_same_bits(twin(*BATCH), expected)
 
 
+@pytest.mark.parametrize("location", [HOST, CACHING], ids=["host", "caching"])
+def test_the_state_dict_of_cached_tables(location):
+    module, twin = served(CACHING), served(location, filled=False)
+    twin.load_state_dict(module.state_dict())
+    assert_same_bits(twin(*BATCH), served()(*BATCH))
+
+
 def test_weights_come_first():
     module = served(filled=False)
     with pytest.raises(UsageError, match="initialize_weights"):

@@ -3,6 +3,7 @@
 import copy
 import io
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -111,6 +112,13 @@ def test_features_in_any_order_over_odd_and_empty_tables(sizes):
     assert module.weights_physical_offsets == [0, 27, 27]
 
 
+def test_an_empty_table_among_managed_ones(device):
+    module = split([(5, 8), (0, 8), (3, 8)], [MANAGED] * 3, device)
+    module.weights_uvm[40:] = 2
+    assert step(module, rows=(5, 0, 3), device=device)[:, 16:].remainder(2).eq(0).all()
+    assert module.weights_uvm.shape == (64,)
+
+
 def test_modules_share_one_vbe_output():
     sizes, gradient = [[2, 1], [1, 3]], torch.randn(56)
     indices, offsets = arrays([50, 7], sizes)
@@ -162,6 +170,7 @@ def test_managed_tables_train_as_plain_ones(device):
     options |= dict(cache_sets=1, gather_uvm_cache_stats=True)
     cached = split(shapes, [MANAGED, CACHING, DEVICE], **options)
     views = cached.split_embedding_weights()
+    assert {view.device for view in views} == {cached.current_device}
     for seed in range(2):
         assert_same_bits(step(cached, seed, rows, device), step(plain, seed, rows, device))
     cached.flush()
@@ -267,6 +276,38 @@ def test_bad_batches(mode, recwarn):
     with pytest.raises(BatchError, match="offset 7"):
         module(torch.tensor([1, 2]), torch.tensor([0, 7]))
     assert_same_bits(everything(module), before)
+
+
+def test_the_last_reference_frees_the_tables():
+    step(module := split(**ADAM))
+    engine = weakref.ref(module.bags._engine)
+    del module
+    assert engine() is None
+
+
+def test_views_of_stored_tables_act_as_tensors():
+    module, ids = split(locations=[CACHING] * 2, **ROWWISE), torch.tensor([4, 1, 4])
+    views = [
+        (one.split_embedding_weights()[0], one.split_optimizer_states()[0][0]) for one in (module, split(**ROWWISE))
+    ]
+    for weight, state in views:
+        weight.data[3].zero_()
+        weight[5:7, 1] = 4
+        weight += 1
+        torch.nn.init.constant_(weight[9], 2.0)
+        weight.t()[2].mul_(2)
+        weight.index_add_(0, ids, torch.ones(3, 8))
+        torch.add(weight[:1], 1, out=weight[20:21])
+        weight[weight > 3] = 0
+        weight.view(-1)[13:29] = 7
+        weight[10:, 2:5][ids] += 1
+        weight[:, ids] -= 3
+        state[ids], state[7] = 3.0, weight[8, 0]
+        with pytest.raises(IndexError):
+            weight[:4][ids]
+    assert_same_bits(*views)
+    assert_same_bits(module.bags.read("0", range(50)), views[1][0])
+    assert views[0][1].tolist() == views[1][1].numpy().tolist()
 
 
 def test_pruned_rows_are_reset():

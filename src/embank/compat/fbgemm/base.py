@@ -42,12 +42,12 @@ class Adapter(nn.Module):
             mode = member(BoundsCheckMode, "FBGEMM_TBE_BOUNDS_CHECK_MODE", int(chosen) if chosen.isdigit() else chosen)
         mode = BoundsCheckMode[member(BoundsCheckMode, "bounds_check_mode", mode).name.removeprefix("V2_")]
         self.bounds_check_mode_int, self._strict = mode.value, mode is BoundsCheckMode.FATAL
-        self._bad_ids = _BadIds(len(self.feature_table_map)) if mode is BoundsCheckMode.WARNING else None
 
         # embank's features come table by table. Where FBGEMM's do not, batches name theirs and outputs are reordered.
         features = range(len(self.feature_table_map))
         self._order = sorted(features, key=self.feature_table_map.__getitem__)
         self._names = None if self._order == list(features) else tuple(map(str, features))
+        self._bad_ids = _BadIds(self._order) if mode is BoundsCheckMode.WARNING else None
 
     def _hold(self, bags: LookupModule) -> None:
         vars(self)["bags"] = bags
@@ -118,9 +118,9 @@ class Adapter(nn.Module):
 class _BadIds:
     """Follows a back end's count of the ids that it has skipped, and warns once for each feature."""
 
-    def __init__(self, features: int) -> None:
-        self.latest, self._calls = 0, 0
-        self._seen, self._warned = [0] * features, set[int]()
+    def __init__(self, features: list[int]) -> None:
+        self.latest, self._calls, self._features = 0, 0, features
+        self._seen, self._warned = [0] * len(features), set[int]()
 
     def after_lookup(self, backend: Any, on_cpu: bool) -> None:
         if on_cpu or (self._calls % _GPU_CHECKS_EVERY == 0 and not torch.cuda.is_current_stream_capturing()):
@@ -134,10 +134,10 @@ class _BadIds:
         # Tables that have moved or been copied count from zero again.
         seen = self._seen if all(map(int.__ge__, skipped, self._seen)) else [0] * len(skipped)
         self.latest, self._seen = sum(skipped) - sum(seen), skipped
-        if new := {feature for feature, count in enumerate(skipped) if count} - self._warned:
+        if new := {feature for feature, count in zip(self._features, skipped, strict=True) if count} - self._warned:
             self._warned |= new
             warnings.warn(
-                "ids outside their tables were skipped, where FBGEMM would have used row 0. bags.skipped_ids() counts "
-                "them by feature, and BoundsCheckMode.FATAL would name them",
+                f"the features {sorted(new)} had ids outside their tables. They were skipped, where FBGEMM would use "
+                "row 0. bags.skipped_ids() counts them, and BoundsCheckMode.FATAL would name them",
                 stacklevel=2,
             )

@@ -41,6 +41,7 @@ class Split(NamedTuple):
 
 def as_one(columns: Sequence[Tensor]) -> Tensor | None:
     """Columns as one live, flat tensor, if they lie back to back."""
+    columns = [column for column in columns if column.numel()] or columns[:1]
     first, size = columns[0], sum(column.numel() for column in columns)
     if any(type(column) is not Tensor or column._base is not first._base for column in columns):
         return None
@@ -72,12 +73,12 @@ def saved_columns(
     return [part.view(column.shape) for part, column in zip(parts, columns, strict=True)]
 
 
-def description(tables: Sequence[Spec], feature_table_map: list[int], device: torch.device) -> dict[str, Tensor]:
+def description(tables: Sequence[Spec], feature_table_map: list[int]) -> dict[str, Tensor]:
     """The buffers of FBGEMM's that only repeat the specs."""
-    starts = torch.tensor([0, *(table.rows for table in tables)], device=device).cumsum(0)
+    starts = torch.tensor([0, *(table.rows for table in tables)], device="cpu").cumsum(0)
     dims = [tables[table].dim for table in feature_table_map]
     return {
-        "D_offsets": torch.tensor([0, *dims], device=device).cumsum(0, dtype=torch.int32),
+        "D_offsets": torch.tensor([0, *dims], device="cpu").cumsum(0, dtype=torch.int32),
         "hash_size_cumsum": starts[[*feature_table_map, -1]],
         "rows_per_table": starts.diff()[feature_table_map],
         "feature_dims": torch.tensor(dims, device="cpu"),

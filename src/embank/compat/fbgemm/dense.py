@@ -38,9 +38,9 @@ class DenseTableBatchedEmbeddingBagsCodegen(Trained):
         self._keeper = gradients.KeepGradient(self.bags, {}, in_backward=True)
         self.weights = nn.Parameter(gradients.flat_weights(self.bags).normal_())
         self.weights_physical_offsets = [0, *accumulate(table.rows * table.dim for table in tables)]
-        starts = torch.tensor(self.weights_physical_offsets, device=device)[self.feature_table_map]
-        buffers = description(tables, self.feature_table_map, device) | {"weights_offsets": starts}
-        self._buffers.update({name: one for name, one in buffers.items() if name != "rows_per_table"})
+        starts = torch.tensor(self.weights_physical_offsets, device="cpu")[self.feature_table_map]
+        buffers = description(tables, self.feature_table_map) | {"weights_offsets": starts}
+        self._buffers.update({name: one.to(device) for name, one in buffers.items() if name != "rows_per_table"})
 
     def forward(
         self,

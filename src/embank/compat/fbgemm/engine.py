@@ -88,7 +88,9 @@ class FusedEngine(Engine):
         return result
 
     def end_backward(self) -> None:
-        if self.handles[0].grad is not None:  # compiled code leaves zeros, which a dense optimizer would step
+        if self.pending.tables:  # the user has given `bags` an optimizer of their own
+            super().end_backward()
+        elif self.handles[0].grad is not None:  # compiled code leaves zeros, which a dense optimizer would step
             for handle in self.handles:
                 handle.grad = None
 

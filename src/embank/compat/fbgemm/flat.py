@@ -1,6 +1,7 @@
 """An in-memory adapter as FBGEMM's flat buffers: its attributes and its state dict."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 from embank.compat.fbgemm.buffers import PLACES, Split, as_one, description, saved_columns
 from embank.compat.fbgemm.fused import PLACEHOLDER, Fused
 from embank.compat.fbgemm.optimizers import State
+from embank.compat.fbgemm.state import OwnStateDict
+from embank.compat.fbgemm.views import handed_out, spans
 from embank.errors import CheckpointError, UsageError
 from embank.stores.entries import WEIGHT
 
@@ -19,13 +22,15 @@ _PARTS = (*PLACES, "offsets", "placements")
 _PASSING = re.compile(r"(lxu_|cache_|total_cache_|uvm_cache_|local_uvm_cache_|table_wise_cache_|res_)\w+|iter")
 
 
-class Flat(Fused):
+class Flat(Fused, OwnStateDict):
     def __getattr__(self, name: str) -> Any:
         """`weights_host`, `momentum1_physical_offsets` and the like."""
-        if (match := _ATTRIBUTE.fullmatch(name)) and name not in self._parameters and "_states" in vars(self):
+        if "_states" in vars(self) and name not in self._parameters and (match := _ATTRIBUTE.fullmatch(name)):
             for state in (_WEIGHTS, *self._states):
                 if state.prefix == match[1]:
                     return self._part(state, match[2])
+        if name in ("hash_size_cumsum", "rows_per_table"):
+            return self._description()[name].to(self.current_device)
         return super().__getattr__(name)
 
     def _part(self, state: State, part: str, may_copy: bool = False) -> Any:
@@ -40,10 +45,14 @@ class Flat(Fused):
         if not (members := split.members(columns, part)):
             return torch.empty(0, dtype=columns[0].dtype, device=self.current_device)
         if (flat := as_one(members)) is not None:
-            return flat
+            return handed_out(flat, self.current_device)
         if not may_copy:
             raise UsageError(f"{state.prefix}_{part} is not in one piece: use the split_ methods, or state_dict()")
-        return torch.cat([column.flatten().cpu() for column in members])
+        flat = torch.empty(sum(sizes := [one.numel() for one in members]), dtype=columns[0].dtype, device="cpu")
+        for target, column in zip(flat.split(sizes), members, strict=True):
+            for span in spans(column):
+                target.view(column.shape)[span] = column[span]
+        return flat
 
     def get_states(self, prefix: str) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """The three buffers of `prefix`, and each table's placement and offset."""
@@ -62,8 +71,8 @@ class Flat(Fused):
             raise UsageError(f"this module has no buffer {state!r}")
         return buffer
 
-    def _description(self, device: torch.device) -> dict[str, Tensor]:
-        return description(self.bags._engine.rows.tables, self.feature_table_map, device)
+    def _description(self) -> dict[str, Tensor]:
+        return description(self.bags._engine.rows.tables, self.feature_table_map)
 
     def _extras(self) -> dict[str, Tensor]:
         device = self.current_device
@@ -75,56 +84,35 @@ class Flat(Fused):
         }
         return extras | {"iter": self.iter} if len(self._states) > 1 else extras  # Adam and LAMB depend on it
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        own = self._description(self.current_device) | self._extras()
+    def _saved(self, keep_vars: bool) -> dict[str, Any]:
+        own = self._extras()
         for state in (_WEIGHTS, *self._states):
             own |= {f"{state.prefix}_{part}": self._part(state, part, may_copy=True) for part in _PARTS}
-        if (weights := self._parameters.get("weights_dev")) is not None:
-            own["weights_dev"] = weights if keep_vars else weights.detach()
-        destination.update({prefix + key: value for key, value in own.items()})
+        if self.table_optimizer is None and own["weights_dev"].numel():
+            own["weights_dev"] = self.weights_dev if keep_vars else self.weights_dev.detach()
+        return own
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        for hook in self._load_state_dict_pre_hooks.values():
-            hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
-        keys = {state: [f"{state.prefix}_{part}" for part in _PARTS] for state in (_WEIGHTS, *self._states)}
-        described, extras = self._description(torch.device("cpu")), self._extras()
-        needed = [*(key for own in keys.values() for key in own), *extras.keys() & {"iter"}]
-        missing_keys += [prefix + key for key in needed if key not in given]
-        known = {*needed, *described, *extras}
-        unexpected_keys += [prefix + key for key in given if key not in known and not _PASSING.fullmatch(key)]
-        try:
-            for key in described.keys() & given.keys():
-                if (theirs := given[key].tolist()) != (ours := described[key].tolist()):
-                    raise CheckpointError(f"it was saved from other tables: {key} is {theirs}, not {ours}.")
-            states = [state for state, own in keys.items() if _is_saved(given, own)]
-            self._load(given, states, local_metadata.get("assign_to_params_buffers", False))
-        except CheckpointError as error:
-            error_msgs.append(f"{prefix}{error}")
+    def _keys(self, given: Collection[str]) -> tuple[list[str], list[str]]:
+        needed, extras = [key for state in (_WEIGHTS, *self._states) for key in _keys_of(state)], self._extras()
+        return [*needed, *extras.keys() & {"iter"}], [*extras, *filter(_PASSING.fullmatch, given)]
 
-    def _load(self, given: dict[str, Any], states: list[State], assign: bool) -> None:
-        """Nothing changes unless all of it fits."""
+    def _load(self, given: dict[str, Any], assign: bool) -> None:
+        states = [state for state in (_WEIGHTS, *self._states) if _is_saved(given, _keys_of(state))]
         saved = [saved_columns(given, one.prefix, self._columns(one.column), self.feature_table_map) for one in states]
         if saved and self.current_device.type == "meta":
-            if not assign:
-                raise CheckpointError("the tables are on the meta device: call to_empty(), or pass assign=True.")
-            self.to_empty(device=given[f"{states[0].prefix}_offsets"].device)
+            self._leave_meta(assign, given[f"{states[0].prefix}_offsets"].device)
         if saved:
             self._weights_changed()
         for state, sources in zip(states, saved, strict=True):
             for column, source in zip(self._columns(state.column), sources, strict=True):
-                column.copy_(source)
+                for span in spans(column):
+                    column[span] = source[span]
         if "iter" in given and self.table_optimizer:
             self.set_optimizer_step(int(given["iter"]))
+
+
+def _keys_of(state: State) -> list[str]:
+    return [f"{state.prefix}_{part}" for part in _PARTS]
 
 
 def _is_saved(given: dict[str, Any], keys: list[str]) -> bool:

@@ -23,9 +23,10 @@ PLACEHOLDER = "placeholder_autograd_tensor"
 
 
 class Fused(Trained):
-    """Attributes:
-    bags: The `embank.EmbeddingBags` that does the work.
-    table_optimizer: Its optimizer, from `embank.optim`. OptimType.NONE has none.
+    """Its one visible parameter is the first table's handle, under the name of FBGEMM's placeholder.
+
+    Attributes:
+        table_optimizer: The optimizer of `bags`, from `embank.optim`. OptimType.NONE has none.
     """
 
     def __init__(
@@ -47,8 +48,15 @@ class Fused(Trained):
         self._choice, self._states = choice, choice.states if choice else ()
         self.table_optimizer: TableOptimizer | None = None
         if choice:
-            self.table_optimizer = choice.kind(self.bags, **choice.options, in_backward=True)
-        self._parameters[PLACEHOLDER] = self.bags._engine.handles[0]
+            self.table_optimizer = choice.kind(self.bags, **choice.options)
+            self._parameters[PLACEHOLDER] = self.bags._engine.handles[0]
+        self._configure()
+
+    def _configure(self) -> None:
+        super()._configure()
+        # The optimizer's own in_backward=True would make a cycle, which keeps the tables until a garbage collection.
+        if getattr(self, "table_optimizer", None):
+            self.bags._engine.in_backward = self.bags._engine.pending.all
 
     def _run(self, batch: Batch, feature_requires_grad: Tensor | None, vbe_output: Any, vbe_offsets: Any) -> Tensor:
         if feature_requires_grad is not None:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -79,7 +80,7 @@ def sparse(bags: FusedBags, kept: Kept, values: Tensor, for_weights: bool) -> tu
     of_weights = engine.backward(kept, values, engine.pending.all, for_weights)
     found = engine.pending.sums(engine.pending.all)
     engine.pending.drop(engine.pending.all)
-    starts = torch.tensor([0, *(table.rows for table in tables)]).cumsum(0).tolist()
+    starts = [0, *accumulate(table.rows for table in tables)]
     rows = torch.cat([found[table][0] + starts[table] for table in sorted(found)])
     sums = torch.cat([found[table][1] for table in sorted(found)]).to(tables[0].dtype)
     shape = starts[-1], tables[0].dim

@@ -1,6 +1,6 @@
 """An adapter over `QuantizedBags`: when its memory appears, where its tables are, and its state dict."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, Self
 
@@ -12,8 +12,11 @@ from embank.compat.fbgemm.arguments import Arguments, refuse
 from embank.compat.fbgemm.base import Adapter
 from embank.compat.fbgemm.enums import EmbeddingLocation, SparseType, member
 from embank.compat.fbgemm.fused import default_device
+from embank.compat.fbgemm.state import OwnStateDict
 from embank.compat.fbgemm.tables import MANAGED, cache_for, columns_of, declare, locations_of
-from embank.errors import CheckpointError, ConfigError, EmbankError, UsageError
+from embank.compat.fbgemm.views import StoredTensor
+from embank.engine.stored_column import LazyColumn
+from embank.errors import CheckpointError, UsageError
 from embank.kernels.precisions import PRECISIONS
 from embank.serving import Prefetcher, QuantizedBags
 from embank.serving.codec import check_finite, width_of
@@ -24,7 +27,7 @@ from embank.stores import Host
 _ARRAY, _BOUNDS = "index_remappings_array", "index_remappings_array_offsets"
 
 
-class Served(Adapter):
+class Served(Adapter, OwnStateDict):
     """Until its weights are initialized, `bags` is on the meta device."""
 
     bags: QuantizedBags
@@ -113,55 +116,34 @@ class Served(Adapter):
             "weights_tys": torch.tensor([self._kinds[t].as_int() for t in tables], dtype=torch.uint8, device="cpu"),
         }
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        own, none = self._description(), torch.empty(0, dtype=torch.int32, device=self.current_device)
+    def _saved(self, keep_vars: bool) -> dict[str, Any]:
+        none = torch.empty(0, dtype=torch.int32, device=self.current_device)
         remaps = [none if remap is None else remap.to(none) for remap in self._current_remaps()]
-        own |= {_ARRAY: torch.cat(remaps), _BOUNDS: torch.tensor([0, *accumulate(map(len, remaps))], device="cpu")}
-        own |= {f"rows_{n}": rows for n, rows in enumerate(encoded.views(self.bags) if self.weight_initialized else ())}
-        destination.update({prefix + key: value for key, value in own.items()})
+        own = {_ARRAY: torch.cat(remaps), _BOUNDS: torch.tensor([0, *accumulate(map(len, remaps))], device="cpu")}
+        stored = self.bags.stored().values() if self.weight_initialized else ()
+        return {**own, **{key: one.rows for key, one in zip(self._row_keys(), stored, strict=False)}}
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        for hook in self._load_state_dict_pre_hooks.values():
-            hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
-        rows = [f"rows_{table}" for table in range(len(self.dims))]
-        needed = [*self._description(), _ARRAY, _BOUNDS, *rows]
-        if "original_rows_per_table" not in given:  # or else it is FBGEMM's, with no rows and with more bookkeeping
-            missing_keys += [prefix + key for key in needed if key not in given]
-            unexpected_keys += [prefix + key for key in given if key not in needed]
-        try:
-            self._load(given, rows, local_metadata.get("assign_to_params_buffers", False))
-        except EmbankError as error:
-            error_msgs.append(f"{prefix}{error}")
+    def _row_keys(self) -> list[str]:
+        return [f"rows_{table}" for table in range(len(self.dims))]
 
-    def _load(self, given: dict[str, Any], keys: list[str], assign: bool) -> None:
-        for key, own in self._description().items():
-            if key in given and given[key].tolist() != own.tolist():
-                raise CheckpointError(
-                    f"it was saved from other tables: {key} is {given[key].tolist()}, not {own.tolist()}."
-                )
+    def _keys(self, given: Collection[str]) -> tuple[list[str], list[str]]:
+        if "original_rows_per_table" in given:  # it is FBGEMM's, which has no rows, and more bookkeeping
+            return [], list(given)
+        return [_ARRAY, _BOUNDS, *self._row_keys() * self.weight_initialized], self._row_keys()
+
+    def _load(self, given: dict[str, Any], assign: bool) -> None:
         bounds = given[_BOUNDS].tolist() if {_ARRAY, _BOUNDS} <= given.keys() else []
         ids = given["original_rows_per_table"].tolist() if "original_rows_per_table" in given else []
         if ids and not bounds and ids != [self.bags.tables[table].rows for table in self.feature_table_map]:
             raise CheckpointError("FBGEMM's hash map of pruned rows cannot be read: call set_index_remappings first.")
-        found = {table: given[key] for table, key in enumerate(keys) if key in given}
+        found = {table: given[key] for table, key in enumerate(self._row_keys()) if key in given}
+        found = {table: StoredTensor(one) if isinstance(one, LazyColumn) else one for table, one in found.items()}
         for table, rows in found.items():
             stored = self.bags._reader.rows.stored[table]
             encoded.unpadded(stored, rows, len(stored.rows), 1)
             check_finite(rows, stored.precision, stored.table.name, range(len(rows)))
         if found and self.current_device.type == "meta":
-            if not assign:
-                raise ConfigError("the tables are on the meta device: call to_empty(device=...), or pass assign=True.")
-            self.to_empty(device=next(iter(found.values())).device)
+            self._leave_meta(assign, next(iter(found.values())).device)
         if bounds:
             self._set_remaps([given[_ARRAY][start:end] for start, end in pairwise(bounds)])
         if found:

@@ -24,6 +24,7 @@ from embank.compat.fbgemm.flat import Flat
 from embank.compat.fbgemm.fused import default_device, names_of
 from embank.compat.fbgemm.optimizers import Choice, choose
 from embank.compat.fbgemm.tables import MANAGED, Spec, cache_for, columns_of, declare, locations_of
+from embank.compat.fbgemm.views import spans
 from embank.engine.access import checked_ids
 from embank.errors import ConfigError
 from embank.init import Constant
@@ -100,7 +101,13 @@ class SplitTableBatchedEmbeddingBagsCodegen(Flat):
         rows, dims, locations, computers = columns_of(embedding_specs, "rows", "dim", "location", "compute device")
         place, dtype = _device(device, computers), arguments.dtype("weights_precision")
         tables = [
-            Spec(**one, dtype=dtype, init=Constant(), storage=_storage(location, enforce_hbm), location=location)
+            Spec(
+                **one,
+                dtype=dtype,
+                init=Constant(),
+                storage=_storage(location, enforce_hbm or not one["rows"]),
+                location=location,
+            )
             for one, location in zip(
                 declare(arguments, names_of(arguments), rows, dims), locations_of(locations, place), strict=True
             )
@@ -172,6 +179,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(Flat):
             self._weights_changed()
             # A GPU's cache may hold older values than the views do. Views of a store write through their cache.
             if storage := engine.rows.storage:
+                if self.current_device.type == "cuda":
+                    torch.cuda.synchronize(self.current_device)
                 with storage.rearranging(write_back=bool(engine.rows.stored)):
                     pass
 
@@ -182,7 +191,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(Flat):
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
         self._weights_changed()
         for weight in self._views():
-            weight.uniform_(min_val, max_val)
+            for span in spans(weight):
+                weight[span].uniform_(min_val, max_val)
 
     def split_optimizer_states(self) -> list[list[Tensor]]:
         """Live views of each table's state. SGD has none, and gives an empty list."""
@@ -224,8 +234,8 @@ def _device(device: Any, compute_devices: tuple[Any, ...]) -> torch.device:
     return place
 
 
-def _storage(location: EmbeddingLocation, enforce_hbm: bool) -> Host | None:
-    return Host() if location in MANAGED and not enforce_hbm else None
+def _storage(location: EmbeddingLocation, stays: bool) -> Host | None:
+    return Host() if location in MANAGED and not stays else None
 
 
 def _choose(arguments: Arguments, tables: list[Spec]) -> Choice | None:
@@ -238,6 +248,9 @@ def _choose(arguments: Arguments, tables: list[Spec]) -> Choice | None:
     if arguments.member(OptimType, "optimizer") is OptimType.NONE:
         if len({(table.dim, table.location) for table in tables}) > 1 or tables[0].location in MANAGED:
             raise ConfigError("OptimType.NONE needs tables of one dim, all on the DEVICE or all on the HOST")
+        for name in ("weight_decay", "max_norm", "enable_raw_embedding_streaming"):
+            if getattr(arguments, name):
+                refuse(name, getattr(arguments, name), "OptimType.NONE makes no updates")
         return None
     choice = choose(arguments, extra.use_rowwise_bias_correction)
     on_device = any(table.location == EmbeddingLocation.DEVICE for table in tables)

@@ -1,6 +1,7 @@
 """What the trainable adapters share: `EmbeddingBags` with one visible parameter, and views of its columns."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, Self
 
 import torch
@@ -13,8 +14,7 @@ from embank.compat.fbgemm.base import Adapter
 from embank.compat.fbgemm.engine import FusedBags
 from embank.compat.fbgemm.enums import SparseType
 from embank.compat.fbgemm.tables import Spec
-from embank.compat.fbgemm.views import as_tensor
-from embank.engine.columns import alias
+from embank.compat.fbgemm.views import StoredTensor, handed_out
 from embank.errors import BatchError, ConfigError
 from embank.stores.entries import WEIGHT
 
@@ -67,10 +67,11 @@ class Trained(Adapter):
         engine.settle()
         if engine.rows.storage:
             engine.rows.storage.expose()
-        return [as_tensor(columns.weight if name == WEIGHT else columns.state[name]) for columns in engine.rows.columns]
+        found = [columns.weight if name == WEIGHT else columns.state[name] for columns in engine.rows.columns]
+        return [column if isinstance(column, Tensor) else StoredTensor(column) for column in found]
 
     def _views(self, name: str = WEIGHT) -> list[Tensor]:
-        return [alias(column) if type(column) is Tensor else column for column in self._columns(name)]
+        return [handed_out(column, self.current_device) for column in self._columns(name)]
 
     def _weights_changed(self) -> None:
         self.bags._engine.rows.will_change(range(len(self.dims)))
@@ -80,8 +81,7 @@ class Trained(Adapter):
         if feature_requires_grad.shape != (features := len(self.feature_table_map),):
             raise BatchError(f"feature_requires_grad must have one entry for each of the {features} features")
         if (weights := batch.weights) is not None and weights.requires_grad:
-            first_bags = torch.tensor(batch.bags_per_feature(features)[:-1], dtype=torch.int64).cumsum(0)
-            starts = batch.offsets[first_bags.to(weights.device)].long()
+            starts = batch.offsets[list(accumulate(batch.bags_per_feature(features)))].long()
             feature = torch.bucketize(torch.arange(len(weights), device=weights.device), starts, right=True)
-            wanted = feature_requires_grad.to(weights.device, torch.bool)[feature]
+            wanted = feature_requires_grad.to(weights.device, torch.bool)[feature.clamp(max=features - 1)]
             batch.weights = torch.where(wanted, weights, weights.detach())

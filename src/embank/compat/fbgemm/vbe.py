@@ -84,8 +84,9 @@ class _Place(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, None]:
-        others = gradient.clone() if ctx.needs_input_grad[0] else None
-        for run in ctx.runs if others is not None else ():
-            assert others is not None
-            others[run] = 0
+        others = None
+        if ctx.needs_input_grad[0]:
+            others = gradient.clone()
+            for run in ctx.runs:
+                others[run] = 0
         return others, torch.cat([gradient[:0], *(gradient[run] for run in ctx.runs)]), None

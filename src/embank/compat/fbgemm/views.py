@@ -1,7 +1,8 @@
-"""A tensor whose elements are rows in a store, for code that expects to read and write a table through views."""
+"""Tables as tensors, wherever they live, for code that expects to read and write them through views."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch
@@ -9,7 +10,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from embank.batch import INDEX_DTYPES
+from embank.engine.columns import alias
 from embank.errors import UsageError
+from embank.serving.codec import chunks
 
 aten = torch.ops.aten
 
@@ -37,7 +40,7 @@ class StoredTensor(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, column: Column, layout: Tensor | None = None) -> "StoredTensor":
+    def __new__(cls, column: Any, layout: Tensor | None = None) -> "StoredTensor":
         layout = torch.empty(column.shape, dtype=column.dtype, device="meta") if layout is None else layout
         tensor = Tensor._make_wrapper_subclass(
             cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=_CPU
@@ -147,5 +150,19 @@ def _reach(shape: Sequence[int], strides: Sequence[int]) -> int:
     return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def as_tensor(column: Any) -> Tensor:
-    return column if isinstance(column, Tensor) else StoredTensor(column)
+def spans(tensor: Tensor) -> Iterator[slice]:
+    """Slices in which all of a tensor can be worked on, however large it is."""
+    return chunks(len(tensor), math.prod(tensor.shape[1:])) if isinstance(tensor, StoredTensor) else iter([slice(None)])
+
+
+def handed_out(tensor: Tensor, device: torch.device) -> Tensor:
+    """A view that a caller may keep. Like FBGEMM's managed memory, host memory that a GPU reads counts as the GPU's."""
+    if isinstance(tensor, StoredTensor):
+        return tensor
+    if not tensor.is_cpu or device.type != "cuda":
+        return alias(tensor)
+    if not tensor.numel():
+        return tensor.to(device)
+    memory = dict(shape=(tensor.nbytes,), typestr="|u1", data=(tensor.data_ptr(), False), version=2)
+    owner = SimpleNamespace(__cuda_array_interface__=memory, tensor=tensor)
+    return torch.as_tensor(owner, device=device).view(tensor.dtype).view(tensor.shape)
