@@ -93,6 +93,7 @@ def with_optimizer(model):
 
 
 def train(model, optimizer, loss_of, steps=range(3)):
+    torch.manual_seed(1)
     losses = []
     for step in steps:
         optimizer.zero_grad()

@@ -231,6 +231,17 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
         split(device="meta").load_state_dict(split().state_dict())
 
 
+def test_a_gpus_state_dict_loads_with_its_unflushed_cache():
+    shapes = [(50, 8), (7, 8), (9, 4)]
+    state, module = split(shapes, [CACHING, DEVICE, CACHING]).state_dict(), split(shapes)
+    keys, lines, expected = torch.full((1, 32), -1), torch.randn(32, 8), everything(module)
+    keys[0, 4], keys[0, 9] = 49, 50 + 2
+    expected[0][49], expected[2][2] = lines[4], lines[9, :4]
+    module.weights_host.zero_()
+    module.load_state_dict(state | {"lxu_cache_state": keys, "lxu_cache_weights": lines, "lxu_state": keys})
+    assert_same_bits(everything(module), expected)
+
+
 def test_flat_buffers_stay_live_after_a_change_of_dtype():
     module = split(**ROWWISE).half()
     assert module.weights_precision == SparseType.FP16

@@ -2,7 +2,7 @@
 
 import enum
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
@@ -52,10 +52,10 @@ class RESParams:
 class Arguments(SimpleNamespace):
     """What `constructor` was called with, from its `locals()`. The `refused` must be at their defaults."""
 
-    def __init__(self, constructor: Callable[..., None], given: Mapping[str, Any], refused: Iterable[str] = ()) -> None:
+    def __init__(self, constructor: Callable[..., None], given: Mapping[str, Any], refused: str) -> None:
         parameters = inspect.signature(constructor).parameters
         super().__init__(**{name: given[name] for name in parameters if name != "self"})
-        for name in refused:
+        for name in refused.split():
             if (value := given[name]) is not None and value != parameters[name].default:
                 refuse(name, value)
         if any(given.get("record_cache_metrics") or ()):
@@ -75,7 +75,7 @@ def refuse(name: str, value: Any, advice: str = _SEE) -> NoReturn:
     raise ConfigError(f"embank cannot honour {name}={shown if len(shown) < 80 else '...'}: {advice}")
 
 
-def refusing(*names: str) -> Callable[[type], Any]:
+def refusing(names: str) -> Callable[[type], Any]:
     """Gives a class the methods of FBGEMM's that it does not offer. Each raises by its name."""
 
     def method(name: str) -> Callable[..., NoReturn]:
@@ -85,7 +85,7 @@ def refusing(*names: str) -> Callable[[type], Any]:
         return refused
 
     def decorate(kind: type) -> type:
-        for name in names:
+        for name in names.split():
             setattr(kind, name, method(name))
         return kind
 

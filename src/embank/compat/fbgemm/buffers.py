@@ -73,6 +73,21 @@ def saved_columns(
     return [part.view(column.shape) for part, column in zip(parts, columns, strict=True)]
 
 
+def cached_rows(
+    state: Mapping[str, Any], tables: Sequence[Spec], feature_table_map: list[int]
+) -> dict[int, tuple[Tensor, Tensor]]:
+    """By table, the ids and rows in a state dict's cache. Unless that was flushed, they are newer than its buffers."""
+    if "lxu_cache_state" not in state or not (keys := state["lxu_cache_state"].flatten().cpu()).numel():
+        return {}
+    placements, found, first = state["weights_placements"].tolist(), {}, 0
+    for number, table in enumerate(tables):
+        if placements[feature_table_map.index(number)] == EmbeddingLocation.MANAGED_CACHING:
+            lines = ((keys >= first) & (keys < first + table.rows)).nonzero()[:, 0]
+            found[number] = keys[lines] - first, state["lxu_cache_weights"][lines, : table.dim]
+            first += table.rows
+    return found
+
+
 def description(tables: Sequence[Spec], feature_table_map: list[int]) -> dict[str, Tensor]:
     """The buffers of FBGEMM's that only repeat the specs."""
     starts = torch.tensor([0, *(table.rows for table in tables)], device="cpu").cumsum(0)

@@ -30,7 +30,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(Trained):
         output_dtype: SparseType = SparseType.FP32,
         use_mtia: bool = False,
     ) -> None:
-        arguments = Arguments(DenseTableBatchedEmbeddingBagsCodegen.__init__, locals(), refused=["use_mtia"])
+        arguments = Arguments(DenseTableBatchedEmbeddingBagsCodegen.__init__, locals(), refused="use_mtia")
         declared = declare(arguments, None, *columns_of(embedding_specs, "rows", "dim"))
         tables = [Spec(**one, dtype=arguments.dtype("weights_precision"), init=Constant()) for one in declared]
         device = torch.device("cpu") if use_cpu else default_device()

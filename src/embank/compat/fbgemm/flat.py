@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from embank.compat.fbgemm.buffers import PLACES, Split, as_one, description, saved_columns
+from embank.compat.fbgemm.buffers import PLACES, Split, as_one, cached_rows, description, saved_columns
 from embank.compat.fbgemm.fused import PLACEHOLDER, Fused
 from embank.compat.fbgemm.optimizers import State
 from embank.compat.fbgemm.state import OwnStateDict
@@ -18,7 +18,7 @@ from embank.stores.entries import WEIGHT
 _WEIGHTS = State("weights", WEIGHT)
 _ATTRIBUTE = re.compile(r"(weights|momentum[12]|row_counter)_(dev|host|uvm|(?:physical_)?(?:offsets|placements))")
 _PARTS = (*PLACES, "offsets", "placements")
-# What else FBGEMM saves: its cache, which a load replaces, and its counters.
+# What else FBGEMM saves: its cache and its counters.
 _PASSING = re.compile(r"(lxu_|cache_|total_cache_|uvm_cache_|local_uvm_cache_|table_wise_cache_|res_)\w+|iter")
 
 
@@ -99,6 +99,8 @@ class Flat(Fused, OwnStateDict):
     def _load(self, given: dict[str, Any], assign: bool) -> None:
         states = [state for state in (_WEIGHTS, *self._states) if _is_saved(given, _keys_of(state))]
         saved = [saved_columns(given, one.prefix, self._columns(one.column), self.feature_table_map) for one in states]
+        tables = self.bags._engine.rows.tables
+        cached = cached_rows(given, tables, self.feature_table_map) if _WEIGHTS in states else {}
         if saved and self.current_device.type == "meta":
             self._leave_meta(assign, given[f"{states[0].prefix}_offsets"].device)
         if saved:
@@ -107,6 +109,8 @@ class Flat(Fused, OwnStateDict):
             for column, source in zip(self._columns(state.column), sources, strict=True):
                 for span in spans(column):
                     column[span] = source[span]
+        for table, (ids, rows) in cached.items():
+            self.bags.write(tables[table].name, ids, rows)
         if "iter" in given and self.table_optimizer:
             self.set_optimizer_step(int(given["iter"]))
 

@@ -19,12 +19,12 @@ Pair = tuple[Tensor, Tensor | None]  # a table's codes and, if it has them, its 
 _FP8 = {"fp8_exponent_bits": 4, "fp8_exponent_bias": 7}
 
 
-@refusing(
-    *("get_cache_miss_counter", "get_table_wise_cache_miss", "initialize_logical_weights_placements_and_offsets"),
-    *("initialize_physical_weights_placements_and_offsets", "move_to_device_with_cache", "prefetch_1way"),
-    *("prefetch_32way", "print_cache_miss_counter", "recompute_module_buffers", "reset_cache_miss_counter"),
-    *("reset_embedding_spec_location", "reset_weights_placements_and_offsets", "update_cache_load_factor"),
-)
+@refusing("""
+    get_cache_miss_counter get_table_wise_cache_miss initialize_logical_weights_placements_and_offsets
+    initialize_physical_weights_placements_and_offsets move_to_device_with_cache prefetch_1way prefetch_32way
+    print_cache_miss_counter recompute_module_buffers reset_cache_miss_counter reset_embedding_spec_location
+    reset_weights_placements_and_offsets update_cache_load_factor
+""")
 class IntNBitTableBatchedEmbeddingBagsCodegen(Served):
     """FBGEMM's quantized tables. docs/migrating.md says of each argument and method how it compares.
 
@@ -65,7 +65,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(Served):
         ssd_prefetcher: Prefetcher | None = None,
         ssd_tables: Iterable[int | str] | None = None,
     ) -> None:
-        refused = "scale_bias_size_in_bytes", "reverse_qparam"
+        refused = "scale_bias_size_in_bytes reverse_qparam"
         arguments = Arguments(IntNBitTableBatchedEmbeddingBagsCodegen.__init__, locals(), refused)
         super().__init__(arguments)
         for name, usual in _FP8.items() if SparseType.FP8 in self._kinds else ():

@@ -30,17 +30,16 @@ from embank.errors import ConfigError
 from embank.init import Constant
 from embank.stores import Host
 
-_REFUSED = (
-    *("ensemble_mode", "emainplace_mode", "counter_based_regularization", "cowclip_regularization"),
-    *("global_weight_decay", "stats_reporter_config", "tbe_input_multiplexer_config", "is_qr_tbe"),
-    "preallocated_host_buffers",
-)
+_REFUSED = """
+    ensemble_mode emainplace_mode counter_based_regularization cowclip_regularization global_weight_decay
+    stats_reporter_config tbe_input_multiplexer_config is_qr_tbe preallocated_host_buffers
+"""
 
 
-@refusing(
-    *("ema_inplace", "ensemble_and_swap", "get_cache_miss_counter", "get_prefetch_passes", "get_table_wise_cache_miss"),
-    *("get_table_name_for_logging", "prepare_inputs", "raw_embedding_stream", "should_log", "writeback_hook"),
-)
+@refusing("""
+    ema_inplace ensemble_and_swap get_cache_miss_counter get_prefetch_passes get_table_wise_cache_miss
+    get_table_name_for_logging prepare_inputs raw_embedding_stream should_log writeback_hook
+""")
 class SplitTableBatchedEmbeddingBagsCodegen(Flat):
     """FBGEMM's tables that train in backward. docs/migrating.md says of each argument and method how it compares."""
 

@@ -25,37 +25,21 @@ from embank.init import Uniform
 from embank.modules.lookup import LookupModule
 from embank.stores import Disk, Host, Store
 
-_REFUSED = (
-    *("ssd_rate_limit_mbps", "counter_based_regularization", "cowclip_regularization", "ps_hosts"),
-    *("ps_max_key_per_request", "ps_client_thread_num", "ps_max_local_index_length", "use_passed_in_path"),
-    *("stats_reporter_config", "kv_zch_params"),
-)
+_REFUSED = """
+    ssd_rate_limit_mbps counter_based_regularization cowclip_regularization ps_hosts ps_max_key_per_request
+    ps_client_thread_num ps_max_local_index_length use_passed_in_path stats_reporter_config kv_zch_params
+"""
 
 
-@refusing(
-    *(
-        "apply_state_dict",
-        "clear_cache",
-        "create_rocksdb_hard_link_snapshot",
-        "direct_write_embedding",
-    ),
-    *("enable_load_state_dict_mode", "enrichment_query_id", "evict", "fetch_from_l1_sp_w_row_ids", "fetch_sids_sync"),
-    *("get_embedding_dim_for_kvt", "get_free_cpu_memory_gb", "may_trigger_eviction", "parse_dram_kv_perf_stats"),
-    *(
-        "prepare_inputs",
-        "raw_embedding_stream",
-        "raw_embedding_stream_sync",
-        "record_function_via_dummy_profile_factory",
-    ),
-    *("register_backward_hook_before_eviction", "reset_inference_mode", "set_free_mem_eviction_trigger_config"),
-    *(
-        "set_global_id_per_rank_for_table",
-        "set_local_weight_counts_for_table",
-        "streaming_write_weight_and_id_per_table",
-    ),
-    *("tbe_has_ongoing_eviction", "to_pinned_cpu", "to_pinned_cpu_on_stream_wait_on_another_stream"),
-    "trigger_evict_in_all_tbes",
-)
+@refusing("""
+    apply_state_dict clear_cache create_rocksdb_hard_link_snapshot direct_write_embedding enable_load_state_dict_mode
+    enrichment_query_id evict fetch_from_l1_sp_w_row_ids fetch_sids_sync get_embedding_dim_for_kvt
+    get_free_cpu_memory_gb may_trigger_eviction parse_dram_kv_perf_stats prepare_inputs raw_embedding_stream
+    raw_embedding_stream_sync record_function_via_dummy_profile_factory register_backward_hook_before_eviction
+    reset_inference_mode set_free_mem_eviction_trigger_config set_global_id_per_rank_for_table
+    set_local_weight_counts_for_table streaming_write_weight_and_id_per_table tbe_has_ongoing_eviction to_pinned_cpu
+    to_pinned_cpu_on_stream_wait_on_another_stream trigger_evict_in_all_tbes
+""")
 class SSDTableBatchedEmbeddingBags(Fused):
     """FBGEMM's tables on SSD, in an `embank.stores.Disk`. docs/migrating.md compares each argument and method.
 
