@@ -60,7 +60,7 @@ class Holder(torch.nn.Module):
         self.bags = bags
 
     def forward(self, features):
-        return self.bags(features).values()
+        return self.bags(features)
 
 
 def theirs(shape, by_rows, like):
@@ -72,8 +72,9 @@ def theirs(shape, by_rows, like):
     placed = {name: row_wise() if by_rows else table_wise(rank) for name, rank in holders(shape, by_rows).items()}
     plan = construct_module_sharding_plan(bags, placed, sharder, RANKS, RANKS, "cpu")
     model = DistributedModelParallel(Holder(bags), plan=ShardingPlan({"bags": plan}), sharders=[sharder])
-    for theirs, own in zip(model.state_dict().values(), like.state_dict().values(), strict=True):
-        for shard in theirs.local_shards():
+    state = model.state_dict()
+    for key, own in like.state_dict(prefix="bags.embedding_bags.").items():
+        for shard in state[key].local_shards():
             shard.tensor.copy_(own.local)
     return model
 
@@ -109,15 +110,18 @@ def steps(shape, by_rows):
     def peer(arrays):  # a KeyedJaggedTensor remembers what it has worked out, and a loader gives new ones
         return model(KeyedJaggedTensor(names, arrays[0], arrays[2], arrays[1], stride=shape.batch))
 
+    # TorchRec leaves the features in the order of their ranks, and is not made to sort them.
+    columns = dict(zip(names, torch.arange(size[1]).split(shape.table_dims), strict=True))
+    order = torch.cat([columns[name] for name in peer(jagged[0]).keys()])  # noqa: SIM118 (it is no dict)
     calls = {
         "embank": stepper(bags, optimizer, batches, gradients),
         "bf16": stepper(*narrow, batches, gradients),
-        "TorchRec": stepper(peer, None, jagged, gradients),
+        "TorchRec": stepper(lambda arrays: peer(arrays).values(), None, jagged, [gradients[0][:, order]] * len(jagged)),
     }
     for call in [*calls.values()] * 2:
         call()
     with torch.no_grad():
-        torch.testing.assert_close(bags(batches[0]), peer(jagged[0]), rtol=1e-3, atol=1e-4)
+        torch.testing.assert_close(bags(batches[0])[:, order], peer(jagged[0]).values(), rtol=1e-3, atol=1e-4)
     ahead = iter(embank.prefetching(cycle(batches), bags))
     return calls, stepper(lambda _: bags(next(ahead)), optimizer, batches, gradients), batches
 
