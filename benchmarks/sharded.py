@@ -69,7 +69,10 @@ def theirs(shape, by_rows, like):
     sharder = EmbeddingBagCollectionSharder(
         {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": LR, "eps": EPS}
     )
-    placed = {name: row_wise() if by_rows else table_wise(rank) for name, rank in holders(shape, by_rows).items()}
+    placed = {
+        name: row_wise(compute_kernel="fused") if by_rows else table_wise(rank, compute_kernel="fused")
+        for name, rank in holders(shape, by_rows).items()
+    }
     plan = construct_module_sharding_plan(bags, placed, sharder, RANKS, RANKS, "cpu")
     model = DistributedModelParallel(Holder(bags), plan=ShardingPlan({"bags": plan}), sharders=[sharder])
     state = model.state_dict()
