@@ -27,6 +27,7 @@ benchmarks: .venv/tests
 	$(BIN)/python -m benchmarks.stream
 	$(BIN)/python -m benchmarks.command
 	$(BIN)/python -m benchmarks.ids
+	$(BIN)/python -m benchmarks.sharded
 	$(BIN)/python -m benchmarks.compat
 
 redis-server:
