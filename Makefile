@@ -28,6 +28,7 @@ benchmarks: .venv/tests
 	$(BIN)/python -m benchmarks.command
 	$(BIN)/python -m benchmarks.ids
 	$(BIN)/python -m benchmarks.sharded
+	$(BIN)/python -m benchmarks.entry_points
 	$(BIN)/python -m benchmarks.compat
 
 redis-server:
