@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import astuple
 from functools import cache
+from numbers import Real
 from typing import Any, NamedTuple
 
 from embank.errors import ConfigError
@@ -56,6 +57,8 @@ class Row:
         if name not in self._states:
             if name in ("weight", "step") or len(self._columns) == MAX_COLUMNS:
                 raise ConfigError(f"a rule has up to {MAX_COLUMNS - 1} states, none named 'weight' or 'step'")
+            if not isinstance(initial, Option | Real):
+                raise ConfigError(f"state {name!r} must start at a number, not {initial!r}")
             level = Level.ROW if per_row else Level.ELEMENT
             self._states[name] = Value("load", (), level, detail=len(self._columns))
             self._columns.append(Column(name, per_row, initial.value if isinstance(initial, Option) else initial))
