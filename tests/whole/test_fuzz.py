@@ -149,6 +149,7 @@ def test_a_checkpoint(folder, stored):
             return torch.cat([IDS[:0], *(opened.weights(table["key"])[:8].flatten() for table in opened.tables)])
 
     known = [(("model", "plain.weight"), 1.5)] + [(("stores", 0, *path), value) for path, value in NOTES[:2] * stored]
+    known += [(("optimizers", 0, "options", "dict", 0, 1, 0, "dict", 5, 1), None)]  # the accumulator's first value
     uses = [into_memory, into_a_store, without_a_model]
     fuzz([damage.Manifest(saved / "embank.json")], uses, restorer(folder), known)
 
@@ -180,7 +181,7 @@ def test_a_redis_store(redis_server, part):
         return used(store)
 
     if part == "state":
-        fuzz([damage.RedisState(redis_server, "t")], [reopened], restore, [(("widest",), 1.5)])
+        fuzz([damage.RedisState(redis_server, "t")], [reopened], restore, [(("widest",), 1.5), (("note",), DELETE)])
     else:
         known = [((0, 0), 2**31 - 1), ((0, 0), "x")]
         fuzz([damage.RedisRows(redis_server, "t")], [reopened], restore, known, INTEGERS)

@@ -2,7 +2,7 @@
 
 Three things take each call: the `subject`, with stores, a cache, prefetches, checkpoints and a publisher; a `twin`
 with none of those, which must have the same bits; and a model in plain Python, which the twin must be near.
-`EMBANK_EXAMPLES=5000 pytest tests/whole/test_machine.py` makes a long run, with a new seed each time.
+`EMBANK_EXAMPLES=500 pytest tests/whole/test_machine.py` makes a long run, with a new seed each time.
 """
 
 import contextlib
@@ -18,7 +18,14 @@ import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import embank
 from embank import Batch, Cache, EmbeddingBags, Prefetcher, Publisher, Replica, Table, optim
@@ -44,12 +51,22 @@ MAPS = [
     (16, Dynamic(max_age=2, interval=3)),
 ]
 POOLINGS = [["sum"], ["mean"], ["mean", None], ["sum", "mean"]]
+LAYOUTS = ["fixed", "variable", "ranks", "inverse"]
+RESTARTS = [None, "after a crash", "after a close", "elsewhere"]
 LASTING = ["disk", "other disk", "redis"]
 
 seeds = st.integers(0, 2**16)
 tables = st.lists(st.tuples(*map(st.sampled_from, (KERNELS, MAPS, POOLINGS))), min_size=1, max_size=3)
-places = st.lists(st.sampled_from([*LASTING, "host", None]), min_size=3, max_size=3)
-caches = st.builds(Cache, st.sampled_from([1, 400, 1500, 1 << 20]), st.sampled_from(["lru", "lfu"])) | st.none()
+places = st.tuples(*[st.sampled_from([*LASTING, "host", None])] * 3)
+caches = st.builds(Cache, st.sampled_from([400, 1, 1500, 1 << 20]), st.sampled_from(["lru", "lfu"])) | st.none()
+publishers = st.fixed_dictionaries(
+    {
+        "precision": st.sampled_from(["fp32", "int8"]),
+        "every": st.sampled_from([2, 1, None]),
+        "blocking_copy": st.booleans(),
+        "snapshot_after": st.sampled_from([None, 2000]),
+    }
+)
 
 
 class Form(NamedTuple):
@@ -59,7 +76,7 @@ class Form(NamedTuple):
     named: bool
 
 
-forms = st.builds(Form, seeds, st.sampled_from(["fixed", "variable", "ranks", "inverse"]), st.booleans(), st.booleans())
+forms = st.builds(Form, seeds, st.sampled_from(LAYOUTS), st.booleans(), st.booleans())
 
 
 def ids_for(table, ranks):
@@ -104,21 +121,31 @@ class Trainer:
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, new_folder, url):
+    def __init__(self, new_folder, url, where):
         super().__init__()
-        self.folder, self.url, self.moves = new_folder(), url, itertools.count()
-        self.subject = self.publisher = self.replica = self.saved = None
+        self.folder, self.url, self.where, self.moves = new_folder(), url, where, itertools.count()
+        self.subject = self.publisher = self.replica = self.saved = self.committed = None
         self.frozen, self.ahead, self.graphs, self.versions = set(), [], [], []
 
-    @initialize(declared=tables, where=places, cache=caches)
-    def start(self, declared, where, cache):
+    @initialize(declared=tables, cache=caches, publishing=publishers | st.none(), seed=seeds)
+    def start(self, declared, cache, publishing, seed):
+        self.chance = random.Random(seed)
         self.tables, self.rules = [], [kernel[2] for kernel, _, _ in declared]
         for name, ((dim, dtype, _), (rows, ids), poolings) in zip("abc", declared, strict=False):
             features = {f"{name}{number}": pooling for number, pooling in enumerate(poolings)}
             self.tables.append(Table(name, rows, dim, features=features, dtype=dtype, init=Normal(), ids=ids))
         self.model, self.twin = PlainBags(self.tables, self.rules), Trainer(self.tables, self.rules)
-        self.place(where)
+        self.place(self.where)
         self.build(cache)
+        if publishing:
+            self.start_publishing(publishing)
+
+    @invariant()
+    def training_goes_on(self):
+        """Hypothesis leaves out most rules in each run, and without training there would be little to get wrong."""
+        if (rng := self.chance).random() < 0.5:
+            batches = [Form(rng.getrandbits(16), rng.choice(LAYOUTS), *rng.choices([False, True], k=2)) for _ in "12"]
+            self.train(batches, depth=rng.randrange(3))
 
     def place(self, where):
         name = f"{self.folder.name}-{next(self.moves)}"
@@ -168,11 +195,15 @@ class Machine(RuleBasedStateMachine):
         while self.graphs:
             backward(*self.graphs.pop(0))
 
-    @rule(batches=st.lists(forms, min_size=1, max_size=4))
-    def train(self, batches):
+    @rule(batches=st.lists(forms, min_size=1, max_size=5), depth=st.sampled_from([2, 1, 0]))
+    def train(self, batches, depth):
         for form in batches:
+            for later in range(len(self.ahead), depth + 1 if depth else 0):
+                self.prefetch(form._replace(seed=form.seed + later))
             self.accumulate(form, at_once=True)
             self.step()
+        if self.publisher:
+            self.serve(batches[0], catch_up=True, anew=False, offloaded=False)
 
     @rule()
     def step(self):
@@ -235,11 +266,11 @@ class Machine(RuleBasedStateMachine):
     def save(self):
         self.backward()
         embank.save(self.folder / "saved", self.subject.bags, self.subject.optimizer)
-        self.saved = self.copies(self.model, self.twin)
+        self.saved = self.committed = self.copies(self.model, self.twin)
 
     @precondition(lambda self: self.saved)
-    @rule(restart=st.sampled_from([None, "after a crash", "after a close", "elsewhere"]), where=places, cache=caches)
-    def load(self, restart, where, cache):
+    @rule(restart=st.sampled_from(RESTARTS), where=places, cache=caches, crash=st.booleans())
+    def load(self, restart, where, cache, crash):
         self.backward()
         if restart:
             self.close(commit=restart == "after a close")
@@ -248,6 +279,9 @@ class Machine(RuleBasedStateMachine):
             self.build(cache, seed=1)
         self.model, self.twin = self.copies(*self.saved)
         embank.load(self.folder / "saved", self.subject.bags, self.subject.optimizer)
+        self.committed = self.saved
+        if crash and self.is_on_disk():
+            self.crash(cache)
 
     @precondition(lambda self: {*self.where} <= {*LASTING})
     @rule(cache=caches)
@@ -255,7 +289,19 @@ class Machine(RuleBasedStateMachine):
         self.backward()
         self.close(commit=True)
         self.build(cache)
-        self.model, self.twin = self.copies(self.model, self.twin)
+        self.committed = self.model, self.twin
+        self.model, self.twin = self.copies(*self.committed)
+
+    def is_on_disk(self):
+        return {*self.where} <= {"disk", "other disk"}
+
+    @precondition(lambda self: self.committed and self.is_on_disk())
+    @rule(cache=caches)
+    def crash(self, cache):
+        self.backward()
+        self.close(commit=False)
+        self.build(cache)
+        self.model, self.twin = self.copies(*self.committed)
 
     def copies(self, model, twin):
         """Without their gradients."""
@@ -266,22 +312,15 @@ class Machine(RuleBasedStateMachine):
         return model, twin
 
     @precondition(lambda self: not self.publisher)
-    @rule(
-        precision=st.sampled_from(["fp32", "int8"]),
-        every=st.sampled_from([1, 2, None]),
-        blocking=st.booleans(),
-        snapshot_after=st.sampled_from([None, 2000]),
-        on_redis=st.booleans(),
-    )
-    def start_publishing(self, precision, every, blocking, snapshot_after, on_redis):
+    @rule(options=publishers)
+    def start_publishing(self, options):
         def note_version():
-            self.versions.append(embank.quantize(self.twin.bags, precision))
+            self.versions.append(embank.quantize(self.twin.bags, options["precision"]))
             return len(self.versions) - 1
 
         if not self.versions:
-            self.log = Redis(self.url, namespace=self.folder.name) if on_redis else self.folder / "log"
-        options = dict(every=every, blocking_copy=blocking, snapshot_after=snapshot_after)
-        self.publisher = Publisher(self.subject.bags, self.log, precision=precision, extra=note_version, **options)
+            self.log = Redis(self.url, namespace=self.folder.name) if "redis" in self.where else self.folder / "log"
+        self.publisher = Publisher(self.subject.bags, self.log, extra=note_version, **options)
 
     @precondition(lambda self: self.versions)
     @rule(form=forms, catch_up=st.booleans(), anew=st.booleans(), offloaded=st.booleans())
@@ -334,7 +373,12 @@ def grad_of(leaf):
     return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
 
 
-def test_every_feature_at_once(tmp_path, redis_server):
+@pytest.mark.parametrize(
+    "where",
+    [[None] * 3, ["host"] * 3, ["disk"] * 3, ["redis"] * 3, ["disk", None, "other disk"], ["redis", "disk", "host"]],
+    ids=["memory", "host", "disk", "redis", "two disks", "mixed"],
+)
+def test_every_feature_at_once(tmp_path, redis_server, where):
     numbers, examples = itertools.count(), int(os.environ.get("EMBANK_EXAMPLES", 0))
 
     def new_folder():
@@ -343,5 +387,5 @@ def test_every_feature_at_once(tmp_path, redis_server):
         (folder := tmp_path / str(next(numbers))).mkdir(parents=True)
         return folder
 
-    chosen = settings(max_examples=examples or 50, stateful_step_count=30, derandomize=not examples)
-    run_state_machine_as_test(lambda: Machine(new_folder, redis_server.url), settings=chosen)
+    chosen = settings(max_examples=examples or 8, stateful_step_count=20, derandomize=not examples)
+    run_state_machine_as_test(lambda: Machine(new_folder, redis_server.url, where), settings=chosen)

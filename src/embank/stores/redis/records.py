@@ -172,6 +172,8 @@ class RedisRecords:
             return
         if (state.version, state.writer) != (self._version, self._writer):
             raise StoreError(f"{self._name} was changed by another job ({state.writer}) while this one had it open")
+        if state.rows and not state.dirty and self._note is None:
+            raise LostRowsError(f"{self._name} has lost the note that says what its rows are. {_RECOVER}")
         if state.dirty:
             raise LostRowsError(
                 f"{self._name} has rows that another job ({state.writer}) wrote and did not commit. If that job is "
