@@ -68,7 +68,7 @@ def steps(shape, device, interval, rounds):
 def pruning_pass(id_space, device, rounds):
     """The step that ends in a pass, after new traffic that has a tenth as many ids as there are."""
     bags = Embeddings([Table("t", id_space // 10, 16, ids=Pruned(id_space, interval=1))], device=device)
-    optimizer, pruner, seconds, moved = optim.RowwiseAdagrad(bags, lr=0.01), bags._engine.rows.maps[0], [], []
+    optimizer, pruner, seconds, moved = optim.RowwiseAdagrad(bags, lr=0.01), bags.engine.rows.maps[0], [], []
     for _ in range(rounds + 1):
         ids = (torch.rand(id_space // 10, dtype=torch.float64, device=device) ** 3 * id_space).long()
         remap(ids := ids * 2654435761 % id_space, pruner, update_util=True)

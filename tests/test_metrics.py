@@ -171,7 +171,7 @@ def test_a_scrape_does_not_wait_for_a_store(serve, redis_server):
 
 def test_it_keeps_nothing_alive(serve, tmp_path):
     bags = EmbeddingBags([Table("item", 10, 16, storage=Disk(tmp_path))])
-    url, engine = serve(collector := Collector(bags)), weakref.ref(bags._engine)
+    url, engine = serve(collector := Collector(bags)), weakref.ref(bags.engine)
     assert scrape(url)
     del bags
     gc.collect()

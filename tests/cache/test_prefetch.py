@@ -246,7 +246,7 @@ def test_hits_do_not_wait_for_a_store_and_misses_share_its_failure():
 def test_scratch_rows_are_freed():
     twins = Twins(DictStore(), Cache(8 * ROW), "cpu", ONE).optimize(optim.Adagrad)
     twins.train(batch_of(range(1000)))
-    (pool,) = twins.cached._reader.rows.caches.stored.pools
+    (pool,) = twins.cached.reader.rows.caches.stored.pools
     assert pool.columns.slots >= 1000
     twins.train(*[batch_of([5])] * 70)
     assert pool.columns.slots == 4

@@ -291,7 +291,7 @@ def test_bad_batches(mode, recwarn):
 
 def test_the_last_reference_frees_the_tables():
     step(module := split(**ADAM))
-    engine = weakref.ref(module.bags._engine)
+    engine = weakref.ref(module.bags.engine)
     del module
     assert engine() is None
 

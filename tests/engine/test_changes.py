@@ -11,7 +11,7 @@ from tests.stores.models import DictStore
 
 
 def watched(bags, log=None):
-    log, rows = [] if log is None else log, bags._engine.rows
+    log, rows = [] if log is None else log, bags.engine.rows
     rows.watch(cursor := Cursor(lambda: log.append("before"), lambda: log.append("after")))
     return lambda: {table: None if ids is None else ids.tolist() for table, ids in rows.changes.take(cursor).items()}
 

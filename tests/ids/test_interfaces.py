@@ -18,12 +18,12 @@ from tests.reference import assert_same_bits
 
 def backend_on(device):
     """The one that the `device` fixture has chosen."""
-    return EmbeddingBags([Table("t", 1, 1)], device=device)._engine.rows.backend
+    return EmbeddingBags([Table("t", 1, 1)], device=device).engine.rows.backend
 
 
 def follow(bags, steps):
     """Keeps lookup-only maps up to date from the record of changes, which it reads during the next forward pass."""
-    rows, optimizer, cursor = bags._engine.rows, optim.Adagrad(bags, lr=0.1), Cursor(lambda: None, lambda: None)
+    rows, optimizer, cursor = bags.engine.rows, optim.Adagrad(bags, lr=0.1), Cursor(lambda: None, lambda: None)
     descriptions = json.loads(json.dumps({table: one.description for table, one in rows.maps.items()}))
     copies = {int(table): finder_for(one, bags.device, rows.backend) for table, one in descriptions.items()}
     for table, finder in copies.items():
@@ -55,7 +55,7 @@ def test_a_copy_follows_a_long_run(device, stored, tmp_path):
 
 def test_an_admission_is_recorded_even_if_its_row_is_never_trained(device):
     bags = EmbeddingBags([Table("t", 4, 4, ids=Dynamic())], device=device)
-    optimizer, rows, calls = optim.SGD(bags, lr=0.1), bags._engine.rows, []
+    optimizer, rows, calls = optim.SGD(bags, lr=0.1), bags.engine.rows, []
     rows.watch(cursor := Cursor(lambda: calls.append("before"), lambda: calls.append("after")))
     bags(Batch.from_dict({"t": [[7, 8]]}).to(device))
     assert not calls

@@ -418,7 +418,7 @@ def test_memory_is_freed_without_the_garbage_collector():
     model = Model("cpu")
     optimizer = optim.Adam(model)
     train(model.bags, optimizer, random_batch(model.bags))
-    rows = weakref.ref(model.bags._engine.rows)
+    rows = weakref.ref(model.bags.engine.rows)
     gc.disable()
     try:
         del model, optimizer

@@ -131,7 +131,7 @@ class Maps:
     """The arrays of a module's id maps. `keep` puts them away while they stand in for the real ones."""
 
     def __init__(self, bags, keep):
-        self.maps, self.keep = bags._engine.rows.maps, keep
+        self.maps, self.keep = bags.engine.rows.maps, keep
         self.states = {table: one.state() for table, one in self.maps.items()}
 
     def read(self):

@@ -83,7 +83,7 @@ class ShardedBags(EmbeddingBags):
 
     @cached_property
     def _exchange(self) -> Exchange:
-        return Exchange(self._engine, self._sharding, self._schema)
+        return Exchange(self.engine, self._sharding, self._schema)
 
     def _connect(self) -> None:
         super()._connect()
@@ -110,23 +110,23 @@ class ShardedBags(EmbeddingBags):
 
     def read(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
         """As for `EmbeddingBags`. Each rank asks for ids of its own choice, or for none."""
-        return by_id.read(self._engine, self._sharding, name, ids)
+        return by_id.read(self.engine, self._sharding, name, ids)
 
     def write(self, name: str, ids: Tensor | Sequence[int], values: Tensor) -> None:
         """As for `EmbeddingBags`. Each rank gives ids of its own choice, or none. The highest rank's value counts."""
-        by_id.write(self._engine, self._sharding, name, ids, values)
+        by_id.write(self.engine, self._sharding, name, ids, values)
 
     def rows_of(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
         """Each id's row in the whole table, or -1. Each rank asks for ids of its own choice, or for none."""
-        return by_id.rows_of(self._engine, self._sharding, name, ids)
+        return by_id.rows_of(self.engine, self._sharding, name, ids)
 
     def ids_of(self, name: str) -> Tensor:
         """The ids that have a row on this rank."""
-        return by_id.ids_of(self._engine, self._sharding, name, super().ids_of)
+        return by_id.ids_of(self.engine, self._sharding, name, super().ids_of)
 
     def gradients(self) -> dict[str, Tensor]:
         """The part of each table's gradient that lies on this rank. The parts add up to the whole."""
-        return by_id.gradients(self._engine, self._sharding)
+        return by_id.gradients(self.engine, self._sharding)
 
     def reset_parameters(self) -> None:
         with self._sharding.ranks.together():
@@ -139,7 +139,7 @@ class ShardedBags(EmbeddingBags):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
-        self._sharding.follow_dtypes(self._engine.rows.tables)
+        self._sharding.follow_dtypes(self.engine.rows.tables)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -147,7 +147,7 @@ class ShardedBags(EmbeddingBags):
         destination.update(state.as_parts(self._sharding, self.state_keys(prefix), own))
 
     def _own_state(self, state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
-        return state.from_parts(self._engine, self._sharding, self.state_keys(prefix), state_dict)
+        return state.from_parts(self.engine, self._sharding, self.state_keys(prefix), state_dict)
 
     def __getstate__(self) -> NoReturn:
         raise UsageError("a ShardedBags cannot be copied or pickled: use embank.save")

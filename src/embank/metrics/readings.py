@@ -46,7 +46,7 @@ def cache_counters(module: LookupModule) -> Counters | None:
 
 
 def _storage_of(module: LookupModule) -> Any:
-    return getattr(module._reader.rows, "storage", None)
+    return getattr(module.reader.rows, "storage", None)
 
 
 def _cache(module: LookupModule) -> Iterator[Reading]:
@@ -81,13 +81,13 @@ def _stores(module: LookupModule) -> Iterator[Reading]:
 
 
 def _skipped(module: LookupModule) -> Iterator[Reading]:
-    if not module._reader.strict:
+    if not module.reader.strict:
         for feature, count in module.skipped_ids().items():
             yield Reading({"feature": feature}, {"skipped_ids_total": count})
 
 
 def _id_maps(module: TableModule) -> Iterator[Reading]:
-    for table, one in module._engine.rows.maps.items():
+    for table, one in module.engine.rows.maps.items():
         if isinstance(one, Learner):
             stats = one.stats()
             values = {

@@ -68,72 +68,72 @@ class EmbeddingBags(TableModule):
         bags = cls(tables, **{"device": weights[0].device if weights else None, **options})
         if bags.device.type != "meta":
             bags.load_state_dict(dict(zip(bags.state_keys(), weights, strict=True)))
-        for handle, weight in zip(bags._engine.handles, weights, strict=True):
+        for handle, weight in zip(bags.engine.handles, weights, strict=True):
             handle.requires_grad_(weight.requires_grad)
         return bags
 
     def read(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
         """A copy of the current rows `ids` of table `name`, in the table's dtype. An id without a row reads zeros."""
-        return by_id.read(self._engine, name, ids)
+        return by_id.read(self.engine, name, ids)
 
     def write(self, name: str, ids: Tensor | Sequence[int], values: Tensor) -> None:
         """Replaces rows, and leaves their optimizer state. If an id repeats, its last value counts.
 
         An id without a row gets one in a `Dynamic` table, and is refused by a `Pruned` one.
         """
-        by_id.write(self._engine, name, ids, values)
+        by_id.write(self.engine, name, ids, values)
 
     def gradients(self) -> dict[str, Tensor]:
         """A copy of the gradient of each table that has one, as a coalesced fp32 sparse tensor.
 
         Its indices are ids, except that a `Hashed` table's are rows. Those of a `Dynamic` table may exceed its shape.
         """
-        return by_id.gradients(self._engine)
+        return by_id.gradients(self.engine)
 
     def rows_of(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
         """Each id's row in the table's weights and optimizer state, or -1 if it has none."""
-        return by_id.rows_of(self._engine, name, ids)
+        return by_id.rows_of(self.engine, name, ids)
 
     def ids_of(self, name: str) -> Tensor:
         """The ids that have a row in a `Pruned` or `Dynamic` table, in the order of their rows."""
-        with self._engine.lock:
-            if not isinstance(finder := self._engine.rows.maps.get(self._engine.rows.index(name)), Learner):
+        with self.engine.lock:
+            if not isinstance(finder := self.engine.rows.maps.get(self.engine.rows.index(name)), Learner):
                 raise UsageError(f"table {name!r} is neither Pruned nor Dynamic, so every id has a row")
             ids, used = finder.owners(latest=True)
         return ids[used]
 
     def id_stats(self) -> dict[str, IdStats]:
         """For each `Pruned` or `Dynamic` table: rows in use and moved, traffic and memory. It waits for a GPU."""
-        with self._engine.lock:
-            maps = self._engine.rows.maps
+        with self.engine.lock:
+            maps = self.engine.rows.maps
             return {self.tables[table].name: one.stats() for table, one in maps.items() if isinstance(one, Learner)}
 
     def freeze(self, name: str) -> None:
         """Stops training a table, and drops any gradient that it has. Its optimizer state is kept."""
-        index = self._engine.rows.index(name)
-        with self._engine.lock:
-            self._engine.handles[index].requires_grad_(False)
-            self._engine.pending.drop(frozenset([index]))
+        index = self.engine.rows.index(name)
+        with self.engine.lock:
+            self.engine.handles[index].requires_grad_(False)
+            self.engine.pending.drop(frozenset([index]))
 
     def unfreeze(self, name: str) -> None:
-        self._engine.handles[self._engine.rows.index(name)].requires_grad_(True)
+        self.engine.handles[self.engine.rows.index(name)].requires_grad_(True)
 
     def reset_parameters(self) -> None:
         """Gives every row its first value again, in a store too, and has the id maps start afresh."""
-        with self._engine.lock:
-            self._engine.pending.drop(frozenset(self._engine.rows.maps))
-            self._engine.rows.initialize(stored_too=True)
+        with self.engine.lock:
+            self.engine.pending.drop(frozenset(self.engine.rows.maps))
+            self.engine.rows.initialize(stored_too=True)
 
     def close(self, commit: bool = True) -> None:
         """Commits and closes the tables' stores, and frees their memory by moving them to the meta device.
 
         With `commit=False`, what was trained since the last commit is lost, and a store that has failed is no obstacle.
         """
-        self._engine.pending.drop(self._engine.pending.all)
+        self.engine.pending.drop(self.engine.pending.all)
         if not commit:
-            with self._engine.lock:
-                self._engine.settle()
-                self._engine.rows.abandon()
+            with self.engine.lock:
+                self.engine.settle()
+                self.engine.rows.abandon()
         self.to("meta")
 
 

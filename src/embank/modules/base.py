@@ -18,16 +18,18 @@ from embank.table import DTYPES
 
 
 class TableModule(LookupModule):
+    """The base of the modules that train. `engine` is their `reader`, and is likewise not for users."""
+
     def __init__(self, engine: Engine) -> None:
         super().__init__()
-        self._engine = engine
+        self.engine = engine
         self._connect()
 
     def _connect(self) -> None:
-        self._reader, self._key = self._engine, register(self._engine)
-        for table, handle in zip(self._engine.rows.tables, self._engine.handles, strict=True):
+        self.reader, self._key = self.engine, register(self.engine)
+        for table, handle in zip(self.engine.rows.tables, self.engine.handles, strict=True):
             self._parameters[f"{escape(table.name)}_handle"] = handle
-        self._handle_version = self._engine.handles[0]._version
+        self._handle_version = self.engine.handles[0]._version
         dense_optimizers.watch()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -35,7 +37,7 @@ class TableModule(LookupModule):
         self._connect()
 
     def _look_up(self, form: Form, *arrays: Any) -> Tensor:
-        engine = self._engine
+        engine = self.engine
         if not torch.compiler.is_compiling():
             if engine.handles[0]._version != self._handle_version:
                 self._warn_of_write()
@@ -49,7 +51,7 @@ class TableModule(LookupModule):
         return operators.lookup(engine, self._key, self.training, form, *arrays)
 
     def _warn_of_write(self) -> None:
-        self._handle_version = self._engine.handles[0]._version
+        self._handle_version = self.engine.handles[0]._version
         if nn.parallel.DistributedDataParallel._active_ddp_module is None:  # its broadcast writes to handles too
             warnings.warn(
                 "a table's handle in parameters() was written to, as nn.init and AveragedModel do. That changes no "
@@ -64,17 +66,17 @@ class TableModule(LookupModule):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # What `fn` does to small tensors shows what it asks for. It must not move the real ones behind the kernels.
-        dtypes = {self._engine.output_dtype, *(table.dtype for table in self.tables)}
+        dtypes = {self.engine.output_dtype, *(table.dtype for table in self.tables)}
         was_meta = self.device.type == "meta"
         results = {dtype: fn(torch.empty(1, dtype=dtype, device=self.device)) for dtype in dtypes}
-        example = results[self._engine.output_dtype]
+        example = results[self.engine.output_dtype]
         if example.dtype not in DTYPES:
             raise ConfigError(f"tables can be float32, float16 or bfloat16, not {example.dtype}")
         if example.is_cpu and example.is_shared():
             raise UsageError("tables cannot be moved to shared memory. Forked processes can read them as they are")
         if example.device != self.device or any(result.dtype != dtype for dtype, result in results.items()):
             changes = {dtype: result.dtype for dtype, result in results.items()}
-            self._engine.move(example.device, changes, keep_values=not was_meta)
+            self.engine.move(example.device, changes, keep_values=not was_meta)
             self._connect()
         return self
 
@@ -83,10 +85,10 @@ class TableModule(LookupModule):
         return [f"{prefix}{escape(table.name)}.weight" for table in self.tables]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        self._engine.settle()
+        self.engine.settle()
         for index, key in enumerate(self.state_keys(prefix)):
-            destination[key] = self._engine.rows.weight(index)
-            destination.update(map_state.state_of(self._engine.rows.maps.get(index), key.removesuffix("weight")))
+            destination[key] = self.engine.rows.weight(index)
+            destination.update(map_state.state_of(self.engine.rows.maps.get(index), key.removesuffix("weight")))
 
     def _own_state(self, state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
         """What this process's tables are to take from a state dict."""
@@ -110,7 +112,7 @@ class TableModule(LookupModule):
             error_msgs.append(f"{error}.")
             return
         keys = {key: index for index, key in enumerate(self.state_keys(prefix))}
-        prefixes, maps = [key.removesuffix("weight") for key in keys], self._engine.rows.maps
+        prefixes, maps = [key.removesuffix("weight") for key in keys], self.engine.rows.maps
         own = keys | {key: n for n, one in maps.items() for key in map_state.state_of(one, prefixes[n])}
         missing_keys += [key for key in own if key not in state_dict]
         others = {key: value for key, value in state_dict.items() if key.startswith(prefix) and key not in keys}
@@ -119,7 +121,7 @@ class TableModule(LookupModule):
         found = {key: state_dict[key] for key in keys if key in state_dict}
         errors = []
         for key, value in found.items():
-            table, shape = self._engine.rows.tables[keys[key]], tuple(getattr(value, "shape", ()))
+            table, shape = self.engine.rows.tables[keys[key]], tuple(getattr(value, "shape", ()))
             if shape != (table.rows, table.dim):
                 errors.append(f"size mismatch for {key}: the table is {table.rows} x {table.dim}, and got {shape}.")
         for key, index in keys.items():
@@ -134,17 +136,17 @@ class TableModule(LookupModule):
                 errors.append("the tables are on the meta device: call to_empty(device=...), or pass assign=True.")
         error_msgs += errors
         if not errors:
-            self._engine.rows.will_change(keys[key] for key in found)
+            self.engine.rows.will_change(keys[key] for key in found)
             for key, value in found.items():
-                load_column(self._engine.rows.weight(keys[key]), value)
+                load_column(self.engine.rows.weight(keys[key]), value)
                 for state in saved_maps[keys[key]].values():
-                    with self._engine.lock:
-                        self._engine.pending.drop(frozenset([keys[key]]))  # it is for the rows' old owners
-                        self._engine.rows.maps[keys[key]].load(state)
+                    with self.engine.lock:
+                        self.engine.pending.drop(frozenset([keys[key]]))  # it is for the rows' old owners
+                        self.engine.rows.maps[keys[key]].load(state)
 
 
 def engines_of(model: nn.Module) -> dict[str, Engine]:
     """The engine of every embank module in `model`, by the module's path."""
     if not isinstance(model, nn.Module):
         raise ConfigError(f"expected the model itself, an nn.Module, not {type(model).__name__}")
-    return {path: module._engine for path, module in model.named_modules() if isinstance(module, TableModule)}
+    return {path: module.engine for path, module in model.named_modules() if isinstance(module, TableModule)}

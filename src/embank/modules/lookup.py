@@ -16,28 +16,30 @@ from embank.table import DTYPES, Table
 
 
 class LookupModule(nn.Module):
-    _reader: Reader
+    """The base of all of embank's modules. `reader` does their lookups, and is for embank's own packages only."""
+
+    reader: Reader
 
     @property
     def tables(self) -> tuple[Table, ...]:
-        return self._reader.rows.tables
+        return self.reader.rows.tables
 
     @property
     def features(self) -> tuple[str, ...]:
         """All features' names, in the order that an unnamed batch and the pooled output follow."""
-        return self._reader.schema.names
+        return self.reader.schema.names
 
     @property
     def device(self) -> torch.device:
-        return self._reader.rows.device
+        return self.reader.rows.device
 
     @property
     def _schema(self) -> Schema:
         """That of the caller's batches."""
-        return self._reader.schema
+        return self.reader.schema
 
     def forward(self, batch: Batch) -> Any:
-        schema, batch = self._reader.schema, as_batch(batch)
+        schema, batch = self.reader.schema, as_batch(batch)
         form, inverse = schema.form(batch), None
         if batch.inverse is not None:
             form, inverse = schema.expand(batch, form)
@@ -63,26 +65,26 @@ class LookupModule(nn.Module):
 
         It is a hint, and changes no result. The batch may then be moved with `to` or `pin_memory`.
         """
-        reader, batch = self._reader, as_batch(batch)
+        reader, batch = self.reader, as_batch(batch)
         if reader.rows.caches:
             reader.prefetch(reader.schema.form(batch), batch.ids, batch.offsets)
 
     def cache_stats(self) -> CacheStats:
         """The counters of the latest prefetch, and of all so far. It waits for those that are under way."""
-        caches = self._reader.rows.caches
+        caches = self.reader.rows.caches
         return caches.stats() if caches else CacheStats(Counters(), Counters())
 
     def reset_cache_stats(self) -> None:
-        if caches := self._reader.rows.caches:
+        if caches := self.reader.rows.caches:
             caches.reset_stats()
 
     def skipped_ids(self) -> dict[str, int]:
         """How many ids of each feature `out_of_range="skip"` has dropped on this device."""
-        return dict(zip(self.features, self._reader.rows.backend.skipped(), strict=True))
+        return dict(zip(self.features, self.reader.rows.backend.skipped(), strict=True))
 
     def check(self) -> None:
         """Waits for the GPU, and raises if a batch so far had a bad id or offset."""
-        self._reader.settle()
+        self.reader.settle()
 
 
 def as_batch(batch: Any) -> Batch:

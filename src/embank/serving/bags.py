@@ -111,39 +111,39 @@ class QuantizedBags(ServingModule):
     @property
     def offloaded(self) -> tuple[str, ...]:
         """The tables that are not in memory."""
-        return tuple(one.table.name for one in self._reader.rows.stored if not isinstance(one.rows, Tensor))
+        return tuple(one.table.name for one in self.reader.rows.stored if not isinstance(one.rows, Tensor))
 
     def _place(self, prefetcher: Prefetcher | None, tables: Iterable[str] | None) -> None:
-        with self._changing:
-            reader, rows = self._reader, self._reader.rows
+        with self.reader_lock:
+            reader, rows = self.reader, self.reader.rows
             offloading = rows.offloading.extended(rows.tables, prefetcher, tables)
             if offloading.prefetcher:
-                self._switch(reader.placed(rows.stored, rows.device, offloading))
+                self.use_reader(reader.placed(rows.stored, rows.device, offloading))
             else:
                 rows.offloading = offloading
 
     def save(self, path: StrPath) -> None:
         """Saves to the folder `path`, atomically. Lookups go on meanwhile, and writes wait."""
-        with self._changing:
+        with self.reader_lock:
             if self.device.type == "meta":
                 raise UsageError("these tables are on the meta device, so there is nothing to save")
-            files.save(path, self._reader.rows.views(), self._reader.settings)
+            files.save(path, self.reader.rows.views(), self.reader.settings)
 
     def verify(self) -> None:
         """Verifies, and so loads, all of an opened file now. No lookup has to wait for that afterwards."""
-        self._reader.rows.verify_all()
+        self.reader.rows.verify_all()
 
     def stored(self) -> dict[str, QuantizedTable]:
         """Each table's precision, bytes and id map, by name. The tensors are the module's own memory."""
-        return {one.table.name: one for one in self._reader.rows.views()}
+        return {one.table.name: one for one in self.reader.rows.views()}
 
     def fbgemm_weights(self) -> list[tuple[Tensor, Tensor | None]]:
         """The rows as FBGEMM's `weight_lists` and `assign_embedding_weights` take them."""
-        return [interop.for_fbgemm(one) for one in self._reader.rows.views()]
+        return [interop.for_fbgemm(one) for one in self.reader.rows.views()]
 
     def read(self, name: str, ids: Ids) -> Tensor:
         """The float32 values that `ids` of table `name` are served as. An id without a row has zeros."""
-        reader = self._reader
+        reader = self.reader
         return reader.read(*_located(reader, name, ids))
 
     def write(self, name: str, ids: Ids, values: Tensor) -> None:
@@ -153,8 +153,8 @@ class QuantizedBags(ServingModule):
             ids: Each must have a row. If a row repeats, its last value counts.
             values: (ids, dim) numbers, or a uint8 tensor of rows that are already encoded.
         """
-        with self._changing:
-            reader, values = self._reader, torch.as_tensor(values)
+        with self.reader_lock:
+            reader, values = self.reader, torch.as_tensor(values)
             (table, ids), encoded = _located(reader, name, ids), values.dtype == torch.uint8
             stored = reader.rows.stored[table]
             if values.shape != (shape := (len(ids), stored.rows.shape[1] if encoded else stored.table.dim)):

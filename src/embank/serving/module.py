@@ -19,24 +19,24 @@ from embank.serving.table import QuantizedTable
 
 
 class ServingModule(LookupModule):
-    """A lookup takes `_reader` once, so another one with the same features can be put in its place at any time.
+    """A lookup takes `reader` once, so another one with the same features can be put in its place at any time.
 
-    Whatever replaces it, or writes through it, holds `_changing`, so that no write goes to a reader that is leaving.
+    Whatever replaces it, or writes through it, holds `reader_lock`, so that no write goes to a reader that is leaving.
     """
 
-    _reader: QuantizedReader
+    reader: QuantizedReader
     _maps_change = False
 
     def __init__(self, reader: QuantizedReader) -> None:
         super().__init__()
-        self._reader = reader
+        self.reader = reader
         self._connect()
 
     def _connect(self) -> None:
-        self._key, self._changing = register(self), threading.RLock()
+        self._key, self.reader_lock = register(self), threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in ("_key", "_changing")}
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_key", "reader_lock")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -44,11 +44,12 @@ class ServingModule(LookupModule):
 
     def _look_up(self, form: Form, *arrays: Any) -> Tensor:
         if torch.compiler.is_compiling():
-            return operators.lookup(self._reader, self._key, self._maps_change, form, *arrays)
-        return self._reader.look_up(form, *arrays)
+            return operators.lookup(self.reader, self._key, self._maps_change, form, *arrays)
+        return self.reader.look_up(form, *arrays)
 
-    def _switch(self, reader: QuantizedReader) -> None:
-        old, self._reader = self._reader, reader
+    def use_reader(self, reader: QuantizedReader) -> None:
+        """Sends all lookups to `reader` from now on, and waits for those under way. Hold `reader_lock`."""
+        old, self.reader = self.reader, reader
         old.retire(reader)
 
     def extra_repr(self) -> str:
@@ -56,13 +57,13 @@ class ServingModule(LookupModule):
             f"{t.table.name}: {len(t.rows)}{'' if t.remap is None else f' of {t.table.rows}'} x {t.table.dim}, "
             f"{t.precision}, {t.table.poolings}{f', {t.kind}' if t.table.ids else ''}"
             f"{'' if isinstance(t.rows, Tensor) else ', offloaded'}"
-            for t in self._reader.rows.stored
+            for t in self.reader.rows.stored
         )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # What `fn` does to a small tensor shows what it asks for. A new dtype is the output's: rows keep theirs.
-        with self._changing:
-            reader = self._reader
+        with self.reader_lock:
+            reader = self.reader
             example = fn(torch.empty(1, dtype=reader.output_dtype, device=self.device))
             check_output_dtype(example.dtype)
             if example.is_cpu and example.is_shared():
@@ -70,18 +71,18 @@ class ServingModule(LookupModule):
             settings, device = reader.settings._replace(output_dtype=example.dtype), example.device
             if device == self.device:
                 if settings != reader.settings:
-                    self._reader = QuantizedReader(reader.rows, settings, reader.lock)
+                    self.reader = QuantizedReader(reader.rows, settings, reader.lock)
             elif self.device.type == "meta":
                 blank = QuantizedRows(blank_like(reader.rows.stored, device), reader.rows.offloading)
-                self._switch(QuantizedReader(blank, settings))
+                self.use_reader(QuantizedReader(blank, settings))
             else:
                 reader.settle()
                 moved = reader.placed(reader.rows.stored, device)
-                self._switch(QuantizedReader(moved.rows, settings))
+                self.use_reader(QuantizedReader(moved.rows, settings))
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        for stored in self._reader.rows.views():
+        for stored in self.reader.rows.views():
             destination.update({prefix + key: tensor for key, tensor in stored.tensors.items()})
 
     def _load_from_state_dict(
@@ -96,8 +97,8 @@ class ServingModule(LookupModule):
     ) -> None:
         for hook in self._load_state_dict_pre_hooks.values():
             hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        with self._changing:
-            stored = self._reader.rows.stored
+        with self.reader_lock:
+            stored = self.reader.rows.stored
             own = {prefix + key: tensor for one in stored for key, tensor in one.tensors.items()}
             missing_keys += [key for key in own if key not in state_dict]
             unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in own]
@@ -111,7 +112,7 @@ class ServingModule(LookupModule):
 
     def _load(self, given: list[QuantizedTable], assign: bool) -> None:
         """New memory takes the place of the old, so tables may be pruned anew, and lookups never see a mixture."""
-        reader, device = self._reader, self.device
+        reader, device = self.reader, self.device
         if device.type == "meta":
             if not assign:
                 raise UsageError("the tables are on the meta device: call to_empty(device=...), or pass assign=True.")
@@ -119,7 +120,7 @@ class ServingModule(LookupModule):
         for new, old in zip(given, reader.rows.stored, strict=True):
             if new is not old:
                 new.check()
-        self._switch(reader.placed(given, device))
+        self.use_reader(reader.placed(given, device))
 
 
 def _loaded(stored: QuantizedTable, state_dict: dict[str, Any], prefix: str) -> QuantizedTable:

@@ -53,7 +53,7 @@ def _serve(
     shape: list[int],
     dtype: torch.dtype,
 ) -> Tensor:
-    return registered(key)._reader.look_up(Form.unpacked(form), ids, offsets, weights, inverse)
+    return registered(key).reader.look_up(Form.unpacked(form), ids, offsets, weights, inverse)
 
 
 @_serve.register_fake

@@ -46,21 +46,21 @@ def quantize(
     """
     if not isinstance(bags, EmbeddingBags):
         raise ConfigError(f"expected an EmbeddingBags or Embeddings, not {type(bags).__name__}")
-    if bags._engine.sharding:
+    if bags.engine.sharding:
         raise UsageError(
             "each rank has only a part of these tables: load their checkpoint into an EmbeddingBags and quantize "
             "that, or publish them to a Replica"
         )
     if bags.device.type == "meta":
         raise UsageError("these tables are on the meta device, so they have no rows")
-    source, precisions = bags._reader, precisions_of(bags.tables, precision)
+    source, precisions = bags.reader, precisions_of(bags.tables, precision)
     settings = Settings(source.strict, source.output_dtype, source.schema.joined)
     settings, keep = settings_with(settings, out_of_range, output_dtype), {} if keep is None else keep
     _check_names("keep", keep, bags.tables)
     offloading = Offloading().extended(bags.tables, prefetcher, offload)
-    with bags._engine.lock:
-        bags._engine.rows.check_maps()
-        state, maps = bags.state_dict(), bags._engine.rows.maps
+    with bags.engine.lock:
+        bags.engine.rows.check_maps()
+        state, maps = bags.state_dict(), bags.engine.rows.maps
         sources = [
             _source(table, precisions[index], state[key], keep, maps.get(index))
             for index, (table, key) in enumerate(zip(bags.tables, bags.state_keys(""), strict=True))

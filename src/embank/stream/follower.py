@@ -129,17 +129,17 @@ class Follower:
             if not line_up(tracks, description):
                 return
             owners = target.owners_in(blocks := blocks_of(tracks))
-            target.warm(module._reader, blocks)
-            with module._changing, self.pins.change():
-                self._write(module._reader, blocks, owners)
+            target.warm(module.reader, blocks)
+            with module.reader_lock, self.pins.change():
+                self._write(module.reader, blocks, owners)
                 self.served = Version(first.label, first.extra, description)
                 for track in tracks:
                     track.blocks = []
             yield
 
     def _resynchronise(self, module: ServingModule) -> None:
-        with module._changing:
-            old = module._reader
+        with module.reader_lock:
+            old = module.reader
             if self._loaded and self._loaded.after is not old:
                 self.drop_loaded(old)
             if not self._loaded:
@@ -147,7 +147,7 @@ class Follower:
             reader, version, tracks, _ = self._loaded
             with self.pins.change():
                 self.left |= {track.label.run for track in self._tracks} - {track.label.run for track in tracks}
-                module._switch(reader)
+                module.use_reader(reader)
                 self.served, self._tracks, self._loaded = version, tracks, None
 
     def _load(self, blank: Blank, old: QuantizedReader | None) -> _Loaded:

@@ -77,19 +77,19 @@ class Publisher:
             raise ConfigError(f"timeout must be above 0 seconds, not {timeout!r}")
         for one in (precisions := precisions_of(bags.tables, precision)):
             code_of(one)
-        ranks = self._ranks = bags._engine.sharding.ranks if bags._engine.sharding else None
+        ranks = self._ranks = bags.engine.sharding.ranks if bags.engine.sharding else None
         self._stamp = Stamp(ranks.gather(uuid.uuid4().hex)[0]) if ranks else None
         rank = ranks.rank if ranks else 0
         self._every, self._blocking, self._extra, self._steps = every, blocking_copy, None if rank else extra, 0
         with contextlib.ExitStack() as undo:
             with together(ranks):
                 bags.check()
-                bags._engine.check_rows()
+                bags.engine.check_rows()
                 self._sender = Sender(open_log(log).part(rank) if rank else open_log(log), timeout, snapshot_after)
                 undo.callback(self._sender.log.close)
             undo.pop_all()
-        self._engine, self._rows = bags._engine, bags._engine.rows
-        self._copier = Copier(bags._engine, precisions, self._sender, _weakly(self._after_step), _weakly(self.close))
+        self._engine, self._rows = bags.engine, bags.engine.rows
+        self._copier = Copier(bags.engine, precisions, self._sender, _weakly(self._after_step), _weakly(self.close))
         self._finalizer = weakref.finalize(self, _abandon, self._copier, self._rows)
         try:
             with together(ranks):

@@ -180,7 +180,7 @@ class Replica(QuantizedBags):
         _stop(self._follower, self._following)
         with self._polling:
             self._follower.close_logs()
-            self._follower.drop_loaded(self._reader)
+            self._follower.drop_loaded(self.reader)
             super().close()
 
     def __enter__(self) -> Self:

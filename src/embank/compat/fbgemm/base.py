@@ -72,7 +72,7 @@ class Adapter(nn.Module):
     def bounds_check_warning(self) -> Tensor:
         """The bad ids in the latest batch. On a GPU, those since they were last counted."""
         if self._bad_ids and self.current_device.type == "cuda":
-            self._bad_ids.count(self.bags._reader.rows.backend.skipped())
+            self._bad_ids.count(self.bags.reader.rows.backend.skipped())
         return torch.tensor([self._bad_ids.latest if self._bad_ids else 0], device=self.current_device)
 
     def _batch(self, indices: Tensor, offsets: Tensor, weights: Tensor | None = None, sizes: Any = None) -> Batch:
@@ -83,7 +83,7 @@ class Adapter(nn.Module):
     def _finish(self, out: Tensor, batch: Batch) -> Tensor:
         """Follows every lookup."""
         if self._bad_ids and not torch.compiler.is_compiling():
-            self._bad_ids.after_lookup(self.bags._reader.rows.backend, out.is_cpu)
+            self._bad_ids.after_lookup(self.bags.reader.rows.backend, out.is_cpu)
         if self._names is None or self.is_nobag:
             return out
         dims, features = [self._feature_dims[feature] for feature in self._order], len(self._order)

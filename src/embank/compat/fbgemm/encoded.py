@@ -52,9 +52,9 @@ def remapped(stored: QuantizedTable, remap: Tensor | None, device: torch.device)
 def set_remaps(bags: QuantizedBags, remaps: Sequence[Tensor | None]) -> None:
     if len(remaps) != len(bags.tables):
         raise ConfigError(f"index_remapping has {len(remaps)} entries for {len(bags.tables)} tables")
-    with bags._changing:
-        stored = [remapped(*pair, bags.device) for pair in zip(bags._reader.rows.stored, remaps, strict=True)]
-        bags._switch(bags._reader.with_maps(stored))
+    with bags.reader_lock:
+        stored = [remapped(*pair, bags.device) for pair in zip(bags.reader.rows.stored, remaps, strict=True)]
+        bags.use_reader(bags.reader.with_maps(stored))
 
 
 def views(bags: QuantizedBags) -> list[Tensor]:
@@ -98,12 +98,12 @@ class _Offloaded:
 
     def __init__(self, bags: QuantizedBags, table: int) -> None:
         self._bags, self._table = bags, table
-        self.shape = bags._reader.rows.stored[table].rows.shape
+        self.shape = bags.reader.rows.stored[table].rows.shape
 
     def __getitem__(self, rows: Any) -> Tensor:
-        return self._bags._reader.rows.stored[self._table].rows[rows]
+        return self._bags.reader.rows.stored[self._table].rows[rows]
 
     def __setitem__(self, rows: Any, values: Tensor) -> None:
         places = torch.arange(rows.start, rows.stop, device="cpu") if isinstance(rows, slice) else rows.long()
-        with self._bags._changing, (reader := self._bags._reader).writing():
+        with self._bags.reader_lock, (reader := self._bags.reader).writing():
             reader.replace({self._table: (places, values)})

@@ -111,4 +111,4 @@ class FusedBags(EmbeddingBags):
     ) -> None:
         joined = tables[0].pooling is None
         TableModule.__init__(self, FusedEngine(tables, device, seed, strict, output_dtype, joined, cache=cache))
-        self._engine.rows.initialize()
+        self.engine.rows.initialize()

@@ -34,7 +34,7 @@ class Flat(Fused, OwnStateDict):
         return super().__getattr__(name)
 
     def _part(self, state: State, part: str, may_copy: bool = False) -> Any:
-        split = Split.of(self.bags._engine.rows.tables, state is _WEIGHTS, state.per_row)
+        split = Split.of(self.bags.engine.rows.tables, state is _WEIGHTS, state.per_row)
         if part not in PLACES:
             values = getattr(split, part.removeprefix("physical_"))
             if part.startswith("physical_"):
@@ -72,7 +72,7 @@ class Flat(Fused, OwnStateDict):
         return buffer
 
     def _description(self) -> dict[str, Tensor]:
-        return description(self.bags._engine.rows.tables, self.feature_table_map)
+        return description(self.bags.engine.rows.tables, self.feature_table_map)
 
     def _extras(self) -> dict[str, Tensor]:
         device = self.current_device
@@ -99,7 +99,7 @@ class Flat(Fused, OwnStateDict):
     def _load(self, given: dict[str, Any], assign: bool) -> None:
         states = [state for state in (_WEIGHTS, *self._states) if _is_saved(given, _keys_of(state))]
         saved = [saved_columns(given, one.prefix, self._columns(one.column), self.feature_table_map) for one in states]
-        tables = self.bags._engine.rows.tables
+        tables = self.bags.engine.rows.tables
         cached = cached_rows(given, tables, self.feature_table_map) if _WEIGHTS in states else {}
         if saved and self.current_device.type == "meta":
             self._leave_meta(assign, given[f"{states[0].prefix}_offsets"].device)

@@ -49,14 +49,14 @@ class Fused(Trained):
         self.table_optimizer: TableOptimizer | None = None
         if choice:
             self.table_optimizer = choice.kind(self.bags, **choice.options)
-            self._parameters[PLACEHOLDER] = self.bags._engine.handles[0]
+            self._parameters[PLACEHOLDER] = self.bags.engine.handles[0]
         self._configure()
 
     def _configure(self) -> None:
         super()._configure()
         # The optimizer's own in_backward=True would make a cycle, which keeps the tables until a garbage collection.
         if getattr(self, "table_optimizer", None):
-            self.bags._engine.in_backward = self.bags._engine.pending.all
+            self.bags.engine.in_backward = self.bags.engine.pending.all
 
     def _run(self, batch: Batch, feature_requires_grad: Tensor | None, vbe_output: Any, vbe_offsets: Any) -> Tensor:
         if feature_requires_grad is not None:
@@ -69,14 +69,14 @@ class Fused(Trained):
         return vbe.place(out, batch.batch_sizes, self._feature_dims, vbe_output, vbe_offsets)
 
     def _look_up(self, batch: Batch) -> Tensor:
-        handles = self.bags._engine.handles
+        handles = self.bags.engine.handles
         if handles[0].requires_grad != handles[-1].requires_grad:  # the one in parameters() speaks for all
             self._freeze_or_unfreeze()
         return self.bags.forward(batch)
 
     @eager
     def _freeze_or_unfreeze(self) -> None:
-        self.bags.requires_grad_(self.bags._engine.handles[0].requires_grad)
+        self.bags.requires_grad_(self.bags.engine.handles[0].requires_grad)
 
     @eager
     def _start_streaming(self) -> None:
@@ -98,7 +98,7 @@ class Fused(Trained):
             self.bags.close()
 
     def _flush(self) -> None:
-        engine = self.bags._engine
+        engine = self.bags.engine
         with engine.lock:
             engine.settle()
             if engine.rows.storage:
@@ -141,13 +141,13 @@ class Fused(Trained):
     @property
     def iter(self) -> Tensor:
         """A copy of the number of updates so far."""
-        return self.bags._engine.rows.steps[:1].clone()
+        return self.bags.engine.rows.steps[:1].clone()
 
     def set_optimizer_step(self, step: int) -> None:
         self._group()
         if step < 0:
             refuse("step", step, "it cannot be negative")
-        self.bags._engine.rows.steps.fill_(step)
+        self.bags.engine.rows.steps.fill_(step)
 
 
 def _streaming(arguments: Arguments) -> dict[str, Any]:

@@ -28,14 +28,14 @@ class KeepGradient(TableOptimizer):
 
 
 def flat_weights(bags: FusedBags) -> Tensor:
-    flat = as_one([columns.weight for columns in bags._engine.rows.columns])  # type: ignore[misc]
+    flat = as_one([columns.weight for columns in bags.engine.rows.columns])  # type: ignore[misc]
     assert flat is not None
     return flat
 
 
 def follow(parameter: nn.Parameter, bags: FusedBags) -> None:
     """If `parameter` was given other memory, as a copy's is, the tables take its values and it takes their memory."""
-    weight: Any = bags._engine.rows.columns[0].weight
+    weight: Any = bags.engine.rows.columns[0].weight
     if parameter.data_ptr() != weight._base.data_ptr() and parameter.numel():
         if (parameter.device, parameter.dtype) != (weight.device, weight.dtype):
             bags.to_empty(device=parameter.device).to(parameter.dtype)
@@ -66,7 +66,7 @@ def look_up(bags: FusedBags, parameter: nn.Parameter, batch: Batch, backward: Ba
 
 def dense(bags: FusedBags, kept: Kept, values: Tensor, for_weights: bool) -> tuple[Tensor, Tensor | None]:
     """The gradient of the tables, which must have a `KeepGradient`, and that of the per-sample weights."""
-    engine = bags._engine
+    engine = bags.engine
     sums = as_one([columns.state["gradient"] for columns in engine.rows.columns])  # type: ignore[misc]
     assert sums is not None
     sums.zero_()
@@ -76,7 +76,7 @@ def dense(bags: FusedBags, kept: Kept, values: Tensor, for_weights: bool) -> tup
 
 def sparse(bags: FusedBags, kept: Kept, values: Tensor, for_weights: bool) -> tuple[Tensor, Tensor | None]:
     """The same with an entry for each distinct row, for tables of one dim that have no optimizer."""
-    engine, tables = bags._engine, bags.tables
+    engine, tables = bags.engine, bags.tables
     of_weights = engine.backward(kept, values, engine.pending.all, for_weights)
     found = engine.pending.sums(engine.pending.all)
     engine.pending.drop(engine.pending.all)
@@ -91,7 +91,7 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[FusedBags, Batch, Backward], parameter: Tensor, weights: Tensor | None) -> Tensor:
         bags, batch, backward = call
-        engine = bags._engine
+        engine = bags.engine
         out, kept = engine.forward(engine.schema.form(batch), batch.ids, batch.offsets, weights, None, True)
         ctx.call = bags, kept, backward
         return out
@@ -101,6 +101,6 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, values: Tensor) -> tuple[Tensor | None, ...]:
         bags, kept, backward = ctx.call
         if not ctx.needs_input_grad[1]:
-            return None, None, bags._engine.backward(kept, values, frozenset(), True)
-        with bags._engine.lock:
+            return None, None, bags.engine.backward(kept, values, frozenset(), True)
+        with bags.engine.lock:
             return None, *backward(bags, kept, values, ctx.needs_input_grad[2])

@@ -63,12 +63,12 @@ class Served(Adapter, OwnStateDict):
 
     @property
     def output_dtype(self) -> int:
-        return SparseType.from_dtype(self.bags._reader.output_dtype).as_int()
+        return SparseType.from_dtype(self.bags.reader.output_dtype).as_int()
 
     def initialize_weights(self) -> None:
         """Gives the tables their memory, full of zeros, unless they have it."""
         if not self.weight_initialized:
-            bags = self._blank(self._device, self.bags._reader.output_dtype, self._offloading)
+            bags = self._blank(self._device, self.bags.reader.output_dtype, self._offloading)
             if any(remap is not None for remap in self._remaps):
                 encoded.set_remaps(bags, self._remaps)
             self._hold(bags)
@@ -96,7 +96,7 @@ class Served(Adapter, OwnStateDict):
         if self.weight_initialized:
             self.bags._apply(fn)
         else:
-            example = fn(torch.empty(1, dtype=self.bags._reader.output_dtype, device=self._device))
+            example = fn(torch.empty(1, dtype=self.bags.reader.output_dtype, device=self._device))
             self.bags.to(example.dtype)
             self._device = example.device
         return self
@@ -106,7 +106,7 @@ class Served(Adapter, OwnStateDict):
         self.bags.close()
 
     def _current_remaps(self) -> list[Tensor | None]:
-        return [one.remap for one in self.bags._reader.rows.stored] if self.weight_initialized else [*self._remaps]
+        return [one.remap for one in self.bags.reader.rows.stored] if self.weight_initialized else [*self._remaps]
 
     def _description(self) -> dict[str, Tensor]:
         tables = self.feature_table_map
@@ -139,7 +139,7 @@ class Served(Adapter, OwnStateDict):
         found = {table: given[key] for table, key in enumerate(self._row_keys()) if key in given}
         found = {table: StoredTensor(one) if isinstance(one, LazyColumn) else one for table, one in found.items()}
         for table, rows in found.items():
-            stored = self.bags._reader.rows.stored[table]
+            stored = self.bags.reader.rows.stored[table]
             encoded.unpadded(stored, rows, len(stored.rows), 1)
             check_finite(rows, stored.precision, stored.table.name, range(len(rows)))
         if found and self.current_device.type == "meta":

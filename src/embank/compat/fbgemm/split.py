@@ -172,7 +172,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Flat):
 
     def reset_cache_states(self) -> None:
         """Empties the cache, after weights were written through views. Call `flush` before writing them."""
-        engine = self.bags._engine
+        engine = self.bags.engine
         with engine.lock:
             engine.settle()
             self._weights_changed()

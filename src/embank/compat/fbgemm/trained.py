@@ -42,7 +42,7 @@ class Trained(Adapter):
 
     def _configure(self) -> None:
         """Sets what a copy of the engine would not have."""
-        engine = self.bags._engine
+        engine = self.bags.engine
         engine.max_gradient, engine.rows.stochastic_rounding = self._max_gradient, self.stochastic_rounding
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -59,11 +59,11 @@ class Trained(Adapter):
 
     @property
     def output_dtype(self) -> int:
-        return SparseType.from_dtype(self.bags._engine.output_dtype).as_int()
+        return SparseType.from_dtype(self.bags.engine.output_dtype).as_int()
 
     def _columns(self, name: str = WEIGHT) -> list[Tensor]:
         """One column of each table, up to date. Tensors that lie back to back show it by sharing their storage."""
-        engine = self.bags._engine
+        engine = self.bags.engine
         engine.settle()
         if engine.rows.storage:
             engine.rows.storage.expose()
@@ -74,7 +74,7 @@ class Trained(Adapter):
         return [handed_out(column, self.current_device) for column in self._columns(name)]
 
     def _weights_changed(self) -> None:
-        self.bags._engine.rows.will_change(range(len(self.dims)))
+        self.bags.engine.rows.will_change(range(len(self.dims)))
 
     def _limit_gradient(self, batch: Batch, feature_requires_grad: Tensor) -> None:
         """Leaves a gradient only to the per-sample weights of the features that ask for one."""

@@ -20,8 +20,8 @@ _CPU = torch.device("cpu")
 
 def by_row(bags: QuantizedBags, updates: Iterable[tuple[int, Any, Tensor]], alignment: int) -> None:
     """Each update is a table, numbers of its stored rows, and their bytes."""
-    with bags._changing:
-        reader, found = bags._reader, defaultdict(list)
+    with bags.reader_lock:
+        reader, found = bags.reader, defaultdict(list)
         for table, rows, values in updates:
             stored = _table(bags, table)
             if len(rows := as_indices("update_row_indices", rows).to(_CPU, torch.int64)):
@@ -58,7 +58,7 @@ def check_pairs(bags: QuantizedBags, pairs: Sequence[tuple[Tensor, Tensor | None
     """Refuses codes and headers that are not these tables', or would be served as NaN or infinity."""
     if len(pairs) != len(bags.tables):
         raise ConfigError(f"there are weights for {len(pairs)} tables, and the module has {len(bags.tables)}")
-    for stored, (codes, header) in zip(bags._reader.rows.stored, pairs, strict=True):
+    for stored, (codes, header) in zip(bags.reader.rows.stored, pairs, strict=True):
         (count, width), name = stored.rows.shape, stored.table.name
         wanted = (
             [(count, width - HEADER), (count, HEADER)] if has_codes(code_of(stored.precision)) else [(count, width)]
@@ -74,4 +74,4 @@ def check_pairs(bags: QuantizedBags, pairs: Sequence[tuple[Tensor, Tensor | None
 def _table(bags: QuantizedBags, table: int) -> QuantizedTable:
     if not 0 <= table < len(bags.tables):
         raise BatchError(f"there is no table {table}: the module has {len(bags.tables)}")
-    return bags._reader.rows.stored[table]
+    return bags.reader.rows.stored[table]
