@@ -1,19 +1,15 @@
 """The declaration of one embedding table."""
 
 import operator
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 
 from embank.errors import ConfigError
 from embank.init import Constant, Init, Normal, Uniform
-
-if TYPE_CHECKING:
-    from embank.ids import IdMap
-    from embank.stores import Store
+from embank.protocols import IdScheme, Store, is_store
 
 Pooling = Literal["sum", "mean"] | None
 
@@ -45,8 +41,8 @@ class Table:
     pooling: Pooling = "sum"
     dtype: torch.dtype = torch.float32
     init: Init | None = None
-    storage: "Store | None" = None
-    ids: "IdMap | None" = None
+    storage: Store | None = None
+    ids: IdScheme | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -102,7 +98,3 @@ class Table:
 
     def _error(self, problem: str) -> ConfigError:
         return ConfigError(f"table {self.name!r}: {problem}")
-
-
-def is_store(value: object) -> bool:
-    return hasattr(value, "open") and not isinstance(value, type | os.PathLike)

@@ -17,9 +17,9 @@ from embank.cache.stored import StoredCache
 from embank.errors import ConfigError, StoreError, UsageError
 from embank.kernels import Backend
 from embank.kernels.arrays import ID_BITS
+from embank.protocols import Records
 from embank.stores import Disk, Host
 from embank.stores.entries import PARTS, WEIGHT, Entry, Field, Recipe, map_name
-from embank.stores.protocol import Records
 from embank.stores.shelf import Shelf
 from embank.table import Table
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from embank.cache.settings import Cache
 from embank.errors import ConfigError
+from embank.protocols import is_store
 from embank.stores import Store
-from embank.table import Table, is_store
+from embank.table import Table
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from embank.errors import StoreError
 from embank.kernels.cpu.copying import copy_rows
 from embank.kernels.cpu.index import MAX_VALUE, MISSING, Index
 from embank.kernels.cpu.memory import give_back, zeros
-from embank.stores.protocol import Size
+from embank.protocols import Size
 
 _STRETCH = 16 << 20  # bytes that are held twice while an arena grows
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from embank.stores.protocol import Records
+from embank.protocols import Records
 
 
 @dataclass(frozen=True)

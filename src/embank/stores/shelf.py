@@ -7,9 +7,9 @@ import numpy as np
 from embank.errors import ConfigError, LostRowsError, StoreError
 from embank.kernels.arrays import ID_BITS, ID_MASK
 from embank.kernels.cpu.copying import copy_rows
+from embank.protocols import Records
 from embank.stores import entries, notes
 from embank.stores.entries import TAG, WEIGHT, Entry, Field, Recipe, chunks, fresh_state, new_mark, spans, width_of
-from embank.stores.protocol import Records
 from embank.stores.recipes import Recipes, encoded
 from embank.table import DTYPES, Table
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from embank.errors import StoreError, UsageError
 from embank.files import sync_file
+from embank.protocols import Size
 from embank.stores.disk import SegmentEntry
 from embank.stores.disk.compaction import Compactor
 from embank.stores.disk.folder import Commit, Folder
 from embank.stores.disk.log import Log, Segment
 from embank.stores.disk.segment import checked_keys, explained, read_keys
 from embank.stores.disk.snapshots import link_segments
-from embank.stores.protocol import Size
 
 
 class DiskRecords:

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, replace
 
 from embank.errors import ConfigError
-from embank.stores.protocol import Records
+from embank.protocols import Records
 from embank.stores.redis.address import Address
 
 _LONGEST_NAMESPACE, _LONGEST_TIMEOUT = 1000, 86_400

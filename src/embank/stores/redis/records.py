@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from embank.errors import LostRowsError, StoreError
-from embank.stores.protocol import Size
+from embank.protocols import Size
 from embank.stores.redis.layout import (
     BEGIN_WRITE,
     CLEAR,

@@ -1,14 +1,15 @@
-"""What a table needs of a store: byte strings by key, many at a time."""
+"""What a table needs of its `storage` and of its `ids`. The classes that provide it come from higher packages."""
 
+import os
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 
 @runtime_checkable
 class Store(Protocol):
-    """A value of `Table(storage=...)`. Tables of one module whose stores compare equal share one.
+    """A value of `Table(storage=...)`: byte strings by key. Tables of one module with equal stores share one.
 
     To be sharded it also needs `part(name)`, which gives a separate store for each name.
     """
@@ -55,3 +56,19 @@ class Size(NamedTuple):
 
     records: int | None
     bytes: int | None
+
+
+class IdScheme(Protocol):
+    """A value of `Table(ids=...)`: one of the subclasses of `embank.ids.IdMap`, which documents these members."""
+
+    kind: ClassVar[str]
+    max_rows: ClassVar[int]
+
+    def describe(self, rows: int) -> dict[str, Any]: ...
+
+    def build(self, rows: int, device: Any = "cpu", backend: Any = None) -> Any: ...
+
+
+def is_store(value: object) -> bool:
+    """Whether it can serve as a `Store`. A path has an `open` too, and so has a store's class."""
+    return hasattr(value, "open") and not isinstance(value, type | os.PathLike)
