@@ -13,7 +13,8 @@ from embank.engine.rows import Rows
 from embank.engine.stored_column import LazyColumn, RecordColumn
 from embank.errors import StoreError
 from embank.stores import Disk
-from embank.stores.entries import WEIGHT, Entry, Field, Recipe, chunks, map_name, packed, render, spans, width_of
+from embank.stores.entries import WEIGHT, Entry, Field, Recipe, chunks, map_name, packed, spans, width_of
+from embank.stores.notes import render
 
 if TYPE_CHECKING:
     from embank.stores.shelf import Shelf

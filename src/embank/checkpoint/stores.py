@@ -18,7 +18,8 @@ from embank.engine.stored_column import LazyColumn, RecordColumn
 from embank.errors import StoreError
 from embank.kernels.arrays import ID_BITS
 from embank.stores import Disk
-from embank.stores.entries import WEIGHT, Entry, packed, render, spans
+from embank.stores.entries import WEIGHT, Entry, packed, spans
+from embank.stores.notes import render
 from embank.table import DTYPES
 
 if TYPE_CHECKING:

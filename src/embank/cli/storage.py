@@ -7,7 +7,7 @@ from typing import Any, Self
 from embank import Cache
 from embank.cli.locations import location
 from embank.errors import ConfigError, StoreError
-from embank.stores import Disk, Host, Redis, entries, notes
+from embank.stores import Disk, Host, Redis, notes
 from embank.stores.disk import PART
 from embank.stores.disk.folder import MANIFEST
 
@@ -55,7 +55,7 @@ class Storage:
                 advice = "" if resuming else ", or resume their run with its --checkpoint"
                 raise StoreError(f"{self.store.path} holds the tables of another run. Name another --storage{advice}")
             if note:  # it only says how a team would have divided the tables
-                records.commit(entries.render({}))
+                records.commit(notes.render({}))
             if run:
                 owner.write_bytes(line)
             else:

@@ -9,7 +9,8 @@ from embank.checkpoint import manifest
 from embank.checkpoint.stores import SavedStore
 from embank.checkpoint.tensors import dtype_name
 from embank.stores.disk import SEGMENTS
-from embank.stores.entries import render, width_of
+from embank.stores.entries import width_of
+from embank.stores.notes import render
 from embank.stream.feed import Feed
 from embank.stream.head import Servable
 from embank.stream.logs.folder import HEAD, PREFIX, FolderLog

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from embank.engine import by_id
-from embank.engine.access import checked_ids, checked_values
 from embank.engine.engine import Engine
+from embank.engine.inputs import checked_ids, checked_values
 from embank.engine.sharding import Sharding
 from embank.errors import UsageError
 from embank.kernels.arrays import BLOCKS

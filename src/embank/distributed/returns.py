@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from embank.distributed.routing import Gathering, Route
+from embank.engine.inputs import in_memory
 from embank.engine.ranks import Ranks
-from embank.engine.reader import in_memory
 from embank.kernels import Tables, backend_for
 from embank.kernels.arrays import TABLE, Problem
 from embank.modules.autograd import take_call

@@ -11,8 +11,8 @@ from torch import Tensor
 from embank.batch import Batch
 from embank.distributed.shapes import Shape, shape_of
 from embank.engine.faults import explain
+from embank.engine.inputs import checked_batch
 from embank.engine.memory import Memory
-from embank.engine.reader import checked
 from embank.engine.schema import Form, Schema
 from embank.engine.sharding import Sharding
 from embank.errors import BatchError
@@ -114,7 +114,7 @@ class Router(Memory):
 
     def route(self, batch: Batch, form: Form, inverse: Tensor | None) -> Route:
         shape, weighted = self._shape(form), batch.weights is not None
-        ids, offsets, _ = checked(shape.batch, batch.ids.cpu(), batch.offsets.cpu(), None, _HOST)
+        ids, offsets, _ = checked_batch(shape.batch, batch.ids.cpu(), batch.offsets.cpu(), None, _HOST)
         numbers = self._checker.rows_of(shape.batch, ids, offsets)
         if fault := self.backend.take_fault():
             raise explain(fault, self.schema, self, is_late=False)

@@ -13,7 +13,7 @@ import xxhash
 from embank.engine.ranks import Ranks
 from embank.engine.splits import Split
 from embank.errors import ConfigError, LostRowsError
-from embank.stores import Host, Redis, Store, entries, notes
+from embank.stores import Host, Redis, Store, notes
 
 Note = dict[str, Any]
 
@@ -74,7 +74,7 @@ def _choose(store: Any, division: dict[str, Any]) -> tuple[Note, str | None]:
     """The parts to use, and what keeps their rows from being used as they are."""
     with contextlib.closing(store.open()) as records:
         note = _read(records, store)
-    parts = note.get(entries.PARTS)
+    parts = note.get(notes.PARTS)
     held = parts["tables"] if parts else dict.fromkeys(note["tables"], "one process")
     if not (moved := [name for name in division if held.get(name, division[name]) != division[name]]):
         wanted = {
@@ -97,7 +97,7 @@ def _name_of(division: dict[str, Any]) -> str:
 
 def _read(records: Any, store: Any) -> Note:
     notes.parse(note := records.note(), store)  # which refuses a stranger's, and a newer one
-    return json.loads(note or entries.render({}))
+    return json.loads(note or notes.render({}))
 
 
 def _note_parts(store: Any, parts: Note) -> Note | None:
@@ -105,14 +105,14 @@ def _note_parts(store: Any, parts: Note) -> Note | None:
     with contextlib.closing(store.open()) as records:
         note = _read(records, store)
         try:
-            records.commit(json.dumps({**note, entries.PARTS: parts}).encode())
+            records.commit(json.dumps({**note, notes.PARTS: parts}).encode())
         except LostRowsError:  # a job of one process has left it in mid-training
             records.clear()
-            records.commit(json.dumps({**note, "tables": {}, entries.PARTS: parts}).encode())
-    return note.get(entries.PARTS)
+            records.commit(json.dumps({**note, "tables": {}, notes.PARTS: parts}).encode())
+    return note.get(notes.PARTS)
 
 
 def _empty(store: Any) -> None:
     with contextlib.closing(store.open()) as records:
         records.clear()
-        records.commit(entries.render({}))
+        records.commit(notes.render({}))

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from embank.engine.access import checked_ids, checked_values
 from embank.engine.engine import Engine
+from embank.engine.inputs import checked_ids, checked_values, last_values
 from embank.engine.mapped import MappedEngine
+from embank.engine.rows import Rows
 from embank.errors import IdError
 from embank.ids import Dynamic
 from embank.ids.admitter import Admitter
@@ -28,10 +29,10 @@ def rows_of(engine: Engine, name: str, ids: Any) -> Tensor:
 def read(engine: Engine, name: str, ids: Any) -> Tensor:
     engine.settle()
     if engine.rows.index(name) not in engine.rows.maps:
-        return engine.rows.read(name, ids)
+        return _read_rows(engine.rows, name, ids)
     with engine.lock:
         places = rows_of(engine, name, ids)
-        values = engine.rows.read(name, places.clamp(min=0))
+        values = _read_rows(engine.rows, name, places.clamp(min=0))
     return values.masked_fill_(places[:, None] < 0, 0)
 
 
@@ -39,7 +40,7 @@ def write(engine: Engine, name: str, ids: Any, values: Any) -> None:
     engine.settle()
     rows, index = engine.rows, engine.rows.index(name)
     if (finder := rows.maps.get(index)) is None:
-        return rows.write(name, ids, values)
+        return _write_rows(rows, name, ids, values)
     with engine.lock:
         ids = checked_ids(rows.tables[index], ids, finder.id_space, rows.device)
         values, places = checked_values(rows.tables[index], len(ids), values), rows_of(engine, name, ids)
@@ -53,7 +54,7 @@ def write(engine: Engine, name: str, ids: Any, values: Any) -> None:
                 finder.admit(ids[missing], name)
             engine.restarts.finish()
             places = finder.find(ids)
-        return rows.write(name, places, values)
+        return _write_rows(rows, name, places, values)
 
 
 def gradients(engine: Engine) -> dict[str, Tensor]:
@@ -76,3 +77,31 @@ def sparse_rows(table: Table) -> int:
     if isinstance(table.ids, Dynamic):
         return torch.iinfo(torch.int64).max // table.dim
     return getattr(table.ids, "id_space", table.rows)
+
+
+def _read_rows(rows: Rows, name: str, numbers: Any) -> Tensor:
+    """Here and below, rows are given by their numbers, whatever id map the table has."""
+    table, numbers = _checked_numbers(rows, name, numbers)
+    with rows.exposed(table, numbers, changing=False):
+        weight = rows.columns[table].weight
+        return (weight.index_select(0, numbers) if isinstance(weight, Tensor) else weight[numbers]).to(rows.device)
+
+
+def _write_rows(rows: Rows, name: str, numbers: Any, values: Any) -> None:
+    table, numbers = _checked_numbers(rows, name, numbers)
+    weight = rows.columns[table].weight
+    values = checked_values(rows.tables[table], len(numbers), values).to(weight.device, weight.dtype)
+    numbers, values = last_values(numbers, values)
+    if rows.changes:
+        rows.will_change()
+        rows.changes.note(table, numbers.cpu().numpy().copy())
+    with rows.exposed(table, numbers, changing=True):
+        if isinstance(weight, Tensor):
+            weight.index_copy_(0, numbers, values)
+        else:
+            weight[numbers] = values
+
+
+def _checked_numbers(rows: Rows, name: str, numbers: Any) -> tuple[int, Tensor]:
+    table = rows.tables[index := rows.index(name)]
+    return index, checked_ids(table, numbers, table.rows, rows.columns[index].weight.device)

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from embank.engine.inputs import private_copies
 from embank.engine.plans import Plans
-from embank.engine.reader import copies
 from embank.kernels.arrays import Gradient, Layout
 
 
@@ -17,7 +17,7 @@ def keep(plans: Plans, layout: Layout, ids: Tensor, offsets: Tensor, weights: Te
     if caches := plans.rows.caches:
         claim = caches.claim_again(layout, ids, offsets)
         if claim.pins:
-            claim.remember(version, layout, ids.clone(), *copies(offsets, weights))
+            claim.remember(version, layout, ids.clone(), *private_copies(offsets, weights))
         ids = claim.slots(ids)
     return plans.kernels().keep(layout, ids, offsets, weights), claim
 

@@ -13,8 +13,9 @@ from torch.nn import Parameter
 
 from embank.cache.settings import Cache
 from embank.engine import claims
+from embank.engine.inputs import in_memory
 from embank.engine.pending import NO_TABLES, Pending
-from embank.engine.reader import Kept, Reader, in_memory
+from embank.engine.reader import Kept, Reader
 from embank.engine.rows import Rows
 from embank.engine.schema import Form, Schema
 from embank.engine.sharding import Sharding

@@ -14,8 +14,9 @@ from embank.cache.prefetches import MAX_DEPTH
 from embank.engine import claims
 from embank.engine.copies import copies_of
 from embank.engine.engine import Engine
+from embank.engine.inputs import Arrays
 from embank.engine.pending import NO_TABLES
-from embank.engine.reader import Arrays, Kept
+from embank.engine.reader import Kept
 from embank.engine.restarts import Restarts
 from embank.engine.schema import Form
 from embank.errors import UsageError

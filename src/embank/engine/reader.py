@@ -7,16 +7,13 @@ import torch
 from torch import Tensor
 
 from embank import origins
-from embank.batch import INDEX_DTYPES
 from embank.engine.faults import explain
+from embank.engine.inputs import Arrays, checked_batch, private_copies
 from embank.engine.memory import Memory
 from embank.engine.plans import Expansion, Plans
 from embank.engine.schema import Form, Schema
-from embank.errors import BatchError
 from embank.kernels import Tables
-from embank.kernels.arrays import MAX_IDS, Layout
-
-Arrays = tuple[Tensor, Tensor, Tensor | None]  # ids or rows, offsets and weights
+from embank.kernels.arrays import Layout
 
 
 class Kept(NamedTuple):
@@ -63,7 +60,7 @@ class Reader:
         out = backend.empty(shape if shape[0] >= 0 else (ids.shape[0], shape[1]), dtype)
         caches, source = self.rows.caches, None
         if keep and (mapped or (caches and caches.stored)):  # such a batch may have to be kept anew
-            source = ids, offsets, weights = ids if mapped else ids.clone(), *copies(offsets, weights)
+            source = ids, offsets, weights = ids if mapped else ids.clone(), *private_copies(offsets, weights)
         if caches:
             kernels, batch, claim = self._through_cache(
                 form, layout, given, ids, offsets, weights, out, keep, source is not None
@@ -158,29 +155,4 @@ class Reader:
     def _checked(
         self, layout: Layout, ids: Any, offsets: Tensor, weights: Any, device: torch.device | None = None
     ) -> Arrays:
-        return checked(layout, ids, offsets, weights, device or self.rows.device)
-
-
-def checked(layout: Layout, ids: Any, offsets: Tensor, weights: Any, device: torch.device) -> Arrays:
-    """The arrays as kernels may read them."""
-    for array in (ids, offsets) if weights is None else (ids, offsets, weights):
-        if array.device != device:
-            raise BatchError(f"the batch is on {array.device}, but the tables are on {device}: use batch.to(...)")
-    if ids.numel() > MAX_IDS or layout.bags > MAX_IDS:
-        raise BatchError(f"a batch can have at most {MAX_IDS:,} ids and as many bags")
-    sized = offsets.numel() == layout.bags + 1 and (weights is None or weights.numel() == ids.numel())
-    if not sized or ids.dtype not in INDEX_DTYPES or offsets.dtype not in INDEX_DTYPES:
-        raise BatchError("the batch's tensors changed their size or dtype after it was made")
-    weights = None if weights is None else in_memory(weights).float().contiguous()
-    return in_memory(ids).contiguous(), in_memory(offsets).contiguous(), weights
-
-
-def copies(offsets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    return offsets.clone(), None if weights is None else weights.detach().clone()
-
-
-def in_memory(tensor: Tensor) -> Tensor:
-    """`tensor` with its values at its address. Autograd's lazy zeros and tensor subclasses have none there."""
-    if type(tensor) is Tensor and tensor.layout is torch.strided and tensor.data_ptr() and not tensor.is_neg():
-        return tensor
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach().to_dense())
+        return checked_batch(layout, ids, offsets, weights, device or self.rows.device)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from embank.cache.settings import Cache
-from embank.engine import access, kept_maps
-from embank.engine.columns import Array, Columns, Update, alias, load_column, view_of
+from embank.engine import kept_maps
+from embank.engine.columns import Array, Columns, Update, load_column, view_of
 from embank.engine.placement import Placement
 from embank.errors import ConfigError, UsageError
 from embank.ids.finders import Finder
@@ -21,8 +21,6 @@ from embank.kernels.rules import Column, Program, initializer
 from embank.stores import Host
 from embank.stores.entries import WEIGHT, Field, Recipe
 from embank.table import DTYPES, Table
-
-__all__ = ["Array", "Rows", "Update", "alias", "load_column"]
 
 
 class Rows(Placement):
@@ -88,13 +86,6 @@ class Rows(Placement):
         """The maps that are kept in their tables' stores."""
         lasting = [table for table in sorted(self.stored) if not isinstance(self.tables[table].storage, Host)]
         return {table: one for table in lasting if isinstance(one := self.maps.get(table), Learner)}
-
-    def read(self, name: str, ids: Any) -> Tensor:
-        """Here and in `write`, `ids` are the numbers of rows, whatever id map the table has."""
-        return access.read(self, name, ids)
-
-    def write(self, name: str, ids: Any, values: Any) -> None:
-        access.write(self, name, ids, values)
 
     def initialize(self, stored_too: bool = False) -> None:
         """Gives every weight the first value that the seed and its table's `init` define."""

@@ -1,8 +1,6 @@
 """The tables of one module that live off the compute device: their open stores, and the cache over them."""
 
 import contextlib
-import gc
-import json
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -14,13 +12,12 @@ from torch import Tensor
 from embank.cache.caches import Caches
 from embank.cache.settings import Cache, CacheStats, Counters
 from embank.cache.stored import StoredCache
-from embank.errors import ConfigError, StoreError, UsageError
+from embank.errors import ConfigError, UsageError
 from embank.kernels import Backend
 from embank.kernels.arrays import ID_BITS
-from embank.protocols import Records
-from embank.stores import Disk, Host
-from embank.stores.entries import PARTS, WEIGHT, Entry, Field, Recipe, map_name
-from embank.stores.shelf import Shelf
+from embank.stores import Host
+from embank.stores.entries import WEIGHT, Entry, Field, Recipe, map_name
+from embank.stores.shelf import Shelf, open_shelf
 from embank.table import Table
 
 _DEFAULT = Cache("256MiB")  # rows in a store can only be used through a cache
@@ -215,32 +212,3 @@ def _declare(shelf: Shelf, table: Table, seed: int) -> None:
     if held and held.ids != ids:
         raise ConfigError(f"table {table.name!r} has the id map {ids}, but {shelf.store} holds it under {held.ids}")
     shelf.declare(table, seed).ids = ids
-
-
-def open_shelf(store: Any) -> Shelf:
-    try:
-        records = store.open()
-    except StoreError:
-        if not gc.collect():  # its last user may be garbage in a cycle
-            raise
-        records = store.open()
-    try:
-        return _shelf_of(store, records)
-    except BaseException:
-        records.close()
-        raise
-
-
-def _shelf_of(store: Any, records: Records) -> Shelf:
-    try:
-        note = records.note()
-    except StoreError as error:
-        if not isinstance(store, Disk):
-            raise
-        shelf = Shelf(store, records, None)  # its manifest is damaged, and only an open store can be repaired by a load
-        shelf.spoil(str(error))
-        return shelf
-    shelf = Shelf(store, records, note)
-    if note and PARTS in json.loads(note):
-        shelf.spoil(f"{store} was last used by a sharded module, whose ranks each have a part of it")
-    return shelf

@@ -7,8 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from embank.engine.columns import load_column
 from embank.engine.engine import Engine
-from embank.engine.rows import load_column
 from embank.engine.schema import Form
 from embank.errors import ConfigError, UsageError
 from embank.modules import autograd, dense_optimizers, export, map_state, operators

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from embank.engine.columns import load_column
 from embank.engine.engine import Engine
 from embank.engine.parts import Part
-from embank.engine.rows import load_column
 from embank.errors import ConfigError, UsageError
 from embank.kernels.rules import Row
 from embank.kernels.symbolic import maximum, minimum, norm, where

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
+from embank.engine.columns import Update
 from embank.engine.engine import Engine
-from embank.engine.rows import Update
 from embank.errors import ConfigError, UsageError
 from embank.kernels.rules import Option, Row, Rule
 

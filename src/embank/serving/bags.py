@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from embank.checkpoint.folder import StrPath
-from embank.engine.access import checked_ids
+from embank.engine.inputs import checked_ids
 from embank.errors import BatchError, ConfigError, UsageError
 from embank.modules.lookup import check_output_dtype, is_strict
 from embank.serving import files, interop

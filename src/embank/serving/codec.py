@@ -1,17 +1,16 @@
 """Float rows to stored rows and back, a chunk at a time. `kernels/precisions.py` gives the layouts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from embank.errors import ConfigError, RangeError
 from embank.kernels.precisions import BITS, FP8, FP16, HEADER, PRECISIONS, has_codes, row_bytes
+from embank.stores.entries import chunks
 from embank.table import DTYPES
 
 Ids = Tensor | Sequence[int]
-
-_CHUNK = 1 << 22  # elements
 
 
 def code_of(precision: str) -> int:
@@ -23,12 +22,6 @@ def code_of(precision: str) -> int:
 def width_of(dim: int, precision: str) -> int:
     """The bytes of a stored row."""
     return row_bytes(dim, code_of(precision))
-
-
-def chunks(rows: int, width: int) -> Iterator[slice]:
-    """Cuts `rows` rows of `width` elements into pieces that take little memory."""
-    step = _CHUNK // width + 1
-    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 def encode(values: Tensor, precision: str, table: str, ids: Ids, out: Tensor | None = None) -> Tensor:

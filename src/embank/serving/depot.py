@@ -8,12 +8,12 @@ from collections.abc import Collection
 import numpy as np
 
 from embank.checkpoint.blocks import RunningChecksum
-from embank.engine.storage import open_shelf
 from embank.errors import ConfigError, LostRowsError
 from embank.serving.lazy import LazyRows, pieces
 from embank.serving.table import QuantizedTable
 from embank.stores import Store
 from embank.stores.entries import WEIGHT, Entry, Field, Recipe, Served
+from embank.stores.shelf import open_shelf
 
 
 class Depot:

@@ -26,7 +26,8 @@ from embank.serving.lazy import LazyRows, Offloaded, pieces
 from embank.serving.reader import QuantizedReader, Settings
 from embank.serving.rows import QuantizedRows
 from embank.serving.table import PARTS, QuantizedTable
-from embank.stores.entries import WEIGHT, Entry, Field, Served, packed, render
+from embank.stores.entries import WEIGHT, Entry, Field, Served, packed
+from embank.stores.notes import render
 from embank.table import DTYPES, Table
 
 SPARSE_FROM = 1 << 30  # bytes

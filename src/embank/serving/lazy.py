@@ -9,8 +9,8 @@ from torch import Tensor
 
 from embank.engine.stored_column import LazyColumn, RecordColumn
 from embank.kernels.arrays import ID_MASK
-from embank.serving.codec import chunks, encode, width_of
-from embank.stores.entries import WEIGHT, Entry, Recipe
+from embank.serving.codec import encode, width_of
+from embank.stores.entries import WEIGHT, Entry, Recipe, chunks
 
 if TYPE_CHECKING:
     from embank.engine.storage import Storage
@@ -85,7 +85,7 @@ class Encoded(LazyRows):
         return out
 
     def _chunks(self, count: int) -> Iterator[slice]:
-        return chunks(count, self._weight.shape[1])
+        return chunks(count, 4 * self._weight.shape[1])  # as float32
 
 
 class Unwritten(LazyRows):

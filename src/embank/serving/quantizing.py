@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from embank.engine.access import checked_ids
+from embank.engine.inputs import checked_ids
 from embank.errors import ConfigError, UsageError
 from embank.ids import Finder, Hashed
 from embank.modules.bags import EmbeddingBags

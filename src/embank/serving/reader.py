@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embank.engine.access import last_values
+from embank.engine.columns import alias
+from embank.engine.inputs import last_values
 from embank.engine.reader import Reader
-from embank.engine.rows import alias
 from embank.engine.schema import Form, Schema
 from embank.errors import ConfigError, IdError, UsageError
 from embank.kernels.arrays import NO_ROW, Layout

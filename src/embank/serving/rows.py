@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from embank.checkpoint.mapped import Mapped
+from embank.engine.columns import alias
 from embank.engine.memory import Memory
-from embank.engine.rows import alias
 from embank.ids import Finder
 from embank.kernels import backend_for
 from embank.kernels.arrays import TABLE

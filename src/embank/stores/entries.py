@@ -1,10 +1,9 @@
-"""A store's note: which tables it holds, how their records are laid out, and how their unwritten rows start."""
+"""What a store knows of each table: how its records are laid out, and how its unwritten rows start."""
 
 import dataclasses
-import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +13,7 @@ from embank.kernels import noise
 from embank.kernels.arrays import ID_BITS
 from embank.table import DTYPES, Table
 
-VERSION = 1
 WEIGHT = "weight"
-PARTS = "parts"  # in the note of a store whose rows are in parts, one for each rank
 TAG = 4  # bytes before a record's fields: the index of its layout
 MAP_RECORD = 1024  # bytes in each record of an id map
 _INITS: dict[str, type[Init]] = {"Uniform": Uniform, "Normal": Normal, "Constant": Constant}
@@ -161,9 +158,3 @@ def chunks(count: int, width: int) -> Iterator[slice]:
     """Cuts `count` rows of `width` bytes into pieces that bound the memory in flight."""
     size = max(1, _CHUNK_BYTES // max(width, 64))
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
-
-
-def render(entries: dict[str, Entry]) -> bytes:
-    tables = {name: {**asdict(entry), "recipe": entry.recipe.listed()} for name, entry in entries.items()}
-    marks = {name: table.pop("mark") for name, table in tables.items()}  # apart, where older releases pass over them
-    return json.dumps({"version": VERSION, "noise": noise.VERSION, "tables": tables, "marks": marks}).encode()

@@ -1,15 +1,17 @@
-"""Reads a store's note. Kernels will address memory by its sizes, so every field is checked."""
+"""A store's note, which lists its entries. Kernels will address memory by its sizes, so `parse` checks every field."""
 
 import json
-from dataclasses import astuple
+from dataclasses import asdict, astuple
 from typing import Any
 
 from embank.errors import StoreError
 from embank.kernels import noise
 from embank.kernels.precisions import PRECISIONS, row_bytes
-from embank.stores.entries import MAP_RECORD, VERSION, WEIGHT, Entry, Field, Recipe, Served, map_name
+from embank.stores.entries import MAP_RECORD, WEIGHT, Entry, Field, Recipe, Served, map_name
 from embank.table import MAX_DIM, MAX_STORED_ROWS
 
+VERSION = 1
+PARTS = "parts"  # in the note of a store whose rows are in parts, one for each rank
 _MAX_STEP = 2**62
 _OPTIONAL_TEXT = str, type(None)
 
@@ -90,3 +92,9 @@ def _within(value: Any, least: int, most: int) -> bool:
 def _require(condition: bool, what: str) -> None:
     if not condition:
         raise ValueError(f"an impossible {what}")
+
+
+def render(entries: dict[str, Entry]) -> bytes:
+    tables = {name: {**asdict(entry), "recipe": entry.recipe.listed()} for name, entry in entries.items()}
+    marks = {name: table.pop("mark") for name, table in tables.items()}  # apart, where older releases pass over them
+    return json.dumps({"version": VERSION, "noise": noise.VERSION, "tables": tables, "marks": marks}).encode()

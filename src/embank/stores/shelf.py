@@ -1,6 +1,9 @@
 """The tables in one open store, as whole rows: those never written, and columns that a record lacks, included."""
 
+import gc
+import json
 from collections.abc import Container, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +11,7 @@ from embank.errors import ConfigError, LostRowsError, StoreError
 from embank.kernels.arrays import ID_BITS, ID_MASK
 from embank.kernels.cpu.copying import copy_rows
 from embank.protocols import Records
-from embank.stores import entries, notes
+from embank.stores import Disk, notes
 from embank.stores.entries import TAG, WEIGHT, Entry, Field, Recipe, chunks, fresh_state, new_mark, spans, width_of
 from embank.stores.recipes import Recipes, encoded
 from embank.table import DTYPES, Table
@@ -132,7 +135,7 @@ class Shelf:
 
     def note(self) -> bytes:
         self._check()
-        return entries.render(self.entries)
+        return notes.render(self.entries)
 
     def commit(self) -> None:
         if not self._fault:
@@ -185,3 +188,32 @@ def _keys_of(entry: Entry, keys: np.ndarray) -> np.ndarray:
 
 def _tags(records: np.ndarray) -> np.ndarray:
     return records[:, :TAG].view("<u4")[:, 0]
+
+
+def open_shelf(store: Any) -> Shelf:
+    try:
+        records = store.open()
+    except StoreError:
+        if not gc.collect():  # its last user may be garbage in a cycle
+            raise
+        records = store.open()
+    try:
+        return _shelf_of(store, records)
+    except BaseException:
+        records.close()
+        raise
+
+
+def _shelf_of(store: Any, records: Records) -> Shelf:
+    try:
+        note = records.note()
+    except StoreError as error:
+        if not isinstance(store, Disk):
+            raise
+        shelf = Shelf(store, records, None)  # its manifest is damaged, and only an open store can be repaired by a load
+        shelf.spoil(str(error))
+        return shelf
+    shelf = Shelf(store, records, note)
+    if note and notes.PARTS in json.loads(note):
+        shelf.spoil(f"{store} was last used by a sharded module, whose ranks each have a part of it")
+    return shelf

@@ -10,11 +10,12 @@ from torch import Tensor
 from embank.compat.fbgemm.views import StoredTensor
 from embank.errors import BatchError, ConfigError
 from embank.serving import QuantizedBags, QuantizedTable
-from embank.serving.codec import chunks, encode, width_of
+from embank.serving.codec import encode, width_of
 from embank.serving.lazy import Unwritten
 from embank.serving.placing import place
 from embank.serving.prefetcher import Offloading
 from embank.serving.reader import QuantizedReader, Settings
+from embank.stores.entries import chunks
 from embank.table import Table
 
 
@@ -86,7 +87,7 @@ def assign(bags: QuantizedBags, tables: Mapping[int, Sequence[Tensor]]) -> None:
 
 def fill_randomly(bags: QuantizedBags) -> None:
     for one, view in zip(bags.stored().values(), views(bags), strict=True):
-        for span in chunks(len(view), one.table.dim):
+        for span in chunks(len(view), 4 * one.table.dim):
             values = torch.empty(span.stop - span.start, one.table.dim, device="cpu").uniform_(-1, 1)
             view[span] = encode(values, one.precision, one.table.name, range(span.start, span.stop))
 

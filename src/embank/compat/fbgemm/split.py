@@ -25,7 +25,7 @@ from embank.compat.fbgemm.fused import default_device, names_of
 from embank.compat.fbgemm.optimizers import Choice, choose
 from embank.compat.fbgemm.tables import MANAGED, Spec, cache_for, columns_of, declare, locations_of
 from embank.compat.fbgemm.views import spans
-from embank.engine.access import checked_ids
+from embank.engine.inputs import checked_ids
 from embank.errors import ConfigError
 from embank.init import Constant
 from embank.stores import Host

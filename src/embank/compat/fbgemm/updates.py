@@ -9,7 +9,7 @@ from torch import Tensor
 
 from embank.batch import as_indices
 from embank.compat.fbgemm.encoded import padded, unpadded
-from embank.engine.access import checked_ids, last_values
+from embank.engine.inputs import checked_ids, last_values
 from embank.errors import BatchError, ConfigError
 from embank.kernels.precisions import HEADER, has_codes
 from embank.serving import QuantizedBags, QuantizedTable

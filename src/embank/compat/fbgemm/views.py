@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from embank.batch import INDEX_DTYPES
 from embank.engine.columns import alias
 from embank.errors import UsageError
-from embank.serving.codec import chunks
+from embank.stores.entries import chunks
 
 aten = torch.ops.aten
 
@@ -152,7 +152,8 @@ def _reach(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 def spans(tensor: Tensor) -> Iterator[slice]:
     """Slices in which all of a tensor can be worked on, however large it is."""
-    return chunks(len(tensor), math.prod(tensor.shape[1:])) if isinstance(tensor, StoredTensor) else iter([slice(None)])
+    width = 4 * math.prod(tensor.shape[1:])
+    return chunks(len(tensor), width) if isinstance(tensor, StoredTensor) else iter([slice(None)])
 
 
 def handed_out(tensor: Tensor, device: torch.device) -> Tensor:
