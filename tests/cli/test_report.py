@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from embank.cli import history, plot, report
+from embank.cli import history, output, plot
 from embank.cli.trainer import Trainer
 from tests.cli.logs import as_text, rows_of, shop_log
 from tests.scraping import scrape
@@ -122,14 +122,14 @@ def test_only_the_option_needs_its_package(train, log, monkeypatch, module, opti
 
 
 def test_metrics_are_served_on_loopback_while_it_trains(train, log, monkeypatch, capsys):
-    seen, real = {}, report.in_brief
+    seen, real = {}, output.in_brief
 
     def look(usage):
         seen.setdefault("url", capsys.readouterr().err.partition("Metrics at ")[2].split("\n")[0])
         seen["metrics"] = scrape(seen["url"])
         return real(usage)
 
-    monkeypatch.setattr(report, "in_brief", look)
+    monkeypatch.setattr(output, "in_brief", look)
     result = json.loads(train(log, "--ids", "dynamic", "--publish", "out", "--metrics-port", 0).stdout)
     assert seen["url"].startswith("http://127.0.0.1:")
     assert sum(seen["metrics"]["embank_id_map_used_rows"].values()) == result["rows_in_use"]

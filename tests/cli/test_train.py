@@ -12,7 +12,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from embank.cli.clicklog.batches import epoch_batches
 from embank.cli.clicklog.columns import Choices
 from embank.cli.clicklog.log import ClickLog
-from embank.cli.metrics import Metrics
+from embank.cli.scores import Scores
 from embank.cli.settings import OPTIMIZERS
 from tests.cli.logs import as_text, rows_of, shop_log
 
@@ -104,7 +104,7 @@ def test_a_pass_holds_each_row_once_and_can_start_at_any_batch(tmp_path):
 def test_metrics_match_scikit_learn():
     torch.manual_seed(0)
     logits = torch.cat([torch.randn(5000) * 2 - 3, torch.zeros(500)]).double()
-    labels, metrics = torch.bernoulli(logits.sigmoid()), Metrics()
+    labels, metrics = torch.bernoulli(logits.sigmoid()), Scores()
     for part in zip(logits.split(999), labels.split(999), strict=True):
         metrics.add(*part)
     assert metrics.auc == pytest.approx(roc_auc_score(labels, logits), abs=1e-5)

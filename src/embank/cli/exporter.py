@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from embank.cli.report import stderr
+from embank.cli.terminal import stderr
 from embank.errors import ConfigError
 from embank.metrics import Collector
 

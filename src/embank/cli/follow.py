@@ -14,9 +14,8 @@ from rich.live import Live
 
 from embank import Replica
 from embank.cli import exporter
-from embank.cli.listing import plain
 from embank.cli.locations import location
-from embank.cli.report import stderr
+from embank.cli.terminal import plain, stderr
 from embank.errors import ConfigError, StreamError
 from embank.stores import Redis
 

@@ -9,8 +9,8 @@ from rich import filesize
 from rich.console import Console
 from rich.table import Column, Table
 
-from embank.cli.listing import listing, plain
 from embank.cli.summaries import summarize
+from embank.cli.terminal import listing, plain
 
 
 def inspect(

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from embank import Publisher
-from embank.cli import report
+from embank.cli import output
 from embank.cli.checkpoints import Checkpoints
 from embank.cli.clicklog.samples import Samples
 from embank.cli.history import History
-from embank.cli.metrics import Metrics
+from embank.cli.scores import Scores
+from embank.cli.terminal import stderr
 from embank.cli.trainer import Trainer
 from embank.metrics import Collector
 from embank.stores import Redis
@@ -33,7 +34,7 @@ def run(
     publishing: Publishing | None,
     history: History | None,
     collector: Collector | None,
-) -> report.Result:
+) -> output.Result:
     """Trains and scores. However that ends, it closes the log and the trainer."""
     with closing(trainer), ExitStack() as stack:
         if checkpoints and checkpoints.can_resume:
@@ -47,22 +48,22 @@ def run(
             stack.enter_context(publisher)
             if collector:
                 collector.add(publisher)
-        report.describe(trainer.log)
+        output.describe(trainer.log)
         if checkpoints and checkpoints.can_resume:
-            report.stderr.print(f"Resuming from {checkpoints.folder} after {trainer.position.samples:,} samples")
-        metrics = _train_and_score(trainer, epochs, checkpoints, publisher, history)
+            stderr.print(f"Resuming from {checkpoints.folder} after {trainer.position.samples:,} samples")
+        scores = _train_and_score(trainer, epochs, checkpoints, publisher, history)
         usage = trainer.usage()
         if publisher:
             publisher.flush()
-        return report.Result(metrics, usage, publisher.version if publisher else None)
+        return output.Result(scores, usage, publisher.version if publisher else None)
 
 
 def _train_and_score(
     trainer: Trainer, epochs: int, checkpoints: Checkpoints | None, publisher: Publisher | None, history: History | None
-) -> Metrics:
+) -> Scores:
     log, position, shown_at = trainer.log, trainer.position, -_USAGE_EVERY
     goal = epochs * log.train_rows
-    with report.progress_bars() as bars:
+    with output.progress_bars() as bars:
         training = bars.add_task("Training", total=goal, completed=position.samples, usage="")
         scoring = bars.add_task("Scoring", total=log.rows - log.train_rows, usage="")
 
@@ -73,7 +74,7 @@ def _train_and_score(
             bars.update(training, completed=position.samples)
             # A team's usage is collective, and its clocks do not agree.
             if position.samples == goal or (not trainer.team.ranks and time.monotonic() - shown_at >= _USAGE_EVERY):
-                bars.update(training, usage=report.in_brief(trainer.usage()))
+                bars.update(training, usage=output.in_brief(trainer.usage()))
                 shown_at = time.monotonic()
             if checkpoints:
                 checkpoints.save_if_due(trainer)

@@ -12,9 +12,9 @@ import numpy as np
 
 from embank.cli.clicklog.errors import brief
 from embank.cli.history import History
-from embank.cli.listing import plain
-from embank.cli.metrics import Metrics
+from embank.cli.scores import Scores
 from embank.cli.settings import Settings
+from embank.cli.terminal import plain
 from embank.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -44,14 +44,14 @@ def title_of(files: list[Path] | None, settings: Settings) -> str:
     return f"{plain(data)}: {options}"
 
 
-def draw(path: Path, title: str, history: History, held_out: Metrics | None) -> None:
+def draw(path: Path, title: str, history: History, held_out: Scores | None) -> None:
     """Replaces `path` whole, or not at all."""
     with _draft_of(path) as draft:
         figure_of(title, history, held_out).savefig(draft, format=path.suffix[1:].lower(), dpi=130)
         draft.replace(os.path.realpath(path))
 
 
-def figure_of(title: str, history: History, held_out: Metrics | None) -> "Figure":
+def figure_of(title: str, history: History, held_out: Scores | None) -> "Figure":
     from matplotlib.figure import Figure
     from matplotlib.layout_engine import ConstrainedLayoutEngine
     from matplotlib.ticker import EngFormatter, PercentFormatter

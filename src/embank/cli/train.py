@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from embank.cli import exporter, id_maps, job, plot, report
+from embank.cli import exporter, id_maps, job, output, plot
 from embank.cli.checkpoints import Checkpoints
 from embank.cli.clicklog.columns import Choices, Role
 from embank.cli.clicklog.log import ClickLog
@@ -27,6 +27,7 @@ from embank.cli.settings import (
 )
 from embank.cli.storage import Storage
 from embank.cli.team import joined, local_rank
+from embank.cli.terminal import stderr
 from embank.cli.trainer import Trainer
 from embank.errors import ConfigError
 from embank.ids import Pruned
@@ -108,13 +109,13 @@ def train(
     port = metrics_port and metrics_port + local_rank()
     with (
         joined(place) as team,
-        report.by_first(team),
+        output.by_first(team),
         exporter.serving(port, metrics_host) as collector,
         _given_or_generated(files) as paths,
     ):
         if id_map:
             id_maps.check_unambiguous(id_map, paths[0], choices)
-        with report.stderr.status("Checking the log"):
+        with stderr.status("Checking the log"):
             log = ClickLog(paths, choices, holdout)
         batch_size, rows = batch_size or default_batch_size(log.train_rows), rows or default_table_rows(log.train_rows)
         if id_map == Pruned.kind:
@@ -130,11 +131,11 @@ def train(
         try:
             result = job.run(trainer, epochs, checkpoints, publishing, history, collector)
             if team.rank == 0:
-                report.print_result(trainer, result, epochs, as_json)
+                output.print_result(trainer, result, epochs, as_json)
         finally:
             # A run that diverged or was stopped has a picture too.
             if picture and history and (result or history.points) and team.rank == 0:
-                plot.draw(picture, title, history, result.metrics if result else None)
+                plot.draw(picture, title, history, result.scores if result else None)
 
 
 def _device(name: str) -> torch.device:
@@ -157,7 +158,7 @@ def _given_or_generated(files: list[Path] | None) -> Iterator[list[Path]]:
     if files:
         yield files
         return
-    report.stderr.print("No file given: training on a generated log, with skewed ids and a planted signal.")
+    stderr.print("No file given: training on a generated log, with skewed ids and a planted signal.")
     with TemporaryDirectory() as folder:
         write_synthetic_log(path := Path(folder, "generated.parquet"))
         yield [path]

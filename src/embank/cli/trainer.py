@@ -15,8 +15,8 @@ from embank.cache.settings import Counters
 from embank.cli.clicklog.batches import epoch_batches
 from embank.cli.clicklog.log import ClickLog
 from embank.cli.clicklog.samples import Samples
-from embank.cli.metrics import Metrics
 from embank.cli.model import ClickModel
+from embank.cli.scores import Scores
 from embank.cli.settings import OPTIMIZERS, Settings
 from embank.cli.storage import Storage
 from embank.cli.team import Team
@@ -63,7 +63,7 @@ class Trainer:
 
     def run(
         self, epochs: int, after_step: Callable[[Samples, Tensor], None], after_scoring: Callable[[int], None]
-    ) -> Metrics:
+    ) -> Scores:
         """Trains from `position` until `epochs` are done, and then scores the held-out rows.
 
         `after_step` gets each step's samples, and their part of its mean loss.
@@ -114,13 +114,13 @@ class Trainer:
         return loss.detach()
 
     @torch.no_grad()
-    def _score(self, batches: Iterator[Samples], after_scoring: Callable[[int], None]) -> Metrics:
-        metrics = Metrics()
+    def _score(self, batches: Iterator[Samples], after_scoring: Callable[[int], None]) -> Scores:
+        scores = Scores()
         for samples in batches:
-            metrics.add(self.model(samples.dense, samples.sparse), samples.labels)
+            scores.add(self.model(samples.dense, samples.sparse), samples.labels)
             after_scoring(samples.joined)
-        metrics.join(self.team)
-        return metrics
+        scores.join(self.team)
+        return scores
 
     def _batches(self, epochs: int) -> Iterator[Samples]:
         """All that is left to train on. The last pass goes on into the held-out rows."""

@@ -21,7 +21,7 @@ from embank.errors import ConfigError, UsageError
 from embank.modules.bags import EmbeddingBags, checked_engine
 from embank.modules.base import TableModule
 from embank.modules.eager import eager
-from embank.modules.lookup import unpack
+from embank.modules.outputs import unpack
 from embank.table import Table
 
 

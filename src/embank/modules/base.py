@@ -150,3 +150,9 @@ def engines_of(model: nn.Module) -> dict[str, Engine]:
     if not isinstance(model, nn.Module):
         raise ConfigError(f"expected the model itself, an nn.Module, not {type(model).__name__}")
     return {path: module.engine for path, module in model.named_modules() if isinstance(module, TableModule)}
+
+
+def dense_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """`model.parameters()` without the tables' handles."""
+    handles = {id(handle) for engine in engines_of(model).values() for handle in engine.handles}
+    return [parameter for parameter in model.parameters() if id(parameter) not in handles]

@@ -16,7 +16,9 @@ from embank.kernels.symbolic import maximum, minimum, norm, where
 from embank.modules.base import engines_of
 from embank.modules.dense_optimizers import is_watched
 from embank.modules.eager import eager
-from embank.optim.groups import Group, check_free, check_options
+from embank.optim.groups import Group
+from embank.optim.options import check_options
+from embank.optim.selection import check_free, find_tables
 
 Tables = Iterable[str] | Iterable[Mapping[str, Any]] | None
 
@@ -103,7 +105,7 @@ class TableOptimizer(torch.optim.Optimizer):
             raise ConfigError(f"{type(self).__name__} has no option {unknown[0]!r}; it has {list(self.defaults)}")
         options = {name: param_group.get(name, default) for name, default in self.defaults.items()}
         self.check(options)
-        found = self._find(param_group)
+        found = find_tables(self._engines, param_group)
         members = {
             engine: frozenset(t for e, t in found if e is engine) for engine in dict.fromkeys(e for e, _ in found)
         }
@@ -126,34 +128,6 @@ class TableOptimizer(torch.optim.Optimizer):
         for engine, tables in group.members.items():
             tables |= self._members.get(engine, frozenset())
             self._members[engine] = engine.pending.all if tables == engine.pending.all else tables
-
-    def _find(self, group: Mapping[str, Any]) -> list[tuple[Engine, int]]:
-        """A group's tables. A name may be qualified by its module's path, and a handle stands for its table."""
-        known: dict[Any, list[tuple[Engine, int]]] = {None: []}
-        for path, engine in self._engines.items():
-            for index, table in enumerate(engine.rows.tables):
-                for key in {
-                    None,
-                    table.name,
-                    f"{path}.{table.name}".replace("_orig_mod.", ""),
-                    id(engine.handles[index]),
-                }:
-                    known.setdefault(key, []).append((engine, index))
-        if "tables" not in group and "params" not in group:
-            raise ConfigError(f'a group needs "tables": a list of names. It has {list(group)}')
-        wanted = group["params"] if "params" in group else group["tables"]
-        if wanted is None:
-            return known[None]
-        keys = [
-            id(key) if isinstance(key, Tensor) else key
-            for key in ([wanted] if isinstance(wanted, str | Tensor) else wanted)
-        ]
-        names = [table.name for engine in self._engines.values() for table in engine.rows.tables]
-        for key in keys or [[]]:
-            if not isinstance(key, str | int) or key not in known:
-                shown = "a dense parameter" if isinstance(key, int) else repr(key)
-                raise ConfigError(f"{shown} does not name a table; the tables are {names}")
-        return list(dict.fromkeys(entry for key in keys for entry in known[key]))
 
     @property
     def _step_supports_amp_scaling(self) -> bool:

@@ -1,37 +1,17 @@
 """A parameter group of tables. It passes each change of an option on to the kernels at once."""
 
-import gc
 import itertools
-import math
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from numbers import Real
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from embank.engine.columns import Update
 from embank.engine.engine import Engine
-from embank.errors import ConfigError, UsageError
+from embank.errors import UsageError
 from embank.kernels.rules import Option, Row, Rule
-
-# What each option may be, where it is more than "a number, not negative".
-_BELOW_ONE = ("betas",)
-_POSITIVE = ("clip_value", "max_norm")
-
-
-def check_options(options: Mapping[str, Any]) -> None:
-    for name, option in options.items():
-        for value in option if isinstance(option, tuple | list) else [option]:
-            if isinstance(value, Tensor):
-                if value.numel() != 1:
-                    raise ConfigError(f"{name} must be one number, not a tensor of shape {tuple(value.shape)}")
-            elif isinstance(value, Real) and not (
-                0 <= float(value) < math.inf
-                and (name not in _BELOW_ONE or float(value) < 1)
-                and (name not in _POSITIVE or float(value) > 0)
-            ):
-                raise ConfigError(f"{name}={option!r} is out of range")
+from embank.optim.options import flatten, is_nan, is_number, traced_value
 
 
 class Group(dict[str, Any]):
@@ -42,7 +22,7 @@ class Group(dict[str, Any]):
         self.members, self._owner = members, weakref.ref(owner)
         self._names = tuple(owner.defaults)
         self._updates: dict[Engine, Update] = {}
-        self._rule, self._traced = self.trace(self), _flatten(self, self._names)[1]
+        self._rule, self._traced = self.trace(self), flatten(self, self._names)[1]
         self._sent: list[Any] = []
         self.has_tensors = False
 
@@ -60,7 +40,7 @@ class Group(dict[str, Any]):
     def _check(self, changes: Mapping[str, Any]) -> None:
         # A schedule can end a rounding error below zero, and torch lets it.
         if (owner := self._owner()) and any(
-            key in self._names and (key != "lr" or _is_nan(changes[key])) for key in changes
+            key in self._names and (key != "lr" or is_nan(changes[key])) for key in changes
         ):
             owner.check({name: changes.get(name, self[name]) for name in self._names})
 
@@ -73,7 +53,7 @@ class Group(dict[str, Any]):
 
     def attach(self, in_backward: bool) -> None:
         """Becomes the optimizer of its tables."""
-        count = len(_flatten(self, self._names)[0])
+        count = len(flatten(self, self._names)[0])
         for engine, tables in self.members.items():
             with engine.lock:
                 for table in tables:
@@ -118,7 +98,7 @@ class Group(dict[str, Any]):
         def symbolic(value: Any) -> Any:
             if isinstance(value, tuple | list):
                 return tuple(map(symbolic, value))
-            return Option(next(count), _known(value)) if _is_number(value) else value
+            return Option(next(count), traced_value(value)) if is_number(value) else value
 
         formula: Callable[[Row, dict[str, Any]], None] = self._owner()._formula  # type: ignore[union-attr]
         return Rule(lambda row: formula(row, {name: symbolic(options[name]) for name in self._names}))
@@ -127,7 +107,7 @@ class Group(dict[str, Any]):
         """Brings the kernels' options up to date. An option that turns on or off changes the rule."""
         if not self._updates:
             return
-        values, shape = _flatten(self, self._names)
+        values, shape = flatten(self, self._names)
         if shape != self._traced and self._owner():
             self.check_attached()
             rule = self.trace(self)
@@ -149,48 +129,3 @@ class Group(dict[str, Any]):
                 for update in self._updates.values():
                     update.options[index].fill_(number)
                 self._sent[index] = number
-
-
-def check_free(engine: Engine, tables: frozenset[int], siblings: Iterable[Group]) -> None:
-    """A new optimizer may succeed one that has stepped. Two that are set up together are a mistake."""
-    taken = {table for group in siblings for table in group.members.get(engine, ())}
-    for table in sorted(tables):
-        if _is_claimed(engine, table):
-            gc.collect()  # the other one may be garbage in a cycle
-        if table in taken or _is_claimed(engine, table):
-            raise ConfigError(
-                f"table {engine.rows.tables[table].name!r} already has an optimizer. Give each optimizer and "
-                "group its own tables=[...], or close() the other optimizer"
-            )
-
-
-def _is_claimed(engine: Engine, table: int) -> bool:
-    update = engine.rows.update_of(table)
-    owner = update.owner() if update else None
-    return owner is not None and not owner.has_stepped
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Tensor) or (isinstance(value, Real) and not isinstance(value, bool))
-
-
-def _is_nan(value: Any) -> bool:
-    return isinstance(value, float) and math.isnan(value)
-
-
-def _known(value: Any) -> float:
-    # A tensor may change unseen, so a rule must treat it as switched on.
-    return math.nan if isinstance(value, Tensor) else float(value)
-
-
-def _flatten(options: Mapping[str, Any], names: Iterable[str]) -> tuple[list[Any], list[Any]]:
-    """The numbers among the options, and all about the options that a rule can branch on."""
-    values, shape = [], []
-    for name in names:
-        option = options[name]
-        for value in option if isinstance(option, tuple | list) else [option]:
-            if number := _is_number(value):
-                values.append(value)
-            # No rule branches on lr, and warm-up often starts at 0.
-            shape.append((name, number, name == "lr" or bool(_known(value)) if number else value))
-    return values, shape

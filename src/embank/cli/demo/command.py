@@ -19,7 +19,7 @@ from embank.cli.demo.serving import Moved, Served, Service
 from embank.cli.demo.traffic import ITEMS_SHOWN
 from embank.cli.demo.training import PUBLISH_EVERY, REQUESTS, Trained, train
 from embank.cli.interrupts import unwinding_on_termination
-from embank.cli.report import stderr
+from embank.cli.terminal import stderr
 from embank.errors import ConfigError
 from embank.signals import signals_deferred
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from embank import Batch
-from embank.cli.metrics import Metrics
+from embank.cli.scores import Scores
 
 ITEMS_SHOWN = 8
 _HELD_OUT_REQUESTS, _HELD_OUT_BATCHES = 512, 16
@@ -43,10 +43,10 @@ class Traffic:
     @torch.no_grad()
     def auc(self, tables: Callable[[Batch], Tensor], head: Callable[[Tensor], Tensor]) -> float:
         """On requests that are never trained on."""
-        metrics = Metrics()
+        scores = Scores()
         for batch, labels in self._held_out:
-            metrics.add(head(tables(batch)), labels)
-        return metrics.auc
+            scores.add(head(tables(batch)), labels)
+        return scores.auc
 
     def _ids(self, name: str, count: int) -> Tensor:
         size = len(self._effects[name])

@@ -6,22 +6,19 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import NamedTuple
 
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.table import Column
 
 from embank.cli.clicklog.errors import brief
 from embank.cli.clicklog.log import ClickLog
-from embank.cli.metrics import Metrics
+from embank.cli.scores import Scores
 from embank.cli.team import Team
+from embank.cli.terminal import stderr
 from embank.cli.trainer import Trainer, Usage
-
-# Paths and column names are the user's text, never markup.
-stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 class Result(NamedTuple):
-    metrics: Metrics
+    scores: Scores
     usage: Usage
     published_version: int | None
 
@@ -60,15 +57,15 @@ def in_brief(usage: Usage) -> str:
 
 
 def print_result(trainer: Trainer, result: Result, epochs: int, as_json: bool) -> None:
-    (metrics, usage, version), log, speed = result, trainer.log, trainer.position.samples_per_second
+    (scores, usage, version), log, speed = result, trainer.log, trainer.position.samples_per_second
     if as_json:
-        scores = {"auc": metrics.auc, "log_loss": metrics.log_loss, "samples_per_second": speed}
+        quality = {"auc": scores.auc, "log_loss": scores.log_loss, "samples_per_second": speed}
         tables = {**usage._asdict(), "published_version": version}
         sizes = {"train_rows": log.train_rows, "held_out_rows": log.rows - log.train_rows, "epochs": epochs}
-        print(json.dumps({**scores, **tables, **sizes, **asdict(trainer.settings), "columns": asdict(log.columns)}))
+        print(json.dumps({**quality, **tables, **sizes, **asdict(trainer.settings), "columns": asdict(log.columns)}))
         return
-    print(f"Held-out AUC       {metrics.auc:.4f}")
-    print(f"Held-out log loss  {metrics.log_loss:.4f}")
+    print(f"Held-out AUC       {scores.auc:.4f}")
+    print(f"Held-out log loss  {scores.log_loss:.4f}")
     print(f"Samples/second     {speed:,.0f}")
     if usage.hit_rate is not None:
         print(f"Cache hit rate     {usage.hit_rate:.1%}")

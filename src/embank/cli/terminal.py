@@ -1,10 +1,14 @@
-"""Tables for the terminal."""
+"""What all commands print with: the console for stderr, tables, and text that is safe to show."""
 
 from collections.abc import Mapping, Sequence
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+# Paths and column names are the user's text, never markup.
+stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def listing(rows: Sequence[Mapping[str, str | int | None]]) -> Table:

@@ -12,7 +12,7 @@ _BINS = 1 << 18
 _RANGE = 8.0  # of asinh(logit), which gives the finest bins to the logits that are common
 
 
-class Metrics:
+class Scores:
     """Counts each class in a histogram of logits. Only logits less than about 0.0002 apart count as tied."""
 
     def __init__(self) -> None:

@@ -1,0 +1,56 @@
+"""Cuts a lookup's one buffer into what the caller gets: the output, or a view of it for each feature."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from embank.batch import Batch
+from embank.engine.schema import Form, Schema
+from embank.errors import BatchError
+
+
+def unpack(schema: Schema, out: Tensor, form: Form) -> Any:
+    if schema.joined:
+        return out if out.ndim == 2 else out.view(-1, schema.dims[0])
+    shape, unpooled = schema.shapes(form)
+    sizes = [math.prod(shape), *(rows * schema.dims[feature] for feature, rows in unpooled)]
+    # The parts are this call's own, so changing them in place is safe.
+    pooled, *parts = out.unsafe_split_with_sizes(sizes)
+    found = {
+        feature: part.view(rows, schema.dims[feature]) for (feature, rows), part in zip(unpooled, parts, strict=True)
+    }
+    return pooled.view(shape), {schema.names[feature]: found[feature] for feature in schema.unpooled}
+
+
+def split_bags(schema: Schema, output: Any, batch: Batch) -> dict[str, Tensor]:
+    pooled, unpooled = output if schema.unpooled else (output, {})
+    form, dims = schema.form(batch), [schema.dims[feature] for feature in schema.pooled]
+    flat = form.ranks > 0 and batch.inverse is None
+    expected = schema.shapes(form)[0] if batch.inverse is None else (batch.inverse.shape[1], schema.width)
+    if dims and pooled.shape != expected:
+        raise BatchError(f"this batch's output has shape {expected}, not {tuple(pooled.shape)}")
+    if flat:
+        places = [form.order[feature] if form.order else feature for feature in schema.pooled]
+        sizes = [
+            form.sizes[p * form.ranks + r] * d for r in range(form.ranks) for p, d in zip(places, dims, strict=True)
+        ]
+        blocks = pooled.split(sizes) if sizes else []
+        joined = [torch.cat(blocks[i :: len(dims)]) if form.ranks > 1 else blocks[i] for i in range(len(dims))]
+        parts = [block.view(-1, dim) for block, dim in zip(joined, dims, strict=True)]
+    else:
+        parts = pooled.split(dims, 1) if dims else []
+    return {schema.names[feature]: part for feature, part in zip(schema.pooled, parts, strict=True)} | unpooled
+
+
+def split_joined(schema: Schema, output: Tensor, batch: Batch) -> dict[str, Tensor]:
+    form = schema.form(batch)
+    if batch.inverse is not None:
+        form, _ = schema.expand(batch, form)
+    elif not form.id_counts:
+        form = form._replace(id_counts=batch.ids_per_feature(form.features))
+    features, rows = zip(*schema.shapes(form)[1], strict=True)
+    if output.shape[0] != sum(rows):
+        raise BatchError(f"this batch's output has {sum(rows)} rows, not {output.shape[0]}")
+    return {schema.names[feature]: part for feature, part in zip(features, output.split(list(rows)), strict=True)}
