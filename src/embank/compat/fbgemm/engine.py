@@ -98,7 +98,7 @@ class FusedEngine(Engine):
 class FusedBags(EmbeddingBags):
     """`EmbeddingBags` on that engine."""
 
-    _engine: FusedEngine
+    engine: FusedEngine
 
     def __init__(
         self,
