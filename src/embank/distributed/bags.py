@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ from torch import Tensor
 from embank.batch import Batch
 from embank.cache.settings import Cache
 from embank.distributed import by_id, state
-from embank.distributed.exchange import Exchange
 from embank.distributed.plan import Placement, Plan
 from embank.distributed.stores import Parts
 from embank.engine.ranks import Ranks
@@ -23,6 +22,9 @@ from embank.modules.base import TableModule
 from embank.modules.eager import eager
 from embank.modules.outputs import unpack
 from embank.table import Table
+
+if TYPE_CHECKING:
+    from embank.distributed.exchange import Exchange
 
 
 class ShardedBags(EmbeddingBags):
@@ -82,7 +84,9 @@ class ShardedBags(EmbeddingBags):
         return self._whole_schema
 
     @cached_property
-    def _exchange(self) -> Exchange:
+    def _exchange(self) -> "Exchange":
+        from embank.distributed.exchange import Exchange  # which imports Numba
+
         return Exchange(self.engine, self._sharding, self._schema)
 
     def _connect(self) -> None:
