@@ -158,6 +158,15 @@ def test_scrapes_change_no_bit_and_counters_never_fall(serve, tmp_path):
     assert torch.equal(watched, train("alone", lambda bags: None))
 
 
+def test_a_module_that_closes_during_a_scrape_reports_no_zeros(monkeypatch):
+    bags = EmbeddingBags([Table("item", 300, 16, ids=Dynamic())])
+    step(bags, embank.optim.SGD(bags, lr=1), item=torch.arange(50))
+    collector = Collector(bags)
+    assert collector.collect()
+    monkeypatch.setattr("embank.metrics.readings._stores", lambda module: module.close() or ())
+    assert not collector.collect()
+
+
 def test_a_scrape_does_not_wait_for_a_store(serve, redis_server):
     bags = EmbeddingBags([Table("item", 1000, 16, storage=Redis(redis_server.url, timeout=100))])
     url, batch = serve(Collector(bags)), Batch.from_dict({"item": [[1]]})

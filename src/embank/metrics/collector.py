@@ -62,6 +62,8 @@ class Collector:
                 found = list(readings(subject))
             except UsageError:  # it was closed meanwhile
                 continue
+            if is_closed(subject):  # likewise, and then its counters may have been read as zeros
+                continue
             for labels, values in found:
                 for name, value in values.items():
                     if value is not None:
