@@ -1,8 +1,8 @@
-"""Steps that make files and folders outlast a power cut."""
+"""Helpers for files and folders, above all the steps that make them outlast a power cut."""
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from io import FileIO
 from pathlib import Path
 
@@ -32,3 +32,12 @@ def sync_file(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def total_size(paths: Iterable[Path]) -> int:
+    """The bytes in these files. One that a writer has deleted meanwhile counts as empty."""
+    size = 0
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            size += path.stat().st_size
+    return size

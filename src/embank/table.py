@@ -88,13 +88,16 @@ class Table:
         return dict(features) if isinstance(features, Mapping) else tuple(features)
 
     def _size(self, field: str, limit: int) -> int:
-        value = getattr(self, field)
-        if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= value <= limit:
-            raise self._error(f"{field} must be an integer from 1 to {limit:,}, not {value!r}")
-        return operator.index(value)
+        return checked_size(f"table {self.name!r}: {field}", getattr(self, field), limit)
 
     def _set(self, field: str, value: Any) -> None:
         object.__setattr__(self, field, value)
 
     def _error(self, problem: str) -> ConfigError:
         return ConfigError(f"table {self.name!r}: {problem}")
+
+
+def checked_size(name: str, value: Any, most: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= value <= most:
+        raise ConfigError(f"{name} must be an integer from 1 to {most:,}, not {value!r}")
+    return operator.index(value)

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from embank.kernels import Backend
+from embank.kernels import Backend, allocate
 from embank.kernels.cpu.copying import copy_rows
 from embank.stores.entries import Field, spans
 
@@ -14,8 +14,7 @@ class Columns:
     def __init__(self, backend: Backend, fields: tuple[Field, ...], slots: int) -> None:
         self.slots, self._backend, self._fields, self._spans = slots, backend, fields, spans(fields)
         shapes = [((slots, field.size), torch.uint8) for field in fields]
-        with torch.inference_mode(False):
-            *arrays, self.ids = backend.allocate([*shapes, ((slots,), torch.int64)])
+        *arrays, self.ids = allocate(backend, [*shapes, ((slots,), torch.int64)])
         self.arrays = dict(zip(self._spans, arrays, strict=True))
         self._on_host = [array.numpy() for array in arrays] if self.ids.is_cpu else None
 

@@ -30,6 +30,11 @@ class Cache:
         object.__setattr__(self, "policy", policy)
 
 
+def check_cache(cache: object) -> None:
+    if not isinstance(cache, Cache | None):
+        raise ConfigError(f"cache must be an embank.Cache, such as Cache('2GiB'), not {cache!r}")
+
+
 def _bytes(size: int | str) -> int:
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
         number, prefix, binary = match.groups()

@@ -1,6 +1,6 @@
 """What any folder of embank's holds. It takes no lock and writes nothing, so a trainer may have the folder open."""
 
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ from embank import checkpoint
 from embank.checkpoint import manifest
 from embank.checkpoint.stores import SavedStore
 from embank.checkpoint.tensors import dtype_name
+from embank.files import total_size
 from embank.stores.disk import SEGMENTS
 from embank.stores.entries import width_of
 from embank.stores.notes import render
@@ -65,10 +66,7 @@ def _store(path: Path, verify: bool) -> dict[str, Any]:
 def _log(path: Path, verify: bool) -> dict[str, Any]:
     feed = Feed(log := FolderLog(path))
     servable = head.servable if (head := feed.look()) else None
-    size = 0
-    for file in (file for lane in log.lanes() for file in (path / (PREFIX + lane)).glob("*")):
-        with suppress(FileNotFoundError):  # trimmed meanwhile
-            size += file.stat().st_size
+    size = total_size(file for lane in log.lanes() for file in (path / (PREFIX + lane)).glob("*"))
     general = {"path": str(path), "kind": "log", "version": FORMAT, "bytes": size}
     tables = _published(feed, servable, verify) if servable else []
     return {**general, "servable": servable and servable._asdict(), "tables": tables}

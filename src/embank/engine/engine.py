@@ -15,13 +15,13 @@ from embank.cache.settings import Cache
 from embank.engine import claims
 from embank.engine.inputs import in_memory
 from embank.engine.pending import NO_TABLES, Pending
+from embank.engine.placement import outlasts_module
 from embank.engine.reader import Kept, Reader
 from embank.engine.rows import Rows
 from embank.engine.schema import Form, Schema
 from embank.engine.sharding import Sharding
 from embank.errors import UsageError
 from embank.kernels.arrays import Gradient
-from embank.stores import Host
 from embank.table import Table
 
 _FOLD_FROM = 32  # backward passes that are kept as they came
@@ -236,7 +236,7 @@ class Engine(Reader):
     def __reduce__(self) -> tuple[Any, ...]:
         self.settle()
         rows, settings = self.rows, (self.rows.seed, self.strict, self.output_dtype, self.schema.joined)
-        if lasting := [table.name for table in rows.tables if not isinstance(table.storage, Host | None)]:
+        if lasting := [table.name for table in rows.tables if outlasts_module(table)]:
             raise UsageError(f"table {lasting[0]!r} is in a store, so its module cannot be copied: use embank.save")
         weights = [rows.weight(table) for table in range(len(self.handles))]
         # torch.multiprocessing moves these to shared memory, which must last until the other process has it.

@@ -20,7 +20,6 @@ from embank.engine.reader import Kept
 from embank.engine.restarts import Restarts
 from embank.engine.schema import Form
 from embank.errors import UsageError
-from embank.ids.learner import Learner
 from embank.kernels.arrays import NO_ROW, Layout
 from embank.signals import signals_deferred
 
@@ -41,7 +40,7 @@ class MappedEngine(Engine):
 
     def _bind(self, output_dtype: torch.dtype) -> None:
         super()._bind(output_dtype)
-        self._learners = {table: one for table, one in self.rows.maps.items() if isinstance(one, Learner)}
+        self._learners = self.rows.learners()
         self._admits = any(one.admits for one in self._learners.values())
         self._unsettled = False  # whether ids may have been admitted since the last step. A GPU need not be asked
         self.restarts = Restarts(self.rows, self._learners)

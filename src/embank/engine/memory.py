@@ -52,3 +52,8 @@ class Memory:
     def held(self) -> object:
         """What must stay alive while a lookup reads those records."""
         raise NotImplementedError
+
+
+def check_has_rows(device: torch.device) -> None:
+    if device.type == "meta":
+        raise UsageError("these tables are on the meta device, so they have no rows")

@@ -13,15 +13,13 @@ from embank.engine.columns import Array
 from embank.engine.memory import Memory
 from embank.engine.stored_column import StoredColumn
 from embank.errors import ConfigError
-from embank.kernels import Backend
+from embank.kernels import Backend, Shape, allocate, resolved
 from embank.stores import Host
 from embank.table import MAX_ROWS, Table
 
 if TYPE_CHECKING:
     from embank.cache.caches import Caches
     from embank.engine.storage import Storage
-
-Shape = tuple[tuple[int, ...], torch.dtype]
 
 
 class Placement(Memory):
@@ -44,6 +42,11 @@ class Placement(Memory):
     @property
     def caches(self) -> "Caches | None":
         return self.storage.caches if self.storage else None
+
+    @property
+    def cursors(self) -> list[Cursor]:
+        """One for each follower of the changes."""
+        return self.changes.cursors if self.changes else []
 
     def watch(self, cursor: Cursor) -> None:
         """Has `cursor` follow all changes from now on. A GPU must have finished its steps."""
@@ -72,7 +75,8 @@ class Placement(Memory):
 
     def _record_changes(self, cursors: list[Cursor]) -> None:
         own = [table for table in range(len(self.tables)) if table not in self.stored and self._backend]
-        flags = [array.zero_() for array in self._memory([((self.tables[table].rows,), torch.bool) for table in own])]
+        shapes: list[Shape] = [((self.tables[table].rows,), torch.bool) for table in own]
+        flags = [array.zero_() for array in allocate(self._backend, shapes)]
         self.changes = Changes(dict(zip(own, flags, strict=True)), self.storage.take_changed if self.storage else list)
         self.changes.cursors, self._version = cursors, self._version + 1
         if self.storage:
@@ -80,8 +84,7 @@ class Placement(Memory):
 
     def _use(self, device: torch.device, backend: Backend | None) -> None:
         """Decides where each table lives. On a CPU, host memory without a cache is just its own."""
-        self._backend = backend
-        self.device = torch.empty(0, device=device).device  # with its index filled in
+        self._backend, self.device = backend, resolved(device)
         away = frozenset(index for index, table in enumerate(self.tables) if backend and table.storage is not None)
         on_host = frozenset(table for table in away if isinstance(self.tables[table].storage, Host))
         self.pinned = on_host if backend and backend.reaches_host else frozenset()
@@ -101,17 +104,11 @@ class Placement(Memory):
         columns: dict[int, Array] = {}
         for on_host in (False, True):
             own = [n for n, (t, _, _) in enumerate(wanted) if t not in self.stored and (t in self.pinned) == on_host]
-            columns.update(zip(own, self._memory([wanted[n][2] for n in own], on_host), strict=True))
+            columns.update(zip(own, allocate(self._backend, [wanted[n][2] for n in own], on_host), strict=True))
         for number, (table, name, shape) in enumerate(wanted):
             if self.storage and table in self.stored:
                 columns[number] = StoredColumn(self.storage, table, name, *shape)
         return [columns[number] for number in range(len(wanted))]
-
-    def _memory(self, shapes: list[Shape], on_host: bool = False) -> list[Tensor]:
-        with torch.inference_mode(False):
-            if self._backend is None:
-                return [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in shapes]
-            return self._backend.allocate(shapes, on_host)
 
     def _rearranging(self, tables: Iterable[int]) -> AbstractContextManager[None]:
         if not self.storage or (self.stored | self.pinned).isdisjoint(tables):
@@ -127,3 +124,8 @@ class Placement(Memory):
 
     def exposed(self, table: int, ids: Tensor, changing: bool) -> AbstractContextManager[None]:
         return self.storage.exposed(table, ids, changing) if self.storage and table in self.pinned else nullcontext()
+
+
+def outlasts_module(table: Table) -> bool:
+    """Whether its rows are in a store that is still there after the module has gone."""
+    return not isinstance(table.storage, Host | None)

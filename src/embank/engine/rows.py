@@ -11,14 +11,13 @@ from torch import Tensor
 from embank.cache.settings import Cache
 from embank.engine import kept_maps
 from embank.engine.columns import Array, Columns, Update, load_column, view_of
-from embank.engine.placement import Placement
+from embank.engine.placement import Placement, outlasts_module
 from embank.errors import ConfigError, UsageError
 from embank.ids.finders import Finder
 from embank.ids.learner import Learner
-from embank.kernels import Backend, backend_for, noise
+from embank.kernels import Backend, allocate, backend_for, noise
 from embank.kernels.arrays import TABLE
 from embank.kernels.rules import Column, Program, initializer
-from embank.stores import Host
 from embank.stores.entries import WEIGHT, Field, Recipe
 from embank.table import DTYPES, Table
 
@@ -82,10 +81,13 @@ class Rows(Placement):
                     "reset_parameters() to start afresh"
                 )
 
+    def learners(self) -> dict[int, Learner]:
+        """The maps that change in training, by table."""
+        return {table: one for table, one in self.maps.items() if isinstance(one, Learner)}
+
     def lasting_maps(self) -> dict[int, Learner]:
         """The maps that are kept in their tables' stores."""
-        lasting = [table for table in sorted(self.stored) if not isinstance(self.tables[table].storage, Host)]
-        return {table: one for table in lasting if isinstance(one := self.maps.get(table), Learner)}
+        return {n: one for n, one in self.learners().items() if n in self.stored and outlasts_module(self.tables[n])}
 
     def initialize(self, stored_too: bool = False) -> None:
         """Gives every weight the first value that the seed and its table's `init` define."""
@@ -144,7 +146,7 @@ class Rows(Placement):
 
     def abandon(self) -> None:
         """Has the stores take no more rows and commit nothing. Whoever follows the changes gets a last look."""
-        for cursor in self.changes.cursors if self.changes else ():
+        for cursor in self.cursors:
             cursor.before_close()
         if self.storage:
             for table in self.stored:
@@ -152,7 +154,7 @@ class Rows(Placement):
 
     def move(self, device: torch.device, dtypes: Mapping[torch.dtype, torch.dtype], keep_values: bool) -> None:
         """Moves all columns. Without `keep_values`, they start afresh. The meta device commits and closes stores."""
-        lasting = [table for table in self.tables if not isinstance(table.storage, Host | None)]
+        lasting = [table for table in self.tables if outlasts_module(table)]
         if self._backend and (changed := [table.name for table in lasting if dtypes[table.dtype] != table.dtype]):
             raise ConfigError(f"table {changed[0]!r} is in a store, so its dtype cannot change")
         self.will_change(range(len(self.tables)) if device.type != "meta" else ())
@@ -160,8 +162,11 @@ class Rows(Placement):
             self.changes.collect()
         old, before = dict(vars(self)), self.columns
         with self._rearranging(range(len(self.tables))):
-            self.commit() if device.type == "meta" else self._note_steps()
-        for cursor in self.changes.cursors if self.changes and device.type == "meta" else ():
+            if device.type == "meta":
+                self.commit()
+            else:
+                self._note_steps()
+        for cursor in self.cursors if device.type == "meta" else ():
             cursor.before_close()
         try:
             self.tables = tuple(replace(table, dtype=dtypes[table.dtype]) for table in self.tables)
@@ -183,7 +188,7 @@ class Rows(Placement):
                 for index, one in self.maps.items():
                     one.load(old["maps"][index].state())
                 for table, source, target in zip(self.tables, before, self.columns, strict=True):
-                    if isinstance(table.storage, Host | None):
+                    if not outlasts_module(table):
                         load_column(target.weight, source.weight)
                         for name, column in target.state.items():
                             load_column(column, source.state[name])
@@ -244,7 +249,7 @@ class Rows(Placement):
                 self._unread[table], one.progress.orphaned = problem, 1
 
     def _new_steps(self) -> Tensor:
-        return self._memory([((len(self.tables),), torch.int64)])[0].zero_()
+        return allocate(self._backend, [((len(self.tables),), torch.int64)])[0].zero_()
 
     def _new_weights(self) -> list[Array]:
         return self._allocate([(n, WEIGHT, ((t.rows, t.dim), t.dtype)) for n, t in enumerate(self.tables)])

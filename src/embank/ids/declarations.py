@@ -1,6 +1,5 @@
 """The values of `Table(ids=...)`."""
 
-import operator
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
@@ -14,7 +13,7 @@ from embank.ids.finders import MAX_INT32, VERSION, ArrayFinder, Finder, HashFind
 from embank.ids.pruner import Pruner
 from embank.kernels import Backend
 from embank.kernels.maps import MOST_USES
-from embank.table import MAX_STORED_ROWS
+from embank.table import MAX_STORED_ROWS, checked_size
 
 Device = torch.device | str | int
 
@@ -34,7 +33,7 @@ class IdMap:
         raise NotImplementedError
 
     def _check_integer(self, name: str, most: int = MAX_INT32) -> None:
-        object.__setattr__(self, name, _integer(name, getattr(self, name), most))
+        object.__setattr__(self, name, checked_size(name, getattr(self, name), most))
 
     def _check_share(self, name: str) -> None:
         value = getattr(self, name)
@@ -49,7 +48,7 @@ class Hashed(IdMap):
     kind, max_rows = "hashed", MAX_STORED_ROWS
 
     def build(self, rows: int, device: Device = "cpu", backend: Backend | None = None) -> HashFinder:
-        return HashFinder(self.describe(_integer("rows", rows, self.max_rows)), device, backend)
+        return HashFinder(self.describe(checked_size("rows", rows, self.max_rows)), device, backend)
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ class Pruned(IdMap):
         self._check_share("decay")
 
     def build(self, rows: int, device: Device = "cpu", backend: Backend | None = None) -> Pruner:
-        return Pruner(self, self.describe(_integer("rows", rows, self.max_rows)), device, backend)
+        return Pruner(self, self.describe(checked_size("rows", rows, self.max_rows)), device, backend)
 
 
 @dataclass(frozen=True)
@@ -118,7 +117,7 @@ class Dynamic(IdMap):
             raise ConfigError("sightings are counted only if admit_after is above 1")
 
     def build(self, rows: int, device: Device = "cpu", backend: Backend | None = None) -> Admitter:
-        return Admitter(self, self.describe(_integer("rows", rows, self.max_rows)), device, backend)
+        return Admitter(self, self.describe(checked_size("rows", rows, self.max_rows)), device, backend)
 
 
 def torchrec_schedule(step: int) -> bool:
@@ -141,10 +140,4 @@ def finder_for(description: Any, device: Device = "cpu", backend: Backend | None
     """A map that only looks up, from another's `description`. No id has a row until `assign`, unless it is hashed."""
     declared = declaration_of(description)
     finder = {"hashed": HashFinder, "pruned": ArrayFinder, "dynamic": KeyFinder}[declared.kind]
-    return finder(declared.describe(_integer("rows", description.get("rows"), declared.max_rows)), device, backend)
-
-
-def _integer(name: str, value: Any, most: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= value <= most:
-        raise ConfigError(f"{name} must be an integer from 1 to {most:,}, not {value!r}")
-    return operator.index(value)
+    return finder(declared.describe(checked_size("rows", description.get("rows"), declared.max_rows)), device, backend)

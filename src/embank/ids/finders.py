@@ -10,7 +10,7 @@ from torch import Tensor
 
 from embank.batch import as_indices
 from embank.errors import BatchError, IdError, UsageError
-from embank.kernels import Backend, Tables, backend_for
+from embank.kernels import Backend, Tables, allocate, backend_for, resolved
 from embank.kernels.arrays import ANY_ID, MAX_IDS, NO_ROW, SEGMENT, TABLE, UNPOOLED, Layout
 from embank.kernels.maps import DYNAMIC, FREE, HASHED, MAP, PRUNED, SETTLED
 
@@ -33,7 +33,7 @@ class Finder:
 
     def __init__(self, description: dict[str, Any], device: torch.device | str | int, backend: Backend | None) -> None:
         self.description, self.rows, self.id_space = description, description["rows"], description["id_space"]
-        self.device, self.version = torch.empty(0, device=device).device, 0
+        self.device, self.version = resolved(device), 0
         self._backend = backend or (None if self.device.type == "meta" else backend_for(self.device, 1))
         self._arrays: list[Tensor] = []
         self._record = self._new(len(_FIELDS), torch.int64).zero_()
@@ -72,9 +72,6 @@ class Finder:
         self._give(rows[changed & used], ids[changed & used])
         self.version += 1
 
-    def reindex(self) -> None:
-        """Works out again what follows from the arrays that it can be built over."""
-
     def clear(self) -> None:
         """Leaves every row without an owner."""
         self.version += 1
@@ -101,11 +98,7 @@ class Finder:
         """For rows that have none."""
 
     def _new(self, size: int, dtype: torch.dtype) -> Tensor:
-        with torch.inference_mode(False):
-            backend = self._backend
-            (array,) = (
-                backend.allocate([((size,), dtype)]) if backend else [torch.empty(size, dtype=dtype, device="meta")]
-            )
+        (array,) = allocate(self._backend, [((size,), dtype)])
         self._arrays.append(array)
         return array
 
@@ -157,7 +150,7 @@ class HashFinder(Finder):
 
 
 class ArrayFinder(Finder):
-    """`entries` has an int32 for each id: its row, or a negative number. It may be built over one: then `reindex`."""
+    """The map of a pruned table. `entries`, which it takes or makes, has each id's row or a negative int32."""
 
     _kind = PRUNED
 
@@ -172,6 +165,9 @@ class ArrayFinder(Finder):
         self.entries = self._new(self.id_space, torch.int32).fill_(NO_ROW) if entries is None else entries
         self._owners = self._new(self.rows, torch.int32).fill_(-1)
         self._set(owners=self._owners.data_ptr())
+        if entries is not None:
+            ids = (entries >= 0).nonzero()[:, 0]
+            self._owners[entries[ids]] = ids.int()
 
     def describe(self, record: np.void) -> None:
         super().describe(record)
@@ -180,10 +176,6 @@ class ArrayFinder(Finder):
     def owners(self, rows: Any = slice(None), latest: bool = False) -> tuple[Tensor, Tensor]:
         ids = _take(self._owners, rows)
         return _owners_of(ids, ids >= 0)
-
-    def reindex(self) -> None:
-        ids = (self.entries >= 0).nonzero()[:, 0]
-        self._owners.fill_(-1)[self.entries[ids]] = ids.int()
 
     def clear(self) -> None:
         super().clear()
@@ -200,7 +192,7 @@ class ArrayFinder(Finder):
 
 
 class KeyFinder(Finder):
-    """A hash table finds the row of any int64. It may be built `over` the rows' ids and states: then `reindex`."""
+    """The map of a dynamic table: a hash table over each row's id and state. `over` gives it those two arrays."""
 
     _kind = DYNAMIC
 
@@ -217,6 +209,9 @@ class KeyFinder(Finder):
             with torch.inference_mode(False):
                 self._index = self._backend.row_index(self._owners, self._states)
             self._set(owners=self._owners.data_ptr(), states=self._states.data_ptr(), index=self._index.address)
+            if over:
+                rows = self._states.nonzero()[:, 0]
+                self._index.put(rows, self._owners[rows])
 
     @property
     def nbytes(self) -> int:
@@ -225,11 +220,6 @@ class KeyFinder(Finder):
     def owners(self, rows: Any = slice(None), latest: bool = False) -> tuple[Tensor, Tensor]:
         states = _take(self._states, rows)
         return _owners_of(_take(self._owners, rows), states != FREE if latest else states == SETTLED)
-
-    def reindex(self) -> None:
-        rows = self._states.nonzero()[:, 0]
-        self._index.clear()
-        self._index.put(rows, self._owners[rows])
 
     def clear(self) -> None:
         self._owners.zero_()

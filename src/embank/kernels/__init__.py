@@ -14,13 +14,15 @@ from embank.kernels.maps import RowIndex
 if TYPE_CHECKING:
     from embank.kernels.rules import Program
 
+Shape = tuple[tuple[int, ...], torch.dtype]
+
 
 class Backend(Protocol):
     """The kernels of one module on one device. It also collects the faults that they find."""
 
     reaches_host: bool  # whether it has memory of its own, and can read the host's as well
 
-    def allocate(self, shapes: Sequence[tuple[tuple[int, ...], torch.dtype]], on_host: bool = False) -> list[Tensor]:
+    def allocate(self, shapes: Sequence[Shape], on_host: bool = False) -> list[Tensor]:
         """Memory for columns."""
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -135,3 +137,16 @@ def backend_for(device: torch.device, features: int) -> Backend:
             raise ConfigError(f"tables on {device} need Triton: {error}") from error
         return GpuBackend(device, features)
     raise ConfigError(f"tables can live on 'cpu', 'cuda' or 'meta', not on {str(device)!r}")
+
+
+def allocate(backend: Backend | None, shapes: Sequence[Shape], on_host: bool = False) -> list[Tensor]:
+    """Memory that can be changed in place outside inference mode. Without a back end, it is on the meta device."""
+    with torch.inference_mode(False):
+        if backend is None:
+            return [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in shapes]
+        return backend.allocate(shapes, on_host)
+
+
+def resolved(device: torch.device | str | int) -> torch.device:
+    """`device` with its index filled in, so that it compares equal to those of tensors."""
+    return torch.empty(0, device=device).device

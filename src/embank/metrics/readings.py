@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from embank.cache.settings import Counters
-from embank.ids.learner import Learner
 from embank.modules.base import TableModule
 from embank.modules.lookup import LookupModule
 from embank.stream import Publisher, Replica
@@ -87,19 +86,18 @@ def _skipped(module: LookupModule) -> Iterator[Reading]:
 
 
 def _id_maps(module: TableModule) -> Iterator[Reading]:
-    for table, one in module.engine.rows.maps.items():
-        if isinstance(one, Learner):
-            stats = one.stats()
-            values = {
-                "id_map_capacity_rows": stats.rows,
-                "id_map_used_rows": min(stats.used, stats.rows),  # a pass may be half way through its counts
-                "id_map_size_bytes": stats.bytes,
-                "id_map_evictions_total": stats.moved,
-                "id_map_seen_ids_total": stats.seen,
-                "id_map_found_ids_total": stats.found,
-                "id_map_refused_ids_total": stats.refused,
-            }
-            yield Reading({"table": module.tables[table].name}, values)
+    for table, one in module.engine.rows.learners().items():
+        stats = one.stats()
+        values = {
+            "id_map_capacity_rows": stats.rows,
+            "id_map_used_rows": min(stats.used, stats.rows),  # a pass may be half way through its counts
+            "id_map_size_bytes": stats.bytes,
+            "id_map_evictions_total": stats.moved,
+            "id_map_seen_ids_total": stats.seen,
+            "id_map_found_ids_total": stats.found,
+            "id_map_refused_ids_total": stats.refused,
+        }
+        yield Reading({"table": module.tables[table].name}, values)
 
 
 def _publisher(publisher: Publisher) -> Reading:

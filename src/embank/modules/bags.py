@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
-from embank.cache.settings import Cache
+from embank.cache.settings import Cache, check_cache
 from embank.engine import by_id
 from embank.engine.engine import Engine
 from embank.engine.mapped import MappedEngine
@@ -55,8 +55,7 @@ class EmbeddingBags(TableModule):
         tables = list(tables) if isinstance(tables, Iterable) else []
         if not tables or not all(isinstance(table, Table) for table in tables):
             raise ConfigError("tables must be a non-empty list of embank.Table")
-        if not isinstance(cache, Cache | None):
-            raise ConfigError(f"cache must be an embank.Cache, such as Cache('2GiB'), not {cache!r}")
+        check_cache(cache)
         if cache and all(table.storage is None for table in tables):
             raise ConfigError("a cache is for tables with a storage=, and these all lie in the device's own memory")
         return tables
@@ -105,8 +104,7 @@ class EmbeddingBags(TableModule):
     def id_stats(self) -> dict[str, IdStats]:
         """For each `Pruned` or `Dynamic` table: rows in use and moved, traffic and memory. It waits for a GPU."""
         with self.engine.lock:
-            maps = self.engine.rows.maps
-            return {self.tables[table].name: one.stats() for table, one in maps.items() if isinstance(one, Learner)}
+            return {self.tables[table].name: one.stats() for table, one in self.engine.rows.learners().items()}
 
     def freeze(self, name: str) -> None:
         """Stops training a table, and drops any gradient that it has. Its optimizer state is kept."""

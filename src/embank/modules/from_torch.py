@@ -13,9 +13,14 @@ from embank.table import Table
 TorchModules = Mapping[str, nn.Module] | nn.ModuleDict | Iterable[nn.Module]
 
 
+def by_name(modules: TorchModules) -> Any:
+    """A mapping. The modules of a list are named "0", "1" and so on."""
+    return modules if hasattr(modules, "items") else {str(i): module for i, module in enumerate(modules)}
+
+
 def tables_like(modules: TorchModules) -> tuple[list[Table], list[Tensor]]:
     """The tables, and the weight of each."""
-    named: Any = modules if hasattr(modules, "items") else {str(i): module for i, module in enumerate(modules)}
+    named = by_name(modules)
     tables: dict[int, Table] = {}  # modules that share their weight share a table
     for name, module in named.items():
         table = _table_like(name, module)

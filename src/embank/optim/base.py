@@ -68,7 +68,7 @@ class TableOptimizer(torch.optim.Optimizer):
     ) -> None:
         self._engines, self.in_backward, self.has_stepped = engines, in_backward, in_backward
         self._groups: list[Group] = []
-        self._members: dict[Engine, frozenset[int]] = {}
+        self.members: dict[Engine, frozenset[int]] = {}  # its tables, by engine
         self._versions: list[int] = []
         # With in_backward, training goes on even if the caller keeps no reference to the optimizer.
         if not in_backward:
@@ -88,7 +88,8 @@ class TableOptimizer(torch.optim.Optimizer):
         """Raises `ConfigError` unless a group's options make sense. By default, no number may be negative."""
         check_options(options)
 
-    def _formula(self, row: Row, options: dict[str, Any]) -> None:
+    def full_rule(self, row: Row, options: dict[str, Any]) -> None:
+        """`rule`, with the options that every optimizer has applied before and after it."""
         clip_value, max_norm = options.pop("clip_value"), options.pop("max_norm")
         if clip_value is not None:
             row.grad = minimum(maximum(row.grad, -clip_value), clip_value)
@@ -126,8 +127,8 @@ class TableOptimizer(torch.optim.Optimizer):
         self._groups.append(group)
         self.param_groups.append(group)
         for engine, tables in group.members.items():
-            tables |= self._members.get(engine, frozenset())
-            self._members[engine] = engine.pending.all if tables == engine.pending.all else tables
+            tables |= self.members.get(engine, frozenset())
+            self.members[engine] = engine.pending.all if tables == engine.pending.all else tables
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -153,7 +154,7 @@ class TableOptimizer(torch.optim.Optimizer):
         self._check_groups()
         self.has_stepped = True
         found_inf, scale = self.__dict__.get("found_inf"), self.__dict__.get("grad_scale")
-        for engine, tables in self._members.items():
+        for engine, tables in self.members.items():
             # GradScaler gives a plain 0 when there was no gradient to check.
             skip = found_inf.to(engine.rows.device) if isinstance(found_inf, Tensor) else None
             if scale is not None and engine.pending.tables:
@@ -172,7 +173,7 @@ class TableOptimizer(torch.optim.Optimizer):
                 self.param_groups[index] = group
             elif group.has_tensors:
                 group.send()
-        if self._versions != (versions := [engine.rows.version for engine in self._members]):
+        if self._versions != (versions := [engine.rows.version for engine in self.members]):
             for group in self._groups:
                 group.check_attached()
             self._versions = versions
@@ -180,7 +181,7 @@ class TableOptimizer(torch.optim.Optimizer):
     @eager
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the tables' gradients."""
-        for engine, tables in self._members.items():
+        for engine, tables in self.members.items():
             if engine.pending.tables or engine.pending.lost:
                 with engine.lock:
                     engine.pending.drop(tables)
@@ -189,12 +190,12 @@ class TableOptimizer(torch.optim.Optimizer):
     def close(self) -> None:
         """Frees the optimizer's state, and leaves its tables free for another optimizer."""
         _detach(self._groups)
-        for engine in self._members:
+        for engine in self.members:
             engine.rows.trim()
 
     def _tables(self) -> list[tuple[Engine, int]]:
         self._check_groups()
-        places = {id(h): (engine, table) for engine in self._members for table, h in enumerate(engine.handles)}
+        places = {id(h): (engine, table) for engine in self.members for table, h in enumerate(engine.handles)}
         return [places[id(handle)] for group in self._groups for handle in group["params"]]
 
     @property  # type: ignore[override]
@@ -228,7 +229,7 @@ class TableOptimizer(torch.optim.Optimizer):
                         raise ConfigError(f"table {table.name!r} needs state {name!r} of shape {shape}, not {found}")
 
     def state_dict(self) -> dict[str, Any]:
-        for engine in self._members:
+        for engine in self.members:
             engine.settle()
         state_dict = super().state_dict.__wrapped__(self)  # type: ignore[attr-defined]
         for number, (engine, table) in enumerate(self._tables()):

@@ -96,7 +96,7 @@ class Combined(Optimizer):
 def _engines(optimizer: Optimizer) -> list[Engine]:
     if isinstance(optimizer, Combined):
         return [engine for part in optimizer.optimizers for engine in _engines(part)]
-    return list(optimizer._members) if isinstance(optimizer, TableOptimizer) else []
+    return list(optimizer.members) if isinstance(optimizer, TableOptimizer) else []
 
 
 def check_state_dict(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:

@@ -100,7 +100,7 @@ class Group(dict[str, Any]):
                 return tuple(map(symbolic, value))
             return Option(next(count), traced_value(value)) if is_number(value) else value
 
-        formula: Callable[[Row, dict[str, Any]], None] = self._owner()._formula  # type: ignore[union-attr]
+        formula: Callable[[Row, dict[str, Any]], None] = self._owner().full_rule  # type: ignore[union-attr]
         return Rule(lambda row: formula(row, {name: symbolic(options[name]) for name in self._names}))
 
     def send(self) -> None:

@@ -1,6 +1,6 @@
 """`QuantizedBags`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self
 
 import torch
@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from embank.checkpoint.folder import StrPath
 from embank.engine.inputs import checked_ids
+from embank.engine.memory import check_has_rows
 from embank.errors import BatchError, ConfigError, UsageError
+from embank.modules.from_torch import TorchModules
 from embank.modules.lookup import check_output_dtype, is_strict
 from embank.serving import files, interop
 from embank.serving.codec import Ids, check_finite, encode
@@ -86,7 +88,7 @@ class QuantizedBags(ServingModule):
         return cls._over(_copied(tables, device, settings_with(theirs, out_of_range, output_dtype)))
 
     @classmethod
-    def from_torch(cls, modules: Mapping[str, nn.Module] | Iterable[nn.Module], **options: Any) -> Self:
+    def from_torch(cls, modules: TorchModules, **options: Any) -> Self:
         """A copy of `torch.ao.nn.quantized` embedding modules, given by name. A list's are named "0", "1" and so on."""
         return cls(interop.from_torch(modules), **options)
 
@@ -195,8 +197,7 @@ def _copied(
 
 
 def _located(reader: QuantizedReader, name: str, ids: Ids) -> tuple[int, Tensor]:
-    if reader.rows.device.type == "meta":
-        raise UsageError("these tables are on the meta device, so they have no rows")
+    check_has_rows(reader.rows.device)
     table = reader.rows.tables[index := reader.rows.index(name)]
     size = None if table.ids else table.rows
     return index, checked_ids(table, ids, size, reader.rows.device, index in reader.rows.remapped)

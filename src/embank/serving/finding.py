@@ -14,13 +14,10 @@ def finder_over(stored: QuantizedTable, device: torch.device, backend: Backend) 
     table = stored.table
     description = (table.ids or Pruned(table.rows)).describe(len(stored.rows))
     if stored.remap is not None:
-        finder = ArrayFinder(description, device, backend, stored.remap)
-        finder.reindex()
-        return finder
+        return ArrayFinder(description, device, backend, stored.remap)
     if stored.owners is None or stored.used is None:
         return HashFinder(description, device, backend)
     keys = KeyFinder(description, device, backend, (stored.owners, stored.used))
-    keys.reindex()
     rows = stored.used.nonzero()[:, 0]
     if len(twice := rows[keys.find(stored.owners[rows]) != rows]):
         raise ConfigError(f"table {table.name!r}: id {int(stored.owners[twice[0]])} owns two rows")

@@ -1,14 +1,15 @@
 """Rows from and for FBGEMM and torch. Neither library's module is imported: they are read by their attributes."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from embank.errors import ConfigError
 from embank.kernels.precisions import HEADER, has_codes
+from embank.modules.from_torch import TorchModules, by_name
 from embank.serving.codec import as_floats, code_of, width_of
 from embank.serving.reader import Settings
 from embank.serving.table import QuantizedTable
@@ -39,9 +40,8 @@ def _joined(scale_and_bias: Tensor, codes: Tensor) -> Tensor:
     return torch.cat([scale_and_bias.half().view(torch.uint8), codes], 1)
 
 
-def from_torch(modules: Mapping[str, nn.Module] | Iterable[nn.Module]) -> list[QuantizedTable]:
-    named: Any = modules if hasattr(modules, "items") else {str(i): module for i, module in enumerate(modules)}
-    return [_table_of(name, module) for name, module in named.items()]
+def from_torch(modules: TorchModules) -> list[QuantizedTable]:
+    return [_table_of(name, module) for name, module in by_name(modules).items()]
 
 
 def _table_of(name: str, module: Any) -> QuantizedTable:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from embank.checkpoint.mapped import digests_of
 from embank.errors import UsageError
-from embank.kernels import backend_for
+from embank.kernels import allocate, backend_for, resolved
 from embank.kernels.arrays import NO_ROW
 from embank.serving.lazy import LazyRows, Offloaded
 from embank.serving.prefetcher import Offloading
@@ -34,7 +34,7 @@ def place(
     Sources are copied, but for those of `current` that can stay where they are.
     """
     offloading = offloading or (current.offloading if current else Offloading())
-    device = torch.empty(0, device=device).device  # with its index filled in
+    device = resolved(device)
     if device.type == "meta":
         return QuantizedRows(blank_like(sources, device), offloading)
     if any(one.rows.is_meta for one in sources):
@@ -122,10 +122,7 @@ def _content(rows: Tensor | LazyRows, current: QuantizedRows | None) -> str | No
 
 def _memory_like(parts: list[tuple[str, Any]], device: torch.device) -> list[Tensor]:
     shapes = [(tuple(one.shape), PARTS[name]) for name, one in parts]
-    with torch.inference_mode(False):
-        if device.type == "meta":
-            return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in shapes]
-        try:
-            return backend_for(device, 0).allocate(shapes)
-        except MemoryError as error:
-            raise MemoryError(f"{error}: give a prefetcher, to serve them from a store") from error
+    try:
+        return allocate(None if device.type == "meta" else backend_for(device, 0), shapes)
+    except MemoryError as error:
+        raise MemoryError(f"{error}: give a prefetcher, to serve them from a store") from error

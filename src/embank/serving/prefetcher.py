@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from embank.cache.settings import Cache
+from embank.cache.settings import Cache, check_cache
 from embank.errors import ConfigError
 from embank.protocols import is_store
 from embank.stores import Store
@@ -21,8 +21,7 @@ class Prefetcher:
     def __post_init__(self) -> None:
         if not is_store(self.store):
             raise ConfigError("a prefetcher needs embank.stores.Host(), Disk(path), Redis(url) or a Store of your own")
-        if not isinstance(self.cache, Cache | None):
-            raise ConfigError(f"cache must be an embank.Cache, such as Cache('2GiB'), not {self.cache!r}")
+        check_cache(self.cache)
 
 
 class Offloading(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from embank.engine.inputs import checked_ids
+from embank.engine.memory import check_has_rows
 from embank.errors import ConfigError, UsageError
 from embank.ids import Finder, Hashed
 from embank.modules.bags import EmbeddingBags
@@ -51,11 +52,9 @@ def quantize(
             "each rank has only a part of these tables: load their checkpoint into an EmbeddingBags and quantize "
             "that, or publish them to a Replica"
         )
-    if bags.device.type == "meta":
-        raise UsageError("these tables are on the meta device, so they have no rows")
-    source, precisions = bags.reader, precisions_of(bags.tables, precision)
-    settings = Settings(source.strict, source.output_dtype, source.schema.joined)
-    settings, keep = settings_with(settings, out_of_range, output_dtype), {} if keep is None else keep
+    check_has_rows(bags.device)
+    precisions = precisions_of(bags.tables, precision)
+    settings, keep = settings_with(Settings.of(bags.reader), out_of_range, output_dtype), {} if keep is None else keep
     _check_names("keep", keep, bags.tables)
     offloading = Offloading().extended(bags.tables, prefetcher, offload)
     with bags.engine.lock:
@@ -63,7 +62,7 @@ def quantize(
         state, maps = bags.state_dict(), bags.engine.rows.maps
         sources = [
             _source(table, precisions[index], state[key], keep, maps.get(index))
-            for index, (table, key) in enumerate(zip(bags.tables, bags.state_keys(""), strict=True))
+            for index, (table, key) in enumerate(zip(bags.tables, bags.state_keys(), strict=True))
         ]
     rows = place(sources, bags.device if device is None else torch.device(device), offloading)
     return QuantizedBags._over(QuantizedReader(rows, settings))

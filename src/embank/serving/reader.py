@@ -29,7 +29,11 @@ class Settings(NamedTuple):
 
     strict: bool
     output_dtype: torch.dtype
-    joined: bool
+    joined: bool  # whether the output is that of `Embeddings`
+
+    @classmethod
+    def of(cls, reader: Reader) -> "Settings":
+        return cls(reader.strict, reader.output_dtype, reader.schema.joined)
 
 
 class QuantizedReader(Reader):

@@ -10,7 +10,7 @@ from torch import Tensor
 from embank.batch import as_indices
 from embank.errors import ConfigError
 from embank.ids import Dynamic, Pruned
-from embank.ids.finders import VERSION
+from embank.ids.finders import MAX_INT32, VERSION
 from embank.kernels.arrays import NO_ROW
 from embank.kernels.maps import FREE, SETTLED
 from embank.modules.lookup import escape
@@ -19,7 +19,6 @@ from embank.serving.lazy import LazyRows
 from embank.table import Table
 
 PARTS = {"rows": torch.uint8, "remap": torch.int32, "owners": torch.int64, "used": torch.uint8}
-MAX_KEPT = 2**31 - 1  # a remap's entries are int32
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,8 +57,8 @@ class QuantizedTable:
             object.__setattr__(self, "remap", remap := as_indices("remap", remap))
             if len(remap) != table.rows:
                 raise self._error(f"it has {table.rows} ids, but its remap has {len(remap)}")
-            if len(rows) > MAX_KEPT:
-                raise self._error(f"a pruned table can keep at most {MAX_KEPT:,} rows")
+            if len(rows) > MAX_INT32:
+                raise self._error(f"a pruned table can keep at most {MAX_INT32:,} rows")
         if table.ids and remap is not None:
             raise self._error(f"a {table.ids.kind} table cannot have a remap")
         for name, array in (("owners", self.owners), ("used", self.used)):

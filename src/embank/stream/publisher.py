@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from torch.profiler import record_function
 
 from embank.engine.changes import Hook
+from embank.engine.memory import check_has_rows
 from embank.engine.ranks import together
 from embank.engine.rows import Rows
 from embank.errors import ConfigError, StreamError, UsageError
@@ -66,8 +67,7 @@ class Publisher:
 
         if not isinstance(bags, EmbeddingBags):
             raise ConfigError(f"expected an EmbeddingBags or Embeddings, not {type(bags).__name__}")
-        if bags.device.type == "meta":
-            raise UsageError("these tables are on the meta device, so they have no rows")
+        check_has_rows(bags.device)
         for name, count in {"every": every, "snapshot_after": snapshot_after}.items():
             if count is not None and not (type(count) is int and count > 0):
                 raise ConfigError(f"{name} must be a whole number from 1, or None, not {count!r}")

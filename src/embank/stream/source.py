@@ -56,8 +56,7 @@ class Source:
             if isinstance(weight, StoredColumn) and not own.owned:  # a row with an owner has to be sent anyway
                 own = own._replace(start=weight.entry.recipe._replace(first_id=0, id_step=1))
             self._tables.append(own)
-        settings = Settings(engine.strict, engine.output_dtype, engine.schema.joined)
-        self._description = Description(self._tables, settings, sharding.ranks.size if sharding else 1)
+        self._description = Description(self._tables, Settings.of(engine), sharding.ranks.size if sharding else 1)
 
     def delta(
         self, label: Label, changed: Mapping[int, RowList], extra: np.ndarray, stamp: Stamp | None

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +21,7 @@ from embank.cli.demo.training import PUBLISH_EVERY, REQUESTS, Trained, train
 from embank.cli.interrupts import unwinding_on_termination
 from embank.cli.terminal import stderr
 from embank.errors import ConfigError
+from embank.files import total_size
 from embank.signals import signals_deferred
 
 _STAGES = 8
@@ -57,7 +58,9 @@ def demo(
             print(_line(trained, replica.answer()), flush=True)
             if moving := trained.step == stops[_STAGES // 2]:
                 replica.ask(Service.move_to_disk)  # training goes on meanwhile
-            sizes = {name: decimal(_size_of(plan.folder / name)) for name in ("trainer", "log", "replica")}
+            sizes = {
+                name: decimal(total_size((plan.folder / name).rglob("*"))) for name in ("trainer", "log", "replica")
+            }
     print(_LEGEND)
     print(f"\nPruning gave {trained.items.moved:,} rows to more popular items.")
     print(
@@ -108,11 +111,3 @@ def _about(moved: Moved) -> str:
 
 def _ms(seconds: float | None) -> str:
     return "-" if seconds is None else f"{1000 * seconds:,.{2 if seconds < 0.01 else 0}f} ms"
-
-
-def _size_of(folder: Path) -> int:
-    size = 0
-    for path in folder.rglob("*"):
-        with suppress(FileNotFoundError):  # compacted or trimmed meanwhile
-            size += path.stat().st_size
-    return size

@@ -12,10 +12,10 @@ from embank.compat.fbgemm.enums import EmbeddingLocation
 from embank.compat.fbgemm.tables import MANAGED, Spec
 from embank.engine.columns import Array
 from embank.engine.engine import Engine
-from embank.engine.placement import Shape
 from embank.engine.reader import Kept
 from embank.engine.rows import Rows
 from embank.init import Constant
+from embank.kernels import Shape, allocate
 from embank.kernels.precisions import FP32
 from embank.kernels.rules import Program
 from embank.modules.bags import EmbeddingBags
@@ -47,7 +47,7 @@ class FlatRows(Rows):
                 buffers[table in self.pinned, dtype, name, place].append((number, shape))
         for (on_host, dtype, _, _), members in buffers.items():
             sizes = [prod(shape) for _, shape in members]
-            (flat,) = self._memory([((max(sum(sizes), 1),), dtype)], on_host)
+            (flat,) = allocate(self._backend, [((max(sum(sizes), 1),), dtype)], on_host)
             with torch.inference_mode(False):
                 for (number, shape), part in zip(members, flat[: sum(sizes)].split(sizes), strict=True):
                     columns[number] = part.view(shape)

@@ -8,7 +8,7 @@ from typing import NoReturn
 import numpy as np
 
 from embank.errors import StoreError, UsageError
-from embank.files import sync_file
+from embank.files import sync_file, total_size
 from embank.protocols import Size
 from embank.stores.disk import SegmentEntry
 from embank.stores.disk.compaction import Compactor
@@ -72,9 +72,7 @@ class DiskRecords:
         """The bytes are those of the files, so replaced records count until they are compacted away."""
         log, size = self._log, 0
         with suppress(OSError):
-            for path in self._folder.segments.iterdir():
-                with suppress(FileNotFoundError):  # compacted meanwhile
-                    size += path.stat().st_size
+            size = total_size(self._folder.segments.iterdir())
         return Size(log.live_rows() if log else None, size)
 
     def segments(self) -> dict[Path, SegmentEntry]:
