@@ -1,4 +1,4 @@
-"""One writer's hold on a folder. It ends with the process, however that ends, and no forked child keeps it."""
+"""A writer's lock on a folder. It ends with the process, however that ends, and no forked child keeps it."""
 
 import contextlib
 import fcntl

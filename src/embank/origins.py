@@ -21,7 +21,7 @@ class Snapshot:
 
 
 class Origin:
-    """It lives as long as the batch or any copy of it, and is valid while a prefetch holds the snapshot."""
+    """The identity that a prefetched batch shares with its copies. It is valid while a prefetch holds `snapshot`."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = weakref.ref(snapshot)
@@ -43,7 +43,7 @@ def mark(ids: Tensor, offsets: Tensor, origin: Origin) -> None:
 def remember(
     ids: Tensor, offsets: Tensor, for_gpu: bool, checked: Callable[[], Sequence[Any]] | None = None
 ) -> tuple[Origin, Snapshot]:
-    """A batch's origin, and the snapshot that keeps it valid. `checked` gives the arrays to take that of."""
+    """A batch's origin and snapshot, made now if it has none. `checked` then gives the arrays to copy."""
     origin = origin_of(ids, offsets)
     if origin is None or (snapshot := origin.snapshot()) is None:
         own_ids, own_offsets, *_ = checked() if checked else (ids, offsets)
@@ -53,6 +53,7 @@ def remember(
 
 
 def origin_of(ids: Tensor, offsets: Tensor) -> Origin | None:
+    """The origin of a prefetched batch, unless its ids or offsets have changed since."""
     found: _Mark | None = _marks.get(ids)
     if found is None or (snapshot := found.origin.snapshot()) is None:
         return None

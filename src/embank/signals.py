@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C out of a change whose parts must agree if the user then saves, closes or serves."""
+"""Delays Ctrl-C during a change that must not stop halfway, because the user may then save, close or serve."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` makes an enum of each result, slowly
 import threading
@@ -10,7 +10,7 @@ _NUMBERS = tuple(_signal.valid_signals())
 
 
 class signals_deferred:
-    """A context after which Python's signal handlers run, and not before. The work keeps its thread, locks and stream.
+    """A context that holds Python's signal handlers back until it ends. The work stays on the caller's thread.
 
     Any handler may raise: that of Ctrl-C, of a timeout, or a DataLoader's for a worker that died.
     """

@@ -74,7 +74,7 @@ class Table:
 
     @property
     def numbering(self) -> tuple[int, int]:
-        """The id that keys the random numbers of id 0, and the step to the next. They differ for a shard."""
+        """`(first, step)`: id `i` gets the random numbers of id `first + i * step`. Only a shard changes it."""
         return 0, 1
 
     def _copy_of_features(self) -> Any:

@@ -1,4 +1,4 @@
-"""A module's caches as one: the host directs that over stores, and a GPU that over pinned memory."""
+"""A module's caches behind one interface: the one over stores, and a GPU's over pinned host memory."""
 
 import contextlib
 import threading
@@ -34,10 +34,12 @@ _MAX_SLOTS = 2**30  # in one pool
 
 @dataclass(eq=False, slots=True)
 class Claim:
-    """A batch whose rows are pinned.
+    """A batch whose rows are pinned in the caches.
 
     Attributes:
-        source: Layout, ids, offsets and weights, to claim it again if the tables' `version` is no longer its own.
+        pins: Its hold on the cache over stores.
+        ticket: Its hold on a GPU's cache.
+        source: Layout, ids, offsets and weights, to claim it again once the tables have left `version`.
     """
 
     pins: Pins | None
@@ -50,7 +52,7 @@ class Claim:
         return self.pins.slots if self.pins else ids
 
     def remember(self, version: int, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> None:
-        """Nobody may change these arrays afterwards."""
+        """Keeps the batch as `source`. Nobody may change these arrays afterwards."""
         if self.pins:
             self.source, self.version = (layout, ids, offsets, weights), version
 
@@ -71,7 +73,7 @@ class _Tally:
 
 
 class Caches:
-    """It serves one arrangement of columns. When they change, a new one takes over the `stats`."""
+    """The caches for one arrangement of columns. When that changes, a new one is built and takes over the `stats`."""
 
     def __init__(
         self,
@@ -137,7 +139,7 @@ class Caches:
         return self.on_device, [pool.columns for pool in self.stored.pools] if self.stored else None
 
     def prefetch(self, form: Any, layout: Layout, ids: Tensor, offsets: Tensor, origin: Origin, strict: bool) -> None:
-        """Starts on `ids` and `offsets`, which nobody may change."""
+        """Starts to fetch a batch's rows. Nobody may change `ids` and `offsets` afterwards."""
         self._prefetches.tidy(MAX_DEPTH - 1)
         counters, ticket = self._begin(layout, ids, offsets)
         pins = None
@@ -152,9 +154,10 @@ class Caches:
     def claim(
         self, form: Any, layout: Layout, ids: Tensor, offsets: Tensor, origin: Origin | None, strict: bool
     ) -> Claim:
-        """For a forward pass. It takes up the batch's prefetch, or else makes one and waits.
+        """Pins a batch's rows for its forward pass. It waits for the batch's prefetch, or fetches them now.
 
-        If the id maps have changed since, it claims anew while the prefetch holds its rows, and so fetches only others.
+        If the id maps have changed since the prefetch, it claims again while that still holds its rows, and so fetches
+        only the others.
         """
         prefetch = self._prefetches.take(origin, form) if self._prefetches.waiting else None
         current = prefetch if prefetch and prefetch.form == form else None
@@ -174,7 +177,7 @@ class Caches:
         return Claim(pins, ticket)
 
     def claim_again(self, layout: Layout, ids: Tensor, offsets: Tensor) -> Claim:
-        """For a batch that has passed its lookup. Only rows in stores need pins from here on."""
+        """Pins the rows of a batch that has passed its lookup. Only rows in stores still need that."""
         if not self.stored:
             return Claim(None, None)
         self.stored.follow()
@@ -183,7 +186,7 @@ class Caches:
         return Claim(pins, None)
 
     def looked_up(self, claim: Claim) -> None:
-        """Follows the launch of a claim's lookup."""
+        """Call it after the launch of a claim's lookup."""
         if self.stored:
             self.stored.follow()
         if self.on_device and claim.ticket:
@@ -200,13 +203,13 @@ class Caches:
                     self.stored.follow()
 
     def empty_device(self) -> None:
-        """Leaves the pinned columns complete, and free to be changed."""
+        """Writes a GPU's cache back and empties it."""
         if self.on_device:
             self._prefetches.tidy(0)
             self.on_device.empty()
 
     def stats(self) -> CacheStats:
-        """Waits for the prefetches so far."""
+        """The counters, once the prefetches so far have ended."""
         tally, total, last = self._tally, Counters(), Counters()
         if self.stored:
             self.stored.wait()
@@ -217,7 +220,7 @@ class Caches:
         return CacheStats(tally.last + last, tally.total + total)
 
     def total_so_far(self) -> Counters:
-        """For any thread. It takes no lock, and leaves out the prefetches that are under way."""
+        """The total without the prefetches under way. It takes no lock, so any thread may call it."""
         total = self._tally.total + (self.stored.traffic if self.stored else Counters())
         return total + self.on_device.total_so_far() if self.on_device else total
 
@@ -239,7 +242,7 @@ class Caches:
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise UsageError("a CUDA graph cannot hold a lookup through a cache")
         counters = Counters(1, ids.numel())
-        if not self.stored:  # or else its claim does
+        if not self.stored:  # with stores, `_claim` adds them
             self._tally.add(counters)
         ticket = self.on_device.claim(layout, ids, offsets) if self.on_device else None
         self._tally.last, self._tally.last_on_device = counters, ticket.counts if ticket else None

@@ -9,7 +9,7 @@ from embank.stores.entries import Field, spans
 
 
 class Columns:
-    """An array for each field, and one for the id that each slot holds, which keys its rounding noise."""
+    """An array for each field of a record, and `ids`: the id in each slot, which keys its rounding noise."""
 
     def __init__(self, backend: Backend, fields: tuple[Field, ...], slots: int) -> None:
         self.slots, self._backend, self._fields, self._spans = slots, backend, fields, spans(fields)

@@ -32,7 +32,7 @@ _NEVER_FREE = 2**62
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Ticket:
-    """`places` has the address of each id's weights. `keys` is -1 where that is final."""
+    """One batch's claim. `places` has the address of each id's weights, and `keys` is -1 where that is final."""
 
     number: int
     keys: Tensor
@@ -43,7 +43,7 @@ class Ticket:
 
 
 class DeviceCache:
-    """`pools` has the columns of tables that are alike, and how many of their rows may be on the device."""
+    """Each of `pools` has the columns of some like tables, and how many of their rows may be on the device."""
 
     def __init__(
         self,
@@ -145,7 +145,7 @@ class DeviceCache:
                 self._streams.follow(here.stream)
 
     def exchange(self, keys: Tensor, to_host: bool) -> None:
-        """Of those rows that are cached, writes the dirty ones back, or else reads all again. Keys are distinct."""
+        """Writes the dirty cached rows among distinct `keys` to the host, or else rereads all from it."""
         if count := len(keys):
             with self.alone(changing=False):
                 arrays, constants = (keys, self._tables, self._total), (to_host, self._word, _ROWS, _WORDS)
@@ -162,7 +162,7 @@ class DeviceCache:
             self._live.clear()
 
     def counters(self, counts: Tensor | None = None) -> Counters:
-        """Those of one claim, or the total. It waits for the device."""
+        """The counters of one claim, or the total. It waits for the device."""
         with self._lock:
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)
@@ -171,7 +171,7 @@ class DeviceCache:
             return replace(Counters(0, 0, *numbers), stalled=self._stalled if counts is None else 0.0)
 
     def total_so_far(self) -> Counters:
-        """It holds up no other thread."""
+        """The total, without taking the lock."""
         return replace(Counters(0, 0, *self._total.tolist()), stalled=self._stalled)
 
     def reset(self) -> None:

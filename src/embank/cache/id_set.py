@@ -4,18 +4,19 @@ import numpy as np
 
 
 class IdSet:
-    """It merges its batches once they have doubled, so memory follows the distinct ids and time those added."""
+    """It merges its batches whenever they have doubled, so its memory stays in proportion to the distinct ids."""
 
     def __init__(self) -> None:
         self._parts: list[np.ndarray] = []
         self._size = self._merged = 0
 
     def add(self, ids: np.ndarray, rising: bool = False) -> None:
+        """`rising` promises that `ids` are sorted and distinct."""
         if rising and not self._parts:
             self._parts, self._size, self._merged = [ids], len(ids), len(ids)
             return
         self._parts.append(ids)
-        self._size += len(ids) + 16  # an array's own weight
+        self._size += len(ids) + 16  # an array's overhead, counted in ids
         if len(self._parts) > 1 and self._size > 2 * self._merged + (1 << 16):
             self.sorted()
 

@@ -1,4 +1,4 @@
-"""Who holds which slots. A step or a dying object only leaves word here, and so never waits for the directory."""
+"""Who holds which slots. A step or a dying object only leaves a note here, and so never waits for the directory."""
 
 import weakref
 from collections import deque
@@ -37,7 +37,7 @@ class _Hold(weakref.ref[Pins]):
 
 
 class Holds:
-    """Call its methods under the directory's lock. One that is interrupted can be repeated."""
+    """All `Pins` of one cache. Call its methods under the directory's lock; an interrupted one can be repeated."""
 
     def __init__(self) -> None:
         self._all: dict[int, _Hold] = {}
@@ -57,13 +57,14 @@ class Holds:
             self._ended.popleft()
 
     def mark_trained(self) -> None:
-        """Has the pools know of every step so far, also for slots that are still held."""
+        """Marks the slots that steps have updated as dirty, even those that are still pinned."""
         for hold in list(self._all.values()):
             if hold.trained:
                 apply(hold, unpin=False)
 
 
 def apply(hold: Pins | _Hold, unpin: bool) -> None:
+    """Marks a hold's trained slots as dirty and, with `unpin`, lets go of all its slots."""
     steps = hold.trained[:]
     tables = steps[0] if len(steps) == 1 else frozenset[int]().union(*steps)
     for pool, slots in hold.held:

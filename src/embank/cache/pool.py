@@ -21,9 +21,9 @@ from embank.kernels.cpu.threads import thread_count
 from embank.stores.entries import Entry, chunks, width_of
 from embank.stores.shelf import Shelf
 
-_SAMPLE, _LEAST_SAMPLE = 8, 1024  # slots that are ranked for each eviction, and at least
+_SAMPLE, _LEAST_SAMPLE = 8, 1024  # slots ranked for each row that is evicted, and the fewest in all
 _NEVER = np.iinfo(np.int64).max
-_SCRATCH_LINGERS = 64  # claims
+_SCRATCH_LINGERS = 64  # claims for which empty scratch slots are kept
 
 Held = list[tuple["Pool", np.ndarray]]
 
@@ -68,7 +68,7 @@ class Pool:
         self.changed: IdSet | None = None  # if changes are recorded: the keys of trained rows that have left
 
     def claim(self, call: array, id_count: int, held: Held, counters: Counters) -> tuple[int, Missed | None]:
-        """Finds and pins the rows that are here. Returns the kernel's verdict, and the ids whose rows are not."""
+        """Finds and pins the rows that are here. Returns the count of bad ids or `BAD_OFFSETS`, and the misses."""
         if id_count > self._missed.shape[1]:
             self._missed = np.empty((2, id_count + id_count // 4), np.int64)
         hits, missed = np.empty(id_count + 2, np.int32), self._missed
@@ -100,7 +100,7 @@ class Pool:
         return slots
 
     def release(self, slots: np.ndarray, unpin: bool, trained: frozenset[int]) -> None:
-        """Marks those of a list of slots dirty that belong to `trained` tables, and perhaps unpins all."""
+        """Marks the listed slots of `trained` tables as dirty and, with `unpin`, unpins the whole list."""
         numbers = None
         if (dirty := not trained.isdisjoint(self.members)) and not trained >= self._tables:
             numbers = np.zeros(len(self.shelf.entries), np.uint8)

@@ -18,7 +18,7 @@ class Prefetch:
     """Its rows stay pinned for as long as it, or the claim that it becomes, is alive.
 
     Attributes:
-        form: Which ids belong to which table, and the version of the id maps that gave their rows.
+        form: A pair: the batch's division into features, and the version of the id maps that gave its rows.
         due: How many forward passes there will have been when its turn comes.
     """
 
@@ -32,6 +32,8 @@ class Prefetch:
 
 
 class Prefetches:
+    """Those that are waiting, oldest first."""
+
     def __init__(self) -> None:
         self.waiting: list[Prefetch] = []
         self._forwards, self._lock = 0, threading.Lock()

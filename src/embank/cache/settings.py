@@ -80,7 +80,7 @@ class Counters:
         return 1 - self.unique_misses / max(self.unique, 1)
 
     def traffic(self) -> "Counters":
-        """Only what was moved."""
+        """Only the evictions and the bytes moved."""
         return Counters(evictions=self.evictions, bytes_read=self.bytes_read, bytes_written=self.bytes_written)
 
     def __add__(self, other: "Counters") -> "Counters":

@@ -29,8 +29,13 @@ from embank.stores.shelf import Shelf
 
 
 class StoredCache:
-    """It has three locks, taken in this order. `lock` is that of the stores, and whoever changes which rows are here
-    holds it. The directory's is all that a batch without misses needs. While `still` is held, no pool's memory moves.
+    """Pools of slots over the stores, and the thread that prefetches into them.
+
+    It has three locks, taken in this order:
+
+    - `lock`, that of the stores, is held to change which rows are cached;
+    - the directory's is all that a batch without misses needs;
+    - `still` keeps the pools' memory from moving.
 
     Attributes:
         moves: How often a pool's memory has moved.
@@ -49,8 +54,8 @@ class StoredCache:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._lock, self._directory, self._still = lock, threading.RLock(), _Stillness(self._stream)
         self._holds, self._worker, self._closed = Holds(), Worker("embank-prefetch"), False
-        self.failures, self._failure = 0, ""  # of the stores, and the last one's message
-        self.still, self.traffic = self._still.lock, Counters()  # that which belongs to no prefetch
+        self.failures, self._failure = 0, ""  # how often a store has failed, and the last message
+        self.still, self.traffic = self._still.lock, Counters()  # the traffic that belongs to no prefetch
         self.follow()
         with self._on_stream():
             self.pools = [
@@ -70,7 +75,7 @@ class StoredCache:
     def claim(
         self, layout: Layout, ids: Tensor, offsets: Tensor, strict: bool, counters: Counters, failures: int
     ) -> Pins:
-        """Brings a batch's rows in. `failures` is as of when it was asked for: after a later one, it does not try."""
+        """Fetches and pins a batch's rows. It fails at once if `self.failures` has risen above `failures`."""
         self._check_process()
         if self._stream:
             with self._on_stream():
@@ -204,7 +209,7 @@ class StoredCache:
             yield
 
     def follow(self) -> None:
-        """Has all later work here wait for what the caller's stream holds."""
+        """On a GPU, makes all later work here wait for what the caller's stream holds."""
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
 
@@ -259,7 +264,7 @@ class StoredCache:
 
 
 class _Stillness:
-    """Pools refer to this and not to their cache, so that a dropped module lets go of its stores at once."""
+    """The lock against moves. Pools refer to it and not to their cache, so a dropped module is freed at once."""
 
     def __init__(self, stream: torch.cuda.Stream | None) -> None:
         self.lock, self.moves, self._stream = threading.RLock(), 0, stream

@@ -22,7 +22,7 @@ class Job(Generic[R]):
         self._done.acquire()
 
     def cancel(self) -> None:
-        """For one whose result nobody will ask for."""
+        """Skips the call, unless it has begun. Nobody may ask for the result."""
         self._call = None
 
     def run(self) -> None:
@@ -64,7 +64,7 @@ class Worker:
         return job
 
     def wait(self) -> None:
-        """For the jobs so far."""
+        """Waits for the jobs so far."""
         if self._thread:
             self.submit(int).result()
 
@@ -93,6 +93,6 @@ def _work(jobs: SimpleQueue[Job[Any] | None]) -> None:
 
 
 def _finish(reference: weakref.ref[Worker]) -> None:
-    """At exit, no job may be left inside torch."""
+    """Waits at exit, when no job may be left inside torch."""
     if (worker := reference()) and worker._thread and worker._thread.is_alive():
         worker.wait()

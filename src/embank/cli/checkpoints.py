@@ -23,7 +23,7 @@ _BEFORE_ID_MAPS = {"id_map": "hashed", "id_space": None}  # what a checkpoint th
 
 
 class Checkpoints:
-    """Making one changes nothing, and refuses a `folder` that holds another run's checkpoint.
+    """The `--checkpoint` folder. The constructor changes nothing, and refuses another run's checkpoint.
 
     Attributes:
         run: A name for the data and the options.
@@ -76,7 +76,10 @@ class Checkpoints:
 
 @contextmanager
 def _hashes_hidden(model: nn.Module) -> Iterator[None]:
-    """Lets `Hashed` tables load from plain ones. That is right here, as the reader's ids hash to the rows they had."""
+    """For checkpoints from before id maps: lets `Hashed` tables load from their plain ones.
+
+    That is right here, since the reader's ids hash to the rows that they had then.
+    """
     hashes = {key: value for key, value in model.state_dict().items() if key.endswith(".hashed_v1.rows")}
 
     def hide(_: nn.Module, state: dict[str, Any], *__: Any) -> None:

@@ -20,7 +20,7 @@ _FLAGS = 1 << 20  # for each hashed table
 
 
 class Point(NamedTuple):
-    """All but the last are running totals, so any two points give the rates between them."""
+    """One moment of a run. All but `rows_in_use` are running totals, so any two points give rates."""
 
     samples: int
     seconds: float

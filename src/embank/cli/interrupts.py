@@ -10,7 +10,7 @@ _AGAIN_AFTER = 0.1  # seconds
 
 
 class Terminated(SystemExit):
-    """Its status is the one that a shell gives for signal `number`."""
+    """An exit by signal `number`, with the status that a shell would give."""
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
@@ -29,7 +29,7 @@ def unwinding_on_termination() -> Iterator[None]:
 
 
 def send_again(lost: KeyboardInterrupt | Terminated) -> None:
-    """Python drops an exception in a finalizer or a ctypes callback, as when a signal meets Numba's compiler."""
+    """Repeats a signal whose exception Python dropped, as it does in a finalizer or a ctypes callback."""
     number = lost.number if isinstance(lost, Terminated) else signal.SIGINT
     timer = threading.Timer(_AGAIN_AFTER, os.kill, (os.getpid(), number))
     timer.daemon = True

@@ -8,7 +8,7 @@ import torch
 from embank import optim
 from embank.ids import Pruned
 
-# Each with its default learning rate.
+# By name: the optimizer, and its default learning rate.
 OPTIMIZERS: dict[str, tuple[Callable[..., optim.TableOptimizer], float]] = {
     "rowwise-adagrad": (optim.RowwiseAdagrad, 0.03),
     "adagrad": (optim.Adagrad, 0.03),
@@ -20,7 +20,7 @@ OPTIMIZERS: dict[str, tuple[Callable[..., optim.TableOptimizer], float]] = {
 
 @dataclass(frozen=True)
 class Settings:
-    """Each is named as its option, except that `--ids` gives `id_map`."""
+    """The options that decide a run's result. Each is named as its option, except that `--ids` gives `id_map`."""
 
     batch_size: int
     dim: int

@@ -16,7 +16,7 @@ _OWNER = "embank-train.owner"  # in a store's folder: a line with this file's ve
 
 @dataclass(frozen=True)
 class Storage:
-    """It changes no result, so a run can resume with another."""
+    """`--storage` and `--cache`. They change no result, so a run can resume with others."""
 
     store: Host | Disk | Redis | None = None
     cache: Cache | None = None

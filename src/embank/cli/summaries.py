@@ -20,7 +20,7 @@ from embank.table import DTYPES
 
 
 def summarize(path: Path, verify: bool) -> dict[str, Any]:
-    """It is ready for JSON. Of the kinds that share a folder, a saved one comes first, and then a log."""
+    """A description that is ready for JSON. A folder of several kinds counts as saved, or else as a log."""
     if not (path / manifest.NAME).exists():
         from embank.stores.disk.folder import MANIFEST  # which imports Numba
 
@@ -34,7 +34,7 @@ def summarize(path: Path, verify: bool) -> dict[str, Any]:
 
 
 def _store(path: Path, verify: bool) -> dict[str, Any]:
-    """As of its last commit."""
+    """A disk store, as of its last commit."""
     from embank.stores.disk.folder import MANIFEST, Commit, read_commit
     from embank.stores.disk.segment import VERSION, damaged
 

@@ -37,7 +37,7 @@ class Position:
 
 
 class Usage(NamedTuple):
-    """Of all tables together. Without a cache there is no hit rate, and a hashed map counts nothing."""
+    """Figures for all tables together. Without a cache there is no hit rate, and a hashed map counts no rows."""
 
     hit_rate: float | None
     rows_in_use: int | None
@@ -46,6 +46,8 @@ class Usage(NamedTuple):
 
 
 class Trainer:
+    """The model, its optimizer and their position in the log."""
+
     def __init__(self, log: ClickLog, settings: Settings, storage: Storage, device: torch.device, team: Team) -> None:
         self.log, self.settings, self.storage, self.device, self.team = log, settings, storage, device, team
         self.id_device = torch.device("cpu") if team.ranks else device  # the host deals ids out to shards
@@ -89,7 +91,7 @@ class Trainer:
         return self._score(batches, after_scoring)
 
     def usage(self) -> Usage:
-        """It is collective."""
+        """The figures of all ranks together. Every rank must call it."""
         bags = self.model.bags
         maps, cache = bags.id_stats().values(), bags.cache_stats().total
         own = (sum(getattr(one, name) for one in maps) for name in ("used", "seen", "found"))

@@ -18,6 +18,7 @@ from embank.table import Table
 
 
 def rows_of(engine: Engine, name: str, ids: Any) -> Tensor:
+    """Each id's row, or -1."""
     rows, index = engine.rows, engine.rows.index(name)
     table, finder = rows.tables[index], rows.maps.get(index)
     ids = checked_ids(table, ids, finder.id_space if finder else table.rows, rows.device)
@@ -73,7 +74,7 @@ def gradients(engine: Engine) -> dict[str, Tensor]:
 
 
 def sparse_rows(table: Table) -> int:
-    """Those of a table's gradient. No sparse tensor is large enough for all of int64."""
+    """The first axis of a table's sparse gradient. No sparse tensor is large enough for all of int64."""
     if isinstance(table.ids, Dynamic):
         return torch.iinfo(torch.int64).max // table.dim
     return getattr(table.ids, "id_space", table.rows)

@@ -1,4 +1,4 @@
-"""Which rows have changed, for any number of readers. Nothing is recorded while there is none.
+"""Records which rows have changed, for any number of followers. Nothing is recorded while there is none.
 
 An update sets one byte for each row that it writes. In a store, whose ids are too many for that, the cache keeps the
 flag with the slot. `write` and its like name their rows themselves.
@@ -17,7 +17,7 @@ Hook = Callable[[], None]
 
 
 class Cursor:
-    """One reader's place in the record.
+    """The changes that one follower, such as a publisher, has yet to take, and the calls that it wants.
 
     Args:
         before_change: Called before any row changes or moves. It may wait for a copy of the rows to end.
@@ -31,7 +31,12 @@ class Cursor:
 
 
 class Changes:
-    """`flags` has a byte per row for each table that is not in a store. `from_stores` empties the caches' flags."""
+    """The record of one module.
+
+    Args:
+        flags: For each table that is not in a store, a byte per row that an update sets.
+        from_stores: Gives the changed rows of the other tables, and clears their flags in the cache.
+    """
 
     def __init__(self, flags: dict[int, Tensor], from_stores: Callable[[], Iterable[tuple[int, np.ndarray]]]) -> None:
         self.flags, self._from_stores = flags, from_stores
@@ -43,7 +48,7 @@ class Changes:
             cursor.before_change()
 
     def note(self, table: int, rows: np.ndarray | None, rising: bool = False) -> None:
-        """Records these rows of a table, or all of them."""
+        """Records these rows of a table, or all if None. `rising` promises that they are sorted and distinct."""
         with self._lock:
             for cursor in self.cursors:
                 if rows is None:

@@ -1,4 +1,4 @@
-"""Keeps the batches behind gradients valid while caches move or are rebuilt."""
+"""Keeps the batch behind a gradient valid. It holds cache slots, which go stale when a cache is rebuilt."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from embank.kernels.arrays import Gradient, Layout
 
 
 def keep(plans: Plans, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> tuple[Any, Any]:
-    """The kernels' copy of a batch that is known to be sound, and its claim if there are caches."""
+    """The kernels' copy of a batch that has passed its lookup and, with caches, the claim that pins its rows."""
     version, claim = plans.rows.version, None
     if caches := plans.rows.caches:
         claim = caches.claim_again(layout, ids, offsets)
@@ -24,7 +24,7 @@ def keep(plans: Plans, layout: Layout, ids: Tensor, offsets: Tensor, weights: Te
 
 @contextlib.contextmanager
 def steady(plans: Plans, gradients: Sequence[Gradient], changing: bool = False) -> Iterator[None]:
-    """A context in which `gradients` fit `plans.kernels()`. With `changing`, kernels may update their rows."""
+    """A context in which the slots of `gradients` are current and stay so. `changing` lets kernels update them."""
     while caches := plans.rows.caches:
         with caches.using(changing):
             version = plans.rows.version

@@ -37,13 +37,15 @@ class Update:
 
 @dataclass(eq=False)
 class Columns:
+    """One table's weights, and its optimizer's state by name."""
+
     weight: Array
     state: dict[str, Array] = field(default_factory=dict)
-    initials: dict[str, float] = field(default_factory=dict)  # of the state
+    initials: dict[str, float] = field(default_factory=dict)  # the first value of each state
     update: Update | None = None
 
     def used(self) -> dict[str, Array]:
-        """Those that kernels work on, in their order."""
+        """The weights and the state that the current rule uses, in the order that kernels expect."""
         names = [column.name for column in self.update.rule.columns[1:]] if self.update else []
         return {WEIGHT: self.weight, **{name: self.state[name] for name in names}}
 

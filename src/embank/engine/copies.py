@@ -9,7 +9,7 @@ from embank.kernels.arrays import UNPOOLED, Layout
 
 
 def copies_of(layout: Layout, expansion: Expansion, offsets: Tensor, id_count: int, inverse: Tensor) -> Tensor:
-    """An int32 per id. It reports a fault in `inverse`, and then the result means nothing."""
+    """An int32 count for each id. If `inverse` has a fault, the back end gets it and the counts mean nothing."""
     (checker := expansion.checker()).rows_of(expansion.layout, inverse, expansion.offsets)
     # `inverse` names bags, or ids if they are unpooled. Both are tallied in one array, which ends in a spare place.
     blocks, spare = layout.segments, layout.bags + id_count

@@ -29,7 +29,7 @@ _WARN_AFTER = 256  # backward passes without a step
 
 
 class Engine(Reader):
-    """A reader whose rows are trained. With a `sharding`, its tables are one rank's shards."""
+    """A `Reader` whose rows are trained. With a `sharding`, its tables are one rank's shards."""
 
     rows: Rows
     rows_kind = Rows  # a subclass may lay the memory out in its own way
@@ -52,9 +52,9 @@ class Engine(Reader):
         self.handles = handles or [self._new_handle() for _ in tables]
         self.in_backward = NO_TABLES  # tables that step after each backward pass
         self.lock = threading.RLock()
-        self._passes, self._stepped = 0, NO_TABLES
-        self._held, self._unannounced = 0, False
-        self._pickled: list[Tensor] = []
+        self._passes, self._stepped = 0, NO_TABLES  # backward passes so far, and the tables that were ever stepped
+        self._held, self._unannounced = 0, False  # open `one_step` contexts, and whether `_announce` has a step due
+        self._pickled: list[Tensor] = []  # see `__reduce__`
         super().__init__(schema, self.rows, strict, output_dtype)
 
     def _new_handle(self, requires_grad: bool = True) -> Parameter:
@@ -67,11 +67,11 @@ class Engine(Reader):
 
     @property
     def whole_tables(self) -> tuple[Table, ...]:
-        """As the user declared them."""
+        """The tables as the user declared them, and not this rank's shards."""
         return self.sharding.tables if self.sharding else self.rows.tables
 
     def check_rows(self) -> None:
-        """Raises if a store's rows await a load."""
+        """Raises if a store's rows cannot be used until a checkpoint is loaded."""
         self.rows.check_maps()
         if self.sharding:
             self.sharding.check_stores()
@@ -112,7 +112,7 @@ class Engine(Reader):
         return result
 
     def end_backward(self) -> None:
-        """Follows each backward pass that reached the tables, once the whole graph is done."""
+        """Runs at the end of each backward pass that reached the tables."""
         with self.lock:
             if self.in_backward:
                 for update in {self.rows.update_of(table) for table in self.in_backward}:
@@ -156,14 +156,14 @@ class Engine(Reader):
                 self._announce()
 
     def _end_step(self, tables: frozenset[int]) -> None:
-        """Follows the update of `tables`, when none of them has a gradient."""
+        """For subclasses. It runs after `tables` were updated, when none of them has a gradient."""
 
     def settle_owners(self) -> None:
-        """Shows those who follow the changes the ids that were admitted since the last step."""
+        """For engines with id maps: records the rows that ids were given since the last step as changed."""
 
     @contextlib.contextmanager
     def one_step(self) -> Iterator[None]:
-        """A context whose steps, those of dense optimizers too, count as one for those who follow the changes."""
+        """A context whose steps, those of dense optimizers too, reach the followers of changes as one."""
         self._held += 1
         try:
             yield
@@ -172,6 +172,7 @@ class Engine(Reader):
         self._announce()
 
     def _announce(self) -> None:
+        """Tells the followers of changes that a step is done, once no optimizer has a gradient left to apply."""
         pending = self.pending
         if self._unannounced and not self._held and not any(map(pending.has_optimizer, pending.tables)):
             self._unannounced = False
@@ -259,7 +260,7 @@ def _restore(
     kind: type[Engine] = Engine,
     maps: Mapping[int, Mapping[str, Tensor]] | None = None,
 ) -> Engine:
-    """A copy has the weights and id maps alone. As in PyTorch, an optimizer's state goes with the optimizer."""
+    """Builds a copy from the weights and id maps. As in PyTorch, an optimizer's state goes with the optimizer."""
     engine = kind(tables, handles[0].device, *settings, handles, cache=cache)
     for table, weight in enumerate(weights):
         engine.rows.weight(table).copy_(weight)

@@ -14,6 +14,7 @@ def outside(table: Table, value: int, position: int, remapped: bool) -> str:
 
 
 def explain(fault: Fault, schema: Schema, rows: Memory, is_late: bool) -> BatchError:
+    """`is_late` says that a GPU found it, perhaps in an earlier batch."""
     problem, feature, position, value = fault
     where = f"feature {schema.names[feature]!r}" if feature >= 0 else "a feature that this module skips"
     late = ". It may be from an earlier batch; no step was applied since" if is_late else ""

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class PendingGradient(Tensor):
-    """A handle's `.grad`. What it can do for the table's real gradient it does, and the rest it refuses."""
+    """It passes norms, scaling and clearing on to the table's real gradient, and refuses all other operations."""
 
     _pending: weakref.ref["Pending"]
     table: int
@@ -62,7 +62,7 @@ class PendingGradient(Tensor):
 
 
 def by_module(tensors: Iterable[Any]) -> tuple[dict["Pending", list[int]], list[Any]]:
-    """Splits gradients into the tables that they stand for, and ordinary tensors."""
+    """Sorts `.grad` values into ordinary tensors and, by module, the tables that the others stand for."""
     tables, others = defaultdict(list), []
     for tensor in tensors:
         if type(tensor) is PendingGradient:

@@ -15,7 +15,7 @@ Arrays = tuple[Tensor, Tensor, Tensor | None]  # ids or rows, offsets and weight
 
 
 def last_values(rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """Distinct rows, sorted. Of a row's several values the last counts, which a parallel scatter leaves to chance."""
+    """Sorted, distinct rows with the last value given for each. A parallel scatter would leave that to chance."""
     if (rows.diff() > 0).all():
         return rows, values
     rows, order = rows.sort(stable=True)
@@ -31,6 +31,7 @@ def checked_values(table: Table, count: int, values: Any) -> Tensor:
 
 
 def checked_ids(table: Table, ids: Any, size: int | None, device: torch.device, remapped: bool = False) -> Tensor:
+    """`ids` as int64 on `device`. They must be below `size`, if there is one."""
     ids = as_indices("ids", ids).to(device, torch.int64)
     if size is not None and (bad := (ids < 0) | (ids >= size)).any():
         at = int(bad.nonzero()[0])
@@ -39,7 +40,7 @@ def checked_ids(table: Table, ids: Any, size: int | None, device: torch.device, 
 
 
 def checked_batch(layout: Layout, ids: Any, offsets: Tensor, weights: Any, device: torch.device) -> Arrays:
-    """The arrays as kernels may read them."""
+    """A batch's arrays, contiguous and on `device`. The kernels check their values."""
     for array in (ids, offsets) if weights is None else (ids, offsets, weights):
         if array.device != device:
             raise BatchError(f"the batch is on {array.device}, but the tables are on {device}: use batch.to(...)")
@@ -53,6 +54,7 @@ def checked_batch(layout: Layout, ids: Any, offsets: Tensor, weights: Any, devic
 
 
 def private_copies(offsets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Copies that the caller cannot overwrite before the backward pass."""
     return offsets.clone(), None if weights is None else weights.detach().clone()
 
 

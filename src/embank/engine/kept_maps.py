@@ -1,6 +1,7 @@
-"""Keeps a trained id map in its table's store, so that one commit covers the rows and who has them.
+"""Keeps a trained id map in its table's store, so that one commit covers the rows and their owners.
 
-The map is a table of its own there. Each of its arrays starts a record, and the entry's `ids` has their sizes.
+The store holds the map as one more table, whose records are the bytes of the map's arrays. Each array starts a new
+record, and the entry's `ids` lists their sizes.
 """
 
 from collections.abc import Iterator, Mapping
@@ -33,7 +34,7 @@ def keep(shelf: "Shelf", table: str, learner: Learner) -> None:
 
 
 def restore(shelf: "Shelf", table: str, learner: Learner) -> str | None:
-    """Gives a new map what the store has. Returns why it could not.
+    """Loads a new map from the store. Returns the reason if it could not.
 
     Counts that the store lacks, as after a change from "lru" to "lfu", start at zero.
     """

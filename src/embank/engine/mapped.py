@@ -36,13 +36,13 @@ class _Source(NamedTuple):
 
 
 class MappedEngine(Engine):
-    """Its lock guards the maps too."""
+    """An engine in which some tables have id maps. `lock` guards the maps too."""
 
     def _bind(self, output_dtype: torch.dtype) -> None:
         super()._bind(output_dtype)
         self._learners = self.rows.learners()
         self._admits = any(one.admits for one in self._learners.values())
-        self._unsettled = False  # whether ids may have been admitted since the last step. A GPU need not be asked
+        self._unsettled = False  # whether ids may have been admitted since the last step; it spares asking a GPU
         self.restarts = Restarts(self.rows, self._learners)
         self._mask = cache(partial(_mask_of, self.rows))
         self._postponed: deque[tuple[Any, ...]] = deque(maxlen=MAX_DEPTH)
@@ -53,6 +53,7 @@ class MappedEngine(Engine):
 
     @property
     def _epoch(self) -> int:
+        """It rises whenever an id may have lost its row."""
         return sum(one.epoch for one in self._learners.values())
 
     def learn(
@@ -64,7 +65,7 @@ class MappedEngine(Engine):
         inverse: Tensor | None,
         tables: frozenset[int],
     ) -> Arrays:
-        """What `forward` takes as `mapped`, once the maps of `tables` have counted the batch and admitted its ids."""
+        """Has the maps of `tables` count a batch and admit its new ids. Returns the `mapped` for `forward`."""
         layout, expansion = self._plans.route(form)
         ids, offsets, weights = self._checked(layout, ids, offsets, weights)
         learners = {table: one for table, one in self._learners.items() if table in tables}
@@ -108,7 +109,7 @@ class MappedEngine(Engine):
         return out, kept
 
     def still_owned(self, form: Form, ids: Tensor, offsets: Tensor, rows: Tensor) -> Tensor:
-        """`rows`, without those that their ids have lost since."""
+        """`rows`, with `NO_ROW` for each id that has lost its row since they were looked up."""
         if not self._learners:
             return rows
         layout = self._plans.route(form)[0]

@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 
 
 class Memory:
-    """Tables where kernels can address them. `version` changes whenever their records do."""
+    """Tables where kernels can address them. `version` changes whenever `records()` would."""
 
     tables: tuple[Table, ...]
-    remapped: frozenset[int] = frozenset()  # the tables whose declared `rows` is their number of ids
+    remapped: frozenset[int] = frozenset()  # served pruned tables, whose declared `rows` counts ids
     device: torch.device
     _backend: Backend | None
 
@@ -50,7 +50,7 @@ class Memory:
         raise NotImplementedError
 
     def held(self) -> object:
-        """What must stay alive while a lookup reads those records."""
+        """The objects that own the memory which `records()` points to. A lookup keeps them alive."""
         raise NotImplementedError
 
 

@@ -76,17 +76,17 @@ class Pending:
         self.clear(frozenset(cleared))
 
     def clear(self, tables: frozenset[int]) -> None:
-        """Drops gradients at the request of someone other than their optimizer."""
+        """Drops gradients for someone other than their optimizer, and notes those that missed their step."""
         self.lost |= tables & self.passed_over
         self.drop(tables)
 
     def secure(self) -> None:
-        """Copies a gradient whose memory others hold too. Autograd may have made it a dense parameter's `.grad`."""
+        """Copies each new gradient that shares its memory. Autograd may have made it a dense parameter's `.grad`."""
         for gradient in reversed(self.gradients):
             if gradient.secured:
                 break
             values, gradient.secured = gradient.values, True
-            own_references = 2 + (values._base is not None)  # with the storage object made to ask
+            own_references = 2 + (values._base is not None)  # the tensor, its base, and the storage object below
             if torch._C._storage_Use_Count(values.untyped_storage()._cdata) > own_references:
                 unchanged = values._version == gradient.version
                 gradient.values = values.clone(memory_format=torch.contiguous_format)
@@ -157,7 +157,7 @@ class Pending:
                 self._squares[span].mul_(part).mul_(part)
 
     def unscale(self, tables: Iterable[int], inverse_scale: Tensor) -> None:
-        """Undoes loss scaling, once, however many optimizers hold the handles. GradScaler probes with 1."""
+        """Undoes loss scaling once, however many optimizers hold the handles. A scale of 1 is only a probe."""
         if self._unscaled is None:
             self._unscaled = self._ones()
         wanted = torch.where(inverse_scale == 1, self._unscaled, inverse_scale)

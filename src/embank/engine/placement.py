@@ -1,4 +1,4 @@
-"""Where a module's tables live, and who must hear before their rows change."""
+"""Where a module's tables live, and who must be told before their rows change."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Placement(Memory):
-    """`version` changes whenever an address or a rule does.
+    """The part of `Rows` that knows of devices and stores. `version` changes with any address or rule.
 
     Attributes:
         stored: The tables whose columns are in a store.
@@ -67,7 +67,7 @@ class Placement(Memory):
                     self.storage.record_changes(False)
 
     def will_change(self, replaced: Iterable[int] = ()) -> None:
-        """Comes before every change to rows. `replaced` are the tables of which any row may change unrecorded."""
+        """Call it before every change to rows. In the tables `replaced`, any row may change unrecorded."""
         if self.changes:
             self.changes.prepare()
             for table in replaced:
@@ -83,7 +83,7 @@ class Placement(Memory):
             self.storage.record_changes(True)
 
     def _use(self, device: torch.device, backend: Backend | None) -> None:
-        """Decides where each table lives. On a CPU, host memory without a cache is just its own."""
+        """Decides where each table lives. On a CPU, a `Host` table without a cache is a plain one."""
         self._backend, self.device = backend, resolved(device)
         away = frozenset(index for index, table in enumerate(self.tables) if backend and table.storage is not None)
         on_host = frozenset(table for table in away if isinstance(self.tables[table].storage, Host))
@@ -111,6 +111,7 @@ class Placement(Memory):
         return [columns[number] for number in range(len(wanted))]
 
     def _rearranging(self, tables: Iterable[int]) -> AbstractContextManager[None]:
+        """A context in which the columns of `tables` can be replaced, as no cache holds their rows."""
         if not self.storage or (self.stored | self.pinned).isdisjoint(tables):
             return nullcontext()
         if self.changes:
@@ -123,6 +124,7 @@ class Placement(Memory):
             self.storage.expose()
 
     def exposed(self, table: int, ids: Tensor, changing: bool) -> AbstractContextManager[None]:
+        """A context in which these rows of a pinned table are current in host memory. See `Storage.exposed`."""
         return self.storage.exposed(table, ids, changing) if self.storage and table in self.pinned else nullcontext()
 
 

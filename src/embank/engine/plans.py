@@ -19,9 +19,11 @@ _CACHE_SIZE = 256
 
 
 class Expansion(NamedTuple):
-    """The second lookup that applies `inverse`. Its update sums the gradients of the copies of each bag.
+    """The second lookup, which applies `inverse` to the output of the first.
 
-    The `rows_of` of `checker` finds the faults in `inverse` before anything is looked up.
+    Attributes:
+        sum_copies: Its update, which sums the gradients of each bag's copies.
+        checker: Gives kernels whose `rows_of` finds the faults in `inverse` without looking anything up.
     """
 
     kernels: Tables
@@ -38,7 +40,7 @@ class _Bound(NamedTuple):
 
 
 class Plans:
-    """Valid while the rows stay on one device. It follows every other change to them."""
+    """Valid while the rows stay on one device. After any other change to them, it binds the kernels again."""
 
     def __init__(self, schema: Schema, rows: Memory, output_dtype: torch.dtype, strict: bool) -> None:
         self.rows, self._schema, self.output_dtype = rows, schema, output_dtype
@@ -66,6 +68,7 @@ class Plans:
         return updater
 
     def route(self, form: Form) -> tuple[Layout, Expansion | None]:
+        """The layout of a batch of this form and, if it has an `inverse`, its second lookup."""
         if (route := self._routes.get(form)) is None:
             layout, expansion = self._schema.layout(form), None
             if form.expanded:

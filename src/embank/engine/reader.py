@@ -30,9 +30,9 @@ class Kept(NamedTuple):
 
 
 class Reader:
-    """Lookups may run in many threads at once. `strict` makes a bad id an error."""
+    """Looks batches up, in any number of threads at once. `strict` makes a bad id an error."""
 
-    # If `_rows_of` maps ids, and so finds the bad ones: a number that changes whenever an id's row may have.
+    # None without id maps. With them, a number that changes whenever an id's row may have, and `_rows_of` checks ids.
     mapping: int | None = None
 
     def __init__(self, schema: Schema, rows: Memory, strict: bool, output_dtype: torch.dtype) -> None:
@@ -53,7 +53,11 @@ class Reader:
         keep: bool,
         mapped: Arrays | None = None,
     ) -> tuple[Tensor, Kept | None]:
-        """The output buffer. `inverse` is the tensor from `Schema.expand`, and `mapped` what `_mapped` gave."""
+        """The output buffer and, with `keep`, what the backward pass needs.
+
+        `inverse` is the tensor from `Schema.expand`. `mapped` is the batch with rows in place of ids, if the caller has
+        worked those out already.
+        """
         backend, (layout, expansion) = self.rows.backend, self._plans.route(form)
         given, (ids, offsets, weights) = (ids, offsets), mapped or self._mapped(layout, ids, offsets, weights)
         dtype, shape = torch.float32 if expansion else self._plans.output_dtype, layout.shape
@@ -137,7 +141,7 @@ class Reader:
             self.check(wait=True)
 
     def _on_fault(self) -> None:
-        """A reader holds nothing that a fault could spoil."""
+        """For a subclass to drop what a faulty batch may have spoiled."""
 
     def _mapped(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Arrays:
         """A batch's checked arrays, with rows in place of ids."""
@@ -149,7 +153,7 @@ class Reader:
         return ids
 
     def _rows_ahead(self, layout: Layout, ids: Tensor, offsets: Tensor) -> Tensor:
-        """The same for a prefetch, which should leave a batch's faults to its forward pass."""
+        """`_rows_of` for a prefetch, which leaves a batch's faults for its forward pass to report."""
         return self._rows_of(layout, ids, offsets)
 
     def _checked(

@@ -15,7 +15,7 @@ from embank.table import DTYPES
 
 
 class Restarts:
-    """Set `needed` before a map gives rows out. If an error comes between, the next use of the tables finishes."""
+    """Set `needed` before a map gives rows out, and `finish` after. If an error comes between, the next use does."""
 
     def __init__(self, rows: Rows, learners: Mapping[int, Learner]) -> None:
         self._rows, self._learners, self.needed = rows, learners, False
@@ -35,7 +35,7 @@ class Restarts:
         self.needed = False
 
     def clear_idle_state(self, table: int, moved: Tensor) -> None:
-        """Kernels do not see the state of an option that is switched off for now, such as momentum."""
+        """Resets the state that kernels do not see, because its option, such as momentum, is off for now."""
         columns = self._rows.columns[table]
         for name in columns.state.keys() - columns.used().keys():
             if isinstance(column := columns.state[name], Tensor):

@@ -23,7 +23,7 @@ from embank.table import DTYPES, Table
 
 
 class Rows(Placement):
-    """Owns the memory that kernels address.
+    """The tables that an engine trains: their columns, id maps and counts of steps.
 
     Attributes:
         resumable: Stored tables whose next optimizer may go on from the state that the store has.
@@ -52,7 +52,7 @@ class Rows(Placement):
         return view_of(self.columns[table].weight)
 
     def at_rest(self, table: int) -> Array:
-        """The same without emptying a GPU's cache, so read a pinned table's rows inside `storage.exposed`."""
+        """`weight` without emptying a GPU's cache. Read a pinned table's rows inside `storage.exposed`."""
         return view_of(self.columns[table].weight)
 
     def state(self, table: int) -> dict[str, Any]:
@@ -73,6 +73,7 @@ class Rows(Placement):
         return [columns.weight for columns in self.columns], caches and caches.held(), self.changes, self.maps
 
     def check_maps(self) -> None:
+        """Raises if a store has a table's rows, but could not give its id map back."""
         for table, one in self.maps.items() if self.stored else ():
             if isinstance(one, Learner) and one.progress.orphaned:
                 raise UsageError(
@@ -90,7 +91,7 @@ class Rows(Placement):
         return {n: one for n, one in self.learners().items() if n in self.stored and outlasts_module(self.tables[n])}
 
     def initialize(self, stored_too: bool = False) -> None:
-        """Gives every weight the first value that the seed and its table's `init` define."""
+        """Gives the weights their first values. `stored_too` also restarts stored tables and id maps."""
         self.will_change(range(len(self.tables)))
         for index, table in enumerate(self.tables if self._backend else ()):
             if index not in self.stored:
@@ -101,7 +102,7 @@ class Rows(Placement):
                 self.backend.fill(record, rule.program(DTYPES.index(table.dtype)))
             elif stored_too and self.storage:
                 self.storage.restart(index, WEIGHT, Recipe.of(table, self.seed))
-            if stored_too and index in self.maps:  # without it, the maps are new
+            if stored_too and index in self.maps:  # otherwise the maps were only just built
                 self.maps[index].reset()
 
     def reseed(self, seed: int) -> None:
@@ -129,12 +130,12 @@ class Rows(Placement):
         self._version += 1
 
     def trim(self) -> None:
-        """Has a GPU's cache let go of the state that `release` has freed."""
+        """Makes a GPU's cache let go of the state that `release` has freed."""
         with self._rearranging(self.pinned):
             self._show_pinned()
 
     def commit(self) -> None:
-        """Makes the stored tables last as they are now, with their state, count of steps and id maps."""
+        """Commits the stored tables, with their optimizer state, counts of steps and id maps."""
         if self.storage and self.stored:
             with self.storage.flushed():
                 self._note_steps()
@@ -145,7 +146,7 @@ class Rows(Placement):
                         shelf.commit()
 
     def abandon(self) -> None:
-        """Has the stores take no more rows and commit nothing. Whoever follows the changes gets a last look."""
+        """Stops the stores from taking rows or committing. Followers of the changes can read the rows once more."""
         for cursor in self.cursors:
             cursor.before_close()
         if self.storage:
@@ -241,7 +242,7 @@ class Rows(Placement):
         return {n: t.ids.build(t.rows, self.device, self._backend) for n, t in enumerate(self.tables) if t.ids}
 
     def _reopen_maps(self) -> None:
-        self._unread: dict[int, str] = {}  # why not, by table
+        self._unread: dict[int, str] = {}  # by table, why its map could not be read
         for table, one in self.lasting_maps().items():
             assert self.storage
             shelf, name = self.storage.shelf_of[table], self.tables[table].name
@@ -278,6 +279,7 @@ class Rows(Placement):
         self.storage.lay_out(table, state, afresh)
 
     def _note_steps(self) -> None:
+        """Copies the counts of steps to the stores' entries, for the next commit."""
         if self.storage and (trained := [table for table in self.stored if self.columns[table].update]):
             steps = self.steps.tolist()
             for table in trained:
@@ -286,5 +288,6 @@ class Rows(Placement):
                 entry.step = steps[table]
 
     def _show_pinned(self) -> None:
+        """Tells the storage which columns a GPU's cache has to cover."""
         if self.storage:
             self.storage.pinned = {table: list[Any](self.columns[table].used().values()) for table in self.pinned}

@@ -54,9 +54,11 @@ class Form(NamedTuple):
 
 
 class Schema:
-    """`joined` asks for the output of `Embeddings`: all ids' rows as one matrix.
+    """The features of a module's tables.
 
-    With `by_rank`, a batch has all bags of one rank before those of the next, as they arrive from an all-to-all.
+    Args:
+        joined: Asks for the output of `Embeddings`: all ids' rows as one matrix.
+        by_rank: Says that a batch has all bags of one rank before those of the next, as after an all-to-all.
     """
 
     def __init__(self, tables: Sequence[Table], joined: bool, by_rank: bool = False) -> None:
@@ -107,7 +109,7 @@ class Schema:
         return tuple(places[name] for name in self.names)
 
     def expand(self, batch: Batch, form: Form) -> tuple[Form, Tensor]:
-        """Applies `inverse`. Per output row, the tensor has the de-duplicated bag, or unpooled id, to copy."""
+        """The form after `inverse`, and for each output row the de-duplicated bag or unpooled id that it copies."""
         inverse, offsets = batch.inverse, batch.offsets
         assert inverse is not None
         if inverse.shape[0] != form.features:
@@ -148,6 +150,7 @@ class Schema:
         return (size + sum(rows * self.dims[feature] for feature, rows in unpooled),)
 
     def result_shape(self, form: Form, ids: Tensor) -> list[int]:
+        """`output_shape` with the number of ids filled in."""
         return [ids.shape[0], self.dims[0]] if self.joined and not form.id_counts else list(self.output_shape(form))
 
     def layout(self, form: Form) -> Layout:

@@ -24,7 +24,7 @@ _DEFAULT = Cache("256MiB")  # rows in a store can only be used through a cache
 
 
 class Storage:
-    """`stored` are the tables in stores. One that `earlier` has open is taken over from it.
+    """It opens the stores of the tables `stored`, and takes over those that `earlier` has open.
 
     Attributes:
         pinned: The columns of each table that a GPU reads from host memory. Set it while `rearranging`.
@@ -43,7 +43,7 @@ class Storage:
     ) -> None:
         self.tables, self._backend, self._device, self._settings = tables, backend, device, settings
         self._caches: Caches | None = None
-        self._lock = threading.RLock()  # of the stores
+        self._lock = threading.RLock()  # guards the stores
         self._stats = earlier.stats() if earlier else CacheStats(Counters(), Counters())
         self.pinned: Mapping[int, Sequence[Tensor]] = {}
         self._version, self._closed, self._recording = 0, False, False
@@ -75,7 +75,7 @@ class Storage:
 
     @property
     def caches(self) -> Caches | None:
-        """They start at first use, so that setting up an optimizer allocates none in vain."""
+        """They are built at first use, since setting up an optimizer would only replace them."""
         if (caches := self._caches) or not (self.shelf_of or self._settings):
             return caches
         with self._lock:
@@ -103,7 +103,7 @@ class Storage:
             yield
 
     def expose(self) -> None:
-        """Has pinned columns hold every row, for the host to read or change."""
+        """Writes a GPU's cache back and empties it, so that the host can read or change the pinned columns."""
         if self._caches:
             self._caches.empty_device()
         if self._device.type == "cuda":
@@ -111,7 +111,7 @@ class Storage:
 
     @contextlib.contextmanager
     def exposed(self, table: int, ids: Tensor, changing: bool) -> Iterator[None]:
-        """The same for some rows of one table, while the context lasts. The cache keeps its rows."""
+        """A context in which the host can read, or if `changing` write, some pinned rows. The cache keeps them."""
         cache = self._caches.on_device if self._caches else None
         if cache:
             keys = (ids.unique() + (table << ID_BITS)).to(self._device)
@@ -152,7 +152,7 @@ class Storage:
         return self._lock
 
     def restart(self, table: int, column: str, start: Recipe | float) -> None:
-        """Has all rows of one column read as `start`."""
+        """Resets one column: every row reads as `start` until it is written again."""
         with self.rearranging():
             shelf, entry = self.shelf_of[table], self.entry(table)
             if isinstance(start, Recipe):
@@ -163,7 +163,7 @@ class Storage:
                 shelf.changed = True
 
     def abandon(self, table: int, reason: str) -> None:
-        """Has a table's store refuse its rows and commit nothing, so that its last commit stays."""
+        """Makes a table's store refuse all rows and commit nothing, so that its last commit stays."""
         with self.rearranging(write_back=False):
             self.shelf_of[table].spoil(reason)
 

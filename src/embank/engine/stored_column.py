@@ -18,7 +18,7 @@ _MAX_COPY = 4 << 30  # bytes that may be made a tensor without being asked to
 
 
 class LazyColumn:
-    """Index it with a slice or with ids. What it gives is a copy, on the CPU."""
+    """Rows that are read on demand. Index it with a slice or with ids to get a copy on the CPU."""
 
     device = torch.device("cpu")
 
@@ -61,7 +61,7 @@ class LazyColumn:
         return f"{type(self).__name__}({self.name!r}, {tuple(self.shape)})"
 
     def _ids(self, rows: Any) -> tuple[np.ndarray, np.ndarray | None]:
-        """Sorted, distinct ids, and each of `rows` as an index into them, unless they are those already."""
+        """The sorted, distinct ids in `rows`, and the index of each of `rows` among them; None if no different."""
         if isinstance(rows, tuple):
             raise IndexError(f"{self} is indexed by rows alone, and gives or takes whole rows")
         ids = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else torch.as_tensor(rows).cpu().numpy()
@@ -108,7 +108,7 @@ class RecordColumn(LazyColumn):
 
 
 class StoredColumn(RecordColumn):
-    """Index it with a slice or with ids, to read or to write. What it gives is a copy, on the CPU."""
+    """A live table's column. Unlike other lazy columns, it can be assigned to."""
 
     def __init__(self, storage: "Storage", table: int, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         super().__init__(name, shape, dtype)

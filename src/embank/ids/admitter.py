@@ -24,7 +24,7 @@ _FULLEST_SKETCH = 1 / 4  # then a new id meets two used counters once in 16 time
 
 
 class Admitter(Learner, KeyFinder):
-    """The free rows are listed in rising order, so the list need not be saved."""
+    """The map of a `Dynamic` table. Its free rows are listed in rising order, so the list need not be saved."""
 
     admits, optional = True, frozenset(["uses", "sightings"])
 

@@ -25,7 +25,7 @@ class IdMap:
     max_rows: ClassVar[int] = MAX_INT32
 
     def describe(self, rows: int) -> dict[str, Any]:
-        """All but the rows' owners that decides which row an id reads. It is ready for JSON, and for `finder_for`."""
+        """The map's kind and sizes, ready for JSON and for `finder_for`. The rows' owners are not part of it."""
         return {"kind": self.kind, "version": VERSION, "rows": rows, "id_space": getattr(self, "id_space", None)}
 
     def build(self, rows: int, device: Device = "cpu", backend: Backend | None = None) -> Finder:
@@ -126,7 +126,7 @@ def torchrec_schedule(step: int) -> bool:
 
 
 def declaration_of(description: Any) -> IdMap:
-    """A declaration that describes itself so. Its options for training are the defaults."""
+    """The inverse of `IdMap.describe`. The options for training get their defaults."""
     kinds: dict[str, type[IdMap]] = {kind.kind: kind for kind in (Hashed, Pruned, Dynamic)}
     if not isinstance(description, Mapping) or str(description.get("kind")) not in kinds:
         raise ConfigError(f"{description!r} does not describe an id map")

@@ -21,7 +21,7 @@ _FIELDS = {name: place for place, name in enumerate(MAP.names or ())}
 
 
 class Finder:
-    """Nothing may look up in it while `assign` or `clear` runs.
+    """A table's id map. Nothing may look up in it while `assign` or `clear` runs.
 
     Attributes:
         description: What `finder_for` takes.
@@ -44,7 +44,7 @@ class Finder:
         return sum(array.nbytes for array in self._arrays)
 
     def describe(self, record: np.void) -> None:
-        """Has a `TABLE` record use this map, which must then outlive it. Its addresses never change."""
+        """Points a `TABLE` record at this map, which must then outlive it. The map's addresses never change."""
         record["id_space"], record["map"] = self.id_space or ANY_ID, self._record.data_ptr()
 
     def find(self, ids: Any) -> Tensor:
@@ -77,7 +77,7 @@ class Finder:
         self.version += 1
 
     def state(self) -> dict[str, Tensor]:
-        """What a training module saves of it. Large tensors are its own."""
+        """Its part of a training module's state dict. The large tensors are not copies."""
         return {"rows": torch.tensor([self.rows], device=self.device)}
 
     def flaw_in(self, state: Mapping[str, Tensor]) -> str | None:
@@ -85,17 +85,17 @@ class Finder:
         return None
 
     def load(self, state: Mapping[str, Tensor]) -> None:
-        """`state` may share memory with this map's."""
+        """Takes the values of `state`, which may share memory with this map."""
 
     def reset(self) -> None:
         """Makes it as it was when it was built."""
         self.clear()
 
     def _free(self, rows: Tensor) -> None:
-        """For rows that have owners."""
+        """Takes rows from their owners."""
 
     def _give(self, rows: Tensor, ids: Tensor) -> None:
-        """For rows that have none."""
+        """Gives free rows to `ids`."""
 
     def _new(self, size: int, dtype: torch.dtype) -> Tensor:
         (array,) = allocate(self._backend, [((size,), dtype)])
@@ -107,7 +107,7 @@ class Finder:
             self._record[_FIELDS[name]].fill_(value)
 
     def _get(self, *names: str) -> list[int]:
-        """Waits for a GPU."""
+        """Fields of its `MAP` record. It waits for a GPU."""
         words = self._record.tolist() if self._backend else [0] * len(_FIELDS)
         return [words[_FIELDS[name]] for name in names]
 
@@ -138,7 +138,7 @@ class Finder:
 
 
 class HashFinder(Finder):
-    """Every row is in use, and has its own number as owner."""
+    """The map of a hashed table. Every row is in use, and has its own number as owner."""
 
     _kind = HASHED
 

@@ -62,7 +62,13 @@ class Progress:
 
 
 class Learner(Finder):
-    """`epoch` rises whenever an id may have lost its row. `optional` is the state that depends on its options."""
+    """A map that changes in training. At intervals it makes a *pass*, in which ids lose their rows.
+
+    Attributes:
+        admits: Whether a forward pass gives rows to new ids.
+        optional: The keys of its state that only some options need.
+        epoch: Rises whenever an id may have lost its row.
+    """
 
     admits, optional = False, frozenset[str]()
     progress: Progress
@@ -104,7 +110,7 @@ class Learner(Finder):
         return rows
 
     def listed_since(self, mark: str) -> Tensor:
-        """The rows with new owners that are not yet "started", or not yet "settled". It waits for a GPU."""
+        """Rows with new owners that are not yet "started" (reset) or "settled" (stepped). It waits for a GPU."""
         first, end = self._get(mark, "taken")
         return self._listed[first:end].long()
 
@@ -112,7 +118,7 @@ class Learner(Finder):
         self._set(started=self._get("taken")[0])
 
     def drop_list(self) -> None:
-        """Follows the start of the rows that a pass has listed."""
+        """Call it once the rows that a pass has listed have their first values."""
 
     def stats(self) -> IdStats:
         seen, found, refused = self._get(*_TRAFFIC)
@@ -144,7 +150,7 @@ class Learner(Finder):
         self._begin(Progress(), [0] * len(_TRAFFIC))
 
     def _begin(self, progress: Progress, traffic: list[int]) -> None:
-        """Follows the replacement of all that is saved."""
+        """Resets all that follows from the saved arrays, after those were replaced."""
         self.progress, self.version, self.epoch = progress, self.version + 1, self.epoch + 1
         self._set(**dict(zip(_TRAFFIC, traffic, strict=True)))
         self._list(torch.empty(0, device=self.device), taken=0)
@@ -155,7 +161,7 @@ class Learner(Finder):
         self._set(listed=self._listed.data_ptr(), room=len(rows), taken=taken, started=0, settled=0)
 
     def _first_owners(self) -> None:
-        """For arrays of zeros."""
+        """Fills in the owners that a new map has. Its arrays are zeros."""
 
     def _saved(self) -> dict[str, Tensor]:
         raise NotImplementedError

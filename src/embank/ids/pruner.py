@@ -23,7 +23,10 @@ _COUNTED = 128  # steps of an interval, by default
 
 
 class Pruner(Learner, ArrayFinder):
-    """An id's count lies with its row or, inverted, in the entry that would name one. So an id takes 4 bytes."""
+    """The map of a `Pruned` table.
+
+    An id with a row has its count in `_uses`. One without has it, inverted, in its entry, so an id takes 4 bytes.
+    """
 
     def __init__(
         self, options: "Pruned", description: dict[str, Any], device: "Device", backend: Backend | None
@@ -80,7 +83,7 @@ class Pruner(Learner, ArrayFinder):
         return rows
 
     def _swap(self, decay: bool) -> Tensor:
-        """An id takes a row only from one with a lower count."""
+        """Gives the rows of cold ids to ids with higher counts, and returns those rows."""
         entries, owners, uses = self.entries, self._owners, self._uses
         factor = self._options.decay if decay else 1
         ids, inverted = self._contenders(int(uses.min()), factor)
@@ -97,7 +100,7 @@ class Pruner(Learner, ArrayFinder):
         return rows
 
     def _contenders(self, weakest: int, factor: float) -> tuple[Tensor, Tensor]:
-        """The ids without a row whose counts are above `weakest`, and their entries. It decays all that have none."""
+        """The ids without a row whose counts are above `weakest`, and their entries. It also decays entries."""
         found, start = [], 0
         for piece in pieces(self.entries):
             counted = positions_below(piece, NO_ROW)  # in a large id space, most were never seen

@@ -35,13 +35,14 @@ class Backend(Protocol):
         """Runs `program`, which reads no gradient, on every row of `tables`."""
 
     def restarter(self, tables: np.ndarray, programs: Sequence["Program"]) -> Callable[[], None]:
-        """A call that starts the rows which the tables' maps have given out since the last one.
+        """A call that resets the rows which the tables' id maps have given to new ids since the last call.
 
-        Weights come from a table's program, keyed by the owner. After its two options come the states' first values.
+        A row's weights come from its table's program, keyed by its owner. The table's `options` are the program's two,
+        and then the first value of each state.
         """
 
     def row_index(self, owners: Tensor, states: Tensor) -> RowIndex:
-        """An empty one, for the dynamic map that has these arrays."""
+        """An empty index for the dynamic map that has these arrays."""
 
     def bind(
         self, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None, memory: object = None
@@ -104,7 +105,7 @@ class Tables(Protocol):
         """Settles the new rows of all dynamic maps and marks them as changed, and advances the `chosen` clocks."""
 
     def keep(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Any:
-        """A private copy of a batch that passed its lookup, as `Gradient.batch`."""
+        """A private copy of a batch that has passed its lookup, to be a `Gradient.batch`."""
 
     def weight_gradient(self, batch: Any, values: Tensor) -> Tensor:
         """The gradient of the per-sample weights."""

@@ -50,7 +50,7 @@ class Collector:
             self._subjects = alive | {source: weakref.ref(one) for source, one in found.items()}
 
     def describe(self) -> list["Metric"]:
-        """With all names, so that a registry refuses a second collector and never serves a metric twice."""
+        """All metrics without samples, so that a registry refuses a second collector."""
         return list(_families().values())
 
     def collect(self) -> list["Metric"]:

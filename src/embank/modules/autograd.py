@@ -25,6 +25,7 @@ def lookup(
     weights: Tensor | None,
     inverse: Tensor | None,
 ) -> Tensor:
+    """The output buffer, attached to the graph if a table or the per-sample weights need a gradient."""
     if torch.is_grad_enabled():
         tables = engine.pending.trainable()
         if tables or (weights is not None and weights.requires_grad):
@@ -36,7 +37,7 @@ def lookup(
 
 
 def is_first_run() -> bool:
-    """False while activation checkpointing repeats a forward pass that had gradients enabled the first time too."""
+    """False while activation checkpointing repeats a forward pass, unless that had gradients off at first."""
     node = torch._C._current_autograd_node()
     return node is None or "Checkpoint" in node.name()  # the reentrant kind, whose first run had none
 
@@ -69,7 +70,7 @@ class _Lookup(torch.autograd.Function):
 
 
 def take_call(ctx: Any) -> Any:
-    """What a forward pass has left in `ctx.call`."""
+    """What the forward pass left in `ctx.call`. It is released, unless the graph is retained."""
     if (call := ctx.call) is None:
         raise UsageError("trying to backward through a lookup a second time: pass retain_graph=True the first time")
     if not torch._C._autograd._get_current_graph_task_keep_graph():

@@ -20,7 +20,7 @@ _hidden: weakref.WeakKeyDictionary[Any, list[tuple[Any, Any]]] = weakref.WeakKey
 
 @cache
 def watch() -> None:
-    """From now on, a dense optimizer's step sees no gradient on any handle, and so passes it over."""
+    """Hooks all optimizers, so that a dense one sees no gradient on a handle and passes it over."""
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_show_handles)
 

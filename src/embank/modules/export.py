@@ -27,7 +27,7 @@ def lookup(
 
 
 def describe(reader: Reader, **more: Any) -> str:
-    """What it takes, besides the rows, to build the reader again."""
+    """JSON with all that is needed, besides the rows, to build the reader again."""
     tables = [[table.name, table.poolings] for table in reader.rows.tables]
     general = {"version": _VERSION, "strict": reader.strict, "joined": reader.schema.joined, "tables": tables}
     return json.dumps(general | more)

@@ -35,7 +35,7 @@ class LookupModule(nn.Module):
 
     @property
     def _schema(self) -> Schema:
-        """That of the caller's batches."""
+        """The schema of the caller's batches. A sharded module's reader has another."""
         return self.reader.schema
 
     def forward(self, batch: Batch) -> Any:

@@ -13,7 +13,7 @@ _KEY = re.compile(r"([a-z]+_v\d+)\.\w+")
 
 
 def state_of(finder: Finder | None, prefix: str) -> dict[str, Tensor]:
-    """`prefix` ends in the table's name and a dot."""
+    """A map's part of a state dict. `prefix` ends in the table's name and a dot."""
     return (
         {f"{prefix}{_label(finder)}.{name}": alias(array) for name, array in finder.state().items()} if finder else {}
     )
@@ -29,7 +29,7 @@ def found_in(state_dict: Mapping[str, Any], prefix: str) -> dict[str, dict[str, 
 
 
 def misfit(finder: Finder | None, found: Mapping[str, Mapping[str, Any]], has_weights: bool) -> str | None:
-    """Why a table cannot take the maps that were `found` for it."""
+    """Why a table cannot load the maps that were `found` for it, or None if it can."""
     if not (found or has_weights):
         return None
     if list(found) != ([_label(finder)] if finder else []):

@@ -80,6 +80,7 @@ def _(handles: Any, key: Tensor, ids: Tensor, *rest: Any) -> Any:
     return ids.new_empty(shape, dtype=dtype), *_copies(keep, ids, *arrays), rows
 
 
+# `serial` is unused on purpose: see `_backward`.
 @torch.library.custom_op("embank::lookup_backward", mutates_args=(), tags=TAGS)
 def _lookup_backward(
     values: Tensor,

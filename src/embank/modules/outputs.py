@@ -12,6 +12,7 @@ from embank.errors import BatchError
 
 
 def unpack(schema: Schema, out: Tensor, form: Form) -> Any:
+    """What `forward` returns for a module with unpooled features."""
     if schema.joined:
         return out if out.ndim == 2 else out.view(-1, schema.dims[0])
     shape, unpooled = schema.shapes(form)
@@ -25,6 +26,7 @@ def unpack(schema: Schema, out: Tensor, form: Form) -> Any:
 
 
 def split_bags(schema: Schema, output: Any, batch: Batch) -> dict[str, Tensor]:
+    """A view for each feature of an `EmbeddingBags` output."""
     pooled, unpooled = output if schema.unpooled else (output, {})
     form, dims = schema.form(batch), [schema.dims[feature] for feature in schema.pooled]
     flat = form.ranks > 0 and batch.inverse is None
@@ -45,6 +47,7 @@ def split_bags(schema: Schema, output: Any, batch: Batch) -> dict[str, Tensor]:
 
 
 def split_joined(schema: Schema, output: Tensor, batch: Batch) -> dict[str, Tensor]:
+    """A view for each feature of an `Embeddings` output."""
     form = schema.form(batch)
     if batch.inverse is not None:
         form, _ = schema.expand(batch, form)

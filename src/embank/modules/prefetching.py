@@ -41,7 +41,7 @@ class prefetching(Generic[Item]):
         while True:
             try:
                 item = next(items)
-            except Exception as error:  # it is for after the items that came before it
+            except Exception as error:  # raised only after the items that came before it
                 while ahead:
                     yield ahead.popleft()
                 if isinstance(error, StopIteration):

@@ -15,7 +15,7 @@ from embank.optim.options import flatten, is_nan, is_number, traced_value
 
 
 class Group(dict[str, Any]):
-    """Options, and `"params"` and `"tables"`. Since a change needs no `step()` to arrive, CUDA graphs follow it."""
+    """An entry of `param_groups`. A change reaches the kernels without a `step()`, so CUDA graphs follow it."""
 
     def __init__(self, entries: Mapping[str, Any], members: dict[Engine, frozenset[int]], owner: Any) -> None:
         super().__init__(entries)
@@ -52,7 +52,7 @@ class Group(dict[str, Any]):
         return dict, (dict(self),)
 
     def attach(self, in_backward: bool) -> None:
-        """Becomes the optimizer of its tables."""
+        """Takes its tables over from any earlier optimizer."""
         count = len(flatten(self, self._names)[0])
         for engine, tables in self.members.items():
             with engine.lock:
@@ -92,7 +92,7 @@ class Group(dict[str, Any]):
                     raise UsageError(f"this optimizer was closed, or a newer one has taken over table {name!r}")
 
     def trace(self, options: Mapping[str, Any]) -> Rule:
-        """The rule under `options`."""
+        """Traces the optimizer's rule with these `options`."""
         count = itertools.count()
 
         def symbolic(value: Any) -> Any:

@@ -42,7 +42,7 @@ def traced_value(value: Any) -> float:
 
 
 def flatten(options: Mapping[str, Any], names: Iterable[str]) -> tuple[list[Any], list[Any]]:
-    """The numbers among the options, and all about the options that a rule can branch on."""
+    """The options' numbers, and a signature of all that a rule can branch on. A new one needs a new trace."""
     values, shape = [], []
     for name in names:
         option = options[name]

@@ -41,7 +41,7 @@ def find_tables(engines: Mapping[str, Engine], group: Mapping[str, Any]) -> list
 
 
 def check_free(engine: Engine, tables: frozenset[int], siblings: Iterable[Group]) -> None:
-    """A new optimizer may succeed one that has stepped. Two that are set up together are a mistake."""
+    """Refuses tables that another optimizer has and has never stepped: two set up together are a mistake."""
     taken = {table for group in siblings for table in group.members.get(engine, ())}
     for table in sorted(tables):
         if _is_claimed(engine, table):

@@ -46,6 +46,7 @@ class QuantizedBags(ServingModule):
 
     @classmethod
     def _over(cls, reader: QuantizedReader) -> Self:
+        """A module around `reader`, without the constructor's checks and copy."""
         bags = cls.__new__(cls)
         ServingModule.__init__(bags, reader)
         return bags
@@ -172,7 +173,7 @@ class QuantizedBags(ServingModule):
 
 
 def settings_with(settings: Settings, out_of_range: str | None, output_dtype: torch.dtype | None) -> Settings:
-    """`settings`, but for the options that the user gave."""
+    """`settings`, overridden by the options that the user gave."""
     strict = settings.strict if out_of_range is None else is_strict(out_of_range)
     check_output_dtype(dtype := settings.output_dtype if output_dtype is None else output_dtype)
     return Settings(strict, dtype, settings.joined)

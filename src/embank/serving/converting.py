@@ -1,4 +1,4 @@
-"""Quantizes a checkpoint without its model, in the memory of one chunk."""
+"""Quantizes a checkpoint without its model, holding only one chunk of rows at a time."""
 
 import math
 from collections.abc import Mapping
@@ -73,7 +73,7 @@ def _entries(saved: Checkpoint, module: str | None) -> list[TableEntry]:
 
 
 class _Measured(Encoded):
-    """It measures the rows that are saved, which for a sparse table are the written ones."""
+    """Encodes a table and measures the error of the rows that are saved: for a sparse table, the written ones."""
 
     def __init__(self, table: Table, precision: str, weight: LazyColumn, used: Tensor | None) -> None:
         if weight.shape != (table.rows, table.dim):

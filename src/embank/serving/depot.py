@@ -17,7 +17,7 @@ from embank.stores.shelf import open_shelf
 
 
 class Depot:
-    """A table has two places in the store, so that new rows can go in while the old ones are served."""
+    """Each table has two entries in the store, so that new rows can go into one while the other is served."""
 
     def __init__(self, store: Store) -> None:
         self.store, self.lock, self.shelf = store, threading.RLock(), open_shelf(store)
@@ -30,8 +30,8 @@ class Depot:
             raise
 
     def _recover(self) -> None:
-        """A store that was left half written holds only copies, so it can start again."""
-        self.shelf.note()  # without it, who knows what the store holds
+        """Clears a store that was left half written. It holds only copies, so nothing is lost."""
+        self.shelf.note()  # raises if it is damaged, and then the store may hold more than copies
         try:
             self.shelf.records.read(np.zeros(1, np.int64), np.empty((1, 1), np.uint8))
         except LostRowsError:
@@ -49,6 +49,7 @@ class Depot:
         return None
 
     def write(self, source: QuantizedTable, content: str | None, in_use: Collection[Entry]) -> Entry:
+        """Copies a table to whichever of its two entries is not `in_use`. `content` names the rows, if known."""
         rows, served = source.rows, _served(source, content)
         recipe = rows.recipe if isinstance(rows, LazyRows) else None
         with self.lock:
@@ -70,7 +71,7 @@ class Depot:
         return entry
 
     def disown(self, entries: Collection[Entry]) -> None:
-        """Comes before a change to their rows, so that no module adopts them afterwards."""
+        """Removes the entries' `content` before their rows change, so that no other module adopts them."""
         if named := [(entry, entry.served) for entry in entries if entry.served and entry.served.content]:
             with self.lock:
                 try:
@@ -87,7 +88,7 @@ class Depot:
             self.shelf.records.close()
 
     def _holds(self, entry: Entry) -> bool:
-        """Whether the rows are there as well as the note, going by a sample."""
+        """Whether the store has the entry's rows and not just its note, going by a sample."""
         with self.lock, contextlib.suppress(LostRowsError):
             self.shelf.read(entry.first_key + np.unique(np.linspace(0, entry.rows - 1, 64).astype(np.int64)))
             return True

@@ -10,7 +10,7 @@ from embank.serving.table import QuantizedTable
 
 
 def finder_over(stored: QuantizedTable, device: torch.device, backend: Backend) -> Finder:
-    """Its `assign` changes the tensors of `stored`."""
+    """A map that uses the tensors of `stored` in place, so its `assign` changes them."""
     table = stored.table
     description = (table.ids or Pruned(table.rows)).describe(len(stored.rows))
     if stored.remap is not None:

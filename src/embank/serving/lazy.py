@@ -32,7 +32,7 @@ class LazyRows(LazyColumn):
 
     @property
     def content(self) -> str | None:
-        """If it is known, a name for these very rows."""
+        """A name that is equal for equal rows, if one is known."""
         return None
 
     def written(self) -> Iterator[Tensor]:
@@ -41,7 +41,7 @@ class LazyRows(LazyColumn):
 
 
 class Encoded(LazyRows):
-    """The rows `kept` of a float table, or all of them, as `precision` stores them. Those not `used` are zeros."""
+    """A float table, encoded as it is read. `kept` picks some of its rows, and those not `used` are zeros."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Encoded(LazyRows):
             self._encode(span, tensor[span])
 
     def observe(self, values: Tensor, rows: Tensor) -> None:
-        """Sees each chunk that is encoded."""
+        """For a subclass to look at each chunk, before and after encoding."""
 
     def _encode(self, rows: slice | Tensor, out: Tensor | None = None) -> Tensor:
         rows = rows if self._kept is None else self._kept[rows]
@@ -105,7 +105,7 @@ class Unwritten(LazyRows):
 
 
 class Offloaded(LazyRows):
-    """Rows in a prefetcher's store or, read-only, `in_folder`. Those that are served are read through the cache."""
+    """Rows in a prefetcher's store or, read-only, in a saved folder. `through` is the cache that serves them."""
 
     def __init__(
         self, shelf: "Shelf", entry: Entry, in_folder: bool = False, through: "tuple[Storage, int] | None" = None

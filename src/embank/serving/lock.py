@@ -1,4 +1,4 @@
-"""Keeps writers away from readers, at a cost to a reader of two set operations."""
+"""A readers-writer lock that costs a reader only two set operations."""
 
 import os
 import threading
@@ -11,7 +11,7 @@ _locks: weakref.WeakSet["SharedLock"] = weakref.WeakSet()
 
 
 class SharedLock:
-    """`with lock` reads, and does not nest. A writer waits only for the readers that came before it."""
+    """`with lock` is for readers, and does not nest. A writer waits only for the readers that came before it."""
 
     def __init__(self) -> None:
         self._reset()

@@ -19,9 +19,9 @@ from embank.serving.table import QuantizedTable
 
 
 class ServingModule(LookupModule):
-    """A lookup takes `reader` once, so another one with the same features can be put in its place at any time.
+    """A lookup reads `reader` once, so another with the same features can replace it at any time.
 
-    Whatever replaces it, or writes through it, holds `reader_lock`, so that no write goes to a reader that is leaving.
+    Hold `reader_lock` to replace it or to write through it, so that no write goes to a reader that is leaving.
     """
 
     reader: QuantizedReader

@@ -29,9 +29,9 @@ def place(
     offloading: Offloading | None = None,
     current: QuantizedRows | None = None,
 ) -> QuantizedRows:
-    """The rows that are to take over from `current`, which goes on serving. If this fails, `current` is as it was.
+    """Copies `sources` to where they will be served from, while `current` goes on serving.
 
-    Sources are copied, but for those of `current` that can stay where they are.
+    Tensors of `current` that can stay where they are are not copied. After an error, `current` is as it was.
     """
     offloading = offloading or (current.offloading if current else Offloading())
     device = resolved(device)
@@ -42,7 +42,7 @@ def place(
     away = [table for table, one in enumerate(sources) if offloading.covers(one.table.name) and len(one.rows)]
     # An opened table that was saved as written rows and a recipe may fit no memory.
     left = [t for t, one in enumerate(sources) if isinstance(one.rows, Offloaded) and one.rows.in_folder]
-    # On a CPU, tables share one block of memory unless they lie in a file. So when some leave it, all must.
+    # On a CPU, tables that are not in a file share one block of memory. To free any of it, the rest are copied.
     stay = current is not None and current.device == device and (current.in_file or device.type != "cpu")
     stored, depot = _in_memory(sources, {*away, *left}, device, current, stay), None
     with contextlib.ExitStack() as undo:
@@ -111,7 +111,7 @@ def _offload(sources: Sequence[QuantizedTable], depot: "Depot", current: Quantiz
 
 
 def _content(rows: Tensor | LazyRows, current: QuantizedRows | None) -> str | None:
-    """For a tensor, its checksum as a saved folder has it."""
+    """A name that is equal for equal rows. For a tensor, it is the checksum that a saved folder would have."""
     if isinstance(rows, LazyRows):
         return rows.content
     if current and (known := current.checksums.get(id(rows))):

@@ -36,7 +36,7 @@ class Offloading(NamedTuple):
     def extended(
         self, tables: Sequence[Table], prefetcher: Prefetcher | None, names: Iterable[str] | None
     ) -> "Offloading":
-        """With what a user has given, checked against the module's `tables`."""
+        """The same with a user's new prefetcher and further names, which are checked against `tables`."""
         if not isinstance(prefetcher, Prefetcher | None):
             raise ConfigError(f"expected an embank.Prefetcher(store), not {type(prefetcher).__name__}")
         if names is None:

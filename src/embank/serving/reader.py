@@ -115,7 +115,7 @@ class QuantizedReader(Reader):
             self.replace({table: (places, rows)})
 
     def replace(self, rows: Mapping[int, tuple[Tensor, Tensor]]) -> None:
-        """While `writing`: gives distinct stored rows new bytes, by table. If a store fails, none has changed."""
+        """Overwrites distinct stored rows, given by table, inside `writing`. If a store fails, none changes."""
         own, away = self.rows, {}
         for table, (places, values) in rows.items():
             if isinstance(column := own.stored[table].rows, Offloaded) and len(places):
@@ -154,14 +154,14 @@ class QuantizedReader(Reader):
     def placed(
         self, stored: Sequence[QuantizedTable], device: torch.device, offloading: Offloading | None = None
     ) -> "QuantizedReader":
-        """A reader to take over from this one. No write may come until it has."""
+        """A reader of `stored` on `device`, to replace this one. No write may come until it has."""
         reader = QuantizedReader(place(stored, device, offloading, self.rows), self.settings)
         self._wait()
         reader._wait()
         return reader
 
     def with_maps(self, stored: Sequence[QuantizedTable]) -> "QuantizedReader":
-        """The same for tables that differ from this reader's only in their maps. Their rows stay where they are."""
+        """`placed` for tables that differ from this reader's only in their maps. No row is copied."""
         with self.rows.storage.flushed() if self.rows.storage else nullcontext():
             self._wait()
         rows = QuantizedRows(stored, self.rows.offloading, self.rows.device, self.rows.depot, self.rows)
@@ -173,7 +173,7 @@ class QuantizedReader(Reader):
             raise UsageError(f"table {away[0]!r} is not in memory, so its module cannot be {what}: use save and open")
 
     def verified_description(self) -> str:
-        """For an exported program."""
+        """Verifies all rows, and describes the tables for an exported program."""
         self.rows.verify_all()
         formats = [
             [t.table.rows, t.table.dim, t.precision, t.table.ids and t.table.ids.describe(t.table.rows), list(t.parts)]

@@ -35,7 +35,7 @@ class QuantizedRows(Memory):
             whenever a map changes.
         in_file: Whether the tensors lie in mapped files.
         mapped: Those files, until all their bytes are verified.
-        checksums: Those that the files have, by the tensors' `id`, until a tensor may have changed.
+        checksums: The files' checksum of each tensor, by its `id`, until it may have changed.
         successor: The reader that has taken over, once these rows are closed.
     """
 
@@ -67,7 +67,7 @@ class QuantizedRows(Memory):
             self._add_cache(earlier)
 
     def finder(self, table: int) -> Finder:
-        """A table's map. A remap needs one only to be changed."""
+        """A table's map, built at first use. A remap needs one only when it is changed."""
         if table not in self._finders:
             self._finders[table] = finder_over(self.stored[table], self.device, self.backend)
         return self._finders[table]
@@ -87,13 +87,13 @@ class QuantizedRows(Memory):
         )
 
     def stay_in_file(self, earlier: "QuantizedRows") -> None:
-        """Takes over what `earlier` knows of the tensors that they share."""
+        """Takes over the checksums and unverified blocks of the mapped tensors that it shares with `earlier`."""
         tensors = [tensor for one in self.stored for tensor in one.tensors.values() if isinstance(tensor, Tensor)]
         self.in_file, self.mapped = earlier.in_file, earlier.mapped.only(tensors) if earlier.mapped else None
         self.checksums = {id(one): known for one in tensors if (known := earlier.checksums.get(id(one)))}
 
     def close(self, successor: Any) -> None:
-        """Lets go of the cache, and of a store that the rows of the reader `successor` do not use."""
+        """Closes the cache, and the store unless the reader `successor` uses it too."""
         self.successor, storage, self.storage = successor, self.storage, None
         if storage:
             storage.close()

@@ -15,7 +15,7 @@ from embank.stores.entries import Entry
 
 
 class ServedStorage(Storage):
-    """It leaves the tables' shelves open when it closes."""
+    """A `Storage` over shelves that others have opened, and so it leaves them open when it closes."""
 
     def __init__(
         self,

@@ -75,13 +75,13 @@ class QuantizedTable:
 
     @property
     def tensors(self) -> dict[str, Any]:
-        """The same by their keys in a state dict, so that rows of another precision or id map cannot fit."""
+        """`parts` by their keys in a state dict. Those name the precision and id map, so no others can load."""
         prefix = escape(self.table.name) + (f".{self.table.ids.kind}_v{VERSION}" if self.table.ids else "")
         return {f"{prefix}.{self.precision if name == 'rows' else name}": part for name, part in self.parts.items()}
 
     @property
     def kind(self) -> str | None:
-        """Of its id map, if it has one."""
+        """The kind of its id map, if it has one."""
         return self.table.ids.kind if self.table.ids else None if self.remap is None else Pruned.kind
 
     def over(self, tensors: Iterable[Any]) -> "QuantizedTable":
@@ -97,7 +97,7 @@ class QuantizedTable:
         self.check_map()
 
     def check_map(self) -> None:
-        """An id that owns two rows is found later, when the map is indexed."""
+        """Checks the map's values. An id that owns two rows is found later, when the map is indexed."""
         if self.used is not None and ((self.used != FREE) & (self.used != SETTLED)).any():
             raise self._error("its `used` must be 0 or 1 for each row")
         for entry in () if self.remap is None else map(int, self.remap.aminmax()):
@@ -123,7 +123,7 @@ def remap_of(id_space: int, ids: Tensor, rows: Tensor) -> Tensor:
 
 
 def _declared(table: Table) -> Table:
-    """Without what concerns only training."""
+    """`table` without the options that only training needs."""
     if isinstance(table.ids, Pruned):
         return Table(table.name, table.ids.id_space, table.dim, features=table.poolings)
     return Table(table.name, table.rows, table.dim, features=table.poolings, ids=table.ids and type(table.ids)())

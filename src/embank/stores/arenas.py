@@ -14,6 +14,8 @@ _STRETCH = 16 << 20  # bytes that are held twice while an arena grows
 
 
 class Arenas:
+    """`Records` in host memory."""
+
     def __init__(self) -> None:
         self._arenas: dict[int, _Arena] = {}
         self._note: bytes | None = None

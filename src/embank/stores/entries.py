@@ -45,7 +45,7 @@ class Recipe(NamedTuple):
         return cls(0, "Constant", (0.0,), dim, 0)
 
     def listed(self) -> list:
-        """As it is stored. Only a shard's has the last two fields."""
+        """The recipe as it is stored. Only a shard's has the last two fields."""
         return list(self[:-2] if self[-2:] == (0, 1) else self)
 
     def initializer(self) -> Init:
@@ -86,7 +86,7 @@ class Entry:
         layouts: Every list of fields that it has had, the current one last. A record starts with its layout's index,
             so columns come and go without any record being rewritten.
         optimizer: The rule that its state and `step` belong to.
-        ids: The description of its id map or, if it holds one, the sizes of that map's arrays.
+        ids: The description of its id map. In the entry that holds a map, the sizes of that map's arrays.
         mark: Random text that is replaced whenever a commit changes its rows. Older notes have none.
     """
 
@@ -122,7 +122,7 @@ class Entry:
 
 
 def map_name(table: str) -> str:
-    """That of the entry which holds a table's id map."""
+    """The name of the entry that holds a table's id map."""
     return f"{table}\0ids"
 
 

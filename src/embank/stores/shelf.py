@@ -1,4 +1,4 @@
-"""The tables in one open store, as whole rows: those never written, and columns that a record lacks, included."""
+"""Reads and writes whole rows in an open store, filling in unwritten rows and the columns that a record lacks."""
 
 import gc
 import json
@@ -20,28 +20,30 @@ _MAX_TABLES = 1 << (63 - ID_BITS)
 
 
 class Shelf:
-    """Calls must come one at a time. Those that take keys take sorted ones, of tables that are of one `kind`.
+    """An open store and its tables' entries.
+
+    Calls must come one at a time. The keys in one call are sorted, and belong to entries of one `kind`.
 
     Attributes:
-        store: What messages call it.
+        store: The store itself, or whatever names it in messages.
         changed: Whether a commit would keep anything new.
-        rows_read: How many were asked for, those without a record included.
+        rows_read: How many rows were asked for, those without a record included.
     """
 
     def __init__(self, store: object, records: Records, note: bytes | None) -> None:
         self.store, self.records = store, records
-        self._recipes: Recipes | None = None  # until `_index` has followed the last change
+        self._recipes: Recipes | None = None  # None after a change to the entries, until `_index` has run
         self.rows_read = self.rows_written = 0
         self.adopt(note)
 
     def adopt(self, note: bytes | None) -> None:
-        """Takes the tables to be those of `note`."""
+        """Replaces the entries by those of `note`."""
         self.entries, self.changed = notes.parse(note, self.store), False
         self._recipes, self._fault = None, ""
         self._rewritten = np.zeros(_MAX_TABLES, bool)  # by number, since the last commit
 
     def spoil(self, reason: str) -> None:
-        """Has it refuse all rows and commit nothing, until `adopt`."""
+        """Makes it refuse all rows and commit nothing, until `adopt`."""
         self._recipes, self._fault = None, reason
 
     @property
@@ -75,7 +77,7 @@ class Shelf:
         self._recipes = None
 
     def restart(self, entry: Entry, recipe: Recipe) -> None:
-        """Has every row of a table take its weights from `recipe`."""
+        """Resets a table's weights: every row takes them from `recipe` until it is written again."""
         self.lay_out(entry, entry.fields, frozenset([WEIGHT]))
         entry.recipe, self.changed = recipe, True
 
@@ -117,7 +119,7 @@ class Shelf:
             yield _keys_of(entry, keys) & ID_MASK
 
     def keys(self) -> np.ndarray:
-        """Those of all records, sorted."""
+        """The keys of all records, sorted."""
         self._check()
         keys = np.concatenate([np.empty(0, np.int64), *self.records.keys()])
         keys.sort()
@@ -171,7 +173,7 @@ class Shelf:
     def _carry_over(
         self, rows: np.ndarray, places: np.ndarray, records: np.ndarray, numbers: np.ndarray, fields: tuple[Field, ...]
     ) -> None:
-        """Copies what still counts of records that have an earlier layout."""
+        """Copies the current columns out of records that have an earlier layout."""
         kinds = numbers << 32 | _tags(records)
         for kind in np.unique(kinds).tolist() if len(places) else ():
             layouts, tag, chosen = self._by_number[kind >> 32].layouts, kind & 0xFFFFFFFF, np.flatnonzero(kinds == kind)

@@ -42,7 +42,7 @@ def _hash(text_at: int, bounds_at: int, count: int, ids_at: int) -> int:
 
 @helper
 def _unmix(mixed: Any) -> Any:
-    """The id that `Hashed` mixes to `mixed`. Checkpoints without id maps took their rows from that value itself."""
+    """The inverse of the mix in `Hashed`, so that ids keep the rows that they had in checkpoints without id maps."""
     mixed *= _SECOND_INVERSE
     mixed = (mixed ^ (mixed >> np.uint64(27)) ^ (mixed >> np.uint64(54))) * _FIRST_INVERSE
     return mixed ^ (mixed >> np.uint64(30)) ^ (mixed >> np.uint64(60))

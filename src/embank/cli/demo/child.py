@@ -17,7 +17,7 @@ from embank.errors import EmbankError, StreamError
 
 
 class Child:
-    """Runs methods of a `Service` there, one after another. Whoever starts it must `kill` it."""
+    """Runs methods of a `Service` in a new process, one after another. Whoever starts it must `kill` it."""
 
     def __init__(self, plan: Plan) -> None:
         context = multiprocessing.get_context("spawn")

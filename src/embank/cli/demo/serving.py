@@ -16,7 +16,7 @@ _PAUSE = 0.005  # seconds between requests
 
 
 class Served(NamedTuple):
-    """All but the AUC are since the last of these. Times are medians, in seconds.
+    """A report of the replica. All but the AUC are since the one before. Times are medians, in seconds.
 
     Attributes:
         lag: From the end of a published step until a request is answered with it.

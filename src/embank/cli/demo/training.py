@@ -13,11 +13,12 @@ from embank.cli.demo.plan import DIM, Plan, new_head
 from embank.ids import IdStats, Pruned
 from embank.stores import Disk
 
-REQUESTS, PUBLISH_EVERY = 1024, 10  # in a step; steps
+REQUESTS = 1024  # in a step
+PUBLISH_EVERY = 10  # steps
 
 
 class Trained(NamedTuple):
-    """The hit rate and the speed are since the last of these."""
+    """A report of the trainer. The hit rate and the speed are since the one before."""
 
     step: int
     version: int | None

@@ -19,6 +19,8 @@ from embank.kernels.rules import Program
 
 
 class GpuBackend:
+    """`Backend` on a GPU."""
+
     reaches_host = True
 
     def __init__(self, device: torch.device, features: int) -> None:

@@ -22,7 +22,7 @@ _COLUMN_COUNT = tl.constexpr(arrays.MAX_COLUMNS)
 
 
 class GpuRestarter:
-    """Like tables share a launch."""
+    """`Backend.restarter` on a GPU. Tables with the same program, dim and caching share a launch."""
 
     def __init__(self, streams: Streams, tables: np.ndarray, programs: Sequence[Program]) -> None:
         tables, alike = tables.copy(), defaultdict(list)

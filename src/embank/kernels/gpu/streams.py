@@ -76,7 +76,7 @@ class Streams:
         self._side = torch.Stream(device, priority=-1) if device.type == "cuda" else None
 
     def share(self, upload: Upload) -> None:
-        """For an upload that a sort reads: if its output is dropped, nothing else waits for that sort."""
+        """`lend` for an upload that a sort reads. If the sort's output is dropped, nothing else waits for it."""
         self.lend(upload.whole)
 
     def lend(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -27,6 +27,8 @@ _Batch = tuple[Tensor, Tensor, Tensor | None]  # ids, offsets and weights
 
 
 class GpuTables:
+    """`Tables` on a GPU."""
+
     def __init__(self, backend: "GpuBackend", tables: np.ndarray, on_bad_id: Problem | None, memory: object) -> None:
         self.backend, self.keys, self._on_bad_id = backend, Keys(tables, backend.device), on_bad_id
         self._memory = memory

@@ -42,6 +42,7 @@ def detached(tables: np.ndarray) -> np.ndarray:
 def settle(
     program: Program, count: int, tables: Tensor, members: Tensor, skip: Tensor | None, status: Tensor | None
 ) -> Tensor:
+    """Counts a step for the tables that are `members`, and gives their rule's constants for it."""
     function, width = table_function(program)
     constants = torch.empty(count, width, dtype=torch.float32, device=tables.device)
     update.prepare(count, (tables, members, constants, skip, status), (), function, width, warps=1)
@@ -57,7 +58,7 @@ class _Pass(NamedTuple):
 
 
 class GpuUpdater:
-    """`records` replaces the tables' own, to send the results elsewhere."""
+    """Applies each table's program. `records` replaces the tables' own, to send the results elsewhere."""
 
     def __init__(
         self, backend: "GpuBackend", keys: Keys, programs: Sequence[Program | None], records: np.ndarray | None = None

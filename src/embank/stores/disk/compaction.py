@@ -28,7 +28,7 @@ class Compactor:
             self._reclaim()
 
     def before_commit(self) -> None:
-        """Each commit ends a segment early. Merging those of a like size moves each row only a few times."""
+        """Merges small segments, of which each commit leaves one. Going by size moves a row only a few times."""
         self._reclaim()
         small = min(max(logs.LEAST_BYTES // 4, self._log.usage()[0].sum() // 2048), MOST_BYTES // 4)
         widths = {segment.width for segment in self._log.segments if segment.writer}

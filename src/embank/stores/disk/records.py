@@ -19,7 +19,7 @@ from embank.stores.disk.snapshots import link_segments
 
 
 class DiskRecords:
-    """Follows `Records`. Segments are indexed on first use, so a damaged store can still be restored or cleared."""
+    """`Records` on disk. Segments are indexed at first use, so a damaged store can still be restored or cleared."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -86,7 +86,7 @@ def _open(path: Path) -> BufferedReader:
 
 
 class SegmentWriter:
-    """It holds no descriptor between calls, so a forked child inherits none. A call that fails can be repeated."""
+    """Fills a new segment. A failed call can be repeated. It keeps no descriptor for a forked child to inherit."""
 
     def __init__(self, folder: Path, width: int, capacity: int) -> None:
         self.path, self.width, self.capacity, self.rows = folder / new_name("rows"), width, capacity, 0

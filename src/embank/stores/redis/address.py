@@ -26,7 +26,7 @@ class Refusal(Exception):
 
 
 class Address:
-    """As text, it is the URL without user, password and options."""
+    """A checked URL. As text, it leaves out the user, password and options."""
 
     def __init__(self, url: str) -> None:
         if not importlib.util.find_spec("redis"):

@@ -1,4 +1,4 @@
-"""The right to write a store. Its owner counts up on the server, and loses it only to a job that sees it stop.
+"""The right to write a store. Its owner keeps raising a counter, and loses it only to a job that sees that stop.
 
 So no clocks are compared, and an outage of the server costs nobody their lease.
 """
@@ -28,7 +28,7 @@ class Lease:
 
     @property
     def taken(self) -> bool:
-        """Whether it ever was. Only the server knows if it is still ours."""
+        """Whether it was ever taken. Only the server knows if it is still ours."""
         return self._heart is not None
 
     @property
@@ -39,7 +39,7 @@ class Lease:
         return State.of(self._link.call(self._layout.look()), self._link.address)
 
     def watch(self) -> tuple[State, bool]:
-        """Waits until another owner leaves, beats or counts as dead. Returns the state, and whether it did beat."""
+        """Waits until another owner leaves, beats or counts as dead. Returns the state, and whether it is alive."""
         first = state = self.look()
         for _ in range(2 * MISSED_BEATS):
             if state.owner in ("", self._layout.token):
@@ -61,7 +61,7 @@ class Lease:
         return True
 
     def release(self) -> None:
-        """Tries once. If the server is away, it will look as if this job was killed."""
+        """Gives it up, with one try. If the server is away, it will look as if this job was killed."""
         self._released.set()
         self._link.close()
         if self._asked and not self.inherited:

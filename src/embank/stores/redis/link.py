@@ -17,7 +17,7 @@ _PASSING = ("LOADING", "BUSY", "MASTERDOWN")
 
 
 class Link:
-    """It connects when it is first used, after a failure, and in a forked process."""
+    """It connects at first use, and again after a failure or a fork."""
 
     def __init__(self, address: Address, timeout: float, retries: int) -> None:
         self.address, self.timeout, self.retries = address, timeout, retries
