@@ -1,4 +1,4 @@
-"""Runs the code in the README, docs/ and examples/. New pages and examples are found by themselves.
+"""Runs the code in the README, docs/ and examples/, and checks links. New pages and examples are found by themselves.
 
 A page's Python blocks run from top to bottom, after the README's first. One that names the device "cuda" runs only in
 the page's GPU test. One whose first line is `# torchrun OPTIONS FILE` is a program of its own, and is started that way.
@@ -53,7 +53,8 @@ def blocks_of(path):
     return [Block(page, text.count("\n", 0, m.start(3)) + 1, m[2].lower(), textwrap.dedent(m[3])) for m in found]
 
 
-BLOCKS = [block for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))] for block in blocks_of(path)]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+BLOCKS = [block for path in PAGES for block in blocks_of(path)]
 PYTHON = [block for block in BLOCKS if block.is_python]
 
 
@@ -143,3 +144,25 @@ def test_command_line(arguments):
         command.callback = lambda **options: called.append(options)
     group.main(arguments, "embank", standalone_mode=False)
     assert called or "--help" in arguments
+
+
+def anchors_of(path):
+    """As GitHub makes them from the headings. A repeated one gets a number."""
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", path.read_text()), re.MULTILINE)
+    names = [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    return {f"{name}-{n}" if (n := names[:place].count(name)) else name for place, name in enumerate(names)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_resolve(page):
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)", FENCE.sub("", page.read_text())):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), f"{link} leads nowhere"
+        assert not anchor or anchor in anchors_of(target), f"{link} names no heading"
+
+
+def test_the_pages_that_the_code_names_exist():
+    for path in (path for folder in ("src", "tests", "benchmarks") for path in (ROOT / folder).rglob("*.py")):
+        for page in re.findall(r"docs/[\w-]+\.md", path.read_text()):
+            assert (ROOT / page).exists(), f"{path} names {page}"

@@ -142,7 +142,7 @@ def mix(word):
 
 
 def parse(folder):
-    """A store's rows, read as docs/disk-format.md says."""
+    """A store's rows, read as docs/formats.md says."""
     first_line, _, body = (text := (folder / "embank-store.json").read_bytes()).partition(b"\n")
     assert xxhash.xxh3_64_hexdigest(body).encode() in first_line
     rows = {}

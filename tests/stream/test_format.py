@@ -1,4 +1,4 @@
-"""The bytes of a message, as docs/streaming.md gives them."""
+"""The bytes of a message, as docs/formats.md gives them."""
 
 import json
 import random

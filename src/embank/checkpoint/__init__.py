@@ -1,4 +1,4 @@
-"""Atomic, checksummed checkpoints of a model and its optimizer. docs/checkpoints.md gives the format."""
+"""Atomic, checksummed checkpoints of a model and its optimizer. docs/formats.md gives the format."""
 
 from embank.checkpoint.loading import load, read_extra
 from embank.checkpoint.reading import open_tables

@@ -1,4 +1,4 @@
-"""A folder of kind "quantized". docs/serving.md gives the format."""
+"""A folder of kind "quantized". docs/formats.md gives the format."""
 
 import contextlib
 import math

@@ -1,4 +1,4 @@
-"""The one format of all that a log holds. docs/streaming.md specifies it."""
+"""The one format of all that a log holds. docs/formats.md specifies it."""
 
 import json
 import struct

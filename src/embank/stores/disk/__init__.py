@@ -1,4 +1,4 @@
-"""Rows in a folder of immutable segment files. docs/disk-format.md has the format and what it guarantees."""
+"""Rows in a folder of immutable segment files. docs/disk.md has the guarantees, and docs/formats.md the files."""
 
 import os
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Rows on a Redis server. docs/redis.md has the guarantees and the layout."""
+"""Rows on a Redis server. docs/redis.md has the guarantees, and docs/formats.md the layout."""
 
 from dataclasses import KW_ONLY, dataclass, replace
 
