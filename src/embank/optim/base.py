@@ -194,7 +194,6 @@ class TableOptimizer(torch.optim.Optimizer):
             engine.rows.trim()
 
     def _tables(self) -> list[tuple[Engine, int]]:
-        self._check_groups()
         places = {id(h): (engine, table) for engine in self.members for table, h in enumerate(engine.handles)}
         return [places[id(handle)] for group in self._groups for handle in group["params"]]
 
@@ -210,6 +209,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def check_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Raises `ConfigError` unless `load_state_dict` would accept `state_dict`. Changes nothing."""
+        self._check_groups()
         saved_groups, tables = state_dict.get("param_groups", []), iter(self._tables())
         if (saved := [group.get("tables") for group in saved_groups]) != (own := [g["tables"] for g in self._groups]):
             raise ConfigError(f"the saved optimizer has groups of tables {saved}, and this one {own}")
