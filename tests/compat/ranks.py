@@ -10,14 +10,17 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.optim.lr_scheduler import StepLR
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
+from torchrec.datasets.random import RandomRecDataset
 from torchrec.distributed import DistributedModelParallel, batched_embedding_kernel
 from torchrec.distributed import sharding_plan as plans
 from torchrec.distributed.embedding import EmbeddingCollectionSharder, ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.distributed.types import ShardedTensor, ShardingPlan
-from torchrec.models.dlrm import DLRM
+from torchrec.models.dlrm import DLRM, DLRMTrain
 from torchrec.modules import mc_modules
 from torchrec.modules.embedding_configs import DataType, PoolingType
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
@@ -96,8 +99,8 @@ def train(model, optimizer, loss_of, steps=range(3)):
     torch.manual_seed(1)
     losses = []
     for step in steps:
-        optimizer.zero_grad()
         losses.append(loss := loss_of(model, step))
+        optimizer.zero_grad()  # which gives the kernels the new rate
         loss.backward()
         optimizer.step()
         for group in optimizer.param_groups:
@@ -156,6 +159,20 @@ def check_dlrm(folder):
 
     losses = same_training(shard(make, None), shard(make, compat.sharders()), loss_of, range(12))
     assert losses[-2:].sum() < losses[:2].sum()
+
+
+def check_the_training_pipeline(folder):
+    def make():
+        model = DLRMTrain(DLRM(bags(rows={"b": 200_000, "d": 100_000}), 3, [8], [8, 1], dense_device=CPU))
+        apply_optimizer_in_backward(torch.optim.Adagrad, model.model.sparse_arch.parameters(), {"lr": 0.1, "eps": 0.01})
+        return model
+
+    losses = []
+    for model, optimizer in (shard(make, compat.sharders()), shard(make, None)):
+        pipeline, schedule = TrainPipelineSparseDist(model, optimizer, CPU), StepLR(optimizer, 1, 0.5)
+        batches = iter(RandomRecDataset(["b", "d"], 6, 20, ids_per_feature=3, num_dense=3, manual_seed=dist.get_rank()))
+        losses.append([(pipeline.progress(batches)[0], schedule.step())[0] for _ in range(4)])
+    assert_near(*map(torch.stack, losses))
 
 
 def check_planned_sharding_types(folder):
@@ -289,8 +306,10 @@ def check_checkpoints(folder):
         dcp.load(state, checkpoint_id=folder / str(direction))
         target[0].load_state_dict(state.pop("model"))
         target[1].load_state_dict(state)
-        for group in (*source[1].param_groups, *target[1].param_groups):
-            group["lr"] = 0.05
+        for _, optimizer in pairs:
+            for group in optimizer.param_groups:
+                group["lr"] = 0.05
+            optimizer.zero_grad()
         same_training(*pairs, loss_of, range(3, 5))
 
 

@@ -109,6 +109,21 @@ def test_a_module_that_is_called_twice_updates_twice():
         assert_near(ours, expected)
 
 
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_a_backward_pass_has_the_options_of_its_lookup(compiled):
+    """TorchRec sets the rate in `zero_grad()`, which many loops call just before backward."""
+    modules = [make(optimizer=Optim.EXACT_ROWWISE_ADAGRAD, learning_rate=0.1) for make in (split, peer)]
+    ours = torch.compile(modules[0], fullgraph=True, backend="aot_eager") if compiled else modules[0]
+    for module in (ours, modules[1]):
+        for n in range(3):
+            out = module(*arrays([50, 7]))
+            module.set_learning_rate(0.5 + n) if n else module.update_hyper_parameters({"lr": 0.5, "eps": 0.3})
+            out.square().sum().backward()
+            assert module.get_learning_rate() == 0.5 + n
+    for found, expected in zip(*map(everything, modules), strict=True):
+        assert_near(found, expected)
+
+
 @pytest.mark.parametrize("optimizer", ["EXACT_SGD", "EXACT_ADAGRAD", "EXACT_ROWWISE_ADAGRAD"])
 def test_state_dicts_load_in_both_directions(optimizer):
     options = dict(optimizer=Optim[optimizer], feature_table_map=[0, 0, 1])
@@ -195,6 +210,12 @@ def test_enums_have_the_same_members():
     for method in ("as_int", "as_dtype", "bit_rate", "align_size", "is_float", "__str__"):
         assert [getattr(one, method)() for one in fbgemm.SparseType] == [getattr(one, method)() for one in Type]
     assert all(fbgemm.SparseType.from_int(one.as_int()) == one for one in Type)
+
+
+@pytest.mark.parametrize("kind", ["fp32", "fp16", "fp8", "int8", "int4", "int2"])
+def test_row_sizes(kind):
+    for name, arguments in {"unpadded_row_size_in_bytes": (), "rounded_row_size_in_bytes": (16,)}.items():
+        assert getattr(fbgemm, name)(40, Type(kind), *arguments) == getattr(inference, name)(40, Type(kind), *arguments)
 
 
 def test_bad_ids_are_counted_as_there_but_leave_row_0_alone():

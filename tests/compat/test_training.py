@@ -164,6 +164,27 @@ def test_dense_tables_follow_their_parameter():
     assert module.weights.grad.dtype == module.split_embedding_weights()[0].dtype == torch.float16
 
 
+@pytest.mark.parametrize("kind", ["dense", "no optimizer"])
+def test_weights_that_are_swapped_out_come_back(kind):
+    """As when a model is evaluated with averaged weights."""
+    dense, batch = kind == "dense", arrays([50, 7])
+    module = (
+        fbgemm.DenseTableBatchedEmbeddingBagsCodegen(SHAPES, use_cpu=True) if dense else split(optimizer=OptimType.NONE)
+    )
+    ((name, parameter),) = module.named_parameters()
+    before, own = module(*batch).detach(), parameter.data
+    parameter.data = 2 * own
+    assert_same_bits(module.split_embedding_weights()[1].flatten(), 2 * own.flatten()[400:])
+    with torch.inference_mode():
+        assert_same_bits(module(*batch), 2 * before)
+    parameter.data = own
+    assert_same_bits(torch.func.functional_call(module, {name: 4 * own}, batch), 4 * before)
+    assert_same_bits(module(*batch), before)
+    parameter.data = own.flatten()[8:]
+    with pytest.raises(UsageError, match="456 values"):
+        module(*batch)
+
+
 def test_managed_tables_train_as_plain_ones(device):
     shapes, rows, options = [(50, 8), (300, 8), (7, 8)], (50, 300, 7), dict(device=device, **ROWWISE)
     plain = split(shapes, **options)
@@ -251,6 +272,15 @@ def test_flat_buffers_stay_live_after_a_change_of_dtype():
     assert module.split_embedding_weights()[1].mean() > 1.5
 
 
+def test_an_assignment_that_would_do_nothing_raises():
+    module = split(**ROWWISE)
+    module.momentum1_host += 1
+    assert module.split_optimizer_states()[1][0].tolist() == [1] * 7
+    for name, value in dict(weights_host=torch.ones(456), pooling_mode=PoolingMode.MEAN).items():
+        with pytest.raises(UsageError, match=name):
+            setattr(module, name, value)
+
+
 def test_inside_a_model_with_a_dense_optimizer():
     model = torch.nn.ModuleList([module := split(), head := torch.nn.Linear(16, 1)]).eval()
     optimizer, batch = torch.optim.Adam(model.parameters()), arrays([50, 7])
@@ -313,6 +343,7 @@ def test_views_of_stored_tables_act_as_tensors():
         weight.view(-1)[13:29] = 7
         weight[10:, 2:5][ids] += 1
         weight[:, ids] -= 3
+        torch._foreach_mul_(weight.split(4, 1), 2)
         state[ids], state[7] = 3.0, weight[8, 0]
         with pytest.raises(IndexError):
             weight[:4][ids]
@@ -404,6 +435,10 @@ def test_rows_stream_to_a_replica(kind, tmp_path):
     if kind == "split":
         module.init_embedding_weights_uniform(1, 2)
         step(module)
+    else:
+        module.reset_cache_states()
+        module.flush()
+        module.split_embedding_weights()[0][0][3:9] = 4
     module.flush()
     replica = embank.Replica(tmp_path / "log")
     replica.poll()

@@ -20,12 +20,20 @@ from embank.compat.fbgemm.enums import (
     UVMCacheStatsIndex,
     WeightDecayMode,
 )
-from embank.compat.fbgemm.inference import IntNBitTableBatchedEmbeddingBagsCodegen
+from embank.compat.fbgemm.inference import (
+    IntNBitTableBatchedEmbeddingBagsCodegen,
+    rounded_row_size_in_bytes,
+    unpadded_row_size_in_bytes,
+)
 from embank.compat.fbgemm.split import SplitTableBatchedEmbeddingBagsCodegen
 from embank.compat.fbgemm.ssd import SSDTableBatchedEmbeddingBags
+from embank.compat.fbgemm.tables import DEFAULT_ASSOC
 from embank.compat.fbgemm.vbe import VBEMetadata, generate_vbe_metadata
 
+get_available_compute_device = ComputeDevice.get_available
+
 __all__ = [
+    "DEFAULT_ASSOC",
     "BackendType",
     "BoundsCheckMode",
     "CacheAlgorithm",
@@ -47,4 +55,7 @@ __all__ = [
     "VBEMetadata",
     "WeightDecayMode",
     "generate_vbe_metadata",
+    "get_available_compute_device",
+    "rounded_row_size_in_bytes",
+    "unpadded_row_size_in_bytes",
 ]

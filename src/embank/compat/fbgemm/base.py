@@ -19,6 +19,12 @@ from embank.errors import BatchError, UsageError
 from embank.modules.lookup import LookupModule
 
 _GPU_CHECKS_EVERY = 1024  # calls, since asking a GPU for its count of bad ids waits for it
+_FIXED = (
+    "pooling_mode",
+    "bounds_check_mode_int",
+    "optimizer",
+    "stochastic_rounding",
+)  # only the constructor reads them
 _COUNTERS = ("calls", "requested", "unique", "unique_misses", "conflict_unique_misses", "conflict_misses")
 
 
@@ -48,6 +54,11 @@ class Adapter(nn.Module):
         self._order = sorted(features, key=self.feature_table_map.__getitem__)
         self._names = None if self._order == list(features) else tuple(map(str, features))
         self._bad_ids = _BadIds(self._order) if mode is BoundsCheckMode.WARNING else None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and name in vars(self) and value != vars(self)[name]:
+            raise UsageError(f"{name} cannot be changed: build a new module, and load this one's state_dict()")
+        super().__setattr__(name, value)
 
     def _hold(self, bags: LookupModule) -> None:
         vars(self)["bags"] = bags

@@ -11,8 +11,7 @@ from embank.compat.fbgemm import gradients
 from embank.compat.fbgemm.arguments import Arguments
 from embank.compat.fbgemm.buffers import description
 from embank.compat.fbgemm.enums import PoolingMode, SparseType
-from embank.compat.fbgemm.fused import default_device
-from embank.compat.fbgemm.tables import Spec, columns_of, declare
+from embank.compat.fbgemm.tables import Spec, columns_of, declare, device_of
 from embank.compat.fbgemm.trained import Trained
 from embank.init import Constant
 
@@ -33,7 +32,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(Trained):
         arguments = Arguments(DenseTableBatchedEmbeddingBagsCodegen.__init__, locals(), refused="use_mtia")
         declared = declare(arguments, None, *columns_of(embedding_specs, "rows", "dim"))
         tables = [Spec(**one, dtype=arguments.dtype("weights_precision"), init=Constant()) for one in declared]
-        device = torch.device("cpu") if use_cpu else default_device()
+        device = device_of("cpu" if use_cpu else None)
         super().__init__(arguments, tables, device)
         self._keeper = gradients.KeepGradient(self.bags, {}, in_backward=True)
         self.weights = nn.Parameter(gradients.flat_weights(self.bags).normal_())
@@ -56,16 +55,17 @@ class DenseTableBatchedEmbeddingBagsCodegen(Trained):
         return self._finish(gradients.look_up(self.bags, self.weights, batch, gradients.dense), batch)
 
     def split_embedding_weights(self) -> list[Tensor]:
-        gradients.follow(self.weights, self.bags)
         return self._views()
 
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
         for weight in self.split_embedding_weights():
             weight.uniform_(min_val, max_val)
 
+    def _as_parameter(self) -> Tensor:
+        return self.weights
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        with gradients.moving(self.weights, self.bags):
-            super()._apply(fn)
+        super()._apply(fn)
         buffers: dict[str, Any] = self._buffers
         buffers.update({name: fn(one) for name, one in buffers.items()})
         return self

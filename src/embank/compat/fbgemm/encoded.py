@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from embank.compat.fbgemm.views import StoredTensor
+from embank.compat.fbgemm.views import StoredTensor, as_ids
 from embank.errors import BatchError, ConfigError
 from embank.serving import QuantizedBags, QuantizedTable
 from embank.serving.codec import encode, width_of
@@ -105,6 +105,5 @@ class _Offloaded:
         return self._bags.reader.rows.stored[self._table].rows[rows]
 
     def __setitem__(self, rows: Any, values: Tensor) -> None:
-        places = torch.arange(rows.start, rows.stop, device="cpu") if isinstance(rows, slice) else rows.long()
         with self._bags.reader_lock, (reader := self._bags.reader).writing():
-            reader.replace({self._table: (places, values)})
+            reader.replace({self._table: (as_ids(rows), values)})

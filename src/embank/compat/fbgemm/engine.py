@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +31,12 @@ def buffer_of(location: int, per_row: bool = False) -> str:
     return "uvm" if location in MANAGED and not per_row else "dev"
 
 
+def _back_to_back(flat: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+    sizes = list(map(prod, shapes))
+    with torch.inference_mode(False):
+        return [part.view(shape) for part, shape in zip(flat[: sum(sizes)].split(sizes), shapes, strict=True)]
+
+
 class FlatRows(Rows):
     """The columns that share one of FBGEMM's buffers are views of one tensor, after every move too."""
 
@@ -46,12 +53,17 @@ class FlatRows(Rows):
                 place = buffer_of(self.tables[table].location, len(shape) == 1)
                 buffers[table in self.pinned, dtype, name, place].append((number, shape))
         for (on_host, dtype, _, _), members in buffers.items():
-            sizes = [prod(shape) for _, shape in members]
-            (flat,) = allocate(self._backend, [((max(sum(sizes), 1),), dtype)], on_host)
-            with torch.inference_mode(False):
-                for (number, shape), part in zip(members, flat[: sum(sizes)].split(sizes), strict=True):
-                    columns[number] = part.view(shape)
+            numbers, shapes = zip(*members, strict=True)
+            (flat,) = allocate(self._backend, [((max(sum(map(prod, shapes)), 1),), dtype)], on_host)
+            columns.update(zip(numbers, _back_to_back(flat, shapes), strict=True))
         return [columns[number] for number in range(len(wanted))]
+
+    def adopt(self, flat: Tensor) -> None:
+        """Makes a caller's memory the weights of all tables."""
+        shapes = [(table.rows, table.dim) for table in self.tables]
+        for columns, weight in zip(self.columns, _back_to_back(flat, shapes), strict=True):
+            columns.weight = weight
+        self._version += 1
 
     def initialize(self, stored_too: bool = False) -> None:
         if self.stored or any(table.init != Constant() for table in self.tables):
@@ -74,6 +86,16 @@ class FusedEngine(Engine):
     rows: FlatRows
     rows_kind = FlatRows
     max_gradient: float | None = None
+    _as_looked_up: Tensor | None = None  # the optimizer's options at the latest lookup, if they have changed since
+
+    def forward(self, *args: Any, **options: Any) -> tuple[Tensor, Kept | None]:
+        self._as_looked_up = None
+        return super().forward(*args, **options)
+
+    def will_change_options(self) -> None:
+        """As in FBGEMM, a new learning rate is for the next lookup, and not for a backward pass that is still due."""
+        if self._as_looked_up is None:
+            self._as_looked_up = self._options().clone()
 
     def backward(self, kept: Kept, values: Tensor, tables: frozenset[int], for_weights: bool) -> Tensor | None:
         if self.max_gradient is not None:
@@ -81,11 +103,28 @@ class FusedEngine(Engine):
         result = super().backward(kept, values, tables, for_weights)
         if self.in_backward:
             try:
-                self.step(self.in_backward)
+                if self._as_looked_up is None:
+                    self.step(self.in_backward)
+                else:
+                    self._step_with(self._as_looked_up)
             except BaseException:
                 self.pending.drop(self.pending.all)  # or else it would join the next batch's
                 raise
         return result
+
+    def _step_with(self, options: Tensor) -> None:
+        with self.lock:
+            latest = self._options().clone()
+            self._options().copy_(options)
+            try:
+                self.step(self.in_backward)
+            finally:
+                self._options().copy_(latest)
+
+    def _options(self) -> Tensor:
+        update = self.rows.update_of(0)
+        assert update
+        return update.options
 
     def end_backward(self) -> None:
         if self.pending.tables:  # the user has given `bags` an optimizer of their own

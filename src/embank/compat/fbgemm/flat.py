@@ -33,6 +33,12 @@ class Flat(Fused, OwnStateDict):
             return self._description()[name].to(self.current_device)
         return super().__getattr__(name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__.get("_parameters", ()) or not _ATTRIBUTE.fullmatch(name):
+            super().__setattr__(name, value)
+        elif not _is_same(value, getattr(self, name)):  # as it is after `+=`
+            raise UsageError(f"{name} is a view of the tables, and cannot be replaced: use {name}.copy_(...)")
+
     def _part(self, state: State, part: str, may_copy: bool = False) -> Any:
         split = Split.of(self.bags.engine.rows.tables, state is _WEIGHTS, state.per_row)
         if part not in PLACES:
@@ -113,6 +119,12 @@ class Flat(Fused, OwnStateDict):
             self.bags.write(tables[table].name, ids, rows)
         if "iter" in given and self.table_optimizer:
             self.set_optimizer_step(int(given["iter"]))
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if not (isinstance(one, Tensor) and isinstance(other, Tensor)):
+        return False
+    return (one.data_ptr(), one.shape, one.dtype) == (other.data_ptr(), other.shape, other.dtype)
 
 
 def _keys_of(state: State) -> list[str]:

@@ -97,7 +97,8 @@ class Fused(Trained):
         finally:
             self.bags.close()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
+        """Writes cached rows back, commits a store, and waits until all that was trained has been streamed."""
         engine = self.bags.engine
         with engine.lock:
             engine.settle()
@@ -106,6 +107,19 @@ class Fused(Trained):
             engine.rows.commit()
         if self._publisher:
             self._publisher.flush()
+
+    def reset_cache_states(self) -> None:
+        """Empties the cache, after weights were written through views. Call `flush` before writing them."""
+        engine = self.bags.engine
+        with engine.lock:
+            engine.settle()
+            self._weights_changed()
+            # A GPU's cache may hold older values than the views do. Views of a store write through their cache.
+            if storage := engine.rows.storage:
+                if self.current_device.type == "cuda":
+                    torch.cuda.synchronize(self.current_device)
+                with storage.rearranging(write_back=bool(engine.rows.stored)):
+                    pass
 
     def _group(self) -> dict[str, Any]:
         if self.table_optimizer is None:
@@ -121,6 +135,7 @@ class Fused(Trained):
 
     def set_learning_rate(self, lr: float) -> None:
         if (group := self._group())["lr"] != (lr := float(lr)):  # TorchRec sets it twice in every step
+            self.bags.engine.will_change_options()
             group["lr"] = lr
 
     def update_hyper_parameters(self, params_dict: dict[str, float]) -> None:
@@ -136,6 +151,7 @@ class Fused(Trained):
                 refuse_decay(value)
         if "betas" in group:
             changes["betas"] = tuple(params_dict.get(f"beta{n}", beta) for n, beta in enumerate(group["betas"], 1))
+        self.bags.engine.will_change_options()
         group.update(changes)
 
     @property
@@ -167,7 +183,3 @@ def names_of(arguments: Arguments) -> list[str] | None:
     """The tables' names. Those for streaming come first, as replicas will use them."""
     streamed = arguments.enable_raw_embedding_streaming and arguments.res_params and arguments.res_params.table_names
     return streamed or arguments.table_names
-
-
-def default_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")

@@ -1,7 +1,6 @@
 """Tables as one Parameter with an ordinary gradient, which FBGEMM's dense class and its OptimType.NONE have."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
@@ -12,7 +11,9 @@ from torch.autograd.function import once_differentiable
 from embank.batch import Batch
 from embank.compat.fbgemm.buffers import as_one
 from embank.compat.fbgemm.engine import FusedBags
+from embank.engine.columns import alias
 from embank.engine.reader import Kept
+from embank.errors import UsageError
 from embank.modules.eager import eager
 from embank.optim import Row, TableOptimizer
 
@@ -33,20 +34,24 @@ def flat_weights(bags: FusedBags) -> Tensor:
     return flat
 
 
-def follow(parameter: nn.Parameter, bags: FusedBags) -> None:
-    """If `parameter` was given other memory, as a copy's is, the tables take its values and it takes their memory."""
+def follow(parameter: Tensor, bags: FusedBags) -> None:
+    """If `parameter` has new memory, as after a copy or `.data = ...`, the tables take it and leave their own alone."""
     weight: Any = bags.engine.rows.columns[0].weight
-    if parameter.data_ptr() != weight._base.data_ptr() and parameter.numel():
-        if (parameter.device, parameter.dtype) != (weight.device, weight.dtype):
-            bags.to_empty(device=parameter.device).to(parameter.dtype)
-        parameter.data = flat_weights(bags).view(parameter.shape).copy_(parameter.detach())
+    if parameter.data_ptr() == weight._base.data_ptr() or not parameter.numel():
+        return
+    size = sum(table.rows * table.dim for table in bags.tables)
+    if parameter.numel() != size or not parameter.is_contiguous():
+        raise UsageError(f"the tables' parameter must be contiguous, with {size:,} values: it is {parameter.shape}")
+    if (parameter.device, parameter.dtype) != (weight.device, weight.dtype):
+        bags.to_empty(device=parameter.device).to(parameter.dtype)
+    with torch.inference_mode(False):
+        bags.engine.rows.adopt(alias(parameter.detach().view(-1)))
 
 
-@contextlib.contextmanager
-def moving(parameter: nn.Parameter, bags: FusedBags) -> Iterator[None]:
-    """A context in which the tables may move, and take `parameter` with them."""
+def move(parameter: Tensor, bags: FusedBags, fn: Callable[[Tensor], Tensor]) -> None:
+    """Moves or converts the tables as `Module._apply` would, and `parameter` with them."""
     follow(parameter, bags)
-    yield
+    bags._apply(fn)
     flat = flat_weights(bags).view(parameter.shape)
     if "meta" in (parameter.device.type, flat.device.type):
         torch.utils.swap_tensors(parameter, nn.Parameter(flat, parameter.requires_grad))
@@ -57,7 +62,7 @@ def moving(parameter: nn.Parameter, bags: FusedBags) -> Iterator[None]:
 
 
 @eager
-def look_up(bags: FusedBags, parameter: nn.Parameter, batch: Batch, backward: Backward) -> Tensor:
+def look_up(bags: FusedBags, parameter: Tensor, batch: Batch, backward: Backward) -> Tensor:
     follow(parameter, bags)
     if not torch.is_grad_enabled():
         return bags.forward(batch)

@@ -8,15 +8,35 @@ from torch import Tensor
 
 from embank.compat.fbgemm import encoded, updates
 from embank.compat.fbgemm.arguments import Arguments, refuse, refusing
-from embank.compat.fbgemm.enums import BoundsCheckMode, CacheAlgorithm, EmbeddingLocation, PoolingMode, SparseType
+from embank.compat.fbgemm.enums import (
+    BoundsCheckMode,
+    CacheAlgorithm,
+    EmbeddingLocation,
+    PoolingMode,
+    SparseType,
+    member,
+)
 from embank.compat.fbgemm.served import Served
 from embank.errors import BatchError, ConfigError
 from embank.kernels.precisions import HEADER
 from embank.serving import Prefetcher
+from embank.serving.codec import width_of
 
 Pair = tuple[Tensor, Tensor | None]  # a table's codes and, if it has them, its scales and biases
 
 _FP8 = {"fp8_exponent_bits": 4, "fp8_exponent_bias": 7}
+
+
+def unpadded_row_size_in_bytes(dim: int, weight_ty: SparseType, scale_bias_size_in_bytes: int = HEADER) -> int:
+    if scale_bias_size_in_bytes != HEADER:
+        refuse("scale_bias_size_in_bytes", scale_bias_size_in_bytes)
+    return width_of(dim, member(SparseType, "weight_ty", weight_ty).value)
+
+
+def rounded_row_size_in_bytes(
+    dim: int, weight_ty: SparseType, row_alignment: int, scale_bias_size_in_bytes: int = HEADER
+) -> int:
+    return encoded.padded(unpadded_row_size_in_bytes(dim, weight_ty, scale_bias_size_in_bytes), row_alignment)
 
 
 @refusing("""

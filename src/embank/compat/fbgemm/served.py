@@ -11,9 +11,8 @@ from embank.compat.fbgemm import encoded
 from embank.compat.fbgemm.arguments import Arguments, refuse
 from embank.compat.fbgemm.base import Adapter
 from embank.compat.fbgemm.enums import EmbeddingLocation, SparseType, member
-from embank.compat.fbgemm.fused import default_device
 from embank.compat.fbgemm.state import OwnStateDict
-from embank.compat.fbgemm.tables import MANAGED, cache_for, columns_of, declare, locations_of
+from embank.compat.fbgemm.tables import MANAGED, cache_for, columns_of, declare, device_of, locations_of
 from embank.compat.fbgemm.views import StoredTensor
 from embank.engine.stored_column import LazyColumn
 from embank.errors import CheckpointError, UsageError
@@ -37,7 +36,7 @@ class Served(Adapter, OwnStateDict):
             arguments.embedding_specs, "name", "rows", "dim", "type", "location"
         )
         super().__init__(arguments, dims)
-        self._device = default_device() if arguments.device is None else torch.device(arguments.device)
+        self._device = device_of(arguments.device)
         self._kinds = [member(SparseType, "a type in embedding_specs", kind) for kind in kinds]
         if others := [kind for kind in self._kinds if kind.value not in PRECISIONS]:
             refuse("embedding_specs", others[0], f"a table can be {', '.join(PRECISIONS).upper()}")

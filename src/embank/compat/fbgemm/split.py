@@ -1,7 +1,6 @@
 """`SplitTableBatchedEmbeddingBagsCodegen`."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,9 +20,9 @@ from embank.compat.fbgemm.enums import (
     member,
 )
 from embank.compat.fbgemm.flat import Flat
-from embank.compat.fbgemm.fused import default_device, names_of
+from embank.compat.fbgemm.fused import names_of
 from embank.compat.fbgemm.optimizers import Choice, choose
-from embank.compat.fbgemm.tables import MANAGED, Spec, cache_for, columns_of, declare, locations_of
+from embank.compat.fbgemm.tables import MANAGED, Spec, cache_for, columns_of, declare, device_of, locations_of
 from embank.compat.fbgemm.views import spans
 from embank.engine.inputs import checked_ids
 from embank.errors import ConfigError
@@ -99,18 +98,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(Flat):
         arguments = Arguments(SplitTableBatchedEmbeddingBagsCodegen.__init__, locals(), _REFUSED)
         rows, dims, locations, computers = columns_of(embedding_specs, "rows", "dim", "location", "compute device")
         place, dtype = _device(device, computers), arguments.dtype("weights_precision")
-        tables = [
-            Spec(
-                **one,
-                dtype=dtype,
-                init=Constant(),
-                storage=_storage(location, enforce_hbm or not one["rows"]),
-                location=location,
-            )
-            for one, location in zip(
-                declare(arguments, names_of(arguments), rows, dims), locations_of(locations, place), strict=True
-            )
-        ]
+        declared, tables = declare(arguments, names_of(arguments), rows, dims), []
+        for one, location in zip(declared, locations_of(locations, place), strict=True):
+            storage = Host() if location in MANAGED and one["rows"] and not enforce_hbm else None
+            tables.append(Spec(**one, dtype=dtype, init=Constant(), storage=storage, location=location))
         choice = _choose(arguments, tables)
         cached = [
             (table.rows, table.dim * dtype.itemsize + (choice.state_bytes(table.dim) if choice else 0))
@@ -146,16 +137,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(Flat):
             return gradients.look_up(self.bags, self.weights_dev, batch, gradients.sparse)
         return super()._look_up(batch)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        if self.table_optimizer:
-            return super()._apply(fn)
-        with gradients.moving(self.weights_dev, self.bags):
-            return super()._apply(fn)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if self.table_optimizer is None:
-            gradients.follow(self.weights_dev, self.bags)
+    def _as_parameter(self) -> Tensor | None:
+        return self._parameters.get("weights_dev")
 
     def prefetch(
         self,
@@ -165,23 +148,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(Flat):
         batch_size_per_feature_per_rank: list[list[int]] | None = None,
     ) -> None:
         self.bags.prefetch(self._batch(indices, offsets, None, batch_size_per_feature_per_rank))
-
-    def flush(self) -> None:
-        """Writes cached rows back, and waits until all that was trained has been streamed."""
-        self._flush()
-
-    def reset_cache_states(self) -> None:
-        """Empties the cache, after weights were written through views. Call `flush` before writing them."""
-        engine = self.bags.engine
-        with engine.lock:
-            engine.settle()
-            self._weights_changed()
-            # A GPU's cache may hold older values than the views do. Views of a store write through their cache.
-            if storage := engine.rows.storage:
-                if self.current_device.type == "cuda":
-                    torch.cuda.synchronize(self.current_device)
-                with storage.rearranging(write_back=bool(engine.rows.stored)):
-                    pass
 
     def split_embedding_weights(self) -> list[Tensor]:
         """A live (rows, dim) view of each table."""
@@ -206,15 +172,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(Flat):
     ) -> None:
         """Zeroes rows and their state. Table `logical_table_ids[i]` loses run `buffer_ids[i]` of `pruned_indices`."""
         bounds, tables, states = pruned_indices_offsets.tolist(), self.bags.tables, self._state_views()
-        pruned = [
-            (
-                n,
-                checked_ids(
-                    tables[n], pruned_indices[bounds[run] : bounds[run + 1]], tables[n].rows, torch.device("cpu")
-                ),
-            )
-            for n, run in zip(logical_table_ids.tolist(), buffer_ids.tolist(), strict=True)
-        ]
+        pruned = []  # nothing changes until all ids are checked
+        for table, run in zip(logical_table_ids.tolist(), buffer_ids.tolist(), strict=True):
+            ids = pruned_indices[bounds[run] : bounds[run + 1]]
+            pruned.append((table, checked_ids(tables[table], ids, tables[table].rows, torch.device("cpu"))))
         for table, ids in pruned:
             self.bags.write(tables[table].name, ids, torch.zeros(len(ids), tables[table].dim))
             for state in states[table] if states else ():
@@ -227,14 +188,10 @@ def _device(device: Any, compute_devices: tuple[Any, ...]) -> torch.device:
         raise ConfigError("embedding_specs must give all tables the same compute device")
     if (kind := kinds.pop()) is ComputeDevice.MTIA:
         refuse("embedding_specs", kind, "it runs on CPUs and CUDA")
-    place = torch.device(device if device is not None else "cpu" if kind is ComputeDevice.CPU else default_device())
+    place = device_of("cpu" if device is None and kind is ComputeDevice.CPU else device)
     if place.type not in (kind.name.lower(), "meta"):
         raise ConfigError(f"embedding_specs ask for ComputeDevice.{kind.name}, but the device is {place}")
     return place
-
-
-def _storage(location: EmbeddingLocation, stays: bool) -> Host | None:
-    return Host() if location in MANAGED and not stays else None
 
 
 def _choose(arguments: Arguments, tables: list[Spec]) -> Choice | None:

@@ -17,9 +17,9 @@ from embank.compat.fbgemm.enums import (
     SparseType,
     WeightDecayMode,
 )
-from embank.compat.fbgemm.fused import PLACEHOLDER, Fused, default_device, names_of
+from embank.compat.fbgemm.fused import PLACEHOLDER, Fused, names_of
 from embank.compat.fbgemm.optimizers import choose
-from embank.compat.fbgemm.tables import WAYS, Spec, columns_of, declare
+from embank.compat.fbgemm.tables import DEFAULT_ASSOC, Spec, columns_of, declare, device_of
 from embank.errors import ConfigError
 from embank.init import Uniform
 from embank.modules.lookup import LookupModule
@@ -122,10 +122,10 @@ class SSDTableBatchedEmbeddingBags(Fused):
         choice, dim = choose(arguments, use_rowwise_bias_correction), max(table.dim for table in tables)
         if not cache_sets > 0:
             raise ConfigError(f"cache_sets must be above 0, not {cache_sets!r}")
-        cache = Cache(cache_sets * WAYS * (dim * dtype.itemsize + choice.state_bytes(dim)))
-        place = default_device() if device is None else torch.device(device)
+        cache = Cache(cache_sets * DEFAULT_ASSOC * (dim * dtype.itemsize + choice.state_bytes(dim)))
         # Each module's rows start differently, and `torch.manual_seed` decides how.
-        super().__init__(arguments, tables, choice, place, cache, seed=int(torch.randint(2**62, (), device="cpu")))
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        super().__init__(arguments, tables, choice, device_of(device), cache, seed)
 
     def _hold(self, bags: LookupModule) -> None:
         self.add_module("bags", bags)  # so that `embank.save` and `embank.load` find the store
@@ -168,7 +168,7 @@ class SSDTableBatchedEmbeddingBags(Fused):
 
     def flush(self, force: bool = False) -> None:
         """Commits the store, so that it reopens as it is now, and waits until all has been streamed."""
-        self._flush()
+        super().flush()
 
     def split_embedding_weights(
         self, no_snapshot: bool = True, should_flush: bool = False

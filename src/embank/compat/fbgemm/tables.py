@@ -14,7 +14,7 @@ from embank.compat.fbgemm.enums import CacheAlgorithm, EmbeddingLocation, Poolin
 from embank.errors import ConfigError
 from embank.table import Pooling, Table
 
-WAYS = 32  # rows in one of FBGEMM's cache sets
+DEFAULT_ASSOC = 32  # rows in one of FBGEMM's cache sets
 MANAGED = (EmbeddingLocation.MANAGED, EmbeddingLocation.MANAGED_CACHING)
 
 _POOLINGS: dict[PoolingMode, Pooling] = {PoolingMode.SUM: "sum", PoolingMode.MEAN: "mean", PoolingMode.NONE: None}
@@ -36,6 +36,13 @@ def columns_of(embedding_specs: Any, *fields: str) -> list[tuple[Any, ...]]:
     if not specs or not all(isinstance(spec, Sequence) and len(spec) == len(fields) for spec in specs):
         raise ConfigError(f"embedding_specs must be a non-empty list of ({', '.join(fields)})")
     return list(zip(*specs, strict=True))
+
+
+def device_of(given: str | int | torch.device | None) -> torch.device:
+    """By default the current GPU, or else the CPU."""
+    if given is not None:
+        return torch.device(given)
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def locations_of(given: Sequence[Any], device: torch.device) -> list[EmbeddingLocation]:
@@ -85,7 +92,11 @@ def cache_for(arguments: Arguments, cached: Sequence[tuple[int, int]], device: t
     if arguments.cache_sets < 0 or not (arguments.cache_sets or arguments.cache_load_factor > 0):
         raise ConfigError("MANAGED_CACHING needs cache_sets or cache_load_factor above 0")
     wanted = int(arguments.cache_load_factor * sum(rows for rows, _ in cached))
-    size = (arguments.cache_sets or max(1, math.ceil(wanted / WAYS))) * WAYS * max(width for _, width in cached)
+    size = (
+        (arguments.cache_sets or max(1, math.ceil(wanted / DEFAULT_ASSOC)))
+        * DEFAULT_ASSOC
+        * max(width for _, width in cached)
+    )
     if device.type == "cuda" and not arguments.cache_sets:
         size = max(0, min(size, torch.cuda.mem_get_info(device)[0] - int(arguments.cache_reserved_memory)))
     return Cache(size, "lru" if arguments.member(CacheAlgorithm, "cache_algorithm") is CacheAlgorithm.LRU else "lfu")

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from embank.batch import Batch
 from embank.cache.settings import Cache
+from embank.compat.fbgemm import gradients
 from embank.compat.fbgemm.arguments import Arguments
 from embank.compat.fbgemm.base import Adapter
 from embank.compat.fbgemm.engine import FusedBags
 from embank.compat.fbgemm.enums import SparseType
 from embank.compat.fbgemm.tables import Spec
-from embank.compat.fbgemm.views import StoredTensor, handed_out
+from embank.compat.fbgemm.views import StoredTensor, as_ids, handed_out
+from embank.engine.rows import Rows
 from embank.errors import BatchError, ConfigError
 from embank.stores.entries import WEIGHT
 
@@ -49,8 +51,15 @@ class Trained(Adapter):
         super().__setstate__(state)
         self._configure()
 
+    def _as_parameter(self) -> Tensor | None:
+        """The weights, if they are a Parameter with an ordinary gradient."""
+        return None
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.bags._apply(fn)
+        if (parameter := self._as_parameter()) is None:
+            self.bags._apply(fn)
+        else:
+            gradients.move(parameter, self.bags, fn)
         return self
 
     @property
@@ -63,12 +72,19 @@ class Trained(Adapter):
 
     def _columns(self, name: str = WEIGHT) -> list[Tensor]:
         """One column of each table, up to date. Tensors that lie back to back show it by sharing their storage."""
+        if (parameter := self._as_parameter()) is not None:
+            gradients.follow(parameter, self.bags)
         engine = self.bags.engine
         engine.settle()
         if engine.rows.storage:
             engine.rows.storage.expose()
-        found = [columns.weight if name == WEIGHT else columns.state[name] for columns in engine.rows.columns]
-        return [column if isinstance(column, Tensor) else StoredTensor(column) for column in found]
+        if name != WEIGHT:
+            states = [columns.state[name] for columns in engine.rows.columns]
+            return [state if isinstance(state, Tensor) else StoredTensor(state) for state in states]
+        return [
+            columns.weight if isinstance(columns.weight, Tensor) else StoredTensor(_StoredWeights(engine.rows, table))
+            for table, columns in enumerate(engine.rows.columns)
+        ]
 
     def _views(self, name: str = WEIGHT) -> list[Tensor]:
         return [handed_out(column, self.current_device) for column in self._columns(name)]
@@ -85,3 +101,17 @@ class Trained(Adapter):
             feature = torch.bucketize(torch.arange(len(weights), device=weights.device), starts, right=True)
             wanted = feature_requires_grad.to(weights.device, torch.bool)[feature.clamp(max=features - 1)]
             batch.weights = torch.where(wanted, weights, weights.detach())
+
+
+class _StoredWeights:
+    """A table in a store. Its writes are recorded, so that they are streamed."""
+
+    def __init__(self, rows: Rows, table: int) -> None:
+        self._rows, self._name, self._column = rows, rows.tables[table].name, rows.columns[table].weight
+        self.shape, self.dtype = self._column.shape, self._column.dtype
+
+    def __getitem__(self, rows: Any) -> Tensor:
+        return self._column[rows]
+
+    def __setitem__(self, rows: Any, values: Tensor) -> None:
+        self._rows.write(self._name, as_ids(rows), values)

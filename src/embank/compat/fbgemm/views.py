@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from operator import setitem
 from types import SimpleNamespace
 from typing import Any, Protocol
 
@@ -65,21 +67,22 @@ class StoredTensor(Tensor):
         given = {**dict(zip((one.name for one in func._schema.arguments), args, strict=False)), **kwargs}
         changed = [given.get(one.name) for one in func._schema.arguments if one.is_write]
         changed = [one for value in changed for one in (value if isinstance(value, list) else [value])]
-        writes: list[Callable[[], None]] = []
-        sources: dict[int, StoredTensor] = {}
+        written: list[tuple[StoredTensor, Tensor, Callable[[], None]]] = []
 
         def load(tensor: StoredTensor) -> Tensor:
             values, write = tensor._load()
             if any(tensor is one for one in changed):
-                writes.append(write)
-                sources[id(values)] = tensor
+                written.append((tensor, values, write))
             return values
 
         args, kwargs = tree_map_only(StoredTensor, load, (args, kwargs))
         result = func(*args, **kwargs)
-        for write in writes:
-            write()
-        return sources.get(id(result), result)
+        for tensor, values, write in written:
+            if len(written) == 1:
+                write()
+            else:  # they may be parts of the same rows
+                tensor.copy_(values)
+        return next((tensor for tensor, values, _ in written if values is result), result)
 
     def _load(self, ids: Tensor | None = None) -> tuple[Tensor, Callable[[], None]]:
         """Its values, as a view of a copy of the rows that they lie in, and a call that writes those rows back.
@@ -96,9 +99,8 @@ class StoredTensor(Tensor):
             raise UsageError(f"this would read {size / 2**30:,.0f} GiB of rows from a store: work on slices of them")
         which = slice(first, first + count) if ids is None else ids + first
         rows = column[which]
-        return rows.view(layout.dtype).as_strided(shape, layout.stride(), start), lambda: column.__setitem__(
-            which, rows
-        )
+        values = rows.view(layout.dtype).as_strided(shape, layout.stride(), start)
+        return values, partial(setitem, column, which, rows)
 
     @property
     def _width(self) -> int:
@@ -148,6 +150,11 @@ class StoredTensor(Tensor):
 def _reach(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How far the last element lies from the first."""
     return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def as_ids(rows: slice | Tensor) -> Tensor:
+    """What a `StoredTensor` has indexed its column by."""
+    return torch.arange(rows.start, rows.stop, device=_CPU) if isinstance(rows, slice) else rows
 
 
 def spans(tensor: Tensor) -> Iterator[slice]:
