@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
 from embank import Cache, Prefetcher
 from embank.compat.fbgemm import IntNBitTableBatchedEmbeddingBagsCodegen, SparseType
@@ -124,7 +125,7 @@ def test_copies(way):
 @pytest.mark.parametrize("location", [HOST, CACHING], ids=["host", "caching"])
 def test_the_state_dict_of_cached_tables(location):
     module, twin = served(CACHING), served(location, filled=False)
-    twin.load_state_dict(module.state_dict())
+    twin.load_state_dict(get_model_state_dict(module))
     assert_same_bits(twin(*BATCH), served()(*BATCH))
 
 

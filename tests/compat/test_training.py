@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 import embank
 from embank.compat import fbgemm
@@ -221,7 +222,7 @@ def pickled(module):
 
 
 @pytest.mark.parametrize("location", [HOST, CACHING], ids=["host", "caching"])
-@pytest.mark.parametrize("way", ["deepcopy", "pickle", "state_dict", "meta", "assign", "checkpoint"])
+@pytest.mark.parametrize("way", ["deepcopy", "pickle", "state_dict", "meta", "assign", "checkpoint", "dcp"])
 def test_a_copy_goes_on_as_the_original(way, location, tmp_path):
     options = dict(locations=[location] * 2, gradient_clipping=True, max_gradient=0.3, **ADAM)
     module = split(**options)
@@ -231,6 +232,8 @@ def test_a_copy_goes_on_as_the_original(way, location, tmp_path):
     elif way == "checkpoint":
         embank.save(tmp_path, torch.nn.Sequential(module))
         embank.load(tmp_path, torch.nn.Sequential(twin := split(**options)))
+    elif way == "dcp":
+        set_model_state_dict(twin := split(**options), get_model_state_dict(module))
     else:
         twin = split(device="cpu" if way == "state_dict" else "meta", **options)
         twin = twin.to_empty(device="cpu") if way == "meta" else twin
@@ -272,11 +275,12 @@ def test_flat_buffers_stay_live_after_a_change_of_dtype():
     assert module.split_embedding_weights()[1].mean() > 1.5
 
 
-def test_an_assignment_that_would_do_nothing_raises():
-    module = split(**ROWWISE)
-    module.momentum1_host += 1
+@pytest.mark.parametrize("location", [DEVICE, CACHING], ids=["device", "caching"])
+def test_an_assignment_that_would_do_nothing_raises(location):
+    module = split(locations=[location] * 2, **ROWWISE)
+    module.momentum1_dev += 1
     assert module.split_optimizer_states()[1][0].tolist() == [1] * 7
-    for name, value in dict(weights_host=torch.ones(456), pooling_mode=PoolingMode.MEAN).items():
+    for name, value in dict(momentum1_dev=copy.deepcopy(module.momentum1_dev), pooling_mode=PoolingMode.MEAN).items():
         with pytest.raises(UsageError, match=name):
             setattr(module, name, value)
 
@@ -352,6 +356,19 @@ def test_views_of_stored_tables_act_as_tensors():
     assert views[0][1].tolist() == views[1][1].numpy().tolist()
 
 
+def test_the_flat_buffers_of_stored_tables_are_live():
+    shapes, ids = [(50, 8), (0, 8), (7, 4)], torch.tensor([427, 3, 400])
+    cached, plain = split(shapes, [CACHING] * 3, **ROWWISE), split(shapes, **ROWWISE)
+    buffers = (cached.weights_uvm, cached.momentum1_dev), (plain.weights_host, plain.momentum1_host)
+    for module, (weights, state) in zip((cached, plain), buffers, strict=True):
+        weights[395:405] = torch.arange(10)
+        weights[ids] += state[ids % 57] + torch.arange(3)
+        state[48:].fill_(2)
+        step(module, rows=(50, 0, 7))
+    assert_same_bits(*buffers)
+    assert_same_bits(everything(cached), everything(plain))
+
+
 def test_pruned_rows_are_reset():
     module = split(**ADAM)
     module(torch.tensor([1, 2, 3, 4]), torch.tensor([0, 2, 4])).sum().backward()
@@ -403,6 +420,16 @@ def test_ssd_tables_train_as_those_in_memory(backend, tmp_path, request):
     assert_same_bits(everything(module), everything(plain))
     assert list(module.get_optimizer_state(None)[0]) == ["momentum1", "momentum2"]
     module.close()
+
+
+def test_a_refused_ssd_module_leaves_its_folder_as_it_was(tmp_path):
+    step(module := ssd(tmp_path, **ADAM))
+    before = everything(module)
+    module.close()
+    with pytest.raises(ConfigError, match="lr") as raised:
+        ssd(tmp_path, learning_rate=-1)
+    assert_same_bits(everything(ssd(tmp_path, **ADAM)), before)
+    assert raised.traceback
 
 
 def test_a_vast_ssd_table_resumes_from_its_folder_and_from_a_checkpoint(tmp_path):

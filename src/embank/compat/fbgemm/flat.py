@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from embank.compat.fbgemm.buffers import PLACES, Split, as_one, cached_rows, des
 from embank.compat.fbgemm.fused import PLACEHOLDER, Fused
 from embank.compat.fbgemm.optimizers import State
 from embank.compat.fbgemm.state import OwnStateDict
-from embank.compat.fbgemm.views import handed_out, spans
+from embank.compat.fbgemm.views import Joined, StoredTensor, handed_out, in_memory, spans
 from embank.errors import CheckpointError, UsageError
 from embank.stores.entries import WEIGHT
 
@@ -21,6 +22,8 @@ _PARTS = (*PLACES, "offsets", "placements")
 # What else FBGEMM saves: its cache and its counters.
 _PASSING = re.compile(r"(lxu_|cache_|total_cache_|uvm_cache_|local_uvm_cache_|table_wise_cache_|res_)\w+|iter")
 
+_handed_out = WeakValueDictionary[tuple[int, str], Tensor]()  # the latest view of each module's buffers
+
 
 class Flat(Fused, OwnStateDict):
     def __getattr__(self, name: str) -> Any:
@@ -28,18 +31,24 @@ class Flat(Fused, OwnStateDict):
         if "_states" in vars(self) and name not in self._parameters and (match := _ATTRIBUTE.fullmatch(name)):
             for state in (_WEIGHTS, *self._states):
                 if state.prefix == match[1]:
-                    return self._part(state, match[2])
+                    part = self._part(state, match[2])
+                    if match[2] in PLACES:
+                        _handed_out[id(self), name] = part
+                    return part
         if name in ("hash_size_cumsum", "rows_per_table"):
             return self._description()[name].to(self.current_device)
+        # torch.distributed.checkpoint looks each key of a state dict up as an attribute.
+        if name in (PLACEHOLDER, "table_wise_cache_miss", "lxu_cache_weights") and name not in self._parameters:
+            return self._extras()[name]
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__.get("_parameters", ()) or not _ATTRIBUTE.fullmatch(name):
             super().__setattr__(name, value)
-        elif not _is_same(value, getattr(self, name)):  # as it is after `+=`
+        elif value is not _handed_out.get((id(self), name), ...):  # `+=` assigns the view that it has changed
             raise UsageError(f"{name} is a view of the tables, and cannot be replaced: use {name}.copy_(...)")
 
-    def _part(self, state: State, part: str, may_copy: bool = False) -> Any:
+    def _part(self, state: State, part: str) -> Any:
         split = Split.of(self.bags.engine.rows.tables, state is _WEIGHTS, state.per_row)
         if part not in PLACES:
             values = getattr(split, part.removeprefix("physical_"))
@@ -50,15 +59,8 @@ class Flat(Fused, OwnStateDict):
         columns = self._columns(state.column)
         if not (members := split.members(columns, part)):
             return torch.empty(0, dtype=columns[0].dtype, device=self.current_device)
-        if (flat := as_one(members)) is not None:
-            return handed_out(flat, self.current_device)
-        if not may_copy:
-            raise UsageError(f"{state.prefix}_{part} is not in one piece: use the split_ methods, or state_dict()")
-        flat = torch.empty(sum(sizes := [one.numel() for one in members]), dtype=columns[0].dtype, device="cpu")
-        for target, column in zip(flat.split(sizes), members, strict=True):
-            for span in spans(column):
-                target.view(column.shape)[span] = column[span]
-        return flat
+        flat = as_one(members)
+        return StoredTensor(Joined(members)) if flat is None else handed_out(flat, self.current_device)
 
     def get_states(self, prefix: str) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """The three buffers of `prefix`, and each table's placement and offset."""
@@ -93,7 +95,7 @@ class Flat(Fused, OwnStateDict):
     def _saved(self, keep_vars: bool) -> dict[str, Any]:
         own = self._extras()
         for state in (_WEIGHTS, *self._states):
-            own |= {f"{state.prefix}_{part}": self._part(state, part, may_copy=True) for part in _PARTS}
+            own |= {f"{state.prefix}_{part}": in_memory(self._part(state, part)) for part in _PARTS}
         if self.table_optimizer is None and own["weights_dev"].numel():
             own["weights_dev"] = self.weights_dev if keep_vars else self.weights_dev.detach()
         return own
@@ -119,12 +121,6 @@ class Flat(Fused, OwnStateDict):
             self.bags.write(tables[table].name, ids, rows)
         if "iter" in given and self.table_optimizer:
             self.set_optimizer_step(int(given["iter"]))
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    if not (isinstance(one, Tensor) and isinstance(other, Tensor)):
-        return False
-    return (one.data_ptr(), one.shape, one.dtype) == (other.data_ptr(), other.shape, other.dtype)
 
 
 def _keys_of(state: State) -> list[str]:

@@ -48,7 +48,11 @@ class Fused(Trained):
         self._choice, self._states = choice, choice.states if choice else ()
         self.table_optimizer: TableOptimizer | None = None
         if choice:
-            self.table_optimizer = choice.kind(self.bags, **choice.options)
+            try:
+                self.table_optimizer = choice.kind(self.bags, **choice.options)
+            except BaseException:
+                self.bags.close(commit=False)  # or else the traceback would keep a store locked
+                raise
             self._parameters[PLACEHOLDER] = self.bags.engine.handles[0]
         self._configure()
 

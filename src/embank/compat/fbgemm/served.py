@@ -52,6 +52,14 @@ class Served(Adapter, OwnStateDict):
         if managed:
             self._offload(Prefetcher(Host(), cache_for(arguments, sizes, self._device)), managed)
 
+    def __getattr__(self, name: str) -> Any:
+        """The entries of the state dict, which torch.distributed.checkpoint looks up as attributes."""
+        if name in ("rows_per_table", "weights_tys"):
+            return self._description()[name]
+        if (name in (_ARRAY, _BOUNDS) or name.startswith("rows_")) and name in (saved := self._saved(False)):
+            return saved[name]
+        return super().__getattr__(name)
+
     def _blank(self, device: torch.device, dtype: torch.dtype, offloading: Offloading) -> QuantizedBags:
         settings, precisions = Settings(self._strict, dtype, self.is_nobag), [kind.value for kind in self._kinds]
         return encoded.blank(self._declared, precisions, device, settings, offloading)

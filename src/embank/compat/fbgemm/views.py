@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from operator import setitem
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -24,7 +25,7 @@ _GATHERS = (aten.index.Tensor, aten.index_put_.default)
 
 
 class Column(Protocol):
-    """Whole rows by a slice or by ids, as copies on the CPU."""
+    """Whole rows by a slice or by sorted ids, as copies on the CPU."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -147,6 +148,30 @@ class StoredTensor(Tensor):
         return f"StoredTensor({tuple(self.shape)}, {self.dtype})"
 
 
+class Joined:
+    """Tensors end to end, as one column of single values. They may be lazy, or on different devices."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._parts = [tensor.view(-1) for tensor in tensors]
+        self._bounds = [0, *accumulate(map(len, self._parts))]
+        self.shape, self.dtype = torch.Size(self._bounds[-1:]), tensors[0].dtype
+
+    def __getitem__(self, rows: Any) -> Tensor:
+        return torch.cat([part[own].cpu() for part, own, _ in self._shares(rows)])
+
+    def __setitem__(self, rows: Any, values: Tensor) -> None:
+        for part, own, given in self._shares(rows):
+            part[own] = values[given].to(part.device)
+
+    def _shares(self, rows: slice | Tensor) -> Iterator[tuple[Tensor, Any, Any]]:
+        """Each part, its share of `rows`, and where that is among them."""
+        for part, (start, end) in zip(self._parts, pairwise(self._bounds), strict=True):
+            if isinstance(rows, Tensor):
+                yield part, rows[inside := (rows >= start) & (rows < end)] - start, inside
+            elif (first := max(rows.start, start)) < (stop := min(rows.stop, end)):
+                yield part, slice(first - start, stop - start), slice(first - rows.start, stop - rows.start)
+
+
 def _reach(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How far the last element lies from the first."""
     return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -161,6 +186,16 @@ def spans(tensor: Tensor) -> Iterator[slice]:
     """Slices in which all of a tensor can be worked on, however large it is."""
     width = 4 * math.prod(tensor.shape[1:])
     return chunks(len(tensor), width) if isinstance(tensor, StoredTensor) else iter([slice(None)])
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    """The tensor or, if it is lazy, a copy of any size."""
+    if not isinstance(tensor, StoredTensor):
+        return tensor
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU)
+    for span in spans(tensor):
+        copy[span] = tensor[span]
+    return copy
 
 
 def handed_out(tensor: Tensor, device: torch.device) -> Tensor:
