@@ -16,7 +16,6 @@ from embank.compat.fbgemm.engine import FusedBags
 from embank.compat.fbgemm.enums import SparseType
 from embank.compat.fbgemm.tables import Spec
 from embank.compat.fbgemm.views import StoredTensor, as_ids, handed_out
-from embank.engine.rows import Rows
 from embank.errors import BatchError, ConfigError
 from embank.stores.entries import WEIGHT
 
@@ -82,7 +81,7 @@ class Trained(Adapter):
             states = [columns.state[name] for columns in engine.rows.columns]
             return [state if isinstance(state, Tensor) else StoredTensor(state) for state in states]
         return [
-            columns.weight if isinstance(columns.weight, Tensor) else StoredTensor(_StoredWeights(engine.rows, table))
+            columns.weight if isinstance(columns.weight, Tensor) else StoredTensor(_StoredWeights(self.bags, table))
             for table, columns in enumerate(engine.rows.columns)
         ]
 
@@ -106,12 +105,12 @@ class Trained(Adapter):
 class _StoredWeights:
     """A table in a store. Its writes are recorded, so that they are streamed."""
 
-    def __init__(self, rows: Rows, table: int) -> None:
-        self._rows, self._name, self._column = rows, rows.tables[table].name, rows.columns[table].weight
+    def __init__(self, bags: FusedBags, table: int) -> None:
+        self._bags, self._name, self._column = bags, bags.tables[table].name, bags.engine.rows.columns[table].weight
         self.shape, self.dtype = self._column.shape, self._column.dtype
 
     def __getitem__(self, rows: Any) -> Tensor:
         return self._column[rows]
 
     def __setitem__(self, rows: Any, values: Tensor) -> None:
-        self._rows.write(self._name, as_ids(rows), values)
+        self._bags.write(self._name, as_ids(rows), values)
