@@ -356,6 +356,18 @@ def test_views_of_stored_tables_act_as_tensors():
     assert views[0][1].tolist() == views[1][1].numpy().tolist()
 
 
+@pytest.mark.parametrize("taken_inside", [False, True])
+def test_views_of_stored_tables_in_inference_mode(taken_inside):
+    results = []
+    for module in (split(locations=[CACHING] * 2), split()):
+        with torch.inference_mode(taken_inside):
+            weight = module.split_embedding_weights()[0]
+        with torch.inference_mode():
+            weight.reshape(-1)[3:9] = 2
+            results.append([weight.half(), weight.t().contiguous(), weight[:, :3].flatten(), weight.cpu().clone()])
+    assert_same_bits(*results)
+
+
 def test_the_flat_buffers_of_stored_tables_are_live():
     shapes, ids = [(50, 8), (0, 8), (7, 4)], torch.tensor([427, 3, 400])
     cached, plain = split(shapes, [CACHING] * 3, **ROWWISE), split(shapes, **ROWWISE)

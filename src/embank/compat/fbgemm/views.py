@@ -56,9 +56,12 @@ class StoredTensor(Tensor):
         first, kwargs = args[0], kwargs or {}
         if isinstance(first, StoredTensor):
             if func.is_view:
-                return tree_map_only(
-                    Tensor, lambda one: cls(first._column, one), func(first._layout, *args[1:], **kwargs)
-                )
+                # Without autograd, those that may copy, such as `to` and `reshape`, arrive here whole.
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+                layouts = func(first._layout, *args[1:], **kwargs)
+                with torch.inference_mode(first.is_inference()):  # as a view is of its base's kind
+                    return tree_map_only(Tensor, partial(cls, first._column), layouts)
             if torch.Tag.inplace_view in func.tags:
                 raise UsageError(f"the rows are in a store, so {func.__name__} cannot change their shape in place")
             if func is aten.index_select.default and args[1] == 0:
