@@ -43,10 +43,10 @@ class Pruner(Learner, ArrayFinder):
             counting = 1 if step < interval else max(1, interval // _COUNTED)
         return bool(counting(step)) if callable(counting) else step % counting == 0
 
-    def prune(self, decay: bool = True) -> tuple[Tensor, Tensor]:
+    def prune(self) -> tuple[Tensor, Tensor]:
         """For a map without a module: makes a pass. Returns the rows to start afresh, and their new owners."""
         with signals_deferred():
-            rows = self._swap(decay)
+            rows = self._swap(decay=True)
             self.progress.moved += len(rows)
         return rows, self._owners[rows].long()
 
