@@ -41,12 +41,12 @@ TABLE = record(
     "dim",
     "dtype",  # of the weights, as an index into PRECISIONS
     "key",  # of its random numbers
-    "first_id",  # they take id i as `first_id + i * (1 + id_gap)`, which makes a shard's those of the whole table
+    "first_id",  # id i has the random numbers of `first_id + i * (1 + id_gap)`, as a shard needs
     "id_gap",
     "step",  # the address of its int64 count of applied steps, or 0
     "options",  # the address of its rule's float64 options
-    "backend",  # the back end's own
-    "seen",  # the back end's own
+    "backend",  # for the back end: a CPU keeps its kernel's address here, and a GPU its first key
+    "seen",  # for a CPU: if not 0, the address where an update lists the rows that it has met
     "ids",  # if its rows are slots: the address of the int64 id in each, which keys the random numbers
     "changed",  # the address of a byte per row that an update sets, or 0
     "first_key",  # under a GPU's cache: the key of row 0,

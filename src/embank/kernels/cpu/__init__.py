@@ -1,33 +1,23 @@
 """The CPU back end: Numba kernels on PyTorch's thread pool. Each dim and dtype gets its own inner loop."""
 
 import threading
-from array import array
 from collections.abc import Sequence
-from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from embank.kernels import Updater
-from embank.kernels.arrays import Fault, Gradient, Layout, Problem, prefix_sums
-from embank.kernels.cpu.calls import BAD_ROWS, NOTHING, OUTSIDE, Arrays, call_fields
-from embank.kernels.cpu.exact import sum_exactly
-from embank.kernels.cpu.faults import first_fault
+from embank.kernels.arrays import Fault, Problem
 from embank.kernels.cpu.fill import fill, restarter
-from embank.kernels.cpu.jit import entry
-from embank.kernels.cpu.learning import end_step, learn
-from embank.kernels.cpu.lookup import BAD_OFFSETS, pool_kernel, read_rows, weight_gradient_kernel
 from embank.kernels.cpu.memory import Outputs, allocate
-from embank.kernels.cpu.remap import remap_kernel
 from embank.kernels.cpu.row_index import CpuRowIndex
-from embank.kernels.cpu.threads import thread_count
-from embank.kernels.cpu.update import apply_kernel, count_ids, update
-from embank.kernels.rules import GRADIENT, SQUARE, Program
-from embank.table import DTYPES
+from embank.kernels.cpu.tables import CpuTables
+from embank.kernels.rules import Program
 
 
 class CpuBackend:
+    """`Backend` on a CPU."""
+
     reaches_host = False
     upload = staticmethod(torch.from_numpy)
     restarter = staticmethod(restarter)
@@ -48,7 +38,7 @@ class CpuBackend:
 
     def bind(
         self, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None, memory: object = None
-    ) -> "CpuTables":
+    ) -> CpuTables:
         return CpuTables(self, tables, dtype, on_bad_id, memory)
 
     def take_fault(self, wait: bool = False) -> Fault | None:
@@ -56,174 +46,3 @@ class CpuBackend:
 
     def skipped(self) -> list[int]:
         return self.skip_counts.tolist()
-
-
-class _Kernels:
-    """`TABLE` records with a kernel each."""
-
-    def __init__(self, tables: np.ndarray, kernels: Sequence[int] | np.ndarray) -> None:
-        self.records = tables.copy()
-        self.records["backend"] = kernels
-        self.address = self.records.ctypes.data
-
-
-class CpuTables:
-    def __init__(
-        self, backend: CpuBackend, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None, memory: object
-    ) -> None:
-        self.backend, self._tables, self._on_bad_id, self._memory = backend, tables, on_bad_id, memory
-        self._kinds = list(zip(tables["dim"].tolist(), tables["dtype"].tolist(), strict=True))
-        self._pool = _Kernels(tables, [pool_kernel(*kind, DTYPES.index(dtype)) for kind in self._kinds])
-        self._skip_counts = 0 if on_bad_id else backend.skip_counts.ctypes.data
-        self._dropping = NOTHING if on_bad_id else BAD_ROWS if tables["id_space"].any() else OUTSIDE
-        self._read_rows = entry(read_rows)
-        self._summaries: dict[int, _Kernels] = {}
-
-    def lookup(
-        self,
-        layout: Layout,
-        ids: Tensor,
-        offsets: Tensor,
-        weights: Tensor | None,
-        out: Tensor,
-        keep: bool,
-        base: int = 0,
-        places: Tensor | None = None,
-        private: bool = False,
-    ) -> Arrays:
-        batch = (self.keep if keep and not private else self._arrays)(layout, ids, offsets, weights)
-        call = array("q", call_fields(batch, out))
-        bad = self._read_rows(call.buffer_info()[0], self._pool.address, base, self._skip_counts, thread_count())
-        if bad == BAD_OFFSETS or (bad and self._on_bad_id):
-            self._report(batch, "rows")
-        return batch._replace(dropping=NOTHING) if batch.dropping and not bad else batch
-
-    def rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor, check: bool = True) -> Tensor:
-        batch, rows = self._arrays(layout, ids, offsets, None), self.backend.empty_rows(ids.shape, torch.int64)
-        call = array("q", call_fields(batch, rows))
-        bad = self._read_rows(call.buffer_info()[0], self._remap.address, 0, 0, thread_count())
-        if check and (bad == BAD_OFFSETS or (bad and self._on_bad_id)):
-            self._report(batch, "id_space")
-        return rows
-
-    def learn(
-        self,
-        layout: Layout,
-        ids: Tensor,
-        offsets: Tensor,
-        rows: Tensor,
-        copies: Tensor | None,
-        chosen: Tensor,
-        admits: bool,
-    ) -> None:
-        if admits:  # rows are given in the batch's order
-            segments = layout.segments
-            layout = Layout(segments[np.lexsort((segments["first_bag"], segments["table"]))], layout.bags, layout.shape)
-        call = array("q", call_fields(self._arrays(layout, ids, offsets, None), rows))
-        arrays = chosen.data_ptr(), 0 if copies is None else copies.data_ptr()
-        entry(learn)(call.buffer_info()[0], self._pool.address, len(self._tables), *arrays, thread_count())
-
-    def end_step(self, chosen: Tensor) -> None:
-        entry(end_step)(self._pool.address, len(self._tables), chosen.data_ptr())
-
-    @cached_property
-    def _remap(self) -> _Kernels:
-        return _Kernels(self._tables, [remap_kernel()])
-
-    def _report(self, batch: Arrays, limit: str) -> None:
-        fault = first_fault(batch.layout, self._tables[limit], batch.ids, batch.offsets, self._on_bad_id)
-        self.backend.faults[threading.get_ident()] = fault
-
-    def keep(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Arrays:
-        return self._arrays(layout, ids.clone(), offsets.clone(), None if weights is None else weights.clone())
-
-    def _arrays(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Arrays:
-        return Arrays(layout, ids, offsets, weights, self._dropping)
-
-    def weight_gradient(self, batch: Arrays, values: Tensor) -> Tensor:
-        result, values = torch.zeros_like(batch.ids, dtype=torch.float32), values.float()
-        call = array("q", call_fields(batch._replace(weights=result), values))
-        self._read_rows(call.buffer_info()[0], self._dot.address, 0, 0, thread_count())
-        return result
-
-    @cached_property
-    def _dot(self) -> _Kernels:
-        return _Kernels(self._tables, [weight_gradient_kernel(*kind) for kind in self._kinds])
-
-    def updater(self, programs: Sequence[Program | None]) -> Updater:
-        chosen = frozenset(index for index, program in enumerate(programs) if program)
-        return partial(_update, self._appliers(programs), chosen)
-
-    def _appliers(self, programs: Sequence[Program | None]) -> _Kernels:
-        pairs = zip(programs, self._kinds, strict=True)
-        return _Kernels(self._tables, [apply_kernel(program, dim) if program else 0 for program, (dim, _) in pairs])
-
-    def squares(self, gradients: Sequence[Gradient]) -> Tensor:
-        tables = frozenset[int]().union(*(gradient.tables for gradient in gradients))
-        _, squares, starts = self._per_row(gradients, tables, SQUARE, np.ones(len(self._kinds), np.int64))
-        totals = np.zeros(len(self._kinds))
-        entry(sum_exactly)(squares.ctypes.data, starts.ctypes.data, len(totals), totals.ctypes.data)
-        return torch.from_numpy(totals)
-
-    def sums(self, gradients: Sequence[Gradient], tables: frozenset[int]) -> dict[int, tuple[Tensor, Tensor]]:
-        dims, result, first = self._tables["dim"], {}, 0
-        seen, values, starts = self._per_row(gradients, tables, GRADIENT, dims)
-        for table, block in enumerate(np.split(values, starts[1:-1])):
-            block = block.reshape(-1, dims[table])
-            rows, first = seen[first : first + len(block)], first + len(block)
-            if table in tables:
-                order = rows.argsort()[np.count_nonzero(rows < 0) :]
-                result[table] = torch.from_numpy(rows[order]), torch.from_numpy(block.take(order, 0))
-        return result
-
-    def _per_row(
-        self, gradients: Sequence[Gradient], tables: frozenset[int], program: Program, widths: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Runs a program whose one result, of `widths[table]` floats, goes to fresh memory with a place per id.
-
-        Returns each place's row (-1 if it stayed unused), the results, and where each table's results start.
-        """
-        if id(program) not in self._summaries:
-            self._summaries[id(program)] = self._appliers([program] * len(self._kinds))
-        chosen, counts = np.zeros(len(widths), np.int64), np.zeros(len(widths), np.int64)
-        chosen[list(tables)] = 1
-        kernels = _Kernels(self._tables, self._summaries[id(program)].records["backend"] * chosen)
-        calls = _Calls(gradients, tables, len(widths))
-        entry(count_ids)(calls.address, calls.count, counts.ctypes.data, 8)
-        places, starts = prefix_sums(counts * chosen), prefix_sums(counts * chosen * widths)
-        seen, values = np.full(places[-1], -1), np.zeros(starts[-1], np.float32)
-        ((column, _, _),), records = program.stores, kernels.records
-        records["step"], records["seen"] = 0, seen.ctypes.data + 8 * places[:-1]
-        records["columns"][:, column], records["strides"][:, column] = values.ctypes.data + 4 * starts[:-1], 4 * widths
-        calls.run(kernels, 0)
-        return seen, values, starts
-
-
-class _Calls:
-    """`CALL` records for the gradients of some tables. It keeps alive what they point to."""
-
-    __slots__ = ("_held", "_records", "address", "count")
-
-    def __init__(self, gradients: Sequence[Gradient], tables: frozenset[int], table_count: int) -> None:
-        self._records, self._held = array("q"), list[object]()
-        for gradient in gradients:
-            values, live = gradient.values.float(), 0
-            if gradient.tables is not tables and not tables <= gradient.tables:
-                mask = array("b", [index in gradient.tables for index in range(table_count)])
-                self._held.append(mask)
-                live = mask.buffer_info()[0]
-            self._held.append(values)
-            scales = 0 if gradient.scales is None else gradient.scales.data_ptr()
-            self._records.extend(call_fields(gradient.batch, values, scales, live))
-        self.address, self.count = self._records.buffer_info()[0], len(gradients)
-
-    def run(self, kernels: _Kernels, base: int) -> None:
-        if entry(update)(self.address, self.count, kernels.address, len(kernels.records), base, thread_count()):
-            raise MemoryError("out of memory while grouping gradients; some rows may have been updated")
-
-
-def _update(
-    kernels: _Kernels, tables: frozenset[int], gradients: Sequence[Gradient], skip: Tensor | None = None, base: int = 0
-) -> None:
-    if skip is None or not skip.item():
-        _Calls(gradients, tables, len(kernels.records)).run(kernels, base)

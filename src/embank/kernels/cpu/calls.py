@@ -32,6 +32,8 @@ CALL = record(
 
 
 class Arrays(NamedTuple):
+    """A batch, and which of its ids a mean leaves out."""
+
     layout: Layout
     ids: Tensor
     offsets: Tensor
@@ -89,7 +91,7 @@ def pooling_factor(pooling: int, length: int) -> np.float32:
 
 @helper
 def bag_factor(call: Any, pooling: int, rows: int, start: int, end: int) -> np.float32:
-    """The same for the bag of ids `start` to `end`, less its bad ids."""
+    """`pooling_factor` for the bag of ids `start` to `end`, without its bad ids."""
     length = end - start
     while call.dropping and pooling == MEAN and start < end:
         row = index_at(call.ids, call.wide_ids, start)

@@ -35,7 +35,7 @@ _STRETCH = 1 << 18  # buckets that are moved or listed at once
 
 
 class Index:
-    """It grows by itself, and then takes 15 to 19 bytes per key. `room` keys fit at half load, which is faster."""
+    """The hash table. It grows by itself, to 15 to 19 bytes per key. `room` keys fit at half load, which is faster."""
 
     def __init__(self, room: int = 0) -> None:
         self.count, self._salt = 0, int.from_bytes(os.urandom(4)) >> 1

@@ -24,7 +24,7 @@ _TASK = 4096  # fewer ids are not worth another thread
 
 
 def learn(call_at: int, tables: int, table_count: int, chosen: int, copies: int, threads: int) -> int:
-    """`call.values` has the ids' rows. `copies` is 0, or has for each id how often it counts, as int32."""
+    """Counts a batch, whose rows are in `call.values`. `copies` is 0, or an int32 count for each id."""
     threads = least(least(threads, table_count), item(call_at, CALL, 0).id_count // _TASK + 1)
     return parallel_for(threads, table_count, _learn_table, (call_at, tables, chosen, copies))
 
@@ -116,6 +116,7 @@ def _stamp(call: Any, record: Any, copies: int, start: int, end: int) -> int:
 
 @helper
 def _admit(call: Any, record: Any, copies: int, start: int, end: int) -> None:
+    """Gives listed rows to the ids that have none and were seen often enough, in the batch's order."""
     ids, wide, rows, header = call.ids, call.wide_ids, pointer(call.values, np.int64), item(record.index, HEADER, 0)
     for at in range(start, end):
         later = least(at + _AHEAD, end - 1)

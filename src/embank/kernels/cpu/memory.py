@@ -55,7 +55,7 @@ def allocate(
 
 
 class Outputs:
-    """Hands large outputs the memory of earlier ones that have died, since fresh pages cost more than a lookup."""
+    """Reuses the memory of large outputs that have died, since fresh pages cost more than a lookup."""
 
     def __init__(self) -> None:
         self._spare: deque[np.ndarray] = deque(maxlen=2)

@@ -21,7 +21,7 @@ _BLOCK = 1024  # ids whose buckets are worked out at once
 @helper
 def spread(key: int, size: int) -> Any:
     """A number below `size` that depends on all of `key`. Hashed tables are saved under it, so it must not change."""
-    kept = -1 if size >> 32 else -1 << 32  # 32 bits where they suffice: `embank train` has rows saved under those
+    kept = -1 if size >> 32 else -1 << 32  # only the high 32 bits where they suffice, as saved tables depend on that
     return high_product(np.int64(mix(key)) & kept, size)
 
 

@@ -14,6 +14,8 @@ _LONE = -1
 
 
 class CpuRowIndex:
+    """`RowIndex` on a CPU."""
+
     def __init__(self, rows: int) -> None:
         self._rows, self._header = rows, np.zeros(1, HEADER)
         self.address = self._header.ctypes.data

@@ -124,6 +124,7 @@ def _pin_table(table: int, call_at: int, claim_at: int) -> int:
 
 @helper
 def _close_up(array: int, size: int, to: int, start: int, count: int) -> None:
+    """Moves `count` elements of `size` bytes from index `start` down to `to`."""
     while count and to < start:
         piece = least(count, start - to)  # so that the two do not overlap
         copy(array + to * size, array + start * size, piece * size)

@@ -139,6 +139,7 @@ def update(calls: int, call_count: int, tables: int, table_count: int, base: int
 
 @helper
 def _deal(calls: int, call_count: int, table: int, rows: int, plan_at: int, threads: int) -> int:
+    """Picks a large table's hot rows from a sample, and deals its occurrences into buckets."""
     plan = item(plan_at, _PLAN, 0)
     plan.slices = most(threads, least(plan.count // _SLICE, _MAX_BUCKETS))
     while plan.buckets < _MAX_BUCKETS and (plan.buckets * _BUCKET < plan.count or plan.buckets < 2 * threads):
@@ -209,6 +210,7 @@ def _update_task(task: int, calls: int, call_count: int, tables: int, table_coun
 def _update_bucket(
     calls: int, call_count: int, tables: int, index: int, plans: int, base: int, bucket: int, threads: int
 ) -> int:
+    """Groups one bucket's occurrences by row, and applies the rule. A table that was not dealt is one bucket."""
     table, plan = item(tables, TABLE, index), item(plans, _PLAN, index)
     count, before, width = 0 if plan.dealt else plan.count, 0, plan.buckets + _MAX_HOT + 2
     bounds = pointer(plan.bounds, np.int64)
