@@ -12,7 +12,6 @@ import torch
 import embank
 from embank import EmbeddingBags, Publisher, Replica, Table
 from embank.checkpoint.reading import contents_of
-from embank.checkpoint.values import decode
 from tests.cli.logs import as_text, rows_of, shop_log
 from tests.scraping import scrape
 
@@ -59,7 +58,7 @@ def test_the_log_ends_with_the_trained_model(train, save, precision, error):
     assert result["log_loss"] == train(*options).result["log_loss"]
     assert result["published_version"] == 4  # after steps 10, 20, 30 and 32
     with contents_of("run", "checkpoint", ["model"]) as contents:
-        saved = {key: decode(value, contents.files["model"]) for key, value in contents.checkpoint["model"].items()}
+        saved = {key: contents.value(value, "model") for key, value in contents.checkpoint["model"].items()}
     with Replica("out") as replica:
         dense = {key: value for key, value in saved.items() if not key.startswith("bags.")}
         torch.testing.assert_close(replica.extra, dense, rtol=0, atol=0)
