@@ -17,6 +17,15 @@ from embank.modules.registry import register
 from embank.table import DTYPES
 
 
+class _Keys:
+    """Has every attribute. torch's `get_model_state_dict` follows each key of a state dict as a path of them."""
+
+    def __getattr__(self, name: str) -> Self:
+        if name == "_fqn_modifiers":
+            raise AttributeError(name)
+        return self
+
+
 class TableModule(LookupModule):
     """The base of the modules that train. `engine` is their `reader`, and is likewise not for users."""
 
@@ -83,6 +92,11 @@ class TableModule(LookupModule):
     def state_keys(self, prefix: str = "") -> list[str]:
         """The key of each table's weights in a state dict."""
         return [f"{prefix}{escape(table.name)}.weight" for table in self.tables]
+
+    def _fqn_modifiers(self) -> dict[str, str]:
+        return {escape(table.name): "_keys" for table in self.tables}
+
+    _keys = _Keys()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self.engine.settle()
