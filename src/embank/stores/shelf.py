@@ -192,13 +192,17 @@ def _tags(records: np.ndarray) -> np.ndarray:
     return records[:, :TAG].view("<u4")[:, 0]
 
 
-def open_shelf(store: Any) -> Shelf:
+def open_records(store: Any) -> Records:
     try:
-        records = store.open()
+        return store.open()
     except StoreError:
         if not gc.collect():  # its last user may be garbage in a cycle
             raise
-        records = store.open()
+        return store.open()
+
+
+def open_shelf(store: Any) -> Shelf:
+    records = open_records(store)
     try:
         return _shelf_of(store, records)
     except BaseException:
