@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 import torch
+import xxhash
 from torch import Tensor
 
 from embank.batch import Batch
@@ -63,7 +64,8 @@ class ShardedBags(EmbeddingBags):
                 raise ConfigError(f"wire_dtype must be torch.float32 or bfloat16, not {wire_dtype!r}")
             plan = _plan_for(tables, ranks.size, plan)
         holders = tuple(plan[table.name] for table in tables)
-        _check_same(ranks, tables=[*map(_essence, tables)], plan=holders, seed=seed, wire_dtype=wire_dtype)
+        options = dict(seed=seed, wire_dtype=wire_dtype, average_gradients=average_gradients)
+        _check_same(ranks, tables=[*map(_essence, tables)], plan=holders, **options)
         splits = tuple(Split(table, len(own)) for table, own in zip(tables, holders, strict=True))
         parts, scale = Parts(ranks, splits, holders), 1 / ranks.size if average_gradients else 1
         sharding = Sharding(ranks, splits, holders, wire_dtype, scale, parts.unclaimed)
@@ -166,11 +168,21 @@ def _plan_for(tables: list[Table], ranks: int, given: Mapping[str, Placement] | 
 
 def _essence(table: Table) -> tuple[Any, ...]:
     ids = table.ids and table.ids.describe(table.rows)
-    return table.name, table.rows, table.dim, [*table.poolings.items()], table.dtype, table.init, ids
+    return (
+        table.name,
+        table.rows,
+        table.dim,
+        [*table.poolings.items()],
+        table.dtype,
+        table.init,
+        ids,
+        type(table.storage),
+    )
 
 
 def _check_same(ranks: Ranks, **arguments: Any) -> None:
-    first, *others = ranks.gather({name: repr(value) for name, value in arguments.items()})
+    digests = {name: xxhash.xxh3_64_intdigest(ascii(value).encode()) for name, value in arguments.items()}
+    first, *others = ranks.gather(digests)
     for rank, own in enumerate(others, 1):
         if different := [name for name in first if own[name] != first[name]]:
             raise ConfigError(f"every rank needs the same {different[0]}, but ranks 0 and {rank} differ")

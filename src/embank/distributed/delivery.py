@@ -1,5 +1,6 @@
 """One batch's ids on their way to the shards: first a header that says how many there are, then the ids."""
 
+from enum import IntEnum
 from functools import cached_property
 
 import numpy as np
@@ -10,26 +11,36 @@ from torch import Tensor
 from embank.distributed.routing import Route
 from embank.engine.ranks import Ranks
 from embank.engine.schema import Form
+from embank.errors import UsageError
 
 # A header. From `_PARCELS` on, it has their number for each feature.
-REFUSED, TICKET, WEIGHTED, WEIGHTS_TRAIN, ID_COUNT, _PARCELS = range(6)
+REFUSED, _CALL, TICKET, WEIGHTS, ID_COUNT, _PARCELS = range(6)
+_CALL_NAMES = "a prefetch", "a lookup without gradients", "a lookup with gradients"
+
+
+class Call(IntEnum):
+    PREFETCH, LOOKUP, TRAINING = range(3)
+
+
+class Weights(IntEnum):
+    NONE, FIXED, TRAINED = range(3)
 
 
 class Delivery:
     """Each stage starts the next and returns, so other work can go between them. All ranks take the same stages.
 
-    Without a `route`, it tells the others that this rank's batch was refused.
+    `says` is a call, a ticket and a kind of weights. Without a `route`, this rank's batch was refused.
     """
 
     def __init__(
-        self, ranks: Ranks, device: torch.device, features: int, route: Route | None, ticket: int, weights_train: bool
+        self, ranks: Ranks, device: torch.device, features: int, route: Route | None, says: tuple[int, int, int]
     ) -> None:
         self._ranks, self._device, self._route = ranks, device, route
         self._headers = sent, arriving = torch.zeros(
             2, ranks.size, _PARCELS + features, dtype=torch.int64, device="cpu"
         )
         own = sent.numpy()
-        own[:, :ID_COUNT] = route is None, ticket, bool(route and route.positions is not None), weights_train
+        own[:, :ID_COUNT] = route is None, *says
         if route:
             own[:, ID_COUNT], own[:, _PARCELS:] = route.id_counts, route.parcels
         self._work = dist.all_to_all_single(arriving, sent, group=ranks.host, async_op=True)
@@ -39,7 +50,14 @@ class Delivery:
     def headers(self) -> np.ndarray:
         """One from each rank."""
         self._work.wait()
-        return self._headers[1].numpy()
+        headers = self._headers[1].numpy()
+        if len(set(calls := headers[:, _CALL].tolist())) > 1:
+            rank = next(rank for rank, call in enumerate(calls) if call != calls[0])
+            raise UsageError(
+                f"rank 0 has come to {_CALL_NAMES[calls[0]]}, and rank {rank} to {_CALL_NAMES[calls[rank]]}. "
+                "All ranks must make the same calls: fill a shorter loader up with empty batches"
+            )
+        return headers
 
     @property
     def parcels(self) -> np.ndarray:
@@ -59,7 +77,8 @@ class Delivery:
             self._sent = route.wire.to(self._device, non_blocking=True)
             self._wire, sent = self._sent.new_empty(int(self._sizes.sum())), route.parcels.sum(1) + route.id_counts
             sizes = self._sizes.sum(1).tolist(), sent.tolist()
-            self._work = dist.all_to_all_single(self._wire, self._sent, *sizes, self._ranks.group, async_op=True)
+            group = self._ranks.group_for(self._sent)
+            self._work = dist.all_to_all_single(self._wire, self._sent, *sizes, group, async_op=True)
         return self._wire
 
     @cached_property

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from embank import origins
 from embank.cache.prefetches import MAX_DEPTH
-from embank.distributed.delivery import ID_COUNT, REFUSED, TICKET, WEIGHTED, WEIGHTS_TRAIN, Delivery
+from embank.distributed.delivery import ID_COUNT, REFUSED, TICKET, WEIGHTS, Call, Delivery, Weights
 from embank.distributed.returns import Returns, Sizes
 from embank.distributed.routing import Route, Router
 from embank.engine.engine import Engine
@@ -51,8 +51,10 @@ class Exchange:
             route = ahead.route if ahead else self.router.route(batch, form, inverse)
         except Exception as refusal:
             error = refusal
-        trains = weights is not None and weights.requires_grad and torch.is_grad_enabled()
-        delivery = self._announce(route, ahead.ticket if ahead else 0, trains)
+        trains = torch.is_grad_enabled()
+        kind = Weights.NONE if weights is None else Weights.TRAINED if weights.requires_grad else Weights.FIXED
+        delivery = self._announce(route, Call.TRAINING if trains else Call.LOOKUP, ahead.ticket if ahead else 0, kind)
+        self._due()  # or this rank would wait for one that has raised
         headers = delivery.headers
         if headers[:, REFUSED].any():
             self._ranks.raise_any(error)
@@ -62,7 +64,7 @@ class Exchange:
             while self._ahead.popleft() is not ahead:
                 pass
         arrived = delivery.batch
-        if headers[:, WEIGHTED].any():
+        if headers[:, WEIGHTS].any():
             weights = self._send_weights(route, weights, headers)
         vectors = shards(*arrived, weights, None)
         out = self._returns.output(vectors, route, delivery.parcels, self._engine.output_dtype)
@@ -72,40 +74,43 @@ class Exchange:
         return out, route.form
 
     def prefetch(self, batch: Any) -> None:
-        self._advance()
         route = origin = snapshot = None
         with contextlib.suppress(Exception), torch.inference_mode(False):  # the batch's lookup says what is wrong
             batch = as_batch(batch)
             form, inverse = self.router.form(batch)
             route = self.router.route(batch, form, inverse)
             origin, snapshot = origins.remember(batch.ids, batch.offsets, for_gpu=False)
+        delivery = self._announce(route, Call.PREFETCH)  # every call starts with that, so a wrong one shows
+        self._advance()
         self._tickets += 1
-        self._ahead.append(_Ahead(self._tickets, self._announce(route, 0, False), route, origin, snapshot))
+        self._ahead.append(_Ahead(self._tickets, delivery, route, origin, snapshot))
 
-    def _announce(self, route: Route | None, ticket: int, weights_train: bool) -> Delivery:
-        return Delivery(self._ranks, self._device, len(self.skipped), route, ticket, weights_train)
+    def _announce(self, route: Route | None, call: Call, ticket: int = 0, weights: int = Weights.NONE) -> Delivery:
+        return Delivery(self._ranks, self._device, len(self.skipped), route, (call, ticket, weights))
 
     def _ahead_of(self, batch: Any, form: Form) -> _Ahead | None:
         origin = origins.origin_of(batch.ids, batch.offsets) if self._ahead else None
         fitting = (one for one in self._ahead if one.origin is origin and one.route and one.route.fits(batch, form))
         return next(fitting, None) if origin else None
 
+    def _due(self) -> list[_Ahead]:
+        """The prefetches that have a stage left. It raises if another rank met one of them with a lookup."""
+        return [one for one in self._ahead if one.ticket > self._fetched and not one.delivery.headers[:, REFUSED].any()]
+
     def _advance(self) -> None:
         """Takes each prefetch one stage on. It is called where the last stage has had time to finish."""
-        for ticket, delivery, *_ in self._ahead:
-            if ticket > self._fetched and not delivery.headers[:, REFUSED].any():
-                if delivery.is_sent:
-                    self._engine.prefetch(*delivery.batch)
-                    self._fetched = ticket
-                else:
-                    delivery.send_ids()
+        for ticket, delivery, *_ in self._due():
+            if delivery.is_sent:
+                self._engine.prefetch(*delivery.batch)
+                self._fetched = ticket
+            else:
+                delivery.send_ids()
 
     def _send_weights(self, route: Route, weights: Tensor | None, headers: np.ndarray) -> Tensor:
-        if weights is None or route.positions is None:
-            sent = torch.ones(int(route.id_counts.sum()), device=self._device)
-        else:
-            weights, positions = (one.to(self._device, non_blocking=True) for one in (weights, route.positions))
-            sent = weights.float().index_select(0, positions)
-        if headers[:, WEIGHTS_TRAIN].any():  # then every rank takes part in sending their gradient back
-            sent.requires_grad_()
-        return self._returns.weights(sent, Sizes(route.id_counts.tolist(), headers[:, ID_COUNT].tolist()))
+        sizes = Sizes(route.id_counts.tolist(), headers[:, ID_COUNT].tolist())
+        if weights is None:
+            weights = torch.ones(sum(sizes.sent), dtype=torch.float32, device=self._device)
+        weights = weights.to(self._device, torch.float32, non_blocking=weights.is_cpu)
+        if Weights.TRAINED in headers[:, WEIGHTS] and not weights.requires_grad:
+            weights = weights.detach().requires_grad_()  # every rank takes part in sending their gradient back
+        return self._returns.weights(weights, route.positions, sizes)

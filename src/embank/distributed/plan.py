@@ -82,7 +82,7 @@ class Plan(Mapping[str, tuple[int, ...]]):
         return tuple(sorted(holders))
 
     def _balance(self, given: dict[int, tuple[int, ...]]) -> dict[int, tuple[int, ...]]:
-        """Divides the table that weighs most on the worst rank again and again, and keeps the best plan."""
+        """Divides the table that weighs most on each overloaded rank again and again, and keeps the best plan."""
         fair = self._costs.sum(0) / self.ranks + [_NEGLIGIBLE, _NEGLIGIBLE, 0]
         shares = self._costs / fair
         limits = [min(self.ranks, _most_shards(table)) for table in self._tables]
@@ -92,12 +92,15 @@ class Plan(Mapping[str, tuple[int, ...]]):
             holders, totals = self._place(shares, given, counts)
             if totals.max() < best[0] - 0.02:
                 best = totals.max(), holders
-            rank, kind = np.unravel_index(totals.argmax(), totals.shape)
-            heavy = [n for n in counts if rank in holders[n] and counts[n] < limits[n] and shares[n, kind]]
-            if totals.max() <= _FAIR or not heavy:
+            kinds, overloaded, heaviest = totals.argmax(1), totals.max(1) > _FAIR, dict[int, tuple[float, int]]()
+            for table in (n for n in counts if counts[n] < limits[n]):
+                for rank in holders[table]:
+                    if overloaded[rank] and (weight := shares[table, kinds[rank]] / counts[table]):
+                        heaviest[rank] = max(heaviest.get(rank, (0, 0)), (weight, table))
+            if totals.max(1).argmax() not in heaviest:
                 return best[1]
-            heaviest = max(heavy, key=lambda n: shares[n, kind] / counts[n])
-            counts[heaviest] = min(limits[heaviest], 2 * counts[heaviest])
+            for table in {table for _, table in heaviest.values()}:
+                counts[table] = min(limits[table], 2 * counts[table])
 
     def _place(
         self, shares: np.ndarray, given: dict[int, tuple[int, ...]], counts: dict[int, int]

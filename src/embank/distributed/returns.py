@@ -50,9 +50,17 @@ class Returns:
         sizes = Sizes((served @ self._dims).tolist(), (route.parcels @ self._dims).tolist())
         return _Both.apply(vectors, self._forward, self._backward, (route, sizes, vectors.dtype, dtype))
 
-    def weights(self, weights: Tensor, sizes: Sizes) -> Tensor:
-        """The per-sample weights of the ids that have arrived here."""
-        return _Both.apply(weights, self._swap, lambda values, _: self._swap(values.contiguous(), sizes.back), (sizes,))
+    def weights(self, weights: Tensor, positions: Tensor | None, sizes: Sizes) -> Tensor:
+        """The per-sample weights of the ids that have arrived here. This rank sends those at `positions`, or all."""
+        positions = positions if positions is None else positions.to(self._device, non_blocking=True)
+        return _Both.apply(weights, self._weights_out, self._weights_back, (positions, sizes, len(weights)))
+
+    def _weights_out(self, weights: Tensor, positions: Tensor | None, sizes: Sizes, _: int) -> Tensor:
+        return self._swap(weights if positions is None else weights.index_select(0, positions), sizes)
+
+    def _weights_back(self, values: Tensor, positions: Tensor | None, sizes: Sizes, count: int) -> Tensor:
+        values = self._swap(values.contiguous(), sizes.back)
+        return values if positions is None else values.new_zeros(count).index_add_(0, positions, values)
 
     def _forward(self, vectors: Tensor, route: Route, sizes: Sizes, _: torch.dtype, dtype: torch.dtype) -> Tensor:
         arrived = self._swap(vectors, sizes, self._for_parcels)
@@ -70,7 +78,7 @@ class Returns:
     def _swap(self, sent: Tensor, sizes: Sizes, empty: Callable[..., Tensor] | None = None) -> Tensor:
         shape = (sum(sizes.arriving),)
         arrived = empty(shape, sent.dtype) if empty else sent.new_empty(shape)
-        dist.all_to_all_single(arrived, sent, sizes.arriving, sizes.sent, self._ranks.group)
+        dist.all_to_all_single(arrived, sent, sizes.arriving, sizes.sent, self._ranks.group_for(sent))
         return arrived
 
     def _gather(self, gathering: Gathering, source: Tensor, out: Tensor) -> Tensor:
@@ -86,7 +94,10 @@ class Returns:
 
 
 class _Both(torch.autograd.Function):
-    """A linear map and its transpose, which take the same further arguments."""
+    """A linear map and its transpose, which take the same further arguments.
+
+    It saves no tensor in autograd's way, or activation checkpointing would repeat a lookup on the ranks that had one.
+    """
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, forward: Any, backward: Any, arguments: tuple[Any, ...]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Gives each rank its own part of a store, and notices when the parts hold tables that were divided otherwise.
+"""Gives each rank its own part of a store, and notices when the parts are missing, or divided otherwise.
 
 The store's own note names the set of parts that is current, and says how each table was divided in it.
 """
@@ -12,7 +12,7 @@ import xxhash
 
 from embank.engine.ranks import Ranks
 from embank.engine.splits import Split
-from embank.errors import ConfigError, LostRowsError
+from embank.errors import ConfigError, LostRowsError, StoreError
 from embank.stores import Host, Redis, Store, notes
 
 Note = dict[str, Any]
@@ -33,18 +33,33 @@ class Parts:
                     self._stores.append(store)
                     divisions.append({})
                 divisions[self._stores.index(store)][split.table.name] = [[*own], split.table.rows * (split.count > 1)]
-        found = None
+        found: list[Note] = []
         with ranks.together():
-            found = [_choose(*pair) for pair in zip(self._stores, divisions, strict=True)] if ranks.rank == 0 else None
-        chosen: list[tuple[Note, str | None]] = ranks.gather(found)[0]
-        self._wanted, problem = [note for note, _ in chosen], next((text for _, text in chosen if text), None)
+            found = [_note_of(store) for store in self._stores] if ranks.rank == 0 else []
+        found = ranks.first(found)
+        with ranks.together():
+            lacks = [_lacks_part(*pair, ranks.rank) for pair in zip(self._stores, found, strict=True)]
+        lacking = [
+            [rank for rank, flag in enumerate(flags) if flag] for flags in zip(*ranks.gather(lacks), strict=True)
+        ]
+        problems = [*map(_problem, self._stores, found, divisions, lacking)]
+        self._wanted = [*map(_wanted, found, divisions, problems)]
+        with ranks.together():
+            for store, note, wanted in zip(self._stores, found, self._wanted, strict=True):
+                if wanted != note.get(notes.PARTS) and ranks.rank in _holders(wanted):
+                    _has_note(self.of(store), make_one=True)
+        with ranks.together():
+            for store, note, wanted, problem in zip(self._stores, found, self._wanted, problems, strict=True):
+                if wanted != note.get(notes.PARTS) and ranks.rank == 0 and not problem:
+                    _note_parts(store, wanted)
+        problem = next(filter(None, problems), None)
         self.unclaimed: tuple[str, Callable[[], None]] | None = (problem, self._claim) if problem else None
 
     def of(self, store: Any) -> Store | None:
         """This rank's part."""
         if not _is_shared(store):
             return store
-        return store.part(f"{self._wanted[self._stores.index(store)]['name']}-{self._ranks.rank}")
+        return _part(store, self._wanted[self._stores.index(store)], self._ranks.rank)
 
     def _claim(self) -> None:
         """Makes these parts current, and empties those that were."""
@@ -52,13 +67,13 @@ class Parts:
         with self._ranks.together():
             if self._ranks.rank == 0:
                 replaced = [_note_parts(*pair) for pair in zip(self._stores, self._wanted, strict=True)]
-        replaced = self._ranks.gather(replaced)[0]
+        replaced = self._ranks.first(replaced)
         with self._ranks.together():
             for store, old, new in zip(self._stores, replaced, self._wanted, strict=True):
                 if old and old["name"] != new["name"]:
-                    for rank in {r for ranks, _ in old["tables"].values() for r in ranks}:
+                    for rank in _holders(old):
                         if rank % self._ranks.size == self._ranks.rank:
-                            _empty(store.part(f"{old['name']}-{rank}"))
+                            _empty(_part(store, old, rank))
 
 
 def _is_shared(store: Any) -> bool:
@@ -70,29 +85,66 @@ def _is_shared(store: Any) -> bool:
     return True
 
 
-def _choose(store: Any, division: dict[str, Any]) -> tuple[Note, str | None]:
-    """The parts to use, and what keeps their rows from being used as they are."""
-    with contextlib.closing(store.open()) as records:
-        note = _read(records, store)
+def _lacks_part(store: Any, note: Note, rank: int) -> bool:
+    """Whether the rank's part is gone, as it is when a rank with a local disk has come to another machine."""
     parts = note.get(notes.PARTS)
-    held = parts["tables"] if parts else dict.fromkeys(note["tables"], "one process")
-    if not (moved := [name for name in division if held.get(name, division[name]) != division[name]]):
-        wanted = {
-            "name": parts["name"] if parts else _name_of(division),
-            "tables": {**(held if parts else {}), **division},
-        }
-        if wanted != parts:
-            _note_parts(store, wanted)
-        return wanted, None
-    was = held[moved[0]] if not parts else f"ranks {held[moved[0]][0]}"
-    return {"name": _name_of(division), "tables": division}, (
-        f"{store} holds table {moved[0]!r} as it was divided for {was}, which does not fit the plan or its rows now. "
+    return parts is not None and rank in _holders(parts) and not _has_note(_part(store, parts, rank))
+
+
+def _problem(store: Any, note: Note, division: Note, lacking: list[int]) -> str | None:
+    """What keeps the rows from being used as they are."""
+    parts = note.get(notes.PARTS)
+    held: Note = parts["tables"] if parts else dict.fromkeys(note["tables"])
+    if moved := [name for name in division if held.get(name, division[name]) != division[name]]:
+        was = f"ranks {held[moved[0]][0]}" if parts else "one process"
+        problem = f"holds table {moved[0]!r} as it was divided for {was}, which does not fit the plan or its rows now"
+    elif lacking:
+        problem = f"has lost the part of rank {lacking[0]}, or that rank is on another machine now"
+    else:
+        return None
+    return (
+        f"{store} {problem}. "
         "Use embank.load to bring its rows back from a checkpoint, or reset_parameters() to start afresh"
     )
 
 
-def _name_of(division: dict[str, Any]) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(division, sort_keys=True).encode())
+def _wanted(note: Note, division: Note, problem: str | None) -> Note:
+    """The current parts if they will do. They stay as they are until others have been claimed."""
+    if (parts := note.get(notes.PARTS)) and not problem:
+        return {"name": parts["name"], "tables": parts["tables"] | division}
+    text = json.dumps([parts and parts["name"], division], sort_keys=True)
+    return {"name": xxhash.xxh3_64_hexdigest(text.encode()), "tables": division}
+
+
+def _holders(parts: Note) -> set[int]:
+    return {rank for ranks, _ in parts["tables"].values() for rank in ranks}
+
+
+def _part(store: Any, parts: Any, rank: int) -> Any:
+    return store.part(f"{parts['name']}-{rank}")
+
+
+def _has_note(part: Any, make_one: bool = False) -> bool:
+    """A part gets one before the store's own note names it."""
+    with _opened(part) as records:
+        try:
+            found = records.note()
+        except StoreError:  # a load can mend that, and anything else will report it
+            return True
+        if make_one and not found:
+            records.commit(notes.render({}))
+    return bool(found)
+
+
+def _note_of(store: Any) -> Note:
+    with _opened(store) as records:
+        return _read(records, store)
+
+
+def _opened(store: Any) -> contextlib.closing[Any]:
+    from embank.stores.shelf import open_records  # which imports Numba
+
+    return contextlib.closing(open_records(store))
 
 
 def _read(records: Any, store: Any) -> Note:
@@ -102,7 +154,7 @@ def _read(records: Any, store: Any) -> Note:
 
 def _note_parts(store: Any, parts: Note) -> Note | None:
     """Returns the parts that the note named before."""
-    with contextlib.closing(store.open()) as records:
+    with _opened(store) as records:
         note = _read(records, store)
         try:
             records.commit(json.dumps({**note, notes.PARTS: parts}).encode())
@@ -113,6 +165,6 @@ def _note_parts(store: Any, parts: Note) -> Note | None:
 
 
 def _empty(store: Any) -> None:
-    with contextlib.closing(store.open()) as records:
+    with _opened(store) as records:
         records.clear()
         records.commit(notes.render({}))

@@ -21,8 +21,8 @@ class Ranks:
     """Every method is collective.
 
     Attributes:
-        group: Carries ids, rows and gradients, on the tables' device.
-        host: The same ranks on the CPU. Sizes and errors travel here, so that the host never waits for a GPU.
+        host: The ranks of `group`, in a group of embank's own for all that is on the CPU. So sizes and errors never
+            wait for a GPU, and calls need no order with those of DistributedDataParallel.
     """
 
     def __init__(self, group: Any = None) -> None:
@@ -32,7 +32,19 @@ class Ranks:
         if not isinstance(self.group, dist.ProcessGroup):
             raise ConfigError(f"group must be a process group that this rank is in, not {group!r}")
         self.rank, self.size = self.group.rank(), self.group.size()
-        self.host = self.group if "cpu:" in dist.get_backend_config(self.group) else _on_host(self.group)
+        self.host = _on_host(self.group)
+
+    def group_for(self, tensor: Tensor) -> Any:
+        return self.host if tensor.is_cpu else self.group
+
+    def first(self, value: Any) -> Any:
+        """The first rank's Python value."""
+        dist.broadcast_object_list(values := [value], group=self.host, group_src=0)
+        return values[0]
+
+    def any(self, flag: bool) -> bool:
+        dist.all_reduce(found := torch.tensor(flag, device="cpu"), dist.ReduceOp.MAX, self.host)
+        return bool(found)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's small Python value."""
@@ -51,7 +63,7 @@ class Ranks:
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's `tensor`, along a new first axis. Reducing that gives all ranks the same bits."""
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(parts, tensor.contiguous(), self.group)
+        dist.all_gather(parts, tensor.contiguous(), self.group_for(tensor))
         return torch.stack(parts)
 
     @contextlib.contextmanager
@@ -65,9 +77,11 @@ class Ranks:
 
     def raise_any(self, error: Exception | None) -> None:
         """Raises this rank's `error`, or else a copy of the lowest rank's."""
+        if not self.any(error is not None):
+            return
         kind = next((kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__), None)
-        reports = self.gather(error and (kind, str(error) if kind else repr(error)))
-        if error:
+        reports = self.gather(None if error is None else (kind, str(error) if kind else repr(error)))
+        if error is not None:
             raise error
         for rank, report in enumerate(reports):
             if report:
@@ -79,8 +93,15 @@ def together(ranks: Ranks | None) -> contextlib.AbstractContextManager[None]:
 
 
 def _on_host(group: Any) -> Any:
+    """`new_group` would hang: it needs the ranks outside too, or else that all have made equally many groups."""
     if group not in _host_groups:
-        timeout = group._get_backend(torch.device("cuda")).options._timeout
+        c10d: Any = dist.distributed_c10d
         members = dist.get_process_group_ranks(group)
-        _host_groups[group] = dist.new_group(members, timeout, "gloo", use_local_synchronization=True)
+        options = getattr(group._get_backend(group._device_types[0]), "options", None)
+        arguments = len(members), group.rank(), members, "gloo", c10d._get_default_store()
+        host, _ = c10d._new_process_group_helper(
+            *arguments, f"embank-{group.group_name}", timeout=options._timeout if options else dist.default_pg_timeout
+        )
+        c10d._world.pg_group_ranks[host] = {member: rank for rank, member in enumerate(members)}
+        _host_groups[group] = host
     return _host_groups[group]

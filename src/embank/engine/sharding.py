@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from embank.engine.parts import Part
 from embank.engine.ranks import Ranks
@@ -71,6 +72,11 @@ class Sharding:
                 f"table {self.splits[table].table.name!r} was divided in another way: use embank.save and embank.load"
             )
         return value[wanted.rows.start : wanted.rows.stop]
+
+    def share_steps(self, steps: Tensor) -> None:
+        """Collective. A store that is reopened gives its tables' counts of steps only to the ranks that hold them."""
+        counts = self.ranks.gather([0] * len(steps) if steps.is_meta else steps.tolist())
+        steps.copy_(steps.new_tensor([*map(max, zip(*counts, strict=True))]))
 
     def check_stores(self) -> None:
         if self.unclaimed:
