@@ -13,9 +13,10 @@ from embank.stores.disk import SEGMENTS
 from embank.stores.entries import width_of
 from embank.stores.notes import render
 from embank.stream.feed import Feed
-from embank.stream.head import Servable
 from embank.stream.logs.folder import HEAD, PREFIX, FolderLog
 from embank.stream.message import FORMAT
+from embank.stream.tracks import Track, snapshot_of
+from embank.stream.wholes import newest_whole
 from embank.table import DTYPES
 
 
@@ -64,21 +65,25 @@ def _store(path: Path, verify: bool) -> dict[str, Any]:
 
 
 def _log(path: Path, verify: bool) -> dict[str, Any]:
-    feed = Feed(log := FolderLog(path))
-    servable = head.servable if (head := feed.look()) else None
-    size = total_size(file for lane in log.lanes() for file in (path / (PREFIX + lane)).glob("*"))
+    log = FolderLog(path)
+    whole = newest_whole(lambda rank: Feed(log.part(rank)).look())
+    parts = [log.part(rank) for rank in range(len(whole) or 1)]
+    tracks = [Track(Feed(part), servable) for part, servable in zip(parts, whole, strict=False)]
+    size = total_size(file for one in parts for lane in one.lanes() for file in Path(str(one), PREFIX + lane).glob("*"))
     general = {"path": str(path), "kind": "log", "version": FORMAT, "bytes": size}
-    tables = _published(feed, servable, verify) if servable else []
-    return {**general, "servable": servable and servable._asdict(), "tables": tables}
+    servable = {key: getattr(whole[0], key) for key in ("run", "base", "first", "last")} if whole else None
+    return {**general, "servable": servable, "tables": _published(tracks, verify) if tracks else []}
 
 
-def _published(feed: Feed, servable: Servable, verify: bool) -> list[dict[str, Any]]:
-    description, parts = feed.snapshot(servable.snapshot)
+def _published(tracks: list[Track], verify: bool) -> list[dict[str, Any]]:
+    description, parts = snapshot_of(tracks)
     if verify:  # a feed checks all that it reads
         for _ in parts:
             pass
-        for version in range(servable.base, servable.last + 1):
-            feed.delta(servable.delta(version), description)
+        for track in tracks:
+            while track.has_more:
+                track.advance(description)
+                track.blocks = []
     return [
         {
             "name": table.name,

@@ -161,7 +161,7 @@ class Copier:
             self._source = None if starts_run else source
             raise
         with self._changed:
-            sender.submit(label, parts, scan, starts_run)
+            sender.submit(label, request.stamp, parts, scan, starts_run)
             self._source, request.met = source, True
 
     def _covering(self) -> int:

@@ -53,10 +53,6 @@ class Feed:
             value = extra.unpack(np.concatenate([part.note for part in parts]))
             return Delta(parts[0].label, parts[0].stamp, value, blocks)
 
-    def stamp(self, label: Label) -> Stamp:
-        with self._reading(label):
-            return next(self._parts(label)).stamp
-
     def snapshot(self, label: Label) -> tuple[Description, Iterator[list[Block]]]:
         """Its tables, and their rows a part at a time."""
         with self._reading(label):
@@ -68,16 +64,10 @@ class Feed:
             description = Description.parse(np.concatenate(notes))
 
         def rows() -> Iterator[list[Block]]:
-            counts = [0] * len(description.tables)
             with self._reading(label):
                 for one in itertools.chain([part], parts):
                     description.check(one.blocks)
-                    for block in one.blocks:
-                        counts[block.table] += len(block.rows)
                     yield one.blocks
-                for table, count in zip(description.tables, counts, strict=True) if description.parts == 1 else ():
-                    if table.is_sent_whole and count != table.rows:  # the others would be whatever memory held
-                        raise DamagedError(f"it has {count} of the {table.rows} rows of table {table.name!r}")
 
         return description, rows()
 

@@ -12,11 +12,12 @@ from embank.serving.reader import QuantizedReader
 from embank.stream import target
 from embank.stream.description import Description
 from embank.stream.feed import Feed
-from embank.stream.head import Servable
+from embank.stream.head import Head, Servable
 from embank.stream.message import Block, DamagedError, Label
 from embank.stream.owners import Owners
 from embank.stream.pins import Pins
-from embank.stream.tracks import Track, blocks_of, line_up
+from embank.stream.tracks import Track, blocks_of, line_up, snapshot_of
+from embank.stream.wholes import newest_whole
 
 Blank = Callable[[Description], QuantizedReader]
 
@@ -54,8 +55,8 @@ class Follower:
         self.feed, self.pins, self.left, self.rows_applied, self.stopped = feed, Pins(), set[str](), 0, False
         self._loaded: _Loaded | None = None
         self._feeds, self._tracks = [feed], list[Track]()  # by part
-        self._failed: tuple[dict[Feed, Label], float, str] = {}, 0, ""  # snapshots, until when to leave them, and why
-        self._seen: dict[Feed, Servable] = {}  # in this call
+        self._failed: tuple[list[Label], float, str] = [], 0, ""  # snapshots, until when to leave them, and why
+        self._seen: list[Servable] = []  # in this try, by part
 
     def join(self, blank: Blank, timeout: float | None) -> QuantizedReader:
         start = time.monotonic()
@@ -89,28 +90,27 @@ class Follower:
         for feed in self._feeds:
             feed.log.close()
 
-    def _servable(self, feed: Feed) -> Servable:
-        """As of one look in each call."""
-        if feed not in self._seen:
-            self._seen[feed] = self._look(feed)
-        return self._seen[feed]
+    def _look(self) -> list[Servable]:
+        if not (whole := newest_whole(self._head_of)):
+            head = self.feed.head
+            raise self._apart() if head and head.servable else StreamError(f"{self.feed.log} has no snapshot")
+        if earlier := {servable.run for servable in whole} & self.left:
+            raise StreamError(f"{self.feed.log} has gone back to the earlier run {min(earlier)[:8]}")
+        return whole
 
-    def _look(self, feed: Feed) -> Servable:
-        head = feed.look()
-        if not head or not head.servable:
-            raise StreamError(f"{feed.log} has no snapshot")
-        if head.servable.run in self.left:
-            raise StreamError(f"{feed.log} has gone back to the earlier run {head.servable.run[:8]}")
-        return head.servable
+    def _head_of(self, rank: int) -> Head | None:
+        if rank == len(self._feeds):
+            self._feeds.append(Feed(self.feed.log.part(rank)))
+        return self._feeds[rank].look()
 
     def _were_trimmed(self) -> bool:
-        return any(self._look(feed).snapshot != seen.snapshot for feed, seen in self._seen.items())
+        return bool(self._seen) and _snapshots(self._look()) != _snapshots(self._seen)
 
     def _reach(self, module: ServingModule) -> Iterator[None]:
         tracks = self._tracks
-        if all(self._servable(track.feed).run == track.label.run for track in tracks) and not self._loaded:
-            for track in tracks:
-                track.servable = self._servable(track.feed)
+        if [seen.run for seen in self._seen] == [track.label.run for track in tracks] and not self._loaded:
+            for track, seen in zip(tracks, self._seen, strict=True):
+                track.servable = seen
             try:
                 yield from self._apply(module)
                 return
@@ -153,15 +153,16 @@ class Follower:
     def _load(self, blank: Blank, old: QuantizedReader | None) -> _Loaded:
         start, reader = time.monotonic(), None
         snapshots_tried, until, why = self._failed
-        if start < until and all(self._servable(feed).snapshot == tried for feed, tried in snapshots_tried.items()):
+        if start < until and _snapshots(self._seen) == snapshots_tried:
             raise DamagedError(why)
         try:
-            description, tracks, snapshots = self._open_snapshots()
+            tracks = [Track(*pair) for pair in zip(self._feeds, self._seen, strict=False)]
+            description, snapshot = snapshot_of(tracks)
             reader = blank(description)
             owners = {n: Owners.none(table.rows) for n, table in enumerate(description.tables) if table.owned}
-            for track, parts in zip(tracks, snapshots, strict=True):
-                for blocks in parts:
-                    self._fill(reader, blocks, owners)
+            for blocks in snapshot:
+                self._fill(reader, blocks, owners)
+            for track in tracks:
                 while track.label.version < track.servable.first:
                     track.advance(description)
                     self._fill(reader, _taken(track), owners)
@@ -174,31 +175,9 @@ class Follower:
             if reader:
                 target.discard(reader, old)
             if isinstance(error, DamagedError) and (spent := time.monotonic() - start) > _BRIEF:
-                tried = {feed: seen.snapshot for feed, seen in self._seen.items()}
-                self._failed = tried, time.monotonic() + _REST * spent, str(error)
+                self._failed = _snapshots(self._seen), time.monotonic() + _REST * spent, str(error)
             raise
         return _Loaded(reader, Version(tracks[0].label, tracks[0].extra, description), tracks, old)
-
-    def _open_snapshots(self) -> tuple[Description, list[Track], list[Iterator[list[Block]]]]:
-        """The first part's description says how many there are."""
-        description, parts = self.feed.snapshot(self._servable(self.feed).snapshot)
-        tracks, snapshots = [Track(self.feed, self._servable(self.feed))], [parts]
-        for rank in range(1, description.parts):
-            if rank == len(self._feeds):
-                self._feeds.append(Feed(self.feed.log.part(rank)))
-            tracks.append(Track(self._feeds[rank], self._servable(self._feeds[rank])))
-        if tracks[1:]:  # reading the rows would take long, and might be in vain
-            firsts, lasts = (
-                [track.feed.stamp(track.servable.delta(getattr(track.servable, end))) for track in tracks]
-                for end in ("first", "last")
-            )
-            if len({stamp.job for stamp in firsts}) > 1 or max(firsts) > min(lasts):
-                raise self._apart()
-        for track in tracks[1:]:
-            own, parts = track.feed.snapshot(track.servable.snapshot)
-            description = description.joined(own)
-            snapshots.append(parts)
-        return description, tracks, snapshots
 
     def _apart(self) -> StreamError:
         return StreamError(f"the ranks that publish to {self.feed.log} have no version in common yet")
@@ -218,13 +197,18 @@ class Follower:
     @contextlib.contextmanager
     def _asking(self) -> Iterator[None]:
         """A context for one try, which asks for new snapshots if it meets damage."""
-        self._seen = {}
+        self._seen = []
         try:
+            self._seen = self._look()
             yield
         except DamagedError:
-            for feed, seen in () if self._were_trimmed() else self._seen.items():
+            for feed, seen in () if self._were_trimmed() else zip(self._feeds, self._seen, strict=False):
                 feed.ask(seen.snapshot)
             raise
+
+
+def _snapshots(servables: list[Servable]) -> list[Label]:
+    return [servable.snapshot for servable in servables]
 
 
 def _taken(track: Track) -> list[Block]:

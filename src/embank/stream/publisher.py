@@ -78,14 +78,13 @@ class Publisher:
         for one in (precisions := precisions_of(bags.tables, precision)):
             code_of(one)
         ranks = self._ranks = bags.engine.sharding.ranks if bags.engine.sharding else None
-        self._stamp = Stamp(ranks.gather(uuid.uuid4().hex)[0]) if ranks else None
-        rank = ranks.rank if ranks else 0
-        self._every, self._blocking, self._extra, self._steps = every, blocking_copy, None if rank else extra, 0
+        self._stamp = Stamp(ranks.first(uuid.uuid4().hex[:16])) if ranks else None
+        self._every, self._blocking, self._extra, self._steps = every, blocking_copy, extra, 0
         with contextlib.ExitStack() as undo:
             with together(ranks):
                 bags.check()
                 bags.engine.check_rows()
-                self._sender = Sender(open_log(log).part(rank) if rank else open_log(log), timeout, snapshot_after)
+                self._sender = Sender(open_log(log), ranks, timeout, snapshot_after)
                 undo.callback(self._sender.log.close)
             undo.pop_all()
         self._engine, self._rows = bags.engine, bags.engine.rows
@@ -117,7 +116,8 @@ class Publisher:
             self._rows.will_change(range(len(self._rows.tables)))
         self._stamp = self._stamp and self._stamp._replace(number=self._stamp.number + 1)
         with record_function("embank.publish"):
-            self._copier.submit(Extra(self._extra() if self._extra else None), self._stamp, self._blocking)
+            extra = self._extra() if self._extra else None  # on all ranks, as it may gather from them
+            self._copier.submit(Extra(None if self._sender.rank else extra), self._stamp, self._blocking)
         self._raise_failure()
 
     def sync(self) -> None:
@@ -137,7 +137,7 @@ class Publisher:
             with sender.changed:
                 sender.look()
                 stale = not copier.request or copier.request.failed or not (sender.servable or sender.scan)
-            stale = any(self._ranks.gather(stale)) if self._ranks else stale
+            stale = self._ranks.any(stale) if self._ranks else stale
             with together(self._ranks):
                 if stale:
                     self.publish()
@@ -175,10 +175,18 @@ class Publisher:
         scan = self._sender.scan
         # Replicas should not wait `every` steps for the version that makes a scan servable. One rank cannot make it.
         awaited = scan and scan.end == self._sender.next_version and (self._sender.asked or not self._sender.servable)
-        if self._every and (self._steps % self._every == 0 or (awaited and not self._ranks)):
+        if self._every and (self._steps % self._every == 0 or (awaited and not self._ranks)) and not self._must_skip():
             self.publish()
         else:
             self._raise_failure()
+
+    def _must_skip(self) -> bool:
+        """Ranks that each skipped versions for want of room on their own might never have one in common."""
+        if not self._ranks:
+            return False
+        with self._sender.changed:
+            is_full = not self._sender.has_room
+        return self._ranks.any(is_full)
 
     def _is_delivered(self) -> bool:
         request, sender = self._copier.request, self._sender

@@ -5,6 +5,7 @@ from torch.profiler import record_function
 from embank.stream.head import Head, Servable
 from embank.stream.message import Kind, Label
 from embank.stream.sender import Scan, Sender, Stopped
+from embank.stream.wholes import newest_whole_in
 
 _SYNC_BYTES = 256 << 20  # of a snapshot, so that little waits to be written at its end
 
@@ -43,8 +44,11 @@ class Scanner:
         def committed(head: Head | None) -> Head:
             go_on()
             assert head and scan.end is not None
-            return head._replace(servable=Servable(run, base, scan.end, head.version))
+            earlier = next((one for one in head.servables if one.snapshot == needed), None)
+            return head._replace(servable=Servable(run, base, scan.end, head.version, sender.span), earlier=earlier)
 
+        if (head := sender.head) and head.earlier and self._needed() != head.earlier.snapshot:
+            sender.announce(lambda head: head and head._replace(earlier=None))
         self._sweep()
         for data in scan.parts:
             go_on()
@@ -63,12 +67,21 @@ class Scanner:
         if sender.persist(lambda: sender.log.count(lane)) != count:  # the log has lost some
             sender.asked = True
             raise Stopped
-        earlier = sender.servable
+        before, needed = sender.servable, self._needed() if sender.span else None
         sender.announce(committed)
         sender.snapshot_size, sender.asked = scan.size, False
         self._sweep()
-        if earlier:  # a replica that is a little behind still finds its deltas
-            sender.persist(lambda: sender.log.trim(earlier.delta(0).lane, earlier.base), patient=True)
+        if before:  # a replica that is a little behind still finds its deltas
+            oldest = needed.version if needed and needed.run == run else before.base
+            sender.persist(lambda: sender.log.trim(before.delta(0).lane, oldest), patient=True)
+
+    def _needed(self) -> Label | None:
+        """The snapshot that the log's newest whole version takes from this rank. If in doubt, its oldest."""
+        sender = self._sender
+        if not ((head := sender.head) and head.servables):
+            return None
+        whole = sender.persist(lambda: newest_whole_in(sender.whole_log), patient=True)
+        return (whole[sender.rank] if sender.rank < len(whole) else head.servables[-1]).snapshot
 
     def _sweep(self) -> None:
         """Removes the lanes that no replica can use: older runs and snapshots, and those that were left unfinished."""
@@ -77,8 +90,8 @@ class Scanner:
         with sender.changed:
             head, scan, runs = sender.head, sender.scan, sender.runs
         live = {Label(Kind.DELTA, run, 0).lane for run in runs} | ({scan.label.lane} if scan else set())
-        if head and head.servable:
-            live |= {head.servable.snapshot.lane, head.servable.delta(0).lane}
+        for servable in head.servables if head else ():
+            live |= {servable.snapshot.lane, servable.delta(0).lane}
         if dead := set(lanes) - live:
             self._sync(sender.next_version)  # or a power cut could leave a head that names them
             for lane in dead:

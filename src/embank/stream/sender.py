@@ -11,11 +11,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from torch.profiler import record_function
 
+from embank.engine.ranks import Ranks
 from embank.errors import StreamError
 from embank.stream.condition import Condition
-from embank.stream.head import Head, Servable
+from embank.stream.head import Head, Servable, Span
 from embank.stream.logs import Log
-from embank.stream.message import DamagedError, Label
+from embank.stream.message import DamagedError, Label, Stamp
 from embank.stream.spool import Spool
 
 Result = TypeVar("Result")
@@ -47,6 +48,7 @@ class Scan:
 
 class _Staged(NamedTuple):
     label: Label
+    stamp: Stamp | None
     parts: Spool
 
 
@@ -54,14 +56,19 @@ class Sender:
     """`changed` guards all attributes, and is notified when one changes.
 
     Attributes:
+        log: This rank's part of `whole_log`.
+        span: For a sharded trainer, the stamp of the head's delta alone.
         run: That of the last version submitted. None calls for a new one, as when the log has lost data.
         scan: The snapshot that the `Scanner` is to make. It gives up on one that is no longer here.
         asked: Whether a replica waits for a snapshot.
         error: What ended a scan, until the trainer is told.
     """
 
-    def __init__(self, log: Log, timeout: float, snapshot_after: int | None) -> None:
-        self.log, self._timeout, self._snapshot_after = log, timeout, snapshot_after
+    def __init__(self, log: Log, ranks: Ranks | None, timeout: float, snapshot_after: int | None) -> None:
+        self.rank, self._parts = (ranks.rank, ranks.size) if ranks else (0, 1)
+        self.whole_log, self.log = log, log.part(self.rank) if self.rank else log
+        self._timeout, self._snapshot_after = timeout, snapshot_after
+        self.span: Span | None = None
         self.changed: threading.Condition = Condition()
         self._announcing = threading.Lock()
         self.run: str | None = None
@@ -75,11 +82,11 @@ class Sender:
         self._trying: dict[int, tuple[float, Exception | None]] = {}  # by thread: since when, and the last failure
         self._complained, self._rendered = -timeout, b""  # the head, as the log has it
         try:
-            log.claim()
-            self._adopt(log.head())
+            self.log.claim()
+            self._adopt(self.log.head())
         except OSError as error:
-            log.close()
-            raise StreamError(f"cannot publish to {log}: {error}") from None
+            self.log.close()
+            raise StreamError(f"cannot publish to {self.log}: {error}") from None
 
     @property
     def has_room(self) -> bool:
@@ -110,10 +117,10 @@ class Sender:
         self._looks_wanted += 1
         self.changed.notify_all()
 
-    def submit(self, label: Label, parts: Spool, scan: Scan | None, starts_run: bool) -> None:
+    def submit(self, label: Label, stamp: Stamp | None, parts: Spool, scan: Scan | None, starts_run: bool) -> None:
         if starts_run or label.run == self.run:
             self.run, self.next_version = label.run, label.version + 1
-            self._queue.append(_Staged(label, parts))
+            self._queue.append(_Staged(label, stamp, parts))
             self._since_snapshot += max(parts.size, _LEAST_DELTA)
             if scan:
                 self.scan, self._since_snapshot = scan, 0
@@ -148,7 +155,7 @@ class Sender:
                 self.changed.notify_all()
 
     def _send(self, staged: _Staged) -> None:
-        _, run, version, when = label = staged.label
+        (_, run, version, when), label, stamp = staged.label, staged.label, staged.stamp
 
         def append() -> None:  # all of it each time: a server that has restarted may lack the earlier parts
             for part, data in enumerate(staged.parts):
@@ -156,10 +163,9 @@ class Sender:
                 self._trying[threading.get_ident()] = time.monotonic(), None
 
         def advanced(head: Head | None) -> Head:
-            servable = head.servable if head else None
-            return Head(
-                run, version, when, servable._replace(last=version) if servable and servable.run == run else servable
-            )
+            self.span = stamp and Span(stamp.job, self._parts, stamp.number, stamp.number)
+            servables = [one.extended(label, stamp) for one in head.servables] if head else []
+            return Head(run, version, when, *servables)
 
         with record_function("embank.publish.send"):
             self.persist(append)

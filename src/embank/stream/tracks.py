@@ -4,22 +4,24 @@ Parts number their versions on their own, and may each skip some. Their deltas b
 trainer's publications, so a version is whole when all tracks are at one stamp.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from embank.stream.description import Description
 from embank.stream.feed import Feed
-from embank.stream.head import Servable
-from embank.stream.message import Block, Label, Stamp
+from embank.stream.head import Servable, Span
+from embank.stream.message import Block, DamagedError, Label, Stamp
 
 
 class Track:
     """`label`, `stamp` and `extra` are of the last delta that it has read. Its `blocks` await the other tracks."""
 
     label: Label
-    stamp: Stamp
+    stamp = Stamp()
     extra: Any
 
     def __init__(self, feed: Feed, servable: Servable) -> None:
@@ -32,16 +34,42 @@ class Track:
 
     def advance(self, description: Description) -> None:
         delta = self.feed.delta(self.servable.delta(self.label.version + 1), description)
+        span, (job, number) = self.servable.span or Span("", 1, 0, 0), delta.stamp
+        if job != span.job or not self.stamp.number <= number <= span.last:
+            raise DamagedError(f"cannot use {delta.label} in {self.feed.log}: its stamp does not fit the others")
         self.blocks = [*_without(self.blocks, delta.blocks), *delta.blocks]
         self.label, self.stamp, self.extra = delta.label, delta.stamp, delta.extra
 
 
+def snapshot_of(tracks: Sequence[Track]) -> tuple[Description, Iterator[list[Block]]]:
+    """The tables, and the rows that all tracks start from, a message at a time."""
+    descriptions, parts = zip(*(track.feed.snapshot(track.servable.snapshot) for track in tracks), strict=True)
+    description, where = reduce(Description.joined, descriptions), tracks[0].feed.log
+    if description.parts != len(tracks):
+        raise DamagedError(f"the snapshot in {where} has {description.parts} parts, and the head {len(tracks)}")
+
+    def rows() -> Iterator[list[Block]]:
+        counts = [0] * len(description.tables)
+        for blocks in chain(*parts):
+            for block in blocks:
+                counts[block.table] += len(block.rows)
+            yield blocks
+        for table, count in zip(description.tables, counts, strict=True):
+            if table.is_sent_whole and count != table.rows:  # the others would be whatever memory held
+                raise DamagedError(f"{where} has {count} of the {table.rows} rows of table {table.name!r}")
+
+    return description, rows()
+
+
 def line_up(tracks: Sequence[Track], description: Description) -> bool:
     """Advances those that are behind. Returns whether all have come to one stamp."""
-    while (last := min(tracks, key=lambda track: track.stamp)).stamp != max(track.stamp for track in tracks):
-        if not last.has_more:
-            return False
-        last.advance(description)
+    while len(stamps := {track.stamp for track in tracks}) > 1:
+        newest = max(stamps)
+        for track in tracks:
+            while track.stamp < newest:
+                if not track.has_more:
+                    return False
+                track.advance(description)
     return True
 
 

@@ -28,7 +28,7 @@ class Log(Protocol):
         """The same log, for a thread that must not hold this one up."""
 
     def part(self, rank: int) -> "Log":
-        """Where a sharded trainer's rank publishes. The first rank uses the log itself."""
+        """Where a sharded trainer's rank publishes. The first rank's part is this log again."""
 
     def head(self) -> bytes:
         """Empty if there is none."""

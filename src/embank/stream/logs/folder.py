@@ -42,7 +42,7 @@ class FolderLog:
         return FolderLog(self._path)
 
     def part(self, rank: int) -> "FolderLog":
-        return FolderLog(self._path / f"{PREFIX}rank-{rank}")
+        return FolderLog(self._path / f"{PREFIX}rank-{rank}" if rank else self._path)
 
     def head(self) -> bytes:
         with contextlib.suppress(FileNotFoundError), _opened(self._path / HEAD) as file:

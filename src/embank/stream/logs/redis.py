@@ -57,7 +57,7 @@ class RedisLog:
         return RedisLog(self._server)
 
     def part(self, rank: int) -> "RedisLog":
-        return RedisLog(self._server.part(f"rank-{rank}"))
+        return RedisLog(self._server.part(f"rank-{rank}") if rank else self._server)
 
     def head(self) -> bytes:
         entries = self._call(command("XREVRANGE", self._head, "+", "-", "COUNT", 1))
