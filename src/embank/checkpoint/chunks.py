@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -25,8 +26,17 @@ class Chunked:
             for offsets, chunk in self.chunks.items()
             for start, size, whole in zip(offsets, chunk.shape, self.shape, strict=True)
         )
-        if not inside or sum(sizes) != math.prod(self.shape) or len({c.dtype for c in self.chunks.values()}) != 1:
+        alike = len({chunk.dtype for chunk in self.chunks.values()}) == 1
+        if not (inside and alike and sum(sizes) == math.prod(self.shape) and self._form_a_grid()):
             raise ValueError("its chunks do not make up a tensor")
+
+    def _form_a_grid(self) -> bool:
+        """As those of a DTensor do. Then none overlap."""
+        for axis in range(len(self.shape)):
+            spans = sorted({(at[axis], at[axis] + chunk.shape[axis]) for at, chunk in self.chunks.items()})
+            if any(end > start for (_, end), (start, _) in pairwise(spans)):
+                return False
+        return True
 
     @property
     def dtype(self) -> torch.dtype:

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from pathlib import Path
 from typing import Any, cast
 
 from torch import nn
@@ -64,7 +65,7 @@ def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) ->
 def read_extra(path: StrPath) -> Any:
     """The `extra` of the checkpoint at `path`. It needs no model, so it can say how to build one."""
     with opened(path, "checkpoint", ["extra"]) as (manifest, files):
-        return decode(cast(Checkpoint, manifest)["extra"], [files["extra"]])
+        return decode(cast(Checkpoint, manifest)["extra"], files["extra"].tensors, Path(path))
 
 
 def _apply(rollbacks: list[Rollback], restores: list[Restore], names: Names, modules: dict[str, ModuleEntry]) -> None:

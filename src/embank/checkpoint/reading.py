@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,6 +18,7 @@ from embank.errors import CheckpointError, StoreError
 
 @dataclass(eq=False)
 class Contents:
+    folder: Path
     manifest: Manifest
     files: dict[str, TensorFile]
     stores: list[SavedStore]
@@ -42,19 +44,23 @@ class Contents:
         if isinstance(weights, Stored):
             return DenseColumn(weights)
         if not isinstance(weights, SavedColumn | Picked):
-            raise DamagedError(self.files["model"].path.with_name(NAME), f"{key!r} is no tensor")
+            raise DamagedError(self.folder / NAME, f"{key!r} is no tensor")
         return weights
 
     def lazy(self, tree: Any, role: str) -> Any:
         """A value of the manifest, with its tensors and columns unread."""
-        return decode(tree, self.files_of(role), lazy=True, stores=self.stores)
+        return decode(tree, self.tensors[role], self.folder, lazy=True, stores=self.stores)
 
     def value(self, tree: Any, role: str) -> Any:
-        return decode(tree, self.files_of(role))
+        return decode(tree, self.tensors[role], self.folder)
 
-    def files_of(self, role: str) -> list[TensorFile]:
-        """One from each rank."""
-        return [file for key, file in self.files.items() if writer_of(key)[0] == role]
+    @cached_property
+    def tensors(self) -> dict[str, dict[str, Stored]]:
+        """Those of all ranks, by role and name."""
+        tensors: dict[str, dict[str, Stored]] = {}
+        for key, file in self.files.items():
+            tensors.setdefault(writer_of(key)[0], {}).update(file.tensors)
+        return tensors
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """All of it, or one rank's share."""
@@ -88,7 +94,7 @@ def contents_of(
                     continue
                 raise
             try:
-                yield Contents(manifest, files, stores)
+                yield Contents(Path(path), manifest, files, stores)
             finally:
                 for store in () if keep_stores else stores:
                     store.shelf.records.close()

@@ -37,6 +37,9 @@ def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, ex
     shelves: list[object] = [shelf for rows in stored if rows.storage for shelf in rows.storage.shelves]
     if ranks:  # stores are numbered through all ranks
         shelves = [None] * sum(ranks.gather(len(shelves))[: ranks.rank]) + shelves
+    for engine in names.engines.values():
+        if engine.sharding:
+            engine.sharding.share_steps(engine.rows.steps)
     rank = ranks.rank if ranks else None
     encoders = {role: Encoder(role, () if role == "extra" else shelves, rank) for role in _KIND.roles}
     with together(ranks):

@@ -41,8 +41,7 @@ def _checkpoint(contents: Contents) -> dict[str, Any]:
             rows, column = sum(counts[column.store][column.entry.number] for column in shards), shards[0]
             table["stored"] = {"type": column.store.type, "rows": rows, "bytes": rows * width_of(column.entry.fields)}
     prefixes = tuple(table["key"].removesuffix(WEIGHT) for table in tables)  # of weights, and of id maps
-    tensors = {name: stored for file in contents.files_of("model") for name, stored in file.tensors.items()}
-    dense = [stored for name, stored in tensors.items() if not name.startswith(prefixes)]
+    dense = [stored for name, stored in contents.tensors["model"].items() if not name.startswith(prefixes)]
     extra = contents.lazy(saved["extra"], "extra")
     return {
         **({"ranks": 1 + len(saved["extras"])} if "extras" in saved else {}),

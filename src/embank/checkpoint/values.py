@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections import ChainMap, Counter, OrderedDict
-from collections.abc import Callable, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from embank.checkpoint.chunks import Chunked
 from embank.checkpoint.manifest import NAME, DamagedError, role_of
 from embank.checkpoint.shards import picked
 from embank.checkpoint.stores import SavedStore
-from embank.checkpoint.tensors import DTYPES, TensorFile, dtype_name, identity
+from embank.checkpoint.tensors import DTYPES, Stored, dtype_name, identity
 from embank.engine.parts import Part, is_spread
 from embank.engine.stored_column import StoredColumn
 from embank.errors import CheckpointError
@@ -147,9 +148,10 @@ def rebuild(
     return value_of(tree)
 
 
-def decode(tree: Any, files: Sequence[TensorFile], *, lazy: bool = False, stores: Sequence[SavedStore] = ()) -> Any:
+def decode(
+    tree: Any, tensors: Mapping[str, Stored], folder: Path, lazy: bool = False, stores: Sequence[SavedStore] = ()
+) -> Any:
     """The value that `Encoder.encode` was given. With `lazy`, its tensors are left unread, as `Stored`."""
-    tensors = ChainMap(*(file.tensors for file in files))
 
     def tensor(name: str, unread: bool) -> Any:
         return tensors[name] if unread else tensors[name].read()
@@ -159,4 +161,4 @@ def decode(tree: Any, files: Sequence[TensorFile], *, lazy: bool = False, stores
     except CheckpointError:
         raise
     except (*MALFORMED, AttributeError) as error:
-        raise DamagedError(files[0].path.with_name(NAME), f"it holds a malformed value ({error!r})") from error
+        raise DamagedError(folder / NAME, f"it holds a malformed value ({error!r})") from error
