@@ -14,9 +14,18 @@ from multiprocessing.connection import wait
 import pytest
 import torch
 import torch.distributed as dist
+from filelock import FileLock
+from numba.core import event
 
 # Smaller groups leave out the first process, so that a group's ranks are not the world's.
 _MEMBERS = {1: [2], 2: [1, 2], 3: [0, 1, 2]}
+_SHARED_IMPORTS = [
+    __name__,
+    "embank.distributed",
+    "torch.distributed.fsdp",
+    "torch.distributed.checkpoint",
+    "torch._dynamo",
+]
 _running = []
 
 
@@ -45,7 +54,7 @@ def run(size, function, **arguments):
         for pipe in pipes:
             pipe.send((size, function.__module__, function.__name__, arguments))
         while waiting := [pipe for pipe in pipes if pipe not in results]:
-            ready = wait(waiting, 300)
+            ready = wait(waiting, 150)
             assert ready, "the ranks hang"
             for pipe in ready:
                 failure, results[pipe] = _answer(pipe)
@@ -68,7 +77,9 @@ def _answer(pipe):
 
 
 def _start():
-    context, folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
+    method = "spawn" if torch.cuda.is_available() else "forkserver"  # CUDA does not survive a fork
+    context, folder = multiprocessing.get_context(method), tempfile.TemporaryDirectory()
+    context.set_forkserver_preload(_SHARED_IMPORTS)
     for rank in range(3):
         own, other = context.Pipe()
         process = context.Process(target=_serve, args=(rank, folder.name, other), daemon=True)
@@ -86,10 +97,24 @@ def _stop():
     _running.clear()
 
 
+class _OneAtATime(event.Listener):
+    """So that one rank compiles a kernel, and the others find it in the cache."""
+
+    def __init__(self, folder):
+        self._lock = FileLock(f"{folder}/compiling")
+
+    def on_start(self, _):
+        self._lock.acquire()
+
+    def on_end(self, _):
+        self._lock.release()
+
+
 def _serve(rank, folder, pipe):
+    event.register("numba:compiler_lock", _OneAtATime(folder))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1 + rank % 2)
-    dist.init_process_group("gloo", f"file://{folder}/meeting", timedelta(seconds=240), world_size=3, rank=rank)
+    dist.init_process_group("gloo", f"file://{folder}/meeting", timedelta(seconds=120), world_size=3, rank=rank)
     groups = {size: dist.new_group(members) for size, members in _MEMBERS.items()}
     while True:
         size, module, name, arguments = pipe.recv()

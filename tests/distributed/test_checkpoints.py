@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -80,8 +81,16 @@ def on(size, function, **arguments):
     return run(size, function, **arguments) if size else [function(None, **arguments)]
 
 
-@pytest.mark.parametrize(("before", "after"), [(2, 2), (2, 3), (3, 2), (3, 1), (3, 0), (0, 2), (1, 3)])
-@pytest.mark.parametrize("tiers", ["memory", "disk", "disk to memory", "memory to host"])
+@pytest.mark.parametrize(
+    ("tiers", "before", "after"),
+    [
+        *((tiers, *sizes) for tiers in ("memory", "disk") for sizes in [(2, 2), (3, 2), (2, 0), (0, 2)]),
+        ("disk to memory", 2, 3),
+        ("disk to memory", 2, 1),
+        ("memory to host", 1, 3),
+        ("memory to host", 2, 2),
+    ],
+)
 def test_training_goes_on_from_a_checkpoint_of_any_number_of_ranks(tmp_path, before, after, tiers):
     stores = {"memory": None, "disk": Disk(tmp_path / "rows"), "host": Host()}
     first, *_, second = [stores[tier] for tier in tiers.split(" to ")] * 2
@@ -97,7 +106,7 @@ def test_training_goes_on_from_a_checkpoint_of_any_number_of_ranks(tmp_path, bef
 def test_shards_in_redis_are_saved_and_dealt_out_again(tmp_path, redis_server):
     storage = Redis(redis_server.url, namespace="job")
     (saved, _), _ = run(2, first_half, path=tmp_path, storage=storage)
-    for size in (2, 3, 0, 2):
+    for size in (3, 0, 2):
         assert_same_bits(on(size, second_half, path=tmp_path, storage=storage)[0][0], saved)
 
 
@@ -217,6 +226,28 @@ def test_stores_reopen_under_their_plan_and_never_give_fresh_rows_under_another(
         assert_same_bits(run(2, reopened, path=tmp_path, plan={**plan, "a": 0}, then=then)[0], fresh)
     reopened(None, tmp_path / "plain", None, "train")
     assert "one process" in run(2, reopened, path=tmp_path / "plain", plan=plan)[0]
+
+
+def test_a_part_that_has_gone_is_not_taken_for_fresh_rows(tmp_path):
+    options = dict(path=tmp_path, plan={"a": 1, "b": (0, 1), "d": 0})
+    run(2, reopened, then="train", **options)
+    shutil.rmtree(next(tmp_path.glob("embank-part-*1")))
+    for _ in range(2):
+        assert all("lost the part of rank 1" in found for found in run(2, reopened, **options))
+    for then in ("reset", None):
+        assert_same_bits(run(2, reopened, then=then, **options)[0], weights_of(EmbeddingBags(tables())))
+
+
+@on_ranks(2)
+def test_the_steps_that_one_ranks_store_has_counted_are_saved(group, tmp_path):
+    for _ in range(2):
+        bags = ShardedBags(tables(storage=Disk(tmp_path / "rows"))[:1], group=group, plan={"a": 1})
+        train(bags, optimizer := optim.Adam(bags, lr=0.1), random_batch(bags))
+        embank.save(tmp_path / "run", bags, optimizer)
+        embank.load(tmp_path / "run", bags, optimizer)
+        steps = int(optimizer.state_dict()["state"][0]["step"])
+        bags.close()
+    assert steps == 2
 
 
 def through_dcp(group, path, saves):

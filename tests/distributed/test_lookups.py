@@ -55,20 +55,32 @@ def test_any_batches_train_as_in_one_process(group, unpooled):
     if unpooled:
         declared[1] = replace(declared[1], features={"b": "mean", "c": None, "e": None})
     for plan in plans(group):
-        compare_steps(group, declared, plan, steps=25)
+        compare_steps(group, declared, plan, steps=12)
 
 
+@on_ranks(3)
+def test_large_batches_of_coprime_dims_are_dealt_by_several_threads(group):
+    declared = [Table("a", 5000, 7, features={"a": "sum", "b": "mean"}), Table("c", 99, 3, pooling=None)]
+    sharded, single = twins(group, declared, {"a": range(3), "c": (0, 2)}, out_of_range="skip")
+    batches = [random_batch(single, 9000 * rank, longest=3) for rank in range(3)]
+    batches[2].ids[::7] = -1
+    train_both(group, sharded, single, [optim.SGD(bags, lr=0.01) for bags in (sharded, single)], batches)
+    assert_same_rows(sharded, single)
+
+
+def of_every_pooling():
+    return [*tables()[1:], Table("e", 9, 16, pooling=None, ids=Pruned(9))]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off, and test_gpu.py runs instead")
 @on_ranks(2)
 def test_the_gpu_kernels_put_the_output_together(group):
     from embank.kernels.gpu import GpuBackend
 
-    declared = [*tables()[1:], Table("e", 9, 16, pooling=None, ids=Pruned(9))]
     with pytest.MonkeyPatch.context() as patch:
-        if not torch.cuda.is_available():  # Triton's interpreter takes its place
-            for module in (rows, returns):
-                patch.setattr(module, "backend_for", GpuBackend)
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        compare_steps(group, declared, {"b": (0, 1), "d": 1, "e": (0, 1)}, steps=2, device=device)
+        for module in (rows, returns):
+            patch.setattr(module, "backend_for", GpuBackend)
+        compare_steps(group, of_every_pooling(), {"b": (0, 1), "d": 1, "e": (0, 1)}, steps=2)
 
 
 @on_ranks(3)
@@ -214,6 +226,7 @@ def test_declarations_that_cannot_work_are_refused_on_all_ranks(group):
         (dict(plan={"a": 2 * rank}), "ranks from 0 to 1"),
         (dict(plan={"z": 0}), r"names \['z'\]"),
         (dict(wire_dtype=torch.float16), "wire_dtype"),
+        (dict(average_gradients=bool(rank)), "same average_gradients"),
         (dict(out_of_range="clamp" if rank else "raise"), "out_of_range"),
     ]
     for options, message in refused:

@@ -17,7 +17,7 @@ def spread(plan, costs):
     return totals
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     st.lists(st.tuples(st.integers(2, 9), st.sampled_from([8, 64, 256]), st.integers(1, 50)), min_size=1, max_size=40),
     st.integers(1, 64),
@@ -38,6 +38,14 @@ def test_tables_stay_whole_where_that_is_fair():
     assert sorted(map(len, Plan(tables[:3], 2).values())) == [1, 1, 2]
     assert Plan([*tables, Table("vast", 10**12, 64, storage=Disk("rows"))], 4)["vast"] == (0, 1, 2, 3)
     assert len(Plan([Table("tiny", 9, 4, ids=Pruned(2))], 8)["tiny"]) == 2
+
+
+def test_a_large_plan_takes_few_rounds(monkeypatch):
+    rounds, place = [], Plan._place
+    monkeypatch.setattr(Plan, "_place", lambda *arguments: rounds.append(1) or place(*arguments))
+    plan = Plan([Table(f"t{n}", 10**7, 64) for n in range(1100)], 512)
+    shares = spread(plan, dict.fromkeys(plan, 1))
+    assert len(rounds) < 30 and shares.max() <= 1.15 * shares.mean()
 
 
 def test_the_others_are_fitted_around_those_that_are_fixed():

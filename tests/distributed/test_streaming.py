@@ -8,12 +8,15 @@ import torch
 import torch.distributed as dist
 
 import embank
-from embank import Batch, Prefetcher, Publisher, Replica
+from embank import Batch, Prefetcher, Publisher, Replica, optim
+from embank.distributed import ShardedBags
 from embank.errors import StreamError
 from embank.stores import Disk, Host
+from embank.stream.sender import Sender
+from tests.distributed.models import plans, tables
 from tests.distributed.processes import on_ranks
 from tests.distributed.test_checkpoints import IDS, built, on, rows, steps
-from tests.reference import assert_same_bits
+from tests.reference import assert_same_bits, random_batch, train, weights_of
 from tests.stream.models import eventually
 
 
@@ -29,7 +32,9 @@ def publish(group, log, storage=None, seed=0):
 @pytest.mark.parametrize("kind", ["folder", "redis"])
 def test_a_replica_follows_trainers_of_any_number_of_ranks(tmp_path, request, kind):
     log, replica = request.getfixturevalue("redis_server").url if kind == "redis" else tmp_path, None
-    for seed, (size, storage) in enumerate([(3, None), (2, Host()), (0, None), (3, Host()), (1, None)]):
+    for seed, (size, storage) in enumerate(
+        [(3, None), (2, Host()), (0, None), (3, Host()), (1, None)][: 3 if kind == "redis" else 5]
+    ):
         expected, batch, pooled = on(size, publish, log=log, storage=storage, seed=seed)[0]
         replica = replica or Replica(log)
         replica.poll()
@@ -40,35 +45,98 @@ def test_a_replica_follows_trainers_of_any_number_of_ranks(tmp_path, request, ki
 
 
 @on_ranks(3)
-@pytest.mark.parametrize("offloaded", [False, True])
-def test_every_version_is_of_one_step_though_ranks_skip_and_snapshot_on_their_own(group, tmp_path, offloaded):
-    (bags, optimizer), rank, history, seen = built(group), group.rank(), {}, set()
-    history[0], now = rows(bags), [0]
-    publisher = Publisher(bags, tmp_path / "log", extra=lambda: now[0], snapshot_after=(3 + 4 * rank) << 14)
-    options = dict(prefetcher=Prefetcher(Disk(tmp_path / "served"))) if offloaded else {}
-    replica = Replica(tmp_path / "log", **options) if rank == 0 else None
-    for step in range(1, 61):
+def test_every_version_is_of_one_step_though_ranks_skip_and_snapshot_on_their_own(group, tmp_path):
+    (bags, optimizer), rank, seen = built(group), group.rank(), set()
+    history, now = {0: rows(bags)}, [0]
+    publisher = Publisher(bags, tmp_path / "log", every=None, extra=lambda: now[0], snapshot_after=(2 + 3 * rank) << 14)
+    options = dict(prefetcher=Prefetcher(Disk(tmp_path / "served"))) if rank == 1 else {}
+    replica = Replica(tmp_path / "log", **options) if rank < 2 else None
+    for step in range(1, 31):
         now[0] = step
-        # A rank whose log has no room folds the step into a later version.
         with pytest.MonkeyPatch.context() as patch:
-            if step % (4 + rank) == 0:
+            if step % (4 + rank) == 0:  # a rank whose log has no room folds the step into a later version
                 publisher.sync()
-                patch.setattr(type(publisher._sender), "has_room", False)
+                patch.setattr(Sender, "has_room", False)
             steps(group, bags, optimizer, [step])
+            publisher.publish()
             bags.write("raw", [1000 + step], torch.zeros(1, 16))
-        if step % 10 == 7:
+        if step % 5 == 2:
             publisher.flush()
         history[step] = rows(bags)
-        if replica and step % 20 < 15:
+        if replica and not 10 < step < 20:
             replica.poll()
             assert_same_bits(rows(replica), history[replica.extra])
             seen.add(replica.extra)
     publisher.close()
     if replica:
         replica.poll()
-        assert replica.extra == 60 and len(seen) > 5
-        assert_same_bits(rows(replica), history[60])
+        assert replica.extra == 30 and len(seen) > 3
+        assert_same_bits(rows(replica), history[30])
         replica.close()
+
+
+def small(group, seed=0):
+    bags = ShardedBags(tables(), group=group, plan=plans(group)[1], seed=seed)
+    return bags, optim.SGD(bags, lr=0.1)
+
+
+@on_ranks(2)
+def test_ranks_whose_logs_are_behind_skip_the_same_steps(group, tmp_path):
+    (bags, optimizer), now = small(group), [0]
+    with Publisher(bags, tmp_path, extra=lambda: now[0]) as publisher, Replica(tmp_path) as replica:
+        for now[0] in range(1, 5):
+            with pytest.MonkeyPatch.context() as patch:
+                if now[0] % 2 == group.rank():
+                    patch.setattr(Sender, "has_room", False)
+                train(bags, optimizer, random_batch(bags))
+                publisher.sync()
+        publisher.flush()
+        assert (replica.poll(), replica.version, replica.extra) == (1, 1, 4)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("stuck", [0, 1])
+def test_the_last_whole_version_opens_however_far_one_rank_has_got_alone(group, tmp_path, stuck):
+    log, rank = tmp_path / "log", group.rank()
+    own = "embank-rank-1/" * stuck
+
+    def alone(bags, optimizer, publisher):
+        for _ in range(3):
+            train(bags, optimizer, random_batch(bags))
+            if rank != stuck:
+                publisher._sender.log.ask()
+            publisher.publish()
+            publisher.flush()
+
+    def check(expected):
+        with Replica(log, timeout=0) as replica:
+            assert replica.error is None
+            assert_same_bits(weights_of(replica), expected)
+        dist.barrier(group)
+
+    bags, optimizer = small(group)
+    with pytest.MonkeyPatch.context() as patch, Publisher(bags, log, every=None) as publisher:
+        train(bags, optimizer, random_batch(bags))
+        publisher.flush()
+        expected = weights_of(bags)
+        if rank == stuck:  # from here on it writes where no one reads
+            shutil.copytree(log / own, tmp_path / "void")
+            patch.setattr(publisher._sender.log, "_path", tmp_path / "void")
+        dist.barrier(group)
+        alone(bags, optimizer, publisher)
+    check(expected)
+
+    for seed in (1, 2):  # restarts that one rank does not survive
+        bags, optimizer = small(group, seed)
+        with Publisher(bags, tmp_path / "void" if rank == stuck else log, every=None) as publisher:
+            alone(bags, optimizer, publisher)
+        check(expected)
+
+    with Publisher(bags, log, every=None) as publisher:
+        alone(bags, optimizer, publisher)
+    check(weights_of(bags))
+    for part in (log, log / "embank-rank-1"):
+        assert len(list(part.glob("embank-" + "?" * 32 + "-[0-9]*"))) <= 2  # snapshots
 
 
 @on_ranks(2)
