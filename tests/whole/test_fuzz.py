@@ -86,9 +86,9 @@ def bounded():
 
 
 def could_be_true(path, old, new):
-    """An optimizer's options are the user's own. A table, counts or an item of a list may be absent."""
+    """An optimizer's options are the user's own. A module, a table, counts or a list's item may be absent."""
     if new is DELETE:
-        return isinstance(path[-1], int) or path[-1].partition("\0")[0] in (*MAPS, "uses")
+        return isinstance(path[-1], int) or path[-1].partition("\0")[0] in ("", *MAPS, "uses")
     numbers = isinstance(old, int | float) and isinstance(new, int | float)
     return numbers or None in (old, new) or type(old) is type(new) or "options" in path
 
@@ -115,7 +115,7 @@ def fuzz(documents, uses, restore, known=(), values=NONSENSE):
             refused += 1
         except Exception as error:
             faults.append(f"{use.__name__}: {path} = {'nothing' if value is DELETE else repr(value)}: {error!r}")
-    assert refused and not faults
+    assert refused and not faults, "\n".join(faults)
 
 
 @pytest.fixture
