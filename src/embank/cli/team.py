@@ -53,9 +53,23 @@ def joined(device: torch.device) -> Iterator[Team]:
         return
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-    yield Team(Ranks())
+    with _stdout_to_stderr():
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        team = Team(Ranks())
+    yield team
     dist.destroy_process_group()  # not after an error: it would wait for calls that the others never join
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """The gloo of torch 2.10 prints as it connects, which would spoil `--json`."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def _was_launched() -> bool:
