@@ -149,7 +149,10 @@ def test_a_bad_batch_on_one_rank_raises_on_all_and_changes_nothing(group):
     sharded, single = twins(group, tables(), plans(group)[2])
     optimizers = [optim.SGD(bags, lr=0.1) for bags in (sharded, single)]
     good = {name: [[1], [2, 3]] for name in single.features}
+    short = Batch.from_dict(good)
+    short.weights = torch.ones(3)
     faults = [
+        (short, BatchError, "weights has shape"),
         (Batch.from_dict({**good, "d": [[1], [101]]}), IdError, "feature 'd': id 101 at position 10 .* 101 rows"),
         (Batch.from_dict({**good, "a": [[-1], []]}), IdError, "feature 'a': id -1"),
         (Batch(torch.tensor([1]), torch.tensor([0, 1, 0, 1, 1])), BatchError, "offset 0 at position 2"),

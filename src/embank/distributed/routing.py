@@ -108,6 +108,8 @@ class Router(Memory):
     def form(self, batch: Batch) -> tuple[Form, Tensor | None]:
         """The form of the output, and what `Schema.expand` makes of `inverse`."""
         form = self.schema.form(batch)
+        if batch.weights is not None and batch.weights.shape != batch.ids.shape:
+            raise BatchError(f"weights has shape {tuple(batch.weights.shape)}, but there are {len(batch.ids)} ids")
         if self.schema.unpooled and not form.id_counts:
             form = form._replace(id_counts=batch.ids_per_feature(form.features))
         return (form, None) if batch.inverse is None else self.schema.expand(batch, form)
