@@ -41,7 +41,7 @@ def whole_job(group, backend, device, path):
 @pytest.mark.parametrize(
     ("size", "backend", "place"),
     [
-        (1, "gloo", "cpu"),  # which keeps this test right where there is no GPU
+        (2, "gloo", "cpu"),  # which keeps this test right where there is no GPU
         pytest.param(2, "gloo", "cuda", marks=pytest.mark.cuda),
         pytest.param(1, "nccl", "cuda", marks=pytest.mark.cuda),
     ],
