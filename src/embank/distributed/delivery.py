@@ -83,14 +83,17 @@ class Delivery:
 
     @cached_property
     def batch(self) -> tuple[Form, Tensor, Tensor]:
-        """What this rank's shards are to look up: a variable batch with a bag for each parcel, rank after rank."""
-        wire = self.send_ids()
+        """What this rank's shards are to look up: a variable batch with a bag for each parcel, rank after rank.
+
+        Its own parcels come last, and then the output has room for the vectors that will arrive. So those that are
+        sent lie together, as do those that make this rank's result, and its own need no copy.
+        """
+        wire, own, route = self.send_ids(), self._ranks.rank, self._route
+        assert route
         self._work.wait()
         parts = wire.split_with_sizes(self._sizes.ravel().tolist())
-        offsets = torch.cat([wire.new_zeros(1), *parts[::2]]).cumsum(0, dtype=wire.dtype)
-        ranks, features = self.parcels.shape
-        return (
-            Form(features, (), ranks, tuple(self.parcels.T.ravel().tolist()), (), ()),
-            torch.cat(parts[1::2]),
-            offsets,
-        )
+        order = [*range(own), *range(own + 1, self._ranks.size), own]
+        offsets = torch.cat([wire.new_zeros(1), *(parts[2 * rank] for rank in order)]).cumsum(0, dtype=wire.dtype)
+        sizes, room = tuple(self.parcels[order].T.ravel().tolist()), sum(route.returning)
+        form = Form(self.parcels.shape[1], (), len(order), sizes, (), (), room)
+        return form, torch.cat([parts[2 * rank + 1] for rank in order]), offsets

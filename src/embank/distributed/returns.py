@@ -16,7 +16,7 @@ from embank.distributed.routing import Gathering, Route
 from embank.engine.inputs import in_memory
 from embank.engine.ranks import Ranks
 from embank.kernels import Tables, backend_for
-from embank.kernels.arrays import TABLE, Problem
+from embank.kernels.arrays import TABLE, Layout, Problem
 from embank.modules.autograd import take_call
 from embank.table import DTYPES
 
@@ -41,14 +41,15 @@ class Returns:
         self, ranks: Ranks, device: torch.device, dims: np.ndarray, unit: int, empty: Callable[..., Tensor]
     ) -> None:
         self._ranks, self._device, self._dims, self._unit, self._for_shards = ranks, device, dims, unit, empty
-        # A back end recycles memory of about one size.
-        self._backend, self._for_parcels = backend_for(device, len(dims)), backend_for(device, 1).empty
+        self._backend = backend_for(device, len(dims))  # of its own, since one recycles memory of about one size
         self._kernels: dict[tuple[torch.dtype, torch.dtype], Tables] = {}
 
     def output(self, vectors: Tensor, route: Route, served: np.ndarray, dtype: torch.dtype) -> Tensor:
         """The output buffer of this rank's batch. `vectors` are for the parcels that were `served` here."""
-        sizes = Sizes((served @ self._dims).tolist(), (route.parcels @ self._dims).tolist())
-        return _Both.apply(vectors, self._forward, self._backward, (route, sizes, vectors.dtype, dtype))
+        sent = served @ self._dims
+        sent[self._ranks.rank] = 0
+        sizes = Sizes(sent.tolist(), route.returning)
+        return _Both.apply(vectors, self._forward, self._backward, (route, sizes, len(vectors), vectors.dtype, dtype))
 
     def weights(self, weights: Tensor, positions: Tensor | None, sizes: Sizes) -> Tensor:
         """The per-sample weights of the ids that have arrived here. This rank sends those at `positions`, or all."""
@@ -56,30 +57,39 @@ class Returns:
         return _Both.apply(weights, self._weights_out, self._weights_back, (positions, sizes, len(weights)))
 
     def _weights_out(self, weights: Tensor, positions: Tensor | None, sizes: Sizes, _: int) -> Tensor:
-        return self._swap(weights if positions is None else weights.index_select(0, positions), sizes)
+        arrived = weights.new_empty(sum(sizes.arriving))
+        self._swap(arrived, weights if positions is None else weights.index_select(0, positions), sizes)
+        parts = list(arrived.split_with_sizes(sizes.arriving))
+        parts.append(parts.pop(self._ranks.rank))  # as the ids are
+        return torch.cat(parts)
 
     def _weights_back(self, values: Tensor, positions: Tensor | None, sizes: Sizes, count: int) -> Tensor:
-        values = self._swap(values.contiguous(), sizes.back)
-        return values if positions is None else values.new_zeros(count).index_add_(0, positions, values)
+        rank, arrived = self._ranks.rank, values.new_empty(sum(sizes.sent))
+        before, after, own = values.tensor_split([sum(sizes.arriving[:rank]), len(values) - sizes.arriving[rank]])
+        self._swap(arrived, torch.cat([before, own, after]), sizes.back)
+        return arrived if positions is None else arrived.new_zeros(count).index_add_(0, positions, arrived)
 
-    def _forward(self, vectors: Tensor, route: Route, sizes: Sizes, _: torch.dtype, dtype: torch.dtype) -> Tensor:
-        arrived = self._swap(vectors, sizes, self._for_parcels)
+    def _forward(self, vectors: Tensor, route: Route, sizes: Sizes, size: int, _: Any, dtype: torch.dtype) -> Tensor:
+        """`vectors` has those for other ranks, then this rank's own, and then room for those that arrive."""
+        own = sum(sizes.sent)
+        self._swap(vectors[size - sum(sizes.arriving) :], vectors[:own], sizes)
         out = self._backend.empty(route.output.layout.shape, dtype)
         if route.form.expanded and len(route.output.layout.segments) < len(self._dims):
             out.zero_()  # a feature without bags
-        return self._gather(route.output, arrived, out)
+        return self._gather(route.output, vectors[own:], out)
 
-    def _backward(self, values: Tensor, route: Route, sizes: Sizes, dtype: torch.dtype, _: torch.dtype) -> Tensor:
-        values = in_memory(values).contiguous()
+    def _backward(self, values: Tensor, route: Route, sizes: Sizes, size: int, dtype: torch.dtype, _: Any) -> Tensor:
+        values, own, layout = in_memory(values).contiguous(), sum(sizes.sent), route.gradient.layout
         values = values.clone() if values.data_ptr() % 16 else values  # a GPU reads rows in aligned pieces
-        parcels = self._gather(route.gradient, values, self._for_parcels(route.gradient.layout.shape, dtype))
-        return self._swap(parcels, sizes.back, self._for_shards)
+        segments = layout.segments.copy()
+        segments["start"] += own
+        gathering = route.gradient._replace(layout=Layout(segments, layout.bags, (size,)))
+        gradients = self._gather(gathering, values, self._for_shards((size,), dtype))
+        self._swap(gradients[:own], gradients[size - sum(sizes.arriving) :], sizes.back)
+        return gradients
 
-    def _swap(self, sent: Tensor, sizes: Sizes, empty: Callable[..., Tensor] | None = None) -> Tensor:
-        shape = (sum(sizes.arriving),)
-        arrived = empty(shape, sent.dtype) if empty else sent.new_empty(shape)
+    def _swap(self, arrived: Tensor, sent: Tensor, sizes: Sizes) -> None:
         dist.all_to_all_single(arrived, sent, sizes.arriving, sizes.sent, self._ranks.group_for(sent))
-        return arrived
 
     def _gather(self, gathering: Gathering, source: Tensor, out: Tensor) -> Tensor:
         if (kernels := self._kernels.get((source.dtype, out.dtype))) is None:

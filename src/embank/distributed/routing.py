@@ -52,6 +52,7 @@ class Route(NamedTuple):
     Attributes:
         parcels: How many go to each rank, by feature.
         id_counts: How many ids those have, by rank.
+        returning: The elements of their vectors, by rank. It has 0 for this rank, whose own do not travel.
         wire: For each rank, the lengths of its parcels and then their ids.
         positions: For a batch with weights, where each of those ids is in it.
         output: Makes the output from the parcels' vectors.
@@ -63,6 +64,7 @@ class Route(NamedTuple):
     inverse: Tensor | None
     parcels: np.ndarray
     id_counts: np.ndarray
+    returning: list[int]
     wire: Tensor
     positions: Tensor | None
     output: Gathering
@@ -81,7 +83,7 @@ class Router(Memory):
 
     def __init__(self, sharding: Sharding, schema: Schema, strict: bool, for_gpu: bool) -> None:
         self.tables, self.schema, self._strict, self._pins = sharding.tables, schema, strict, for_gpu
-        self._splits = splits = sharding.splits
+        self._splits = splits = sharding.splits  # the records below point into them
         self.dims, self.unit = np.array(schema.dims), math.gcd(*schema.dims)
         self._backend = CpuBackend(len(schema.names))
         records = np.zeros(len(splits), TABLE)
@@ -99,10 +101,12 @@ class Router(Memory):
             feature["bounds"] = splits[table].bounds.ctypes.data
         features["pooling"], features["units"] = schema.poolings, self.dims // self.unit
         features["shares"], features["first_piece"] = features["rule"] == BLOCKS, prefix_sums(features["shards"])[:-1]
-        self._has_mean, self._ranks = MEAN in schema.poolings, sharding.ranks.size
+        self._has_mean, self._rank, self._ranks = MEAN in schema.poolings, sharding.ranks.rank, sharding.ranks.size
         self._rank_of = np.concatenate([sharding.holders[table] for table in schema.tables])
         self._feature_of = np.arange(len(features)).repeat(features["shards"])
         self._cell_of = self._rank_of * len(features) + self._feature_of  # in a matrix of ranks x features
+        self._own_first = np.argsort(np.arange(self._ranks) != self._rank, kind="stable")
+        self._home_of = self._own_first.argsort()[self._rank_of] * len(features) + self._feature_of  # in that order
         self._shape = lru_cache(256)(partial(shape_of, schema, features))
 
     def form(self, batch: Batch) -> tuple[Form, Tensor | None]:
@@ -150,23 +154,25 @@ class Router(Memory):
         _point(deal, parcel_offsets=gradient.offsets, parcel_places=gradient.places, parcel_factors=gradient.factors)
         entry(fill_parcels)(*call)
         row_offsets.numpy()[-1] = gradient.offsets.numpy()[-1] = links
+        returning = (parcels @ self.dims * (np.arange(self._ranks) != self._rank)).tolist()
         skipped = None if self._strict else _skipped(shape, numbers.numpy(), offsets.numpy())
         given = None if batch.inverse is None else batch.inverse.to(_HOST, copy=True)
-        return Route(form, given, parcels, id_counts, wire, positions, output, gradient, skipped)
+        return Route(form, given, parcels, id_counts, returning, wire, positions, output, gradient, skipped)
 
     def _lay_out(self, pieces: np.ndarray) -> tuple[np.ndarray, np.ndarray, Layout]:
         """Sets the cursors. Returns parcels by rank and feature, ids by rank, and the layout of their vectors."""
         parcels, ids = counts = np.zeros((2, self._ranks, len(self.dims)), np.int64)
         cells, ranks = self._cell_of, self._rank_of
         counts.reshape(2, -1)[:, cells] = pieces["parcels"], pieces["ids"]
-        first_parcels, first_ids, starts = prefix_sums(parcels), prefix_sums(ids), prefix_sums(parcels * self.dims)
+        first_parcels, first_ids = prefix_sums(parcels), prefix_sums(ids)
+        starts = prefix_sums(parcels[self._own_first] * self.dims)
         pieces["length_at"] = first_parcels[cells] + first_ids[ranks * len(self.dims)]
         pieces["id_at"] = first_ids[cells] + first_parcels[(ranks + 1) * len(self.dims)]
-        pieces["position_at"], pieces["home"] = first_ids[cells], starts[cells] // self.unit
+        pieces["position_at"], pieces["home"] = first_ids[cells], starts[self._home_of] // self.unit
         segments = np.zeros(len(pieces), SEGMENT)
         segments["table"] = segments["feature"] = self._feature_of
         segments["first_bag"], segments["bags"], segments["ids"] = pieces["parcel"], pieces["parcels"], -1
-        segments["start"], segments["stride"] = starts[cells], self.dims[self._feature_of]
+        segments["start"], segments["stride"] = starts[self._home_of], self.dims[self._feature_of]
         layout = Layout(segments[pieces["parcels"] > 0], int(first_parcels[-1]), (int(starts[-1]),))
         return parcels, ids.sum(1), layout
 

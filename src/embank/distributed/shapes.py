@@ -9,7 +9,8 @@ from embank.kernels.arrays import SUM, UNPOOLED, Layout, prefix_sums
 
 
 class Shape(NamedTuple):
-    """
+    """The layouts and feature records of one form of batch.
+
     Attributes:
         batch: The batch's own layout.
         output: That of a batch with a bag for each row of the output, and a table for each feature.

@@ -1,6 +1,7 @@
 """The processes that share a module's tables, and the ways in which they agree."""
 
 import contextlib
+import os
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -99,9 +100,23 @@ def _on_host(group: Any) -> Any:
         members = dist.get_process_group_ranks(group)
         options = getattr(group._get_backend(group._device_types[0]), "options", None)
         arguments = len(members), group.rank(), members, "gloo", c10d._get_default_store()
-        host, _ = c10d._new_process_group_helper(
-            *arguments, f"embank-{group.group_name}", timeout=options._timeout if options else dist.default_pg_timeout
-        )
+        timeout = options._timeout if options else dist.default_pg_timeout
+        with _patient_threads():
+            host, _ = c10d._new_process_group_helper(*arguments, f"embank-{group.group_name}", timeout=timeout)
         c10d._world.pg_group_ranks[host] = {member: rank for rank, member in enumerate(members)}
         _host_groups[group] = host
     return _host_groups[group]
+
+
+@contextlib.contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads that start in this context do not take a core from another when they wake.
+
+    Gloo's socket thread spins on a lock. If it has just displaced the holder, that wastes a whole time slice.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):  # Linux only
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield

@@ -32,6 +32,7 @@ class Form(NamedTuple):
         sizes: Bags per feature and rank, or the one size of a fixed batch.
         id_counts: Ids per feature, where the layout depends on them.
         expanded: Output rows per feature after `inverse`, if there is one.
+        room: Elements that a shard's output has to spare at its end, for the vectors that other ranks send.
     """
 
     features: int
@@ -40,6 +41,7 @@ class Form(NamedTuple):
     sizes: tuple[int, ...]
     id_counts: tuple[int, ...]
     expanded: tuple[int, ...]
+    room: int = 0
 
     def packed(self) -> list[int]:
         """As one list, which an operator can take."""
@@ -116,14 +118,14 @@ class Schema:
             raise BatchError(f"inverse has shape {tuple(inverse.shape)}, but needs {form.features} features x samples")
         rows = [inverse.shape[1]] * form.features
         if not self.unpooled:
-            return Form(*form[:-1], tuple(rows)), inverse.reshape(-1)
+            return Form(*form[:5], tuple(rows)), inverse.reshape(-1)
         parts = list(inverse.long())
         for feature in self.unpooled:
             place = form.order[feature] if form.order else feature
             bounds = offsets[sum(form.sizes[:place]) :][: form.sizes[place] + 1]
             parts[place] = _ids_of_bags(parts[place], bounds.long().clamp(0, batch.ids.shape[0]))
             rows[place] = parts[place].shape[0]
-        return Form(*form[:-1], tuple(rows)), torch.cat(parts)
+        return Form(*form[:5], tuple(rows)), torch.cat(parts)
 
     def shapes(self, form: Form) -> tuple[tuple[int, ...], list[tuple[int, int]]]:
         """The shape of the pooled output, and each unpooled feature with its rows, in the output's order."""
@@ -163,9 +165,11 @@ class Schema:
         segments = self._template.repeat(ranks).reshape(sizes.shape)
         segments["first_bag"], segments["bags"] = starts[order], sizes
         if form.ranks:
-            segments["start"] = block_offsets(sizes, self._pooled_dims)[:-1].reshape(ranks, -1).T
-            segments["stride"] = self._dims[:, None]
+            blocks = block_offsets(sizes, self._pooled_dims)
+            segments["start"], segments["stride"] = blocks[:-1].reshape(ranks, -1).T, self._dims[:, None]
         used = sizes > 0
+        if form.ranks and not self.unpooled:
+            return Layout(segments[used], int(first_bags[-1]), (int(blocks[-1]) + form.room,))
         if self.unpooled:
             # An unpooled feature is one block, whatever its ranks.
             unpooled = list(self.unpooled)
