@@ -227,11 +227,15 @@ def _flatten(what: str, bags: Any) -> tuple[Tensor, Tensor]:
             return jagged.values(), jagged.offsets().diff().long()
         bags = bags.unbind()
     if isinstance(bags, list | tuple) and bags and all(hasattr(bag, "__len__") for bag in bags):
-        if isinstance(bags[0], Tensor) and bags[0].ndim == 0:
-            bags = [bag.reshape(1) for bag in bags]
-        lengths = torch.from_numpy(np.fromiter(map(len, bags), np.int64, len(bags)))
         if all(isinstance(bag, Tensor) for bag in bags):
-            return torch.cat([bag for bag in bags if len(bag)] or [lengths[:0]]), lengths
+            sizes = list(map(Tensor.numel, bags))  # `len` of a tensor is several times slower
+            lengths, filled = (
+                torch.tensor(sizes, device="cpu"),
+                [b for b, size in zip(bags, sizes, strict=True) if size],
+            )
+            filled = [bag.reshape(1) for bag in filled] if bags[0].ndim == 0 else filled
+            return torch.cat(filled or [lengths[:0]]), lengths
+        lengths = torch.from_numpy(np.fromiter(map(len, bags), np.int64, len(bags)))
         return _as_tensor(what, list(chain.from_iterable(bags))), lengths
     values = bags if isinstance(bags, Tensor) else _as_tensor(what, bags)
     if values.ndim not in (1, 2):

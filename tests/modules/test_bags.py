@@ -143,6 +143,18 @@ def test_split(device, sizes):
             assert_near(part, expected[name])
 
 
+def test_a_large_output_of_several_parts_trains_as_small_ones_do():
+    ids, results = torch.randint(7, (180_000, 2)), []
+    for pieces in (1, 16):
+        bags = EmbeddingBags(mixed_tables())
+        for piece in ids.chunk(pieces):
+            pooled, unpooled = bags(Batch.from_dict(dict.fromkeys(bags.features, piece)))
+            (pooled.mul_(2).square().sum() + unpooled["history"].relu_().sum()).backward()  # "tag" gets no gradient
+        results.append({name: gradient.to_dense() for name, gradient in bags.gradients().items()})
+    torch.testing.assert_close(*results, rtol=1e-4, atol=0)
+    assert_same_bits(bags.read("user", ids.flatten()), bags.state_dict()["user.weight"][ids.flatten()])
+
+
 def test_outputs_can_be_changed_in_place():
     bags = EmbeddingBags(mixed_tables())
     pooled, unpooled = bags(random_batch(bags, 20_000))

@@ -99,7 +99,7 @@ class ShardedBags(EmbeddingBags):
     def forward(self, batch: Batch) -> Any:
         self._sharding.check_stores()
         out, form = self._exchange.look_up(batch, self._look_up)
-        return unpack(self._schema, out, form) if self._schema.unpooled else out
+        return unpack(self._schema, out, form, self.engine.rows) if self._schema.unpooled else out
 
     @eager
     def prefetch(self, batch: Batch) -> None:

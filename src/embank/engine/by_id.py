@@ -34,7 +34,7 @@ def read(engine: Engine, name: str, ids: Any) -> Tensor:
     with engine.lock:
         places = rows_of(engine, name, ids)
         values = _read_rows(engine.rows, name, places.clamp(min=0))
-    return values.masked_fill_(places[:, None] < 0, 0)
+    return values.index_fill_(0, (places < 0).nonzero()[:, 0], 0)
 
 
 def write(engine: Engine, name: str, ids: Any, values: Any) -> None:
@@ -85,7 +85,11 @@ def _read_rows(rows: Rows, name: str, numbers: Any) -> Tensor:
     table, numbers = _checked_numbers(rows, name, numbers)
     with rows.exposed(table, numbers, changing=False):
         weight = rows.columns[table].weight
-        return (weight.index_select(0, numbers) if isinstance(weight, Tensor) else weight[numbers]).to(rows.device)
+        if not isinstance(weight, Tensor) or weight.device != rows.device:
+            return weight[numbers].to(rows.device)
+        return torch.index_select(
+            weight, 0, numbers, out=rows.new_result((len(numbers), weight.shape[1]), weight.dtype)
+        )
 
 
 def _write_rows(rows: Rows, name: str, numbers: Any, values: Any) -> None:

@@ -1,5 +1,6 @@
 """What a lookup needs of its tables, whether they are trained or served."""
 
+import math
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,9 @@ from embank.table import Table
 
 if TYPE_CHECKING:
     from embank.cache.caches import Caches
+
+
+LARGE = 32 << 20  # bytes. glibc recycles no larger block, so torch's CPU allocator gets fresh small pages for each
 
 
 class Memory:
@@ -27,6 +31,12 @@ class Memory:
         if self._backend is None:
             raise UsageError("these tables are on the meta device: call module.to_empty(device=...) first")
         return self._backend
+
+    def new_result(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Memory for rows that a caller asks for now and then. On a CPU, a large one lies on huge pages."""
+        if math.prod(shape) * dtype.itemsize < LARGE:
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        return self.backend.allocate([(shape, dtype)])[0].data
 
     def index(self, name: str) -> int:
         if name not in self._index:

@@ -33,7 +33,11 @@ class LazyColumn:
         result = torch.empty((len(ids), *self.shape[1:]), dtype=self.dtype, device="cpu")
         for span in self._chunks(len(ids)):
             _bytes(result[span])[:] = self.read(ids[span])
-        return result if which is None else result[torch.from_numpy(which)]
+        return (
+            result
+            if which is None
+            else result.index_select(0, torch.from_numpy(which).flatten()).view(*which.shape, *self.shape[1:])
+        )
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         """A row of bytes for each of at least one sorted, distinct id."""

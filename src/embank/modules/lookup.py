@@ -44,7 +44,7 @@ class LookupModule(nn.Module):
         if batch.inverse is not None:
             form, inverse = schema.expand(batch, form)
         out = self._look_up(form, batch.ids, batch.offsets, batch.weights, inverse)
-        return unpack(schema, out, form) if schema.unpooled else out
+        return unpack(schema, out, form, self.reader.rows) if schema.unpooled else out
 
     def _look_up(self, form: Form, *arrays: Any) -> Tensor:
         """The output buffer for ids, offsets, weights and inverse."""

@@ -1,28 +1,48 @@
 """Cuts a lookup's one buffer into what the caller gets: the output, or a view of it for each feature."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from embank.batch import Batch
+from embank.engine.inputs import in_memory
+from embank.engine.memory import LARGE, Memory
 from embank.engine.schema import Form, Schema
 from embank.errors import BatchError
+from embank.kernels import Backend
 
 
-def unpack(schema: Schema, out: Tensor, form: Form) -> Any:
+def unpack(schema: Schema, out: Tensor, form: Form, rows: Memory) -> Any:
     """What `forward` returns for a module with unpooled features."""
     if schema.joined:
         return out if out.ndim == 2 else out.view(-1, schema.dims[0])
     shape, unpooled = schema.shapes(form)
     sizes = [math.prod(shape), *(rows * schema.dims[feature] for feature, rows in unpooled)]
     # The parts are this call's own, so changing them in place is safe.
-    pooled, *parts = out.unsafe_split_with_sizes(sizes)
+    if not torch.compiler.is_compiling() and out.requires_grad and out.is_cpu and out.nbytes >= LARGE:
+        pooled, *parts = _Cut.apply(out, sizes, rows.backend)
+    else:
+        pooled, *parts = out.unsafe_split_with_sizes(sizes)
     found = {
         feature: part.view(rows, schema.dims[feature]) for (feature, rows), part in zip(unpooled, parts, strict=True)
     }
     return pooled.view(shape), {schema.names[feature]: found[feature] for feature in schema.unpooled}
+
+
+class _Cut(torch.autograd.Function):
+    """A split that joins its gradients in recycled memory. Fresh pages would cost several times the whole step."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, sizes: list[int], backend: Backend) -> tuple[Tensor, ...]:
+        ctx.empty = partial(backend.empty, out.shape, out.dtype)
+        return tuple(out.unsafe_split_with_sizes(sizes))
+
+    @staticmethod
+    def backward(ctx: Any, *parts: Tensor) -> tuple[Any, ...]:
+        return torch.cat([in_memory(part).detach() for part in parts], out=ctx.empty()), None, None
 
 
 def split_bags(schema: Schema, output: Any, batch: Batch) -> dict[str, Tensor]:

@@ -52,9 +52,10 @@ def decode(rows: Tensor, dim: int, precision: str) -> Tensor:
     code = code_of(precision)
     if has_codes(code):
         scale, bias = as_floats(rows[:, :HEADER], torch.float16).float().unbind(1)
-        shifts = torch.arange(0, 8, BITS[code], dtype=torch.uint8, device=rows.device)
-        codes = (rows[:, HEADER:, None] >> shifts & 2 ** BITS[code] - 1).flatten(1)[:, :dim]
-        return torch.addcmul(bias[:, None], codes.float(), scale[:, None])
+        codes, bits = rows[:, HEADER:], BITS[code]
+        if bits < 8:
+            codes = torch.stack([codes >> shift & 2**bits - 1 for shift in range(0, 8, bits)], 2).flatten(1)[:, :dim]
+        return codes.float().mul_(scale[:, None]).add_(bias[:, None])
     if code == FP8:
         # The same bits in an fp16, whose exponent's bias is 8 more.
         return (rows.view(torch.int8).short() << 7 & ~0x4000).view(torch.float16).float() * 256

@@ -80,7 +80,7 @@ class Encoded(LazyRows):
         rows = rows if self._kept is None else self._kept[rows]
         values, ids = self._weight[rows], range(rows.start, rows.stop) if isinstance(rows, slice) else rows
         if self._used is not None and not (used := self._used[rows]).all():
-            values = values.masked_fill(~used.to(values.device)[:, None], 0)
+            values = values.index_fill(0, (~used).nonzero()[:, 0].to(values.device), 0)
         self.observe(values, out := encode(values, self._precision, self._name, ids, out))
         return out
 

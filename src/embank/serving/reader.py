@@ -22,6 +22,7 @@ from embank.serving.placing import place
 from embank.serving.prefetcher import Offloading
 from embank.serving.rows import QuantizedRows
 from embank.serving.table import QuantizedTable
+from embank.stores.entries import chunks
 
 
 class Settings(NamedTuple):
@@ -95,12 +96,16 @@ class QuantizedReader(Reader):
         with self.lock:
             if self.rows.successor is None:
                 places = self._places(table, ids)
-                kept = places != NO_ROW
-                rows = ids.new_zeros(len(ids), stored.rows.shape[1], dtype=torch.uint8)
-                rows[kept] = stored.rows[places[kept]].to(ids.device)
+                column, kept = stored.rows, (places != NO_ROW).nonzero()[:, 0]
+                rows = column.index_select(0, places[kept]) if isinstance(column, Tensor) else column[places[kept]]
         if rows is None:
             return self.rows.successor.read(table, ids)
-        return decode(rows, stored.table.dim, stored.precision)
+        values, rows = self.rows.new_result((len(ids), stored.table.dim), torch.float32), rows.to(ids.device)
+        if len(kept) < len(ids):
+            values.zero_()
+        for span in chunks(len(kept), 16 * stored.table.dim):  # small, so that their temporaries stay in cache
+            values.index_copy_(0, kept[span], decode(rows[span], stored.table.dim, stored.precision))
+        return values
 
     def write(self, table: int, ids: Tensor, rows: Tensor) -> None:
         """Replaces the stored rows of ids that are inside the table. A lookup sees all of them, or none."""

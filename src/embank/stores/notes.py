@@ -1,7 +1,7 @@
 """A store's note, which lists its entries. Kernels will address memory by its sizes, so `parse` checks every field."""
 
 import json
-from dataclasses import asdict, astuple
+from dataclasses import astuple
 from typing import Any
 
 from embank.errors import StoreError
@@ -95,6 +95,6 @@ def _require(condition: bool, what: str) -> None:
 
 
 def render(entries: dict[str, Entry]) -> bytes:
-    tables = {name: {**asdict(entry), "recipe": entry.recipe.listed()} for name, entry in entries.items()}
+    tables = {name: {**vars(entry), "recipe": entry.recipe.listed()} for name, entry in entries.items()}
     marks = {name: table.pop("mark") for name, table in tables.items()}  # apart, where older releases pass over them
     return json.dumps({"version": VERSION, "noise": noise.VERSION, "tables": tables, "marks": marks}).encode()
