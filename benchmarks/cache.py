@@ -14,7 +14,7 @@ import torch
 import embank
 from benchmarks.rocks import Rocks
 from benchmarks.stores import evict
-from benchmarks.timing import Timing, output_gradients, print_header, print_row, race, stepper
+from benchmarks.timing import Timing, output_gradients, print_header, print_row, race, stepper, touch_memory
 from benchmarks.workloads import Shape, per_table
 from embank import Batch, Cache, EmbeddingBags, Table, optim
 from embank.stores import Disk
@@ -106,7 +106,7 @@ def disk(root):
             order = (2 * batches)[: first + (10 if cold else 40)]
             steps(bags, optimizer, order[:first])
             bags.reset_cache_stats()
-            np.ones(1 << 30, np.uint8)  # in a virtual machine, memory that has long been free is slow to touch
+            touch_memory(1)
             before = (lambda path=store.path: evict(path)) if cold else None
             times = steps(bags, optimizer, order[first:], before=before)
             timings.append(replace(Timing.of(times), median=times.mean()))  # so that compaction counts

@@ -6,6 +6,7 @@ python -m benchmarks.compat [--check]   # --check compares the results at a smal
 import argparse
 import logging
 import tempfile
+import warnings
 from dataclasses import replace
 from itertools import cycle
 
@@ -119,6 +120,7 @@ def report():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
+    warnings.simplefilter("ignore", FutureWarning)
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         dist.init_process_group("gloo", f"file://{folder}/ranks", rank=0, world_size=1)

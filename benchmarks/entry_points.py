@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 import embank
-from benchmarks.timing import output_gradients, print_header, print_row, stepper
+from benchmarks.timing import output_gradients, print_header, print_row, stepper, touch_memory
 from benchmarks.workloads import Shape
 from embank import Batch, Cache, EmbeddingBags, Table, optim
 from embank.distributed import Plan, ShardedBags
@@ -409,7 +409,10 @@ def main():
                 for shape in SIZES[:1] * 2 if options.check else SIZES:
                     with tempfile.TemporaryDirectory(dir=root) as folder, ExitStack() as stack:
                         scene = Scene(shape, Path(folder), stack.enter_context)
-                        times.append(seconds(make(scene), 0 if options.check else 0.5))
+                        made = make(scene)
+                        touch_memory(shape.tables * shape.rows / 2e6)
+                        times.append(seconds(made, 0 if options.check else 0.5))
+                        del made
                 print_row(name, *(f"{t * 1e3:.3g}" for t in times[:2]), *(f"{t / times[1]:.1f}x" for t in times[2:]))
         dist.destroy_process_group()
 

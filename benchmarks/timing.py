@@ -38,6 +38,11 @@ def race(contenders, rounds=7, turn=0.1):
     return {name: Timing.of(taken) for name, taken in times.items()}
 
 
+def touch_memory(gibibytes):
+    """In a virtual machine, memory that has long been free is slow to touch. This leaves some that is not."""
+    np.ones(int(gibibytes * 2**30), np.uint8)
+
+
 def looker(forward, inputs):
     inputs = cycle(inputs)
     return lambda: forward(next(inputs))

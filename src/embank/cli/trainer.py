@@ -55,7 +55,7 @@ class Trainer:
         self.model = ClickModel(
             log.columns, torch.from_numpy(log.dense_sample), settings, storage, device, bool(team.ranks)
         )
-        self._forward = DistributedDataParallel(self.model, broadcast_buffers=False) if team.ranks else self.model
+        self._forward = DistributedDataParallel(self.model) if team.ranks else self.model
         table_optimizer, _ = OPTIMIZERS[settings.optimizer]
         self.optimizer = optim.Combined(
             table_optimizer(self.model, lr=settings.lr),
