@@ -226,8 +226,9 @@ def _flatten(what: str, bags: Any) -> tuple[Tensor, Tensor]:
         if bags.layout == torch.jagged and jagged.lengths() is None:
             return jagged.values(), jagged.offsets().diff().long()
         bags = bags.unbind()
-    if isinstance(bags, list | tuple) and bags and all(hasattr(bag, "__len__") for bag in bags):
-        if all(isinstance(bag, Tensor) for bag in bags):
+    kinds = set(map(type, bags)) if isinstance(bags, list | tuple) else set()
+    if kinds and all(hasattr(kind, "__len__") for kind in kinds):
+        if all(issubclass(kind, Tensor) for kind in kinds):
             sizes = list(map(Tensor.numel, bags))  # `len` of a tensor is several times slower
             lengths, filled = (
                 torch.tensor(sizes, device="cpu"),

@@ -85,7 +85,8 @@ class Encoded(LazyRows):
         return out
 
     def _chunks(self, count: int) -> Iterator[slice]:
-        return chunks(count, 4 * self._weight.shape[1])  # as float32
+        # Rows from a store are copied several times on their way, so their chunks are small enough to stay in cache.
+        return chunks(count, (4 if isinstance(self._weight, Tensor) else 32) * self._weight.shape[1])
 
 
 class Unwritten(LazyRows):
