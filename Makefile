@@ -30,6 +30,7 @@ benchmarks: .venv/tests
 	$(BIN)/python -m benchmarks.sharded
 	$(BIN)/python -m benchmarks.entry_points
 	$(BIN)/python -m benchmarks.compat
+	$(BIN)/python -m benchmarks.endurance
 
 redis-server:
 	@command -v redis-server >/dev/null || { \

@@ -57,3 +57,26 @@ def test_a_killed_rank_ends_the_job_and_three_ranks_resume_it(train, save):  # n
     with Replica("log") as replica:
         assert replica.version == result["published_version"]
     assert "another run" in train(*options, "--storage", "rows").refusal
+
+
+LEAVES_EARLY = """
+import gc, sys, time, torch, torch.distributed as dist, embank
+rank = int(sys.argv[1])
+dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
+bags, batch = embank.distributed.ShardedBags([embank.Table("a", 9, 16)]), embank.Batch.from_dict({"a": [[1]]})
+bags(batch)
+time.sleep(0.2 * rank)
+bags.prefetch(batch)
+del bags
+gc.collect()
+sys.setswitchinterval(60)  # so that gloo's thread is still waiting for the GIL when Python shuts down
+end = time.monotonic() + 0.5
+while time.monotonic() < end:
+    pass
+"""
+
+
+def test_ranks_end_cleanly_with_a_prefetch_under_way(tmp_path):
+    programs = [[sys.executable, "-c", LEAVES_EARLY, str(rank), tmp_path / "meeting"] for rank in range(2)]
+    ranks = [subprocess.Popen(program, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}) for program in programs]
+    assert [rank.wait(120) for rank in ranks] == [0, 0]

@@ -5,7 +5,6 @@ from functools import cached_property
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from embank.distributed.routing import Route
@@ -43,7 +42,7 @@ class Delivery:
         own[:, :ID_COUNT] = route is None, *says
         if route:
             own[:, ID_COUNT], own[:, _PARCELS:] = route.id_counts, route.parcels
-        self._work = dist.all_to_all_single(arriving, sent, group=ranks.host, async_op=True)
+        self._work = ranks.start_swap(arriving, sent)
         self._wire: Tensor | None = None
 
     @cached_property
@@ -77,8 +76,7 @@ class Delivery:
             self._sent = route.wire.to(self._device, non_blocking=True)
             self._wire, sent = self._sent.new_empty(int(self._sizes.sum())), route.parcels.sum(1) + route.id_counts
             sizes = self._sizes.sum(1).tolist(), sent.tolist()
-            group = self._ranks.group_for(self._sent)
-            self._work = dist.all_to_all_single(self._wire, self._sent, *sizes, group, async_op=True)
+            self._work = self._ranks.start_swap(self._wire, self._sent, *sizes)
         return self._wire
 
     @cached_property

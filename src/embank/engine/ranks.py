@@ -1,7 +1,9 @@
 """The processes that share a module's tables, and the ways in which they agree."""
 
+import atexit
 import contextlib
 import os
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,6 +18,7 @@ from embank.errors import ConfigError, UsageError
 MAX_RANKS = 2**15
 
 _host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_started: list[Any] = []  # calls on those groups that may still be under way
 
 
 class Ranks:
@@ -37,6 +40,14 @@ class Ranks:
 
     def group_for(self, tensor: Tensor) -> Any:
         return self.host if tensor.is_cpu else self.group
+
+    def start_swap(self, arriving: Tensor, sent: Tensor, *sizes: Any) -> Any:
+        """Starts an all-to-all, and returns what to `wait` on."""
+        by_rank_in, by_rank_out = sizes or (None, None)
+        work = dist.all_to_all_single(arriving, sent, by_rank_in, by_rank_out, self.group_for(sent), async_op=True)
+        if sent.is_cpu:
+            _started[:] = [*(earlier for earlier in _started if not earlier.is_completed()), work]
+        return work
 
     def first(self, value: Any) -> Any:
         """The first rank's Python value."""
@@ -105,7 +116,17 @@ def _on_host(group: Any) -> Any:
             host, _ = c10d._new_process_group_helper(*arguments, f"embank-{group.group_name}", timeout=timeout)
         c10d._world.pg_group_ranks[host] = {member: rank for rank, member in enumerate(members)}
         _host_groups[group] = host
+        atexit.unregister(_let_threads_finish)
+        atexit.register(_let_threads_finish)
     return _host_groups[group]
+
+
+def _let_threads_finish() -> None:
+    """A gloo thread that lets go of a tensor while Python shuts down aborts the process, as after a last prefetch."""
+    deadline = time.monotonic() + 1
+    while time.monotonic() < deadline and not all(work.is_completed() for work in _started):
+        time.sleep(0.01)
+    time.sleep(0.05)
 
 
 @contextlib.contextmanager
