@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from embank import table
 from embank.checkpoint.blocks import Buffer, Checksum, Job, SharedFile, Workers, bytes_of, spans
 from embank.checkpoint.manifest import DamagedError, TensorEntry
 
@@ -33,6 +34,9 @@ _MAX_DIMS = 64
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+TABLE_DTYPES = {dtype_name(dtype): dtype for dtype in table.DTYPES}  # by name
 
 
 def identity(tensor: Tensor) -> tuple[Any, ...]:

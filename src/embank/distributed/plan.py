@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from embank.engine.placement import outlasts_module
 from embank.engine.ranks import MAX_RANKS
 from embank.errors import ConfigError
-from embank.stores import Host
 from embank.table import Table
 
 _FAIR = 1.15  # the most that a rank may have of memory, storage or load, against the mean
@@ -118,9 +118,9 @@ class Plan(Mapping[str, tuple[int, ...]]):
 
 def _costs(table: Table, lengths: Mapping[str, float]) -> tuple[float, float, float]:
     """Bytes in memory, bytes in a store, and the elements that a sample reads and sends."""
-    size, in_memory = table.rows * table.dim * table.dtype.itemsize, isinstance(table.storage, Host | None)
+    size, stored = table.rows * table.dim * table.dtype.itemsize, outlasts_module(table)
     load = table.dim * sum(lengths.get(feature, 1) + 1 for feature in table.poolings)
-    return size * in_memory, size * (not in_memory), load
+    return size * (not stored), size * stored, load
 
 
 def _most_shards(table: Table) -> int:

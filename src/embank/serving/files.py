@@ -19,7 +19,7 @@ from embank.checkpoint.folder import StrPath, commit
 from embank.checkpoint.manifest import KINDS, NAME, DamagedError, Quantized, QuantizedEntry, StoreEntry, map_keys
 from embank.checkpoint.mapped import Mapped, digests_of, map_file
 from embank.checkpoint.reading import Contents, contents_of
-from embank.checkpoint.tensors import dtype_name
+from embank.checkpoint.tensors import TABLE_DTYPES, dtype_name
 from embank.errors import BatchError, CheckpointError, ConfigError
 from embank.ids.declarations import declaration_of
 from embank.serving.lazy import LazyRows, Offloaded, pieces
@@ -28,11 +28,10 @@ from embank.serving.rows import QuantizedRows
 from embank.serving.table import PARTS, QuantizedTable
 from embank.stores.entries import WEIGHT, Entry, Field, Served, packed
 from embank.stores.notes import render
-from embank.table import DTYPES, Table
+from embank.table import Table
 
 SPARSE_FROM = 1 << 30  # bytes
 _KIND = "quantized"
-_DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES}
 
 
 def save(path: StrPath, stored: Sequence[QuantizedTable], settings: Settings) -> None:
@@ -126,7 +125,9 @@ def open_mapped(path: StrPath) -> QuantizedReader:
             stored = [_table(entry, contents, mapped, checksums) for entry in saved["tables"]]
             rows = QuantizedRows(stored)
             rows.in_file, rows.mapped, rows.checksums = True, mapped, checksums
-            return QuantizedReader(rows, Settings(saved["strict"], _DTYPES[saved["output_dtype"]], saved["joined"]))
+            return QuantizedReader(
+                rows, Settings(saved["strict"], TABLE_DTYPES[saved["output_dtype"]], saved["joined"])
+            )
         except (LookupError, ConfigError, BatchError) as error:
             raise DamagedError(Path(path) / NAME, f"its tables do not fit its files ({error!r})") from error
 

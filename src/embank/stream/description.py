@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embank.checkpoint.tensors import dtype_name
+from embank.checkpoint.tensors import TABLE_DTYPES, dtype_name
 from embank.checkpoint.values import MALFORMED
 from embank.engine.ranks import MAX_RANKS
 from embank.errors import ConfigError
@@ -17,9 +17,7 @@ from embank.serving.reader import Settings
 from embank.stores.entries import Recipe
 from embank.stores.notes import recipe_of
 from embank.stream.message import Block, DamagedError
-from embank.table import DTYPES, Table
-
-_DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES}
+from embank.table import Table
 
 
 class Streamed(NamedTuple):
@@ -85,7 +83,9 @@ class Description(NamedTuple):
             tables = [_checked(Streamed(**fields)) for fields in contents["tables"]]
             if not tables:
                 raise ValueError("no tables")
-            settings = Settings(bool(contents["strict"]), _DTYPES[contents["output_dtype"]], bool(contents["joined"]))
+            settings = Settings(
+                bool(contents["strict"]), TABLE_DTYPES[contents["output_dtype"]], bool(contents["joined"])
+            )
             generator, parts = contents["noise"], contents.get("parts", 1)
             if type(parts) is not int or not 1 <= parts <= MAX_RANKS:
                 raise ValueError("an impossible number of parts")
