@@ -151,8 +151,8 @@ def test_inference(layout, kinds, pruned, alignment, weighted, seed):
     specs = [
         ("", *shape, Type(kind), theirs.EmbeddingLocation.HOST) for shape, kind in zip(shapes, kinds, strict=False)
     ]
-    # The wheel finds a feature's remapping by the feature's number, and unpooled it fails on a pruned id.
-    sound = len(table_map) == len(shapes) and pooling != Pooling.NONE
+    # The wheel finds a feature's remapping by the feature's number, and a pruned id breaks it unpooled or in fp8.
+    sound = len(table_map) == len(shapes) and pooling != Pooling.NONE and "fp8" not in kinds[: len(shapes)]
     remaps = [
         torch.randint(-1, n, (60,)).int() if sound and p else None for (n, _), p in zip(shapes, pruned, strict=False)
     ]
