@@ -4,6 +4,7 @@ Putting the output together is one more lookup, in the buffer that has arrived, 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,39 +50,44 @@ class Returns:
         sent = served @ self._dims
         sent[self._ranks.rank] = 0
         sizes = Sizes(sent.tolist(), route.returning)
-        return _Both.apply(vectors, self._forward, self._backward, (route, sizes, len(vectors), vectors.dtype, dtype))
+        forward, backward = (
+            partial(self._forward, route, sizes, dtype),
+            partial(self._backward, route, sizes, vectors.dtype),
+        )
+        return _Both.apply(vectors, forward, backward)
 
     def weights(self, weights: Tensor, positions: Tensor | None, sizes: Sizes) -> Tensor:
         """The per-sample weights of the ids that have arrived here. This rank sends those at `positions`, or all."""
         positions = positions if positions is None else positions.to(self._device, non_blocking=True)
-        return _Both.apply(weights, self._weights_out, self._weights_back, (positions, sizes, len(weights)))
+        backward = partial(self._weights_back, positions, sizes, len(weights))
+        return _Both.apply(weights, partial(self._weights_out, positions, sizes), backward)
 
-    def _weights_out(self, weights: Tensor, positions: Tensor | None, sizes: Sizes, _: int) -> Tensor:
+    def _weights_out(self, positions: Tensor | None, sizes: Sizes, weights: Tensor) -> Tensor:
         arrived = weights.new_empty(sum(sizes.arriving))
         self._swap(arrived, weights if positions is None else weights.index_select(0, positions), sizes)
         parts = list(arrived.split_with_sizes(sizes.arriving))
         parts.append(parts.pop(self._ranks.rank))  # as the ids are
         return torch.cat(parts)
 
-    def _weights_back(self, values: Tensor, positions: Tensor | None, sizes: Sizes, count: int) -> Tensor:
+    def _weights_back(self, positions: Tensor | None, sizes: Sizes, count: int, values: Tensor) -> Tensor:
         rank, arrived = self._ranks.rank, values.new_empty(sum(sizes.sent))
         before, after, own = values.tensor_split([sum(sizes.arriving[:rank]), len(values) - sizes.arriving[rank]])
         self._swap(arrived, torch.cat([before, own, after]), sizes.back)
         return arrived if positions is None else arrived.new_zeros(count).index_add_(0, positions, arrived)
 
-    def _forward(self, vectors: Tensor, route: Route, sizes: Sizes, size: int, _: Any, dtype: torch.dtype) -> Tensor:
+    def _forward(self, route: Route, sizes: Sizes, dtype: torch.dtype, vectors: Tensor) -> Tensor:
         """`vectors` has those for other ranks, then this rank's own, and then room for those that arrive."""
         own = sum(sizes.sent)
-        self._swap(vectors[size - sum(sizes.arriving) :], vectors[:own], sizes)
+        self._swap(vectors[len(vectors) - sum(sizes.arriving) :], vectors[:own], sizes)
         out = self._backend.empty(route.output.layout.shape, dtype)
         if route.form.expanded and len(route.output.layout.segments) < len(self._dims):
             out.zero_()  # a feature without bags
         return self._gather(route.output, vectors[own:], out)
 
-    def _backward(self, values: Tensor, route: Route, sizes: Sizes, size: int, dtype: torch.dtype, _: Any) -> Tensor:
+    def _backward(self, route: Route, sizes: Sizes, dtype: torch.dtype, values: Tensor) -> Tensor:
         values, own, layout = in_memory(values).contiguous(), sum(sizes.sent), route.gradient.layout
         values = values.clone() if values.data_ptr() % 16 else values  # a GPU reads rows in aligned pieces
-        segments = layout.segments.copy()
+        segments, size = layout.segments.copy(), own + layout.shape[0]
         segments["start"] += own
         gathering = route.gradient._replace(layout=Layout(segments, layout.bags, (size,)))
         gradients = self._gather(gathering, values, self._for_shards((size,), dtype))
@@ -104,18 +110,17 @@ class Returns:
 
 
 class _Both(torch.autograd.Function):
-    """A linear map and its transpose, which take the same further arguments.
+    """A linear map and its transpose.
 
     It saves no tensor in autograd's way, or activation checkpointing would repeat a lookup on the ranks that had one.
     """
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, forward: Any, backward: Any, arguments: tuple[Any, ...]) -> Tensor:
-        ctx.call = backward, arguments
-        return forward(values, *arguments)
+    def forward(ctx: Any, values: Tensor, forward: Any, backward: Any) -> Tensor:
+        ctx.call = backward
+        return forward(values)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, values: Tensor) -> tuple[Any, ...]:
-        backward, arguments = take_call(ctx)
-        return backward(values, *arguments), None, None, None
+        return take_call(ctx)(values), None, None
