@@ -23,7 +23,7 @@ def main():
     if tests.returncode:
         print(tests.stdout + tests.stderr)
     gpu.report()
-    gpu_cache.report()
+    gpu_cache.report(16)  # GiB; the largest tables take minutes to pin and fill
     serving.report_gpu()
     print(f"tests: {tests.stdout.splitlines()[-1]}; {time.monotonic() - start:.0f} s in all")
     sys.exit(tests.returncode)

@@ -1,26 +1,37 @@
-"""Times training over host tables with a cache on the GPU: `python -m benchmarks.gpu_cache [GiB of host memory]`."""
+"""Times training over host tables with a cache on the GPU: `python -m benchmarks.gpu_cache [GiB of host memory]`.
 
+By default the tables take three quarters of the machine's memory, or as many rows as FBGEMM's published run had.
+"""
+
+import os
 import sys
 import time
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 import embank
 from benchmarks.timing import Timing, print_header, print_row
 from embank import Batch, Cache, Embeddings, Table, optim
 from embank.stores import Host
 
-TABLES, IDS, DIM, BATCHES, SHARE = 10, 104_857, 128, 100, 0.8
+DEVICE = "cuda"
+TABLES, ROWS, IDS, DIM, BATCHES, SHARE = 10, 26_843_545, 104_857, 128, 100, 0.8
 RULES = {"SGD": (optim.SGD, 1, 4.8), "Adam": (optim.Adam, 3, 15)}  # columns, and FBGEMM's published ms
+SPREADS = {"adjacent": 1, "scattered": 2654435761}  # the distance between rows of neighbouring popularity
+KERNELS = ("probe", "admit", "resolve", "move", "lookup", "update")
 
 
 def draw(rows):
-    """Batches of exact Zipf 1.05 ids, and how many distinct rows they touch."""
-    law = (torch.arange(1, rows + 1, device="cuda", dtype=torch.float64) ** -1.05).cumsum(0)
-    chances = torch.rand(BATCHES, TABLES, IDS, device="cuda", dtype=torch.float64) * law[-1]
-    ids = torch.searchsorted(law, chances) * 2654435761 % rows
-    offsets = torch.arange(TABLES * IDS + 1, device="cuda")
-    return [Batch(one.flatten(), offsets) for one in ids], sum(len(ids[:, table].unique()) for table in range(TABLES))
+    """Exact Zipf 1.05 ranks for every batch and table, and how many distinct rows they touch."""
+    law = (torch.arange(1, rows + 1, device=DEVICE, dtype=torch.float64) ** -1.05).cumsum(0)
+    ranks = torch.searchsorted(law, torch.rand(BATCHES, TABLES, IDS, device=DEVICE, dtype=torch.float64) * law[-1])
+    return ranks, sum(len(ranks[:, table].unique()) for table in range(TABLES))
+
+
+def batches_of(ids):
+    offsets = torch.arange(ids[0].numel() + 1, device=DEVICE)
+    return [Batch(one.flatten(), offsets) for one in ids]
 
 
 def epoch(bags, optimizer, batches, gradient, depth):
@@ -34,33 +45,73 @@ def epoch(bags, optimizer, batches, gradient, depth):
     return (time.perf_counter() - start) / len(batches)
 
 
+def kernel_seconds(*training):
+    """What each of `KERNELS` takes of a step. Without prefetching, they run one at a time."""
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        epoch(*training, 0)
+    taken = {event.key: event.device_time_total / 1e6 / BATCHES for event in trace.key_averages()}
+    return {name: taken.get(name, float("nan")) for name in KERNELS}
+
+
+def link_rate():
+    """Bytes a second in each direction, when the copy engines move long stretches both ways at once."""
+    size, streams = 1 << 28, [torch.cuda.Stream() for _ in range(2)]
+    here = torch.ones(2, size, dtype=torch.uint8, device=DEVICE)
+    there = torch.ones(2, size, dtype=torch.uint8, pin_memory=True)
+
+    def both_ways():
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for stream, (target, source) in zip(streams, [(here[0], there[0]), (there[1], here[1])], strict=True):
+            with torch.cuda.stream(stream):
+                target.copy_(source, non_blocking=True)
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    return size / Timing.of([both_ways() for _ in range(7)]).median
+
+
 def measure(name, host_bytes):
+    """Prints a rule's times, and returns the rows of its profile."""
     kind, columns, published = RULES[name]
     row_bytes = 4 * DIM * columns
-    rows = min(25_600_000, host_bytes // row_bytes // TABLES)
-    (batches, touched), gradient = draw(rows), torch.randn(TABLES * IDS, DIM, device="cuda")
+    rows = min(ROWS, host_bytes // row_bytes // TABLES)
+    (ranks, touched), gradient = draw(rows), torch.randn(TABLES * IDS, DIM, device=DEVICE)
     cache = Cache(int(SHARE * touched) * row_bytes)
-    bags = Embeddings([Table(f"t{n}", rows, DIM, storage=Host()) for n in range(TABLES)], device="cuda", cache=cache)
-    twin = Embeddings([Table("t0", rows, DIM)], device="cuda")
-    optimizer, first = kind(bags, lr=1e-5), [Batch(batch.ids[:IDS], batch.offsets[: IDS + 1]) for batch in batches]
-    epoch(bags, optimizer, batches, gradient, 2)
-    epoch(twin, kind(twin, lr=1e-5), first, gradient[:IDS], 0)
-    ids = torch.cat([batch.ids for batch in first[::10]])
-    assert torch.equal(bags.read("t0", ids), twin.read("t0", ids))
-    for depth in (0, 1):
+    bags = Embeddings([Table(f"t{n}", rows, DIM, storage=Host()) for n in range(TABLES)], device=DEVICE, cache=cache)
+    twin = Embeddings([Table("t0", rows, DIM)], device=DEVICE)
+    optimizer, twin_optimizer, profiles = kind(bags, lr=1e-5), kind(twin, lr=1e-5), []
+    layouts = {spread: ranks * distance % rows for spread, distance in SPREADS.items()}
+    for ids in layouts.values():
+        epoch(bags, optimizer, batches_of(ids), gradient, 2)
+        epoch(twin, twin_optimizer, batches_of(ids[:, 0]), gradient[:IDS], 0)
+        assert torch.equal(*(one.read("t0", ids[::10, 0].flatten()) for one in (bags, twin)))
+    for spread, ids in layouts.items():
+        training = bags, optimizer, batches_of(ids), gradient
+        epoch(*training, 0)
         bags.reset_cache_stats()
-        timing = Timing.of([epoch(bags, optimizer, batches, gradient, depth) for _ in range(5)])
+        timings = [Timing.of([epoch(*training, depth) for _ in range(3)]) for depth in (0, 1)]
         total = bags.cache_stats().total
-        moved = f"{total.bytes_read / total.calls / 1e6:.0f} + {total.bytes_written / total.calls / 1e6:.0f}"
+        read, written = total.bytes_read / total.calls, total.bytes_written / total.calls
         sizes = f"{rows / 1e6:.1f}M", f"{cache.size / 2**30:.1f}"
-        print_row(name, *sizes, depth, timing, f"{total.hit_rate:.0%}", moved, published)
+        moved = f"{read / 1e6:.0f} + {written / 1e6:.0f}"
+        print_row(name, spread, *sizes, f"{total.hit_rate:.0%}", moved, *timings, published)
+        seconds = kernel_seconds(*training)
+        rate = f"{read / seconds['move'] / 1e9:.1f}"
+        profiles.append((name, spread, *(f"{taken * 1e3:.3f}" for taken in seconds.values()), rate))
     bags.close()
+    return profiles
 
 
-def report(gibibytes=16):
-    print_header("rule", "rows a table", "cache GiB", "depth", "ms", "hit rate", "MB in + out", "FBGEMM's published ms")
-    for name in RULES:
-        measure(name, int(gibibytes * 2**30))
+def report(gibibytes=None):
+    host_bytes = gibibytes * 2**30 if gibibytes else 0.75 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    sizes, times = ("rows a table", "cache GiB"), ("ms", "ms, prefetched", "FBGEMM's published ms")
+    print_header("rule", "popular rows", *sizes, "hit rate", "MB in + out", *times)
+    profiles = [row for name in RULES for row in measure(name, int(host_bytes))]
+    print_header("rule", "popular rows", *(f"{name} ms" for name in KERNELS), "move's GB/s each way")
+    for row in profiles:
+        print_row(*row)
+    print(f"\nLong copies move {link_rate() / 1e9:.1f} GB/s each way.")
 
 
 if __name__ == "__main__":

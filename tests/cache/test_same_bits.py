@@ -47,6 +47,15 @@ def test_every_optimizer(device, store, kind):
     twins.check()
 
 
+@pytest.mark.parametrize(("dim", "dtype"), [(132, torch.float32), (67, torch.float32), (67, torch.float16)])
+def test_wide_rows_on_16_4_or_2_bytes_are_moved_whole(device, dim, dtype):
+    tables = [Table(name, 3, dim, dtype=dtype, init=Normal()) for name in "ab"]
+    twins = Twins(Host(), Cache(2 * (dim * dtype.itemsize + 4)), device, tables).optimize(optim.RowwiseAdagrad)
+    twins.train(*(Batch.from_dict({"a": [[a]], "b": [[b]]}).to(device) for a, b in [(1, 2), (2, 0), (1, 2)]))
+    assert twins.cached.cache_stats().total.evictions == 4
+    twins.check()
+
+
 def test_tables_with_different_storage_mix(device, tmp_path):
     twins = Twins([Host(), None, Disk(tmp_path)], Cache(700), device).optimize(optim.RowwiseAdagrad)
     for batch in embank.prefetching(batches(twins, 4, sizes=[[1, 3], [0, 0], [4, 2], [2, 2]]), twins.cached):

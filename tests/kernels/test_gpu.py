@@ -32,14 +32,17 @@ def test_kernels_compile(target):
     kernels = [json.loads(line) for line in printed.splitlines()]
     names = {"prepare", "fill", "inspect_batch", "lookup", "weight_gradient", "find_runs", "adjust", "update"}
     names |= {"count_uses", "stand", "elect", "allot", "give_rows", "restart", "mark_started", "end_step", "put_rows"}
-    assert {kernel["name"] for kernel in kernels} == names | {"sum_per_table", "probe", "admit", "resolve", "exchange"}
+    names |= {"sum_per_table", "probe", "admit", "resolve", "select", "move"}
+    assert {kernel["name"] for kernel in kernels} == names
     assert not any(kernel.get("narrow_offsets") for kernel in kernels)
     for kernel in kernels if "cuda" in target else ():
         assert kernel["spilled"] == kernel["float_atomics"] == 0, kernel
         if kernel["precision"] == INT8:  # its rows lie on 4 bytes
             assert kernel["byte_loads"] == 0, kernel
         elif kernel["precision"] not in (INT4, INT2):
-            assert kernel["wide_loads"] or kernel["name"] not in ("lookup", "update"), kernel
+            assert kernel["wide_loads"] or kernel["name"] not in ("lookup", "update", "move"), kernel
+        if kernel["name"] in ("probe", "resolve", "move"):  # a fetch must leave the model room on the GPU
+            assert kernel["registers"] <= 64, kernel
     assert "hip" in target or {kernel["precision"] for kernel in kernels} >= {FP8, INT8, INT4, INT2}
 
 

@@ -19,14 +19,16 @@ from torch import Tensor
 
 from embank.cache.prefetches import MAX_DEPTH
 from embank.cache.settings import Counters
-from embank.kernels.arrays import ID_BITS, TABLE, Layout
+from embank.kernels.arrays import ID_BITS, SEGMENT, TABLE, Layout
 from embank.kernels.gpu import cache as kernels
 from embank.kernels.gpu.common import blocks, top_step
 from embank.kernels.gpu.directory import PLANES, WAYS
+from embank.kernels.gpu.moves import MOVE, move
 from embank.kernels.gpu.streams import OnDevice, Streams, Upload
 
-_IDS = 64  # for one program that searches the directory
-_ROWS, _WORDS, _MOVERS = 4, 128, 2048  # a program's tile of rows to move, and the most programs that do so
+_IDS, _MISSES = 128, 16  # for one program that searches the directory, and for one that chooses slots
+_PROGRAMS = 1024  # that share a list. As many rows in flight fill the link to the host, and leave the GPU to the model
+_EXCHANGED = 1 << 20  # keys at a time, which bounds their list of moves
 _NEVER_FREE = 2**62
 
 
@@ -60,7 +62,6 @@ class DeviceCache:
             self._total = torch.zeros(kernels.COUNTERS, dtype=torch.int64, device=device)
         self._upload, self._tables = (upload := Upload(device, self.records)), upload.parts[0]
         self._streams.share(upload)
-        self._word = 2 if (self.records["strides"] % 4).any() else 4
         self._number, self._live, self._lock = 0, weakref.WeakSet[Ticket](), threading.RLock()
         self._stalls: deque[tuple[Any, Any, Counters]] = deque()
         self._used, self._stalled = False, 0.0
@@ -90,18 +91,17 @@ class DeviceCache:
             for ticket in [one for one in self._live if one.looked_up and one.number < self._number - MAX_DEPTH]:
                 self._live.remove(ticket)  # no step has come, and its pins only save time
             oldest, count = min((ticket.number for ticket in self._live), default=self._number), ids.numel()
-            keys, places, listed = (torch.empty(count, dtype=torch.int64, device=self._device) for _ in range(3))
-            counts = torch.zeros_like(self._total)
-            if count and (spans := len(segments.parts[0]) // 4):
-                cells = torch.full((4 * top_step(count + 1),), -1, dtype=torch.int64, device=self._device)
-                arrays = keys, places, ids, offsets, segments.parts[0], self._tables, cells, listed, counts
+            keys, places, counts = self._words(count), self._words(count), torch.zeros_like(self._total)
+            if count and (spans := segments.parts[0].nbytes // SEGMENT.itemsize):
+                cells = self._words(4 * top_step(count + 1)).fill_(-1)
+                listed, moves = self._words(count), self._words(count * MOVE.value)
+                arrays = keys, places, ids, offsets, *segments.parts, self._tables, cells, listed, counts
                 integers = self._number, count, spans, top_step(spans), len(cells) - 1
-                kernels.probe(blocks(count, _IDS), arrays, integers, _IDS, warps=4)
-                programs, constants = min(_MOVERS, blocks(count, _ROWS)), (self._by_uses, self._word, _ROWS, _WORDS)
-                kernels.admit(
-                    programs, (cells, listed, self._tables, counts), (self._number, oldest), *constants, warps=1
-                )
+                kernels.probe(blocks(count, _IDS), arrays, integers, _IDS)
+                programs, lists = min(_PROGRAMS, blocks(count, _MISSES)), (moves, cells, listed, self._tables, counts)
+                kernels.admit(programs, lists, (self._number, oldest), self._by_uses, _MISSES, warps=1)
                 kernels.resolve(blocks(count, _IDS), (keys, places, self._tables, counts), (count,), True, _IDS)
+                self._move(moves, counts[kernels.MISSES.value :], counts)
                 self._total.add_(counts)
             self._live.add(ticket := Ticket(self._number, keys, places, counts, self._streams.mark()))
         return ticket
@@ -146,10 +146,13 @@ class DeviceCache:
 
     def exchange(self, keys: Tensor, to_host: bool) -> None:
         """Writes the dirty cached rows among distinct `keys` to the host, or else rereads all from it."""
-        if count := len(keys):
-            with self.alone(changing=False):
-                arrays, constants = (keys, self._tables, self._total), (to_host, self._word, _ROWS, _WORDS)
-                kernels.exchange(min(4 * _MOVERS, blocks(count, _ROWS)), arrays, (count,), *constants, warps=1)
+        with self.alone(changing=False):
+            for some in keys.split(_EXCHANGED) if len(keys) else ():
+                moves, length = self._words(len(some) * MOVE.value), self._words(1).zero_()
+                kernels.select(
+                    blocks(len(some), _IDS), (moves, length, some, self._tables), (len(some),), to_host, _IDS
+                )
+                self._move(moves, length, self._total)
 
     def empty(self) -> None:
         """Writes every dirty row back, and forgets all rows and claims."""
@@ -180,6 +183,14 @@ class DeviceCache:
             self._stalls.clear()
             self._stalled = 0.0
 
+    def _move(self, moves: Tensor, length: Tensor, counts: Tensor) -> None:
+        """Only the device knows the list's `length`, so programs stride over it."""
+        programs = min(_PROGRAMS, blocks(len(moves) // MOVE.value, 4))
+        move(programs, (moves, length, self._tables, counts[kernels.TRAFFIC.value :]), (), warps=1)
+
+    def _words(self, count: int) -> Tensor:
+        return torch.empty(count, dtype=torch.int64, device=self._device)
+
     def _count_stalls(self) -> None:
         while self._stalls and self._stalls[0][1].query():
             start, end, counters = self._stalls.popleft()
@@ -187,12 +198,11 @@ class DeviceCache:
             self._stalled += seconds
 
     def _segments(self, layout: Layout) -> Upload:
-        """For the segments of cached tables, in the batch's order: first bag, end, table, and a spare word."""
+        """The segments of cached tables in the batch's order, and their first bags."""
         prepared = layout.prepared = layout.prepared or {}
         if "cached" not in prepared:
             own = np.sort(layout.segments[self.records["sets"][layout.segments["table"]] > 0], order="first_bag")
-            words = own["first_bag"], own["first_bag"] + own["bags"], own["table"], own["table"]
-            prepared["cached"] = Upload(self._device, np.stack(words, 1))
+            prepared["cached"] = Upload(self._device, own, own["first_bag"])
             self._streams.share(prepared["cached"])
         return prepared["cached"]
 

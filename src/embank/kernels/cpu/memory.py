@@ -41,12 +41,12 @@ def give_back(part: np.ndarray) -> None:
 
 
 def allocate(
-    shapes: Sequence[tuple[tuple[int, ...], torch.dtype]], source: Callable[[int], np.ndarray] = zeros
+    shapes: Sequence[tuple[tuple[int, ...], torch.dtype]], source: Callable[[int], np.ndarray] = zeros, line: int = 64
 ) -> list[Tensor]:
-    """Tensors, each with its own storage, in one mapping so that small ones share huge pages."""
+    """Tensors that start on a `line`, each with its own storage, in one mapping so that small ones share huge pages."""
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in shapes]
     # The odd line staggers the columns. Were they a power of two apart, one row of each would share a cache set.
-    starts = [0, *accumulate(-(-size // 64) * 64 + 17 * 64 for size in sizes)]
+    starts = [0, *accumulate((-(-size // line) + 17) * line for size in sizes)]
     block = source(starts[-1])
     return [
         torch.from_numpy(block[start : start + size]).view(dtype).view(shape)

@@ -14,10 +14,11 @@ from torch import Tensor
 from embank.kernels.cpu import memory
 
 _FOR_EVERY_DEVICE, _MAPPED = 1, 2
+_LINE = 512  # a GPU sends a request for each 128-byte line that a row touches, and translates each page
 
 
 def allocate(shapes: Sequence[tuple[tuple[int, ...], torch.dtype]], device: torch.device) -> list[Tensor]:
-    return memory.allocate(shapes, partial(_pinned, device) if device.type == "cuda" else memory.zeros)
+    return memory.allocate(shapes, partial(_pinned, device) if device.type == "cuda" else memory.zeros, _LINE)
 
 
 def _pinned(device: torch.device, size: int) -> np.ndarray:
