@@ -29,7 +29,8 @@ SPELLINGS = {
     "bom, crlf and quotes": "\ufeff" + as_text(ROWS, lineterminator="\r\n", quoting=csv.QUOTE_ALL),
     "capitals": as_text([[f" {name.upper()}" for name in HEADER], *BODY]),
     "title": "Clicks, January\n\nExport,,,,,\n" + TEXT,
-    "empty rows": as_text(ROWS[:9]) + "\n,,,,,\n  \n" + as_text(ROWS[9:]) + "\n\n",
+    "title with separators": "Clicks, by user, by item, January 2\n" + TEXT,
+    "empty rows": as_text(ROWS[:9]) + "\n,,,,,\n  \n,,\n , , , , , \n" + as_text(ROWS[9:]) + "\n\n",
     "no last newline": TEXT.rstrip(),
     "other column order": as_text(row[::-1] for row in ROWS),
     "index column": as_text([number or "", *row] for number, row in enumerate(ROWS)),
@@ -47,6 +48,20 @@ def clean(train, save):
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_text_as_people_save_it(train, save, clean, spelling):
     assert train(save(SPELLINGS[spelling]), *MULTI).result == clean
+
+
+@pytest.mark.parametrize(("separator", "within"), [(",", "|"), ("\t", ","), (";", ",")])
+@pytest.mark.parametrize("lengths", [[9], [3, 8, 9, 12]])
+def test_cells_can_have_more_separators_than_lines_have(train, save, separator, within, lengths):
+    seen = [[str(n % 7)] * lengths[n % len(lengths)] for n in range(60)]
+    pq.write_table(table := pa.table({"seen": seen, "y": [0, 1] * 30}), "a.parquet")
+    text = as_text(rows_of(table), delimiter=separator).replace("|", within)
+    options = "--multi", "seen", "--multi-separator", within
+    assert train(save(text), *options).result == train("a.parquet", *options).result
+
+
+def test_a_long_line_among_the_first(train, save):
+    assert train(save(with_cell(2, "city", "x" * 200_000))).result["train_rows"] == 320
 
 
 def test_gzip(train, save, clean):
@@ -72,6 +87,33 @@ def test_files_of_several_formats_are_one_log(train, save, clean):
     assert train(save(as_text(ROWS[:124])), "b.parquet", *MULTI).result == clean
 
 
+def test_only_some_files_have_an_index(train, save, clean):
+    pq.write_table(TABLE[:123].append_column("__index_level_0__", pa.array(range(123))), "a.parquet")
+    second = save(as_text([number or "", *row] for number, row in enumerate([HEADER, *BODY[123:]])))
+    assert train("a.parquet", second, *MULTI).result == clean
+    assert "it lacks __index_level_0__" in train("a.parquet", second, "--ids", "__index_level_0__").refusal
+
+
+def test_large_ids_that_pandas_has_made_floats(train, save):
+    users = pa.array([12_345_678_901 + n % 7 if n % 5 else None for n in range(60)])
+    for name, column in ("integers", users), ("floats", users.cast(pa.float64())):
+        pq.write_table(pa.table({"user": column, "y": [0, 1] * 30}), name)
+    assert train("floats", "integers").result == train("integers", "integers").result
+
+
+@pytest.mark.parametrize("cell", ["2.5 kg", "2.5%", "$2.50", "2,50\xa0€", "-$1,234.50", "1.234,5", "21.5°C"])
+def test_numbers_with_units_do_not_pass_for_ids(train, save, cell):
+    path = save(as_text([["y", "user", "size"], *([n % 2, n % 3, cell] for n in range(60))]))
+    assert f"line 2, column 'size': {cell!r} is not a number" in train(path).refusal
+    assert train(path, "--ids", "size").result["columns"]["dense"] == []
+
+
+def test_ids_that_resemble_numbers_stay_ids(train, save):
+    cells = ["10.0.0.1", "31.01.2024", "v1.5", "iOS 12.1", "12e45678", "007", "4K", "1.5 stars"]
+    path = save(as_text([["y", *"abcdefgh"], *([n % 2, *cells] for n in range(60))]))
+    assert train(path).result["columns"]["ids"] == list("abcdefgh")
+
+
 def test_criteo_raw_and_as_csv(train, save):
     rows, dense, ids = criteo_rows(), [f"I{n}" for n in range(1, 14)], [f"C{n}" for n in range(1, 27)]
     raw = train(save(as_text(rows, delimiter="\t"), "day_0")).result
@@ -90,6 +132,9 @@ FAULTS = {
     "log.csv: 2 columns are named 'user'": with_cell(1, "item", "User"),
     "log.csv: no label column: name it with --label": with_cell(1, "click", "bought"),
     "log.csv, line 1: 39 cells and no label": as_text((row[1:] for row in criteo_rows()), delimiter="\t"),
+    "log.csv, line 2: expected 5 cells, found 6": as_text([HEADER[1:], *BODY]),
+    "log.csv, line 402, column 'price': 'price' repeats the header": TEXT * 2,
+    "log.csv: a line is longer than 2 MiB, or a quote": TEXT + '1,2,"' + "x" * 5_000_000,
     "log.csv, line 402: not UTF-8 text": TEXT.encode() + b"1,2,\xff,3,a,1\n",
     "log.csv, line 404: expected 6 cells, found 2": TEXT + "\n \n1,2\n",
     "log.csv, line 404, column 'click': an empty cell is no label": TEXT + " \n\n1,2,a,3,a,\n",

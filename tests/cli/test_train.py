@@ -1,4 +1,4 @@
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -62,6 +62,13 @@ def test_options_name_the_columns(command, train, save):
     assert stdout.startswith("Held-out AUC")
 
 
+def test_a_column_that_has_another_role_is_not_the_label(train, save):
+    path = save(as_text([["target", "y", "user"], *([n // 2 % 2, n % 2, n % 3] for n in range(60))]))
+    for option in "--ignore", "--ids":
+        assert train(path, option, "Target").result["columns"]["label"] == "y"
+    assert train(path, "--ids", "t*").result["columns"]["label"] == "target"
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -111,8 +118,8 @@ def test_metrics_match_scikit_learn():
     assert metrics.log_loss == pytest.approx(log_loss(labels, logits.sigmoid()))
 
 
-def test_a_missing_extra_gets_one_line():
-    program = "import sys, runpy; sys.modules['typer'] = None; runpy.run_module('embank', run_name='__main__')"
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.returncode == 1
-    assert done.stderr == "embank: the command line needs typer. In a clone of embank, run: pip install '.[cli]'\n"
+def test_a_missing_extra_gets_one_line(monkeypatch):
+    monkeypatch.setitem(sys.modules, "typer", None)
+    with pytest.raises(SystemExit) as exit:
+        runpy.run_module("embank", run_name="__main__")
+    assert exit.value.code == "embank: the command line needs typer. In a clone of embank, run: pip install '.[cli]'"

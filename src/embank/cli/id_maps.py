@@ -5,7 +5,7 @@ from pathlib import Path
 
 from embank.cli.clicklog.columns import Choices
 from embank.cli.clicklog.errors import DataError
-from embank.cli.clicklog.files import normalize, open_file
+from embank.cli.clicklog.files import open_file
 from embank.errors import ConfigError
 from embank.ids import Dynamic, Hashed, IdMap, Pruned
 
@@ -22,8 +22,7 @@ def split_ids(values: Sequence[str]) -> tuple[str | None, list[str]]:
 
 def check_unambiguous(kind: str, path: Path, choices: Choices) -> None:
     """If the log has a column of the map's name, the word may mean either, unless the column is named elsewhere."""
-    given = [choices.label or "", *(text for texts in choices.patterns.values() for text in texts)]
-    if kind in open_file(path).names and all(normalize(name) != kind for text in given for name in text.split(",")):
+    if kind in open_file(path).names and not choices.mentions(kind):
         raise DataError(
             path,
             f"--ids {kind} could mean the id map or the column. For the column, write --ids {kind.upper()}. "

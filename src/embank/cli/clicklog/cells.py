@@ -7,11 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embank.cli.clicklog.errors import DataError
-from embank.cli.clicklog.files import Block
+from embank.cli.clicklog.files import Block, normalize
 
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
-# Not the hex id 12e45678. But 1,5 is one, so that `numbers` refuses it and it does not pass for an id.
-_FRACTION = r"^[+-]?(\d*[.,]\d*[1-9]\d*|[\d.]+[eE]-\d+|\d\.\d+[eE]\+\d+)$"
+# 1,5 and $1,234.50 and 2.5 kg count too, so that `numbers` refuses them and they do not pass for ids.
+_DECIMAL = r"(\d*[.,]|\d{1,3}(,\d{3})+\.|\d{1,3}([.\pZ]\d{3})+,)\d*[1-9]\d*"
+_WITH_UNIT = rf"(\p{{Sc}}\pZ?[+-]?)?{_DECIMAL}(\pZ?(\p{{Sc}}|%|°?\pL{{1,3}}))?"
+_FRACTION = rf"^[+-]?({_WITH_UNIT}|[\d.]+[eE]-\d+|\d\.\d+[eE]\+\d+)$"  # not the hex id 12e45678
 _MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", r"\n"]
 _WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"} | dict.fromkeys(_MISSING)
 
@@ -68,11 +70,21 @@ def has_fractions(blocks: Sequence[Block], name: str) -> bool:
 
 
 def _text(block: Block, name: str, values: pa.Array) -> pa.StringArray:
+    if pa.types.is_float64(values.type):
+        return _floats_as_text(values)
     try:
         return values.cast(options=pc.CastOptions(pa.string(), allow_invalid_utf8=True))  # raw bytes are ids too
     except pa.ArrowNotImplementedError:
         place = f"{block.file.path}, column {name!r}"
         raise DataError(place, f"{values.type} is not one number or id: see --multi and --ignore") from None
+
+
+def _floats_as_text(values: pa.DoubleArray) -> pa.StringArray:
+    """pandas makes floats of integer ids that have gaps, and Arrow would write the large ones with an exponent."""
+    is_integer = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), 2.0**63))
+    return pc.coalesce(
+        pc.if_else(is_integer, values, None).cast(pa.int64()).cast(pa.string()), values.cast(pa.string())
+    )
 
 
 def _spelled_as_numbers(text: pa.StringArray) -> pa.StringArray:
@@ -84,5 +96,8 @@ def _spelled_as_numbers(text: pa.StringArray) -> pa.StringArray:
 def _refuse(block: Block, name: str, faulty: np.ndarray | pa.BooleanArray, problem: str) -> None:
     rows = np.flatnonzero(faulty if isinstance(faulty, np.ndarray) else faulty.fill_null(False))
     if len(rows):
-        cell = block.cells[name][int(rows[0])].as_py()
-        raise block.error(name, rows[0], f"{'an empty cell' if cell is None else repr(cell)[:60]} {problem}")
+        (row,) = block.cells.slice(rows[0], 1).to_pylist()
+        if all(normalize(str(cell)) == column for column, cell in row.items()):
+            problem = "repeats the header. Name the files one by one, and do not join them"
+        shown = "an empty cell" if row[name] is None else repr(row[name])[:60]
+        raise block.error(name, rows[0], f"{shown} {problem}")

@@ -8,7 +8,8 @@ from typing import Literal
 
 from embank.cli.clicklog import cells
 from embank.cli.clicklog.errors import DataError, brief
-from embank.cli.clicklog.files import CRITEO_DENSE, CRITEO_IDS, UNNAMED, Block, LogFile, normalize
+from embank.cli.clicklog.files import Block, LogFile, is_unnamed, normalize
+from embank.cli.clicklog.layout import CRITEO_DENSE, CRITEO_IDS
 
 Role = Literal["label", "dense", "ids", "multi", "ignore"]
 
@@ -24,6 +25,11 @@ class Choices:
     label_threshold: float | None = None
     patterns: Mapping[Role, Sequence[str]] = field(default_factory=dict)
     multi_separator: str = "|"
+
+    def mentions(self, name: str) -> bool:
+        """Whether an option gives this column a role by its name, and not by a wildcard."""
+        texts = [self.label or "", *(text for texts in self.patterns.values() for text in texts)]
+        return any(normalize(part) == name for text in texts for part in text.split(","))
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ def named_roles(file: LogFile, choices: Choices) -> dict[str, Role]:
         for name in (name for pattern in patterns for name in _matches(file, pattern, role)):
             if roles.setdefault(name, role) != role:
                 raise DataError(file.path, f"column {name!r} is given to both --{roles[name]} and --{role}")
-    return _known_roles(file.names) | roles | {_label(file, choices.label): "label"}
+    return _known_roles(file.names) | roles | {_label(file, choices): "label"}
 
 
 def choose_columns(roles: Mapping[str, Role], sample: Sequence[Block], choices: Choices) -> Columns:
@@ -70,8 +76,10 @@ def choose_columns(roles: Mapping[str, Role], sample: Sequence[Block], choices: 
     )
 
 
-def _label(file: LogFile, label: str | None) -> str:
-    for name in _LABELS if label is None else [normalize(label)]:
+def _label(file: LogFile, choices: Choices) -> str:
+    """A usual name that the user gave another role is the last resort."""
+    label = choices.label
+    for name in sorted(_LABELS, key=choices.mentions) if label is None else [normalize(label)]:
         if name in file.names:
             return name
     problem = "no label column: name it with --label" if label is None else f"no column {label!r} for --label"
@@ -89,7 +97,7 @@ def _matches(file: LogFile, text: str, role: Role) -> list[str]:
 
 
 def _known_roles(names: Sequence[str]) -> dict[str, Role]:
-    roles: dict[str, Role] = {name: "ignore" for name in names if name.startswith(UNNAMED)}
+    roles: dict[str, Role] = {name: "ignore" for name in names if is_unnamed(name)}
     is_criteo = {*CRITEO_DENSE, *CRITEO_IDS}.issubset(names)
     if is_criteo:
         roles.update((name, "dense") for name in CRITEO_DENSE)

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import islice
 from pathlib import Path
-from statistics import median_high
 
 import numpy as np
 import pyarrow as pa
@@ -20,14 +19,12 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from embank.cli.clicklog.errors import DataError
+from embank.cli.clicklog.layout import LONGEST_LINE, layout_of
 
-CRITEO_DENSE = [f"i{number}" for number in range(1, 14)]
-CRITEO_IDS = [f"c{number}" for number in range(1, 27)]
-UNNAMED = "unnamed: "  # as pandas names the columns that a header leaves blank
+_UNNAMED = "unnamed: "  # as pandas names the columns that a header leaves blank
+_PANDAS_INDEX = "__index_level_"  # and those of an index without a name, in Parquet
 
-_SEPARATORS = "\t,;|"
 _HEAD_LINES = 50
-_TEXT_BLOCK_BYTES = 2 << 20  # also the longest line. Arrow reads up to 32 blocks ahead
 _PARQUET_BLOCK_ROWS = 16_384
 
 # If one of Arrow's threads frees a Python callback while the interpreter exits, the process aborts.
@@ -36,20 +33,20 @@ _kept_until_exit: list[pa.csv.ParseOptions] = []
 
 @dataclass(frozen=True)
 class Block:
-    """Some rows of one file, with the number of each one's line or row."""
+    """Some rows of one file. `places` has the number of each one's line or row."""
 
     file: "LogFile"
     cells: pa.RecordBatch
-    numbers: np.ndarray
+    places: np.ndarray
 
     def __len__(self) -> int:
-        return len(self.numbers)
+        return len(self.places)
 
     def __getitem__(self, rows: slice) -> "Block":
-        return Block(self.file, self.cells[rows], self.numbers[rows])
+        return Block(self.file, self.cells[rows], self.places[rows])
 
     def error(self, column: str, row: int, problem: str) -> DataError:
-        return DataError(f"{self.file.path}, {self.file.unit} {self.numbers[row]}, column {column!r}", problem)
+        return DataError(f"{self.file.path}, {self.file.unit} {self.places[row]}, column {column!r}", problem)
 
 
 class LogFile(ABC):
@@ -60,12 +57,12 @@ class LogFile(ABC):
     def blocks(self, columns: Sequence[str]) -> Iterator[Block]:
         """All rows in order, except those where all of `columns` are empty."""
         with _reading(self.path):
-            for cells, numbers in self._read(columns):
+            for cells, places in self._read(columns):
                 if all(column.null_count for column in cells.columns):
                     filled = reduce(pc.or_, map(pc.is_valid, cells.columns))
-                    cells, numbers = cells.filter(filled), numbers[np.asarray(filled)]
+                    cells, places = cells.filter(filled), places[np.asarray(filled)]
                 if len(cells):
-                    yield Block(self, cells, numbers)
+                    yield Block(self, cells, places)
 
     @abstractmethod
     def _read(self, columns: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]: ...
@@ -80,37 +77,21 @@ class TextFile(LogFile):
         self.path = path
         with io.TextIOWrapper(pa.input_stream(path), encoding="utf-8-sig") as text:
             head = list(islice(text, _HEAD_LINES))
-        if not "".join(head).strip():
-            raise DataError(path, "the file is empty")
-        self._separator = max(_SEPARATORS, key=lambda separator: _usual_width(_split(head, separator)))
-        rows = _split(head, self._separator)
-        width = _usual_width(rows)
-        titles = next((index for index, row in enumerate(rows) if not _is_title(row, width)), None)
-        if titles is None:
-            raise DataError(path, "found no columns separated by tabs, commas, semicolons or bars")
-        first = rows[titles]
-        headless = _is_raw_criteo(first, width)
-        if headless and width == len(CRITEO_DENSE + CRITEO_IDS):
-            raise DataError(
-                f"{path}, line {titles + 1}", "39 cells and no label, as in Criteo's test set: training needs all 40"
-            )
-        self.names = _column_names(path, ["label", *CRITEO_DENSE, *CRITEO_IDS, ""][:width] if headless else first)
-        self._first_line = titles + (1 if headless else 2)
-        if len(rows) < self._first_line:
-            raise DataError(path, "there are no rows below the header")
+        self._separator, header, self._first_line = layout_of(path, head)
+        self.names = _column_names(path, header)
 
     def _read(self, columns: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-        blanks: list[int] = []  # for each line of spaces, the number it has once the earlier ones are left out
+        blanks: list[int] = []  # for each line of spaces and separators, its number without the earlier ones
 
         def skip_if_blank(row: pa.csv.InvalidRow) -> str:
-            if row.text.strip():
+            if row.text.replace(self._separator, "").strip():
                 return "error"
             blanks.append(row.number - len(blanks))
             return "skip"
 
         # Arrow numbers the rows in its errors only without threads. Empty lines are kept, so those are line numbers.
         read = pa.csv.ReadOptions(
-            column_names=self.names, skip_rows=self._first_line - 1, block_size=_TEXT_BLOCK_BYTES, use_threads=False
+            column_names=self.names, skip_rows=self._first_line - 1, block_size=LONGEST_LINE, use_threads=False
         )
         parse = pa.csv.ParseOptions(
             delimiter=self._separator,
@@ -120,7 +101,7 @@ class TextFile(LogFile):
         )
         _kept_until_exit.append(parse)
         strings = dict.fromkeys(self.names, pa.string())
-        convert = pa.csv.ConvertOptions(column_types=strings, null_values=[""], strings_can_be_null=True)
+        convert = pa.csv.ConvertOptions(column_types=strings, null_values=["", " "], strings_can_be_null=True)
         line = self._first_line
         with pa.csv.open_csv(self.path, read, parse, convert) as reader:
             for cells in reader:
@@ -171,29 +152,16 @@ def normalize(name: str) -> str:
     return name.strip().casefold()
 
 
+def is_unnamed(name: str) -> bool:
+    return name.startswith((_UNNAMED, _PANDAS_INDEX))
+
+
 def _column_names(path: Path, header: Sequence[str]) -> list[str]:
-    names = [normalize(name) or f"{UNNAMED}{index}" for index, name in enumerate(header)]
+    names = [normalize(name) or f"{_UNNAMED}{index}" for index, name in enumerate(header)]
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise DataError(path, f"{count} columns are named {name!r}. The file needs a header of distinct names")
     return names
-
-
-def _split(lines: Sequence[str], separator: str) -> list[list[str]]:
-    return [next(csv.reader([line], delimiter=separator)) for line in lines]
-
-
-def _usual_width(rows: Sequence[list[str]]) -> int:
-    return median_high([len(row) for row in rows if row])
-
-
-def _is_title(row: list[str], width: int) -> bool:
-    return len(row) <= width // 2 or sum(bool(cell.strip()) for cell in row) < 2
-
-
-def _is_raw_criteo(row: list[str], width: int) -> bool:
-    fits = width in (39, 40) or (width == 41 and not row[-1])  # no label, or a separator at the end
-    return fits and any(re.fullmatch(r"-?[\d.]+", cell.strip()) for cell in row[: len(CRITEO_DENSE)])
 
 
 @contextmanager
@@ -208,4 +176,6 @@ def _reading(path: Path) -> Iterator[None]:
             raise DataError(f"{path}, line {line}", f"expected {expected} cells, found {found}") from None
         if undecodable := re.search(r"Row #(\d+): .*invalid UTF8", str(error)):
             raise DataError(f"{path}, line {undecodable[1]}", "not UTF-8 text") from None
+        if re.search("straddling object|field larger than", str(error)):
+            raise DataError(path, f"a line is longer than {LONGEST_LINE >> 20} MiB, or a quote is not closed") from None
         raise DataError(path, getattr(error, "strerror", None) or str(error)) from None

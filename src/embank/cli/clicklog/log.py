@@ -9,7 +9,7 @@ import numpy as np
 from embank.cli.clicklog import cells
 from embank.cli.clicklog.columns import Choices, choose_columns, named_roles
 from embank.cli.clicklog.errors import DataError, brief
-from embank.cli.clicklog.files import Block, LogFile, open_file
+from embank.cli.clicklog.files import Block, LogFile, is_unnamed, open_file
 from embank.cli.clicklog.samples import dense_values
 
 _SAMPLE_ROWS = 10_000
@@ -25,10 +25,11 @@ class ClickLog:
     def __init__(self, paths: Sequence[Path], choices: Choices, holdout: float) -> None:
         self.paths, self.holdout = paths, holdout
         self._files = [open_file(path) for path in paths]
-        for file in self._files[1:]:
-            _check_same_columns(self._files[0], file)
         roles = named_roles(self._files[0], choices)
-        head = self._read([name for name in self._files[0].names if roles.get(name) != "ignore"]).take(_SAMPLE_ROWS)
+        used = [name for name in self._files[0].names if roles.get(name) != "ignore"]
+        for file in self._files[1:]:
+            _check_same_columns(self._files[0], file, used)
+        head = self._read(used).take(_SAMPLE_ROWS)
         # However long the log turns out to be, this share of its head is not held out.
         sample = Cursor(head).take(self._train_rows_of(sum(map(len, head))))
         self.columns = choose_columns(roles, sample, choices)
@@ -102,7 +103,9 @@ class Cursor:
                 return
 
 
-def _check_same_columns(first: LogFile, file: LogFile) -> None:
-    lacks, adds = sorted({*first.names} - {*file.names}), sorted({*file.names} - {*first.names})
+def _check_same_columns(first: LogFile, file: LogFile, used: Sequence[str]) -> None:
+    """Columns without a name are left out, unless the user has given them a role."""
+    wanted, found = ({n for n in one.names if not is_unnamed(n) or n in used} for one in (first, file))
+    lacks, adds = sorted(wanted - found), sorted(found - wanted)
     if differences := [f"{verb} {brief(names)}" for verb, names in (("lacks", lacks), ("adds", adds)) if names]:
         raise DataError(file.path, f"its columns differ from those of {first.path}: it {'; it '.join(differences)}")
