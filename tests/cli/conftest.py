@@ -1,4 +1,5 @@
 import json
+import signal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import pytest
 pytest.importorskip("typer", reason="needs the cli extra")
 
 from embank.cli.app import run
+from embank.cli.trainer import Trainer
 
 
 class Outcome(NamedTuple):
@@ -44,6 +46,26 @@ def command(capsys, threads):
 @pytest.fixture
 def train(command):
     return lambda *arguments: command("train", "--json", *arguments)
+
+
+@pytest.fixture
+def signalled(train, monkeypatch):
+    """Trains, and sends this process some signals in the middle of the third step."""
+
+    def signalled(names, *arguments):
+        steps, real = iter(range(1, 10**9)), Trainer._step
+
+        def step(self, samples):
+            for number in (signal.Signals[name] for name in names.split()) if next(steps) == 3 else ():
+                assert signal.getsignal(number) != signal.SIG_DFL
+                signal.raise_signal(number)
+            return real(self, samples)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Trainer, "_step", step)
+            return train(*arguments)
+
+    return signalled
 
 
 @pytest.fixture

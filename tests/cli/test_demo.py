@@ -83,13 +83,12 @@ def test_the_replicas_death_is_one_line(command, tmp_path, monkeypatch):
 def test_a_signal_that_meets_a_callback_is_not_lost():
     program = """
         import ctypes, signal, sys, time
-        from embank.cli import app, interrupts
+        from embank.cli import app
 
         @app.app.command()
         def wait(number: int):
-            with interrupts.unwinding_on_termination():
-                ctypes.CFUNCTYPE(None)(lambda: signal.raise_signal(number))()
-                time.sleep(60)
+            ctypes.CFUNCTYPE(None)(lambda: signal.raise_signal(number))()
+            time.sleep(60)
 
         for name in ("SIGINT", "SIGTERM"):
             sys.argv[1:] = ["wait", str(int(signal.Signals[name]))]

@@ -75,18 +75,21 @@ def test_it_stops_once_caught_up(command, publisher, tmp_path):
 
 
 def test_it_stops_after_some_time(command, publisher, tmp_path):
-    code, stdout, _ = command("follow", tmp_path / "log", "--seconds", 1, "--interval", 0.1)
+    code, stdout, _ = command("follow", tmp_path / "log", "--seconds", 0.3, "--interval", 0.1)
     assert code == 0
     assert all(line.startswith("Version 3  lag 0 versions, 0.00 s  ") for line in stdout.splitlines() or [""])
 
 
-def test_a_terminal_gets_one_line_that_is_redrawn(publisher, tmp_path):
+def test_a_terminal_gets_one_line_that_is_redrawn_and_prometheus_the_metrics(publisher, tmp_path):
     ours, theirs = pty.openpty()
-    with open(ours, "rb", 0) as screen, follower(tmp_path / "log", stdout=theirs):
+    with open(ours, "rb", 0) as screen, follower(tmp_path / "log", "--metrics-port", 0, stdout=theirs) as process:
         os.close(theirs)
         seen = b""
         while seen.count(b"Version 3") < 2:
             seen += screen.read(100)
+        url = process.stderr.readline().split()[-1]
+        assert url.startswith("http://127.0.0.1:")
+        assert scrape(url)["embank_replica_version"] == {("replica",): publisher.version}
     assert b"\n" not in seen
 
 
@@ -109,10 +112,3 @@ def test_it_fails_if_time_runs_out_first(command, publisher, tmp_path):
 )
 def test_bad_options(command, arguments, message):
     assert message in command("follow", *arguments.split()).refusal
-
-
-def test_it_serves_the_replicas_metrics(publisher, tmp_path):
-    with follower(tmp_path / "log", "--metrics-port", 0) as process:
-        url = process.stderr.readline().split()[-1]
-        assert url.startswith("http://127.0.0.1:") and process.stdout.readline()
-        assert scrape(url)["embank_replica_version"] == {("replica",): publisher.version}

@@ -1,4 +1,5 @@
 import json
+from contextlib import closing
 
 import pytest
 import torch
@@ -84,6 +85,30 @@ def test_a_store_that_is_open_shows_its_last_commit(tmp_path):
     bags.close()
     assert run(tmp_path, "--verify").split()[-8:] == ["a", "(hashed)", "1,000", "2", "float32", "3", "24", "bytes"]
     damage(next(tmp_path.glob("*/*.rows")))
+    with pytest.raises(EmbankError, match="damaged"):
+        run(tmp_path, "--verify")
+
+
+def test_a_stores_id_maps_are_no_tables(tmp_path):
+    maps = {"a": Dynamic(), "b": Pruned(100)}
+    embank.EmbeddingBags([embank.Table(n, 10, 2, ids=ids, storage=Disk(tmp_path)) for n, ids in maps.items()]).close()
+    tables = json.loads(run(tmp_path, "--json", "--verify"))["tables"]
+    assert [(table["name"], table["map"]) for table in tables] == [("a", "dynamic"), ("b", "pruned")]
+
+
+def test_a_sharded_store_is_the_sum_of_its_parts(tmp_path):
+    store = Disk(tmp_path)
+    for rank, rows in enumerate([[1, 2], [0, 3, 4]]):
+        bags = embank.EmbeddingBags([embank.Table("a", 5, 2, storage=store.part(f"x-{rank}"))])
+        bags.write("a", rows, torch.ones(len(rows), 2))
+        bags.close()
+    with closing(store.open()) as records:  # as docs/formats.md has it. The third rank is on another machine
+        parts = {"name": "x", "tables": {"a": [[0, 1, 2], 15]}}
+        records.commit(json.dumps({"version": 1, "noise": 1, "tables": {}, "parts": parts}).encode())
+    text = run(tmp_path, "--verify")
+    assert "2 of 3 ranks" in text
+    assert text.split()[-7:] == ["a", "15", "2", "float32", "5", "40", "bytes"]
+    damage(next(tmp_path.glob("*x-1/*/*.rows")))
     with pytest.raises(EmbankError, match="damaged"):
         run(tmp_path, "--verify")
 

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -37,6 +38,24 @@ def test_a_killed_run_resumes_bit_for_bit(train, save):
     assert saved_tensors("killed") == saved_tensors("whole") != {}
 
 
+@pytest.mark.parametrize(
+    ("signals", "code", "samples"), [("SIGINT", 130, 192), ("SIGTERM", 143, 192), ("SIGINT SIGINT", 130, 64)]
+)
+def test_one_signal_saves_the_step_that_it_meets(train, signalled, save, signals, code, samples):
+    options = save(as_text(ROWS)), "--ids", "dynamic", "--storage", "store", "--rows", 64
+    assert signalled(signals, *options, "--checkpoint", "run").code == code
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    resumed = train(*options, "--checkpoint", "run")
+    assert f"Resuming from run after {samples} samples" in resumed.stderr
+    assert resumed.result["log_loss"] == train(*options, "--storage", "other").result["log_loss"]
+
+
+def test_a_run_of_one_untimed_step_can_be_scored(command, signalled, save):
+    options = save(as_text(ROWS)), "--batch-size", 800, "--checkpoint", "run"
+    signalled("SIGINT SIGINT", *options, "--epochs", 9)
+    assert "Held-out AUC" in command("train", *options).stdout
+
+
 def test_a_finished_run_is_scored_again_or_continued(command, train, save):
     path = save(as_text(ROWS))
     first = train(path, "--checkpoint", "run").result
@@ -58,7 +77,9 @@ def test_held_out_rows_do_not_change_the_model(train, save):
     [
         ("log.csv --lr 0.5", "was trained with --lr 0.03, not 0.5"),
         ("log.csv --holdout 0.3", "was trained with --holdout 0.2, not 0.3"),
-        ("log.csv --dense item", "was trained with --dense ['price'], not ['item', 'price']"),
+        ("log.csv --dense item", "was trained without column 'item' in --dense"),
+        ("log.csv --ignore item", "was trained with column 'item' in --ids"),
+        ("log.csv --label-threshold 1", "was trained without --label-threshold."),
         ("other.csv", "was trained on other data than other.csv"),
         ("log.csv log.csv", "was trained on 1 file(s), not 2"),
     ],

@@ -72,6 +72,12 @@ def test_a_mistyped_url_is_no_folder(train, options, option, text):
     assert list(Path().iterdir()) == [options[0]]
 
 
+@pytest.mark.parametrize("arguments", ["train log.csv --checkpoint", "quantize run", "inspect"])
+def test_a_url_is_no_folder_to_save_in(command, options, arguments):
+    assert command(*arguments.split(), "s3://me:secret@bucket/run").refusal.endswith("local folder, not a URL")
+    assert list(Path().iterdir()) == [options[0]]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -79,7 +85,8 @@ def test_a_mistyped_url_is_no_folder(train, options, option, text):
         ("--storage host --cache big", "size must be"),
         ("--storage host --cache-policy lfu", "--cache-policy needs --cache"),
         ("--storage host --cache 1MiB --cache-policy mru", "must be 'lru' or 'lfu'"),
-        ("--storage log.csv", "cannot open a store"),
+        ("--storage log.csv", "--storage must be a folder, but log.csv is a file"),
+        ("--checkpoint log.csv", "--checkpoint must be a folder, but log.csv is a file"),
         ("--publish-every 3", "need --publish"),
         ("--publish out --publish-precision int3", "--publish-precision must be one of"),
     ],
@@ -106,6 +113,14 @@ def test_an_error_releases_the_store_and_the_log(train, options):
     options += ["--storage", "store", "--publish", "out"]
     assert train(*options, "--optimizer", "sgd", "--lr", 1e30).code == 1
     assert train(*options).code == 0
+
+
+def test_sigterm_leaves_no_rows_in_redis_and_draws_the_report(signalled, options, redis_server):
+    assert (
+        signalled("SIGTERM", *options, "--storage", redis_server.url, "--cache", "1KiB", "--report", "a.png").code
+        == 143
+    )
+    assert redis_server.call("DBSIZE") == 0 and Path("a.png").exists()
 
 
 def test_ctrl_c_releases_the_store_and_the_log(options, redis_server):

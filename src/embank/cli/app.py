@@ -40,7 +40,8 @@ def _unraisable(event: Any) -> None:
 def run(arguments: Sequence[str]) -> None:
     """Always ends in `SystemExit`."""
     try:
-        app(arguments, prog_name="embank")
+        with interrupts.unwinding_on_termination():
+            app(arguments, prog_name="embank")
     except (EmbankError, OSError, MemoryError) as error:
         print("embank:", *str(error).splitlines() or [type(error).__name__], file=sys.stderr)
         sys.exit(1)

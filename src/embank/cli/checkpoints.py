@@ -15,7 +15,9 @@ from torch import nn
 import embank
 from embank.checkpoint import manifest, read_extra
 from embank.cli.clicklog.log import ClickLog
+from embank.cli.interrupts import Postponement
 from embank.cli.settings import Settings
+from embank.cli.terminal import stderr
 from embank.cli.trainer import Position, Trainer
 from embank.errors import CheckpointError
 
@@ -41,18 +43,32 @@ class Checkpoints:
             self._check_same_run(extra := read_extra(folder))
             self._has_maps = "id_map" in extra["options"]
         self._saved_at: float | None = None
+        self._signals = Postponement()
 
     def resume(self, trainer: Trainer) -> None:
         with nullcontext() if self._has_maps else _hashes_hidden(trainer.model):
             trainer.position = Position(**embank.load(self.folder, trainer.model, trainer.optimizer)["position"])
 
-    def save_if_due(self, trainer: Trainer) -> None:
-        """Saves after the first step, so that a folder that cannot be written is found at once, and after the last."""
+    def after_step(self, trainer: Trainer) -> None:
+        """Saves when it is due, after the last step, and before Ctrl-C or SIGTERM stops the run.
+
+        It also saves after the first step, so that a folder that cannot be written is found at once.
+        """
+        self._signals.begin()  # only between two steps is there a state to save
         due = self._saved_at is None or time.monotonic() - self._saved_at >= self._interval
-        if any(trainer.team.totals(due)) or trainer.position.samples == self._goal:
+        any_due, stopping = trainer.team.totals(due, self._signals.has_signal)
+        last = trainer.position.samples == self._goal
+        if any_due or stopping or last:
             extra = {"digests": self._digests, "options": self._options, "position": asdict(trainer.position)}
             embank.save(self.folder, trainer.model, trainer.optimizer, extra)
             self._saved_at = time.monotonic()
+        if stopping:
+            stderr.print(f"Saved {self.folder} after {trainer.position.samples:,} samples")
+        if stopping or last:
+            self._signals.end()
+
+    def close(self) -> None:
+        self._signals.cancel()
 
     def _check_same_run(self, extra: Any) -> None:
         log = self._log
@@ -66,12 +82,21 @@ class Checkpoints:
         for name, found in self._options.items():
             if (saved := (_BEFORE_ID_MAPS | extra["options"]).get(name)) != found:
                 option = "ids" if name == "id_map" else name.replace("_", "-")
-                raise self._refusal(f"was trained with --{option} {saved}, not {found}")
+                raise self._refusal(f"was trained {_difference(f'--{option}', saved, found)}")
         if (samples := extra["position"]["samples"]) > self._goal:
             raise self._refusal(f"has trained for {samples / log.train_rows:.3g} epochs, more than --epochs")
 
     def _refusal(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.folder}: this checkpoint {problem}. To start afresh, name another folder")
+
+
+def _difference(option: str, saved: Any, found: Any) -> str:
+    if isinstance(saved, list):  # of columns
+        column = min({*saved} ^ {*found})
+        return f"{'with' if column in saved else 'without'} column {column!r} in {option}"
+    if saved is None:
+        return f"without {option}"
+    return f"with {option} {saved}" + ("" if found is None else f", not {found}")
 
 
 @contextmanager

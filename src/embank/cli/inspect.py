@@ -9,6 +9,7 @@ from rich import filesize
 from rich.console import Console
 from rich.table import Column, Table
 
+from embank.cli.locations import folder
 from embank.cli.summaries import summarize
 from embank.cli.terminal import listing, plain
 
@@ -19,17 +20,15 @@ def inspect(
     verify: Annotated[bool, typer.Option("--verify", help="Read every byte and check its checksum.")] = False,
 ) -> None:
     """Describe a folder that embank wrote: a checkpoint, quantized tables, a disk store or a log."""
-    summary = {**summarize(path, verify), "verified": verify}
+    summary = {**summarize(folder(path, "PATH"), verify), "verified": verify}
     if as_json:
         print(json.dumps(summary, indent=2))
         return
     console = Console()
     console.print(_facts(summary))
     if summary.get("tables"):
-        cells = {"checkpoint": _trained, "quantized": _quantized, "store": _committed, "log": _published}[
-            summary["kind"]
-        ]
-        console.print(listing([cells(table) for table in summary["tables"]]))
+        cells_of = {"checkpoint": _trained, "quantized": _quantized, "store": _committed, "log": _published}
+        console.print(listing([cells_of[summary["kind"]](table) for table in summary["tables"]]))
     if stored := [_stored(table) for table in summary.get("tables", []) if "stored" in table]:
         console.print(listing(stored))
 
@@ -46,6 +45,8 @@ def _facts(summary: dict[str, Any]) -> Table:
         facts["Dense"] = f"{dense['elements']:,} values, {filesize.decimal(dense['bytes'])}"
         facts["Optimizer"] = " + ".join(map(_optimizer, summary["optimizers"])) or "none"
         facts["Extra"] = "none" if extra is None else ", ".join(extra) or "a value without keys"
+    if parts := summary.get("parts"):
+        facts["Parts"] = f"{parts['here']} of {parts['ranks']} ranks' are in this folder"
     if summary["kind"] == "store" and not summary["tables"]:
         facts["Tables"] = "none committed"
     if summary["kind"] == "log":

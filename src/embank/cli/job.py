@@ -48,6 +48,8 @@ def run(
             stack.enter_context(publisher)
             if collector:
                 collector.add(publisher)
+        if checkpoints:
+            stack.callback(checkpoints.close)
         output.describe(trainer.log)
         if checkpoints and checkpoints.can_resume:
             stderr.print(f"Resuming from {checkpoints.folder} after {trainer.position.samples:,} samples")
@@ -77,7 +79,7 @@ def _train_and_score(
                 bars.update(training, usage=output.in_brief(trainer.usage()))
                 shown_at = time.monotonic()
             if checkpoints:
-                checkpoints.save_if_due(trainer)
+                checkpoints.after_step(trainer)
             if publisher and position.samples == goal:  # replicas need not wait for the scoring
                 publisher.flush()
 

@@ -1,4 +1,4 @@
-"""A folder or a Redis server, as a user names one. No message repeats the text, which may hold a password."""
+"""A folder or a Redis server, as a user names one. No message repeats a URL, which may hold a password."""
 
 import re
 from pathlib import Path
@@ -8,6 +8,7 @@ from embank.stores import Redis
 
 _URL = re.compile(r"(rediss?|unix)://")
 _MISTYPED_URL = re.compile(r"(?![a-z]:\\)[^/]*:|.*://|(rediss?|unix)//", re.IGNORECASE)
+_SCHEME = re.compile(r"\w{2,}:/")  # what a Path leaves of "://"
 
 
 def location(text: str, option: str) -> Path | Redis:
@@ -18,4 +19,13 @@ def location(text: str, option: str) -> Path | Redis:
             f"{option} must be a folder, or a URL that starts with redis://, rediss:// or unix://. "
             "Put ./ before a folder whose name has a colon"
         )
-    return Path(text)
+    return folder(Path(text), option)
+
+
+def folder(path: Path, option: str) -> Path:
+    """It need not exist yet. But a URL would become a local folder such as `s3:`, where nobody would look."""
+    if _SCHEME.match(path.as_posix()):
+        raise ConfigError(f"{option} must be a local folder, not a URL")
+    if path.is_file():
+        raise ConfigError(f"{option} must be a folder, but {path} is a file")
+    return path

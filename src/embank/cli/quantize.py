@@ -8,6 +8,7 @@ import typer
 from rich import filesize
 from rich.console import Console
 
+from embank.cli.locations import folder
 from embank.cli.terminal import listing
 from embank.kernels.precisions import PRECISIONS
 from embank.serving.converting import Report, quantize_checkpoint
@@ -27,7 +28,7 @@ def quantize(
     if malformed := [choice for choice in table or () if "=" not in choice]:
         raise typer.BadParameter(f"{malformed[0]!r} is not NAME=PRECISION", param_hint="--table")
     others = {name: chosen for name, _, chosen in (choice.rpartition("=") for choice in table or ())}
-    reports = quantize_checkpoint(checkpoint, out, precision, others, module)
+    reports = quantize_checkpoint(folder(checkpoint, "CHECKPOINT"), folder(out, "OUT"), precision, others, module)
     if as_json:
         print(json.dumps({"path": str(out), "tables": [report._asdict() for report in reports]}, indent=2))
         return

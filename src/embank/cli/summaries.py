@@ -1,17 +1,19 @@
 """What any folder of embank's holds. It takes no lock and writes nothing, so a trainer may have the folder open."""
 
+import json
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from embank import checkpoint
 from embank.checkpoint import manifest
+from embank.checkpoint.manifest import StoreEntry
 from embank.checkpoint.stores import SavedStore
 from embank.checkpoint.tensors import dtype_name
 from embank.files import total_size
-from embank.stores.disk import SEGMENTS
-from embank.stores.entries import width_of
-from embank.stores.notes import render
+from embank.stores import notes
+from embank.stores.disk import PART, SEGMENTS
+from embank.stores.entries import map_name, width_of
 from embank.stream.feed import Feed
 from embank.stream.logs.folder import HEAD, PREFIX, FolderLog
 from embank.stream.message import FORMAT
@@ -35,20 +37,47 @@ def summarize(path: Path, verify: bool) -> dict[str, Any]:
 
 
 def _store(path: Path, verify: bool) -> dict[str, Any]:
-    """A disk store, as of its last commit."""
-    from embank.stores.disk.folder import MANIFEST, Commit, read_commit
-    from embank.stores.disk.segment import VERSION, damaged
+    """A disk store, as of its last commit. A sharded one is the sum of its ranks' parts that are on this machine."""
+    from embank.stores.disk.folder import MANIFEST
+    from embank.stores.disk.segment import VERSION
 
-    if not isinstance(commit := read_commit(path / MANIFEST), Commit):
-        raise damaged(path / MANIFEST, commit or "it is missing")
-    segments = commit.segments
-    note = (commit.note or render({})).decode(errors="replace")
-    store = SavedStore(path / SEGMENTS, {"type": "Disk", "note": note, "segments": segments})
+    summary: dict[str, Any] = {"path": str(path), "kind": "store", "version": VERSION}
+    commits, division = {path: _last_commit(path)}, {}
+    if parts := json.loads(commits[path]["note"]).get(notes.PARTS):
+        division = parts["tables"]
+        ranks = sorted({rank for holders, _ in division.values() for rank in holders})
+        folders = [path / f"{PART}{parts['name']}-{rank}" for rank in ranks]
+        commits = {folder: _last_commit(folder) for folder in folders if (folder / MANIFEST).exists()}
+        summary["parts"] = {"ranks": len(ranks), "here": len(commits)}
+    tables: dict[str, dict[str, Any]] = {}
+    for shard in (shard for folder, commit in commits.items() for shard in _committed(folder, commit, verify)):
+        _, whole_rows = division.get(shard["name"], (None, 0))  # 0 for a table that is not divided
+        blank = shard | {"rows": whole_rows or shard["rows"], "stored_rows": 0, "bytes": 0}
+        table = tables.setdefault(shard["name"], blank)
+        table["stored_rows"] += shard["stored_rows"]
+        table["bytes"] += shard["bytes"]
+    size = sum(segment["size"] for commit in commits.values() for segment in commit["segments"])
+    return {**summary, "bytes": size, "tables": list(tables.values())}
+
+
+def _last_commit(folder: Path) -> StoreEntry:
+    from embank.stores.disk.folder import MANIFEST, Commit, read_commit
+    from embank.stores.disk.segment import damaged
+
+    if not isinstance(commit := read_commit(folder / MANIFEST), Commit):
+        raise damaged(folder / MANIFEST, commit or "it is missing")
+    note = commit.note or notes.render({})
+    notes.parse(note, folder)  # which refuses a stranger's
+    return {"type": "Disk", "note": note.decode(), "segments": commit.segments}
+
+
+def _committed(folder: Path, commit: StoreEntry, verify: bool) -> list[dict[str, Any]]:
+    store = SavedStore(folder / SEGMENTS, commit)
     with closing(store.shelf.records):
         if verify:
             store.verify()
         counts = store.counts()
-    tables = [
+    return [
         {
             "name": name,
             "rows": entry.rows,
@@ -59,9 +88,8 @@ def _store(path: Path, verify: bool) -> dict[str, Any]:
             "bytes": counts[entry.number] * width_of(entry.fields),
         }
         for name, entry in store.shelf.entries.items()
+        if not name.endswith(map_name(""))  # that entry holds a table's id map
     ]
-    size = sum(segment["size"] for segment in segments)
-    return {"path": str(path), "kind": "store", "version": VERSION, "bytes": size, "tables": tables}
 
 
 def _log(path: Path, verify: bool) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from embank.cli.clicklog.columns import Choices, Role
 from embank.cli.clicklog.log import ClickLog
 from embank.cli.clicklog.synthetic import write_synthetic_log
 from embank.cli.history import History
-from embank.cli.locations import location
+from embank.cli.locations import folder, location
 from embank.cli.settings import (
     OPTIMIZERS,
     Settings,
@@ -100,6 +100,7 @@ def train(
     _require(id_map == Pruned.kind or id_space is None, "--id-space needs --ids pruned")
     place, kept = _device(device), Storage.parse(storage, cache, cache_policy)
     publishing = _publishing_to(publish, publish_every, publish_precision)
+    checkpoint = checkpoint and folder(checkpoint, "--checkpoint")
     if picture:
         plot.check(picture)
     torch.set_num_threads(threads or default_threads())
@@ -159,8 +160,8 @@ def _given_or_generated(files: list[Path] | None) -> Iterator[list[Path]]:
         yield files
         return
     stderr.print("No file given: training on a generated log, with skewed ids and a planted signal.")
-    with TemporaryDirectory() as folder:
-        write_synthetic_log(path := Path(folder, "generated.parquet"))
+    with TemporaryDirectory() as scratch:
+        write_synthetic_log(path := Path(scratch, "generated.parquet"))
         yield [path]
 
 

@@ -33,7 +33,7 @@ class Position:
 
     @property
     def samples_per_second(self) -> float:
-        return self.timed_samples / self.seconds
+        return self.timed_samples / self.seconds if self.seconds else 0.0  # 0 if only a first step was saved
 
 
 class Usage(NamedTuple):

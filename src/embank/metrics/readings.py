@@ -20,7 +20,7 @@ class Reading(NamedTuple):
 
 
 def is_closed(subject: Subject) -> bool:
-    return not subject._finalizer.alive if isinstance(subject, Publisher) else subject.device.type == "meta"
+    return subject.closed if isinstance(subject, Publisher) else subject.device.type == "meta"
 
 
 def readings(subject: Subject) -> Iterator[Reading]:
@@ -101,22 +101,20 @@ def _id_maps(module: TableModule) -> Iterator[Reading]:
 
 
 def _publisher(publisher: Publisher) -> Reading:
-    sender = publisher._sender
-    head = sender.head
     values = {
         "publisher_version": publisher.version,
-        "publisher_version_timestamp_seconds": head.time if head else None,
-        "publisher_queued_versions": sender.next_version - (head.version + 1 if head else 0),
-        "publisher_snapshot_size_bytes": sender.snapshot_size or None,
+        "publisher_version_timestamp_seconds": publisher.newest_time,
+        "publisher_queued_versions": publisher.queued_versions,
+        "publisher_snapshot_size_bytes": publisher.snapshot_size,
     }
     return Reading({}, values)
 
 
 def _replica(replica: Replica) -> Reading:
-    lag, served = replica.lag, replica._follower.served.label
+    lag = replica.lag
     values = {
-        "replica_version": served.version,
-        "replica_version_timestamp_seconds": served.time,
+        "replica_version": replica.version,
+        "replica_version_timestamp_seconds": replica.version_time,
         "replica_lag_versions": lag.versions,
         "replica_lag_seconds": lag.seconds,
         "replica_applied_rows_total": replica.rows_applied,

@@ -105,6 +105,27 @@ class Publisher:
         servable = self._sender.servable
         return servable.last if servable else None
 
+    @property
+    def closed(self) -> bool:
+        return not self._finalizer.alive
+
+    @property
+    def newest_time(self) -> float | None:
+        """When the log's newest version was made, in seconds since 1970."""
+        head = self._sender.head
+        return head.time if head else None
+
+    @property
+    def queued_versions(self) -> int:
+        """Those that are staged, and not yet in the log."""
+        head = self._sender.head
+        return self._sender.next_version - (head.version + 1 if head else 0)
+
+    @property
+    def snapshot_size(self) -> int | None:
+        """The bytes of the last whole snapshot."""
+        return self._sender.snapshot_size or None
+
     def publish(self, *, whole: bool = False) -> None:
         """Makes a version of the rows and the extra as they are now, and does not wait for the log.
 

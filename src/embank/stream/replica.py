@@ -113,6 +113,11 @@ class Replica(QuantizedBags):
         return self._follower.served.label.version
 
     @property
+    def version_time(self) -> float:
+        """When `version` was made, in seconds since 1970 by the trainer's clock."""
+        return self._follower.served.label.time
+
+    @property
     def run(self) -> str:
         """It changes when the trainer restarts or loads a checkpoint."""
         return self._follower.served.label.run

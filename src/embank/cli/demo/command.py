@@ -18,7 +18,6 @@ from embank.cli.demo.plan import DIM, Plan
 from embank.cli.demo.serving import Moved, Served, Service
 from embank.cli.demo.traffic import ITEMS_SHOWN
 from embank.cli.demo.training import PUBLISH_EVERY, REQUESTS, Trained, train
-from embank.cli.interrupts import unwinding_on_termination
 from embank.cli.terminal import stderr
 from embank.errors import ConfigError
 from embank.files import total_size
@@ -42,7 +41,7 @@ def demo(
     if os.name != "posix":
         raise ConfigError("the demo keeps its tables on disk, which needs a POSIX system such as Linux or macOS")
     torch.set_num_threads(1)  # the other core is the replica's
-    with unwinding_on_termination(), _both_sides(rows) as (plan, replica), closing(train(plan, stops)) as stages:
+    with _both_sides(rows) as (plan, replica), closing(train(plan, stops)) as stages:
         _introduce(plan, replica)
         with stderr.status("Starting. The first run also compiles kernels"):
             first = next(stages)
