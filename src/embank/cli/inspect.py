@@ -46,7 +46,7 @@ def _facts(summary: dict[str, Any]) -> Table:
         facts["Optimizer"] = " + ".join(map(_optimizer, summary["optimizers"])) or "none"
         facts["Extra"] = "none" if extra is None else ", ".join(extra) or "a value without keys"
     if parts := summary.get("parts"):
-        facts["Parts"] = f"{parts['here']} of {parts['ranks']} ranks' are in this folder"
+        facts["Parts"] = f"those of {parts['here']} of {parts['ranks']} ranks are in this folder"
     if summary["kind"] == "store" and not summary["tables"]:
         facts["Tables"] = "none committed"
     if summary["kind"] == "log":

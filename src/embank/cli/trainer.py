@@ -119,7 +119,7 @@ class Trainer:
     def _score(self, batches: Iterator[Samples], after_scoring: Callable[[int], None]) -> Scores:
         scores = Scores()
         for samples in batches:
-            scores.add(self.model(samples.dense, samples.sparse), samples.labels)
+            scores.add(self._forward(samples.dense, samples.sparse), samples.labels)
             after_scoring(samples.joined)
         scores.join(self.team)
         return scores
