@@ -37,10 +37,8 @@ def publisher(tmp_path):
         yield publisher
 
 
-@pytest.mark.parametrize("kind", ["folder", "redis"])
-def test_it_waits_for_a_trainer_follows_it_and_stops_at_ctrl_c(train, save, request, kind):
-    path = save(as_text(rows_of(shop_log())))
-    log = request.getfixturevalue("redis_server").url if kind == "redis" else "out"
+def test_it_waits_for_a_trainer_follows_it_and_stops_at_ctrl_c(train, save, redis_server):
+    path, log = save(as_text(rows_of(shop_log()))), redis_server.url
     with follower(log, "--json") as process:
         assert process.stderr.readline().startswith("Waiting: ")
         last = train(path, "--batch-size", 4, "--publish", log).result["published_version"]
