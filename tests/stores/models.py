@@ -49,6 +49,19 @@ def all_keys(records):
     return sorted(key for batch in records.keys() for key in batch.tolist())  # noqa: SIM118
 
 
+def mix(word):
+    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+        word = (word ^ word >> shift) * factor % 2**32
+    return word
+
+
+def checksum(record, key, salt):
+    """As docs/formats.md says."""
+    seed = mix(mix(key % 2**32 ^ salt) ^ key >> 32)
+    words = np.frombuffer(record + bytes(-len(record) % 4), "<u4").tolist()
+    return sum(mix(word ^ (seed + at * 0x9E3779B9) % 2**32) for at, word in enumerate(words)) % 2**32
+
+
 class Checked:
     """Writes to an open store and to a dict of bytes, and compares what they hold."""
 

@@ -18,7 +18,7 @@ from embank.errors import StoreError
 from embank.stores import Disk
 from embank.stores.disk import log, snapshots
 from embank.stores.disk.snapshots import Snapshot, verify_segments, write_segments
-from tests.stores.models import Checked, ids, noise
+from tests.stores.models import Checked, checksum, ids, noise
 
 VERSION_1 = Path(__file__).parent / "disk_version_1"
 VERSION_1_ROWS = {0: b"first", 1: b"newer", 2: bytes(range(70)), 5 << 47 | 9: bytes(range(100, 170))}
@@ -135,12 +135,6 @@ def test_version_1_opens(tmp_path):
         verify_segments(records.path / "embank-segments", records.segments().values())
 
 
-def mix(word):
-    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
-        word = (word ^ word >> shift) * factor % 2**32
-    return word
-
-
 def parse(folder):
     """A store's rows, read as docs/formats.md says."""
     first_line, _, body = (text := (folder / "embank-store.json").read_bytes()).partition(b"\n")
@@ -154,12 +148,11 @@ def parse(folder):
         assert (version, magic, len(data)) == (1, b"embankrs", entry["size"])
         assert xxhash.xxh3_64_hexdigest(entry["name"].encode() + footer) == entry["checksum"]
         for at, listed in enumerate(struct.unpack(f"<{count}q", footer[:-32])):
-            *padded, checksum = struct.unpack_from(f"<{words + 1}I", data, start := at * 4 * (words + 1))
+            padded, stored = struct.unpack_from(f"<{4 * words}sI", data, at * 4 * (words + 1))
             key = max(listed, ~listed)
-            seed = mix(mix(key % 2**32 ^ salt) ^ key >> 32)
-            assert checksum == sum(mix(w ^ (seed + i * 0x9E3779B9) % 2**32) for i, w in enumerate(padded)) % 2**32
+            assert stored == checksum(padded, key, salt)
             if listed >= 0:
-                rows[key] = data[start : start + width]
+                rows[key] = padded[:width]
     return rows
 
 

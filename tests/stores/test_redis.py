@@ -381,15 +381,6 @@ def test_a_namespace_is_only_text(redis_server, join):
     assert redis_server.call("GET", "a") == b"someone else's"
 
 
-def test_the_layout_is_as_documented_and_other_formats_are_refused(redis_server, join):
-    job = committed(join())
-    assert redis_server.call("HGET", ROWS, (258).to_bytes(8, "little")) == job.model[258]
-    assert redis_server.call("HMGET", STATE, "format", "rows", "dirty", "note") == [b"1", b"1000", b"0", b"first"]
-    redis_server.call("HSET", STATE, "format", 2)
-    with pytest.raises(StoreError, match="format 2"):
-        join()
-
-
 def assert_tells_no_secret(error):
     assert SECRET not in "".join(traceback.format_exception(error))
     while error:

@@ -11,7 +11,7 @@ from embank.errors import ConfigError, LostRowsError, StoreError
 from embank.kernels.arrays import ID_BITS, ID_MASK
 from embank.kernels.cpu.copying import copy_rows
 from embank.protocols import Records
-from embank.stores import Disk, notes
+from embank.stores import Disk, Redis, notes
 from embank.stores.entries import TAG, WEIGHT, Entry, Field, Recipe, chunks, fresh_state, new_mark, spans, width_of
 from embank.stores.recipes import Recipes, encoded
 from embank.table import DTYPES, Table
@@ -214,9 +214,9 @@ def _shelf_of(store: Any, records: Records) -> Shelf:
     try:
         note = records.note()
     except StoreError as error:
-        if not isinstance(store, Disk):
+        if not isinstance(store, Disk | Redis):
             raise
-        shelf = Shelf(store, records, None)  # its manifest is damaged, and only an open store can be repaired by a load
+        shelf = Shelf(store, records, None)  # its note is damaged, and only an open store can be repaired by a load
         shelf.spoil(str(error))
         return shelf
     shelf = Shelf(store, records, note)

@@ -1,6 +1,6 @@
 """The loops over entries: check, append, index and read.
 
-Numba notices edits to a kernel's own file only, so all that these kernels know of the format is in this one.
+Numba notices edits to a kernel's own file only, so all that these kernels know of an entry is in this one.
 """
 
 import errno
@@ -18,6 +18,7 @@ from embank.kernels.cpu.index import MISSING, find, swap, visit
 from embank.kernels.cpu.jit import helper
 from embank.kernels.cpu.raw import I32, I64, copy, declare, free, item, least, malloc, most, pointer
 from embank.kernels.cpu.simd import prefetch
+from embank.stores.checksum import checksum
 
 # An entry's location is a 32-bit number. A segment has a run of whole zones of them.
 ZONE_BITS = 16
@@ -51,33 +52,10 @@ def stride_of(width: Any) -> Any:
     return (width + 7) & -4
 
 
-@intrinsic
-def _mix(_: Any, value: Any) -> Any:
-    """MurmurHash3's finalizer, a bijection on 32 bits. Numba's own arithmetic would widen each lane to 64."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        word = args[0]
-        for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
-            word = builder.mul(builder.xor(word, builder.lshr(word, I32(shift))), I32(factor))
-        return word
-
-    return types.uint32(types.uint32), emit
-
-
-@helper
-def _checksum(entry: int, words: int, key: int, salt: int) -> Any:
-    """A sum, so that it vectorizes. Each term is a bijection of its word, so damage to one word always shows."""
-    total, mask = np.uint32(0), _mix(_mix(np.uint32(key ^ salt)) ^ np.uint32(key >> 32))
-    for at in range(words):
-        total = np.uint32(total + _mix(pointer(entry, np.uint32)[at] ^ mask))
-        mask = np.uint32(mask + np.uint32(0x9E3779B9))
-    return total
-
-
 @helper
 def _is_intact(entry: int, width: int, key: int, salt: int) -> Any:
     words = (width + 3) >> 2
-    return pointer(entry, np.uint32)[words] == _checksum(entry, words, key, salt)
+    return pointer(entry, np.uint32)[words] == checksum(entry, words, key, salt)
 
 
 def count_damaged(entries: int, width: int, salt: int, keys: int, count: int) -> int:
@@ -101,7 +79,7 @@ def append(file: int, offset: int, width: int, salt: int, keys: int, records: in
         for at in range(first, end):
             pointer(entry, np.uint32)[width >> 2] = 0
             copy(entry, records + at * width, width)
-            pointer(entry, np.uint32)[words] = _checksum(entry, words, pointer(keys, np.int64)[at], salt)
+            pointer(entry, np.uint32)[words] = checksum(entry, words, pointer(keys, np.int64)[at], salt)
             entry += stride
         error, first = _write_all(file, buffer, entry - buffer, offset + first * stride), end
     free(buffer)

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from embank.errors import StoreError
 from embank.stores.redis.wire import Word, command
 
-FORMAT = 1
+FORMAT, PLAIN_FORMAT = 2, 1  # the earlier one has no checksums
 MAX_ROWS = 2**32 - 1  # the fields of one hash
 
 
@@ -78,7 +78,7 @@ if ARGV[2] == '1' then call('ZADD', private, now, state) end
 TAKE = f"""{_NUMBER}
 if get('owner') ~= me and number('beat') ~= tonumber(ARGV[3]) then return 0 end
 {_STAY_ALIVE}
-call('HSET', state, 'owner', me, 'format', {FORMAT})
+call('HSET', state, 'owner', me)
 return 1
 """
 
@@ -98,8 +98,8 @@ return 1
 RELEASE = _GET + "if get('owner') == me then call('HDEL', state, 'owner') end"
 REMOVE = "call('UNLINK', state, rows) call('ZREM', private, state)"
 
-# Every change has these arguments: its version, and the version and writer that its sender last saw. A request that
-# timed out may still arrive, after later ones, and its version then keeps it out.
+# Every change has these arguments: its version, the version and writer that its sender last saw, and the format. A
+# request that timed out may still arrive, after later ones, and its version then keeps it out.
 _IN_TURN = f"""{_NUMBER}
 local version = number('version')
 if get('owner') ~= me or version >= tonumber(ARGV[2]) then return 0 end
@@ -110,14 +110,14 @@ local ours = get('writer') == me and version >= seen
 local committed = get('writer') == ARGV[4] and version == seen and number('dirty') == 0
 if not (ours or committed) or call('HLEN', rows) ~= number('rows') then return 0 end
 """
-_CHANGED = "call('HSET', state, 'writer', me, 'version', ARGV[2], "
+_CHANGED = "call('HSET', state, 'writer', me, 'version', ARGV[2], 'format', ARGV[5], "
 
 # A write is one transaction: BEGIN_WRITE, an HSET to `writing`, END_WRITE. Rows that passed through Lua would be
 # copied and hashed once more, but a transaction cannot be called off. So the hash of rows is renamed to meet the
 # HSET only if the writer is in order. If not, the HSET makes a hash of its own, which is thrown away.
 BEGIN_WRITE = f"""{_IN_TURN}{_INTACT}
-if number('rows') + ARGV[6] > {MAX_ROWS} then return 0 end
-{_CHANGED} 'dirty', 1, 'widest', math.max(number('widest'), ARGV[5]))
+if number('rows') + ARGV[7] > {MAX_ROWS} then return 0 end
+{_CHANGED} 'dirty', 1, 'widest', math.max(number('widest'), ARGV[6]))
 if number('rows') > 0 then call('RENAME', rows, writing) end
 return 1
 """
@@ -130,7 +130,7 @@ else
 end
 """
 
-COMMIT = f"{_IN_TURN}{_INTACT}{_EVEN_IF_FULL}{_CHANGED} 'dirty', 0, 'note', ARGV[5]) return 1"
+COMMIT = f"{_IN_TURN}{_INTACT}{_EVEN_IF_FULL}{_CHANGED} 'dirty', 0, 'note', ARGV[6], 'checksum', ARGV[7]) return 1"
 CLEAR = f"{_IN_TURN}call('UNLINK', rows) {_CHANGED} 'dirty', 1, 'rows', 0, 'widest', 0) return 1"
 
 # Arguments: a cursor and a count. A cursor means nothing after a restart, so this also says which run it is of.

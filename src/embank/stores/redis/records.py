@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterator
 
 import numpy as np
+import xxhash
 
 from embank.errors import LostRowsError, StoreError
 from embank.protocols import Size
@@ -14,6 +15,7 @@ from embank.stores.redis.layout import (
     END_WRITE,
     FORMAT,
     MAX_ROWS,
+    PLAIN_FORMAT,
     SCAN,
     Layout,
     State,
@@ -36,11 +38,14 @@ class RedisRecords:
         self._layout = Layout(namespace, new_token())
         self._lease = Lease(link, self._layout)
         self._release = weakref.finalize(self, self._lease.release)
-        *fields, self._note = link.call(self._layout.look("note"))
+        *fields, self._note, checksum = link.call(self._layout.look("note", "checksum"))
         state = State.of(fields, link.address)
-        if state.format not in (0, FORMAT):
+        if state.format not in (0, PLAIN_FORMAT, FORMAT):
             self.close()
-            raise StoreError(f"{self._name} has format {state.format}, and this embank reads format {FORMAT}")
+            raise StoreError(f"{self._name} has format {state.format}, and this embank reads {FORMAT}: upgrade it")
+        # All records of a store have one format, so it changes only while there are none.
+        self._format = PLAIN_FORMAT if state.format == PLAIN_FORMAT and state.length else FORMAT
+        self._note_is_damaged = state.format == FORMAT and checksum not in (None, _checksum(self._note or b""))
         self._version, self._writer = state.version, state.writer  # of the last change that we know was made
         self._sent = state.version  # the last version that we asked for
         self._widest, self._rows = state.widest, state.rows
@@ -50,12 +55,14 @@ class RedisRecords:
         found, look = np.empty(len(keys), bool), self._layout.look()
 
         def request(part: slice) -> memoryview:
-            return with_rows(command("HMGET", self._layout.rows, more=len(keys[part])), keys[part], None, look)
+            return with_rows(command("HMGET", self._layout.rows, more=len(keys[part])), keys[part], look)
 
         def receive(part: slice, replies: Replies) -> None:
-            replies.rows(out[part], found[part])
+            damaged = replies.rows(keys[part], out[part], found[part], self._format == FORMAT)
             # No damage heals, so it is enough to look afterwards.
             self._check(State.of(replies.next(), self._link.address))
+            if damaged is not None:
+                raise LostRowsError(f"{self._name} is damaged: the checksum of key {damaged} is wrong. {_RECOVER}")
 
         self._link.pipeline(_parts(len(keys), self._rows_to_fetch(out.shape[1])), request, receive)
         return found
@@ -74,7 +81,7 @@ class RedisRecords:
             before = command("MULTI") + self._layout.script(BEGIN_WRITE, *change, width, count)
             before += command("HSET", self._layout.writing, more=2 * count)
             after = self._layout.script(END_WRITE, *change) + command("EXEC")
-            return with_rows(before, keys[part], records[part], after)
+            return with_rows(before, keys[part], after, records[part], self._format == FORMAT)
 
         def receive(part: slice, replies: Replies) -> None:
             for _ in range(4):  # OK, and QUEUED for each command
@@ -102,17 +109,19 @@ class RedisRecords:
 
     def commit(self, note: bytes) -> None:
         self._prepare_change(len(note))
-        self._change(COMMIT, bytes(note))
-        self._note = bytes(note)
+        self._change(COMMIT, bytes(note), _checksum(note))
+        self._note, self._note_is_damaged = bytes(note), False
 
     def note(self) -> bytes | None:
+        if self._note_is_damaged:
+            raise LostRowsError(f"{self._name} is damaged: the checksum of its note is wrong")
         return self._note
 
     def clear(self) -> None:
         self._check_writable()
         self._take_lease(intact=False)
         self._change(CLEAR)
-        self._widest = 0
+        self._widest, self._format = 0, FORMAT
 
     def close(self) -> None:
         self._release()
@@ -143,7 +152,7 @@ class RedisRecords:
 
     def _next_change(self) -> tuple[Word, ...]:
         self._sent += 1
-        return self._sent, self._version, self._writer
+        return self._sent, self._version, self._writer, self._format
 
     def _change(self, script: str, *arguments: Word) -> None:
         self._link.pipeline(
@@ -188,6 +197,10 @@ class RedisRecords:
         self._check_open()
         if self._lease.inherited:
             raise StoreError(f"{self._name} was opened before a fork, so this process can only read it")
+
+
+def _checksum(note: bytes) -> bytes:
+    return b"%d" % xxhash.xxh3_64_intdigest(note)
 
 
 def _rows_in(size: int, width: int) -> int:

@@ -7,11 +7,13 @@ import numpy as np
 
 from embank.kernels.cpu.jit import entry, helper
 from embank.kernels.cpu.raw import copy, least, pointer
+from embank.stores.checksum import checksum
 from embank.stores.redis.address import Refusal
 
 Word = bytes | str | int
 
 _FIELD = len(b"$8\r\n12345678\r\n")
+_CHECKSUM = 4  # bytes
 _BULK, _MINUS, _ZERO, _EIGHT, _RETURN, _NEWLINE = b"$-08\r\n"
 _FIRST_BUFFER, _AMPLE_BUFFER = 16 << 10, 4 << 20
 _GARBLED = "its answer is not Redis's"
@@ -23,15 +25,18 @@ def command(*words: Word, more: int = 0) -> bytes:
     return b"*%d\r\n" % (len(words) + more) + b"".join(b"$%d\r\n%b\r\n" % (len(word), word) for word in encoded)
 
 
-def with_rows(before: bytes, keys: np.ndarray, records: np.ndarray | None, after: bytes) -> memoryview:
+def with_rows(
+    before: bytes, keys: np.ndarray, after: bytes, records: np.ndarray | None = None, checksums: bool = False
+) -> memoryview:
     """Each key as a word, followed by its record if there are any, between `before` and `after`."""
     keys, size = np.ascontiguousarray(keys, np.int64), _FIELD
-    values = (0, 0, 0, 0)
+    values = (0, 0, 0, 0, 0)
     if records is not None:
         records, width = np.ascontiguousarray(records), records.shape[1]
-        label = np.frombuffer(b"$%d\r\n" % width, np.uint8)
-        values = (label.ctypes.data, len(label), records.ctypes.data, width)
-        size += len(label) + width + 2
+        tail = _CHECKSUM if checksums else 0
+        label = np.frombuffer(b"$%d\r\n" % (width + tail), np.uint8)
+        values = (label.ctypes.data, len(label), records.ctypes.data, width, tail)
+        size += len(label) + width + tail + 2
     request = np.empty(len(before) + len(keys) * size + len(after), np.uint8)
     view = request.data
     view[: len(before)], view[len(view) - len(after) :] = before, after
@@ -59,19 +64,21 @@ class Replies:
             return [self.next() for _ in range(size)]
         return self._take(size)
 
-    def rows(self, out: np.ndarray, found: np.ndarray) -> None:
-        """Reads a list that has a record or nothing for each row of `out`."""
+    def rows(self, keys: np.ndarray, out: np.ndarray, found: np.ndarray, checksums: bool) -> int | None:
+        """Reads a list that has a record or nothing for each key. Returns a key whose checksum is wrong, if any."""
         if self._line() != (b"*", b"%d" % len(out)):
             raise Refusal(_GARBLED)
-        done = np.zeros(1, np.int64)
-        target = (out.ctypes.data, out.strides[0], out.shape[1], found.ctypes.data, len(out), done.ctypes.data)
+        keys, progress = np.ascontiguousarray(keys, np.int64), np.array([0, -1], np.int64)
+        wanted = keys.ctypes.data, len(keys), _CHECKSUM if checksums else 0
+        target = out.ctypes.data, out.strides[0], out.shape[1], found.ctypes.data, progress.ctypes.data
         while True:
             base = np.frombuffer(self._buffer, np.uint8).ctypes.data
-            if not (reached := entry(_unpack)(base + self._start, base + self._end, *target)):
+            if not (reached := entry(_unpack)(base + self._start, base + self._end, *wanted, *target)):
                 raise Refusal(_GARBLED)
             self._start = reached - base
-            if done[0] == len(out):
-                return
+            done, damaged = progress.tolist()
+            if done == len(out):
+                return None if damaged < 0 else int(keys[damaged])
             self._receive()
 
     def _line(self) -> tuple[bytes, bytes]:
@@ -105,16 +112,28 @@ class Replies:
         self._end += size
 
 
-def _pack(at: int, keys: int, count: int, label: int, label_size: int, records: int, width: int) -> int:
+def _pack(at: int, keys: int, count: int, label: int, label_size: int, records: int, width: int, tail: int) -> int:
     for row in range(count):
         pointer(at, np.uint8)[0], pointer(at, np.uint8)[1] = _BULK, _EIGHT
         copy(_end_line(at + 2), keys + 8 * row, 8)
         at = _end_line(at + 12)
         if label:
             copy(at, label, label_size)
-            copy(at + label_size, records + row * width, width)
-            at = _end_line(at + label_size + width)
+            at += label_size
+            copy(at, records + row * width, width)
+            if tail:
+                _seal(at, width, pointer(keys, np.int64)[row])
+            at = _end_line(at + width + tail)
     return 0
+
+
+@helper
+def _seal(record: int, width: int, key: int) -> Any:
+    """Puts a record's checksum after it. Returns whether it was there already."""
+    place = pointer(record + width, np.uint32)
+    before, place[0] = place[0], 0  # the zeros pad the record to whole words
+    place[0] = checksum(record, (width + 3) >> 2, key, width)
+    return place[0] == before
 
 
 @helper
@@ -128,9 +147,14 @@ def _byte(at: int) -> Any:
     return np.int64(pointer(at, np.uint8)[0])
 
 
-def _unpack(at: int, end: int, out: int, stride: int, width: int, found: int, count: int, done_at: int) -> int:
-    """Copies the records that have arrived whole, from row `done` on. Returns where it stopped, or 0 for nonsense."""
-    done = pointer(done_at, np.int64)
+def _unpack(
+    at: int, end: int, keys: int, count: int, tail: int, out: int, stride: int, width: int, found: int, progress: int
+) -> int:
+    """Copies the records that have arrived whole. Returns where it stopped, or 0 for nonsense.
+
+    `progress` has the number of rows that are done, and then the last of them that was damaged.
+    """
+    done, damaged = pointer(progress, np.int64), pointer(progress + 8, np.int64)
     while done[0] < count and at + 5 <= end:  # nothing is shorter than "$-1\r\n"
         if _byte(at) != _BULK:
             return 0
@@ -142,10 +166,13 @@ def _unpack(at: int, end: int, out: int, stride: int, width: int, found: int, co
                 digit += 1
                 if size >> 32:
                     return 0
-            after = digit + 2 + size + 2
+            record, after, size = digit + 2, digit + 2 + size + 2, size - tail
             if after > end:
                 break
-            copy(out + done[0] * stride, digit + 2, least(size, width))
+            if size < 0 or (tail and not _seal(record, size, pointer(keys, np.int64)[done[0]])):
+                damaged[0] = done[0]
+            else:
+                copy(out + done[0] * stride, record, least(size, width))
         pointer(found, np.uint8)[done[0]] = present
         done[0] += 1
         at = after
