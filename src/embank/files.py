@@ -2,9 +2,28 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+import stat
+from collections.abc import Callable, Iterable, Iterator
 from io import FileIO
 from pathlib import Path
+
+
+@contextlib.contextmanager
+def explained(failure: str, kind: type[Exception]) -> Iterator[None]:
+    """Turns an error of the OS into one of `kind`, whose message starts with `failure`."""
+    try:
+        yield
+    except kind:
+        raise
+    except OSError as error:
+        raise kind(f"{failure}: {error}") from error
+
+
+def open_regular(path: Path, damaged: Callable[[Path, str], Exception]) -> FileIO:
+    """Opens a file to read it. For anything else it raises `damaged(path, problem)`: a pipe would wait for ever."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise damaged(path, "it is not a regular file")
+    return FileIO(path)
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from embank.checkpoint.values import Encoder
 from embank.engine.parts import is_spread
 from embank.engine.ranks import Ranks
 from embank.errors import CheckpointError
+from embank.files import explained
 
 
 def commit(
@@ -42,7 +43,7 @@ def commit(
         except dcp.CheckpointException as failure:
             rank, (error, _) = min(failure.failures.items())
             raise CheckpointError(f"cannot save to {path}, on rank {rank}: {error}") from error
-        with ranks.together(), folder.explained(f"cannot save to {path}"):
+        with ranks.together(), explained(f"cannot save to {path}", CheckpointError):
             stores = add_stores(path)
         shards = [shards for encoder in encoders.values() for shards in encoder.shards]
         everyone = ranks.gather((writer.files, stores, manifest["extra"], shards))

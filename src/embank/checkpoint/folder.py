@@ -3,9 +3,7 @@
 import contextlib
 import os
 import re
-import stat
 from collections.abc import Callable, Collection, Iterator, Mapping
-from io import FileIO
 from pathlib import Path
 
 from torch import Tensor
@@ -24,7 +22,7 @@ from embank.checkpoint.manifest import (
 )
 from embank.checkpoint.tensors import TensorFile, entries_of, write_tensors
 from embank.errors import CheckpointError
-from embank.files import make_folder, new_file, sync_folder
+from embank.files import explained, make_folder, new_file, open_regular, sync_folder
 from embank.stores.disk import SEGMENTS
 
 StrPath = str | os.PathLike[str]
@@ -55,7 +53,7 @@ def replacing(folder: Path, kind: str) -> Iterator[None]:
     """A context in which no other save runs. Files that it adds are deleted at its end, unless they were sealed."""
     from filelock import FileLock  # it imports asyncio, which readers need not wait for
 
-    with explained(f"cannot save to {folder}"):
+    with explained(f"cannot save to {folder}", CheckpointError):
         if folder.resolve().name == SEGMENTS:
             raise CheckpointError(f"cannot save to {folder}: a disk store keeps its rows in a folder of that name")
         make_folder(folder)
@@ -98,14 +96,17 @@ def opened(
 ) -> Iterator[tuple[Manifest, dict[str, TensorFile]]]:
     """The manifest, and its files by role. It takes no lock: an open file outlives the save that deletes it."""
     folder = Path(path)
-    with explained(f"cannot read {folder}"), Workers() as workers:
+    with explained(f"cannot read {folder}", CheckpointError), Workers() as workers:
         while True:
             manifest = _read_manifest(folder)
             _check_kind(folder, manifest, kind)
             entries = {r: entry for r, entry in manifest["files"].items() if roles is None or writer_of(r)[0] in roles}
             with contextlib.ExitStack() as stack:
                 try:
-                    files = {role: stack.enter_context(_open(folder / e["name"])) for role, e in entries.items()}
+                    files = {
+                        role: stack.enter_context(open_regular(folder / e["name"], DamagedError))
+                        for role, e in entries.items()
+                    }
                 except FileNotFoundError as error:
                     if was_replaced(folder, manifest):
                         continue
@@ -121,7 +122,7 @@ def was_replaced(folder: Path, manifest: Manifest) -> bool:
 
 def _read_manifest(folder: Path) -> Manifest:
     try:
-        with _open(folder / NAME) as file:
+        with open_regular(folder / NAME, DamagedError) as file:
             text = bytearray(min(os.fstat(file.fileno()).st_size, MAX_BYTES + 1))
             SharedFile(file).read_into(text, 0)
     except (FileNotFoundError, NotADirectoryError) as error:
@@ -164,17 +165,3 @@ def _sweep(folder: Path) -> None:
             for name in unused:
                 with contextlib.suppress(OSError):
                     (folder / name).unlink()
-
-
-def _open(path: Path) -> FileIO:
-    if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
-        raise DamagedError(path, "it is not a regular file")
-    return FileIO(path)
-
-
-@contextlib.contextmanager
-def explained(failure: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(f"{failure}: {error}") from error

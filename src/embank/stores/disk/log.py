@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from embank.errors import StoreError, UsageError
+from embank.files import explained
 from embank.kernels.cpu.index import MISSING, Index
 from embank.kernels.cpu.jit import entry as kernel
 from embank.kernels.cpu.memory import zeros
@@ -22,7 +23,6 @@ from embank.stores.disk.segment import (
     checked_keys,
     cost_of,
     damaged,
-    explained,
     read_keys,
     salt_of,
 )
@@ -60,7 +60,7 @@ class Log:
         self._clock, self._read = itertools.count(), kernel(kernels.read)
         for entry in entries:
             width, keys = read_keys(folder, entry)
-            with explained(f"cannot read {folder}"):
+            with explained(f"cannot read {folder}", StoreError):
                 segment = self._place(folder / entry["name"], width, self._zones_used, len(keys))
             segment.entry, segment.order, segment.committed = entry, next(self._clock), True
             self._set_sealed(segment, len(keys))

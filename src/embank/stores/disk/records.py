@@ -8,13 +8,13 @@ from typing import NoReturn
 import numpy as np
 
 from embank.errors import StoreError, UsageError
-from embank.files import sync_file, total_size
+from embank.files import explained, sync_file, total_size
 from embank.protocols import Size
 from embank.stores.disk import SegmentEntry
 from embank.stores.disk.compaction import Compactor
 from embank.stores.disk.folder import Commit, Folder
 from embank.stores.disk.log import Log, Segment
-from embank.stores.disk.segment import checked_keys, explained, read_keys
+from embank.stores.disk.segment import checked_keys, read_keys
 from embank.stores.disk.snapshots import link_segments
 
 
@@ -23,7 +23,7 @@ class DiskRecords:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with explained(f"cannot open a store at {path}"):
+        with explained(f"cannot open a store at {path}", StoreError):
             self._folder = Folder(path)
         self._log: Log | None = None
         self._compactor: Compactor | None = None
@@ -35,7 +35,7 @@ class DiskRecords:
     def write(self, keys: np.ndarray, records: np.ndarray) -> None:
         log, keys, done = self._opened(), checked_keys(keys, records), 0
         assert self._compactor
-        with explained(f"cannot write to {self.path}"):
+        with explained(f"cannot write to {self.path}", StoreError):
             while done < len(keys):
                 count = log.append(keys[done:], records[done:])
                 self._compactor.wrote(count, records.shape[1])
@@ -47,7 +47,7 @@ class DiskRecords:
     def commit(self, note: bytes) -> None:
         log = self._opened()
         assert self._compactor
-        with explained(f"cannot commit to {self.path}"):
+        with explained(f"cannot commit to {self.path}", StoreError):
             self._compactor.before_commit()
             segments = log.sealed()
             for segment in segments:
@@ -91,7 +91,7 @@ class DiskRecords:
         for entry in entries:
             read_keys(Path(folder), entry)
         link_segments(Path(folder), entries, store.segments, distrust=True)
-        with explained(f"cannot commit to {self.path}"):
+        with explained(f"cannot commit to {self.path}", StoreError):
             store.commit(Commit([entry.copy() for entry in entries], bytes(note)))
         self._use(None)
         store.sweep()

@@ -1,11 +1,8 @@
 """A segment file: entries of one width, then their keys, then a trailer. Once sealed, it never changes."""
 
-import contextlib
 import os
 import re
-import stat
 import struct
-from collections.abc import Iterator
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
@@ -14,6 +11,7 @@ import numpy as np
 import xxhash
 
 from embank.errors import LostRowsError, StoreError, UsageError
+from embank.files import explained, open_regular
 from embank.kernels.cpu.jit import entry as kernel
 from embank.kernels.cpu.memory import zeros
 from embank.stores.disk import SegmentEntry, kernels
@@ -69,22 +67,6 @@ def checked_keys(keys: np.ndarray, records: np.ndarray) -> np.ndarray:
     return keys
 
 
-@contextlib.contextmanager
-def explained(failure: str) -> Iterator[None]:
-    try:
-        yield
-    except StoreError:
-        raise
-    except OSError as error:
-        raise StoreError(f"{failure}: {error}") from error
-
-
-def _open(path: Path) -> BufferedReader:
-    if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
-        raise damaged(path, "it is not a regular file")
-    return path.open("rb")
-
-
 class SegmentWriter:
     """Fills a new segment. A failed call can be repeated. It keeps no descriptor for a forked child to inherit."""
 
@@ -125,7 +107,7 @@ class SegmentWriter:
 def read_keys(folder: Path, entry: SegmentEntry) -> tuple[int, np.ndarray]:
     """A sealed segment's width and its list of keys. This checks all of the file but its entries."""
     path = path_of(folder, entry)
-    with explained(f"cannot read {path}"), _open(path) as file:
+    with explained(f"cannot read {path}", StoreError), open_regular(path, damaged) as file:
         size = file.seek(0, os.SEEK_END)
         if size != entry["size"] or size < _TRAILER.size:
             raise damaged(path, f"it has {size} bytes, and should have {entry['size']}")
@@ -146,7 +128,7 @@ def verify(folder: Path, entry: SegmentEntry) -> None:
     """Checks every byte of a sealed segment."""
     path, (width, keys) = path_of(folder, entry), read_keys(folder, entry)
     chunk = np.empty((min(len(keys), _CHUNK // stride_of(width) + 1), stride_of(width)), np.uint8)
-    with explained(f"cannot read {path}"), _open(path) as file:
+    with explained(f"cannot read {path}", StoreError), BufferedReader(open_regular(path, damaged)) as file:
         for first in range(0, len(keys), len(chunk)):
             some = keys[first : first + len(chunk)]
             some = np.where(some < 0, ~some, some)

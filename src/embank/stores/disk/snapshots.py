@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from embank.errors import StoreError
-from embank.files import make_folder, sync_file, sync_folder
+from embank.files import explained, make_folder, sync_file, sync_folder
 from embank.stores.disk import SegmentEntry
 from embank.stores.disk.log import Log
 from embank.stores.disk.segment import (
@@ -19,7 +19,6 @@ from embank.stores.disk.segment import (
     SegmentWriter,
     checked_keys,
     cost_of,
-    explained,
     new_name,
     path_of,
     verify,
@@ -134,7 +133,7 @@ def _adding_to(folder: Path) -> Iterator[list[Path]]:
     """The files put on the list last if all goes well, and are deleted if not."""
     added: list[Path] = []
     try:
-        with explained(f"cannot write segments to {folder}"):
+        with explained(f"cannot write segments to {folder}", StoreError):
             make_folder(folder)
             yield added
             sync_folder(folder)

@@ -6,17 +6,15 @@ A file is whole before the head names it, so a killed publisher leaves nothing t
 import contextlib
 import os
 import re
-import stat
 import threading
 import time
-from collections.abc import Iterator
 from io import FileIO
 from pathlib import Path
 
 import numpy as np
 
 from embank.errors import StreamError
-from embank.files import make_folder, sync_file, sync_folder
+from embank.files import make_folder, open_regular, sync_file, sync_folder
 from embank.locks import Lock
 from embank.stream.logs import LANE, Announced
 from embank.stream.message import MAX_BYTES
@@ -138,10 +136,5 @@ class FolderLog:
         return self._path / f"{PREFIX}{lane}/{version:020}-{part:010}"
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[FileIO]:
-    """Only a plain file: to open a pipe would wait for ever."""
-    with FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
-        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-            raise StreamError(f"{path} is not a plain file")
-        yield file
+def _opened(path: Path) -> FileIO:
+    return open_regular(path, lambda path, problem: StreamError(f"cannot open {path}: {problem}"))
