@@ -135,7 +135,7 @@ class Sender:
                 self._complained = now
                 raise StreamError(
                     f"cannot publish to {self.log} for {now - since:.0f} s: {failure or 'it does not answer'}. "
-                    "No change is lost: publishing goes on when the log is back"
+                    "While a publisher is open, it keeps every change and goes on when the log is back"
                 )
 
     def send_deltas(self) -> None:

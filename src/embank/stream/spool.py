@@ -8,6 +8,9 @@ from typing import IO
 
 import numpy as np
 
+from embank.errors import StreamError
+from embank.files import explained
+
 IN_MEMORY = 256 << 20  # bytes
 
 
@@ -23,11 +26,14 @@ class Spool:
         if self.size <= IN_MEMORY:
             self._kept.append(part)
             return
-        if not self._file:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-        self._file.write(part.data)
-        self._file.flush()
+        with explained("cannot keep a large delta in a temporary file (TMPDIR says where)", StreamError):
+            if not self._file:
+                # With a buffer, closing it would fail again on a full disk.
+                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            done = 0
+            while done < len(part):
+                done += self._file.write(part.data[done:])
         self._spilled.append(len(part))
 
     def __iter__(self) -> Iterator[np.ndarray]:
