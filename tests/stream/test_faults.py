@@ -7,11 +7,14 @@ import threading
 import pytest
 
 from embank import EmbeddingBags, Replica, Table
-from embank.errors import StreamError
+from embank.errors import EmbankError, StreamError
+from embank.ids import Dynamic
 from embank.stores import Redis
 from embank.stream.logs.folder import FolderLog
 from tests.cache.twins import TABLES
 from tests.stream.models import FolderInside, eventually
+from tests.whole.damage import Message
+from tests.whole.test_fuzz import bounded
 
 
 def flipped(data, at):
@@ -118,6 +121,25 @@ def test_other_tables_are_refused_and_other_sizes_are_not(start, tmp_path):
     larger.check(replica)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it limits the process's memory")
+@pytest.mark.parametrize("ids", [None, Dynamic()])
+def test_a_table_that_fits_no_memory_is_named(start, tmp_path, ids):
+    tables = [Table("small", 9, 4), Table("vast", 8, 4, ids=ids)]
+    (first := start(tmp_path, EmbeddingBags(tables))).publisher.close()
+    replica = Replica(tmp_path)
+    start(tmp_path, EmbeddingBags(tables)).publisher.close()
+    tree = (snapshot := Message(next(tmp_path.glob("embank-*-1/*")))).read()
+    for described in filter(None, [vast := tree["note"]["tables"][1], vast["ids"]]):
+        described["rows"] = 2**30 if ids else 2**46
+    snapshot.write(tree)
+    with bounded():
+        with pytest.raises(MemoryError, match=r"do not fit in memory\. Table 'vast' .* GiB") as caught:
+            Replica(tmp_path)
+        assert isinstance(caught.value, EmbankError)
+        assert replica.poll() == 0 and "Table 'vast'" in str(replica.error)
+    first.check(replica)
+
+
 def test_changes_coalesce_behind_a_log_that_hangs(start, tmp_path, monkeypatch):
     trainer, append, go = start(tmp_path, blocking_copy=True), FolderLog.append, threading.Event()
     replica = Replica(tmp_path)
@@ -141,7 +163,7 @@ def test_an_outage_is_an_error_and_publishing_resumes(start, redis_server, comeb
     replica = Replica(log)
     run = replica.run
     redis_server.stop() if comeback == "whole" else redis_server.kill()
-    with pytest.raises(StreamError, match="No change is lost"):
+    with pytest.raises(StreamError, match="keeps every change"):
         eventually(lambda: trainer.train(flush=False))
     with pytest.raises(StreamError, match="cannot reach"):
         trainer.publisher.flush()

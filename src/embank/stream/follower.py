@@ -159,7 +159,7 @@ class Follower:
             tracks = [Track(*pair) for pair in zip(self._feeds, self._seen, strict=False)]
             description, snapshot = snapshot_of(tracks)
             reader = blank(description)
-            owners = {n: Owners.none(table.rows) for n, table in enumerate(description.tables) if table.owned}
+            owners = target.blank_owners(description, reader)
             for blocks in snapshot:
                 self._fill(reader, blocks, owners)
             for track in tracks:

@@ -69,6 +69,7 @@ class Replica(QuantizedBags):
 
     Raises:
         StreamError: There was no version to serve within `timeout`.
+        MemoryError: The log's tables do not fit.
     """
 
     _maps_change = True
@@ -158,7 +159,7 @@ class Replica(QuantizedBags):
                     for _ in self._follower.catch_up(self):
                         changes += 1
                     self._report(None)
-                except StreamError as error:
+                except (StreamError, target.TooLargeError) as error:
                     self._report(error)
         return changes
 

@@ -1,12 +1,14 @@
 """A replica's tables: making them, and writing blocks to them."""
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from embank.errors import StreamError
+from embank.errors import EmbankError, StreamError
 from embank.ids import Finder
 from embank.serving.codec import encode
 from embank.serving.lazy import Unwritten, pieces
@@ -23,6 +25,10 @@ from embank.stream.owners import Owners
 _Pair = tuple[np.ndarray, np.ndarray]  # rows, and their bytes
 
 _CACHED_BYTES = 4 << 20  # that a processor's caches can be expected to keep
+
+
+class TooLargeError(EmbankError, MemoryError):
+    """A log's tables do not fit in the replica's memory."""
 
 
 class _Awaited(Unwritten):
@@ -46,8 +52,36 @@ def blank(
     current: QuantizedRows | None = None,
 ) -> QuantizedReader:
     """Tables that are ready for a snapshot's rows."""
-    sources = [_blank(table) for table in description.tables]
-    return QuantizedReader(place(sources, device, offloading, current), settings)
+    with _allocating(description, offloading):
+        sources = [_blank(table) for table in description.tables]
+        return QuantizedReader(place(sources, device, offloading, current), settings)
+
+
+def blank_owners(description: Description, reader: QuantizedReader) -> dict[int, Owners]:
+    """For each table whose rows change hands, by its number: owners in which no row is taken yet."""
+    with _allocating(description, reader.rows.offloading):
+        return {number: Owners.none(table.rows) for number, table in enumerate(description.tables) if table.owned}
+
+
+@contextlib.contextmanager
+def _allocating(description: Description, offloading: Offloading) -> Iterator[None]:
+    """Turns a lack of memory into an error that names the table which needs the most."""
+
+    def size(table: Streamed) -> int:
+        rows = 0 if offloading.covers(table.name) else table.rows * table.width
+        return rows + (4 * (table.ids["id_space"] or 0) + 8 * table.rows if table.ids and table.owned else 0)
+
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # On a CPU, torch has no class for it.
+        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
+            raise
+        table = max(description.tables, key=size)
+        raise TooLargeError(
+            f"the log's tables do not fit in memory. Table {table.name!r} needs the most, at least "
+            f"{size(table) / 2**30:,.1f} GiB for {table.rows:,} rows{' and their id map' * table.owned}: {error}"
+        ) from None
 
 
 def _blank(table: Streamed) -> QuantizedTable:
