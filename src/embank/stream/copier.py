@@ -27,10 +27,14 @@ from embank.stream.spool import Spool
 
 @dataclass(eq=False)
 class Request:
-    """The wish to publish the rows as they are. It stands until they change, so it can wait for room, or be met again.
+    """A call for a version of the rows as they are now.
+
+    It is valid until a row changes. Until then it can wait for room in the sender's queue, or be copied again if the
+    log needs a new run or a snapshot.
 
     Attributes:
-        event: On a GPU, what follows the step in the trainer's stream.
+        event: On a GPU, a CUDA event that marks the end of the step.
+        met: Whether its rows have been copied and queued.
     """
 
     extra: Extra
@@ -42,10 +46,12 @@ class Request:
 
 
 class Copier:
-    """Owns a publisher's threads. `sender.changed` guards its attributes too.
+    """Turns each `Request` into a delta for the sender, and owns a publisher's three threads: copy, scan and send.
+
+    The lock `sender.changed` guards its attributes too.
 
     Attributes:
-        error: What made the last copy fail, until the trainer is told. That copy's rows are on record again.
+        error: Why the last copy failed, until the trainer is told. That copy's rows are marked as changed again.
     """
 
     def __init__(
@@ -56,7 +62,7 @@ class Copier:
         self.request: Request | None = None
         self.error: Exception | None = None
         self._source: Source | None = None
-        self._copying: int | None = None  # the thread that is
+        self._copying: int | None = None  # the id of the thread that is copying
         self._streams = dict[torch.device, torch.cuda.Stream]()
         works = {"copy": self._copy_requests, "scan": Scanner(sender).run, "send": self._send_then_close}
         self._threads = {
@@ -72,7 +78,7 @@ class Copier:
 
     @property
     def is_busy(self) -> bool:
-        """Whether a copy runs, or is about to. Without room there is none, and changes coalesce in the record."""
+        """Whether a copy runs, or is about to. While the queue is full, none starts and changed rows add up."""
         return bool(self._copying) or self._can_copy()
 
     def _can_copy(self) -> bool:
@@ -142,7 +148,7 @@ class Copier:
     def _copy(self, request: Request) -> None:
         changes, sender = self._engine.rows.changes, self.sender
         assert changes
-        source, self._source = self._source, None  # should the record itself fail, a new run makes up for it
+        source, self._source = self._source, None  # if `take` fails, changes are lost: no source means a new run
         taken, run = changes.take(self.cursor), sender.run
         changed = {table: rows for table, rows in taken.items() if rows is not None}
         if starts_run := not (source and run and len(changed) == len(taken)):
@@ -165,10 +171,11 @@ class Copier:
             self._source, request.met = source, True
 
     def _covering(self) -> int:
+        """The first version that has every change so far: the last one, unless rows have changed since."""
         return self.sender.next_version - bool(self.request and self.request.met)
 
     def _scanned(self, parts: Iterator[np.ndarray], event: Any) -> Iterator[np.ndarray]:
-        """A scan is of no use once a table has been replaced, and then its failure means nothing either."""
+        """A snapshot's parts. Raises `Stopped` once a table is replaced, as by a load, even if that broke the scan."""
         while not self._replaced():
             try:
                 with self._on_side_stream(event):
@@ -207,7 +214,7 @@ class Copier:
             self.sender.log.close()
 
     def stop(self, seconds: float) -> None:
-        """Lets go of the log and of the tables' memory. Only a call that the system does not end can outlast it."""
+        """Ends the threads, and lets go of the log and the tables. It waits up to `seconds` for a thread that hangs."""
         with self._changed:
             self.sender.stopped = True
             self._changed.notify_all()

@@ -21,10 +21,10 @@ from embank.table import Table
 
 
 class Streamed(NamedTuple):
-    """One table.
+    """One table, as a replica needs to know it.
 
     Attributes:
-        start: If it is given, a snapshot leaves out the rows that were never written, and they follow from this.
+        start: For a table in a store, the recipe for rows that were never written. A snapshot leaves those out.
         ids: Its id map's description, if it has one.
     """
 
@@ -38,11 +38,12 @@ class Streamed(NamedTuple):
 
     @property
     def owned(self) -> bool:
-        """Whether its rows change hands. Those of a hashed table do not."""
+        """Whether its rows pass from id to id, as with `Pruned` and `Dynamic`. Then each is sent with its id."""
         return self.ids is not None and self.ids.get("kind") != Hashed.kind
 
     @property
     def is_sent_whole(self) -> bool:
+        """Whether a snapshot has every one of its rows."""
         return self.start is None and not self.owned
 
     @property
@@ -56,14 +57,14 @@ class Streamed(NamedTuple):
 
 
 class Description(NamedTuple):
-    """The whole tables, even where the log has `parts` that each carry one rank's rows of them."""
+    """A run's tables at their full size. A sharded trainer has `parts` logs, each with one rank's rows of them."""
 
     tables: list[Streamed]
     settings: Settings
     parts: int = 1
 
     def joined(self, other: "Description") -> "Description":
-        """With what another part knows. Only a rank that has rows of a table has its `start`."""
+        """Adds the recipes from another rank's description. A rank knows `start` only for tables that it holds."""
         if [t._replace(start=None) for t in self.tables] != [t._replace(start=None) for t in other.tables]:
             raise DamagedError("the log's parts describe different tables")
         pairs = zip(self.tables, other.tables, strict=True)

@@ -28,6 +28,7 @@ class Extra:
         self._copied = [torch.cuda.current_stream(device).record_event() for device in devices]
 
     def pack(self) -> np.ndarray:
+        """The bytes for a delta's note. On a GPU, this waits for the copies."""
         if self._tree is None:
             return np.empty(0, np.uint8)
         for event in self._copied:
@@ -46,7 +47,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def unpack(data: np.ndarray) -> Any:
-    """The value. Its tensors are on the CPU, and are views of `data`."""
+    """The inverse of `Extra.pack`. The value's tensors are on the CPU, and are views of `data`."""
     if not len(data):
         return None
     end, tensors = 8 + int.from_bytes(data[:8].tobytes(), "little"), {}

@@ -16,7 +16,7 @@ from embank.stream.head import Head
 from embank.stream.logs import Log
 from embank.stream.message import Block, DamagedError, Label, Message, Stamp
 
-_HEAD_READS = 3  # one may meet a write
+_HEAD_READS = 3  # a read that overlaps a write looks damaged
 _ASK_EVERY = 1.0  # seconds
 
 
@@ -28,7 +28,12 @@ class Delta(NamedTuple):
 
 
 class Feed:
-    """`head` is the last one that was seen, and `rendered` its bytes."""
+    """Reads one log's head, deltas and snapshots. Raises `DamagedError` for a message that is missing or wrong.
+
+    Attributes:
+        head: As of the last `look`.
+        rendered: That head's bytes.
+    """
 
     def __init__(self, log: Log) -> None:
         self.log, self.rendered, self._looking = log, b"", threading.Lock()
@@ -36,6 +41,7 @@ class Feed:
         self._asked: tuple[Label | None, float] = None, 0.0
 
     def look(self) -> Head | None:
+        """Reads the log's head anew. Gives None if nothing has been published."""
         with self._looking, self._reading("the head"):
             for left in reversed(range(_HEAD_READS)):
                 if (rendered := self.log.head()) == self.rendered:
@@ -54,7 +60,7 @@ class Feed:
             return Delta(parts[0].label, parts[0].stamp, value, blocks)
 
     def snapshot(self, label: Label) -> tuple[Description, Iterator[list[Block]]]:
-        """Its tables, and their rows a part at a time."""
+        """A snapshot's tables, and an iterator that reads their rows a message at a time."""
         with self._reading(label):
             parts, notes = self._parts(label), []
             for part in parts:
@@ -72,7 +78,7 @@ class Feed:
         return description, rows()
 
     def ask(self, after: Label) -> None:
-        """For a snapshot newer than `after`. A replica that may not write to the log waits for the next one."""
+        """Asks the publisher for a snapshot newer than `after`. Does nothing if the log is read-only."""
         if self._asked[0] != after or time.monotonic() > self._asked[1] + _ASK_EVERY:
             self._asked = after, time.monotonic()
             with contextlib.suppress(OSError):

@@ -33,7 +33,7 @@ class Version(NamedTuple):
 
 
 class _Loaded(NamedTuple):
-    """A snapshot in new memory, to take the place of the reader `after`."""
+    """A snapshot that is loaded but not served yet. It is to replace the reader `after`, once no pin is held."""
 
     reader: QuantizedReader
     version: Version
@@ -42,11 +42,12 @@ class _Loaded(NamedTuple):
 
 
 class Follower:
-    """Calls come one at a time. `join` is the first.
+    """A replica's progress through its log. Call `join` once and then `catch_up`, from one thread at a time.
 
     Attributes:
+        served: The version that lookups see.
         stopped: Any thread may set it, to cut a call short.
-        left: The runs that it has gone on from. It never goes back to one, even if an old copy of the log turns up.
+        left: The runs that it has served and left. It never goes back to one, even if an old copy of the log turns up.
     """
 
     served: Version
@@ -59,6 +60,7 @@ class Follower:
         self._seen: list[Servable] = []  # in this try, by part
 
     def join(self, blank: Blank, timeout: float | None) -> QuantizedReader:
+        """Waits for the log to have a snapshot, and loads it into the empty tables that `blank` makes."""
         start = time.monotonic()
         while True:
             try:
@@ -82,6 +84,7 @@ class Follower:
                     raise
 
     def drop_loaded(self, serving: QuantizedReader) -> None:
+        """Frees a snapshot that is still waiting to be served, if there is one."""
         if self._loaded:
             target.discard(self._loaded.reader, serving)
             self._loaded = None
@@ -91,6 +94,7 @@ class Follower:
             feed.log.close()
 
     def _look(self) -> list[Servable]:
+        """What each rank's log can serve of the newest version that they all have."""
         if not (whole := newest_whole(self._head_of)):
             head = self.feed.head
             raise self._apart() if head and head.servable else StreamError(f"{self.feed.log} has no snapshot")
@@ -104,9 +108,11 @@ class Follower:
         return self._feeds[rank].look()
 
     def _were_trimmed(self) -> bool:
+        """Whether a new snapshot has come during this try. If so, a missing message was trimmed, not lost."""
         return bool(self._seen) and _snapshots(self._look()) != _snapshots(self._seen)
 
     def _reach(self, module: ServingModule) -> Iterator[None]:
+        """Applies deltas, or first loads a snapshot if the run is new or a delta is missing."""
         tracks = self._tracks
         if [seen.run for seen in self._seen] == [track.label.run for track in tracks] and not self._loaded:
             for track, seen in zip(tracks, self._seen, strict=True):
@@ -151,6 +157,7 @@ class Follower:
                 self.served, self._tracks, self._loaded = version, tracks, None
 
     def _load(self, blank: Blank, old: QuantizedReader | None) -> _Loaded:
+        """Fills new tables from a snapshot, and from the deltas that make it one whole version."""
         start, reader = time.monotonic(), None
         snapshots_tried, until, why = self._failed
         if start < until and _snapshots(self._seen) == snapshots_tried:

@@ -12,7 +12,10 @@ _WAIT, _FIRST_PAUSE, _LONGEST_PAUSE, _LAST_WAIT = 0.25, 0.01, 0.5, 10.0  # secon
 
 
 class Following:
-    """`turn` is a method that polls. It gives the head that it has caught up with, or None if it could not."""
+    """Calls the replica's method `turn` whenever the log's head changes.
+
+    `turn` polls, and returns the bytes of the head that it has caught up with. After None, it is retried with pauses.
+    """
 
     def __init__(self, turn: Callable[[], bytes | None], log: Log) -> None:
         self._turn, self._log, self._process = weakref.WeakMethod(turn), log, os.getpid()

@@ -11,7 +11,7 @@ from embank.stream.message import DamagedError, Kind, Label, Stamp, is_count
 
 
 class Span(NamedTuple):
-    """The stamps that one of a sharded `job`'s `parts` can serve."""
+    """The numbers of the `Stamp`s, `first` to `last`, that one rank's log can serve. Its `job` has `parts` ranks."""
 
     job: str
     parts: int
@@ -36,6 +36,7 @@ class Servable(NamedTuple):
         return Label(Kind.DELTA, self.run, version)
 
     def extended(self, delta: Label, stamp: Stamp | None) -> "Servable":
+        """The same with one more delta, if that is of this run."""
         if delta.run != self.run:
             return self
         return self._replace(last=delta.version, span=self.span and stamp and self.span._replace(last=stamp.number))
@@ -45,7 +46,7 @@ class Head(NamedTuple):
     """The newest delta, and what can be served. Until a run's first snapshot is whole, that is the run before it.
 
     Attributes:
-        earlier: What a sharded trainer's rank still serves too, since the others may have nothing newer.
+        earlier: In a sharded trainer's log, an older snapshot that is kept until all ranks have a newer one.
     """
 
     run: str

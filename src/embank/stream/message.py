@@ -43,7 +43,7 @@ class Label(NamedTuple):
 
     @property
     def lane(self) -> str:
-        """Where a log keeps it."""
+        """The name under which a log groups it: one lane for a run's deltas, and one for each snapshot."""
         return f"{self.run}-{'deltas' if self.kind == Kind.DELTA else self.version}"
 
     def __str__(self) -> str:
@@ -51,7 +51,7 @@ class Label(NamedTuple):
 
 
 class Stamp(NamedTuple):
-    """Which of a sharded trainer's publications a delta belongs to. That of any other trainer is blank."""
+    """Matches up the deltas that a sharded trainer's ranks publish together. Other trainers leave it blank."""
 
     job: str = ""
     number: int = 0
@@ -103,7 +103,7 @@ class Message(NamedTuple):
         raise DamagedError("its stamp is malformed")
 
     def sealed(self) -> np.ndarray:
-        """The bytes of a draft that has been filled in."""
+        """Adds the checksum to a draft that has been filled in, and returns its bytes."""
         _SEAL.pack_into(self.data.data, 0, _MAGIC, FORMAT, _checksum(self.data))
         return self.data
 

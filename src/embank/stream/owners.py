@@ -9,7 +9,7 @@ from embank.stream.message import Block
 
 
 class Owners(NamedTuple):
-    """What a map's `assign` takes. The rows are distinct."""
+    """The arguments of an id map's `assign`: distinct rows, each one's id, and whether it has an id at all."""
 
     rows: np.ndarray
     ids: np.ndarray
@@ -27,9 +27,9 @@ class Owners(NamedTuple):
 
     @classmethod
     def none(cls, rows: int) -> "Owners":
-        """A whole table's, to `note` a snapshot and its deltas in.
+        """All rows of a table, without ids. `note` then enters the blocks of a snapshot and its deltas.
 
-        A scan can meet an id in two rows, which no map can hold. So a map gets them only once the deltas are in.
+        An id that moves during a scan can show in two rows, which no map can hold, until the deltas put that right.
         """
         return cls(np.arange(rows), np.zeros(rows, np.int64), np.zeros(rows, bool))
 

@@ -16,10 +16,12 @@ _all: weakref.WeakSet["Pins"] = weakref.WeakSet()
 
 
 class Held(Exception):
-    """A change has to be left for later."""
+    """A pin outlasted `PATIENCE`, so the change of version is left for a later poll."""
 
 
 class Pins:
+    """A readers-writer lock: any number of `pin` contexts, or one `change` of version."""
+
     def __init__(self) -> None:
         self._reset()
         _all.add(self)
@@ -31,7 +33,7 @@ class Pins:
 
     @property
     def here(self) -> bool:
-        """Whether this thread has one."""
+        """Whether this thread holds a pin."""
         return any(thread == threading.get_ident() for thread, _ in list(self._pins.values()))
 
     @contextmanager
@@ -52,7 +54,7 @@ class Pins:
 
     @contextmanager
     def change(self) -> Iterator[None]:
-        """A context without pins, for one thread at a time. Raises `Held` if they stay."""
+        """Waits for all pins to end, or raises `Held`, and keeps new ones out. For one thread at a time."""
         try:
             with self._changed:
                 self._wanted = True

@@ -1,4 +1,4 @@
-"""`Publisher`."""
+"""`Publisher`: the trainer's end of a stream. It decides when a version is made, and reports failures."""
 
 import contextlib
 import threading
@@ -202,7 +202,7 @@ class Publisher:
             self._raise_failure()
 
     def _must_skip(self) -> bool:
-        """Ranks that each skipped versions for want of room on their own might never have one in common."""
+        """Whether any rank's queue is full. All skip the version then, or they might never have one in common."""
         if not self._ranks:
             return False
         with self._sender.changed:
@@ -239,7 +239,7 @@ class Publisher:
 
 
 def _weakly(method: Hook) -> Hook:
-    """The tables call a publisher, and do not keep it alive."""
+    """`method` as a hook that does not keep its publisher alive."""
     reference = weakref.WeakMethod(method)
     return lambda: alive() if (alive := reference()) else None
 
@@ -257,7 +257,7 @@ def _drain(copier: "Copier") -> None:
 
 
 def _abandon(copier: "Copier", rows: Rows) -> None:
-    """For a publisher that is dropped, or open at exit. That can be in the middle of a step, which must end first."""
+    """Stops a publisher that is dropped, or open at exit. That may be in mid-step, so tracking ends after a step."""
     if copier.inherited:
         return
     if copier.is_own_thread():  # the garbage collector can run in any thread, and this one cannot wait for itself

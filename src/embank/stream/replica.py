@@ -1,4 +1,4 @@
-"""`Replica`."""
+"""`Replica`: the serving end of a stream."""
 
 import contextlib
 import logging
@@ -120,7 +120,7 @@ class Replica(QuantizedBags):
 
     @property
     def run(self) -> str:
-        """It changes when the trainer restarts or loads a checkpoint."""
+        """The id of the run that is served. It changes when the trainer restarts or loads a checkpoint."""
         return self._follower.served.label.run
 
     @property
@@ -130,12 +130,12 @@ class Replica(QuantizedBags):
 
     @property
     def rows_applied(self) -> int:
-        """All rows so far, from snapshots and deltas."""
+        """How many rows it has applied so far, from snapshots and deltas."""
         return self._follower.rows_applied
 
     @property
     def lag(self) -> Lag:
-        """As of the log's last answer. If that is long ago, `error` says why."""
+        """How far it is behind the log, as of the log's last answer. If that is long ago, `error` says why."""
         follower = self._follower
         if not (follower.stopped or (self._following and self._following.runs)):
             with contextlib.suppress(StreamError):
@@ -205,6 +205,7 @@ class Replica(QuantizedBags):
         raise UsageError("a Replica cannot be copied or pickled: make another on the same log, or use save()")
 
     def _turn(self) -> bytes | None:
+        """One poll for `Following`. Returns the head's bytes if it has caught up."""
         try:
             self.poll()
         except Exception as error:

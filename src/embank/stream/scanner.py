@@ -15,7 +15,7 @@ class Scanner:
         self._sender = sender
 
     def run(self) -> None:
-        """A thread's work."""
+        """The scan thread: writes each snapshot that is put in `sender.scan`, until the sender stops."""
         sender = self._sender
         while True:
             with sender.changed:
@@ -34,6 +34,7 @@ class Scanner:
                 sender.changed.notify_all()
 
     def _scan(self, scan: Scan) -> None:
+        """Writes the parts, waits for the deltas that cover the scan, names the snapshot in the head, and trims."""
         (_, run, base, _), lane, count = scan.label, scan.label.lane, 0
         sender = self._sender
 
@@ -76,7 +77,7 @@ class Scanner:
             sender.persist(lambda: sender.log.trim(before.delta(0).lane, oldest), patient=True)
 
     def _needed(self) -> Label | None:
-        """The snapshot that the log's newest whole version takes from this rank. If in doubt, its oldest."""
+        """This rank's snapshot that must stay: that of the newest version which all ranks have, or else its oldest."""
         sender = self._sender
         if not ((head := sender.head) and head.servables):
             return None

@@ -36,7 +36,8 @@ class Scan:
 
     Attributes:
         covering: Gives the first version that has every change so far.
-        end: What that gave once all parts were made.
+        size: The bytes written so far.
+        end: Once all parts are written, the first version that the snapshot can serve.
     """
 
     label: Label
@@ -53,12 +54,14 @@ class _Staged(NamedTuple):
 
 
 class Sender:
-    """`changed` guards all attributes, and is notified when one changes.
+    """The queue of deltas on their way to the log, and the state that a publisher's threads share.
+
+    The lock `changed` guards all attributes, and is notified when one changes.
 
     Attributes:
         log: This rank's part of `whole_log`.
-        span: For a sharded trainer, the stamp of the head's delta alone.
-        run: That of the last version submitted. None calls for a new one, as when the log has lost data.
+        span: For a sharded trainer, a span of only the newest stamp in the log. A new snapshot starts with it.
+        run: The run of the last version submitted. None calls for a new one, as when the log has lost data.
         scan: The snapshot that the `Scanner` is to make. It gives up on one that is no longer here.
         asked: Whether a replica waits for a snapshot.
         error: What ended a scan, until the trainer is told.
@@ -105,19 +108,21 @@ class Sender:
 
     @property
     def is_idle(self) -> bool:
-        """Whether the log had all that was submitted, at a look that began after the last `look`."""
+        """Whether the queue is empty, and the log has been checked since the last call of `look`."""
         return not self._queue and self._looks == self._looks_wanted
 
     @property
     def runs(self) -> set[str]:
-        """Those that have deltas in the log or on their way, and are not given up."""
+        """The current run, and those of queued deltas. Their lanes must not be removed."""
         return {run for run in (self.run, *(staged.label.run for staged in self._queue)) if run}
 
     def look(self) -> None:
+        """Has the send thread check now that the log still has our head. `is_idle` is false until it has."""
         self._looks_wanted += 1
         self.changed.notify_all()
 
     def submit(self, label: Label, stamp: Stamp | None, parts: Spool, scan: Scan | None, starts_run: bool) -> None:
+        """Queues a delta, and any snapshot that starts with it. One of a run that was given up is dropped."""
         if starts_run or label.run == self.run:
             self.run, self.next_version = label.run, label.version + 1
             self._queue.append(_Staged(label, stamp, parts))
@@ -126,7 +131,7 @@ class Sender:
                 self.scan, self._since_snapshot = scan, 0
 
     def check(self) -> None:
-        """Raises once for each `timeout` that the log fails for."""
+        """Raises a thread's error in the trainer. While the log keeps failing, it raises once in each `timeout`."""
         if error := self.error:
             self.error = None
             raise error
@@ -139,7 +144,7 @@ class Sender:
                 )
 
     def send_deltas(self) -> None:
-        """A thread's work. While there is nothing to send, it still sees a loss, or that a replica has asked."""
+        """The send thread. When idle, it checks whether the log has lost data or a replica wants a snapshot."""
         while True:
             with self.changed:
                 self.changed.wait_for(lambda: self.stopped or not self.is_idle, _IDLE)
@@ -172,7 +177,7 @@ class Sender:
             self.announce(advanced)
 
     def announce(self, change: Callable[[Head | None], Head | None]) -> None:
-        """Changes the head. If the log has another than we left there, it gives up the run and raises `Stopped`."""
+        """Replaces the head by `change(head)`. If the log has lost ours, it gives up the run and raises `Stopped`."""
         with self._announcing:
             if (head := change(self.head)) is None:
                 return
@@ -201,7 +206,7 @@ class Sender:
         self._queue.clear()
 
     def persist(self, call: Callable[[], Result], patient: bool = False) -> Result:
-        """Tries until it works. With `patient`, slowness alone does not count as a failure."""
+        """Repeats a call to the log until it works. With `patient`, only errors count towards the timeout."""
         thread, since, pause = threading.get_ident(), time.monotonic(), _FIRST_PAUSE
         if not patient:
             self._trying[thread] = since, None

@@ -61,11 +61,14 @@ class Source:
     def delta(
         self, label: Label, changed: Mapping[int, RowList], extra: np.ndarray, stamp: Stamp | None
     ) -> Iterator[np.ndarray]:
-        """No row may change until the last part is made."""
+        """The messages of a delta, made as they are asked for. No row may change until the last one is made."""
         return self._parts(label, extra, changed, {"stamp": stamp} if stamp else {})
 
     def snapshot(self, label: Label) -> Iterator[np.ndarray]:
-        """No row may change during the call. They may while parts are made: later deltas then put them right."""
+        """The messages of a snapshot, made as they are asked for.
+
+        No row may change during this call. Rows may change while messages are made, as later deltas put them right.
+        """
         written = self._storage.all_written() if self._storage and any(t.start for t in self._tables) else {}
         rows = {n: written[n] if self._tables[n].start else range(len(self._weights[n])) for n in self._firsts}
         return self._parts(label, self._description.render(), rows, {})

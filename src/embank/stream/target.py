@@ -92,7 +92,7 @@ def _blank(table: Streamed) -> QuantizedTable:
 
 
 def successor(reader: QuantizedReader, description: Description) -> QuantizedReader:
-    """The same, to take the place of `reader`. Rows and precisions may differ, but a caller's batches must fit both."""
+    """`blank` tables to replace those of `reader`. Sizes and precisions may differ, but not features or dims."""
     rows = reader.rows
     own = [(one.table.name, one.table.dim, list(one.table.poolings.items()), one.kind) for one in rows.stored]
     new = [(one.name, one.dim, list(one.features.items()), one.ids and one.ids["kind"]) for one in description.tables]
@@ -102,7 +102,7 @@ def successor(reader: QuantizedReader, description: Description) -> QuantizedRea
 
 
 def discard(reader: QuantizedReader, serving: QuantizedReader | None) -> None:
-    """For a reader that will not serve after all."""
+    """Frees a reader that will not serve after all. A store that it shares with `serving` stays open."""
     if serving:
         reader.retire(serving)
     elif reader.rows.depot:
@@ -125,7 +125,7 @@ def owners_in(blocks: list[Block]) -> dict[int, Owners]:
 
 
 def write(reader: QuantizedReader, blocks: list[Block], owners: dict[int, Owners]) -> None:
-    """A lookup sees all of the blocks and owners or none, also if a store fails. It waits only while they go in."""
+    """Applies blocks and owners as one change: a lookup sees all of it or none, even if a store fails."""
     by_table, rounds = defaultdict[int, list[_Pair]](list), defaultdict[int, dict[int, tuple[Tensor, Tensor]]](dict)
     for block in blocks:
         by_table[block.table].append((block.rows, block.values))
@@ -163,7 +163,7 @@ def _replace(
 
 
 def _changes(finder: Finder, owners: Owners) -> Owners | None:
-    """Most rows of a delta keep their owner. NumPy sorts them out without starting torch's team of threads."""
+    """The owners that differ from the map's, if any. It uses NumPy, as torch would start a team of threads."""
     ids, used = (array.cpu().numpy() for array in finder.owners(owners.rows, latest=True))
     changed = (ids != owners.ids) | (used != owners.used)
     return Owners(*(array[changed] for array in owners)) if changed.any() else None

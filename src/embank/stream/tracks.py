@@ -18,7 +18,11 @@ from embank.stream.message import Block, DamagedError, Label, Stamp
 
 
 class Track:
-    """`label`, `stamp` and `extra` are of the last delta that it has read. Its `blocks` await the other tracks."""
+    """How far one rank's log has been read. `label`, `stamp` and `extra` are those of the last delta read.
+
+    Attributes:
+        blocks: The changes that are read but not applied, since other tracks have yet to reach the same stamp.
+    """
 
     label: Label
     stamp = Stamp()
@@ -33,6 +37,7 @@ class Track:
         return self.label.version < self.servable.last
 
     def advance(self, description: Description) -> None:
+        """Reads the next delta, and merges its changes into `blocks`."""
         delta = self.feed.delta(self.servable.delta(self.label.version + 1), description)
         span, (job, number) = self.servable.span or Span("", 1, 0, 0), delta.stamp
         if job != span.job or not self.stamp.number <= number <= span.last:
@@ -62,7 +67,7 @@ def snapshot_of(tracks: Sequence[Track]) -> tuple[Description, Iterator[list[Blo
 
 
 def line_up(tracks: Sequence[Track], description: Description) -> bool:
-    """Advances those that are behind. Returns whether all have come to one stamp."""
+    """Advances the tracks that are behind. Returns whether all have come to one stamp."""
     while len(stamps := {track.stamp for track in tracks}) > 1:
         newest = max(stamps)
         for track in tracks:
@@ -78,7 +83,7 @@ def blocks_of(tracks: Sequence[Track]) -> list[Block]:
 
 
 def _without(blocks: list[Block], later: list[Block]) -> list[Block]:
-    """What is left of `blocks` once `later` ones have had their say."""
+    """`blocks` without the rows that `later` ones change or delete."""
     result = []
     for table, rows, values, owners, deletes in blocks:
         touched = np.concatenate([rows[:0], *(run for b in later if b.table == table for run in (b.rows, b.deletes))])

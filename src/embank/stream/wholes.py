@@ -10,7 +10,10 @@ from embank.stream.message import DamagedError
 
 
 def newest_whole(head_of: Callable[[int], Head | None]) -> list[Servable]:
-    """One for each part, by rank, or none if they have no stamp in common. The first part says how many there are."""
+    """For each rank, the snapshot that serves the newest stamp which all ranks have. Empty if there is no such stamp.
+
+    `head_of` gives the head of a rank's log. The first rank's says how many ranks there are.
+    """
     served = functools.cache(lambda rank: head.servables if (head := head_of(rank)) else [])
     for leader in served(0):
         if not leader.span:
@@ -28,7 +31,7 @@ def newest_whole(head_of: Callable[[int], Head | None]) -> list[Servable]:
 
 
 def newest_whole_in(log: Log) -> list[Servable]:
-    """For a publisher, to which a damaged head is as good as none."""
+    """`newest_whole` of a log and its parts, taking a damaged head for a missing one."""
 
     def head_of(rank: int) -> Head | None:
         with contextlib.closing(log.part(rank)) as part, contextlib.suppress(DamagedError):

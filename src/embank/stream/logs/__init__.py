@@ -25,18 +25,19 @@ class Log(Protocol):
     """A head, and lanes of messages in the order of version and part. Any thread may call, and failures are OSError."""
 
     def again(self) -> "Log":
-        """The same log, for a thread that must not hold this one up."""
+        """The same log with a connection of its own, for a thread that blocks in `wait`."""
 
     def part(self, rank: int) -> "Log":
         """Where a sharded trainer's rank publishes. The first rank's part is this log again."""
 
     def head(self) -> bytes:
-        """Empty if there is none."""
+        """The head's bytes, which are empty if there is none."""
 
     def wait(self, head: bytes, seconds: float) -> None:
         """Returns soon after the head differs from `head`, or after `seconds`."""
 
-    def read(self, lane: str, version: int, part: int) -> np.ndarray | None: ...
+    def read(self, lane: str, version: int, part: int) -> np.ndarray | None:
+        """A message's bytes, or None if it is missing."""
 
     def ask(self) -> None:
         """Leaves word for the publisher that a snapshot is needed."""
@@ -44,27 +45,28 @@ class Log(Protocol):
     def close(self) -> None: ...
 
     def claim(self) -> None:
-        """Takes the right to call all that follows, unless it has it still."""
+        """Becomes the log's one publisher, or raises StreamError. The methods below are for that publisher."""
 
     def append(self, lane: str, version: int, part: int, data: np.ndarray) -> None:
-        """It may be repeated with the same bytes."""
+        """Adds a message to a lane. To repeat the call does no harm."""
 
     def announce(self, head: bytes, expected: bytes) -> Announced:
-        """Replaces the head if that is `expected`. It may be repeated."""
+        """Replaces the head if that is `expected`. To repeat the call does no harm."""
 
     def sync(self, since: int) -> None:
         """Makes the head, and the messages from that version on, last through a power cut, if a publisher can."""
 
     def lanes(self) -> list[str]: ...
 
-    def count(self, lane: str) -> int: ...
+    def count(self, lane: str) -> int:
+        """How many messages a lane has."""
 
     def trim(self, lane: str, before: int | None = None) -> None:
         """Removes a lane's earlier versions, or else all of it."""
 
 
 def open_log(location: Location) -> Log:
-    """It touches nothing yet."""
+    """The log at a folder or a Redis URL. No file or connection is opened yet."""
     if isinstance(location, str) and re.match(r"\w+://", location):
         location = Redis(location)
     if isinstance(location, Redis):

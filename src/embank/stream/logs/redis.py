@@ -110,7 +110,7 @@ class RedisLog:
         return Announced(reply > 0, reply > 1)
 
     def sync(self, since: int) -> None:
-        """The server's own settings decide."""
+        """Does nothing: the server's own settings decide what outlasts a power cut."""
 
     def lanes(self) -> list[str]:
         names = (name.decode(errors="replace") for name in self._call(command("SMEMBERS", self._lanes)))
