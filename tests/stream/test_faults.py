@@ -1,8 +1,10 @@
 """Logs that are damaged, slow, away or empty, and Ctrl-C."""
 
+import gc
 import itertools
 import sys
 import threading
+import weakref
 
 import pytest
 
@@ -10,6 +12,7 @@ from embank import EmbeddingBags, Replica, Table
 from embank.errors import EmbankError, StreamError
 from embank.ids import Dynamic
 from embank.stores import Redis
+from embank.stream import target
 from embank.stream.logs.folder import FolderLog
 from tests.cache.twins import TABLES
 from tests.stream.models import FolderInside, eventually
@@ -138,6 +141,17 @@ def test_a_table_that_fits_no_memory_is_named(start, tmp_path, ids):
         assert isinstance(caught.value, EmbankError)
         assert replica.poll() == 0 and "Table 'vast'" in str(replica.error)
     first.check(replica)
+
+
+def test_a_snapshot_that_cannot_be_served_is_not_kept(start, tmp_path, monkeypatch):
+    start(tmp_path).publisher.close()
+    replica, blank, made = Replica(tmp_path), target.blank, weakref.WeakSet()
+    start(tmp_path).publisher.close()
+    (inside := FolderInside(tmp_path)).put(inside.key(1), b"")  # the delta that completes the new run's snapshot
+    monkeypatch.setattr(target, "blank", lambda *arguments: made.add(reader := blank(*arguments)) or reader)
+    assert replica.poll() == 0 and "delta 1" in str(replica.error)
+    gc.collect()
+    assert not made
 
 
 def test_changes_coalesce_behind_a_log_that_hangs(start, tmp_path, monkeypatch):

@@ -220,7 +220,9 @@ class Replica(QuantizedBags):
             return
         if error and str(error) != str(self.error):
             _logger.warning("the replica stays at version %d: %s", self.version, error)
-        self.error = error and error.with_traceback(None)  # which would keep half-loaded tables alive
+        if error:  # its frames, and those of its causes, would keep half-loaded tables alive
+            error.__traceback__ = error.__context__ = error.__cause__ = None
+        self.error = error
 
     def _check_open(self) -> None:
         if self._follower.stopped or self.device.type == "meta":
