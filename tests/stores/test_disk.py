@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 from contextlib import closing
@@ -23,8 +24,15 @@ def small_segments(monkeypatch):
     monkeypatch.setattr(log, "LEAST_BYTES", 16 << 10)
 
 
+@pytest.fixture
+def unsynced(monkeypatch):
+    """For speed only."""
+    monkeypatch.setattr(os, "fsync", lambda file: None)
+
+
 def sizes(folder):
-    return {path: path.stat().st_size for path in folder.rglob("*.rows")}
+    with os.scandir(folder / "embank-segments") as files:
+        return {file.name: file.stat().st_size for file in files}
 
 
 def test_a_disk_is_a_value(tmp_path, monkeypatch):
@@ -40,7 +48,7 @@ def test_a_disk_is_a_value(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_random_writes_commits_and_reopenings(tmp_path, seed):
+def test_random_writes_commits_and_reopenings(tmp_path, seed, unsynced):
     rng, store = np.random.default_rng(seed), Disk(tmp_path)
     pool = rng.integers(0, 4, 1200) << 47 | np.arange(1200)
     opened, committed, note = Checked(store.open()), {}, None
@@ -53,7 +61,7 @@ def test_random_writes_commits_and_reopenings(tmp_path, seed):
         elif chance < 0.94:
             opened.records.commit(note := b"%d" % step)
             committed = dict(opened.model)
-            assert sizes(tmp_path).keys() == opened.records.segments().keys()
+            assert sizes(tmp_path).keys() == {path.name for path in opened.records.segments()}
         elif chance < 0.99:
             opened.check_all()
             opened.records.close()
@@ -83,7 +91,7 @@ def test_disk_use_and_work_per_write_are_bounded_without_commits(tmp_path, skew)
         opened.write(keys := np.unique((rng.random(150) ** skew * rows).astype(int)), 264)
         after = sizes(tmp_path)
         assert sum(after.values()) < 2 * rows * 264
-        assert sum(size - before.get(path, 0) for path, size in after.items()) < 4 * len(keys) * 264
+        assert sum(size - before.get(name, 0) for name, size in after.items()) < 4 * len(keys) * 264
         before = after
     opened.check_all()
 
@@ -106,7 +114,7 @@ def test_locations_are_used_again(tmp_path, monkeypatch):
     opened.check(range(200), 264)
 
 
-def test_a_segment_of_several_zones(tmp_path, monkeypatch):
+def test_a_segment_of_several_zones(tmp_path, monkeypatch, unsynced):
     monkeypatch.setattr(log, "LEAST_BYTES", 4 << 20)
     with closing(Disk(tmp_path).open()) as records:
         opened = Checked(records)
@@ -118,9 +126,8 @@ def test_a_segment_of_several_zones(tmp_path, monkeypatch):
 
 
 @linux
-def test_small_commits_cost_little_and_leave_few_files(tmp_path, monkeypatch):
+def test_small_commits_cost_little_and_leave_few_files(tmp_path, monkeypatch, unsynced):
     monkeypatch.setattr(log, "LEAST_BYTES", 4 << 20)
-    monkeypatch.setattr(os, "fsync", lambda file: None)  # for speed only
     opened = Checked(Disk(tmp_path).open())
     opened.write(range(20_000), 264)
     opened.records.commit(b"")
@@ -140,7 +147,9 @@ def test_small_commits_cost_little_and_leave_few_files(tmp_path, monkeypatch):
 
 
 MEMORY = """
-import re, sys, numpy as np, embank.stores
+import os, re, sys, numpy as np, embank.stores
+
+os.fsync = lambda file: None  # for speed only
 
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
@@ -164,8 +173,7 @@ print((peak() - before) / rows)
 def test_memory_per_row_while_growing_and_opening(tmp_path):
     result = subprocess.run([sys.executable, "-c", MEMORY, tmp_path, "16000000"], capture_output=True, check=True)
     assert 14 < float(result.stdout) < 24
-    for path in sizes(tmp_path):
-        path.unlink()
+    shutil.rmtree(tmp_path / "embank-segments")
 
 
 @linux
@@ -178,7 +186,7 @@ def test_cold_rows_are_read_without_their_neighbours(tmp_path, monkeypatch):
     opened = Checked(Disk(tmp_path).open(), opened.model)
     for _ in range(50):  # so that it has to notice the change from warm to cold
         opened.check(range(100), 264)
-    for path in sizes(tmp_path):
+    for path in tmp_path.rglob("*.rows"):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     before = resource.getrusage(resource.RUSAGE_THREAD)
