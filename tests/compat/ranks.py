@@ -7,6 +7,7 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -33,7 +34,8 @@ from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 from embank.compat import torchrec as compat
 from embank.compat.fbgemm import OptimType
-from tests.compat.cases import arrays
+from embank.errors import ConfigError, UsageError
+from tests.compat.cases import CACHING, arrays, split
 from tests.reference import assert_near, assert_same_bits
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -326,6 +328,18 @@ def check_conversion(folder):
             assert_near(ours(batch), collection(batch).values())
     fresh = compat.to_embedding_bags(bags(a=dict(weight_init_min=1.0, weight_init_max=2.0)), device="cpu")
     assert fresh.read("a", range(40)).min() >= 1
+    custom = bags(b=dict(init_fn=torch.nn.init.ones_))
+    assert compat.to_embedding_bags(custom, device="cpu").read("b", range(30)).eq(1).all()
+    with pytest.raises(ConfigError, match="init_fn of 'b'"):
+        compat.to_embedding_bags(custom)
+
+
+def check_a_collective_on_a_view_of_a_store(folder):
+    view = split(locations=[CACHING] * 2).split_embedding_weights()[1]
+    with pytest.raises(UsageError, match="collective"):
+        dist.broadcast(view, 0)
+    dist.all_gather(copies := [torch.empty(7, 8) for _ in range(2)], view)
+    assert_same_bits(copies, [view.clone()] * 2)
 
 
 def check_torchrec_is_left_as_it_was(folder):

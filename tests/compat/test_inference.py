@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
-from embank import Cache, Prefetcher
+from embank import Batch, Cache, Prefetcher, QuantizedBags
 from embank.compat.fbgemm import IntNBitTableBatchedEmbeddingBagsCodegen, SparseType
 from embank.errors import BatchError, ConfigError, IdError, RangeError, UsageError
 from embank.stores import Disk
@@ -129,6 +129,22 @@ def test_the_state_dict_of_cached_tables(location):
     assert_same_bits(twin(*BATCH), served()(*BATCH))
 
 
+def test_leaving_the_meta_device_keeps_the_cache_and_the_remapping():
+    module = served(CACHING, "meta").to_empty(device="cpu")
+    module.assign_embedding_weights(served().split_embedding_weights())
+    assert module.bags.offloaded == ("big", "pruned")
+    assert_same_bits(module(*BATCH), served()(*BATCH))
+    twin = served(CACHING, filled=False)
+    twin.load_state_dict(module.state_dict())
+    module.to("meta").load_state_dict(twin.state_dict(), assign=True)
+    assert module.bags.offloaded == ("big", "pruned")
+    assert_same_bits(module(*BATCH), served()(*BATCH))
+
+
+def test_it_converts_as_fbgemms_class_does():
+    assert_same_bits(QuantizedBags.from_fbgemm(module := served())(Batch(*BATCH)), module(*BATCH))
+
+
 def test_weights_come_first():
     module = served(filled=False)
     with pytest.raises(UsageError, match="initialize_weights"):
@@ -144,6 +160,8 @@ def test_a_table_that_was_pruned_away():
     assert module(torch.tensor([3]), torch.tensor([0, 1])).tolist() == [[0] * 16]
 
 
-def test_another_fp8_is_refused():
-    with pytest.raises(ConfigError, match="fp8_exponent_bits"):
-        IntNBitTableBatchedEmbeddingBagsCodegen([("", 5, 8, SparseType.FP8, HOST)], device="cpu", fp8_exponent_bits=5)
+@pytest.mark.parametrize(("rows", "bits", "named"), [(5, 5, "fp8_exponent_bits"), (-5, 4, "rows")])
+def test_what_cannot_be_built_raises_by_name(rows, bits, named):
+    specs = [("", rows, 8, SparseType.FP8, HOST)]
+    with pytest.raises(ConfigError, match=named):
+        IntNBitTableBatchedEmbeddingBagsCodegen(specs, device="cpu", fp8_exponent_bits=bits)

@@ -153,7 +153,7 @@ def test_no_optimizer_gives_a_sparse_gradient():
 
 
 def test_dense_tables_follow_their_parameter():
-    module, batch = fbgemm.DenseTableBatchedEmbeddingBagsCodegen(SHAPES, use_cpu=True), arrays([50, 7])
+    module, batch = dense_tables(), arrays([50, 7])
     before, twin = module(*batch).detach(), copy.deepcopy(module)
     with torch.no_grad():
         twin.weights *= 2
@@ -165,13 +165,39 @@ def test_dense_tables_follow_their_parameter():
     assert module.weights.grad.dtype == module.split_embedding_weights()[0].dtype == torch.float16
 
 
+def dense_tables(shapes=SHAPES):
+    return fbgemm.DenseTableBatchedEmbeddingBagsCodegen(shapes, use_cpu=True)
+
+
+def test_the_bags_of_dense_tables_are_their_parameter():
+    twin, state = copy.deepcopy(dense_tables()), dense_tables().state_dict()
+    twin.bags.write("0", [0], torch.ones(1, 8))
+    assert twin.weights[:8].eq(1).all()
+    twin.load_state_dict(state, assign=True)
+    assert_same_bits(twin.bags.read("0", [0])[0], state["weights"][:8])
+
+
+def test_dense_tables_keep_their_description():
+    module = dense_tables().to("meta").to_empty(device="cpu")
+    assert module.state_dict()["weights_offsets"].tolist() == [0, 400]
+    with pytest.raises(RuntimeError, match="other tables"):
+        torch.nn.Sequential(module).load_state_dict(torch.nn.Sequential(dense_tables(SHAPES[::-1])).state_dict())
+    assert not module.weights.any()
+
+
+def test_per_sample_weights_get_the_gradient_of_the_rows_that_were_read():
+    """A teacher's pass with other weights comes between the student's forward and backward passes."""
+    module, batch = dense_tables(), (torch.tensor([3]), torch.tensor([0, 1, 1]))
+    out = module(*batch, weights := torch.ones(1, requires_grad=True))
+    torch.func.functional_call(module, {"weights": torch.zeros(456)}, batch)
+    out.sum().backward()
+    assert_near(weights.grad[0], module.weights[24:32].sum())
+
+
 @pytest.mark.parametrize("kind", ["dense", "no optimizer"])
 def test_weights_that_are_swapped_out_come_back(kind):
     """As when a model is evaluated with averaged weights."""
-    dense, batch = kind == "dense", arrays([50, 7])
-    module = (
-        fbgemm.DenseTableBatchedEmbeddingBagsCodegen(SHAPES, use_cpu=True) if dense else split(optimizer=OptimType.NONE)
-    )
+    module, batch = dense_tables() if kind == "dense" else split(optimizer=OptimType.NONE), arrays([50, 7])
     ((name, parameter),) = module.named_parameters()
     before, own = module(*batch).detach(), parameter.data
     parameter.data = 2 * own
@@ -191,12 +217,13 @@ def test_managed_tables_train_as_plain_ones(device):
     plain = split(shapes, **options)
     options |= dict(cache_sets=1, gather_uvm_cache_stats=True)
     cached = split(shapes, [MANAGED, CACHING, DEVICE], **options)
-    views = cached.split_embedding_weights()
+    views, sums = cached.split_embedding_weights(), cached.momentum1_dev
     assert {view.device for view in views} == {cached.current_device}
     for seed in range(2):
         assert_same_bits(step(cached, seed, rows, device), step(plain, seed, rows, device))
     cached.flush()
     assert_same_bits([view.clone().cpu() for view in views], everything(plain)[:3])
+    assert_same_bits(sums.clone(), torch.cat(everything(plain)[3:]))
 
     for module in (plain, cached):
         module.split_embedding_weights()[1][5:, 2:4].mul_(3)
@@ -296,6 +323,15 @@ def test_inside_a_model_with_a_dense_optimizer():
         assert [not torch.equal(*pair) for pair in zip(everything(module), before, strict=True)] == [trained] * 2
 
 
+def test_a_table_that_is_frozen_by_name_stays_so():
+    before = everything(module := split())
+    module.bags.freeze("1")
+    with pytest.raises(UsageError, match="cannot be frozen alone"):
+        module.bags.freeze("0")
+    step(module)
+    assert [torch.equal(*pair) for pair in zip(everything(module), before, strict=True)] == [False, True]
+
+
 def test_under_torch_compile():
     eager, module = split(**ROWWISE), split(**ROWWISE)
     compiled, dense = torch.compile(module, fullgraph=True, backend="aot_eager"), torch.optim.SGD(module.parameters())
@@ -321,6 +357,14 @@ def test_bad_batches(mode, recwarn):
     with pytest.raises(BatchError, match="offset 7"):
         module(torch.tensor([1, 2]), torch.tensor([0, 7]))
     assert_same_bits(everything(module), before)
+
+
+@pytest.mark.filterwarnings("ignore:.*skipped")
+def test_bad_ids_are_counted_after_a_copy_or_a_move():
+    module, batch = split([(6, 8)]), (torch.tensor([6, 7]), torch.tensor([0, 2]))
+    for change in (copy.copy, copy.deepcopy, lambda one: one.to("meta").to_empty(device="cpu")):
+        (module := change(module))(*batch)
+        assert module.bounds_check_warning.tolist() == [2]
 
 
 def test_the_last_reference_frees_the_tables():
@@ -354,6 +398,9 @@ def test_views_of_stored_tables_act_as_tensors():
     assert_same_bits(*views)
     assert_same_bits(module.bags.read("0", range(50)), views[1][0])
     assert views[0][1].tolist() == views[1][1].numpy().tolist()
+    assert f"{views[0][1][4]:.1f}" == "3.0"
+    with pytest.raises(UsageError, match="no memory to share"):
+        torch.from_dlpack(views[0][0])
 
 
 @pytest.mark.parametrize("taken_inside", [False, True])
@@ -382,13 +429,18 @@ def test_the_flat_buffers_of_stored_tables_are_live():
 
 
 def test_pruned_rows_are_reset():
-    module = split(**ADAM)
+    module, bare = split(**ADAM), split(optimizer=OptimType.NONE)
     module(torch.tensor([1, 2, 3, 4]), torch.tensor([0, 2, 4])).sum().backward()
     expected = everything(module)
     for column in (expected[1], *expected[4:]):
         column[3] = 0
-    module.reset_embedding_weight_momentum(*map(torch.tensor, ([1, 3], [0, 1, 2], [1], [1])))
+    for one in (module, bare):
+        one.reset_embedding_weight_momentum(*map(torch.tensor, ([1, 3], [0, 1, 2], [1], [1])))
+    for table, run in [(-1, 0), (2, 0), (0, 2)]:
+        with pytest.raises(BatchError, match=f"table {table} and run {run}"):
+            module.reset_embedding_weight_momentum(*map(torch.tensor, ([1, 3], [0, 1, 2], [0, table], [0, run])))
     assert_same_bits(everything(module), expected)
+    assert not bare.weights_dev[53].any()
 
 
 @pytest.mark.parametrize(
@@ -396,6 +448,7 @@ def test_pruned_rows_are_reset():
     [
         ("weight_decay", dict(weight_decay=0.1)),
         ("weight_decay", dict(weight_decay=0.1, **ROWWISE)),
+        ("weight_decay_mode", dict(weight_decay=0.1, weight_decay_mode=WeightDecayMode.L2, **ADAM)),
         ("momentum", dict(momentum=0.5)),
         ("optimizer", dict(optimizer=OptimType.SGD)),
         ("optimizer", dict(optimizer=SparseType.FP16)),
@@ -414,6 +467,13 @@ def test_pruned_rows_are_reset():
 def test_what_cannot_be_honoured_raises_by_name(name, options):
     with pytest.raises(ConfigError, match=name):
         split(**options)
+
+
+def test_a_later_weight_decay_is_refused_in_the_wrong_mode():
+    module = split(optimizer=OptimType.LARS_SGD, weight_decay_mode=WeightDecayMode.DECOUPLE)
+    with pytest.raises(ConfigError, match="NONE or L2, not DECOUPLE"):
+        module.update_hyper_parameters({"lr": 1, "weight_decay": 0.1})
+    assert module.get_learning_rate() == 0.01
 
 
 def ssd(folder, shapes=SHAPES, **options):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
+import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as theirs
 from torchrec.distributed import batched_embedding_kernel
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
@@ -106,8 +107,8 @@ def _in_place_of_fbgemm(kernel: type) -> Iterator[None]:
 def to_embedding_bags(collection: EmbeddingBagCollection, **options: Any) -> EmbeddingBags:
     """A copy of an unsharded collection, which takes the same `KeyedJaggedTensor` and gives its output's `values()`.
 
-    A collection on the meta device has no weights, so the copy's start from its tables' uniform ranges. A
-    feature that several tables read becomes one for each, "feature@table" as in TorchRec's output.
+    A collection on the meta device has no weights, so the copy's start from its tables' uniform ranges, or their
+    `init_fn`. A feature that several tables read becomes one for each, "feature@table" as in TorchRec's output.
 
     Args:
         options: Those of `EmbeddingBags`. The device is by default the collection's.
@@ -129,9 +130,20 @@ def to_embedding_bags(collection: EmbeddingBagCollection, **options: Any) -> Emb
         for config, features, weight in zip(configs, get_embedding_names_by_table(configs), weights, strict=True)
     ]
     bags = EmbeddingBags(tables, **{"device": weights[0].device if weights else None, **options})
-    for table, key, weight in zip(tables, bags.state_keys(), weights, strict=True):
-        if not weight.is_meta:
-            bags.load_state_dict({key: weight}, strict=False)
+    for config, key, weight in zip(configs, bags.state_keys(), weights, strict=True):
         if not weight.requires_grad:
-            bags.freeze(table.name)
+            bags.freeze(config.name)
+        if weight.is_meta and _starts_uniform(config):
+            continue
+        if bags.device.type == "meta":
+            raise ConfigError(f"the meta device cannot keep the weights or init_fn of {config.name!r}: pass device=")
+        if weight.is_meta:
+            config.init_fn(weight := torch.empty_like(weight, device="cpu"))
+        bags.load_state_dict({key: weight}, strict=False)
     return bags
+
+
+def _starts_uniform(config: Any) -> bool:
+    """Whether its `init_fn` is the one that TorchRec gives a table that has none."""
+    init, bounds = config.init_fn, dict(a=config.get_weight_init_min(), b=config.get_weight_init_max())
+    return isinstance(init, partial) and (init.func, init.keywords) == (torch.nn.init.uniform_, bounds)

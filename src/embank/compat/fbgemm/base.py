@@ -4,6 +4,7 @@ import logging
 import os
 import uuid
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,15 +17,12 @@ from embank.compat.fbgemm.enums import BoundsCheckMode, PoolingMode, UVMCacheSta
 from embank.compat.fbgemm.tables import table_map
 from embank.compat.fbgemm.vbe import block_sizes
 from embank.errors import BatchError, UsageError
+from embank.kernels import Backend
 from embank.modules.lookup import LookupModule
 
 _GPU_CHECKS_EVERY = 1024  # calls, since asking a GPU for its count of bad ids waits for it
-_FIXED = (
-    "pooling_mode",
-    "bounds_check_mode_int",
-    "optimizer",
-    "stochastic_rounding",
-)  # only the constructor reads them
+# Only the constructor reads these, so assigning to one would change nothing.
+_FIXED = ("pooling_mode", "bounds_check_mode_int", "optimizer", "weight_decay_mode", "stochastic_rounding")
 _COUNTERS = ("calls", "requested", "unique", "unique_misses", "conflict_unique_misses", "conflict_misses")
 
 
@@ -83,7 +81,7 @@ class Adapter(nn.Module):
     def bounds_check_warning(self) -> Tensor:
         """The bad ids in the latest batch. On a GPU, those since they were last counted."""
         if self._bad_ids and self.current_device.type == "cuda":
-            self._bad_ids.count(self.bags.reader.rows.backend.skipped())
+            self._bad_ids.count(self.bags.reader.rows.backend)
         return torch.tensor([self._bad_ids.latest if self._bad_ids else 0], device=self.current_device)
 
     def _batch(self, indices: Tensor, offsets: Tensor, weights: Tensor | None = None, sizes: Any = None) -> Batch:
@@ -129,22 +127,27 @@ class Adapter(nn.Module):
 class _BadIds:
     """Follows a back end's count of the ids that it has skipped, and warns once for each feature."""
 
+    _backend: weakref.ref[Backend] | None = None  # whose counts `_seen` has
+
     def __init__(self, features: list[int]) -> None:
         self.latest, self._calls, self._features = 0, 0, features
         self._seen, self._warned = [0] * len(features), set[int]()
 
-    def after_lookup(self, backend: Any, on_cpu: bool) -> None:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _BadIds, (self._features,)
+
+    def after_lookup(self, backend: Backend, on_cpu: bool) -> None:
         if on_cpu or (self._calls % _GPU_CHECKS_EVERY == 0 and not torch.cuda.is_current_stream_capturing()):
-            self.count(backend.skipped())
+            self.count(backend)
         self._calls += 1
 
-    def count(self, skipped: list[int]) -> None:
-        if skipped == self._seen:
+    def count(self, backend: Backend) -> None:
+        if self._backend is None or self._backend() is not backend:  # a move or a remapping brings a new one
+            self._backend, self._seen = weakref.ref(backend), [0] * len(self._features)
+        if (skipped := backend.skipped()) == self._seen:
             self.latest = 0
             return
-        # Tables that have moved or been copied count from zero again.
-        seen = self._seen if all(map(int.__ge__, skipped, self._seen)) else [0] * len(skipped)
-        self.latest, self._seen = sum(skipped) - sum(seen), skipped
+        self.latest, self._seen = sum(skipped) - sum(self._seen), skipped
         if new := {feature for feature, count in zip(self._features, skipped, strict=True) if count} - self._warned:
             self._warned |= new
             warnings.warn(

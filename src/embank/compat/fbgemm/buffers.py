@@ -13,6 +13,7 @@ from embank.compat.fbgemm.enums import EmbeddingLocation
 from embank.compat.fbgemm.tables import MANAGED, Spec
 from embank.engine.columns import alias
 from embank.errors import CheckpointError
+from embank.table import Table
 
 PLACES = ("dev", "host", "uvm")
 
@@ -88,7 +89,7 @@ def cached_rows(
     return found
 
 
-def description(tables: Sequence[Spec], feature_table_map: list[int]) -> dict[str, Tensor]:
+def description(tables: Sequence[Table], feature_table_map: list[int]) -> dict[str, Tensor]:
     """The buffers of FBGEMM's that only repeat the specs."""
     starts = torch.tensor([0, *(table.rows for table in tables)], device="cpu").cumsum(0)
     dims = [tables[table].dim for table in feature_table_map]

@@ -11,8 +11,10 @@ from embank.compat.fbgemm import gradients
 from embank.compat.fbgemm.arguments import Arguments
 from embank.compat.fbgemm.buffers import description
 from embank.compat.fbgemm.enums import PoolingMode, SparseType
+from embank.compat.fbgemm.state import check_description
 from embank.compat.fbgemm.tables import Spec, columns_of, declare, device_of
 from embank.compat.fbgemm.trained import Trained
+from embank.errors import CheckpointError
 from embank.init import Constant
 
 
@@ -37,9 +39,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(Trained):
         self._keeper = gradients.KeepGradient(self.bags, {}, in_backward=True)
         self.weights = nn.Parameter(gradients.flat_weights(self.bags).normal_())
         self.weights_physical_offsets = [0, *accumulate(table.rows * table.dim for table in tables)]
-        starts = torch.tensor(self.weights_physical_offsets, device="cpu")[self.feature_table_map]
-        buffers = description(tables, self.feature_table_map) | {"weights_offsets": starts}
-        self._buffers.update({name: one.to(device) for name, one in buffers.items() if name != "rows_per_table"})
+        self._set_buffers()
 
     def forward(
         self,
@@ -66,6 +66,25 @@ class DenseTableBatchedEmbeddingBagsCodegen(Trained):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn)
-        buffers: dict[str, Any] = self._buffers
-        buffers.update({name: fn(one) for name, one in buffers.items()})
+        self._set_buffers()
         return self
+
+    def _description(self) -> dict[str, Tensor]:
+        """FBGEMM's buffers, which only repeat the specs."""
+        buffers = description(self.bags.tables, self.feature_table_map)
+        del buffers["rows_per_table"]
+        starts = torch.tensor(self.weights_physical_offsets, device="cpu")
+        return buffers | {"weights_offsets": starts[self.feature_table_map]}
+
+    def _set_buffers(self) -> None:
+        self._buffers.update({name: one.to(self.current_device) for name, one in self._description().items()})
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        *_, error_msgs = rest
+        try:
+            check_description(self._description(), state_dict, prefix)
+        except CheckpointError as error:
+            error_msgs.append(str(error))
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+            self._follow_parameter()  # `assign=True` replaces it

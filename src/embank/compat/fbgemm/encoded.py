@@ -9,6 +9,7 @@ from torch import Tensor
 
 from embank.compat.fbgemm.views import StoredTensor, as_ids
 from embank.errors import BatchError, ConfigError
+from embank.kernels.arrays import NO_ROW
 from embank.serving import QuantizedBags, QuantizedTable
 from embank.serving.codec import encode, width_of
 from embank.serving.lazy import Unwritten
@@ -29,7 +30,7 @@ def blank(
     """Tables of zeros. Those that are offloaded take no room yet."""
     tables = []
     for one, precision in zip(declared, precisions, strict=True):
-        table = Table(**{**one, "rows": max(one["rows"], 1)})
+        table = Table(**{**one, "rows": one["rows"] or 1})
         rows: Any = torch.zeros((), dtype=torch.uint8, device="cpu").expand(one["rows"], width_of(table.dim, precision))
         if offloading.covers(table.name) and one["rows"]:
             rows = Unwritten(table.rows, table.dim, precision)
@@ -45,8 +46,9 @@ def remapped(stored: QuantizedTable, remap: Tensor | None, device: torch.device)
             return stored
         return replace(stored, table=replace(stored.table, rows=len(stored.rows)), remap=None)
     result = replace(stored, table=replace(stored.table, rows=len(remap)), remap=remap)
-    if not remap.is_meta:
-        result.check_map()
+    if remap.is_meta:  # as after `to_empty`, no id has a row until the real remapping is loaded
+        return replace(result, remap=torch.full(remap.shape, NO_ROW, dtype=torch.int32, device=device))
+    result.check_map()
     return replace(result, remap=remap.to(device, torch.int32, copy=True).contiguous())
 
 

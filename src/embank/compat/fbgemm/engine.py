@@ -15,6 +15,7 @@ from embank.engine.columns import Array
 from embank.engine.engine import Engine
 from embank.engine.reader import Kept
 from embank.engine.rows import Rows
+from embank.errors import UsageError
 from embank.init import Constant
 from embank.kernels import Shape, allocate
 from embank.kernels.precisions import FP32
@@ -151,3 +152,11 @@ class FusedBags(EmbeddingBags):
         joined = tables[0].pooling is None
         TableModule.__init__(self, FusedEngine(tables, device, seed, strict, output_dtype, joined, cache=cache))
         self.engine.rows.initialize()
+
+    def freeze(self, name: str) -> None:
+        if name == self.tables[0].name and len(self.tables) > 1:
+            raise UsageError(
+                f"table {name!r} cannot be frozen alone, as it stands for all tables in the adapter's parameters(): "
+                "put another table first, or freeze all with requires_grad_(False)"
+            )
+        super().freeze(name)

@@ -59,8 +59,9 @@ class Flat(Fused, OwnStateDict):
         columns = self._columns(state.column)
         if not (members := split.members(columns, part)):
             return torch.empty(0, dtype=columns[0].dtype, device=self.current_device)
-        flat = as_one(members)
-        return StoredTensor(Joined(members)) if flat is None else handed_out(flat, self.current_device)
+        if (flat := as_one(members)) is not None:
+            return handed_out(flat, self.current_device)
+        return StoredTensor(Joined([handed_out(member, self.current_device) for member in members]))
 
     def get_states(self, prefix: str) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """The three buffers of `prefix`, and each table's placement and offset."""

@@ -11,7 +11,7 @@ from embank.cache.settings import Cache
 from embank.compat.fbgemm import vbe
 from embank.compat.fbgemm.arguments import Arguments, refuse
 from embank.compat.fbgemm.enums import OptimType, WeightDecayMode
-from embank.compat.fbgemm.optimizers import Choice, refuse_decay
+from embank.compat.fbgemm.optimizers import Choice, check_decay
 from embank.compat.fbgemm.tables import Spec
 from embank.compat.fbgemm.trained import Trained
 from embank.errors import UsageError
@@ -28,6 +28,8 @@ class Fused(Trained):
     Attributes:
         table_optimizer: The optimizer of `bags`, from `embank.optim`. OptimType.NONE has none.
     """
+
+    _trains = True  # the placeholder's `requires_grad` at the latest lookup
 
     def __init__(
         self,
@@ -74,13 +76,15 @@ class Fused(Trained):
 
     def _look_up(self, batch: Batch) -> Tensor:
         handles = self.bags.engine.handles
-        if handles[0].requires_grad != handles[-1].requires_grad:  # the one in parameters() speaks for all
-            self._freeze_or_unfreeze()
+        if (trains := handles[0].requires_grad) != self._trains:  # the one in parameters() speaks for all
+            self._trains = trains
+            if any(handle.requires_grad != trains for handle in handles):
+                self._freeze_or_unfreeze()
         return self.bags.forward(batch)
 
     @eager
     def _freeze_or_unfreeze(self) -> None:
-        self.bags.requires_grad_(self.bags.engine.handles[0].requires_grad)
+        self.bags.requires_grad_(self._trains)
 
     @eager
     def _start_streaming(self) -> None:
@@ -151,8 +155,7 @@ class Fused(Trained):
                 refuse(name, value, "the hyper-parameters are lr, eps, beta1, beta2 and weight_decay")
             if name in self._choice.options:
                 changes[name] = float(value)
-            elif name == "weight_decay" and value:
-                refuse_decay(value)
+        check_decay(self.optimizer, self.weight_decay_mode, params_dict.get("weight_decay", 0))
         if "betas" in group:
             changes["betas"] = tuple(params_dict.get(f"beta{n}", beta) for n, beta in enumerate(group["betas"], 1))
         self.bags.engine.will_change_options()

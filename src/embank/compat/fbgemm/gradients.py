@@ -99,12 +99,16 @@ class _Lookup(torch.autograd.Function):
         engine = bags.engine
         out, kept = engine.forward(engine.schema.form(batch), batch.ids, batch.offsets, weights, None, True)
         ctx.call = bags, kept, backward
+        if ctx.needs_input_grad[2]:  # the gradient of per-sample weights is made from the rows
+            ctx.save_for_backward(parameter)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, values: Tensor) -> tuple[Tensor | None, ...]:
         bags, kept, backward = ctx.call
+        for parameter in ctx.saved_tensors:  # a `functional_call` may have had the tables follow another since
+            follow(parameter, bags)
         if not ctx.needs_input_grad[1]:
             return None, None, bags.engine.backward(kept, values, frozenset(), True)
         with bags.engine.lock:

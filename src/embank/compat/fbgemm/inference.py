@@ -24,8 +24,6 @@ from embank.serving.codec import width_of
 
 Pair = tuple[Tensor, Tensor | None]  # a table's codes and, if it has them, its scales and biases
 
-_FP8 = {"fp8_exponent_bits": 4, "fp8_exponent_bias": 7}
-
 
 def unpadded_row_size_in_bytes(dim: int, weight_ty: SparseType, scale_bias_size_in_bytes: int = HEADER) -> int:
     if scale_bias_size_in_bytes != HEADER:
@@ -51,6 +49,10 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(Served):
     Args:
         ssd_prefetcher: With `ssd_tables`, what `register_ssd_prefetcher` takes. Given here, they never take memory.
     """
+
+    # `QuantizedBags.from_fbgemm` reads these, as it does of FBGEMM's class.
+    fp8_exponent_bits, fp8_exponent_bias = 4, 7
+    index_remapping_hash_table_cpu, index_remapping_hash_table = None, torch.empty(0, 2, device="cpu")
 
     def __init__(
         self,
@@ -88,8 +90,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(Served):
         refused = "scale_bias_size_in_bytes reverse_qparam"
         arguments = Arguments(IntNBitTableBatchedEmbeddingBagsCodegen.__init__, locals(), refused)
         super().__init__(arguments)
-        for name, usual in _FP8.items() if SparseType.FP8 in self._kinds else ():
-            if (value := getattr(arguments, name)) not in (None, usual):
+        for name in ("fp8_exponent_bits", "fp8_exponent_bias") if SparseType.FP8 in self._kinds else ():
+            if (value := getattr(arguments, name)) not in (None, getattr(self, name)):
                 refuse(name, value, "embank.QuantizedBags.from_fbgemm can convert such a table")
         if row_alignment is not None and not row_alignment > 0:
             raise ConfigError(f"row_alignment must be above 0, not {row_alignment!r}")

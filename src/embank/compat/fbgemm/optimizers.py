@@ -45,6 +45,7 @@ class Choice(NamedTuple):
 _FIRST, _SECOND = State("momentum1", "exp_avg"), State("momentum2", "exp_avg_sq")
 _ROWWISE_SECOND = _SECOND._replace(per_row=True)
 _ADAM = ("betas", "eps", "weight_decay")
+# For each of FBGEMM's optimizers: embank's, the arguments that it takes besides the rate, and its state.
 _RULES: dict[OptimType, tuple[type[optim.TableOptimizer], tuple[str, ...], tuple[State, ...]]] = {
     OptimType.EXACT_SGD: (optim.SGD, (), ()),
     OptimType.EXACT_ADAGRAD: (optim.Adagrad, ("eps",), (State("momentum1", "sum"),)),
@@ -54,6 +55,14 @@ _RULES: dict[OptimType, tuple[type[optim.TableOptimizer], tuple[str, ...], tuple
     OptimType.LAMB: (optim.Lamb, _ADAM, (_FIRST, _SECOND)),
     OptimType.PARTIAL_ROWWISE_LAMB: (optim.RowwiseLamb, _ADAM, (_FIRST, _ROWWISE_SECOND)),
     OptimType.LARS_SGD: (optim.Lars, ("momentum", "eta", "weight_decay"), (State("momentum1", "momentum_buffer"),)),
+}
+# The modes that truly describe an optimizer's weight decay. That of the Adam and LAMB families is always decoupled.
+_DECOUPLED = (WeightDecayMode.NONE, WeightDecayMode.DECOUPLE)
+_DECAY_MODES = {
+    OptimType.EXACT_SGD: (),
+    OptimType.EXACT_ADAGRAD: (),
+    OptimType.EXACT_ROWWISE_ADAGRAD: (WeightDecayMode.L2, WeightDecayMode.DECOUPLE),
+    OptimType.LARS_SGD: (WeightDecayMode.NONE, WeightDecayMode.L2),
 }
 
 
@@ -72,8 +81,7 @@ def choose(arguments: Arguments, counts_rows: bool) -> Choice:
     options = {"lr": float(arguments.learning_rate), **{name: given[name] for name in names}}
     if optimizer is OptimType.EXACT_ROWWISE_ADAGRAD and mode:
         options |= dict(weight_decay=arguments.weight_decay, decoupled_weight_decay=mode is WeightDecayMode.DECOUPLE)
-    if arguments.weight_decay and "weight_decay" not in options:
-        refuse_decay(arguments.weight_decay)
+    check_decay(optimizer, mode, arguments.weight_decay)
     if optimizer is OptimType.EXACT_SGD and arguments.momentum not in (0, 0.9):  # the default says nothing
         refuse("momentum", arguments.momentum, "EXACT_SGD has none, and FBGEMM would ignore it")
     if counts_rows:
@@ -83,6 +91,10 @@ def choose(arguments: Arguments, counts_rows: bool) -> Choice:
     return Choice(kind, options | {"max_norm": arguments.max_norm or None}, states)
 
 
-def refuse_decay(value: float) -> None:
-    advice = "EXACT_SGD and EXACT_ADAGRAD have none, and EXACT_ROWWISE_ADAGRAD needs a weight_decay_mode"
-    refuse("weight_decay", value, f"FBGEMM would ignore it. {advice}")
+def check_decay(optimizer: OptimType, mode: WeightDecayMode, weight_decay: float) -> None:
+    """Refuses a decay that FBGEMM would ignore, or would apply in another way than `mode` asks for."""
+    if weight_decay and mode not in (modes := _DECAY_MODES.get(optimizer, _DECOUPLED)):
+        if not modes:
+            refuse("weight_decay", weight_decay, f"{optimizer.name} has none, and FBGEMM would ignore it")
+        wanted = " or ".join(one.name for one in modes)
+        refuse("weight_decay", weight_decay, f"{optimizer.name} needs weight_decay_mode {wanted}, not {mode.name}")

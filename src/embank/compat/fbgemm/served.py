@@ -27,7 +27,10 @@ _ARRAY, _BOUNDS = "index_remappings_array", "index_remappings_array_offsets"
 
 
 class Served(Adapter, OwnStateDict):
-    """Until its weights are initialized, `bags` is on the meta device."""
+    """Until its weights are initialized, `bags` is on the meta device.
+
+    While it is there, `_device`, `_remaps` and `_offloading` keep what the real tables will be built with.
+    """
 
     bags: QuantizedBags
 
@@ -40,7 +43,8 @@ class Served(Adapter, OwnStateDict):
         self._kinds = [member(SparseType, "a type in embedding_specs", kind) for kind in kinds]
         if others := [kind for kind in self._kinds if kind.value not in PRECISIONS]:
             refuse("embedding_specs", others[0], f"a table can be {', '.join(PRECISIONS).upper()}")
-        self._declared, self._remaps = declare(arguments, names, rows, dims), [None] * len(rows)
+        self._declared = declare(arguments, names, rows, dims)
+        self._remaps: list[Tensor | None] = [None] * len(rows)
         self.feature_names, self.weight_initialized = list(names), False
         self._hold(self._blank(torch.device("meta"), arguments.dtype("output_dtype"), Offloading()))
 
@@ -75,11 +79,20 @@ class Served(Adapter, OwnStateDict):
     def initialize_weights(self) -> None:
         """Gives the tables their memory, full of zeros, unless they have it."""
         if not self.weight_initialized:
-            bags = self._blank(self._device, self.bags.reader.output_dtype, self._offloading)
-            if any(remap is not None for remap in self._remaps):
-                encoded.set_remaps(bags, self._remaps)
-            self._hold(bags)
-            self.weight_initialized, self._remaps = True, []
+            self._build()
+
+    def _build(self) -> None:
+        bags = self._blank(self._device, self.bags.reader.output_dtype, self._offloading)
+        if any(remap is not None for remap in self._remaps):
+            encoded.set_remaps(bags, self._remaps)
+        self._hold(bags)
+        self.weight_initialized = True
+        if self._has_memory:
+            self._remaps = [None] * len(self.dims)
+
+    @property
+    def _has_memory(self) -> bool:
+        return self.bags.device.type != "meta"
 
     def _check_initialized(self) -> None:
         if not self.weight_initialized:
@@ -87,8 +100,8 @@ class Served(Adapter, OwnStateDict):
 
     def _set_remaps(self, remaps: Sequence[Tensor | None]) -> None:
         encoded.set_remaps(self.bags, remaps)
-        if not self.weight_initialized:
-            self._remaps = [None if remap is None else remap.clone() for remap in remaps]  # type: ignore[misc]
+        if not self._has_memory:
+            self._remaps = [None if remap is None else remap.clone() for remap in remaps]
 
     def _offload(self, prefetcher: Prefetcher | None, tables: Iterable[int | str] | None) -> None:
         names: Any = tables
@@ -100,17 +113,21 @@ class Served(Adapter, OwnStateDict):
         self._offloading = self._offloading.extended(self.bags.tables, prefetcher, names)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        if self.weight_initialized:
+        if self._has_memory:
             self.bags._apply(fn)
+            if not self._has_memory:
+                self._remaps = [one.remap for one in self.bags.reader.rows.stored]
         else:
-            example = fn(torch.empty(1, dtype=self.bags.reader.output_dtype, device=self._device))
+            example = fn(torch.empty(1, dtype=self.bags.reader.output_dtype, device=self.current_device))
             self.bags.to(example.dtype)
             self._device = example.device
+            if self.weight_initialized:
+                self._build()
         return self
 
     def close(self) -> None:
         """Closes the prefetcher's store, and frees the tables."""
-        self.bags.close()
+        self.to("meta")
 
     def _current_remaps(self) -> list[Tensor | None]:
         return [one.remap for one in self.bags.reader.rows.stored] if self.weight_initialized else [*self._remaps]

@@ -25,7 +25,7 @@ from embank.compat.fbgemm.optimizers import Choice, choose
 from embank.compat.fbgemm.tables import MANAGED, Spec, cache_for, columns_of, declare, device_of, locations_of
 from embank.compat.fbgemm.views import spans
 from embank.engine.inputs import checked_ids
-from embank.errors import ConfigError
+from embank.errors import BatchError, ConfigError
 from embank.init import Constant
 from embank.stores import Host
 
@@ -171,15 +171,22 @@ class SplitTableBatchedEmbeddingBagsCodegen(Flat):
         self, pruned_indices: Tensor, pruned_indices_offsets: Tensor, logical_table_ids: Tensor, buffer_ids: Tensor
     ) -> None:
         """Zeroes rows and their state. Table `logical_table_ids[i]` loses run `buffer_ids[i]` of `pruned_indices`."""
-        bounds, tables, states = pruned_indices_offsets.tolist(), self.bags.tables, self._state_views()
+        bounds, tables = pruned_indices_offsets.tolist(), self.bags.tables
         pruned = []  # nothing changes until all ids are checked
         for table, run in zip(logical_table_ids.tolist(), buffer_ids.tolist(), strict=True):
+            if not (0 <= table < len(tables) and 0 <= run < len(bounds) - 1):
+                raise BatchError(
+                    f"logical_table_ids and buffer_ids name table {table} and run {run}, but there are "
+                    f"{len(tables)} tables and {len(bounds) - 1} runs"
+                )
             ids = pruned_indices[bounds[run] : bounds[run + 1]]
             pruned.append((table, checked_ids(tables[table], ids, tables[table].rows, torch.device("cpu"))))
+        self._follow_parameter()
+        states = [self._views(state.column) for state in self._states]
         for table, ids in pruned:
             self.bags.write(tables[table].name, ids, torch.zeros(len(ids), tables[table].dim))
-            for state in states[table] if states else ():
-                state[ids.to(state.device)] = 0
+            for views in states:
+                views[table][ids.to(views[table].device)] = 0
 
 
 def _device(device: Any, compute_devices: tuple[Any, ...]) -> torch.device:

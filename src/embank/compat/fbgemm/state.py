@@ -1,6 +1,6 @@
 """The frame of a state dict that is neither parameters nor buffers."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,11 +8,18 @@ from torch import Tensor, nn
 from embank.errors import CheckpointError, EmbankError
 
 
+def check_description(described: Mapping[str, Tensor], given: Mapping[str, Any], prefix: str = "") -> None:
+    """Refuses a state dict that disagrees with one of the buffers that only repeat the specs."""
+    for key, buffer in described.items():
+        if prefix + key in given and (theirs := given[prefix + key].tolist()) != (ours := buffer.tolist()):
+            raise CheckpointError(f"the state dict is from other tables: {key} is {theirs}, not {ours}.")
+
+
 class OwnStateDict(nn.Module):
     """Keys are given here without the module's prefix."""
 
     def _description(self) -> dict[str, Tensor]:
-        """FBGEMM's buffers that only repeat the specs. A state dict that disagrees with them is refused."""
+        """FBGEMM's buffers that only repeat the specs."""
         raise NotImplementedError
 
     def _saved(self, keep_vars: bool) -> dict[str, Any]:
@@ -54,9 +61,7 @@ class OwnStateDict(nn.Module):
         missing_keys += [prefix + key for key in needed if key not in given]
         unexpected_keys += [prefix + key for key in sorted(given.keys() - {*described, *needed, *accepted})]
         try:
-            for key in (key for key in described if key in given):
-                if (theirs := given[key].tolist()) != (ours := described[key].tolist()):
-                    raise CheckpointError(f"the state dict is from other tables: {key} is {theirs}, not {ours}.")
+            check_description(described, given)
             self._load(given, local_metadata.get("assign_to_params_buffers", False))
         except EmbankError as error:
             error_msgs.append(f"{prefix[:-1]}: {error}" if prefix else str(error))

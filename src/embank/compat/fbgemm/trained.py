@@ -49,10 +49,15 @@ class Trained(Adapter):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._configure()
+        self._follow_parameter()
 
     def _as_parameter(self) -> Tensor | None:
         """The weights, if they are a Parameter with an ordinary gradient."""
         return None
+
+    def _follow_parameter(self) -> None:
+        if (parameter := self._as_parameter()) is not None:
+            gradients.follow(parameter, self.bags)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if (parameter := self._as_parameter()) is None:
@@ -71,8 +76,7 @@ class Trained(Adapter):
 
     def _columns(self, name: str = WEIGHT) -> list[Tensor]:
         """One column of each table, up to date. Tensors that lie back to back show it by sharing their storage."""
-        if (parameter := self._as_parameter()) is not None:
-            gradients.follow(parameter, self.bags)
+        self._follow_parameter()
         engine = self.bags.engine
         engine.settle()
         if engine.rows.storage:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from embank.batch import INDEX_DTYPES
 from embank.engine.columns import alias
@@ -54,6 +54,9 @@ class StoredTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0], kwargs or {}
+        # A collective writes to its first argument, later, and its schema does not say so.
+        if func.namespace == "c10d" and func is not torch.ops.c10d.send.default and _has_stored(first):
+            raise UsageError("the rows are in a store, so a collective cannot write to them: use a clone, and copy_ it")
         if isinstance(first, StoredTensor):
             if func.is_view:
                 # Without autograd, those that may copy, such as `to` and `reshape`, arrive here whole.
@@ -141,6 +144,12 @@ class StoredTensor(Tensor):
         array.flags.writeable = False  # a write would reach only the copy
         return array
 
+    def __dlpack__(self, **_: Any) -> Any:  # torch's would hand out a null pointer
+        raise UsageError("the rows are in a store, so there is no memory to share: take a clone()")
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if self.ndim == 0 else super().__format__(format_spec)
+
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.full_tensor()
 
@@ -173,6 +182,10 @@ class Joined:
                 yield part, rows[inside := (rows >= start) & (rows < end)] - start, inside
             elif (first := max(rows.start, start)) < (stop := min(rows.stop, end)):
                 yield part, slice(first - start, stop - start), slice(first - rows.start, stop - rows.start)
+
+
+def _has_stored(tensors: Any) -> bool:
+    return any(isinstance(tensor, StoredTensor) for tensor in tree_leaves(tensors))
 
 
 def _reach(shape: Sequence[int], strides: Sequence[int]) -> int:
