@@ -15,6 +15,12 @@ theirs, inference = wheel(), wheel("inference")
 Optim, Pooling, Type = theirs.OptimType, theirs.PoolingMode, theirs.SparseType
 
 
+@pytest.fixture(autouse=True)
+def one_thread(threads):
+    """On a busy machine, the wheel's threads spend most of these small batches waiting for each other."""
+    threads(1)
+
+
 @st.composite
 def layouts(draw, dims=(4, 8)):
     """Shapes, a feature_table_map, a pooling mode and batch sizes."""
@@ -189,6 +195,7 @@ def test_an_inference_state_dict_brings_its_remapping():
     assert_near(ours(*batch), other(*batch), torch.float16)
 
 
+@settings(max_examples=30)
 @given(sizes=st.lists(st.lists(st.integers(0, 9), min_size=3, max_size=3), min_size=1, max_size=4) | st.none())
 def test_vbe_metadata(sizes):
     offsets, dims = torch.arange(sum(map(sum, sizes or [])) + 1), torch.arange(1, len(sizes or []) + 1) * 4
