@@ -315,6 +315,16 @@ def check_checkpoints(folder):
         same_training(*pairs, loss_of, range(3, 5))
 
 
+def check_views_that_were_moved_to_shared_memory(folder):
+    """TorchRec keeps them, so its next checkpoint would have the rows as they were at the move."""
+    model, _ = shard(lambda: Head(bags()), compat.sharders(), dict.fromkeys(ROWS, plans.row_wise()))
+    state = model.state_dict()
+    state["sparse.embedding_bags.a.weight"].local_shards()[0].tensor.share_memory_()
+    for call in (model.state_dict, lambda: model.load_state_dict(state)):
+        with pytest.raises(UsageError, match="shared memory"):
+            call()
+
+
 def check_conversion(folder):
     torch.manual_seed(0)
     for weighted in (False, True):

@@ -4,6 +4,7 @@ import copy
 import io
 import warnings
 import weakref
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -175,6 +176,14 @@ def test_the_bags_of_dense_tables_are_their_parameter():
     assert twin.weights[:8].eq(1).all()
     twin.load_state_dict(state, assign=True)
     assert_same_bits(twin.bags.read("0", [0])[0], state["weights"][:8])
+
+
+def test_copied_dense_tables_can_go_to_another_process():
+    """Their memory is then the parameter's, and this much of it is unmapped when torch moves that."""
+    module = copy.deepcopy(dense_tables([(600_000, 8)] * 2))
+    expected = module(*(batch := arrays([600_000] * 2)))
+    twin = ForkingPickler.loads(ForkingPickler.dumps(module))
+    assert_same_bits([twin(*batch), module(*batch)], [expected] * 2)
 
 
 def test_dense_tables_keep_their_description():

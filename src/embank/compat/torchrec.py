@@ -10,9 +10,11 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as theirs
+from torch import Tensor, UntypedStorage, nn
 from torchrec.distributed import batched_embedding_kernel
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
@@ -25,7 +27,7 @@ from torchrec.modules.embedding_configs import PoolingType
 from torchrec.modules.embedding_modules import EmbeddingBagCollection, get_embedding_names_by_table
 
 from embank.compat import fbgemm
-from embank.errors import ConfigError
+from embank.errors import ConfigError, UsageError
 from embank.init import Uniform
 from embank.modules.bags import EmbeddingBags
 from embank.table import Table
@@ -33,12 +35,37 @@ from embank.table import Table
 __all__ = ["adapt", "sharders", "to_embedding_bags"]
 
 _building = threading.RLock()
+_views = WeakKeyDictionary[nn.Module, WeakSet[UntypedStorage]]()  # by kernel, the memory of its live views
 
 
 # TorchRec tests a kernel's class before it passes on a variable batch, syncs replicas or tracks changes, and is silent
 # if the test fails. So these are FBGEMM's classes too, though none of its code runs.
 class FusedKernel(fbgemm.SplitTableBatchedEmbeddingBagsCodegen, theirs.SplitTableBatchedEmbeddingBagsCodegen):
-    """The kernel of model-parallel tables."""
+    """The kernel of model-parallel tables.
+
+    TorchRec saves and loads through the views that it took at the start. One that has since been moved to shared memory
+    is only a copy, so the calls that come before a save and a load look for such views.
+    """
+
+    def flush(self) -> None:
+        self._check_views()
+        super().flush()
+
+    def reset_cache_states(self) -> None:
+        self._check_views()
+        super().reset_cache_states()
+
+    def _hand_out(self, column: Tensor) -> Tensor:
+        if type(view := super()._hand_out(column)) is Tensor and view.is_cpu:
+            _views.setdefault(self, WeakSet()).add(view.untyped_storage())
+        return view
+
+    def _check_views(self) -> None:
+        if any(storage.is_shared() for storage in _views.get(self, ())):
+            raise UsageError(
+                f"a view of the tables {self.table_names} was moved to shared memory, so it no longer follows them. "
+                "Give other processes a clone of the state dict"
+            )
 
 
 class DenseKernel(fbgemm.DenseTableBatchedEmbeddingBagsCodegen, theirs.DenseTableBatchedEmbeddingBagsCodegen):

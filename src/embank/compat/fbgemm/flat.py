@@ -12,7 +12,7 @@ from embank.compat.fbgemm.buffers import PLACES, Split, as_one, cached_rows, des
 from embank.compat.fbgemm.fused import PLACEHOLDER, Fused
 from embank.compat.fbgemm.optimizers import State
 from embank.compat.fbgemm.state import OwnStateDict
-from embank.compat.fbgemm.views import Joined, StoredTensor, handed_out, in_memory, spans
+from embank.compat.fbgemm.views import Joined, StoredTensor, in_memory, spans
 from embank.errors import CheckpointError, UsageError
 from embank.stores.entries import WEIGHT
 
@@ -60,8 +60,8 @@ class Flat(Fused, OwnStateDict):
         if not (members := split.members(columns, part)):
             return torch.empty(0, dtype=columns[0].dtype, device=self.current_device)
         if (flat := as_one(members)) is not None:
-            return handed_out(flat, self.current_device)
-        return StoredTensor(Joined([handed_out(member, self.current_device) for member in members]))
+            return self._hand_out(flat)
+        return StoredTensor(Joined([self._hand_out(member) for member in members]))
 
     def get_states(self, prefix: str) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """The three buffers of `prefix`, and each table's placement and offset."""

@@ -46,6 +46,12 @@ class Trained(Adapter):
         engine = self.bags.engine
         engine.max_gradient, engine.rows.stochastic_rounding = self._max_gradient, self.stochastic_rounding
 
+    def __getstate__(self) -> dict[str, Any]:
+        # torch.multiprocessing frees a parameter's memory as it pickles it. The tables may lie there, so they go first.
+        self._follow_parameter()
+        state = super().__getstate__()
+        return state if self._as_parameter() is None else {"bags": self.bags, **state}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._configure()
@@ -90,7 +96,10 @@ class Trained(Adapter):
         ]
 
     def _views(self, name: str = WEIGHT) -> list[Tensor]:
-        return [handed_out(column, self.current_device) for column in self._columns(name)]
+        return [self._hand_out(column) for column in self._columns(name)]
+
+    def _hand_out(self, column: Tensor) -> Tensor:
+        return handed_out(column, self.current_device)
 
     def _weights_changed(self) -> None:
         self.bags.engine.rows.will_change(range(len(self.dims)))
