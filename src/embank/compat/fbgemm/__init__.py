@@ -1,4 +1,13 @@
-"""FBGEMM's table batched embeddings, run by embank. It does not need FBGEMM. docs/migrating.md compares the two."""
+"""FBGEMM's table batched embeddings, run by embank. It does not need FBGEMM. docs/migrating.md compares the two.
+
+Each of FBGEMM's four classes has a file for its signatures. The work is in their bases:
+
+    Adapter (base.py)              FBGEMM's arrays in, and its order of features out
+    ├─ Served (served.py)          over `QuantizedBags`: the IntNBit class
+    └─ Trained (trained.py)        over `EmbeddingBags`, with live views: the Dense class
+       └─ Fused (fused.py)         with an optimizer that runs in backward: the SSD class
+          └─ Flat (flat.py)        with FBGEMM's flat buffers and state dict: the Split class
+"""
 
 from embank.compat.fbgemm.arguments import (
     MultiPassPrefetchConfig,

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from embank.batch import Batch
 from embank.compat.fbgemm.arguments import Arguments
-from embank.compat.fbgemm.enums import BoundsCheckMode, PoolingMode, UVMCacheStatsIndex, member
+from embank.compat.fbgemm.buffers import dim_offsets
+from embank.compat.fbgemm.enums import BoundsCheckMode, PoolingMode, SparseType, UVMCacheStatsIndex, member
 from embank.compat.fbgemm.tables import table_map
 from embank.compat.fbgemm.vbe import block_sizes
 from embank.errors import BatchError, UsageError
@@ -41,10 +42,7 @@ class Adapter(nn.Module):
         self.total_D, self.max_D = sum(self._feature_dims), max(dims)
         self.is_nobag = not self.pooling_mode.do_pooling()
 
-        mode = getattr(arguments, "bounds_check_mode", BoundsCheckMode.FATAL)
-        if chosen := os.environ.get("FBGEMM_TBE_BOUNDS_CHECK_MODE"):
-            mode = member(BoundsCheckMode, "FBGEMM_TBE_BOUNDS_CHECK_MODE", int(chosen) if chosen.isdigit() else chosen)
-        mode = BoundsCheckMode[member(BoundsCheckMode, "bounds_check_mode", mode).name.removeprefix("V2_")]
+        mode = _bounds_check_mode(arguments)
         self.bounds_check_mode_int, self._strict = mode.value, mode is BoundsCheckMode.FATAL
 
         # embank's features come table by table. Where FBGEMM's do not, batches name theirs and outputs are reordered.
@@ -59,6 +57,7 @@ class Adapter(nn.Module):
         super().__setattr__(name, value)
 
     def _hold(self, bags: LookupModule) -> None:
+        """Sets `bags` without making it a child, whose parameters and state dict would show beside FBGEMM's."""
         vars(self)["bags"] = bags
 
     @property
@@ -70,12 +69,16 @@ class Adapter(nn.Module):
         return self.current_device.type == "cpu"
 
     @property
+    def output_dtype(self) -> int:
+        return SparseType.from_dtype(self.bags.reader.output_dtype).as_int()
+
+    @property
     def feature_dims(self) -> Tensor:
         return torch.tensor(self._feature_dims, device="cpu")
 
     @property
     def D_offsets(self) -> Tensor:
-        return torch.tensor([0, *self._feature_dims], device=self.current_device).cumsum(0, dtype=torch.int32)
+        return dim_offsets(self._feature_dims).to(self.current_device)
 
     @property
     def bounds_check_warning(self) -> Tensor:
@@ -90,7 +93,7 @@ class Adapter(nn.Module):
         return Batch(indices, offsets, weights, features=self._names, batch_sizes=sizes)
 
     def _finish(self, out: Tensor, batch: Batch) -> Tensor:
-        """Follows every lookup."""
+        """Counts a lookup's bad ids, and puts its output's features in FBGEMM's order."""
         if self._bad_ids and not torch.compiler.is_compiling():
             self._bad_ids.after_lookup(self.bags.reader.rows.backend, out.is_cpu)
         if self._names is None or self.is_nobag:
@@ -122,6 +125,17 @@ class Adapter(nn.Module):
 
     def extra_repr(self) -> str:
         return self.bags.extra_repr()
+
+
+def _bounds_check_mode(arguments: Arguments) -> BoundsCheckMode:
+    """The environment overrides the argument. A V2 mode is only another kernel of FBGEMM's for the same checks."""
+    if chosen := os.environ.get(variable := "FBGEMM_TBE_BOUNDS_CHECK_MODE"):
+        mode = member(BoundsCheckMode, variable, int(chosen) if chosen.isdigit() else chosen)
+    elif hasattr(arguments, "bounds_check_mode"):
+        mode = arguments.member(BoundsCheckMode, "bounds_check_mode")
+    else:  # the Dense class
+        mode = BoundsCheckMode.FATAL
+    return BoundsCheckMode[mode.name.removeprefix("V2_")]
 
 
 class _BadIds:

@@ -2,15 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from embank.compat.fbgemm.engine import buffer_of
 from embank.compat.fbgemm.enums import EmbeddingLocation
-from embank.compat.fbgemm.tables import MANAGED, Spec
+from embank.compat.fbgemm.tables import Spec, buffer_of
 from embank.engine.columns import alias
 from embank.errors import CheckpointError
 from embank.table import Table
@@ -18,25 +17,24 @@ from embank.table import Table
 PLACES = ("dev", "host", "uvm")
 
 
-class Split(NamedTuple):
+class BufferLayout(NamedTuple):
     """For each table: the location of one of its columns, and the element of that buffer at which it starts."""
 
     placements: list[EmbeddingLocation]
     offsets: list[int]
 
     @classmethod
-    def of(cls, tables: Sequence[Spec], is_weight: bool = True, per_row: bool = False) -> "Split":
-        split, sizes = cls([], []), Counter[str]()
+    def of(cls, tables: Sequence[Spec], is_weight: bool, per_row: bool) -> "BufferLayout":
+        layout, sizes = cls([], []), Counter[str]()
         for table in tables:
-            location = table.location
-            if location in MANAGED and not is_weight:
-                location = EmbeddingLocation.DEVICE if per_row else EmbeddingLocation.MANAGED
-            split.placements.append(location)
-            split.offsets.append(sizes[buffer_of(location)])
+            location = table.location if is_weight else table.state_location(per_row)
+            layout.placements.append(location)
+            layout.offsets.append(sizes[buffer_of(location)])
             sizes[buffer_of(location)] += table.rows * (1 if per_row else table.dim)
-        return split
+        return layout
 
     def members(self, columns: Sequence[Tensor], place: str) -> list[Tensor]:
+        """Those of the tables' `columns` that lie in the buffer `place`."""
         return [one for one, location in zip(columns, self.placements, strict=True) if buffer_of(location) == place]
 
 
@@ -89,12 +87,17 @@ def cached_rows(
     return found
 
 
+def dim_offsets(feature_dims: Sequence[int]) -> Tensor:
+    """FBGEMM's `D_offsets`: where each feature's columns start in the output, and where the last one's end."""
+    return torch.tensor([0, *accumulate(feature_dims)], dtype=torch.int32, device="cpu")
+
+
 def description(tables: Sequence[Table], feature_table_map: list[int]) -> dict[str, Tensor]:
     """The buffers of FBGEMM's that only repeat the specs."""
     starts = torch.tensor([0, *(table.rows for table in tables)], device="cpu").cumsum(0)
     dims = [tables[table].dim for table in feature_table_map]
     return {
-        "D_offsets": torch.tensor([0, *dims], device="cpu").cumsum(0, dtype=torch.int32),
+        "D_offsets": dim_offsets(dims),
         "hash_size_cumsum": starts[[*feature_table_map, -1]],
         "rows_per_table": starts.diff()[feature_table_map],
         "feature_dims": torch.tensor(dims, device="cpu"),

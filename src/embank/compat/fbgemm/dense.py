@@ -12,7 +12,7 @@ from embank.compat.fbgemm.arguments import Arguments
 from embank.compat.fbgemm.buffers import description
 from embank.compat.fbgemm.enums import PoolingMode, SparseType
 from embank.compat.fbgemm.state import check_description
-from embank.compat.fbgemm.tables import Spec, columns_of, declare, device_of
+from embank.compat.fbgemm.tables import Spec, declare, device_of, fields_of
 from embank.compat.fbgemm.trained import Trained
 from embank.errors import CheckpointError
 from embank.init import Constant
@@ -32,7 +32,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(Trained):
         use_mtia: bool = False,
     ) -> None:
         arguments = Arguments(DenseTableBatchedEmbeddingBagsCodegen.__init__, locals(), refused="use_mtia")
-        declared = declare(arguments, None, *columns_of(embedding_specs, "rows", "dim"))
+        declared = declare(arguments, None, *fields_of(embedding_specs, "rows", "dim"))
         tables = [Spec(**one, dtype=arguments.dtype("weights_precision"), init=Constant()) for one in declared]
         device = device_of("cpu" if use_cpu else None)
         super().__init__(arguments, tables, device)

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from embank.cache.settings import Cache
-from embank.compat.fbgemm.enums import EmbeddingLocation
-from embank.compat.fbgemm.tables import MANAGED, Spec
+from embank.compat.fbgemm.tables import Spec, buffer_of
 from embank.engine.columns import Array
 from embank.engine.engine import Engine
 from embank.engine.reader import Kept
@@ -23,13 +22,6 @@ from embank.kernels.rules import Program
 from embank.modules.bags import EmbeddingBags
 from embank.modules.base import TableModule
 from embank.table import DTYPES
-
-
-def buffer_of(location: int, per_row: bool = False) -> str:
-    """Which of FBGEMM's flat buffers has a column of a table at `location`."""
-    if location == EmbeddingLocation.HOST:
-        return "host"
-    return "uvm" if location in MANAGED and not per_row else "dev"
 
 
 def _back_to_back(flat: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
@@ -51,7 +43,7 @@ class FlatRows(Rows):
             if table in self.stored:
                 columns[number] = super()._allocate([wanted[number]])[0]
             else:
-                place = buffer_of(self.tables[table].location, len(shape) == 1)
+                place = buffer_of(self.tables[table].state_location(per_row=len(shape) == 1))
                 buffers[table in self.pinned, dtype, name, place].append((number, shape))
         for (on_host, dtype, _, _), members in buffers.items():
             numbers, shapes = zip(*members, strict=True)
@@ -136,7 +128,7 @@ class FusedEngine(Engine):
 
 
 class FusedBags(EmbeddingBags):
-    """`EmbeddingBags` on that engine."""
+    """`EmbeddingBags` on a `FusedEngine`."""
 
     engine: FusedEngine
 

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from embank.compat.fbgemm.buffers import PLACES, Split, as_one, cached_rows, description, saved_columns
+from embank.compat.fbgemm.buffers import PLACES, BufferLayout, as_one, cached_rows, description, saved_columns
 from embank.compat.fbgemm.fused import PLACEHOLDER, Fused
 from embank.compat.fbgemm.optimizers import State
 from embank.compat.fbgemm.state import OwnStateDict
@@ -22,18 +22,20 @@ _PARTS = (*PLACES, "offsets", "placements")
 # What else FBGEMM saves: its cache and its counters.
 _PASSING = re.compile(r"(lxu_|cache_|total_cache_|uvm_cache_|local_uvm_cache_|table_wise_cache_|res_)\w+|iter")
 
-_handed_out = WeakValueDictionary[tuple[int, str], Tensor]()  # the latest view of each module's buffers
+_latest_views = WeakValueDictionary[tuple[int, str], Tensor]()  # by a module's id and a buffer's name
 
 
 class Flat(Fused, OwnStateDict):
+    """FBGEMM keeps the weights, and each piece of state, in five parts: three buffers, offsets and placements."""
+
     def __getattr__(self, name: str) -> Any:
         """`weights_host`, `momentum1_physical_offsets` and the like."""
         if "_states" in vars(self) and name not in self._parameters and (match := _ATTRIBUTE.fullmatch(name)):
-            for state in (_WEIGHTS, *self._states):
+            for state in self._all_states():
                 if state.prefix == match[1]:
                     part = self._part(state, match[2])
                     if match[2] in PLACES:
-                        _handed_out[id(self), name] = part
+                        _latest_views[id(self), name] = part
                     return part
         if name in ("hash_size_cumsum", "rows_per_table"):
             return self._description()[name].to(self.current_device)
@@ -45,19 +47,23 @@ class Flat(Fused, OwnStateDict):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__.get("_parameters", ()) or not _ATTRIBUTE.fullmatch(name):
             super().__setattr__(name, value)
-        elif value is not _handed_out.get((id(self), name), ...):  # `+=` assigns the view that it has changed
+        elif value is not _latest_views.get((id(self), name), ...):  # `+=` assigns the view that it has changed
             raise UsageError(f"{name} is a view of the tables, and cannot be replaced: use {name}.copy_(...)")
 
+    def _all_states(self) -> tuple[State, ...]:
+        return _WEIGHTS, *self._states
+
     def _part(self, state: State, part: str) -> Any:
-        split = Split.of(self.bags.engine.rows.tables, state is _WEIGHTS, state.per_row)
+        """FBGEMM's attribute `<state.prefix>_<part>`. A physical part is by table, and the others by feature."""
+        layout = BufferLayout.of(self.bags.engine.rows.tables, state is _WEIGHTS, state.per_row)
         if part not in PLACES:
-            values = getattr(split, part.removeprefix("physical_"))
+            values = getattr(layout, part.removeprefix("physical_"))
             if part.startswith("physical_"):
                 return values
             dtype = torch.int64 if part == "offsets" else torch.int32
             return torch.tensor([values[t] for t in self.feature_table_map], dtype=dtype, device=self.current_device)
         columns = self._columns(state.column)
-        if not (members := split.members(columns, part)):
+        if not (members := layout.members(columns, part)):
             return torch.empty(0, dtype=columns[0].dtype, device=self.current_device)
         if (flat := as_one(members)) is not None:
             return self._hand_out(flat)
@@ -65,14 +71,14 @@ class Flat(Fused, OwnStateDict):
 
     def get_states(self, prefix: str) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """The three buffers of `prefix`, and each table's placement and offset."""
-        if prefix not in (prefixes := [state.prefix for state in (_WEIGHTS, *self._states)]):
+        if prefix not in (prefixes := [state.prefix for state in self._all_states()]):
             raise UsageError(f"this module has the states {prefixes}, and not {prefix!r}")
         dev, host, uvm = (getattr(self, f"{prefix}_{place}") for place in PLACES)
         placements = torch.tensor(getattr(self, f"{prefix}_physical_placements"), dtype=torch.int32)
         return dev, host, uvm, placements, torch.tensor(getattr(self, f"{prefix}_physical_offsets"))
 
     def get_all_states(self) -> list[tuple[Tensor, Tensor, Tensor, Tensor, Tensor]]:
-        return [self.get_states(state.prefix) for state in (_WEIGHTS, *self._states)]
+        return [self.get_states(state.prefix) for state in self._all_states()]
 
     def get_optimizer_buffer(self, state: str) -> Tensor:
         self._group()
@@ -84,6 +90,7 @@ class Flat(Fused, OwnStateDict):
         return description(self.bags.engine.rows.tables, self.feature_table_map)
 
     def _extras(self) -> dict[str, Tensor]:
+        """The rest of FBGEMM's state dict. Only `iter` has a meaning here."""
         device = self.current_device
         extras = {
             PLACEHOLDER: torch.zeros(0, device=device),
@@ -95,25 +102,25 @@ class Flat(Fused, OwnStateDict):
 
     def _saved(self, keep_vars: bool) -> dict[str, Any]:
         own = self._extras()
-        for state in (_WEIGHTS, *self._states):
+        for state in self._all_states():
             own |= {f"{state.prefix}_{part}": in_memory(self._part(state, part)) for part in _PARTS}
         if self.table_optimizer is None and own["weights_dev"].numel():
             own["weights_dev"] = self.weights_dev if keep_vars else self.weights_dev.detach()
         return own
 
     def _keys(self, given: Collection[str]) -> tuple[list[str], list[str]]:
-        needed, extras = [key for state in (_WEIGHTS, *self._states) for key in _keys_of(state)], self._extras()
+        needed, extras = [key for state in self._all_states() for key in _keys_of(state)], self._extras()
         return [*needed, *extras.keys() & {"iter"}], [*extras, *filter(_PASSING.fullmatch, given)]
 
     def _load(self, given: dict[str, Any], assign: bool) -> None:
-        states = [state for state in (_WEIGHTS, *self._states) if _is_saved(given, _keys_of(state))]
+        states = [state for state in self._all_states() if _is_saved(given, _keys_of(state))]
         saved = [saved_columns(given, one.prefix, self._columns(one.column), self.feature_table_map) for one in states]
         tables = self.bags.engine.rows.tables
         cached = cached_rows(given, tables, self.feature_table_map) if _WEIGHTS in states else {}
-        if saved and self.current_device.type == "meta":
-            self._leave_meta(assign, given[f"{states[0].prefix}_offsets"].device)
         if saved:
-            self._weights_changed()
+            if self.current_device.type == "meta":
+                self._leave_meta(assign, given[f"{states[0].prefix}_offsets"].device)
+            self._will_replace_weights()
         for state, sources in zip(states, saved, strict=True):
             for column, source in zip(self._columns(state.column), sources, strict=True):
                 for span in spans(column):

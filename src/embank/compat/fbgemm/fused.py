@@ -29,6 +29,7 @@ class Fused(Trained):
         table_optimizer: The optimizer of `bags`, from `embank.optim`. OptimType.NONE has none.
     """
 
+    table_optimizer: TableOptimizer | None = None
     _trains = True  # the placeholder's `requires_grad` at the latest lookup
 
     def __init__(
@@ -48,7 +49,6 @@ class Fused(Trained):
         self.enable_raw_embedding_streaming, self._streaming = bool(streaming), streaming
         self._publisher: Publisher | None = None
         self._choice, self._states = choice, choice.states if choice else ()
-        self.table_optimizer: TableOptimizer | None = None
         if choice:
             try:
                 self.table_optimizer = choice.kind(self.bags, **choice.options)
@@ -61,10 +61,11 @@ class Fused(Trained):
     def _configure(self) -> None:
         super()._configure()
         # The optimizer's own in_backward=True would make a cycle, which keeps the tables until a garbage collection.
-        if getattr(self, "table_optimizer", None):
+        if self.table_optimizer:
             self.bags.engine.in_backward = self.bags.engine.pending.all
 
     def _run(self, batch: Batch, feature_requires_grad: Tensor | None, vbe_output: Any, vbe_offsets: Any) -> Tensor:
+        """A forward pass, with FBGEMM's further arguments."""
         if feature_requires_grad is not None:
             self._limit_gradient(batch, feature_requires_grad)
         if self._streaming and self._publisher is None:
@@ -121,7 +122,7 @@ class Fused(Trained):
         engine = self.bags.engine
         with engine.lock:
             engine.settle()
-            self._weights_changed()
+            self._will_replace_weights()
             # A GPU's cache may hold older values than the views do. Views of a store write through their cache.
             if storage := engine.rows.storage:
                 if self.current_device.type == "cuda":
@@ -130,6 +131,7 @@ class Fused(Trained):
                     pass
 
     def _group(self) -> dict[str, Any]:
+        """The optimizer's options. It raises if there is none."""
         if self.table_optimizer is None:
             raise UsageError("OptimType.NONE has no optimizer: give weights_dev to one of torch's")
         return self.table_optimizer.param_groups[0]

@@ -10,9 +10,10 @@ from torch import Tensor
 from embank.compat.fbgemm import encoded
 from embank.compat.fbgemm.arguments import Arguments, refuse
 from embank.compat.fbgemm.base import Adapter
+from embank.compat.fbgemm.buffers import dim_offsets
 from embank.compat.fbgemm.enums import EmbeddingLocation, SparseType, member
 from embank.compat.fbgemm.state import OwnStateDict
-from embank.compat.fbgemm.tables import MANAGED, cache_for, columns_of, declare, device_of, locations_of
+from embank.compat.fbgemm.tables import MANAGED, cache_for, declare, device_of, fields_of, locations_of
 from embank.compat.fbgemm.views import StoredTensor
 from embank.engine.stored_column import LazyColumn
 from embank.errors import CheckpointError, UsageError
@@ -35,9 +36,8 @@ class Served(Adapter, OwnStateDict):
     bags: QuantizedBags
 
     def __init__(self, arguments: Arguments) -> None:
-        names, rows, dims, kinds, places = columns_of(
-            arguments.embedding_specs, "name", "rows", "dim", "type", "location"
-        )
+        specs = arguments.embedding_specs
+        names, rows, dims, kinds, places = fields_of(specs, "name", "rows", "dim", "type", "location")
         super().__init__(arguments, dims)
         self._device = device_of(arguments.device)
         self._kinds = [member(SparseType, "a type in embedding_specs", kind) for kind in kinds]
@@ -48,6 +48,7 @@ class Served(Adapter, OwnStateDict):
         self.feature_names, self.weight_initialized = list(names), False
         self._hold(self._blank(torch.device("meta"), arguments.dtype("output_dtype"), Offloading()))
 
+        # A CPU reads MANAGED tables where they lie. A GPU serves from host memory only through a cache.
         locations = [] if arguments.enforce_hbm else locations_of(places, self._device)
         cached = [n for n, location in enumerate(locations) if location == EmbeddingLocation.MANAGED_CACHING]
         managed = cached if self._device.type == "cpu" else [n for n, one in enumerate(locations) if one in MANAGED]
@@ -71,10 +72,6 @@ class Served(Adapter, OwnStateDict):
     @property
     def current_device(self) -> torch.device:
         return self.bags.device if self.weight_initialized else self._device
-
-    @property
-    def output_dtype(self) -> int:
-        return SparseType.from_dtype(self.bags.reader.output_dtype).as_int()
 
     def initialize_weights(self) -> None:
         """Gives the tables their memory, full of zeros, unless they have it."""
@@ -135,7 +132,7 @@ class Served(Adapter, OwnStateDict):
     def _description(self) -> dict[str, Tensor]:
         tables = self.feature_table_map
         return {
-            "D_offsets": torch.tensor([0, *accumulate(self._feature_dims)], dtype=torch.int32, device="cpu"),
+            "D_offsets": dim_offsets(self._feature_dims),
             "rows_per_table": torch.tensor([self._declared[table]["rows"] for table in tables], device="cpu"),
             "weights_tys": torch.tensor([self._kinds[t].as_int() for t in tables], dtype=torch.uint8, device="cpu"),
         }
@@ -153,7 +150,8 @@ class Served(Adapter, OwnStateDict):
     def _keys(self, given: Collection[str]) -> tuple[list[str], list[str]]:
         if "original_rows_per_table" in given:  # it is FBGEMM's, which has no rows, and more bookkeeping
             return [], list(given)
-        return [_ARRAY, _BOUNDS, *self._row_keys() * self.weight_initialized], self._row_keys()
+        rows = self._row_keys()
+        return [_ARRAY, _BOUNDS, *(rows if self.weight_initialized else ())], rows
 
     def _load(self, given: dict[str, Any], assign: bool) -> None:
         bounds = given[_BOUNDS].tolist() if {_ARRAY, _BOUNDS} <= given.keys() else []

@@ -22,7 +22,7 @@ from embank.compat.fbgemm.enums import (
 from embank.compat.fbgemm.flat import Flat
 from embank.compat.fbgemm.fused import names_of
 from embank.compat.fbgemm.optimizers import Choice, choose
-from embank.compat.fbgemm.tables import MANAGED, Spec, cache_for, columns_of, declare, device_of, locations_of
+from embank.compat.fbgemm.tables import MANAGED, Spec, cache_for, declare, device_of, fields_of, locations_of
 from embank.compat.fbgemm.views import spans
 from embank.engine.inputs import checked_ids
 from embank.errors import BatchError, ConfigError
@@ -96,7 +96,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Flat):
         preallocated_host_buffers: None = None,
     ) -> None:
         arguments = Arguments(SplitTableBatchedEmbeddingBagsCodegen.__init__, locals(), _REFUSED)
-        rows, dims, locations, computers = columns_of(embedding_specs, "rows", "dim", "location", "compute device")
+        rows, dims, locations, computers = fields_of(embedding_specs, "rows", "dim", "location", "compute device")
         place, dtype = _device(device, computers), arguments.dtype("weights_precision")
         declared, tables = declare(arguments, names_of(arguments), rows, dims), []
         for one, location in zip(declared, locations_of(locations, place), strict=True):
@@ -154,7 +154,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Flat):
         return self._views()
 
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
-        self._weights_changed()
+        self._will_replace_weights()
         for weight in self._views():
             for span in spans(weight):
                 weight[span].uniform_(min_val, max_val)

@@ -19,7 +19,7 @@ from embank.compat.fbgemm.enums import (
 )
 from embank.compat.fbgemm.fused import PLACEHOLDER, Fused, names_of
 from embank.compat.fbgemm.optimizers import choose
-from embank.compat.fbgemm.tables import DEFAULT_ASSOC, Spec, columns_of, declare, device_of
+from embank.compat.fbgemm.tables import DEFAULT_ASSOC, Spec, declare, device_of, fields_of
 from embank.errors import ConfigError
 from embank.init import Uniform
 from embank.modules.lookup import LookupModule
@@ -115,7 +115,7 @@ class SSDTableBatchedEmbeddingBags(Fused):
     ) -> None:
         arguments = Arguments(SSDTableBatchedEmbeddingBags.__init__, locals(), _REFUSED)
         arguments.gather_uvm_cache_stats = gather_ssd_cache_stats
-        declared = declare(arguments, names_of(arguments), *columns_of(embedding_specs, "rows", "dim"))
+        declared = declare(arguments, names_of(arguments), *fields_of(embedding_specs, "rows", "dim"))
         dtype, init = arguments.dtype("weights_precision"), Uniform(ssd_uniform_init_lower, ssd_uniform_init_upper)
         storage = _store(arguments) if store is None else store
         tables = [Spec(**one, dtype=dtype, init=init, storage=storage) for one in declared]

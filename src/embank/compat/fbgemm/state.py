@@ -1,4 +1,4 @@
-"""The frame of a state dict that is neither parameters nor buffers."""
+"""Saving and loading for a module whose state is neither parameters nor buffers."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -16,7 +16,7 @@ def check_description(described: Mapping[str, Tensor], given: Mapping[str, Any],
 
 
 class OwnStateDict(nn.Module):
-    """Keys are given here without the module's prefix."""
+    """A subclass defines the first four methods, whose keys are without the module's prefix."""
 
     def _description(self) -> dict[str, Tensor]:
         """FBGEMM's buffers that only repeat the specs."""

@@ -26,12 +26,23 @@ class Spec(Table):
 
     location: EmbeddingLocation = EmbeddingLocation.HOST
 
+    def state_location(self, per_row: bool) -> EmbeddingLocation:
+        """Where FBGEMM would put a column of optimizer state, which it never caches."""
+        if self.location not in MANAGED:
+            return self.location
+        return EmbeddingLocation.DEVICE if per_row else EmbeddingLocation.MANAGED
+
     def _size(self, field: str, limit: int) -> int:
         return 0 if field == "rows" and self.rows == 0 else super()._size(field, limit)
 
 
-def columns_of(embedding_specs: Any, *fields: str) -> list[tuple[Any, ...]]:
-    """Each of `fields` for all tables."""
+def buffer_of(location: int) -> str:
+    """The suffix of FBGEMM's flat buffer for a location, as in `weights_dev`."""
+    return "host" if location == EmbeddingLocation.HOST else "uvm" if location in MANAGED else "dev"
+
+
+def fields_of(embedding_specs: Any, *fields: str) -> list[tuple[Any, ...]]:
+    """The specs transposed: for each of `fields`, its value in every table."""
     specs = list(embedding_specs) if isinstance(embedding_specs, Sequence) else []
     if not specs or not all(isinstance(spec, Sequence) and len(spec) == len(fields) for spec in specs):
         raise ConfigError(f"embedding_specs must be a non-empty list of ({', '.join(fields)})")
@@ -66,7 +77,7 @@ def table_map(arguments: Arguments) -> list[int]:
 def declare(
     arguments: Arguments, names: Sequence[str] | None, rows: Sequence[int], dims: Sequence[int]
 ) -> list[dict[str, Any]]:
-    """What all kinds of tables are declared with. A feature is named by its number."""
+    """For each table, the arguments of `Table` that all adapters give. A feature is named by its number."""
     names = names or [""] * len(rows)
     if len(names) != len(rows):
         raise ConfigError(f"there are {len(names)} table_names for {len(rows)} tables")
@@ -91,12 +102,9 @@ def cache_for(arguments: Arguments, cached: Sequence[tuple[int, int]], device: t
         return None
     if arguments.cache_sets < 0 or not (arguments.cache_sets or arguments.cache_load_factor > 0):
         raise ConfigError("MANAGED_CACHING needs cache_sets or cache_load_factor above 0")
-    wanted = int(arguments.cache_load_factor * sum(rows for rows, _ in cached))
-    size = (
-        (arguments.cache_sets or max(1, math.ceil(wanted / DEFAULT_ASSOC)))
-        * DEFAULT_ASSOC
-        * max(width for _, width in cached)
-    )
+    rows, widths = zip(*cached, strict=True)
+    sets = arguments.cache_sets or max(1, math.ceil(int(arguments.cache_load_factor * sum(rows)) / DEFAULT_ASSOC))
+    size = sets * DEFAULT_ASSOC * max(widths)
     if device.type == "cuda" and not arguments.cache_sets:
         size = max(0, min(size, torch.cuda.mem_get_info(device)[0] - int(arguments.cache_reserved_memory)))
     return Cache(size, "lru" if arguments.member(CacheAlgorithm, "cache_algorithm") is CacheAlgorithm.LRU else "lfu")

@@ -21,6 +21,8 @@ from embank.stores.entries import WEIGHT
 
 
 class Trained(Adapter):
+    """A subclass may show the weights as one Parameter, `_as_parameter()`, whose memory the tables then follow."""
+
     bags: FusedBags
 
     def __init__(
@@ -76,10 +78,6 @@ class Trained(Adapter):
     def weights_precision(self) -> SparseType:
         return SparseType.from_dtype(self.bags.tables[0].dtype)
 
-    @property
-    def output_dtype(self) -> int:
-        return SparseType.from_dtype(self.bags.engine.output_dtype).as_int()
-
     def _columns(self, name: str = WEIGHT) -> list[Tensor]:
         """One column of each table, up to date. Tensors that lie back to back show it by sharing their storage."""
         self._follow_parameter()
@@ -101,7 +99,8 @@ class Trained(Adapter):
     def _hand_out(self, column: Tensor) -> Tensor:
         return handed_out(column, self.current_device)
 
-    def _weights_changed(self) -> None:
+    def _will_replace_weights(self) -> None:
+        """Tells a publisher that any row may change without an update."""
         self.bags.engine.rows.will_change(range(len(self.dims)))
 
     def _limit_gradient(self, batch: Batch, feature_requires_grad: Tensor) -> None:

@@ -35,7 +35,10 @@ class Column(Protocol):
 
 
 class StoredTensor(Tensor):
-    """Views of it are lazy. Any other operation reads the rows that it spans and, if it changes them, writes them."""
+    """A tensor without memory, over a `Column`.
+
+    Its views are lazy too. Any other operation reads the rows that it spans and, if it changes them, writes them back.
+    """
 
     _column: Column
     _layout: Tensor  # on the meta device: where its elements would be if the column were one tensor
@@ -71,6 +74,11 @@ class StoredTensor(Tensor):
                 func, args = aten.index.Tensor, (first, [args[2]])
             if func in _GATHERS and first._is_indexed_by_rows(args[1]):
                 return first._on_some_rows(func, *args[1:], **kwargs)
+        return cls._on_copies(func, args, kwargs)
+
+    @staticmethod
+    def _on_copies(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Runs an operation on copies of its stored arguments, and writes back those that it changes."""
         given = {**dict(zip((one.name for one in func._schema.arguments), args, strict=False)), **kwargs}
         changed = [given.get(one.name) for one in func._schema.arguments if one.is_write]
         changed = [one for value in changed for one in (value if isinstance(value, list) else [value])]
@@ -222,6 +230,7 @@ def handed_out(tensor: Tensor, device: torch.device) -> Tensor:
         return alias(tensor)
     if not tensor.numel():
         return tensor.to(device)
+    # torch takes an address for a GPU's if it comes by this protocol. Pinned memory has the same one on both sides.
     memory = dict(shape=(tensor.nbytes,), typestr="|u1", data=(tensor.data_ptr(), False), version=2)
     owner = SimpleNamespace(__cuda_array_interface__=memory, tensor=tensor)
     return torch.as_tensor(owner, device=device).view(tensor.dtype).view(tensor.shape)
