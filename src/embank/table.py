@@ -73,6 +73,11 @@ class Table:
         return dict.fromkeys(self.features or [self.name], self.pooling)
 
     @property
+    def id_limit(self) -> int | None:
+        """What all ids lie below, or None if any int64 is an id."""
+        return getattr(self.ids, "id_space", None) if self.ids else self.rows
+
+    @property
     def numbering(self) -> tuple[int, int]:
         """`(first, step)`: id `i` gets the random numbers of id `first + i * step`. Only a shard changes it."""
         return 0, 1

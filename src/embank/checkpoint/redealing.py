@@ -60,7 +60,7 @@ def _pruned(saved: Iterable[State], count: int, split: Split, shard: int, state:
         counts[ids] = torch.where(entries < 0, ~entries, one["uses"][entries.clamp(min=0)]).int()
         sources[ids] = torch.where(entries < 0, FRESH, entries + first)
         first, id_space = first + len(one["owners"]), id_space + len(one["entries"])
-    if id_space != getattr(split.table.ids, "id_space", None):
+    if id_space != split.table.id_limit:
         raise ValueError(f"it was saved with {id_space} ids")
     kept = _strongest(counts + ((sources != FRESH).long() << 32), len(state["uses"]))
     rows = torch.arange(len(kept), device="cpu")

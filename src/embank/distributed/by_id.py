@@ -27,8 +27,7 @@ class _Request:
         with ranks.together():
             self.table = table = engine.rows.index(name)
             split = sharding.splits[table]
-            size = getattr(split.table.ids, "id_space", None if split.table.ids else split.table.rows)
-            shards, ids = split.locate(checked_ids(split.table, ids, size, torch.device("cpu")))
+            shards, ids = split.locate(checked_ids(split.table, ids, split.table.id_limit, torch.device("cpu")))
             if values is not None:
                 values = checked_values(split.table, len(ids), values).to("cpu", split.table.dtype)
         if len(names := set(ranks.gather(name))) > 1:

@@ -124,7 +124,7 @@ def _costs(table: Table, lengths: Mapping[str, float]) -> tuple[float, float, fl
 
 
 def _most_shards(table: Table) -> int:
-    return min(table.rows, getattr(table.ids, "id_space", table.rows))
+    return min(table.rows, table.id_limit or table.rows)
 
 
 def _check_names(what: str, given: object, names: Sequence[str]) -> None:

@@ -88,7 +88,7 @@ class Router(Memory):
         self._backend = CpuBackend(len(schema.names))
         records = np.zeros(len(splits), TABLE)
         for split, record in zip(splits, records, strict=True):
-            record["dim"], record["id_space"] = 1, getattr(split.table.ids, "id_space", split.table.rows)
+            record["dim"], record["id_space"] = 1, split.table.id_limit or split.table.rows
             if split.hasher:
                 split.hasher.describe(record)
         self._checker = self._backend.bind(records, torch.float32, Problem.ID if strict else None)

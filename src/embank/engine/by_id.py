@@ -77,7 +77,7 @@ def sparse_rows(table: Table) -> int:
     """The first axis of a table's sparse gradient. No sparse tensor is large enough for all of int64."""
     if isinstance(table.ids, Dynamic):
         return torch.iinfo(torch.int64).max // table.dim
-    return getattr(table.ids, "id_space", table.rows)
+    return table.id_limit or table.rows
 
 
 def _read_rows(rows: Rows, name: str, numbers: Any) -> Tensor:

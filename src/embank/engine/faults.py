@@ -8,7 +8,7 @@ from embank.table import Table
 
 
 def outside(table: Table, value: int, position: int, remapped: bool) -> str:
-    id_space = table.rows if remapped else getattr(table.ids, "id_space", None)
+    id_space = table.id_limit if remapped or table.ids else None
     size = f"{id_space} ids" if id_space else f"{table.rows} rows"
     return f"id {value} at position {position} is outside table {table.name!r}, which has {size}"
 
