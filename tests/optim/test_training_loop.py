@@ -32,6 +32,16 @@ def adagrads(model, twin):
     return optim.Combined(dense, optim.Adagrad(model, lr=0.1)), torch.optim.Adagrad(twin.parameters(), lr=0.1)
 
 
+@pytest.mark.parametrize("chosen", ["a", "b"])
+def test_a_loop_that_turns_to_some_tables_late_is_followed_from_its_second_step(chosen):
+    model = Model("cpu")
+    optimizer = optim.SGD(model)
+    for step in range(60):
+        model(model.inputs()).backward(inputs=None if step < 20 else [getattr(model.bags, f"{chosen}_handle")])
+        assert step == 20 or list(model.bags.gradients()) == (["a", "b"] if step < 20 else [chosen])
+        optimizer.step()
+
+
 def steps_of(optimizer):
     return [int(state["step"]) for state in optimizer.state.values()]
 
@@ -73,6 +83,12 @@ def checkpointed_reentrant(model, inputs):
 def only_some_inputs(model, inputs):
     model(inputs).backward(inputs=list(model.head.parameters()))
     model(inputs).backward(inputs=list(model.parameters()))
+
+
+def only_some_tables(model, inputs):
+    for table in model.bags.parameters():
+        model(inputs).backward(inputs=[table])
+    model(inputs).backward(inputs=[next(model.bags.parameters()), model.head.weight])
 
 
 def cleared_by_the_model(model, inputs):
@@ -124,7 +140,15 @@ def many_micro_batches(model, inputs):
     "backward",
     [
         frozen_for_one_pass,
-        *(two_backwards, called_twice, checkpointed, checkpointed_reentrant, only_some_inputs, cleared_by_the_model),
+        *(
+            two_backwards,
+            called_twice,
+            checkpointed,
+            checkpointed_reentrant,
+            only_some_tables,
+            only_some_inputs,
+            cleared_by_the_model,
+        ),
         *(cleared_for_one_table, clipped_by_torch, clipped_between_micro_batches, averaged_by_hand, many_micro_batches),
     ],
 )

@@ -13,6 +13,7 @@ from torch.nn import Parameter
 
 from embank.cache.settings import Cache
 from embank.engine import claims
+from embank.engine.anchors import Anchors
 from embank.engine.inputs import in_memory
 from embank.engine.pending import NO_TABLES, Pending
 from embank.engine.placement import outlasts_module
@@ -32,6 +33,7 @@ class Engine(Reader):
     """A `Reader` whose rows are trained. With a `sharding`, its tables are one rank's shards."""
 
     rows: Rows
+    anchors_kind = Anchors
     rows_kind = Rows  # a subclass may lay the memory out in its own way
 
     def __init__(
@@ -50,6 +52,7 @@ class Engine(Reader):
         schema, self.sharding = Schema(tables, joined, by_rank=bool(sharding)), sharding
         self.rows = self.rows_kind(tables, device, seed, weights, cache)
         self.handles = handles or [self._new_handle() for _ in tables]
+        self.anchors = self.anchors_kind(self.handles)
         self.in_backward = NO_TABLES  # tables that step after each backward pass
         self.lock = threading.RLock()
         self._passes, self._stepped = 0, NO_TABLES  # backward passes so far, and the tables that were ever stepped
@@ -136,6 +139,8 @@ class Engine(Reader):
                     "embank.optim.Combined, or give the dense one embank.optim.dense_parameters(model)"
                 )
             if tables is not pending.tables:
+                if not (tables - pending.tables).isdisjoint(pending.trainable()):
+                    self.anchors.note_missing_gradient()
                 tables = tables & pending.tables
             if not tables:
                 return

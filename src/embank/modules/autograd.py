@@ -10,7 +10,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from embank.engine.engine import Engine
 from embank.engine.mapped import MappedEngine
-from embank.engine.pending import NO_TABLES
 from embank.engine.reader import Kept
 from embank.engine.schema import Form
 from embank.errors import UsageError
@@ -43,10 +42,9 @@ def is_first_run() -> bool:
 
 
 def _anchors(engine: Engine, tables: frozenset[int]) -> Sequence[Tensor]:
-    """The handles that put a lookup in the graph. One serves all tables, which saves microseconds per table."""
     if not tables:
         return ()
-    return engine.handles if under_ddp(engine) else (engine.handles[next(iter(tables))],)
+    return engine.handles if under_ddp(engine) else engine.anchors.of(tables)
 
 
 class _Lookup(torch.autograd.Function):
@@ -63,8 +61,11 @@ class _Lookup(torch.autograd.Function):
         for_weights = ctx.needs_input_grad[1]
         if for_weights and torch.is_grad_enabled():
             raise UsageError("the gradient of per-sample weights cannot be differentiated again")
-        if not (handles and accumulates([node for node, _ in ctx.next_functions[-handles:]])):
-            tables = NO_TABLES
+        if has_inputs := not torch.autograd._is_checkpoint_valid():
+            nodes = [node for node, _ in ctx.next_functions[-handles:]]
+            tables = frozenset(table for table in tables if accumulates(nodes[table if handles > 1 else 0]))
+        if tables:
+            engine.anchors.note_pass(has_inputs)
         values = values.detach() if values.requires_grad else values
         return None, backward(engine, kept, values, tables, for_weights), *(None,) * handles
 
@@ -84,13 +85,13 @@ def backward(engine: Engine, kept: Kept, values: Tensor, tables: frozenset[int],
     return engine.backward(kept, values, tables, for_weights)
 
 
-def accumulates(handle_nodes: Sequence[Any]) -> bool:
-    """Whether the running backward pass is one that adds to the handles' `.grad`.
+def accumulates(handle_node: Any) -> bool:
+    """Whether the running backward pass is one that adds to a handle's `.grad`.
 
     `torch.autograd.grad` on the per-sample weights runs the same node, and must not queue an update.
     """
     try:
-        return any(node is not None and torch._C._will_engine_execute_node(node) for node in handle_nodes)
+        return torch._C._will_engine_execute_node(handle_node)
     except RuntimeError as error:
         raise UsageError(
             "torch.autograd.grad cannot return the gradient of a table. Call backward() and read bags.gradients(), "

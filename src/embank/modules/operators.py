@@ -101,7 +101,7 @@ def _lookup_backward(
     inputs: list[Any] = (
         [] if node is None else [entry for entry, _ in node.next_functions if hasattr(entry, "variable")]
     )
-    tables = frozenset(places[id(e.variable)] for e in inputs if id(e.variable) in places and accumulates([e]))
+    tables = frozenset(places[id(e.variable)] for e in inputs if id(e.variable) in places and accumulates(e))
     unpacked = Form.unpacked(form)
     if isinstance(engine, MappedEngine):
         ids = engine.still_owned(unpacked, ids, offsets, rows)

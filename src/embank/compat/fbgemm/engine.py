@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from embank.cache.settings import Cache
 from embank.compat.fbgemm.tables import Spec, buffer_of
+from embank.engine.anchors import Anchors
 from embank.engine.columns import Array
 from embank.engine.engine import Engine
 from embank.engine.reader import Kept
@@ -73,11 +75,18 @@ class FlatRows(Rows):
         return update.rule.program(FP32)._replace(dtype=DTYPES.index(self.tables[table].dtype))
 
 
+class _OneAnchor(Anchors):
+    """An adapter shows one handle, which speaks for all tables."""
+
+    def of(self, tables: frozenset[int]) -> list[Parameter]:
+        return [self._handles[min(tables)]]
+
+
 class FusedEngine(Engine):
     """Each lookup's gradient is clamped to ±`max_gradient` and applied as soon as it arrives."""
 
     rows: FlatRows
-    rows_kind = FlatRows
+    anchors_kind, rows_kind = _OneAnchor, FlatRows
     max_gradient: float | None = None
     _as_looked_up: Tensor | None = None  # the optimizer's options at the latest lookup, if they have changed since
 
