@@ -9,6 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import embank
+from embank.cli.clicklog.files import LogFile
 from tests.cli.logs import as_text, criteo_rows, rows_of, shop_log
 
 TABLE = shop_log()
@@ -99,6 +101,19 @@ def test_large_ids_that_pandas_has_made_floats(train, save):
     for name, column in ("integers", users), ("floats", users.cast(pa.float64())):
         pq.write_table(pa.table({"user": column, "y": [0, 1] * 30}), name)
     assert train("floats", "integers").result == train("integers", "integers").result
+
+
+def test_a_run_from_before_floats_were_respelled_keeps_its_ids(train, save, monkeypatch):
+    pq.write_table(pa.table({"user": [1e11 + n % 2 for n in range(60)], "y": [0, 1] * 30}), "log")
+    real_save, options = embank.save, ["log", "--epochs", 2]
+    with monkeypatch.context() as patch:
+        patch.setattr(LogFile, "spelling", 1)
+        patch.setattr(embank, "save", lambda *args: (args[-1].pop("spelling"), real_save(*args)))
+        expected = train(*options).result
+        assert train("log", "--checkpoint", "run").code == 0
+    assert train(*options).result != expected
+    for _ in range(2):  # the second loads what the first has saved
+        assert train(*options, "--checkpoint", "run").result == expected
 
 
 @pytest.mark.parametrize("cell", ["2.5 kg", "2.5%", "$2.50", "2,50\xa0€", "-$1,234.50", "1.234,5", "21.5°C"])

@@ -70,7 +70,7 @@ def has_fractions(blocks: Sequence[Block], name: str) -> bool:
 
 
 def _text(block: Block, name: str, values: pa.Array) -> pa.StringArray:
-    if pa.types.is_float64(values.type):
+    if pa.types.is_float64(values.type) and block.file.spelling > 1:
         return _floats_as_text(values)
     try:
         return values.cast(options=pc.CastOptions(pa.string(), allow_invalid_utf8=True))  # raw bytes are ids too

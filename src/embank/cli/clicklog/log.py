@@ -39,6 +39,11 @@ class ClickLog:
         self._check_both_classes("training", 0, self.train_rows, first < self.train_rows)
         self._check_both_classes("held-out", self.train_rows, self.rows, last >= self.train_rows)
 
+    def spell_ids_as(self, spelling: int) -> None:
+        """A run that resumes must keep the spelling that its rows were trained under."""
+        for file in self._files:
+            file.spelling = spelling
+
     def cursor(self) -> "Cursor":
         return self._read(self.columns.used)
 
