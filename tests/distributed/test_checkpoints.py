@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 import shutil
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -130,6 +131,10 @@ def test_only_the_written_rows_of_a_vast_table_move(tmp_path):
     assert (summary["ranks"], summary["tables"][0]["shards"], summary["tables"][0]["stored"]["rows"]) == (2, 2, 10)
     segments = [len(list(part.glob("*/*.rows"))) for part in (tmp_path / "rows").glob("embank-part-*")]
     assert sorted(map(bool, segments)) == [False] * 2 + [True] * 3  # the earlier parts were emptied
+    bags = EmbeddingBags([Table("a", 10**13, 16, storage=Disk(tmp_path / "rows"))])
+    embank.load(tmp_path / "run", bags)
+    assert_same_bits(bags.read("a", torch.arange(10) * 10**12 + 7), saved[:10])
+    assert not list((tmp_path / "rows").glob("embank-part-*/*/*.rows"))
 
 
 def crowded(group, path, saves):
@@ -226,6 +231,14 @@ def test_stores_reopen_under_their_plan_and_never_give_fresh_rows_under_another(
         assert_same_bits(run(2, reopened, path=tmp_path, plan={**plan, "a": 0}, then=then)[0], fresh)
     reopened(None, tmp_path / "plain", None, "train")
     assert "one process" in run(2, reopened, path=tmp_path / "plain", plan=plan)[0]
+
+
+def test_a_note_cannot_name_a_part_outside_its_store(tmp_path):
+    parts = {"name": "/../../other", "tables": {"a": [[0], 0]}}
+    with closing(Disk(tmp_path).open()) as records:
+        records.commit(json.dumps({"version": 1, "noise": 1, "tables": {}, "parts": parts}).encode())
+    with pytest.raises(StoreError, match="an impossible part"):
+        EmbeddingBags([Table("a", 9, 4, storage=Disk(tmp_path))])
 
 
 def test_a_part_that_has_gone_is_not_taken_for_fresh_rows(tmp_path):

@@ -4,6 +4,7 @@ import copy
 import re
 import threading
 import time
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -96,6 +97,23 @@ def test_a_store_is_adopted_only_if_it_has_the_same_rows(tmp_path):
     check_same(
         quantize(other := holding(torch.randn(9, 5)), "int4", prefetcher=Prefetcher(store)), quantize(other, "int4")
     )
+
+
+def test_a_damaged_copy_is_replaced_when_the_module_is_opened_again(tmp_path):
+    (whole := quantize(EmbeddingBags([Table("t", 1000, 16)]), "int8")).save(tmp_path / "model")
+
+    def opened():
+        return closing(QuantizedBags.open(tmp_path / "model", prefetcher=Prefetcher(Disk(tmp_path / "store"))))
+
+    with opened():
+        (segment,) = (tmp_path / "store").rglob("*.rows")
+    content = bytearray(segment.read_bytes())
+    content[5000] ^= 1
+    segment.write_bytes(content)
+    with opened() as bags, pytest.raises(StoreError, match="damaged"):
+        bags.read("t", range(1000))
+    with opened() as bags:
+        assert_same_bits(bags.read("t", range(1000)), whole.read("t", range(1000)))
 
 
 def test_offloaded_tables_take_no_memory(tmp_path):

@@ -15,6 +15,7 @@ from embank.errors import StoreError
 from embank.stores import Disk
 from embank.stores.entries import WEIGHT, Entry, Field, Recipe, chunks, map_name, packed, spans, width_of
 from embank.stores.notes import render
+from embank.stores.parts import empty, holders, part
 
 if TYPE_CHECKING:
     from embank.stores.shelf import Shelf
@@ -44,6 +45,8 @@ class Rollback:
                 refill.apply()
             for table in self._rows.stored:
                 self._rows.steps[table].fill_(self._storage.entry(table).step)
+        for refill in self._refills:
+            refill.empty_parts()
 
 
 class _Refill:
@@ -103,6 +106,14 @@ class _Refill:
 
     def apply(self) -> None:
         self._shelf.adopt(self._link() or self._copy())
+
+    def empty_parts(self) -> None:
+        """Frees what a sharded module had stored. After `apply`, no note names it."""
+        shelf = self._shelf
+        earlier, shelf.parts = shelf.parts, None
+        if earlier:
+            for rank in holders(earlier):
+                empty(part(shelf.store, earlier, rank))
 
     def _link(self) -> bytes | None:
         """Has a disk store take the checkpoint's own files. Returns the note that it committed, if it could."""

@@ -12,8 +12,9 @@ from embank.checkpoint.stores import SavedStore
 from embank.checkpoint.tensors import dtype_name
 from embank.files import total_size
 from embank.stores import notes
-from embank.stores.disk import PART, SEGMENTS
+from embank.stores.disk import SEGMENTS, Disk
 from embank.stores.entries import map_name, width_of
+from embank.stores.parts import holders, part
 from embank.stream.feed import Feed
 from embank.stream.logs.folder import HEAD, PREFIX, FolderLog
 from embank.stream.message import FORMAT
@@ -44,9 +45,8 @@ def _store(path: Path, verify: bool) -> dict[str, Any]:
     summary: dict[str, Any] = {"path": str(path), "kind": "store", "version": VERSION}
     commits, division = {path: _last_commit(path)}, {}
     if parts := json.loads(commits[path]["note"]).get(notes.PARTS):
-        division = parts["tables"]
-        ranks = sorted({rank for holders, _ in division.values() for rank in holders})
-        folders = [path / f"{PART}{parts['name']}-{rank}" for rank in ranks]
+        division, ranks = parts["tables"], holders(parts)
+        folders = [part(Disk(path), parts, rank).path for rank in ranks]
         commits = {folder: _last_commit(folder) for folder in folders if (folder / MANIFEST).exists()}
         summary["parts"] = {"ranks": len(ranks), "here": len(commits)}
     tables: dict[str, dict[str, Any]] = {}

@@ -3,7 +3,6 @@
 The store's own note names the set of parts that is current, and says how each table was divided in it.
 """
 
-import contextlib
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from embank.engine.ranks import Ranks
 from embank.engine.splits import Split
 from embank.errors import ConfigError, LostRowsError, StoreError
 from embank.stores import Host, Redis, Store, notes
+from embank.stores.parts import empty, holders, opened, part
 
 Note = dict[str, Any]
 
@@ -25,9 +25,9 @@ class Parts:
         unclaimed: As in `Sharding`.
     """
 
-    def __init__(self, ranks: Ranks, splits: Sequence[Split], holders: Sequence[tuple[int, ...]]) -> None:
+    def __init__(self, ranks: Ranks, splits: Sequence[Split], placed: Sequence[tuple[int, ...]]) -> None:
         self._ranks, self._stores, divisions = ranks, list[Any](), list[dict[str, Any]]()
-        for split, own in zip(splits, holders, strict=True):
+        for split, own in zip(splits, placed, strict=True):
             if _is_shared(store := split.table.storage):
                 if store not in self._stores:
                     self._stores.append(store)
@@ -46,7 +46,7 @@ class Parts:
         self._wanted = [*map(_wanted, found, divisions, problems)]
         with ranks.together():
             for store, note, wanted in zip(self._stores, found, self._wanted, strict=True):
-                if wanted != note.get(notes.PARTS) and ranks.rank in _holders(wanted):
+                if wanted != note.get(notes.PARTS) and ranks.rank in holders(wanted):
                     _has_note(self.of(store), make_one=True)
         with ranks.together():
             for store, note, wanted, problem in zip(self._stores, found, self._wanted, problems, strict=True):
@@ -59,7 +59,7 @@ class Parts:
         """This rank's part."""
         if not _is_shared(store):
             return store
-        return _part(store, self._wanted[self._stores.index(store)], self._ranks.rank)
+        return part(store, self._wanted[self._stores.index(store)], self._ranks.rank)
 
     def _claim(self) -> None:
         """Makes these parts current, and empties those that were."""
@@ -71,9 +71,9 @@ class Parts:
         with self._ranks.together():
             for store, old, new in zip(self._stores, replaced, self._wanted, strict=True):
                 if old and old["name"] != new["name"]:
-                    for rank in _holders(old):
+                    for rank in holders(old):
                         if rank % self._ranks.size == self._ranks.rank:
-                            _empty(_part(store, old, rank))
+                            empty(part(store, old, rank))
 
 
 def _is_shared(store: Any) -> bool:
@@ -88,7 +88,7 @@ def _is_shared(store: Any) -> bool:
 def _lacks_part(store: Any, note: Note, rank: int) -> bool:
     """Whether the rank's part is gone, as it is when a rank with a local disk has come to another machine."""
     parts = note.get(notes.PARTS)
-    return parts is not None and rank in _holders(parts) and not _has_note(_part(store, parts, rank))
+    return parts is not None and rank in holders(parts) and not _has_note(part(store, parts, rank))
 
 
 def _problem(store: Any, note: Note, division: Note, lacking: list[int]) -> str | None:
@@ -116,17 +116,9 @@ def _wanted(note: Note, division: Note, problem: str | None) -> Note:
     return {"name": xxhash.xxh3_64_hexdigest(text.encode()), "tables": division}
 
 
-def _holders(parts: Note) -> set[int]:
-    return {rank for ranks, _ in parts["tables"].values() for rank in ranks}
-
-
-def _part(store: Any, parts: Any, rank: int) -> Any:
-    return store.part(f"{parts['name']}-{rank}")
-
-
-def _has_note(part: Any, make_one: bool = False) -> bool:
+def _has_note(own: Any, make_one: bool = False) -> bool:
     """A part gets one before the store's own note names it."""
-    with _opened(part) as records:
+    with opened(own) as records:
         try:
             found = records.note()
         except StoreError:  # a load can mend that, and anything else will report it
@@ -137,14 +129,8 @@ def _has_note(part: Any, make_one: bool = False) -> bool:
 
 
 def _note_of(store: Any) -> Note:
-    with _opened(store) as records:
+    with opened(store) as records:
         return _read(records, store)
-
-
-def _opened(store: Any) -> contextlib.closing[Any]:
-    from embank.stores.shelf import open_records  # which imports Numba
-
-    return contextlib.closing(open_records(store))
 
 
 def _read(records: Any, store: Any) -> Note:
@@ -154,7 +140,7 @@ def _read(records: Any, store: Any) -> Note:
 
 def _note_parts(store: Any, parts: Note) -> Note | None:
     """Returns the parts that the note named before."""
-    with _opened(store) as records:
+    with opened(store) as records:
         note = _read(records, store)
         try:
             records.commit(json.dumps({**note, notes.PARTS: parts}).encode())
@@ -162,9 +148,3 @@ def _note_parts(store: Any, parts: Note) -> Note | None:
             records.clear()
             records.commit(json.dumps({**note, "tables": {}, notes.PARTS: parts}).encode())
     return note.get(notes.PARTS)
-
-
-def _empty(store: Any) -> None:
-    with _opened(store) as records:
-        records.clear()
-        records.commit(notes.render({}))

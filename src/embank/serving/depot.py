@@ -8,7 +8,7 @@ from collections.abc import Collection
 import numpy as np
 
 from embank.checkpoint.blocks import RunningChecksum
-from embank.errors import ConfigError, LostRowsError
+from embank.errors import ConfigError, LostRowsError, StoreError
 from embank.serving.lazy import LazyRows, pieces
 from embank.serving.table import QuantizedTable
 from embank.stores import Store
@@ -56,6 +56,7 @@ class Depot:
             name = next(name for name in _names(source) if self.shelf.entries.get(name) not in in_use)
             entry = self._blank(name, len(rows), rows.shape[1], recipe or Recipe.zeros(source.table.dim))
             entry.served = served._replace(content=None)
+            self.shelf.suspects.discard(entry.number)
             self.shelf.commit()  # so that no note can promise rows that are being overwritten
         checksum = RunningChecksum()
         for ids, piece in pieces(rows):
@@ -84,8 +85,9 @@ class Depot:
                     raise
 
     def close(self) -> None:
-        with self.lock:
-            self.shelf.records.close()
+        """Tables in which damage was found are copied anew by the next module."""
+        with self.lock, contextlib.closing(self.shelf.records), contextlib.suppress(StoreError):
+            self.disown([entry for entry in self.shelf.entries.values() if entry.number in self.shelf.suspects])
 
     def _holds(self, entry: Entry) -> bool:
         """Whether the store has the entry's rows and not just its note, going by a sample."""

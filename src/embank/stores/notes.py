@@ -12,7 +12,7 @@ from embank.table import MAX_DIM, MAX_STORED_ROWS
 
 VERSION = 1
 PARTS = "parts"  # in the note of a store whose rows are in parts, one for each rank
-_MAX_STEP = 2**62
+_MAX_STEP, _MAX_RANK = 2**62, 2**31
 _OPTIONAL_TEXT = str, type(None)
 
 
@@ -26,6 +26,8 @@ def parse(note: bytes | None, store: object) -> dict[str, Entry]:
         marks = contents.get("marks", {})
         entries = {name: _entry(name, marks.get(name), **fields) for name, fields in contents["tables"].items()}
         _require(sorted(entry.number for entry in entries.values()) == list(range(len(entries))), "numbering")
+        if PARTS in contents:
+            _check_parts(**contents[PARTS])
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         raise StoreError(f"{store} does not hold embank's tables, or its note is damaged ({error!r})") from error
     return entries
@@ -83,6 +85,12 @@ def _check_layouts(entry: Entry) -> None:
     sizes = {field.name: field.size for field in entry.fields if field.name}
     _require(len(sizes) == len(entry.fields) and all(field.size in (4, 4 * dim) for field in state), "layout")
     _require(all(f.name is None or sizes[f.name] == f.size for layout in entry.layouts for f in layout), "layout")
+
+
+def _check_parts(name: Any, tables: Any) -> None:
+    """Their name and ranks become paths."""
+    ranks = [rank for holders, _ in tables.values() for rank in holders]
+    _require(name.isalnum() and all(_within(rank, 0, _MAX_RANK) for rank in ranks), "part")
 
 
 def _within(value: Any, least: int, most: int) -> bool:

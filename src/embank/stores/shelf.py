@@ -28,12 +28,16 @@ class Shelf:
         store: The store itself, or whatever names it in messages.
         changed: Whether a commit would keep anything new.
         rows_read: How many rows were asked for, those without a record included.
+        parts: What its note said of a sharded module's parts, if it did when it was opened.
+        suspects: The numbers of the entries in reads that found damage.
     """
 
     def __init__(self, store: object, records: Records, note: bytes | None) -> None:
         self.store, self.records = store, records
         self._recipes: Recipes | None = None  # None after a change to the entries, until `_index` has run
         self.rows_read = self.rows_written = 0
+        self.parts: dict[str, Any] | None = None
+        self.suspects: set[int] = set()
         self.adopt(note)
 
     def adopt(self, note: bytes | None) -> None:
@@ -88,7 +92,11 @@ class Shelf:
         numbers = keys >> ID_BITS
         fields = self._by_number[numbers[0]].fields
         records = np.empty((len(keys), TAG + self._widest[numbers].max()), np.uint8)
-        found, tags = np.asarray(self.records.read(keys, records), bool), _tags(records)
+        try:
+            found, tags = np.asarray(self.records.read(keys, records), bool), _tags(records)
+        except LostRowsError:
+            self.suspects.update(np.unique(numbers).tolist())
+            raise
         self.rows_read += len(keys)
         incomplete = np.flatnonzero(~found | (tags != self._tags[numbers]))
         if len(incomplete):
@@ -220,6 +228,7 @@ def _shelf_of(store: Any, records: Records) -> Shelf:
         shelf.spoil(str(error))
         return shelf
     shelf = Shelf(store, records, note)
-    if note and notes.PARTS in json.loads(note):
+    if note and (parts := json.loads(note).get(notes.PARTS)) is not None:
+        shelf.parts = parts
         shelf.spoil(f"{store} was last used by a sharded module, whose ranks each have a part of it")
     return shelf
