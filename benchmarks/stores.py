@@ -1,4 +1,4 @@
-"""Rows per second through `Disk` and RocksDB, beside what fio gets from the same disk at depth 64.
+"""Rows per second through `Disk` and RocksDB, beside what fio gets from the same disk at depth 64, and Redis.
 
 Run it as `python -m benchmarks.stores`. Keys are uniformly random. Writes include their commit, and overwrites come
 after enough others that compaction is running. RocksDB reads with each number of threads, and its best is shown.
@@ -21,7 +21,8 @@ import numpy as np
 
 from benchmarks.rocks import Rocks
 from benchmarks.timing import Timing, print_header, print_row
-from embank.stores import Disk
+from embank.stores import Disk, Redis
+from tests.servers import RedisServer
 
 
 def evict(folder):
@@ -97,12 +98,25 @@ class Workload:
                 self.read(records, self.sample(1))
                 evict(store.path)
                 cold.append(self.read(records, self.sample(options.cold_batch)))
+        return self.warm_reads(store) | {"read, cold": Timing.of(cold)}
+
+    def warm_reads(self, store):
+        options = self.options
         with closing(store.open()) as records:
             for keys in self.everything():
                 self.read(records, keys)
             warm = [self.read(records, self.sample(options.batch)) for _ in range(4 * options.rounds)]
             few = [self.read(records, self.sample(8)) for _ in range(400 * options.rounds)]
-        return {"read, warm": Timing.of(warm), "read, warm, 8 a call": Timing.of(few), "read, cold": Timing.of(cold)}
+        return {"read, warm": Timing.of(warm), "read, warm, 8 a call": Timing.of(few)}
+
+
+def through_redis(work, folder):
+    server = RedisServer(folder)
+    try:
+        store = Redis(server.url, namespace="benchmark")
+        return work.writes(store) | work.warm_reads(store)
+    finally:
+        server.kill()
 
 
 def rate(timing):
@@ -130,9 +144,11 @@ def main():
         theirs = work.writes(Rocks(rocks))
         tries = [work.reads(Rocks(rocks, readers=readers)) for readers in options.readers]
         theirs |= {case: min((each[case] for each in tries), key=lambda timing: timing.median) for case in tries[0]}
-    print_header("Thousands of rows a second", "Disk", "RocksDB", "Disk / RocksDB")
+        served = through_redis(work, Path(root))
+    print_header("Thousands of rows a second", "Disk", "RocksDB", "Disk / RocksDB", "Redis")
     for case, timing in ours.items():
-        print_row(case, rate(timing), rate(theirs[case]), f"{theirs[case].median / timing.median:.1f}x")
+        ratio = f"{theirs[case].median / timing.median:.1f}x"
+        print_row(case, rate(timing), rate(theirs[case]), ratio, rate(served[case]) if case in served else "")
     if ceiling:
         share = 1 / ours["read, cold"].median / ceiling
         print(f"\nfio makes {ceiling:,.0f} reads a second at depth 64. Disk's cold reads reach {share:.0%} of that.")
