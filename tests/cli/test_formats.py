@@ -105,12 +105,12 @@ def test_large_ids_that_pandas_has_made_floats(train, save):
 
 def test_a_run_from_before_floats_were_respelled_keeps_its_ids(train, save, monkeypatch):
     pq.write_table(pa.table({"user": [1e11 + n % 2 for n in range(60)], "y": [0, 1] * 30}), "log")
-    real_save, options = embank.save, ["log", "--epochs", 2]
+    real_save, options = embank.save, ["log", "--ids", "user", "--epochs", 2]
     with monkeypatch.context() as patch:
         patch.setattr(LogFile, "spelling", 1)
         patch.setattr(embank, "save", lambda *args: (args[-1].pop("spelling"), real_save(*args)))
         expected = train(*options).result
-        assert train("log", "--checkpoint", "run").code == 0
+        assert train("log", "--ids", "user", "--checkpoint", "run").code == 0
     assert train(*options).result != expected
     for _ in range(2):  # the second loads what the first has saved
         assert train(*options, "--checkpoint", "run").result == expected
