@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Python compiles the few modules that are used at their first import, and keeps them for the tests' many processes.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint benchmarks gpu-check install-check redis-server
 
 demo: .venv/runs
 	$(BIN)/embank demo
 
+# Idle OpenMP threads would spin on the other worker's core.
 test: redis-server .venv/tests
-	$(BIN)/pytest -q -n 2
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2
 
 lint: .venv/tests
 	$(BIN)/ruff check
@@ -46,12 +50,12 @@ gpu-check:
 
 .venv/runs: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements.txt --editable .
+	$(INSTALL) -r requirements.txt --editable .
 	touch $@
 
 # TorchRec would pull in FBGEMM's CUDA build. A CUDA build of torch brings its own Triton; a CPU build does not.
 .venv/tests: .venv/runs requirements-dev.txt
-	$(BIN)/pip install --quiet -r requirements-dev.txt
-	$(BIN)/pip install --quiet --no-deps torchrec==1.8.0
-	[ "$$(uname)" != Linux ] || $(BIN)/pip show --quiet triton 2>/dev/null || $(BIN)/pip install --quiet triton==3.6.0
+	$(INSTALL) -r requirements-dev.txt
+	$(INSTALL) --no-deps torchrec==1.8.0
+	[ "$$(uname)" != Linux ] || $(BIN)/pip show --quiet triton 2>/dev/null || $(INSTALL) triton==3.6.0
 	touch $@

@@ -102,14 +102,14 @@ def test_writes_go_by_id(device):
 @pytest.mark.parametrize(("name", "bad"), [("plain", 24), ("pruned", 100), ("pruned", -1)])
 def test_bad_ids(device, name, bad):
     batch = Batch.from_dict({one: [[bad] if one == name else []] for one in IDS}).to(device)
-    served = quantize(trained(), "fp32", device=device, prefetcher=Prefetcher(Host(), Cache(64)))
+    served = quantize(bags := trained(steps=[0]), "fp32", device=device, prefetcher=Prefetcher(Host(), Cache(64)))
     served.prefetch(batch)
     message = f"id {bad} .* outside table '{name}', which has {'100 ids' if name == 'pruned' else '24 rows'}"
     with pytest.raises(IdError, match=message):
         served(batch), served.reader.settle()
     with pytest.raises(IdError, match=message):
         served.read(name, [bad])
-    assert not quantize(trained(), "fp32", device=device, out_of_range="skip")(batch).any()
+    assert not quantize(bags, "fp32", device=device, out_of_range="skip")(batch).any()
 
 
 def test_compile_and_export():
