@@ -274,6 +274,22 @@ def test_ctrl_c_at_any_instant_of_a_lookup_harms_no_row(tmp_path):
     twins.check()
 
 
+@pytest.mark.parametrize("kernel", ["admit", "select"])
+def test_ctrl_c_between_a_gpu_caches_directory_and_its_rows_harms_none(device, monkeypatch, kernel):
+    twins = Twins(Host(), Cache(4 * ROW), device, [Table("t", 8, 8)]).optimize(optim.SGD)
+    if not twins.cached.engine.rows.caches.on_device:
+        pytest.skip("Numba's cache has no such kernels")
+    from embank.kernels.gpu import cache
+
+    twins.train(batch_of(range(4), device))
+    launch, later = getattr(cache, kernel), batch_of(range(4, 8), device)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cache, kernel, lambda *args, **kw: (launch(*args, **kw), signal.raise_signal(signal.SIGINT)))
+        twins.cached(later) if kernel == "admit" else twins.cached.read("t", range(4))
+    twins.train(later)
+    twins.check()
+
+
 def test_a_failed_load_keeps_the_stored_rows(tmp_path):
     tables = [Table("t", 9, 8, storage=Disk(tmp_path))]
     (bags := EmbeddingBags(tables)).write("t", [1], torch.ones(1, 8))

@@ -25,6 +25,7 @@ from embank.kernels.gpu.common import blocks, top_step
 from embank.kernels.gpu.directory import PLANES, WAYS
 from embank.kernels.gpu.moves import MOVE, move
 from embank.kernels.gpu.streams import OnDevice, Streams, Upload
+from embank.signals import signals_deferred
 
 _IDS, _MISSES = 128, 16  # for one program that searches the directory, and for one that chooses slots
 _PROGRAMS = 1024  # that share a list. As many rows in flight fill the link to the host, and leave the GPU to the model
@@ -99,9 +100,10 @@ class DeviceCache:
                 integers = self._number, count, spans, top_step(spans), len(cells) - 1
                 kernels.probe(blocks(count, _IDS), arrays, integers, _IDS)
                 programs, lists = min(_PROGRAMS, blocks(count, _MISSES)), (moves, cells, listed, self._tables, counts)
-                kernels.admit(programs, lists, (self._number, oldest), self._by_uses, _MISSES, warps=1)
+                with signals_deferred():  # the directory changes before the rows do
+                    kernels.admit(programs, lists, (self._number, oldest), self._by_uses, _MISSES, warps=1)
+                    self._move(moves, counts[kernels.MISSES.value :], counts)
                 kernels.resolve(blocks(count, _IDS), (keys, places, self._tables, counts), (count,), True, _IDS)
-                self._move(moves, counts[kernels.MISSES.value :], counts)
                 self._total.add_(counts)
             self._live.add(ticket := Ticket(self._number, keys, places, counts, self._streams.mark()))
         return ticket
@@ -146,7 +148,7 @@ class DeviceCache:
 
     def exchange(self, keys: Tensor, to_host: bool) -> None:
         """Writes the dirty cached rows among distinct `keys` to the host, or else rereads all from it."""
-        with self.alone(changing=False):
+        with self.alone(changing=False), signals_deferred():
             for some in keys.split(_EXCHANGED) if len(keys) else ():
                 moves, length = self._words(len(some) * MOVE.value), self._words(1).zero_()
                 kernels.select(
