@@ -562,3 +562,12 @@ def test_it_needs_neither_fbgemm_nor_torchrec():
         specs = [(5, 8, EmbeddingLocation.HOST, ComputeDevice.CPU)]
         assert not SplitTableBatchedEmbeddingBagsCodegen(specs).weights_host.any()
     """)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_placeholder_among_the_inputs_of_backward_stands_for_all_tables(compiled):
+    tbe = fbgemm.SplitTableBatchedEmbeddingBagsCodegen([(4, 8, HOST, fbgemm.ComputeDevice.CPU)] * 3)
+    before = [weight.clone() for weight in tbe.split_embedding_weights()]
+    forward = torch.compile(tbe, backend="aot_eager") if compiled else tbe
+    forward(torch.arange(3), torch.arange(4)).sum().backward(inputs=list(tbe.parameters()))
+    assert not any(map(torch.equal, before, tbe.split_embedding_weights()))

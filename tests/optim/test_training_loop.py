@@ -33,12 +33,12 @@ def adagrads(model, twin):
 
 
 @pytest.mark.parametrize("chosen", ["a", "b"])
-def test_a_loop_that_turns_to_some_tables_late_is_followed_from_its_second_step(chosen):
+def test_a_loop_that_turns_to_some_tables_late_is_followed_from_the_second_time(chosen):
     model = Model("cpu")
     optimizer = optim.SGD(model)
-    for step in range(60):
-        model(model.inputs()).backward(inputs=None if step < 20 else [getattr(model.bags, f"{chosen}_handle")])
-        assert step == 20 or list(model.bags.gradients()) == (["a", "b"] if step < 20 else [chosen])
+    for step in range(1, 61):
+        model(model.inputs()).backward(inputs=None if step % 20 else [getattr(model.bags, f"{chosen}_handle")])
+        assert step == 20 or list(model.bags.gradients()) == (["a", "b"] if step % 20 else [chosen])
         optimizer.step()
 
 

@@ -1,7 +1,5 @@
 """Chooses the handles that put a lookup in the autograd graph."""
 
-import math
-
 from torch.nn import Parameter
 
 _TRUSTED_AFTER = 16  # backward passes
@@ -10,19 +8,21 @@ _TRUSTED_AFTER = 16  # backward passes
 class Anchors:
     """`backward(inputs=...)` sees only the handles that are in the graph, but each costs a step 2 to 3 µs.
 
-    So all are there at first, and for good once a pass has chosen tables. In other loops one soon stands for all.
+    So all are there at first, and for good once `selective` is set. In other loops one soon stands for all.
+
+    Attributes:
+        selective: Whether a pass was seen to list tables, or a step lacked a gradient and so may have followed one.
     """
 
     def __init__(self, handles: list[Parameter]) -> None:
-        self._handles, self._plain_passes = handles, 0.0
+        self._handles, self.passes, self.selective = handles, 0, False
 
     def of(self, tables: frozenset[int]) -> list[Parameter]:
         """Either all handles, or that of one of `tables`."""
-        return self._handles if self._plain_passes < _TRUSTED_AFTER else [self._handles[next(iter(tables))]]
+        if self.selective or self.passes < _TRUSTED_AFTER:
+            return self._handles
+        return [self._handles[next(iter(tables))]]
 
-    def note_pass(self, chose_tables: bool) -> None:
-        self._plain_passes += -math.inf if chose_tables else 1
-
-    def note_missing_gradient(self) -> None:
-        """A pass may have chosen only tables whose handles were left out."""
-        self._plain_passes = min(self._plain_passes, 0)
+    def meant(self, listed: frozenset[int]) -> frozenset[int]:
+        """The tables that a pass is for, if it is for the handles of these."""
+        return listed

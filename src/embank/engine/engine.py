@@ -139,8 +139,7 @@ class Engine(Reader):
                     "embank.optim.Combined, or give the dense one embank.optim.dense_parameters(model)"
                 )
             if tables is not pending.tables:
-                if not (tables - pending.tables).isdisjoint(pending.trainable()):
-                    self.anchors.note_missing_gradient()
+                self.anchors.selective |= not pending.trainable().isdisjoint(tables - pending.tables - self.in_backward)
                 tables = tables & pending.tables
             if not tables:
                 return

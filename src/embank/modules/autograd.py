@@ -61,11 +61,12 @@ class _Lookup(torch.autograd.Function):
         for_weights = ctx.needs_input_grad[1]
         if for_weights and torch.is_grad_enabled():
             raise UsageError("the gradient of per-sample weights cannot be differentiated again")
-        if has_inputs := not torch.autograd._is_checkpoint_valid():
+        if not torch.autograd._is_checkpoint_valid():  # the pass was given `inputs`
             nodes = [node for node, _ in ctx.next_functions[-handles:]]
-            tables = frozenset(table for table in tables if accumulates(nodes[table if handles > 1 else 0]))
-        if tables:
-            engine.anchors.note_pass(has_inputs)
+            listed = frozenset(table for table in tables if accumulates(nodes[table if handles > 1 else 0]))
+            tables = engine.anchors.meant(listed)
+            engine.anchors.selective |= bool(tables)
+        engine.anchors.passes += bool(tables)
         values = values.detach() if values.requires_grad else values
         return None, backward(engine, kept, values, tables, for_weights), *(None,) * handles
 

@@ -101,8 +101,8 @@ def _lookup_backward(
     inputs: list[Any] = (
         [] if node is None else [entry for entry, _ in node.next_functions if hasattr(entry, "variable")]
     )
-    tables = frozenset(places[id(e.variable)] for e in inputs if id(e.variable) in places and accumulates(e))
-    unpacked = Form.unpacked(form)
+    listed = frozenset(places[id(e.variable)] for e in inputs if id(e.variable) in places and accumulates(e))
+    tables, unpacked = engine.anchors.meant(listed), Form.unpacked(form)
     if isinstance(engine, MappedEngine):
         ids = engine.still_owned(unpacked, ids, offsets, rows)
     kept = engine.keep(unpacked, ids, offsets, weights, inverse)

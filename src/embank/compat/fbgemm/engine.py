@@ -81,6 +81,9 @@ class _OneAnchor(Anchors):
     def of(self, tables: frozenset[int]) -> list[Parameter]:
         return [self._handles[min(tables)]]
 
+    def meant(self, listed: frozenset[int]) -> frozenset[int]:
+        return frozenset(range(len(self._handles))) if 0 in listed else listed
+
 
 class FusedEngine(Engine):
     """Each lookup's gradient is clamped to ±`max_gradient` and applied as soon as it arrives."""
