@@ -241,6 +241,23 @@ def test_a_note_cannot_name_a_part_outside_its_store(tmp_path):
         EmbeddingBags([Table("a", 9, 4, storage=Disk(tmp_path))])
 
 
+def declaring(group, path, names, holder):
+    tables = [Table(name, 9, 4, storage=Disk(path)) for name in names]
+    try:
+        ShardedBags(tables, group=group, plan=dict.fromkeys(names, holder)).close()
+    except ConfigError as error:
+        return str(error)
+
+
+def test_a_table_in_the_parts_is_not_lost_for_being_undeclared(tmp_path):
+    assert run(2, declaring, path=tmp_path / "rows", names="ab", holder=0)[0] is None
+    for message in run(2, declaring, path=tmp_path / "rows", names="a", holder=1):
+        assert "would lose table 'b'" in message
+    embank.save(tmp_path / "run", EmbeddingBags([Table("a", 9, 4)]))
+    with pytest.raises(CheckpointError, match="also holds table 'b'"):
+        embank.load(tmp_path / "run", EmbeddingBags([Table("a", 9, 4, storage=Disk(tmp_path / "rows"))]))
+
+
 def test_a_part_that_has_gone_is_not_taken_for_fresh_rows(tmp_path):
     options = dict(path=tmp_path, plan={"a": 1, "b": (0, 1), "d": 0})
     run(2, reopened, then="train", **options)

@@ -1,5 +1,6 @@
 """Rolls a module's stores back to a checkpoint. Each store changes in one commit."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -67,6 +68,8 @@ class _Refill:
         self._whole = stores[0] if alike and isinstance(shelf.store, Disk) else None
         for name in sorted(shelf.entries.keys() - declared - {*map(map_name, declared)}):
             self._add_undeclared(name, stores)
+        if shelf.parts and (undeclared := shelf.parts["tables"].keys() - declared):
+            raise self._would_lose(min(undeclared))
 
     def _add(self, rows: Rows, table: int, source: Mapping[str, Any], seed: int) -> None:
         name, weight, update = rows.tables[table].name, source[WEIGHT], rows.update_of(table)
@@ -99,7 +102,10 @@ class _Refill:
             if (entry := store.shelf.entries.get(name)) and _likeness(entry) == _likeness(self._shelf.entries[name]):
                 self._origins[name], self._entries[name], self._copied[name] = store, entry, entry.fields
                 return
-        raise Mismatch(
+        raise self._would_lose(name)
+
+    def _would_lose(self, name: str) -> Mismatch:
+        return Mismatch(
             f"{self._shelf.store} also holds table {name!r}, which the module does not declare and the checkpoint "
             "could not bring back. Load into another store"
         )
@@ -113,7 +119,8 @@ class _Refill:
         earlier, shelf.parts = shelf.parts, None
         if earlier:
             for rank in holders(earlier):
-                empty(part(shelf.store, earlier, rank))
+                with contextlib.suppress(StoreError):  # a part that is in use only takes room
+                    empty(part(shelf.store, earlier, rank))
 
     def _link(self) -> bytes | None:
         """Has a disk store take the checkpoint's own files. Returns the note that it committed, if it could."""

@@ -102,6 +102,11 @@ def _problem(store: Any, note: Note, division: Note, lacking: list[int]) -> str 
         problem = f"has lost the part of rank {lacking[0]}, or that rank is on another machine now"
     else:
         return None
+    if parts and (undeclared := held.keys() - division.keys()):
+        raise ConfigError(
+            f"{store} {problem}. Dividing it anew would lose table {min(undeclared)!r}, which the module does not "
+            "declare: use another store"
+        )
     return (
         f"{store} {problem}. "
         "Use embank.load to bring its rows back from a checkpoint, or reset_parameters() to start afresh"
