@@ -28,7 +28,7 @@ from embank.kernels.gpu.streams import OnDevice, Streams, Upload
 from embank.signals import signals_deferred
 
 _IDS, _MISSES = 128, 16  # for one program that searches the directory, and for one that chooses slots
-_PROGRAMS = 1024  # that share a list. As many rows in flight fill the link to the host, and leave the GPU to the model
+_PROGRAMS = 1024  # that share a list: rows in flight to hide the link's latency, against room for the model
 _EXCHANGED = 1 << 20  # keys at a time, which bounds their list of moves
 _NEVER_FREE = 2**62
 
