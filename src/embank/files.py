@@ -6,6 +6,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from io import FileIO
 from pathlib import Path
+from typing import Any
 
 
 @contextlib.contextmanager
@@ -31,6 +32,13 @@ def new_file(path: Path) -> Iterator[FileIO]:
     with FileIO(path, "x") as file:
         yield file
         os.fsync(file.fileno())
+
+
+def write_all(file: Any, data: Any) -> None:
+    """A file without a buffer may take only some of the bytes in one call."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[file.write(rest) :]
 
 
 def make_folder(folder: Path) -> None:

@@ -15,6 +15,8 @@ import xxhash
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from embank.files import write_all
+
 BLOCK = 1 << 20  # part of the format: checksums are taken block by block
 _RUN = 16  # adjacent blocks that one thread takes at once, so that the kernel reads ahead for it
 _MAX_THREADS = 8
@@ -146,11 +148,9 @@ class SharedFile:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
 
     def write(self, data: Any, offset: int) -> None:
-        rest = memoryview(data)
         with self._lock:  # file systems take buffered writes one at a time anyway
             self._file.seek(offset)
-            while rest:
-                rest = rest[self._file.write(rest) :]
+            write_all(self._file, data)
 
     def read_into(self, room: Any, offset: int) -> None:
         rest = memoryview(room)

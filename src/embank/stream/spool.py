@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 
 from embank.errors import StreamError
-from embank.files import explained
+from embank.files import explained, write_all
 
 IN_MEMORY = 256 << 20  # bytes
 
@@ -31,9 +31,7 @@ class Spool:
                 # With a buffer, closing it would fail again on a full disk.
                 self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
-            done = 0
-            while done < len(part):
-                done += self._file.write(part.data[done:])
+            write_all(self._file, part.data)
         self._spilled.append(len(part))
 
     def __iter__(self) -> Iterator[np.ndarray]:
