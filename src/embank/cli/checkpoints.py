@@ -14,7 +14,6 @@ from torch import nn
 
 import embank
 from embank.checkpoint import manifest, read_extra
-from embank.cli.clicklog.files import SPELLING
 from embank.cli.clicklog.log import ClickLog
 from embank.cli.interrupts import Postponement
 from embank.cli.settings import Settings
@@ -40,12 +39,10 @@ class Checkpoints:
         self._options = {"holdout": log.holdout, **asdict(log.columns), **asdict(settings)}
         self.run = xxhash.xxh3_128_hexdigest(json.dumps([self._digests, self._options], sort_keys=True).encode())
         self.can_resume = (folder / manifest.NAME).exists()
-        self._spelling = SPELLING
         if self.can_resume:
             self._check_same_run(extra := read_extra(folder))
             self._has_maps = "id_map" in extra["options"]
-            self._spelling = extra.get("spelling", 1)
-            log.spell_ids_as(self._spelling)
+            log.spelling = extra.get("spelling", 1)
         self._saved_at: float | None = None
         self._signals = Postponement()
 
@@ -64,7 +61,7 @@ class Checkpoints:
         last = trainer.position.samples == self._goal
         if any_due or stopping or last:
             extra = {"digests": self._digests, "options": self._options, "position": asdict(trainer.position)}
-            embank.save(self.folder, trainer.model, trainer.optimizer, extra | {"spelling": self._spelling})
+            embank.save(self.folder, trainer.model, trainer.optimizer, extra | {"spelling": self._log.spelling})
             self._saved_at = time.monotonic()
         if stopping:
             stderr.print(f"Saved {self.folder} after {trainer.position.samples:,} samples")

@@ -21,8 +21,6 @@ import pyarrow.parquet
 from embank.cli.clicklog.errors import DataError
 from embank.cli.clicklog.layout import LONGEST_LINE, layout_of
 
-SPELLING = 2  # of ids. In 1, a float of 10¹⁰ or more had an exponent, and so differed from the same integer
-
 _UNNAMED = "unnamed: "  # as pandas names the columns that a header leaves blank
 _PANDAS_INDEX = "__index_level_"  # and those of an index without a name, in Parquet
 
@@ -55,7 +53,7 @@ class LogFile(ABC):
     path: Path
     names: list[str]  # normalized
     unit: str  # what a place in the file is called
-    spelling = SPELLING
+    spelling = 2  # of ids. In 1, a float of 10¹⁰ or more had an exponent, and so differed from the same integer
 
     def blocks(self, columns: Sequence[str]) -> Iterator[Block]:
         """All rows in order, except those where all of `columns` are empty."""

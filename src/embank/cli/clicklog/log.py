@@ -39,8 +39,13 @@ class ClickLog:
         self._check_both_classes("training", 0, self.train_rows, first < self.train_rows)
         self._check_both_classes("held-out", self.train_rows, self.rows, last >= self.train_rows)
 
-    def spell_ids_as(self, spelling: int) -> None:
-        """A run that resumes must keep the spelling that its rows were trained under."""
+    @property
+    def spelling(self) -> int:
+        """Of ids. A run that resumes must set the one that its rows were trained under."""
+        return self._files[0].spelling
+
+    @spelling.setter
+    def spelling(self, spelling: int) -> None:
         for file in self._files:
             file.spelling = spelling
 
