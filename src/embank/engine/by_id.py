@@ -21,7 +21,7 @@ def rows_of(engine: Engine, name: str, ids: Any) -> Tensor:
     """Each id's row, or -1."""
     rows, index = engine.rows, engine.rows.index(name)
     table, finder = rows.tables[index], rows.maps.get(index)
-    ids = checked_ids(table, ids, finder.id_space if finder else table.rows, rows.device)
+    ids = checked_ids(table, ids, table.id_limit, rows.device)
     with engine.lock:
         rows.check_maps()
         return finder.find(ids) if finder else ids.clone()

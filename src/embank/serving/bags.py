@@ -200,5 +200,4 @@ def _copied(
 def _located(reader: QuantizedReader, name: str, ids: Ids) -> tuple[int, Tensor]:
     check_has_rows(reader.rows.device)
     table = reader.rows.tables[index := reader.rows.index(name)]
-    size = None if table.ids else table.rows
-    return index, checked_ids(table, ids, size, reader.rows.device, index in reader.rows.remapped)
+    return index, checked_ids(table, ids, table.id_limit, reader.rows.device, index in reader.rows.remapped)
