@@ -1,7 +1,7 @@
 """What the maps that change in training share: a schedule of passes, a list of rows for new owners, and state."""
 
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -59,6 +59,9 @@ class Progress:
     overdue: int = 0
     moved: int = 0
     orphaned: int = 0
+
+    def encode(self) -> list[int]:
+        return [self.steps, self.learned, self.awaited, self.overdue, self.moved, self.orphaned]
 
 
 class Learner(Finder):
@@ -128,7 +131,7 @@ class Learner(Finder):
         raise UsageError("a map that is trained chooses its own owners: assign to one from finder_for()")
 
     def state(self) -> dict[str, Tensor]:
-        counters = torch.tensor([*astuple(self.progress), *self._get(*_TRAFFIC)], device=self.device)
+        counters = torch.tensor([*self.progress.encode(), *self._get(*_TRAFFIC)], device=self.device)
         return {**self._saved(), "counters": counters}
 
     def flaw_in(self, state: Mapping[str, Tensor]) -> str | None:

@@ -103,6 +103,18 @@ def _require(condition: bool, what: str) -> None:
 
 
 def render(entries: dict[str, Entry]) -> bytes:
-    tables = {name: {**vars(entry), "recipe": entry.recipe.listed()} for name, entry in entries.items()}
-    marks = {name: table.pop("mark") for name, table in tables.items()}  # apart, where older releases pass over them
+    tables = {
+        name: {
+            "number": entry.number,
+            "rows": entry.rows,
+            "recipe": entry.recipe.listed(),
+            "layouts": [[[field.name, field.size, field.initial] for field in fields] for fields in entry.layouts],
+            "optimizer": entry.optimizer,
+            "step": entry.step,
+            "served": entry.served and [entry.served.precision, entry.served.complete, entry.served.content],
+            "ids": entry.ids,
+        }
+        for name, entry in entries.items()
+    }
+    marks = {name: entry.mark for name, entry in entries.items()}  # apart, where older releases pass over them
     return json.dumps({"version": VERSION, "noise": noise.VERSION, "tables": tables, "marks": marks}).encode()

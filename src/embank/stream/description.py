@@ -71,8 +71,23 @@ class Description(NamedTuple):
         return self._replace(tables=[own._replace(start=own.start or its.start) for own, its in pairs])
 
     def render(self) -> np.ndarray:
-        settings = {**self.settings._asdict(), "output_dtype": dtype_name(self.settings.output_dtype)}
-        tables = [{**table._asdict(), "start": table.start and table.start.listed()} for table in self.tables]
+        settings = {
+            "strict": self.settings.strict,
+            "output_dtype": dtype_name(self.settings.output_dtype),
+            "joined": self.settings.joined,
+        }
+        tables = [
+            {
+                "name": table.name,
+                "rows": table.rows,
+                "dim": table.dim,
+                "features": table.features,
+                "precision": table.precision,
+                "start": table.start and table.start.listed(),
+                "ids": table.ids,
+            }
+            for table in self.tables
+        ]
         contents = {"tables": tables, "noise": noise.VERSION, **settings}
         contents |= {"parts": self.parts} if self.parts > 1 else {}
         return np.frombuffer(json.dumps(contents).encode(), np.uint8)
