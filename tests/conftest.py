@@ -8,8 +8,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from embank import serving
-from embank.engine import rows
+from embank.kernels import BACKENDS
 from tests.reference import ROOT
 from tests.servers import RedisServer
 
@@ -49,11 +48,7 @@ def device(request, monkeypatch):
         return torch.device(request.param)
     if not importlib.util.find_spec("triton"):
         pytest.skip("needs Triton")
-    from embank.kernels.gpu import GpuBackend
-
-    real = rows.backend_for
-    for module in (rows, serving.rows):
-        monkeypatch.setattr(module, "backend_for", lambda *args: (GpuBackend if args[0].type == "cpu" else real)(*args))
+    monkeypatch.setitem(BACKENDS, "cpu", BACKENDS["cuda"])
     return torch.device("cpu")
 
 

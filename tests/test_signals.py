@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from embank.signals import signals_deferred
+from embank._util.threads import signals_deferred
 
 
 @pytest.fixture

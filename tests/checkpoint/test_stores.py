@@ -14,6 +14,7 @@ import embank
 from embank import Batch, Cache, EmbeddingBags, Table, checkpoint, optim
 from embank.cli.app import app
 from embank.errors import CheckpointError
+from embank.kernels import BACKENDS
 from embank.stores import Disk, Host, Redis
 from embank.stores.disk import SEGMENTS
 from tests.cache.twins import TABLES
@@ -23,6 +24,8 @@ from tests.reference import assert_same_bits, train, weights_of
 from tests.stores.models import DictStore
 
 PLACES = ["memory", "host", "disk", "redis", "own", "mixed", "regrouped"]
+
+CPU_BACKEND = BACKENDS["cpu"]  # the `device` fixture may replace it
 
 
 @pytest.fixture
@@ -75,7 +78,7 @@ def test_host_tables_move_between_a_gpu_and_a_cpu(device, saved, monkeypatch):
     embank.save(saved, *run.both)
     assert checkpoint.describe(saved)["version"] == (1 if run.bags.engine.rows.pinned else 2)
     with monkeypatch.context() as patch:
-        patch.setattr(embank.engine.rows, "backend_for", embank.kernels.backend_for)
+        patch.setitem(BACKENDS, "cpu", CPU_BACKEND)
         on_cpu = Run(Host(), optim.RowwiseAdagrad, tables=TABLES[1:2], seed=1)
     embank.load(saved, *on_cpu.both)
     on_cpu.check(run)

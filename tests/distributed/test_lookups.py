@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from embank import Batch, EmbeddingBags, Table, optim
-from embank.distributed import ShardedBags, returns
-from embank.engine import rows
+from embank.distributed import ShardedBags
 from embank.errors import BatchError, ConfigError, IdError, UsageError
 from embank.ids import Dynamic, Hashed, Pruned
 from embank.init import Normal
+from embank.kernels import BACKENDS
 from embank.serving import quantize
 from tests.distributed.models import assert_same_rows, plans, tables, train_both, twins
 from tests.distributed.processes import on_ranks
@@ -78,8 +78,7 @@ def test_the_gpu_kernels_put_the_output_together(group):
     from embank.kernels.gpu import GpuBackend
 
     with pytest.MonkeyPatch.context() as patch:
-        for module in (rows, returns):
-            patch.setattr(module, "backend_for", GpuBackend)
+        patch.setitem(BACKENDS, "cpu", GpuBackend)
         compare_steps(group, of_every_pooling(), {"b": (0, 1), "d": 1, "e": (0, 1)}, steps=2)
 
 

@@ -13,9 +13,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from embank import Cache, EmbeddingBags, Table, optim, quantize, serving
-from embank.engine import rows
+from embank import Cache, EmbeddingBags, Table, optim, quantize
 from embank.ids import Dynamic, Pruned, finder_for
+from embank.kernels import BACKENDS
 from embank.kernels.gpu import GpuBackend
 from embank.stores import Host
 from tests.reference import random_batch, tensors_of
@@ -37,7 +37,7 @@ def compile_instead_of_launching(target):
 
     triton.runtime.driver.set_active(AbsentGpu(target))
     triton.JITFunction.run = warm_up
-    rows.backend_for = serving.rows.backend_for = GpuBackend
+    BACKENDS["cpu"] = GpuBackend
     return compiled
 
 

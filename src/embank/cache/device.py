@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank._util.threads import signals_deferred
 from embank.cache.prefetches import MAX_DEPTH
 from embank.cache.settings import Counters
 from embank.kernels.arrays import ID_BITS, SEGMENT, TABLE, Layout
@@ -25,7 +26,6 @@ from embank.kernels.gpu.common import blocks, top_step
 from embank.kernels.gpu.directory import PLANES, WAYS
 from embank.kernels.gpu.moves import MOVE, move
 from embank.kernels.gpu.streams import OnDevice, Streams, Upload
-from embank.signals import signals_deferred
 
 _IDS, _MISSES = 128, 16  # for one program that searches the directory, and for one that chooses slots
 _PROGRAMS = 1024  # that share a list: rows in flight to hide the link's latency, against room for the model

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from embank._util.threads import thread_count
 from embank.cache.columns import Columns
 from embank.cache.id_set import IdSet
 from embank.cache.settings import Counters
@@ -17,7 +18,6 @@ from embank.kernels.cpu.copying import copy_rows
 from embank.kernels.cpu.index import Index
 from embank.kernels.cpu.jit import entry
 from embank.kernels.cpu.memory import zeros
-from embank.kernels.cpu.threads import thread_count
 from embank.stores.entries import Entry, chunks, width_of
 from embank.stores.shelf import Shelf
 

@@ -5,8 +5,8 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+from embank._util.threads import Job
 from embank.cache.settings import Counters
-from embank.cache.workers import Job
 from embank.origins import Origin, Snapshot
 
 MAX_DEPTH = 64

@@ -12,18 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank._util.threads import Job, Worker, signals_deferred
 from embank.cache.id_set import IdSet
 from embank.cache.pins import Holds, Pins, apply
 from embank.cache.pool import Missed, Pool
 from embank.cache.settings import Counters
-from embank.cache.workers import Job, Worker
 from embank.errors import StoreError, UsageError
 from embank.kernels import Backend
 from embank.kernels.arrays import Layout, Problem
 from embank.kernels.cpu.calls import Arrays, call_fields
 from embank.kernels.cpu.faults import first_fault
 from embank.kernels.cpu.lookup import BAD_OFFSETS
-from embank.signals import signals_deferred
 from embank.stores.entries import Entry, chunks
 from embank.stores.shelf import Shelf
 

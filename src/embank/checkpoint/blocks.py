@@ -15,7 +15,7 @@ import xxhash
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
-from embank.files import write_all
+from embank._util.files import write_all
 
 BLOCK = 1 << 20  # part of the format: checksums are taken block by block
 _RUN = 16  # adjacent blocks that one thread takes at once, so that the kernel reads ahead for it

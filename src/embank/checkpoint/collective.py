@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
+from embank._util.files import explained
 from embank.checkpoint import folder
 from embank.checkpoint.blocks import Workers
 from embank.checkpoint.manifest import Checkpoint, FileEntry, StoreEntry, role_of
@@ -20,7 +21,6 @@ from embank.checkpoint.values import Encoder
 from embank.engine.parts import is_spread
 from embank.engine.ranks import Ranks
 from embank.errors import CheckpointError
-from embank.files import explained
 
 
 def commit(

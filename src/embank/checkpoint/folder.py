@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from embank._util.files import explained, make_folder, new_file, open_regular, sync_folder
 from embank.checkpoint.blocks import SharedFile, Workers
 from embank.checkpoint.manifest import (
     MAX_BYTES,
@@ -22,7 +23,6 @@ from embank.checkpoint.manifest import (
 )
 from embank.checkpoint.tensors import TensorFile, entries_of, write_tensors
 from embank.errors import CheckpointError
-from embank.files import explained, make_folder, new_file, open_regular, sync_folder
 from embank.stores.disk import SEGMENTS
 
 StrPath = str | os.PathLike[str]

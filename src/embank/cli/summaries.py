@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from embank import checkpoint
+from embank._util.files import total_size
 from embank.checkpoint import manifest
 from embank.checkpoint.manifest import StoreEntry
 from embank.checkpoint.stores import SavedStore
 from embank.checkpoint.tensors import dtype_name
-from embank.files import total_size
 from embank.stores import notes
 from embank.stores.disk import SEGMENTS, Disk
 from embank.stores.entries import map_name, width_of

@@ -8,6 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from embank._util.torch_internals import eager
 from embank.batch import Batch
 from embank.cache.settings import Cache
 from embank.distributed import by_id, state
@@ -20,7 +21,6 @@ from embank.engine.splits import Split
 from embank.errors import ConfigError, UsageError
 from embank.modules.bags import EmbeddingBags, checked_engine
 from embank.modules.base import TableModule
-from embank.modules.eager import eager
 from embank.modules.outputs import unpack
 from embank.table import Table
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank._util.threads import thread_count
 from embank.batch import Batch
 from embank.distributed.shapes import Shape, shape_of
 from embank.engine.faults import explain
@@ -32,7 +33,6 @@ from embank.kernels.arrays import (
 from embank.kernels.cpu import CpuBackend
 from embank.kernels.cpu.dealing import DEAL, FEATURE, NO_MEMORY, PIECE, count_parcels, fill_parcels
 from embank.kernels.cpu.jit import entry
-from embank.kernels.cpu.threads import thread_count
 
 _HOST = torch.device("cpu")
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from embank._util.threads import signals_deferred
 from embank.engine.engine import Engine
 from embank.engine.inputs import checked_ids, checked_values, last_values
 from embank.engine.mapped import MappedEngine
@@ -13,7 +14,6 @@ from embank.errors import IdError
 from embank.ids import Dynamic
 from embank.ids.admitter import Admitter
 from embank.ids.learner import Learner
-from embank.signals import signals_deferred
 from embank.table import Table
 
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank._util.threads import signals_deferred
 from embank.errors import StoreError
 from embank.ids.learner import Learner
-from embank.signals import signals_deferred
 from embank.stores.entries import MAP_RECORD, Entry, Recipe, chunks, map_name
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from embank import origins
+from embank._util.threads import signals_deferred
 from embank.cache.prefetches import MAX_DEPTH
 from embank.engine import claims
 from embank.engine.copies import copies_of
@@ -21,7 +22,6 @@ from embank.engine.restarts import Restarts
 from embank.engine.schema import Form
 from embank.errors import UsageError
 from embank.kernels.arrays import NO_ROW, Layout
-from embank.signals import signals_deferred
 
 
 class _Source(NamedTuple):

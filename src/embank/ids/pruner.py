@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank._util.threads import signals_deferred
 from embank.errors import ConfigError
 from embank.ids.finders import ArrayFinder, check_inside
 from embank.ids.learner import Learner
 from embank.ids.ranking import decayed, pieces, positions_below, smallest
 from embank.kernels import Backend
 from embank.kernels.arrays import NO_ROW
-from embank.signals import signals_deferred
 
 if TYPE_CHECKING:
     from embank.ids.declarations import Device, Pruned

@@ -126,18 +126,27 @@ class Updater(Protocol):
 
 
 def backend_for(device: torch.device, features: int) -> Backend:
-    # Imported late: Triton may be absent, and a GPU job need not load Numba.
-    if device.type == "cpu":
-        from embank.kernels.cpu import CpuBackend
+    if device.type not in BACKENDS:
+        raise ConfigError(f"tables can live on 'cpu', 'cuda' or 'meta', not on {str(device)!r}")
+    return BACKENDS[device.type](device, features)
 
-        return CpuBackend(features)
-    if device.type == "cuda":
-        try:
-            from embank.kernels.gpu import GpuBackend
-        except ModuleNotFoundError as error:
-            raise ConfigError(f"tables on {device} need Triton: {error}") from error
-        return GpuBackend(device, features)
-    raise ConfigError(f"tables can live on 'cpu', 'cuda' or 'meta', not on {str(device)!r}")
+
+def _cpu_backend(device: torch.device, features: int) -> Backend:
+    from embank.kernels.cpu import CpuBackend
+
+    return CpuBackend(features)
+
+
+def _gpu_backend(device: torch.device, features: int) -> Backend:
+    try:
+        from embank.kernels.gpu import GpuBackend
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"tables on {device} need Triton: {error}") from error
+    return GpuBackend(device, features)
+
+
+# By device type. Each is imported at first use: Triton may be absent, and a GPU job need not load Numba.
+BACKENDS: dict[str, Callable[[torch.device, int], Backend]] = {"cpu": _cpu_backend, "cuda": _gpu_backend}
 
 
 def allocate(backend: Backend | None, shapes: Sequence[Shape], on_host: bool = False) -> list[Tensor]:

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from embank._util.torch_internals import eager
 from embank.batch import Batch
 from embank.cache.settings import CacheStats, Counters
 from embank.engine.reader import Reader
 from embank.engine.schema import Form, Schema
 from embank.errors import ConfigError
-from embank.modules.eager import eager
 from embank.modules.outputs import split_bags, split_joined, unpack
 from embank.table import DTYPES, Table
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from embank._util.torch_internals import eager
 from embank.engine.columns import load_column
 from embank.engine.engine import Engine
 from embank.engine.parts import Part
@@ -15,7 +16,6 @@ from embank.kernels.rules import Row
 from embank.kernels.symbolic import maximum, minimum, norm, where
 from embank.modules.base import engines_of
 from embank.modules.dense_optimizers import is_watched
-from embank.modules.eager import eager
 from embank.optim.groups import Group
 from embank.optim.options import check_options
 from embank.optim.selection import check_free, find_tables

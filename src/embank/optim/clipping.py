@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from embank._util.torch_internals import eager
 from embank.engine.handles import by_module
 from embank.engine.parts import is_spread
 from embank.errors import ConfigError, UsageError
 from embank.modules.base import dense_parameters, engines_of
-from embank.modules.eager import eager
 
 
 @eager

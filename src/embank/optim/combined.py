@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from embank._util.torch_internals import eager
 from embank.engine.engine import Engine
 from embank.errors import ConfigError, UsageError
-from embank.modules.eager import eager
 from embank.optim.base import TableOptimizer
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank._util.threads import SharedLock
 from embank.engine.columns import alias
 from embank.engine.inputs import last_values
 from embank.engine.reader import Reader
@@ -17,7 +18,6 @@ from embank.kernels.arrays import NO_ROW, Layout
 from embank.modules import export
 from embank.serving.codec import decode
 from embank.serving.lazy import Offloaded
-from embank.serving.lock import SharedLock
 from embank.serving.placing import place
 from embank.serving.prefetcher import Offloading
 from embank.serving.rows import QuantizedRows

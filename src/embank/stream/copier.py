@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch.profiler import record_function
 
+from embank._util.threads import work_alone
 from embank.engine.changes import Cursor, Hook
 from embank.engine.engine import Engine
 from embank.errors import UsageError
-from embank.kernels.cpu.threads import work_alone
 from embank.stream.extra import Extra
 from embank.stream.message import Kind, Label, Stamp
 from embank.stream.scanner import Scanner

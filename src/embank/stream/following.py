@@ -34,7 +34,7 @@ class Following:
                 self._thread.join(_LAST_WAIT)
 
     def _run(self) -> None:
-        from embank.kernels.cpu.threads import work_alone
+        from embank._util.threads import work_alone
 
         work_alone()
         pause = _FIRST_PAUSE

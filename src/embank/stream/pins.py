@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from embank.stream.condition import Condition
+from embank._util.threads import Condition
 
 BRIEF = 0.25  # seconds: a new pin lets a waiting change go first, unless that waits for a pin older than this
 PATIENCE = 1.0  # seconds after which a change leaves off

@@ -11,9 +11,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from torch.profiler import record_function
 
+from embank._util.threads import Condition
 from embank.engine.ranks import Ranks
 from embank.errors import StreamError
-from embank.stream.condition import Condition
 from embank.stream.head import Head, Servable, Span
 from embank.stream.logs import Log
 from embank.stream.message import DamagedError, Label, Stamp

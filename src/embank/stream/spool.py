@@ -8,8 +8,8 @@ from typing import IO
 
 import numpy as np
 
+from embank._util.files import explained, write_all
 from embank.errors import StreamError
-from embank.files import explained, write_all
 
 IN_MEMORY = 256 << 20  # bytes
 

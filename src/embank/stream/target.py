@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank._util.threads import signals_deferred
 from embank.errors import EmbankError, StreamError
 from embank.ids import Finder
 from embank.serving.codec import encode
@@ -17,7 +18,6 @@ from embank.serving.prefetcher import Offloading
 from embank.serving.reader import QuantizedReader, Settings
 from embank.serving.rows import QuantizedRows
 from embank.serving.table import QuantizedTable, owned
-from embank.signals import signals_deferred
 from embank.stream.description import Description, Streamed
 from embank.stream.message import Block
 from embank.stream.owners import Owners

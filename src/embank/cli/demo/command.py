@@ -13,6 +13,8 @@ import torch
 import typer
 from rich.filesize import decimal
 
+from embank._util.files import total_size
+from embank._util.threads import signals_deferred
 from embank.cli.demo.child import Child
 from embank.cli.demo.plan import DIM, Plan
 from embank.cli.demo.serving import Moved, Served, Service
@@ -20,8 +22,6 @@ from embank.cli.demo.traffic import ITEMS_SHOWN
 from embank.cli.demo.training import PUBLISH_EVERY, REQUESTS, Trained, train
 from embank.cli.terminal import stderr
 from embank.errors import ConfigError
-from embank.files import total_size
-from embank.signals import signals_deferred
 
 _STAGES = 8
 _HEADER = """

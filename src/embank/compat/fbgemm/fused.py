@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from embank._util.torch_internals import eager
 from embank.batch import Batch
 from embank.cache.settings import Cache
 from embank.compat.fbgemm import vbe
@@ -15,7 +16,6 @@ from embank.compat.fbgemm.optimizers import Choice, check_decay
 from embank.compat.fbgemm.tables import Spec
 from embank.compat.fbgemm.trained import Trained
 from embank.errors import UsageError
-from embank.modules.eager import eager
 from embank.optim import TableOptimizer
 from embank.stream import Publisher
 

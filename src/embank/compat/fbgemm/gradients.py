@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from embank._util.torch_internals import eager
 from embank.batch import Batch
 from embank.compat.fbgemm.buffers import as_one
 from embank.compat.fbgemm.engine import FusedBags
 from embank.engine.columns import alias
 from embank.engine.reader import Kept
 from embank.errors import UsageError
-from embank.modules.eager import eager
 from embank.optim import Row, TableOptimizer
 
 Backward = Callable[[FusedBags, Kept, Tensor, bool], tuple[Tensor, Tensor | None]]

@@ -9,11 +9,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
+from embank._util.threads import thread_count
 from embank.kernels.cpu.codes import codes_at, each_run, pick
 from embank.kernels.cpu.jit import address_of, entry, helper
 from embank.kernels.cpu.raw import F32, I8, I32, I64, declare, invoke, least
 from embank.kernels.cpu.simd import LANES, Piece, constant, each_piece, load, math, prefetch, splat, store
-from embank.kernels.cpu.threads import parallel_for, thread_count
+from embank.kernels.cpu.threads import parallel_for
 from embank.kernels.precisions import BITS, FP16, INT8, has_codes, row_bytes
 from embank.table import DTYPES
 

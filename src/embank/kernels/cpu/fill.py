@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from embank._util.threads import thread_count
 from embank.kernels.arrays import MAX_COLUMNS, TABLE
 from embank.kernels.cpu.jit import address_of, entry, helper
 from embank.kernels.cpu.raw import address, copy, index_at, invoke, item, least, pointer
 from embank.kernels.cpu.rules import id_of, name_of, run_rule, settle
 from embank.kernels.cpu.simd import ITEM_SIZE, LANES, new_row
-from embank.kernels.cpu.threads import parallel_for, thread_count
+from embank.kernels.cpu.threads import parallel_for
 from embank.kernels.maps import DYNAMIC, MAP
 from embank.kernels.rules import Program
 

@@ -17,11 +17,11 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from embank._util.threads import signals_deferred
 from embank.kernels.cpu.jit import entry, helper
 from embank.kernels.cpu.memory import give_back, zeros
 from embank.kernels.cpu.raw import I8, I64, least, pointer
 from embank.kernels.cpu.simd import prefetch, splat
-from embank.signals import signals_deferred
 
 MISSING = -1
 MAX_VALUE = 2**32 - 1

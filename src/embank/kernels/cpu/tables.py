@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank._util.threads import thread_count
 from embank.kernels import Updater
 from embank.kernels.arrays import Gradient, Layout, Problem, prefix_sums
 from embank.kernels.cpu.calls import BAD_ROWS, NOTHING, OUTSIDE, Arrays, call_fields
@@ -19,7 +20,6 @@ from embank.kernels.cpu.jit import entry
 from embank.kernels.cpu.learning import end_step, learn
 from embank.kernels.cpu.lookup import BAD_OFFSETS, pool_kernel, read_rows, weight_gradient_kernel
 from embank.kernels.cpu.remap import remap_kernel
-from embank.kernels.cpu.threads import thread_count
 from embank.kernels.cpu.update import apply_kernel, count_ids, update
 from embank.kernels.rules import GRADIENT, SQUARE, Program
 from embank.table import DTYPES

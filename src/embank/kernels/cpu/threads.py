@@ -3,7 +3,6 @@
 Numba's pool would load a second OpenMP runtime, reset `torch.get_num_threads()` and abort after a fork.
 """
 
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -13,30 +12,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from embank._util.threads import MAX_THREADS
 from embank.kernels.cpu.raw import BYTES, I32, I64, declare
 
-_MAX_THREADS = 256
 _LINE = 8  # cursors are a cache line apart
 
 for _library in (Path(torch.__file__).parent / "lib").glob("*torch_cpu.*"):
     if _library.suffix in (".so", ".dylib", ".dll"):
         binding.load_library_permanently(str(_library))
-
-
-class _Thread(threading.local):
-    alone = False
-
-
-_this_thread = _Thread()
-
-
-def work_alone() -> None:
-    """Keeps this thread's kernels to itself. It would get a team of its own, to compete with the main thread's."""
-    _this_thread.alone = True
-
-
-def thread_count() -> int:
-    return 1 if _this_thread.alone else min(torch.get_num_threads(), _MAX_THREADS)
 
 
 @intrinsic
@@ -50,7 +33,7 @@ def parallel_for(typing: Any, threads: Any, tasks: Any, body: Any, arguments: An
     call = typing.resolve_function_type(body, (types.int64, *packed), {})
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        fields = [I64, I64, I64, args[3].type, ir.ArrayType(I64, _MAX_THREADS * _LINE)]
+        fields = [I64, I64, I64, args[3].type, ir.ArrayType(I64, MAX_THREADS * _LINE)]
         shared = cgutils.alloca_once(builder, ir.LiteralStructType(fields))
         builder.store(args[0], _field(builder, shared, 0))
         builder.store(args[1], _field(builder, shared, 1))

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import xxhash
 
+from embank._util.files import FileLock, make_folder, sync_file, sync_folder
 from embank.errors import StoreError
-from embank.files import make_folder, sync_file, sync_folder
-from embank.locks import Lock
 from embank.stores.disk import SEGMENTS, SegmentEntry
 from embank.stores.disk.segment import OWN_FILE, VERSION, check_version, damaged, is_entry, new_name
 
@@ -30,7 +29,7 @@ class Folder:
         self.path, self.segments = path, path / SEGMENTS
         make_folder(path)
         try:
-            self._lock = Lock(path / LOCK)
+            self._lock = FileLock(path / LOCK)
         except BlockingIOError:
             raise StoreError(f"{self.path} is in use by another writer: close that one, or use another path") from None
         self.release = self._lock.release

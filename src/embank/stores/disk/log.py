@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from embank._util.files import explained
 from embank.errors import StoreError, UsageError
-from embank.files import explained
 from embank.kernels.cpu.index import MISSING, Index
 from embank.kernels.cpu.jit import entry as kernel
 from embank.kernels.cpu.memory import zeros

@@ -7,8 +7,8 @@ from typing import NoReturn
 
 import numpy as np
 
+from embank._util.files import explained, sync_file, total_size
 from embank.errors import StoreError, UsageError
-from embank.files import explained, sync_file, total_size
 from embank.protocols import Size
 from embank.stores.disk import SegmentEntry
 from embank.stores.disk.compaction import Compactor

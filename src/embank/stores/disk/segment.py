@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from embank._util.files import explained, open_regular
 from embank.errors import LostRowsError, StoreError, UsageError
-from embank.files import explained, open_regular
 from embank.kernels.cpu.jit import entry as kernel
 from embank.kernels.cpu.memory import zeros
 from embank.stores.disk import SegmentEntry, kernels

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from embank._util.files import explained, make_folder, sync_file, sync_folder
 from embank.errors import StoreError
-from embank.files import explained, make_folder, sync_file, sync_folder
 from embank.stores.disk import SegmentEntry
 from embank.stores.disk.log import Log
 from embank.stores.disk.segment import (

@@ -13,9 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
+from embank._util.files import FileLock, make_folder, open_regular, sync_file, sync_folder
 from embank.errors import StreamError
-from embank.files import make_folder, open_regular, sync_file, sync_folder
-from embank.locks import Lock
 from embank.stream.logs import LANE, Announced
 from embank.stream.message import MAX_BYTES
 
@@ -29,7 +28,7 @@ _PAUSE = 0.004  # seconds between looks at the head
 class FolderLog:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).absolute()
-        self._lock: Lock | None = None
+        self._lock: FileLock | None = None
         self._claiming, self._syncing = threading.Lock(), threading.Lock()
         self._unsynced: set[tuple[int, Path]] = set()  # with their versions
 
@@ -73,7 +72,7 @@ class FolderLog:
             if not (self._lock and self._lock.is_in_place()):
                 make_folder(self._path)
                 try:
-                    self._lock = Lock(self._path / LOCK)
+                    self._lock = FileLock(self._path / LOCK)
                 except BlockingIOError:
                     raise StreamError("it has another publisher. Close that one, or use another folder") from None
 

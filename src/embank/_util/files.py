@@ -1,12 +1,16 @@
 """Helpers for files and folders, above all the steps that make them outlast a power cut."""
 
 import contextlib
+import fcntl
 import os
 import stat
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from io import FileIO
 from pathlib import Path
 from typing import Any
+
+from embank._util.threads import reset_after_fork
 
 
 @contextlib.contextmanager
@@ -68,3 +72,39 @@ def total_size(paths: Iterable[Path]) -> int:
         with contextlib.suppress(FileNotFoundError):
             size += path.stat().st_size
     return size
+
+
+class FileLock:
+    """An exclusive lock on a file, until it is released or dropped. Raises BlockingIOError if another has it.
+
+    It ends with the process, however that ends, and no forked child keeps it.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._descriptor = path, os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        self.release = weakref.finalize(self, _unlock, self._descriptor)
+        self.release.atexit = False  # other exit handlers may still write
+        reset_after_fork(self)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BaseException:
+            self.release()
+            raise
+
+    def after_fork(self) -> None:
+        """Closes the child's copy, which leaves the parent's lock as it is."""
+        if self.release.detach():
+            os.close(self._descriptor)
+
+    def is_in_place(self) -> bool:
+        """False once the file was removed or replaced, as it then keeps nobody out."""
+        try:
+            return os.path.samestat(os.fstat(self._descriptor), os.stat(self._path))
+        except FileNotFoundError:
+            return False
+
+
+def _unlock(descriptor: int) -> None:
+    with contextlib.suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child that was forked a moment ago may still share the descriptor
+    os.close(descriptor)

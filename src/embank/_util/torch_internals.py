@@ -1,0 +1,141 @@
+"""Every private name of PyTorch's that embank uses. tests/test_torch_internals.py has a canary for each.
+
+A few are hooks that torch looks for on our own classes, so those classes must spell them: `_apply`,
+`_save_to_state_dict`, `_load_from_state_dict` and `_fqn_modifiers` on modules, `_step_supports_amp_scaling` on
+optimizers, and `__create_write_items__` and its kin on tensors.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import wraps
+from operator import attrgetter
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Tensors
+
+version_of: Callable[[Tensor], int] = attrgetter("_version")  # rises with each change in place
+base_of: Callable[[Tensor], Any] = attrgetter("_base")  # the tensor that it is a view of, or None
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl  # a value for `__torch_function__`
+subclasses_off = torch._C.DisableTorchFunctionSubclass  # a context in which tensor subclasses act as plain tensors
+swap_contents = torch._C._swap_tensor_impl  # torch.utils.swap_tensors refuses a tensor that torch.compile has seen
+unscale_and_check = torch._amp_foreach_non_finite_check_and_unscale_  # the operator that GradScaler calls
+
+
+def shares_memory(tensor: Tensor) -> bool:
+    """Whether any tensor other than this one and its base uses its storage."""
+    own = 2 + (tensor._base is not None)  # the tensor, its base, and the storage object below
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > own
+
+
+# The running backward pass
+
+current_node = torch._C._current_autograd_node
+will_execute = torch._C._will_engine_execute_node
+is_full_backward = torch.autograd._is_checkpoint_valid  # false if the pass was given `inputs`
+retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
+
+# Whether `torch.autograd.backward` offers its `inputs` to their `__torch_function__`.
+BACKWARD_DISPATCHES_INPUTS = torch.__version__ >= "2.13"
+
+
+def is_recomputing() -> bool:
+    """Whether activation checkpointing is repeating a forward pass that had gradients on the first time too."""
+    node = current_node()
+    return node is not None and "Checkpoint" not in node.name()  # only the reentrant kind has such a node
+
+
+# The compiler
+
+
+def eager(function: Callable[P, R]) -> Callable[P, R]:
+    """Like `torch.compiler.disable`, but without the second that it takes to import the compiler."""
+    disabled = torch._disable_dynamo(function)
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        return (disabled if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+    return call
+
+
+def constant_result(function: Callable[P, R]) -> Callable[P, R]:
+    """Like `torch.compiler.assume_constant_result`, likewise without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_exporting() -> bool:
+    return torch.compiler._is_exporting_flag  # torch 2.11 traces the public is_exporting() as always true
+
+
+# Modules and optimizers
+
+
+def load_pre_hooks(module: nn.Module) -> Iterable[Callable[..., Any]]:
+    return module._load_state_dict_pre_hooks.values()
+
+
+def optimizer_load_hooks(optimizer: Optimizer) -> tuple[Iterable[Any], Iterable[Any]]:
+    """The hooks to run before and after `load_state_dict`."""
+    before, after = optimizer._optimizer_load_state_dict_pre_hooks, optimizer._optimizer_load_state_dict_post_hooks
+    return before.values(), after.values()
+
+
+def plain_state_dict(optimizer: Optimizer) -> dict[str, Any]:
+    """`Optimizer.state_dict` without the wrapper that imports the compiler."""
+    return Optimizer.state_dict.__wrapped__(optimizer)  # type: ignore[attr-defined]
+
+
+def is_step_observed(optimizer: Optimizer, own_hooks: int) -> bool:
+    """Whether a profiler waits for the optimizer's steps, or any hook besides `own_hooks` global ones."""
+    hooks = len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks)
+    hooks += len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+    return hooks > own_hooks or torch.autograd._profiler_enabled()
+
+
+def unhooked(step: Callable[P, R]) -> Callable[P, R]:
+    """Keeps torch from wrapping an optimizer's `step` in the code that runs hooks and marks the profile."""
+    step.hooked = True  # type: ignore[attr-defined]
+    return step
+
+
+# Several processes
+
+
+def running_ddp() -> Any:
+    """The DistributedDataParallel whose forward pass is running, or None."""
+    return DistributedDataParallel._active_ddp_module
+
+
+def ddp_parameters(ddp: Any) -> list[nn.Parameter]:
+    """The parameters whose gradients it reduces."""
+    return ddp._module_parameters
+
+
+def new_gloo_group(group: Any, name: str) -> Any:
+    """A gloo group with the ranks and the timeout of `group`. Only those ranks call this.
+
+    `new_group` would hang: it needs the ranks outside too, or else that all have made equally many groups.
+    """
+    c10d: Any = dist.distributed_c10d
+    members = dist.get_process_group_ranks(group)
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    timeout = options._timeout if options else dist.default_pg_timeout
+    new, _ = c10d._new_process_group_helper(
+        len(members), group.rank(), members, "gloo", c10d._get_default_store(), name, timeout=timeout
+    )
+    c10d._world.pg_group_ranks[new] = {member: rank for rank, member in enumerate(members)}
+    return new
