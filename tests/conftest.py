@@ -53,6 +53,12 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture
+def interpreted(device, request):
+    """Whether `device` is Triton's interpreter, where a test has time for only a few small batches."""
+    return request.node.callspec.params["device"] == "interpreter"
+
+
+@pytest.fixture
 def threads():
     """Sets PyTorch's thread count for one test."""
     before = torch.get_num_threads()

@@ -82,14 +82,14 @@ def test_the_counters(device, store):
     twins.check()
 
 
-@pytest.mark.native
-def test_counters_agree_with_sets(device, store):
+def test_counters_agree_with_sets(device, interpreted, store):
     tables = [Table("a", 300, 8, features=["a", "b"]), Table("c", 300, 4), Table("d", 300, 4)]
     bags, seen = Twins([store, store, None], Cache("1MiB"), device, tables).cached, set()
-    for _ in range(5):
-        batch = random_batch(bags, 40)
+    count, size = (3, 8) if interpreted else (5, 40)
+    for _ in range(count):
+        batch = random_batch(bags, size)
         bags(batch)
-        bounds, ids, last = batch.offsets[::40].tolist(), batch.ids.tolist(), bags.cache_stats().last
+        bounds, ids, last = batch.offsets[::size].tolist(), batch.ids.tolist(), bags.cache_stats().last
         keys = {("a", id) for id in ids[: bounds[2]]} | {("c", id) for id in ids[bounds[2] : bounds[3]]}
         assert six(last)[:3] == (1, len(ids), len(keys))
         assert (
@@ -152,11 +152,10 @@ def test_a_step_runs_while_the_next_batch_is_fetched():
     twins.check()
 
 
-@pytest.mark.native
-def test_skipped_reordered_and_evaluated_batches_leak_nothing(device, store):
+def test_skipped_reordered_and_evaluated_batches_leak_nothing(device, interpreted, store):
     twins = Twins(store, Cache(16 * ROW), device, ONE).optimize(optim.Adagrad)
     bags, rng, held = twins.cached, np.random.default_rng(0), []
-    for _ in range(40):
+    for _ in range(3 if interpreted else 40):
         ahead = [batch_of(rng.integers(0, 40, 6), device) for _ in range(3)]
         for batch in ahead:
             bags.prefetch(batch)
@@ -171,7 +170,6 @@ def test_skipped_reordered_and_evaluated_batches_leak_nothing(device, store):
     assert bags.cache_stats().last.conflict_misses == 0
 
 
-@pytest.mark.native
 def test_a_batch_that_changed_is_fetched_again(device, store):
     twins = Twins(store, Cache(16 * ROW), device, ONE)
     for mode in (torch.no_grad, torch.inference_mode):

@@ -31,20 +31,38 @@ def batches(twins, count, **options):
     return [random_batch(twins.plain, **options) for _ in range(count)]
 
 
+def train_then_prefetch(twins, batches):
+    """Trains on half of the batches as they come, and on the rest with prefetching. Returns the cache's counters."""
+    half = len(batches) // 2
+    twins.train(*batches[:half])
+    for batch in embank.prefetching(batches[half:], twins.cached, depth=1):
+        twins.train(batch)
+    return twins.cached.cache_stats().total
+
+
 @pytest.mark.parametrize("cache", [Cache(0), TINY, Cache(3000, "lfu"), WHOLE], ids=["none", "tiny", "lfu", "whole"])
-@pytest.mark.native
-def test_any_cache_size(device, store, cache):
+def test_any_cache_size(device, interpreted, store, cache):
     twins = Twins(store, cache, device).optimize(optim.Adam)
-    twins.train(*batches(twins, 12))
+    total = train_then_prefetch(twins, batches(twins, 4 if interpreted else 12))
     twins.check()
+    if cache is WHOLE:
+        assert total.hit_rate
+    elif cache.size:
+        assert total.evictions and total.conflict_misses and total.bytes_written
+    else:
+        assert total.conflict_misses and not total.evictions
 
 
 @pytest.mark.parametrize("kind", RULES)
-@pytest.mark.native
-def test_every_optimizer(device, store, kind):
-    twins = Twins(store, Cache(2000), device, ONE).optimize(kind)
-    twins.train(*batches(twins, 8, sizes=8))
+def test_every_optimizer(device, interpreted, store, kind):
+    count, size = (3, 400) if interpreted else (8, 2000)
+    twins = Twins(store, Cache(size), device, ONE).optimize(kind)
+    some = batches(twins, count, sizes=8)
+    total = train_then_prefetch(twins, [*some, some[0]])  # the last reads state that was written back
     twins.check()
+    assert total.bytes_written
+    if interpreted:
+        assert total.evictions and total.conflict_misses
 
 
 @pytest.mark.parametrize(("dim", "dtype"), [(132, torch.float32), (67, torch.float32), (67, torch.float16)])
@@ -73,10 +91,9 @@ def test_disk_and_redis_at_any_depth(tmp_path, redis_server, depth):
     twins.cached.close()
 
 
-@pytest.mark.native
-def test_host_tables_need_no_cache(device):
+def test_host_tables_need_no_cache(device, interpreted):
     twins = Twins(Host(), None, device).optimize(optim.Adam)
-    twins.train(*batches(twins, 3))
+    twins.train(*batches(twins, 1 if interpreted else 3))
     twins.check()
 
 
