@@ -14,8 +14,7 @@ import embank
 from embank import Batch, Cache, EmbeddingBags, Prefetcher, Publisher, Replica, Table
 from embank.errors import ConfigError
 from embank.ids import Dynamic
-from embank.metrics import Collector
-from embank.metrics.catalogue import HELP, PREFIX
+from embank.metrics import METRICS, PREFIX, Collector
 from embank.stores import Disk, Host, Redis
 from tests.reference import ROOT, run_python
 from tests.scraping import scrape, text_at
@@ -163,7 +162,7 @@ def test_a_module_that_closes_during_a_scrape_reports_no_zeros(monkeypatch):
     step(bags, embank.optim.SGD(bags, lr=1), item=torch.arange(50))
     collector = Collector(bags)
     assert collector.collect()
-    monkeypatch.setattr("embank.metrics.readings._stores", lambda module: module.close() or ())
+    monkeypatch.setattr("embank.metrics._store_stats", lambda module: module.close() or ())
     assert not collector.collect()
 
 
@@ -210,7 +209,7 @@ def test_no_series_comes_twice(serve, tmp_path):
 
 def test_the_manual_lists_every_metric():
     listed = re.findall(rf"^\| `{PREFIX}(\w+)` \|", (ROOT / "docs/metrics.md").read_text(), re.MULTILINE)
-    assert listed == list(HELP)
+    assert listed == [metric.name for metric in METRICS]
 
 
 def test_importing_embank_leaves_the_extras_alone():

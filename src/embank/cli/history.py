@@ -13,7 +13,7 @@ from embank.cli.clicklog.samples import Samples
 from embank.cli.team import Team
 from embank.cli.trainer import Trainer
 from embank.ids import Hashed
-from embank.metrics.readings import cache_counters
+from embank.metrics import cache_counters
 
 MOST_POINTS = 256
 _FLAGS = 1 << 20  # for each hashed table
