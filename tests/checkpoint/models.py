@@ -9,8 +9,8 @@ from torch import nn
 
 import embank
 from embank import EmbeddingBags, Table, optim
-from embank.checkpoint import manifest
 from embank.errors import CheckpointError
+from embank.formats import manifest
 from embank.modules.base import engines_of
 from tests.reference import assert_same_bits, random_batch
 

@@ -14,9 +14,9 @@ import embank
 from embank import Batch, Cache, EmbeddingBags, Table, checkpoint, optim
 from embank.cli.app import app
 from embank.errors import CheckpointError
+from embank.formats.folder import SEGMENTS
 from embank.kernels import BACKENDS
 from embank.stores import Disk, Host, Redis
-from embank.stores.disk import SEGMENTS
 from tests.cache.twins import TABLES
 from tests.checkpoint.models import rewrite_manifest
 from tests.checkpoint.stored import Run, flip, segments_in

@@ -13,8 +13,8 @@ import pytest
 import embank
 from embank import checkpoint, optim
 from embank.errors import CheckpointError, StoreError
+from embank.formats.folder import SEGMENTS
 from embank.stores import Disk, Redis
-from embank.stores.disk import SEGMENTS
 from embank.stores.disk.folder import MANIFEST
 from tests.checkpoint.stored import Run, flip, segments_in
 from tests.checkpoint.test_durability import child, forkable, watch_file_calls  # noqa: F401 (a fixture)

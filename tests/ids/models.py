@@ -9,8 +9,7 @@ import torch
 from embank import Batch, EmbeddingBags, Table, optim
 from embank.ids import Dynamic, Hashed, Pruned
 from embank.init import Normal
-from embank.stores.entries import Recipe
-from embank.stores.recipes import weights_by_id
+from embank.stores.metadata import InitSpec
 from tests.reference import assert_near, tensors_of
 
 EXTREMES = [0, -1, 1, -2, 2**63 - 1, -(2**63), 2**32, -(2**32)]
@@ -133,7 +132,7 @@ MODELS = {type(None): PlainModel, Hashed: HashedModel, Pruned: PrunedModel, Dyna
 
 def first_values(table, ids):
     """What a plain table starts with, for any int64: the recipe by which stores make unwritten rows."""
-    return torch.from_numpy(weights_by_id(Recipe.of(table, 0))(np.array(ids, np.int64))).view(table.dtype)
+    return torch.from_numpy(InitSpec.of(table, 0).weights(np.array(ids, np.int64))).view(table.dtype)
 
 
 class Checked:

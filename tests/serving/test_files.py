@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 import embank
 from embank import Batch, Embeddings, QuantizedBags, Table, checkpoint, quantize
-from embank.checkpoint import manifest
 from embank.errors import CheckpointError, IdError
+from embank.formats import manifest
 from tests.reference import assert_same_bits, random_batch, run_python
 from tests.serving.models import check_lookup, holding, served, trained
 

@@ -15,7 +15,7 @@ import xxhash
 import embank
 from embank import Batch, Cache, EmbeddingBags, Prefetcher, Publisher, Replica, Table, checkpoint, optim
 from embank.engine.rows import Rows
-from embank.stores import Disk, Host, entries
+from embank.stores import Disk, Host, metadata
 from tests.reference import assert_near, assert_same_bits, train
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -89,7 +89,7 @@ def train_until_killed(folder):
         while not done.wait(0.005):
             peaks.append(measure_memory())
 
-    entries._CHUNK_BYTES //= 16  # to the scale of the budget
+    metadata._CHUNK_BYTES //= 16  # to the scale of the budget
     torch.set_num_threads(1)
     run(BATCH, f"{folder}/warm-up")
     peaks, done = [measure_memory()], threading.Event()

@@ -22,8 +22,8 @@ from embank.errors import UsageError
 from embank.kernels import Backend
 from embank.kernels.arrays import Layout
 from embank.origins import Origin
-from embank.stores.entries import Entry, width_of
-from embank.stores.shelf import Shelf
+from embank.stores.metadata import StoredTable, width_of
+from embank.stores.record_store import RecordStore
 from embank.table import Table
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class Caches:
         backend: Backend,
         device: torch.device,
         tables: Sequence[Table],
-        stored: Mapping[int, tuple[Shelf, Entry]],
+        stored: Mapping[int, tuple[RecordStore, StoredTable]],
         pinned: Mapping[int, Sequence[Tensor]],
         stats: CacheStats,
         lock: Any,

@@ -5,7 +5,7 @@ import torch
 
 from embank.kernels import Backend, allocate
 from embank.kernels.cpu.copying import copy_rows
-from embank.stores.entries import Field, spans
+from embank.stores.metadata import Field, spans
 
 
 class Columns:

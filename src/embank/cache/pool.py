@@ -18,8 +18,8 @@ from embank.kernels.cpu.copying import copy_rows
 from embank.kernels.cpu.index import Index
 from embank.kernels.cpu.jit import entry
 from embank.kernels.cpu.memory import zeros
-from embank.stores.entries import Entry, chunks, width_of
-from embank.stores.shelf import Shelf
+from embank.stores.metadata import StoredTable, chunks, width_of
+from embank.stores.record_store import RecordStore
 
 _SAMPLE, _LEAST_SAMPLE = 8, 1024  # slots ranked for each row that is evicted, and the fewest in all
 _NEVER = np.iinfo(np.int64).max
@@ -45,8 +45,8 @@ class Pool:
 
     def __init__(
         self,
-        shelf: Shelf,
-        members: dict[int, Entry],
+        shelf: RecordStore,
+        members: dict[int, StoredTable],
         table_count: int,
         capacity: int,
         by_uses: bool,
@@ -103,7 +103,7 @@ class Pool:
         """Marks the listed slots of `trained` tables as dirty and, with `unpin`, unpins the whole list."""
         numbers = None
         if (dirty := not trained.isdisjoint(self.members)) and not trained >= self._tables:
-            numbers = np.zeros(len(self.shelf.entries), np.uint8)
+            numbers = np.zeros(len(self.shelf.tables), np.uint8)
             numbers[[self.members[table].number for table in trained & self._tables]] = 1
         arrays = (0, 0) if numbers is None else (self._keys.ctypes.data, numbers.ctypes.data)
         threads = min(thread_count(), len(self.members))  # as in the claim, so that each core finds its own lines

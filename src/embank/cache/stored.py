@@ -23,8 +23,8 @@ from embank.kernels.arrays import Layout, Problem
 from embank.kernels.cpu.calls import Arrays, call_fields
 from embank.kernels.cpu.faults import first_fault
 from embank.kernels.cpu.lookup import BAD_OFFSETS
-from embank.stores.entries import Entry, chunks
-from embank.stores.shelf import Shelf
+from embank.stores.metadata import StoredTable, chunks
+from embank.stores.record_store import RecordStore
 
 
 class StoredCache:
@@ -45,7 +45,7 @@ class StoredCache:
         backend: Backend,
         device: torch.device,
         rows: Sequence[int],
-        pools: Sequence[tuple[Shelf, dict[int, Entry], int]],
+        pools: Sequence[tuple[RecordStore, dict[int, StoredTable], int]],
         by_uses: bool,
         lock: Any,
     ) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from embank.checkpoint.tensors import Stored
+from embank.formats.tensor_file import FileTensor
 
 
 @dataclass(eq=False)
@@ -17,7 +17,7 @@ class Chunked:
     """`chunks` are by their offsets, and fill `shape`."""
 
     shape: tuple[int, ...]
-    chunks: dict[tuple[int, ...], Stored]
+    chunks: dict[tuple[int, ...], FileTensor]
 
     def __post_init__(self) -> None:
         sizes = [math.prod(chunk.shape) for chunk in self.chunks.values()]
@@ -50,7 +50,7 @@ class Chunked:
         return tensor
 
 
-def fill(pairs: Sequence[tuple[Stored | Chunked, Tensor]]) -> None:
+def fill(pairs: Sequence[tuple[FileTensor | Chunked, Tensor]]) -> None:
     """Fills each tensor, or this rank's part of it. torch.distributed.checkpoint finds the overlaps."""
     from torch.distributed.checkpoint import ChunkStorageMetadata, DefaultLoadPlanner, Metadata, TensorStorageMetadata
     from torch.distributed.checkpoint.metadata import TensorProperties

@@ -14,13 +14,13 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from embank._util.files import explained
-from embank.checkpoint import folder
-from embank.checkpoint.blocks import Workers
-from embank.checkpoint.manifest import Checkpoint, FileEntry, StoreEntry, role_of
 from embank.checkpoint.values import Encoder
 from embank.engine.parts import is_spread
 from embank.engine.ranks import Ranks
 from embank.errors import CheckpointError
+from embank.formats import folder
+from embank.formats.manifest import Checkpoint, FileEntry, StoreEntry, role_of
+from embank.formats.tensor_file import BlockThreadPool
 
 
 def commit(
@@ -88,7 +88,7 @@ class _Writer(dcp.StorageWriter):
                 tensors[role_of(role, self._rank)][name] = tensor
             elif tensor.numel():
                 tensors[role_of(role, self._rank)][_chunk_name(name, item.index.offset)] = tensor
-        with Workers() as workers:
+        with BlockThreadPool() as workers:
             self.files = folder.write_files(self._path, tensors, workers)
         done: Future[list[WriteResult]] = Future()
         done.set_result([WriteResult(item.index, 0, None) for item in plan.items])

@@ -8,8 +8,6 @@ from typing import Any, cast
 from torch import nn
 from torch.optim import Optimizer
 
-from embank.checkpoint.folder import StrPath, opened
-from embank.checkpoint.manifest import Checkpoint, ModuleEntry
 from embank.checkpoint.names import Names, parts_of
 from embank.checkpoint.reading import contents_of
 from embank.checkpoint.restores import Restore, Restorer, check_same
@@ -17,6 +15,8 @@ from embank.checkpoint.rollback import Mismatch, Rollback
 from embank.checkpoint.values import decode
 from embank.engine.ranks import together
 from embank.errors import CheckpointError
+from embank.formats.folder import StrPath, opened
+from embank.formats.manifest import Checkpoint, ModuleEntry
 from embank.kernels import noise
 
 

@@ -7,13 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
-from embank.checkpoint.folder import StrPath, opened, was_replaced
-from embank.checkpoint.manifest import NAME, Checkpoint, DamagedError, Manifest, writer_of
 from embank.checkpoint.shards import Picked, shards_of
 from embank.checkpoint.stores import DenseColumn, SavedColumn, SavedStore
-from embank.checkpoint.tensors import Stored, TensorFile
 from embank.checkpoint.values import decode
 from embank.errors import CheckpointError, StoreError
+from embank.formats.folder import StrPath, opened, was_replaced
+from embank.formats.manifest import NAME, Checkpoint, DamagedError, Manifest, writer_of
+from embank.formats.tensor_file import FileTensor, TensorFile
 
 
 @dataclass(eq=False)
@@ -39,9 +39,9 @@ class Contents:
             raise CheckpointError(f"no table has the key {key!r}; there are {[t['key'] for t in self.tables]}")
         weights = self.lazy(self.checkpoint["model"][key], "model")
         for shard in shards_of(weights):
-            if isinstance(shard, Stored):
+            if isinstance(shard, FileTensor):
                 shard.file.verify([shard])
-        if isinstance(weights, Stored):
+        if isinstance(weights, FileTensor):
             return DenseColumn(weights)
         if not isinstance(weights, SavedColumn | Picked):
             raise DamagedError(self.folder / NAME, f"{key!r} is no tensor")
@@ -55,9 +55,9 @@ class Contents:
         return decode(tree, self.tensors[role], self.folder)
 
     @cached_property
-    def tensors(self) -> dict[str, dict[str, Stored]]:
+    def tensors(self) -> dict[str, dict[str, FileTensor]]:
         """Those of all ranks, by role and name."""
-        tensors: dict[str, dict[str, Stored]] = {}
+        tensors: dict[str, dict[str, FileTensor]] = {}
         for key, file in self.files.items():
             tensors.setdefault(writer_of(key)[0], {}).update(file.tensors)
         return tensors

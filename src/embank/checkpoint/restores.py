@@ -12,18 +12,18 @@ from torch.optim import Optimizer
 
 from embank.checkpoint import chunks
 from embank.checkpoint.chunks import Chunked
-from embank.checkpoint.manifest import OptimizerEntry
 from embank.checkpoint.names import Names, type_of
 from embank.checkpoint.reading import Contents
 from embank.checkpoint.rollback import Mismatch
 from embank.checkpoint.shares import Share
-from embank.checkpoint.tensors import Stored, TensorFile, identity
 from embank.engine.parts import Part, is_spread
 from embank.engine.stored_column import LazyColumn, StoredColumn
+from embank.formats.manifest import OptimizerEntry
+from embank.formats.tensor_file import FileTensor, TensorFile, identity
 from embank.modules.map_state import found_in
 from embank.optim import TableOptimizer
 from embank.optim.combined import check_state_dict
-from embank.stores.entries import WEIGHT
+from embank.stores.metadata import WEIGHT
 
 
 @dataclass
@@ -33,8 +33,8 @@ class Restore:
     owner: nn.Module | Optimizer
     file: TensorFile
     state_dict: dict[str, Any] = field(default_factory=dict)
-    in_place: dict[Any, tuple[Stored, Tensor]] = field(default_factory=dict)  # by the tensor's identity
-    in_chunks: list[tuple[Stored | Chunked, Tensor]] = field(default_factory=list)
+    in_place: dict[Any, tuple[FileTensor, Tensor]] = field(default_factory=dict)  # by the tensor's identity
+    in_chunks: list[tuple[FileTensor | Chunked, Tensor]] = field(default_factory=list)
 
     def apply(self) -> None:
         self.file.fill(list(self.in_place.values()))
@@ -75,7 +75,7 @@ class Restorer:
                 self.sources[own.storage][own.table] = {WEIGHT: stored}
             elif isinstance(stored, Chunked) or is_spread(own):
                 restore.in_chunks.append((stored, own))
-            elif not isinstance(stored, Stored):
+            elif not isinstance(stored, FileTensor):
                 state[key] = _in_place_of(whole, stored)
             else:
                 tied, _ = restore.in_place.setdefault(identity(own), (stored, own))
@@ -148,7 +148,7 @@ class Restorer:
             if storage:
                 self.sources[storage][table][name] = saved
                 saved = saved if name == "step" else StoredColumn(storage, table, name, saved.shape, saved.dtype)
-            if isinstance(saved, Stored) and isinstance(own := _local(live.get(name)), Tensor):
+            if isinstance(saved, FileTensor) and isinstance(own := _local(live.get(name)), Tensor):
                 restore.in_place[id(handle), name] = saved, own
             state[name] = engine.sharding.part(table, saved) if engine.sharding and name != "step" else saved
 
@@ -177,7 +177,7 @@ def _check_fits(name: str, stored: Any, own: Tensor | StoredColumn, is_weights: 
     if own.device.type == "meta":
         raise Mismatch(f"{name!r} is on the meta device. Call model.to_empty(device=...) first")
     plain = isinstance(own, StoredColumn) or (type(own) in (Tensor, nn.Parameter) and own.layout == torch.strided)
-    kinds = (Stored, LazyColumn) if is_weights else (Stored, Tensor) if of_table else (Stored, Chunked)
+    kinds = (FileTensor, LazyColumn) if is_weights else (FileTensor, Tensor) if of_table else (FileTensor, Chunked)
     if not (plain or is_spread(own)) or not isinstance(stored, kinds):
         raise Mismatch(f"{name!r} must be a plain tensor, both in the checkpoint and in the model")
     if stored.shape != own.shape:
@@ -190,7 +190,7 @@ def _check_fits(name: str, stored: Any, own: Tensor | StoredColumn, is_weights: 
 
 def _beside(restore: Restore, parameter: Tensor, saved: Any) -> Any:
     """A dense optimizer's value. One that has the shape of a parameter under FSDP is spread as that is."""
-    if not isinstance(saved, Stored | Chunked):
+    if not isinstance(saved, FileTensor | Chunked):
         return saved
     if not (is_spread(parameter) and saved.shape == parameter.shape):
         return saved.read()

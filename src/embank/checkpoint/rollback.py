@@ -9,17 +9,28 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from embank.checkpoint.stores import DenseColumn, SavedColumn, SavedStore, was_deleted
-from embank.checkpoint.tensors import Stored
 from embank.engine.rows import Rows
 from embank.engine.stored_column import LazyColumn, RecordColumn
 from embank.errors import StoreError
-from embank.stores import Disk
-from embank.stores.entries import WEIGHT, Entry, Field, Recipe, chunks, map_name, packed, spans, width_of
-from embank.stores.notes import render
-from embank.stores.parts import empty, holders, part
+from embank.formats.tensor_file import FileTensor
+from embank.stores import Disk, metadata
+from embank.stores.metadata import (
+    WEIGHT,
+    Field,
+    InitSpec,
+    StoredTable,
+    chunks,
+    holders,
+    map_name,
+    packed,
+    part,
+    spans,
+    width_of,
+)
+from embank.stores.record_store import empty
 
 if TYPE_CHECKING:
-    from embank.stores.shelf import Shelf
+    from embank.stores.record_store import RecordStore
 
 Sources = Mapping[int, Mapping[str, Any]]  # by table: its saved weights and, if that is loaded, its optimizer's state
 
@@ -41,7 +52,7 @@ class Rollback:
     def apply(self) -> None:
         with self._storage.rearranging(write_back=False):
             for shelf in self._storage.shelves:  # without the cache's rows, theirs are of mixed steps
-                shelf.spoil(f"a load into {shelf.store} did not finish")
+                shelf.poison(f"a load into {shelf.store} did not finish")
             for refill in self._refills:
                 refill.apply()
             for table in self._rows.stored:
@@ -53,10 +64,10 @@ class Rollback:
 class _Refill:
     """What one store is to hold, and where that comes from."""
 
-    def __init__(self, rows: Rows, shelf: "Shelf", sources: Sources, seed: int) -> None:
+    def __init__(self, rows: Rows, shelf: "RecordStore", sources: Sources, seed: int) -> None:
         assert rows.storage
         self._shelf = shelf
-        self._entries: dict[str, Entry] = {}  # as saved, but for the columns that come and go
+        self._entries: dict[str, StoredTable] = {}  # as saved, but for the columns that come and go
         self._copied: dict[str, tuple[Field, ...]] = {}
         self._origins: dict[str, SavedStore] = {}
         self._dense: dict[str, list[LazyColumn]] = {}  # those that come from anything but one saved store
@@ -64,9 +75,9 @@ class _Refill:
             if own is shelf:
                 self._add(rows, table, sources[table], seed)
         stores, declared = list(dict.fromkeys(self._origins.values())), {table.name for table in rows.tables}
-        alike = len(stores) == 1 and not self._dense and declared & {*stores[0].shelf.entries} == {*self._entries}
+        alike = len(stores) == 1 and not self._dense and declared & {*stores[0].shelf.tables} == {*self._entries}
         self._whole = stores[0] if alike and isinstance(shelf.store, Disk) else None
-        for name in sorted(shelf.entries.keys() - declared - {*map(map_name, declared)}):
+        for name in sorted(shelf.tables.keys() - declared - {*map(map_name, declared)}):
             self._add_undeclared(name, stores)
         if shelf.parts and (undeclared := shelf.parts["tables"].keys() - declared):
             raise self._would_lose(min(undeclared))
@@ -84,11 +95,14 @@ class _Refill:
             copied = tuple(field for field in entry.fields if field.name in source)
         else:
             copied = fields_of(source)
-            recipe = Recipe.of(rows.tables[table], seed)
+            recipe = InitSpec.of(rows.tables[table], seed)
             if isinstance(weight, RecordColumn):
-                recipe, copied = weight.entry.recipe, tuple(one for one in weight.entry.fields if one.name in source)
-            entry, columns = Entry(0, weight.shape[0], recipe, [copied]), [source[str(one.name)] for one in copied]
-            self._dense[name] = [DenseColumn(one) if isinstance(one, Stored) else one for one in columns]
+                recipe, copied = weight.entry.init, tuple(one for one in weight.entry.fields if one.name in source)
+            entry, columns = (
+                StoredTable(0, weight.shape[0], recipe, [copied]),
+                [source[str(one.name)] for one in copied],
+            )
+            self._dense[name] = [DenseColumn(one) if isinstance(one, FileTensor) else one for one in columns]
         added = tuple(field for field in fields_of(rows.state(table)) if field.name not in source)
         entry.lay_out(copied + added, frozenset(str(field.name) for field in added))
         entry.ids = rows.maps[table].description if table in rows.maps else None
@@ -99,7 +113,7 @@ class _Refill:
     def _add_undeclared(self, name: str, stores: list[SavedStore]) -> None:
         """Such a table is saved with its store, so it survives if it has not changed since."""
         for store in stores:
-            if (entry := store.shelf.entries.get(name)) and _likeness(entry) == _likeness(self._shelf.entries[name]):
+            if (entry := store.shelf.tables.get(name)) and _likeness(entry) == _likeness(self._shelf.tables[name]):
                 self._origins[name], self._entries[name], self._copied[name] = store, entry, entry.fields
                 return
         raise self._would_lose(name)
@@ -126,7 +140,7 @@ class _Refill:
         """Has a disk store take the checkpoint's own files. Returns the note that it committed, if it could."""
         if not (store := self._whole):
             return None
-        note = render({**store.shelf.entries, **self._entries})
+        note = metadata.encode({**store.shelf.tables, **self._entries})
         try:
             self._shelf.records.restore(store.folder, store.segments, note)  # type: ignore[attr-defined]
         except StoreError as error:
@@ -146,14 +160,14 @@ class _Refill:
             records.write(*packed(entries[name], ids, columns))
         for name, entry in entries.items():
             entry.lay_out(self._entries[name].fields)
-        records.commit(note := render(entries))
+        records.commit(note := metadata.encode(entries))
         return note
 
     def _batches(self) -> Iterator[tuple[str, np.ndarray, list[np.ndarray]]]:
         """A table's name, some of its ids, and their bytes in each column that is copied."""
         for store in dict.fromkeys(self._origins.values()):
             for name, ids, values in store.shelf.scan({n for n, origin in self._origins.items() if origin is store}):
-                places = spans(store.shelf.entries[name].fields)
+                places = spans(store.shelf.tables[name].fields)
                 yield name, ids, [values[:, places[str(field.name)]] for field in self._copied[name]]
         for name, columns in self._dense.items():
             for ids in _rows_in(columns[0], width_of(self._copied[name])):
@@ -166,5 +180,5 @@ def _rows_in(column: LazyColumn, width: int) -> Iterator[np.ndarray]:
     return (np.arange(span.start, span.stop) for span in chunks(len(column), width))
 
 
-def _likeness(entry: Entry) -> tuple[Any, ...]:
-    return entry.rows, entry.recipe, entry.fields, entry.optimizer, entry.step, entry.mark
+def _likeness(entry: StoredTable) -> tuple[Any, ...]:
+    return entry.rows, entry.init, entry.fields, entry.optimizer, entry.step, entry.revision

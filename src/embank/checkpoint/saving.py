@@ -6,14 +6,14 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from embank.checkpoint.folder import StrPath, commit
-from embank.checkpoint.manifest import KINDS, Checkpoint, ModuleEntry, OptimizerEntry, StoreEntry, TableEntry
 from embank.checkpoint.names import Names, parts_of, type_of
 from embank.checkpoint.stores import save_stores
-from embank.checkpoint.tensors import dtype_name
 from embank.checkpoint.values import Encoder
 from embank.engine.engine import Engine
 from embank.engine.ranks import together
+from embank.formats.folder import StrPath, commit
+from embank.formats.manifest import KINDS, Checkpoint, ModuleEntry, OptimizerEntry, StoreEntry, TableEntry
+from embank.formats.tensor_file import dtype_name
 from embank.kernels import noise
 
 _KIND = KINDS["checkpoint"]

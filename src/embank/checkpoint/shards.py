@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from embank.checkpoint.stores import DenseColumn, SavedColumn
-from embank.checkpoint.tensors import Stored
 from embank.engine.stored_column import LazyColumn, RecordColumn
+from embank.formats.tensor_file import FileTensor
 from embank.kernels.arrays import prefix_sums
-from embank.stores.entries import Entry
+from embank.stores.metadata import StoredTable
 
 FRESH, UNUSED = -1, -2  # in place of a saved row: one that starts afresh, and one that no id has
 
@@ -26,7 +26,7 @@ class Picked(LazyColumn):
 
     def __init__(
         self,
-        shards: Sequence[Stored | SavedColumn],
+        shards: Sequence[FileTensor | SavedColumn],
         rows: range | np.ndarray | None = None,
         fresh: Fresh | None = None,
         numbering: tuple[int, int] = (0, 1),
@@ -34,7 +34,7 @@ class Picked(LazyColumn):
         if len({(shard.shape[1:], shard.dtype) for shard in shards if shard.shape}) != 1:
             raise ValueError("its shards are not alike")
         self.shards, self._bounds = list(shards), prefix_sums(np.array([shard.shape[0] for shard in shards]))
-        self._columns: list[Any] = [DenseColumn(shard) if isinstance(shard, Stored) else shard for shard in shards]
+        self._columns: list[Any] = [DenseColumn(shard) if isinstance(shard, FileTensor) else shard for shard in shards]
         self._rows, self._fresh, self._numbering = range(self._bounds[-1]) if rows is None else rows, fresh, numbering
         LazyColumn.__init__(self, shards[0].name, (len(self._rows), *shards[0].shape[1:]), shards[0].dtype)
 
@@ -63,9 +63,9 @@ class PickedRecords(Picked, RecordColumn):
     """The same from stores, so that only written rows need to move."""
 
     @property
-    def entry(self) -> Entry:
+    def entry(self) -> StoredTable:
         entry, (first_id, id_step) = self._columns[0].entry, self._numbering
-        return replace(entry, rows=len(self), recipe=entry.recipe._replace(first_id=first_id, id_step=id_step))
+        return replace(entry, rows=len(self), init=entry.init._replace(first_id=first_id, id_step=id_step))
 
     def _written(self) -> Iterator[np.ndarray]:
         if not isinstance(rows := self._rows, range):
@@ -78,7 +78,7 @@ class PickedRecords(Picked, RecordColumn):
 
 
 def picked(shards: Sequence[Any], *choice: Any) -> Picked:
-    if not all(isinstance(shard, Stored | SavedColumn) for shard in shards):
+    if not all(isinstance(shard, FileTensor | SavedColumn) for shard in shards):
         raise ValueError("a shard is no tensor")
     return (PickedRecords if all(isinstance(shard, SavedColumn) for shard in shards) else Picked)(shards, *choice)
 

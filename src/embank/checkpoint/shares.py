@@ -13,7 +13,7 @@ from embank.checkpoint.stores import SavedColumn
 from embank.engine.engine import Engine
 from embank.engine.splits import Split
 from embank.kernels.arrays import BLOCKS
-from embank.stores.entries import WEIGHT, Recipe
+from embank.stores.metadata import WEIGHT, InitSpec
 
 
 class Share:
@@ -59,10 +59,8 @@ class Share:
             raise Mismatch(f"the id map of table {self._own.name!r} does not fit: {error}") from error
 
     def _fresh(self, name: str) -> Fresh:
-        from embank.stores.recipes import weights_by_id  # which imports Numba
-
         if name == WEIGHT:
-            weights, owners = weights_by_id(Recipe.of(self._own, self._seed)), self._redealt[1]["owners"].numpy()
+            weights, owners = InitSpec.of(self._own, self._seed).weights, self._redealt[1]["owners"].numpy()
             return lambda rows: weights(owners[rows].astype(np.int64))
         columns = self._rows.columns[self._table]
         width = columns.state[name].shape[1:].numel() if name in columns.state else 1

@@ -11,19 +11,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from embank.checkpoint.manifest import NAME, StoreEntry
-from embank.checkpoint.tensors import Stored
 from embank.engine.rows import Rows
 from embank.engine.stored_column import LazyColumn, RecordColumn
 from embank.errors import StoreError
+from embank.formats.manifest import NAME, StoreEntry
+from embank.formats.tensor_file import FileTensor
 from embank.kernels.arrays import ID_BITS
-from embank.stores import Disk
-from embank.stores.entries import WEIGHT, Entry, packed, spans
-from embank.stores.notes import render
+from embank.stores import Disk, metadata
+from embank.stores.metadata import WEIGHT, StoredTable, packed, spans
 from embank.table import DTYPES
 
 if TYPE_CHECKING:
-    from embank.stores.shelf import Shelf
+    from embank.stores.record_store import RecordStore
 
 
 def save_stores(rows: Rows, folder: Path) -> list[StoreEntry]:
@@ -34,16 +33,16 @@ def save_stores(rows: Rows, folder: Path) -> list[StoreEntry]:
         return [_save(shelf, folder) for shelf in rows.storage.shelves]
 
 
-def _save(shelf: "Shelf", folder: Path) -> StoreEntry:
+def _save(shelf: "RecordStore", folder: Path) -> StoreEntry:
     from embank.stores.disk.snapshots import write_segments  # which imports Numba
 
-    note, records = shelf.note(), shelf.records
+    note, records = shelf.metadata(), shelf.records
     if isinstance(shelf.store, Disk):
         segments = records.snapshot(folder)  # type: ignore[attr-defined]
     else:
-        entries = {name: replace(entry, layouts=[entry.fields]) for name, entry in shelf.entries.items()}
+        entries = {name: replace(entry, layouts=[entry.fields]) for name, entry in shelf.tables.items()}
         batches = (packed(entries[name], ids, [values]) for name, ids, values in shelf.scan(entries))
-        note, segments = render(entries), write_segments(folder, batches)
+        note, segments = metadata.encode(entries), write_segments(folder, batches)
     # Only the class is named, since the repr of a user's store may show a password.
     return {"type": type(shelf.store).__name__, "note": note.decode(), "segments": segments}
 
@@ -53,16 +52,16 @@ class SavedStore:
 
     def __init__(self, folder: Path, saved: StoreEntry, later: bool = False) -> None:
         from embank.stores.disk.snapshots import Snapshot  # these import Numba
-        from embank.stores.shelf import Shelf
+        from embank.stores.record_store import RecordStore
 
         self.folder, self.type = folder, saved["type"]
         self.segments = saved["segments"]
         snapshot = Snapshot(folder, self.segments, later=later)
-        self.shelf, self.open = Shelf(folder / NAME, snapshot, saved["note"].encode()), snapshot.open
+        self.shelf, self.open = RecordStore(folder / NAME, snapshot, saved["note"].encode()), snapshot.open
 
     def column(self, table: str, name: str, shape: list[int]) -> "SavedColumn":
-        entry = self.shelf.entries[table]
-        dtype, span = DTYPES[entry.recipe.dtype] if name == WEIGHT else torch.float32, spans(entry.fields)[name]
+        entry = self.shelf.tables[table]
+        dtype, span = DTYPES[entry.init.dtype] if name == WEIGHT else torch.float32, spans(entry.fields)[name]
         if (shape[0], math.prod(shape[1:]) * dtype.itemsize) != (entry.rows, span.stop - span.start):
             raise ValueError(f"{name!r} of table {table!r} cannot have shape {shape}")
         return SavedColumn(self, table, name, tuple(shape), dtype)
@@ -84,7 +83,7 @@ class SavedStore:
             if not was_deleted(error):
                 raise
             self.open()
-            for _ in self.shelf.scan(self.shelf.entries):  # reading a row checks it
+            for _ in self.shelf.scan(self.shelf.tables):  # reading a row checks it
                 pass
 
 
@@ -101,8 +100,8 @@ class SavedColumn(RecordColumn):
         self.store, self.table = store, table
 
     @property
-    def entry(self) -> Entry:
-        return self.store.shelf.entries[self.table]
+    def entry(self) -> StoredTable:
+        return self.store.shelf.tables[self.table]
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         return self.store.shelf.read(ids + self.entry.first_key)[:, self._span()]
@@ -114,7 +113,7 @@ class SavedColumn(RecordColumn):
 class DenseColumn(LazyColumn):
     """A column of a table that was saved from memory. Verify its file first."""
 
-    def __init__(self, stored: Stored) -> None:
+    def __init__(self, stored: FileTensor) -> None:
         super().__init__(stored.name, stored.shape, stored.dtype)
         self._stored = stored
 

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any, cast
 
-from embank.checkpoint.folder import StrPath
-from embank.checkpoint.manifest import NAME, DamagedError, OptimizerEntry, Quantized, map_keys
 from embank.checkpoint.reading import Contents, contents_of
 from embank.checkpoint.shards import shards_of
 from embank.checkpoint.stores import SavedColumn
-from embank.checkpoint.tensors import Stored
+from embank.formats.folder import StrPath
+from embank.formats.manifest import NAME, DamagedError, OptimizerEntry, Quantized, map_keys
+from embank.formats.tensor_file import FileTensor
 from embank.modules.map_state import found_in
-from embank.stores.entries import WEIGHT, width_of
+from embank.stores.metadata import WEIGHT, width_of
 
 
 def describe(path: StrPath) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def _steps(optimizer: OptimizerEntry, contents: Contents) -> int | None:
     """The most steps that any of its parameters has had, if it counts them."""
     state = contents.lazy(optimizer["state"], "optimizer")
     counts = [part.get("step") for part in state.values() if isinstance(part, dict)] if isinstance(state, dict) else []
-    counts = [count.read().item() if isinstance(count, Stored) and not count.shape else count for count in counts]
+    counts = [count.read().item() if isinstance(count, FileTensor) and not count.shape else count for count in counts]
     return max((int(count) for count in counts if isinstance(count, int | float) and count % 1 == 0), default=None)
 
 
@@ -70,8 +70,8 @@ def _quantized(contents: Contents) -> dict[str, Any]:
         rows, keys = files["rows"].tensors.get(table["key"]), map_keys(table).values()
         map_bytes = sum(stored.nbytes for key, stored in files["remaps"].tensors.items() if key in keys)
         kind = ids.get("kind") if isinstance(ids := table.get("ids"), dict) else "pruned" if table["remap"] else None
-        if store := next((store for store in contents.stores if table["name"] in store.shelf.entries), None):
-            entry = store.shelf.entries[table["name"]]
+        if store := next((store for store in contents.stores if table["name"] in store.shelf.tables), None):
+            entry = store.shelf.tables[table["name"]]
             count, width = store.counts()[entry.number], width_of(entry.fields)
         elif rows is None or len(rows.shape) != 2:
             raise DamagedError(files["rows"].path.with_name(NAME), f"table {table['name']!r} has no rows")

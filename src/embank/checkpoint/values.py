@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from embank.checkpoint.chunks import Chunked
-from embank.checkpoint.manifest import NAME, DamagedError, role_of
 from embank.checkpoint.shards import picked
 from embank.checkpoint.stores import SavedStore
-from embank.checkpoint.tensors import DTYPES, Stored, dtype_name, identity
 from embank.engine.parts import Part, is_spread
 from embank.engine.stored_column import StoredColumn
 from embank.errors import CheckpointError
+from embank.formats.manifest import NAME, DamagedError, role_of
+from embank.formats.tensor_file import DTYPES, FileTensor, dtype_name, identity
 
 MALFORMED = ValueError, TypeError, LookupError, OverflowError, RecursionError  # what `rebuild` may raise
 
@@ -149,9 +149,9 @@ def rebuild(
 
 
 def decode(
-    tree: Any, tensors: Mapping[str, Stored], folder: Path, lazy: bool = False, stores: Sequence[SavedStore] = ()
+    tree: Any, tensors: Mapping[str, FileTensor], folder: Path, lazy: bool = False, stores: Sequence[SavedStore] = ()
 ) -> Any:
-    """The value that `Encoder.encode` was given. With `lazy`, its tensors are left unread, as `Stored`."""
+    """The value that `Encoder.encode` was given. With `lazy`, its tensors are left unread, as `FileTensor`."""
 
     def tensor(name: str, unread: bool) -> Any:
         return tensors[name] if unread else tensors[name].read()

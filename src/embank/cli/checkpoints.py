@@ -13,13 +13,14 @@ import xxhash
 from torch import nn
 
 import embank
-from embank.checkpoint import manifest, read_extra
+from embank.checkpoint import read_extra
 from embank.cli.clicklog.log import ClickLog
 from embank.cli.interrupts import Postponement
 from embank.cli.settings import Settings
 from embank.cli.terminal import stderr
 from embank.cli.trainer import Position, Trainer
 from embank.errors import CheckpointError
+from embank.formats import manifest
 
 _BEFORE_ID_MAPS = {"id_map": "hashed", "id_space": None}  # what a checkpoint that lacks these options was trained with
 

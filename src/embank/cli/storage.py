@@ -7,7 +7,7 @@ from typing import Any, Self
 from embank import Cache
 from embank.cli.locations import location
 from embank.errors import ConfigError, StoreError
-from embank.stores import Disk, Host, Redis, notes
+from embank.stores import Disk, Host, Redis, metadata
 from embank.stores.disk import PART
 from embank.stores.disk.folder import MANIFEST
 
@@ -51,11 +51,11 @@ class Storage:
             return
         with closing(self.store.open()) as records:
             parts = self.store.path.glob(f"{PART}*/{MANIFEST}")  # those that the ranks of a team have committed
-            if notes.parse(note := records.note(), self.store) or any(parts):
+            if metadata.decode(note := records.note(), self.store) or any(parts):
                 advice = "" if resuming else ", or resume their run with its --checkpoint"
                 raise StoreError(f"{self.store.path} holds the tables of another run. Name another --storage{advice}")
             if note:  # it only says how a team would have divided the tables
-                records.commit(notes.render({}))
+                records.commit(metadata.encode({}))
             if run:
                 owner.write_bytes(line)
             else:

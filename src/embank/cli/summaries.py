@@ -7,14 +7,14 @@ from typing import Any
 
 from embank import checkpoint
 from embank._util.files import total_size
-from embank.checkpoint import manifest
-from embank.checkpoint.manifest import StoreEntry
 from embank.checkpoint.stores import SavedStore
-from embank.checkpoint.tensors import dtype_name
-from embank.stores import notes
-from embank.stores.disk import SEGMENTS, Disk
-from embank.stores.entries import map_name, width_of
-from embank.stores.parts import holders, part
+from embank.formats import manifest
+from embank.formats.folder import SEGMENTS
+from embank.formats.manifest import StoreEntry
+from embank.formats.tensor_file import dtype_name
+from embank.stores import metadata
+from embank.stores.disk import Disk
+from embank.stores.metadata import holders, map_name, part, width_of
 from embank.stream.feed import Feed
 from embank.stream.logs.folder import HEAD, PREFIX, FolderLog
 from embank.stream.message import FORMAT
@@ -44,7 +44,7 @@ def _store(path: Path, verify: bool) -> dict[str, Any]:
 
     summary: dict[str, Any] = {"path": str(path), "kind": "store", "version": VERSION}
     commits, division = {path: _last_commit(path)}, {}
-    if parts := json.loads(commits[path]["note"]).get(notes.PARTS):
+    if parts := json.loads(commits[path]["note"]).get(metadata.PARTS):
         division, ranks = parts["tables"], holders(parts)
         folders = [part(Disk(path), parts, rank).path for rank in ranks]
         commits = {folder: _last_commit(folder) for folder in folders if (folder / MANIFEST).exists()}
@@ -66,8 +66,8 @@ def _last_commit(folder: Path) -> StoreEntry:
 
     if not isinstance(commit := read_commit(folder / MANIFEST), Commit):
         raise damaged(folder / MANIFEST, commit or "it is missing")
-    note = commit.note or notes.render({})
-    notes.parse(note, folder)  # which refuses a stranger's
+    note = commit.note or metadata.encode({})
+    metadata.decode(note, folder)  # which refuses a stranger's
     return {"type": "Disk", "note": note.decode(), "segments": commit.segments}
 
 
@@ -81,13 +81,13 @@ def _committed(folder: Path, commit: StoreEntry, verify: bool) -> list[dict[str,
         {
             "name": name,
             "rows": entry.rows,
-            "dim": entry.recipe.dim,
-            "precision": entry.served.precision if entry.served else dtype_name(DTYPES[entry.recipe.dtype]),
+            "dim": entry.init.dim,
+            "precision": entry.quantized.precision if entry.quantized else dtype_name(DTYPES[entry.init.dtype]),
             "map": entry.ids and entry.ids["kind"],
             "stored_rows": counts[entry.number],
             "bytes": counts[entry.number] * width_of(entry.fields),
         }
-        for name, entry in store.shelf.entries.items()
+        for name, entry in store.shelf.tables.items()
         if not name.endswith(map_name(""))  # that entry holds a table's id map
     ]
 

@@ -9,7 +9,7 @@ from embank.engine.sharding import Sharding
 from embank.engine.splits import Split
 from embank.kernels.arrays import BLOCKS
 from embank.modules import map_state
-from embank.stores.entries import WEIGHT
+from embank.stores.metadata import WEIGHT
 
 
 def as_parts(sharding: Sharding, keys: Sequence[str], own: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,8 +12,9 @@ import xxhash
 from embank.engine.ranks import Ranks
 from embank.engine.splits import Split
 from embank.errors import ConfigError, LostRowsError, StoreError
-from embank.stores import Host, Redis, Store, notes
-from embank.stores.parts import empty, holders, opened, part
+from embank.stores import Host, Redis, Store, metadata
+from embank.stores.metadata import holders, part
+from embank.stores.record_store import empty, opened
 
 Note = dict[str, Any]
 
@@ -46,11 +47,11 @@ class Parts:
         self._wanted = [*map(_wanted, found, divisions, problems)]
         with ranks.together():
             for store, note, wanted in zip(self._stores, found, self._wanted, strict=True):
-                if wanted != note.get(notes.PARTS) and ranks.rank in holders(wanted):
+                if wanted != note.get(metadata.PARTS) and ranks.rank in holders(wanted):
                     _has_note(self.of(store), make_one=True)
         with ranks.together():
             for store, note, wanted, problem in zip(self._stores, found, self._wanted, problems, strict=True):
-                if wanted != note.get(notes.PARTS) and ranks.rank == 0 and not problem:
+                if wanted != note.get(metadata.PARTS) and ranks.rank == 0 and not problem:
                     _note_parts(store, wanted)
         problem = next(filter(None, problems), None)
         self.unclaimed: tuple[str, Callable[[], None]] | None = (problem, self._claim) if problem else None
@@ -87,13 +88,13 @@ def _is_shared(store: Any) -> bool:
 
 def _lacks_part(store: Any, note: Note, rank: int) -> bool:
     """Whether the rank's part is gone, as it is when a rank with a local disk has come to another machine."""
-    parts = note.get(notes.PARTS)
+    parts = note.get(metadata.PARTS)
     return parts is not None and rank in holders(parts) and not _has_note(part(store, parts, rank))
 
 
 def _problem(store: Any, note: Note, division: Note, lacking: list[int]) -> str | None:
     """What keeps the rows from being used as they are."""
-    parts = note.get(notes.PARTS)
+    parts = note.get(metadata.PARTS)
     held: Note = parts["tables"] if parts else dict.fromkeys(note["tables"])
     if moved := [name for name in division if held.get(name, division[name]) != division[name]]:
         was = f"ranks {held[moved[0]][0]}" if parts else "one process"
@@ -115,7 +116,7 @@ def _problem(store: Any, note: Note, division: Note, lacking: list[int]) -> str 
 
 def _wanted(note: Note, division: Note, problem: str | None) -> Note:
     """The current parts if they will do. They stay as they are until others have been claimed."""
-    if (parts := note.get(notes.PARTS)) and not problem:
+    if (parts := note.get(metadata.PARTS)) and not problem:
         return {"name": parts["name"], "tables": parts["tables"] | division}
     text = json.dumps([parts and parts["name"], division], sort_keys=True)
     return {"name": xxhash.xxh3_64_hexdigest(text.encode()), "tables": division}
@@ -129,7 +130,7 @@ def _has_note(own: Any, make_one: bool = False) -> bool:
         except StoreError:  # a load can mend that, and anything else will report it
             return True
         if make_one and not found:
-            records.commit(notes.render({}))
+            records.commit(metadata.encode({}))
     return bool(found)
 
 
@@ -139,8 +140,8 @@ def _note_of(store: Any) -> Note:
 
 
 def _read(records: Any, store: Any) -> Note:
-    notes.parse(note := records.note(), store)  # which refuses a stranger's, and a newer one
-    return json.loads(note or notes.render({}))
+    metadata.decode(note := records.note(), store)  # which refuses a stranger's, and a newer one
+    return json.loads(note or metadata.encode({}))
 
 
 def _note_parts(store: Any, parts: Note) -> Note | None:
@@ -148,8 +149,8 @@ def _note_parts(store: Any, parts: Note) -> Note | None:
     with opened(store) as records:
         note = _read(records, store)
         try:
-            records.commit(json.dumps({**note, notes.PARTS: parts}).encode())
+            records.commit(json.dumps({**note, metadata.PARTS: parts}).encode())
         except LostRowsError:  # a job of one process has left it in mid-training
             records.clear()
-            records.commit(json.dumps({**note, "tables": {}, notes.PARTS: parts}).encode())
-    return note.get(notes.PARTS)
+            records.commit(json.dumps({**note, "tables": {}, metadata.PARTS: parts}).encode())
+    return note.get(metadata.PARTS)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from embank.engine.stored_column import StoredColumn
 from embank.kernels.rules import Rule
-from embank.stores.entries import WEIGHT
+from embank.stores.metadata import WEIGHT
 
 Array = Tensor | StoredColumn
 

@@ -14,18 +14,18 @@ from torch import Tensor
 from embank._util.threads import signals_deferred
 from embank.errors import StoreError
 from embank.ids.learner import Learner
-from embank.stores.entries import MAP_RECORD, Entry, Recipe, chunks, map_name
+from embank.stores.metadata import MAP_RECORD, InitSpec, StoredTable, chunks, map_name
 
 if TYPE_CHECKING:
-    from embank.stores.shelf import Shelf
+    from embank.stores.record_store import RecordStore
 
 
-def keep(shelf: "Shelf", table: str, learner: Learner) -> None:
+def keep(shelf: "RecordStore", table: str, learner: Learner) -> None:
     """Writes the records that differ from the store's. They last from the next commit."""
-    if learner.progress.orphaned or shelf.spoiled:
+    if learner.progress.orphaned or shelf.poisoned:
         return
     arrays, name = learner.state(), map_name(table)
-    entry = shelf.entries.get(name) or shelf.add(name, 0, Recipe.zeros(MAP_RECORD // 4), MAP_RECORD)
+    entry = shelf.tables.get(name) or shelf.add(name, 0, InitSpec.zeros(MAP_RECORD // 4), MAP_RECORD)
     if entry.ids != (sizes := {key: array.nbytes for key, array in arrays.items()}):
         entry.ids, entry.rows, shelf.changed = sizes, max(entry.rows, sum(map(_records_in, sizes.values()))), True
     for keys, piece in _pieces(entry, arrays):
@@ -33,12 +33,12 @@ def keep(shelf: "Shelf", table: str, learner: Learner) -> None:
             _write(shelf, keys, piece.cpu().numpy())
 
 
-def restore(shelf: "Shelf", table: str, learner: Learner) -> str | None:
+def restore(shelf: "RecordStore", table: str, learner: Learner) -> str | None:
     """Loads a new map from the store. Returns the reason if it could not.
 
     Counts that the store lacks, as after a change from "lru" to "lfu", start at zero.
     """
-    if (entry := shelf.entries.get(map_name(table))) is None:
+    if (entry := shelf.tables.get(map_name(table))) is None:
         return "the store does not have it"
     arrays, sizes = learner.state(), entry.ids or {}
     if lacking := [name for name in arrays.keys() - learner.optional if sizes.get(name) != arrays[name].nbytes]:
@@ -53,7 +53,7 @@ def restore(shelf: "Shelf", table: str, learner: Learner) -> str | None:
     return problem
 
 
-def _pieces(entry: Entry, arrays: Mapping[str, Tensor]) -> Iterator[tuple[np.ndarray, Tensor]]:
+def _pieces(entry: StoredTable, arrays: Mapping[str, Tensor]) -> Iterator[tuple[np.ndarray, Tensor]]:
     """Keys, and a view of the bytes that their records hold."""
     first = entry.first_key
     for name, size in (entry.ids or {}).items():
@@ -64,7 +64,7 @@ def _pieces(entry: Entry, arrays: Mapping[str, Tensor]) -> Iterator[tuple[np.nda
         first += _records_in(size)
 
 
-def _write(shelf: "Shelf", keys: np.ndarray, piece: np.ndarray) -> None:
+def _write(shelf: "RecordStore", keys: np.ndarray, piece: np.ndarray) -> None:
     records, rows = shelf.blank(len(keys), MAP_RECORD)
     rows[:] = np.pad(piece, (0, rows.size - len(piece))).reshape(rows.shape)
     if (differ := (rows != shelf.read(keys)).any(axis=1)).any():

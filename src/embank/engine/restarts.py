@@ -10,7 +10,7 @@ from embank.engine.rows import Rows
 from embank.ids.learner import Learner
 from embank.kernels.arrays import MAX_COLUMNS
 from embank.kernels.rules import initializer
-from embank.stores.entries import Recipe, chunks, fresh_state, width_of
+from embank.stores.metadata import InitSpec, chunks, fresh_state, width_of
 from embank.table import DTYPES
 
 
@@ -69,7 +69,5 @@ class Restarts:
 
     def _weights_by_id(self, table: int) -> Callable[[np.ndarray], np.ndarray]:
         if (key := (table, self._rows.seed)) not in self._recipes:  # a load may bring another seed
-            from embank.stores.recipes import weights_by_id  # which imports Numba
-
-            self._recipes[key] = weights_by_id(Recipe.of(self._rows.tables[table], self._rows.seed))
+            self._recipes[key] = InitSpec.of(self._rows.tables[table], self._rows.seed).weights
         return self._recipes[key]

@@ -18,7 +18,7 @@ from embank.ids.learner import Learner
 from embank.kernels import Backend, allocate, backend_for, noise
 from embank.kernels.arrays import TABLE
 from embank.kernels.rules import Column, Program, initializer
-from embank.stores.entries import WEIGHT, Field, Recipe
+from embank.stores.metadata import WEIGHT, Field, InitSpec
 from embank.table import DTYPES, Table
 
 
@@ -101,7 +101,7 @@ class Rows(Placement):
                 record["options"] = options.data_ptr()
                 self.backend.fill(record, rule.program(DTYPES.index(table.dtype)))
             elif stored_too and self.storage:
-                self.storage.restart(index, WEIGHT, Recipe.of(table, self.seed))
+                self.storage.restart(index, WEIGHT, InitSpec.of(table, self.seed))
             if stored_too and index in self.maps:  # otherwise the maps were only just built
                 self.maps[index].reset()
 

@@ -16,8 +16,8 @@ from embank.errors import ConfigError, UsageError
 from embank.kernels import Backend
 from embank.kernels.arrays import ID_BITS
 from embank.stores import Host
-from embank.stores.entries import WEIGHT, Entry, Field, Recipe, map_name
-from embank.stores.shelf import Shelf, open_shelf
+from embank.stores.metadata import WEIGHT, Field, InitSpec, StoredTable, map_name
+from embank.stores.record_store import RecordStore, open_store
 from embank.table import Table
 
 _DEFAULT = Cache("256MiB")  # rows in a store can only be used through a cache
@@ -47,20 +47,20 @@ class Storage:
         self._stats = earlier.stats() if earlier else CacheStats(Counters(), Counters())
         self.pinned: Mapping[int, Sequence[Tensor]] = {}
         self._version, self._closed, self._recording = 0, False, False
-        self.shelves: list[Shelf] = []
+        self.shelves: list[RecordStore] = []
         self._inherited = [shelf for shelf in earlier.shelves if not isinstance(shelf.store, Host)] if earlier else []
         try:
             self.shelf_of = {table: self._shelf(tables[table].storage) for table in stored}
-            self.reopened = {table for table, shelf in self.shelf_of.items() if tables[table].name in shelf.entries}
+            self.reopened = {table for table, shelf in self.shelf_of.items() if tables[table].name in shelf.tables}
             for table, shelf in self.shelf_of.items():
                 _declare(shelf, tables[table], seed)
         except BaseException:
             self.close(but=earlier)
             raise
 
-    def _shelf(self, store: Any) -> Shelf:
+    def _shelf(self, store: Any) -> RecordStore:
         if (shelf := next((shelf for shelf in self.shelves if shelf.store == store), None)) is None:
-            shelf = next((shelf for shelf in self._inherited if shelf.store == store), None) or open_shelf(store)
+            shelf = next((shelf for shelf in self._inherited if shelf.store == store), None) or open_store(store)
             self.shelves.append(shelf)
         return shelf
 
@@ -70,8 +70,8 @@ class Storage:
         caches = self._caches
         return self._version + (caches.moves if caches else 0)
 
-    def entry(self, table: int) -> Entry:
-        return self.shelf_of[table].entries[self.tables[table].name]
+    def entry(self, table: int) -> StoredTable:
+        return self.shelf_of[table].tables[self.tables[table].name]
 
     @property
     def caches(self) -> Caches | None:
@@ -151,12 +151,12 @@ class Storage:
         """A context in which no other thread rearranges or closes anything. Steps go on."""
         return self._lock
 
-    def restart(self, table: int, column: str, start: Recipe | float) -> None:
+    def restart(self, table: int, column: str, start: InitSpec | float) -> None:
         """Resets one column: every row reads as `start` until it is written again."""
         with self.rearranging():
             shelf, entry = self.shelf_of[table], self.entry(table)
-            if isinstance(start, Recipe):
-                shelf.restart(entry, start)
+            if isinstance(start, InitSpec):
+                shelf.reinitialize(entry, start)
             else:
                 fields = tuple(one._replace(initial=start) if one.name == column else one for one in entry.fields)
                 shelf.lay_out(entry, fields, frozenset([column]))
@@ -165,7 +165,7 @@ class Storage:
     def abandon(self, table: int, reason: str) -> None:
         """Makes a table's store refuse all rows and commit nothing, so that its last commit stays."""
         with self.rearranging(write_back=False):
-            self.shelf_of[table].spoil(reason)
+            self.shelf_of[table].poison(reason)
 
     def lay_out(self, table: int, state: Sequence[Field], afresh: bool) -> None:
         """Adds columns of state or, with `afresh`, has them replace all that there was. Call it while `rearranging`."""
@@ -205,10 +205,10 @@ class Storage:
         return caches.stored
 
 
-def _declare(shelf: Shelf, table: Table, seed: int) -> None:
+def _declare(shelf: RecordStore, table: Table, seed: int) -> None:
     if table.name.endswith(map_name("")):
         raise ConfigError(f"table {table.name!r} has a name that stores reserve for id maps")
-    ids, held = table.ids.describe(table.rows) if table.ids else None, shelf.entries.get(table.name)
+    ids, held = table.ids.describe(table.rows) if table.ids else None, shelf.tables.get(table.name)
     if held and held.ids != ids:
         raise ConfigError(f"table {table.name!r} has the id map {ids}, but {shelf.store} holds it under {held.ids}")
     shelf.declare(table, seed).ids = ids

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from embank.errors import UsageError
-from embank.stores.entries import WEIGHT, Entry, Recipe, chunks, spans, width_of
+from embank.stores.metadata import WEIGHT, InitSpec, StoredTable, chunks, spans, width_of
 
 if TYPE_CHECKING:
     from embank.engine.storage import Storage
@@ -85,14 +85,14 @@ class RecordColumn(LazyColumn):
     """One field of a table's records. Only the rows that were written take room."""
 
     @property
-    def entry(self) -> Entry:
+    def entry(self) -> StoredTable:
         raise NotImplementedError
 
     @property
-    def start(self) -> Recipe | float:
+    def start(self) -> InitSpec | float:
         """What rows hold until they are written."""
         entry = self.entry
-        return entry.recipe if self.name == WEIGHT else next(f.initial for f in entry.fields if f.name == self.name)
+        return entry.init if self.name == WEIGHT else next(f.initial for f in entry.fields if f.name == self.name)
 
     def written(self) -> Iterator[Tensor]:
         """The ids of all rows that may differ from `start`, in batches and in no order."""
@@ -119,7 +119,7 @@ class StoredColumn(RecordColumn):
         self.storage, self.table = storage, table
 
     @property
-    def entry(self) -> Entry:
+    def entry(self) -> StoredTable:
         return self.storage.entry(self.table)
 
     def read(self, ids: np.ndarray) -> np.ndarray:

@@ -6,10 +6,10 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from embank.checkpoint.folder import StrPath
 from embank.engine.inputs import checked_ids
 from embank.engine.memory import check_has_rows
 from embank.errors import BatchError, ConfigError, UsageError
+from embank.formats.folder import StrPath
 from embank.modules.from_torch import TorchModules
 from embank.modules.lookup import check_output_dtype, is_strict
 from embank.serving import files, interop

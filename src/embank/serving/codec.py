@@ -7,7 +7,7 @@ from torch import Tensor
 
 from embank.errors import ConfigError, RangeError
 from embank.kernels.precisions import BITS, FP8, FP16, HEADER, PRECISIONS, has_codes, row_bytes
-from embank.stores.entries import chunks
+from embank.stores.metadata import chunks
 from embank.table import DTYPES
 
 Ids = Tensor | Sequence[int]

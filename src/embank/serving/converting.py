@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from embank.checkpoint import open_tables
-from embank.checkpoint.folder import StrPath
-from embank.checkpoint.manifest import Checkpoint, TableEntry
 from embank.engine.stored_column import LazyColumn
 from embank.errors import CheckpointError, ConfigError
+from embank.formats.folder import StrPath
+from embank.formats.manifest import Checkpoint, TableEntry
 from embank.serving import files
 from embank.serving.codec import code_of, decode
 from embank.serving.lazy import Encoded

@@ -15,19 +15,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embank.checkpoint.folder import StrPath, commit
-from embank.checkpoint.manifest import KINDS, NAME, DamagedError, Quantized, QuantizedEntry, StoreEntry, map_keys
-from embank.checkpoint.mapped import Mapped, digests_of, map_file
 from embank.checkpoint.reading import Contents, contents_of
-from embank.checkpoint.tensors import TABLE_DTYPES, dtype_name
 from embank.errors import BatchError, CheckpointError, ConfigError
+from embank.formats.folder import StrPath, commit
+from embank.formats.manifest import KINDS, NAME, DamagedError, Quantized, QuantizedEntry, StoreEntry, map_keys
+from embank.formats.mapped import MappedFiles, digests_of, map_file
+from embank.formats.tensor_file import TABLE_DTYPES, dtype_name
 from embank.ids.declarations import declaration_of
 from embank.serving.lazy import LazyRows, Offloaded, pieces
 from embank.serving.reader import QuantizedReader, Settings
 from embank.serving.rows import QuantizedRows
 from embank.serving.table import PARTS, QuantizedTable
-from embank.stores.entries import WEIGHT, Entry, Field, Served, packed
-from embank.stores.notes import render
+from embank.stores import metadata
+from embank.stores.metadata import WEIGHT, Field, QuantizedSpec, StoredTable, packed
 from embank.table import Table
 
 SPARSE_FROM = 1 << 30  # bytes
@@ -74,11 +74,11 @@ def _save_sparse(stored: dict[str, QuantizedTable], folder: Path) -> list[StoreE
     for number, (name, one) in enumerate(stored.items()):
         rows = one.rows
         assert isinstance(rows, LazyRows) and rows.recipe
-        served = Served(one.precision, False, rows.content or os.urandom(8).hex())
-        entries[name] = Entry(number, len(rows), rows.recipe, [(Field(WEIGHT, rows.shape[1]),)], served=served)
+        served = QuantizedSpec(one.precision, False, rows.content or os.urandom(8).hex())
+        entries[name] = StoredTable(number, len(rows), rows.recipe, [(Field(WEIGHT, rows.shape[1]),)], quantized=served)
     batches = (packed(entries[name], ids, [piece]) for name, one in stored.items() for ids, piece in pieces(one.rows))
     segments = write_segments(folder, batches)
-    return [{"type": "Disk", "note": render(entries).decode(), "segments": segments}]
+    return [{"type": "Disk", "note": metadata.encode(entries).decode(), "segments": segments}]
 
 
 def _commit(path: StrPath, stored: Sequence[QuantizedTable], settings: Settings, add_stores: Any) -> None:
@@ -120,7 +120,7 @@ def _entry(stored: QuantizedTable) -> QuantizedEntry:
 def open_mapped(path: StrPath) -> QuantizedReader:
     """Reads the manifest, the digests and the id maps, but no row."""
     with contents_of(path, _KIND, keep_stores=True) as contents, torch.inference_mode(False):
-        saved, mapped, checksums = cast(Quantized, contents.manifest), Mapped(), dict[int, str]()
+        saved, mapped, checksums = cast(Quantized, contents.manifest), MappedFiles(), dict[int, str]()
         try:
             stored = [_table(entry, contents, mapped, checksums) for entry in saved["tables"]]
             rows = QuantizedRows(stored)
@@ -132,7 +132,7 @@ def open_mapped(path: StrPath) -> QuantizedReader:
             raise DamagedError(Path(path) / NAME, f"its tables do not fit its files ({error!r})") from error
 
 
-def _table(entry: QuantizedEntry, contents: Contents, mapped: Mapped, checksums: dict[int, str]) -> QuantizedTable:
+def _table(entry: QuantizedEntry, contents: Contents, mapped: MappedFiles, checksums: dict[int, str]) -> QuantizedTable:
     def tensor(role: str, key: str) -> Tensor:
         stored = contents.files[role].tensors[key]
         result = mapped.add(stored, contents.files["digests"].tensors[key].read())
@@ -155,8 +155,8 @@ def _table(entry: QuantizedEntry, contents: Contents, mapped: Mapped, checksums:
 
 def _written(entry: QuantizedEntry, contents: Contents) -> Offloaded | None:
     """The table's rows, if it was saved as written rows and a recipe."""
-    for shelf in (store.shelf for store in contents.stores if entry["name"] in store.shelf.entries):
-        if not (sparse := shelf.entries[entry["name"]]).served or sparse.served.precision != entry["precision"]:
+    for shelf in (store.shelf for store in contents.stores if entry["name"] in store.shelf.tables):
+        if not (sparse := shelf.tables[entry["name"]]).quantized or sparse.quantized.precision != entry["precision"]:
             raise ConfigError(f"the written rows of table {entry['name']!r} are of another precision")
         return Offloaded(shelf, sparse, in_folder=True)
     return None

@@ -1,6 +1,6 @@
 """Quantized rows that are in no tensor: they are made, or read, when they are asked for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,11 +10,11 @@ from torch import Tensor
 from embank.engine.stored_column import LazyColumn, RecordColumn
 from embank.kernels.arrays import ID_MASK
 from embank.serving.codec import encode, width_of
-from embank.stores.entries import WEIGHT, Entry, Recipe, chunks
+from embank.stores.metadata import WEIGHT, InitSpec, StoredTable, chunks
 
 if TYPE_CHECKING:
     from embank.engine.storage import Storage
-    from embank.stores.shelf import Shelf
+    from embank.stores.record_store import RecordStore
 
 
 class LazyRows(LazyColumn):
@@ -26,7 +26,7 @@ class LazyRows(LazyColumn):
 
     is_meta = False
 
-    def __init__(self, rows: int, width: int, recipe: Recipe | None = None) -> None:
+    def __init__(self, rows: int, width: int, recipe: InitSpec | None = None) -> None:
         super().__init__(WEIGHT, (rows, width), torch.uint8)
         self.recipe = recipe
 
@@ -54,7 +54,7 @@ class Encoded(LazyRows):
         recipe = weight.start if isinstance(weight, RecordColumn) and kept is None else None
         assert not isinstance(recipe, float)
         if recipe and used is not None:
-            recipe = Recipe.zeros(weight.shape[1])
+            recipe = InitSpec.zeros(weight.shape[1])
         super().__init__(len(weight if kept is None else kept), width_of(weight.shape[1], precision), recipe)
         self._weight, self._precision, self._name, self._kept = weight, precision, name, kept
         self._used = None if used is None else used.cpu()
@@ -92,32 +92,32 @@ class Encoded(LazyRows):
 class Unwritten(LazyRows):
     """The rows that `recipe` gives. Without one, they are zeros."""
 
-    def __init__(self, rows: int, dim: int, precision: str, recipe: Recipe | None = None) -> None:
-        super().__init__(rows, width_of(dim, precision), recipe or Recipe.zeros(dim))
+    def __init__(self, rows: int, dim: int, precision: str, recipe: InitSpec | None = None) -> None:
+        super().__init__(rows, width_of(dim, precision), recipe or InitSpec.zeros(dim))
         self._precision = precision
-        self._weights_of: Callable[[np.ndarray], np.ndarray] | None = None
 
     def read(self, ids: np.ndarray) -> np.ndarray:
-        from embank.stores.recipes import encoded, weights_by_id  # which imports Numba
-
         assert self.recipe
-        self._weights_of = self._weights_of or weights_by_id(self.recipe)
-        return encoded(self._weights_of(ids & ID_MASK), self.recipe, self._precision)
+        return self.recipe.quantized(ids & ID_MASK, self._precision)
 
 
 class Offloaded(LazyRows):
     """Rows in a prefetcher's store or, read-only, in a saved folder. `through` is the cache that serves them."""
 
     def __init__(
-        self, shelf: "Shelf", entry: Entry, in_folder: bool = False, through: "tuple[Storage, int] | None" = None
+        self,
+        shelf: "RecordStore",
+        entry: StoredTable,
+        in_folder: bool = False,
+        through: "tuple[Storage, int] | None" = None,
     ) -> None:
-        assert entry.served
-        super().__init__(entry.rows, entry.fields[0].size, None if entry.served.complete else entry.recipe)
+        assert entry.quantized
+        super().__init__(entry.rows, entry.fields[0].size, None if entry.quantized.complete else entry.init)
         self.shelf, self.entry, self.in_folder, self._through = shelf, entry, in_folder, through
 
     @property
     def content(self) -> str | None:
-        return self.entry.served.content if self.entry.served else None
+        return self.entry.quantized.content if self.entry.quantized else None
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         if self._through:

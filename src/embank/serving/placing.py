@@ -9,15 +9,15 @@ import torch
 import xxhash
 from torch import Tensor
 
-from embank.checkpoint.mapped import digests_of
 from embank.errors import UsageError
+from embank.formats.mapped import digests_of
 from embank.kernels import allocate, backend_for, resolved
 from embank.kernels.arrays import NO_ROW
 from embank.serving.lazy import LazyRows, Offloaded
 from embank.serving.prefetcher import Offloading
 from embank.serving.rows import QuantizedRows
 from embank.serving.table import PARTS, QuantizedTable
-from embank.stores.entries import Entry
+from embank.stores.metadata import StoredTable
 
 if TYPE_CHECKING:
     from embank.serving.depot import Depot
@@ -99,7 +99,7 @@ def _offload(sources: Sequence[QuantizedTable], depot: "Depot", current: Quantiz
             in_use = [one.rows.entry for one in current.stored if isinstance(one.rows, Offloaded)]
     for source in sources:
         rows = source.rows
-        entry: Entry | None
+        entry: StoredTable | None
         if isinstance(rows, Offloaded) and rows.shelf is depot.shelf:
             entry = rows.entry
         elif (entry := depot.find(source, content := _content(rows, current))) is None:

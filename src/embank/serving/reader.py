@@ -22,7 +22,7 @@ from embank.serving.placing import place
 from embank.serving.prefetcher import Offloading
 from embank.serving.rows import QuantizedRows
 from embank.serving.table import QuantizedTable
-from embank.stores.entries import chunks
+from embank.stores.metadata import chunks
 
 
 class Settings(NamedTuple):

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embank.checkpoint.mapped import Mapped
 from embank.engine.columns import alias
 from embank.engine.memory import Memory
+from embank.formats.mapped import MappedFiles
 from embank.ids import Finder
 from embank.kernels import backend_for
 from embank.kernels.arrays import TABLE
@@ -19,7 +19,7 @@ from embank.serving.finding import finder_over
 from embank.serving.lazy import Offloaded
 from embank.serving.prefetcher import Offloading
 from embank.serving.table import QuantizedTable
-from embank.stores.entries import WEIGHT
+from embank.stores.metadata import WEIGHT
 
 if TYPE_CHECKING:
     from embank.cache.caches import Caches
@@ -52,7 +52,7 @@ class QuantizedRows(Memory):
         self.mapping = 0 if any(one.kind for one in stored) else None
         self.remapped = frozenset(table for table, one in enumerate(stored) if one.remap is not None)
         self.in_file, self.checksums = False, dict[int, str]()
-        self.mapped: Mapped | None = None
+        self.mapped: MappedFiles | None = None
         self.storage: ServedStorage | None = None
         self.successor: Any = None
         features = sum(len(table.poolings) for table in self.tables)

@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 
 from embank.batch import INDEX_DTYPES
-from embank.checkpoint.manifest import TableEntry
 from embank.checkpoint.reading import Contents
 from embank.checkpoint.shards import shards_of
-from embank.checkpoint.tensors import Stored
 from embank.errors import CheckpointError
+from embank.formats.manifest import TableEntry
+from embank.formats.tensor_file import FileTensor
 from embank.ids import Dynamic, Hashed, IdMap, Pruned
 from embank.ids.finders import VERSION
 from embank.modules.map_state import found_in
-from embank.stores.entries import WEIGHT
+from embank.stores.metadata import WEIGHT
 
 
 def saved_map(contents: Contents, table: TableEntry) -> tuple[IdMap | None, tuple[Tensor, Tensor] | None]:
@@ -20,10 +20,10 @@ def saved_map(contents: Contents, table: TableEntry) -> tuple[IdMap | None, tupl
     found = found_in(contents.checkpoint["model"], table["key"].removesuffix(WEIGHT))
     label, subject = " and ".join(found), f"the id map of table {table['name']!r}"
 
-    def arrays(name: str) -> list[Stored]:
+    def arrays(name: str) -> list[FileTensor]:
         """One for each shard."""
         shards = shards_of(contents.lazy(found[label].get(name), "model"))
-        if not all(isinstance(one, Stored) and len(one.shape) == 1 and one.dtype in INDEX_DTYPES for one in shards):
+        if not all(isinstance(one, FileTensor) and len(one.shape) == 1 and one.dtype in INDEX_DTYPES for one in shards):
             raise CheckpointError(f"{subject} is damaged: it has no {name}")
         return shards
 

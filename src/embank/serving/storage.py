@@ -11,7 +11,7 @@ from embank.kernels import Backend
 from embank.serving.depot import Depot
 from embank.serving.lazy import Offloaded
 from embank.serving.table import QuantizedTable
-from embank.stores.entries import Entry
+from embank.stores.metadata import StoredTable
 
 
 class ServedStorage(Storage):
@@ -35,5 +35,5 @@ class ServedStorage(Storage):
         )
         self._lock = depot.lock if depot else self._lock
 
-    def entry(self, table: int) -> Entry:
+    def entry(self, table: int) -> StoredTable:
         return self._entries[table]

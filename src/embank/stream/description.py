@@ -5,17 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embank.checkpoint.tensors import TABLE_DTYPES, dtype_name
 from embank.checkpoint.values import MALFORMED
 from embank.engine.ranks import MAX_RANKS
 from embank.errors import ConfigError
+from embank.formats.tensor_file import TABLE_DTYPES, dtype_name
 from embank.ids import Hashed
 from embank.ids.declarations import declaration_of
 from embank.kernels import noise
 from embank.serving.codec import width_of
 from embank.serving.reader import Settings
-from embank.stores.entries import Recipe
-from embank.stores.notes import recipe_of
+from embank.stores.metadata import InitSpec
 from embank.stream.message import Block, DamagedError
 from embank.table import Table
 
@@ -33,7 +32,7 @@ class Streamed(NamedTuple):
     dim: int
     features: dict[str, Any]
     precision: str
-    start: Recipe | None = None
+    start: InitSpec | None = None
     ids: dict[str, Any] | None = None
 
     @property
@@ -83,7 +82,7 @@ class Description(NamedTuple):
                 "dim": table.dim,
                 "features": table.features,
                 "precision": table.precision,
-                "start": table.start and table.start.listed(),
+                "start": table.start and table.start.encode(),
                 "ids": table.ids,
             }
             for table in self.tables
@@ -137,6 +136,6 @@ def _checked(table: Streamed) -> Streamed:
         raise ValueError(f"table {table.name!r} is impossible")
     if table.start is None:
         return table
-    if (recipe := recipe_of(table.start)).dim != table.dim:
+    if (recipe := InitSpec.decode(table.start)).dim != table.dim:
         raise ValueError(f"table {table.name!r} has an impossible start")
     return table._replace(start=recipe)

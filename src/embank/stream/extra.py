@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embank.checkpoint.tensors import DTYPES, dtype_name
 from embank.checkpoint.values import MALFORMED, Encoder, rebuild
 from embank.errors import CheckpointError, ConfigError
+from embank.formats.tensor_file import DTYPES, dtype_name
 from embank.stream.message import DamagedError, is_count, padded
 
 

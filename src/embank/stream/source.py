@@ -54,7 +54,7 @@ class Source:
             ids = table.ids.describe(table.rows) if table.ids else None
             own = Streamed(table.name, table.rows, table.dim, table.poolings, precision, ids=ids)
             if isinstance(weight, StoredColumn) and not own.owned:  # a row with an owner has to be sent anyway
-                own = own._replace(start=weight.entry.recipe._replace(first_id=0, id_step=1))
+                own = own._replace(start=weight.entry.init._replace(first_id=0, id_step=1))
             self._tables.append(own)
         self._description = Description(self._tables, Settings.of(engine), sharding.ranks.size if sharding else 1)
 

@@ -16,7 +16,7 @@ from embank.serving.lazy import Unwritten
 from embank.serving.placing import place
 from embank.serving.prefetcher import Offloading
 from embank.serving.reader import QuantizedReader, Settings
-from embank.stores.entries import chunks
+from embank.stores.metadata import chunks
 from embank.table import Table
 
 

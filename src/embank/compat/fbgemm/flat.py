@@ -14,7 +14,7 @@ from embank.compat.fbgemm.optimizers import State
 from embank.compat.fbgemm.state import OwnStateDict
 from embank.compat.fbgemm.views import Joined, StoredTensor, in_memory, spans
 from embank.errors import CheckpointError, UsageError
-from embank.stores.entries import WEIGHT
+from embank.stores.metadata import WEIGHT
 
 _WEIGHTS = State("weights", WEIGHT)
 _ATTRIBUTE = re.compile(r"(weights|momentum[12]|row_counter)_(dev|host|uvm|(?:physical_)?(?:offsets|placements))")

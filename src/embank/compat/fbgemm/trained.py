@@ -17,7 +17,7 @@ from embank.compat.fbgemm.enums import SparseType
 from embank.compat.fbgemm.tables import Spec
 from embank.compat.fbgemm.views import StoredTensor, as_ids, handed_out
 from embank.errors import BatchError, ConfigError
-from embank.stores.entries import WEIGHT
+from embank.stores.metadata import WEIGHT
 
 
 class Trained(Adapter):

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from embank.batch import INDEX_DTYPES
 from embank.engine.columns import alias
 from embank.errors import UsageError
-from embank.stores.entries import chunks
+from embank.stores.metadata import chunks
 
 aten = torch.ops.aten
 

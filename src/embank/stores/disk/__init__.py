@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING
 
 from embank.errors import ConfigError
 
@@ -11,17 +11,7 @@ if TYPE_CHECKING:
     from embank.stores.disk.records import DiskRecords
 
 
-# Segments have a folder of their own, so that a sweep cannot take those of a checkpoint saved at the same path.
-SEGMENTS = "embank-segments"
 PART = "embank-part-"  # and a name: the folder of one rank's part
-
-
-class SegmentEntry(TypedDict):
-    """What a manifest, of a store or of a checkpoint, says of a segment."""
-
-    name: str
-    size: int
-    checksum: str
 
 
 @dataclass(frozen=True, init=False)

@@ -11,7 +11,8 @@ import xxhash
 
 from embank._util.files import FileLock, make_folder, sync_file, sync_folder
 from embank.errors import StoreError
-from embank.stores.disk import SEGMENTS, SegmentEntry
+from embank.formats.folder import SEGMENTS
+from embank.formats.manifest import SegmentEntry
 from embank.stores.disk.segment import OWN_FILE, VERSION, check_version, damaged, is_entry, new_name
 
 MANIFEST, LOCK = "embank-store.json", "embank-store.lock"

@@ -9,8 +9,8 @@ import numpy as np
 
 from embank._util.files import explained, sync_file, total_size
 from embank.errors import StoreError, UsageError
+from embank.formats.manifest import SegmentEntry
 from embank.protocols import Size
-from embank.stores.disk import SegmentEntry
 from embank.stores.disk.compaction import Compactor
 from embank.stores.disk.folder import Commit, Folder
 from embank.stores.disk.log import Log, Segment

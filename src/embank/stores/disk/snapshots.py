@@ -11,7 +11,7 @@ import numpy as np
 
 from embank._util.files import explained, make_folder, sync_file, sync_folder
 from embank.errors import StoreError
-from embank.stores.disk import SegmentEntry
+from embank.formats.manifest import SegmentEntry
 from embank.stores.disk.log import Log
 from embank.stores.disk.segment import (
     MOST_BYTES,

@@ -9,8 +9,8 @@ from pathlib import Path
 from torch import Tensor
 
 from embank._util.files import explained, make_folder, new_file, open_regular, sync_folder
-from embank.checkpoint.blocks import SharedFile, Workers
-from embank.checkpoint.manifest import (
+from embank.errors import CheckpointError
+from embank.formats.manifest import (
     MAX_BYTES,
     NAME,
     DamagedError,
@@ -21,12 +21,12 @@ from embank.checkpoint.manifest import (
     render,
     writer_of,
 )
-from embank.checkpoint.tensors import TensorFile, entries_of, write_tensors
-from embank.errors import CheckpointError
-from embank.stores.disk import SEGMENTS
+from embank.formats.tensor_file import BlockThreadPool, SharedFile, TensorFile, entries_of, write_tensors
 
 StrPath = str | os.PathLike[str]
 
+# A disk store's segments have a folder of their own, so that its sweep spares a checkpoint saved at the same path.
+SEGMENTS = "embank-segments"
 _LOCK = "embank.lock"
 # The only files that embank reads through a manifest, and the only ones that it deletes.
 _OWN_FILE = re.compile(r"embank-[0-9a-f]{16}-[a-z]+\.(safetensors|tmp)|embank-[0-9a-f]{32}\.(rows|tmp)")
@@ -41,7 +41,7 @@ def commit(
     """Replaces what the folder holds, all at once. `tensors` has each file's contents, by its role."""
     manifest["files"] = {role: {"name": _new_name(role), "tensors": entries_of(own)} for role, own in tensors.items()}
     render(manifest)  # refuses one that is too large, before anything is written
-    with replacing(folder := Path(path), manifest["kind"]), Workers() as workers:
+    with replacing(folder := Path(path), manifest["kind"]), BlockThreadPool() as workers:
         manifest["files"] = write_files(folder, tensors, workers)
         if add_stores:
             manifest["stores"] = add_stores(folder)
@@ -66,7 +66,9 @@ def replacing(folder: Path, kind: str) -> Iterator[None]:
                 _sweep(folder)
 
 
-def write_files(folder: Path, tensors: Mapping[str, Mapping[str, Tensor]], workers: Workers) -> dict[str, FileEntry]:
+def write_files(
+    folder: Path, tensors: Mapping[str, Mapping[str, Tensor]], workers: BlockThreadPool
+) -> dict[str, FileEntry]:
     files: dict[str, FileEntry] = {}
     number = os.urandom(8)
     for role, own in tensors.items():
@@ -96,7 +98,7 @@ def opened(
 ) -> Iterator[tuple[Manifest, dict[str, TensorFile]]]:
     """The manifest, and its files by role. It takes no lock: an open file outlives the save that deletes it."""
     folder = Path(path)
-    with explained(f"cannot read {folder}", CheckpointError), Workers() as workers:
+    with explained(f"cannot read {folder}", CheckpointError), BlockThreadPool() as workers:
         while True:
             manifest = _read_manifest(folder)
             _check_kind(folder, manifest, kind)

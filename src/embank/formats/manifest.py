@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, NotRequired, TypedDict, cast, get_args, get_
 import xxhash
 
 from embank.errors import CheckpointError
-from embank.stores.disk import SegmentEntry
 
 NAME = "embank.json"
 SIGNATURE = b'{"format": "embank",'
@@ -48,6 +47,14 @@ class OptimizerEntry(TypedDict):
     parameters: list[str]
     state: Any
     options: Any  # the rest of its state dict
+
+
+class SegmentEntry(TypedDict):
+    """What a manifest, of a disk store or of a checkpoint, says of a segment file."""
+
+    name: str
+    size: int
+    checksum: str
 
 
 class StoreEntry(TypedDict):

@@ -12,9 +12,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from embank.checkpoint.blocks import BLOCK, Buffer, bytes_of, spans
-from embank.checkpoint.manifest import DamagedError
-from embank.checkpoint.tensors import Stored, TensorFile
+from embank.formats.manifest import DamagedError
+from embank.formats.tensor_file import BLOCK, Buffer, FileTensor, TensorFile, bytes_of, spans
 
 _DIGEST = np.dtype(">u8")
 # Without it Linux refuses a private map larger than memory, in case every page is written.
@@ -40,12 +39,12 @@ def map_file(descriptor: int) -> np.ndarray:
 
 
 class _Blocks:
-    def __init__(self, stored: Stored, memory: np.ndarray, digests: np.ndarray) -> None:
+    def __init__(self, stored: FileTensor, memory: np.ndarray, digests: np.ndarray) -> None:
         self.path, self.name, self.memory, self.digests = stored.file.path, stored.name, memory, digests
         self.unverified = np.ones(len(digests), bool)
 
 
-class Mapped:
+class MappedFiles:
     """Hands out mapped tensors, and verifies them from any number of threads. Once it finds damage it always raises."""
 
     def __init__(self) -> None:
@@ -53,7 +52,7 @@ class Mapped:
         self._tensors: dict[int, _Blocks] = {}  # those not yet verified in full, by address
         self._damage: tuple[Path, str] | None = None
 
-    def add(self, stored: Stored, digests: Tensor) -> Tensor:
+    def add(self, stored: FileTensor, digests: Tensor) -> Tensor:
         """`digests` is what `digests_of` gave when the tensor was saved."""
         joined = digests.numpy().tobytes()
         if xxhash.xxh3_64_hexdigest(joined) != stored.checksum or len(joined) != 8 * -(-stored.nbytes // BLOCK):
@@ -80,7 +79,7 @@ class Mapped:
             self._verify(blocks, range(len(blocks.digests)))
         self._raise_damage()
 
-    def only(self, tensors: Iterable[Tensor]) -> "Mapped":
+    def only(self, tensors: Iterable[Tensor]) -> "MappedFiles":
         """The same for some of its tensors."""
         part, addresses = copy.copy(self), {tensor.data_ptr() for tensor in tensors}
         part._tensors = {address: blocks for address, blocks in self._tensors.copy().items() if address in addresses}

@@ -1,5 +1,6 @@
 """Reads and writes whole rows in an open store, filling in unwritten rows and the columns that a record lacks."""
 
+import contextlib
 import gc
 import json
 from collections.abc import Container, Iterator
@@ -9,17 +10,28 @@ import numpy as np
 
 from embank.errors import ConfigError, LostRowsError, StoreError
 from embank.kernels.arrays import ID_BITS, ID_MASK
-from embank.kernels.cpu.copying import copy_rows
 from embank.protocols import Records
-from embank.stores import Disk, Redis, notes
-from embank.stores.entries import TAG, WEIGHT, Entry, Field, Recipe, chunks, fresh_state, new_mark, spans, width_of
-from embank.stores.recipes import Recipes, encoded
+from embank.stores import Disk, Redis, metadata
+from embank.stores.metadata import (
+    TAG,
+    WEIGHT,
+    Field,
+    InitSpec,
+    RowInitializer,
+    StoredTable,
+    chunks,
+    fresh_state,
+    new_revision,
+    quantize_weights,
+    spans,
+    width_of,
+)
 from embank.table import DTYPES, Table
 
 _MAX_TABLES = 1 << (63 - ID_BITS)
 
 
-class Shelf:
+class RecordStore:
     """An open store and its tables' entries.
 
     Calls must come one at a time. The keys in one call are sorted, and belong to entries of one `kind`.
@@ -34,7 +46,7 @@ class Shelf:
 
     def __init__(self, store: object, records: Records, note: bytes | None) -> None:
         self.store, self.records = store, records
-        self._recipes: Recipes | None = None  # None after a change to the entries, until `_index` has run
+        self._recipes: RowInitializer | None = None  # None after a change to the entries, until `_index` has run
         self.rows_read = self.rows_written = 0
         self.parts: dict[str, Any] | None = None
         self.suspects: set[int] = set()
@@ -42,48 +54,48 @@ class Shelf:
 
     def adopt(self, note: bytes | None) -> None:
         """Replaces the entries by those of `note`."""
-        self.entries, self.changed = notes.parse(note, self.store), False
+        self.tables, self.changed = metadata.decode(note, self.store), False
         self._recipes, self._fault = None, ""
         self._rewritten = np.zeros(_MAX_TABLES, bool)  # by number, since the last commit
 
-    def spoil(self, reason: str) -> None:
+    def poison(self, reason: str) -> None:
         """Makes it refuse all rows and commit nothing, until `adopt`."""
         self._recipes, self._fault = None, reason
 
     @property
-    def spoiled(self) -> bool:
+    def poisoned(self) -> bool:
         return bool(self._fault)
 
-    def declare(self, table: Table, seed: int) -> Entry:
+    def declare(self, table: Table, seed: int) -> StoredTable:
         """The table's entry. One that the store has already keeps its rows, the unwritten ones too."""
-        recipe = Recipe.of(table, seed)
-        if (entry := self.entries.get(table.name)) is None:
+        recipe = InitSpec.of(table, seed)
+        if (entry := self.tables.get(table.name)) is None:
             entry = self.add(table.name, table.rows, recipe, table.dim * table.dtype.itemsize)
-        if (entry.recipe.dim, entry.recipe.dtype) != (recipe.dim, recipe.dtype) or entry.rows > table.rows:
+        if (entry.init.dim, entry.init.dtype) != (recipe.dim, recipe.dtype) or entry.rows > table.rows:
             raise ConfigError(
                 f"table {table.name!r} is declared as {table.rows} x {table.dim}, {table.dtype}, but {self.store} "
-                f"holds it as {entry.rows} x {entry.recipe.dim}, {DTYPES[entry.recipe.dtype]}"
+                f"holds it as {entry.rows} x {entry.init.dim}, {DTYPES[entry.init.dtype]}"
             )
         entry.rows = table.rows
         return entry
 
-    def add(self, name: str, rows: int, recipe: Recipe, size: int) -> Entry:
+    def add(self, name: str, rows: int, recipe: InitSpec, size: int) -> StoredTable:
         """A new table, whose weights take `size` bytes."""
-        if len(self.entries) == _MAX_TABLES:
+        if len(self.tables) == _MAX_TABLES:
             raise ConfigError(f"a store holds at most {_MAX_TABLES:,} tables")
-        entry = self.entries[name] = Entry(len(self.entries), rows, recipe, [(Field(WEIGHT, size),)])
+        entry = self.tables[name] = StoredTable(len(self.tables), rows, recipe, [(Field(WEIGHT, size),)])
         self.changed, self._recipes = True, None
         return entry
 
-    def lay_out(self, entry: Entry, fields: tuple[Field, ...], afresh: frozenset[str] = frozenset()) -> None:
+    def lay_out(self, entry: StoredTable, fields: tuple[Field, ...], afresh: frozenset[str] = frozenset()) -> None:
         entry.lay_out(fields, afresh)
         self._rewritten[entry.number] |= bool(afresh)
         self._recipes = None
 
-    def restart(self, entry: Entry, recipe: Recipe) -> None:
+    def reinitialize(self, entry: StoredTable, recipe: InitSpec) -> None:
         """Resets a table's weights: every row takes them from `recipe` until it is written again."""
         self.lay_out(entry, entry.fields, frozenset([WEIGHT]))
-        entry.recipe, self.changed = recipe, True
+        entry.init, self.changed = recipe, True
 
     def read(self, keys: np.ndarray) -> np.ndarray:
         """A row of bytes for each of at least one key."""
@@ -120,7 +132,7 @@ class Shelf:
         self.records.write(keys, records)
         self.rows_written += len(keys)
 
-    def written(self, entry: Entry) -> Iterator[np.ndarray]:
+    def written(self, entry: StoredTable) -> Iterator[np.ndarray]:
         """The ids of a table's rows that have a record, in batches."""
         self._check()
         for keys in self.records.keys():  # noqa: SIM118 (it is no dict)
@@ -135,24 +147,24 @@ class Shelf:
 
     def scan(self, names: Container[str]) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         """All written rows of some tables, in batches of one table's name, ids and rows."""
-        wanted = {entry.number: name for name, entry in self.entries.items() if name in names}
+        wanted = {entry.number: name for name, entry in self.tables.items() if name in names}
         for batch in map(np.sort, self.records.keys()):
             for keys in np.split(batch, np.flatnonzero(np.diff(batch >> ID_BITS)) + 1):
                 if len(keys) and (name := wanted.get(keys[0] >> ID_BITS)) is not None:
-                    keys = _keys_of(self.entries[name], keys)
-                    for span in chunks(len(keys), max(map(width_of, self.entries[name].layouts))):
+                    keys = _keys_of(self.tables[name], keys)
+                    for span in chunks(len(keys), max(map(width_of, self.tables[name].layouts))):
                         yield name, keys[span] & ID_MASK, self.read(keys[span])
 
-    def note(self) -> bytes:
+    def metadata(self) -> bytes:
         self._check()
-        return notes.render(self.entries)
+        return metadata.encode(self.tables)
 
     def commit(self) -> None:
         if not self._fault:
-            for entry in self.entries.values():
-                entry.mark = new_mark() if self._rewritten[entry.number] else entry.mark
+            for entry in self.tables.values():
+                entry.revision = new_revision() if self._rewritten[entry.number] else entry.revision
             self._rewritten[:] = False
-            self.records.commit(self.note())
+            self.records.commit(self.metadata())
         self.changed = False
 
     def _check(self) -> None:
@@ -161,19 +173,24 @@ class Shelf:
 
     def _index(self) -> None:
         self._check()
-        self._by_number = sorted(self.entries.values(), key=lambda entry: entry.number)
+        self._by_number = sorted(self.tables.values(), key=lambda entry: entry.number)
         self._tags = np.array([len(entry.layouts) - 1 for entry in self._by_number], np.uint32)
         self._widest = np.array([max(map(width_of, entry.layouts)) for entry in self._by_number])
-        self._recipes = Recipes([entry.recipe for entry in self._by_number])
+        self._recipes = RowInitializer([entry.init for entry in self._by_number])
 
     def _start(self, rows: np.ndarray, places: np.ndarray, keys: np.ndarray, fields: tuple[Field, ...]) -> None:
+        from embank.kernels.cpu.copying import copy_rows  # which imports Numba
+
         assert self._recipes
         entry = self._by_number[keys[0] >> ID_BITS]
-        if entry.served and entry.served.complete:
+        if entry.quantized and entry.quantized.complete:
             raise LostRowsError(f"{self.store} has lost rows that were written to it: open or quantize them again")
         weights = self._recipes.weights(keys >> ID_BITS, keys & ID_MASK)
         copy_rows(
-            rows, places, encoded(weights, entry.recipe, entry.served.precision) if entry.served else weights, None
+            rows,
+            places,
+            quantize_weights(weights, entry.init, entry.quantized.precision) if entry.quantized else weights,
+            None,
         )
         if fields[1:]:
             copy_rows(rows[:, fields[0].size :], places, fresh_state(fields)[None], 0 * places)
@@ -182,6 +199,8 @@ class Shelf:
         self, rows: np.ndarray, places: np.ndarray, records: np.ndarray, numbers: np.ndarray, fields: tuple[Field, ...]
     ) -> None:
         """Copies the current columns out of records that have an earlier layout."""
+        from embank.kernels.cpu.copying import copy_rows  # which imports Numba
+
         kinds = numbers << 32 | _tags(records)
         for kind in np.unique(kinds).tolist() if len(places) else ():
             layouts, tag, chosen = self._by_number[kind >> 32].layouts, kind & 0xFFFFFFFF, np.flatnonzero(kinds == kind)
@@ -191,7 +210,7 @@ class Shelf:
                 copy_rows(rows[:, spans(fields)[name]], places[chosen], records[:, TAG:][:, span], chosen)
 
 
-def _keys_of(entry: Entry, keys: np.ndarray) -> np.ndarray:
+def _keys_of(entry: StoredTable, keys: np.ndarray) -> np.ndarray:
     """A served table may have shrunk, and left records beyond its rows."""
     return keys[(keys >= entry.first_key) & (keys <= entry.first_key + entry.rows - 1)]
 
@@ -209,7 +228,7 @@ def open_records(store: Any) -> Records:
         return store.open()
 
 
-def open_shelf(store: Any) -> Shelf:
+def open_store(store: Any) -> RecordStore:
     records = open_records(store)
     try:
         return _shelf_of(store, records)
@@ -218,17 +237,29 @@ def open_shelf(store: Any) -> Shelf:
         raise
 
 
-def _shelf_of(store: Any, records: Records) -> Shelf:
+def _shelf_of(store: Any, records: Records) -> RecordStore:
     try:
         note = records.note()
     except StoreError as error:
         if not isinstance(store, Disk | Redis):
             raise
-        shelf = Shelf(store, records, None)  # its note is damaged, and only an open store can be repaired by a load
-        shelf.spoil(str(error))
+        shelf = RecordStore(
+            store, records, None
+        )  # its note is damaged, and only an open store can be repaired by a load
+        shelf.poison(str(error))
         return shelf
-    shelf = Shelf(store, records, note)
-    if note and (parts := json.loads(note).get(notes.PARTS)) is not None:
+    shelf = RecordStore(store, records, note)
+    if note and (parts := json.loads(note).get(metadata.PARTS)) is not None:
         shelf.parts = parts
-        shelf.spoil(f"{store} was last used by a sharded module, whose ranks each have a part of it")
+        shelf.poison(f"{store} was last used by a sharded module, whose ranks each have a part of it")
     return shelf
+
+
+def opened(store: Any) -> contextlib.closing[Any]:
+    return contextlib.closing(open_records(store))
+
+
+def empty(store: Any) -> None:
+    with opened(store) as records:
+        records.clear()
+        records.commit(metadata.encode({}))
