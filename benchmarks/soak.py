@@ -26,7 +26,7 @@ from embank.errors import StreamError
 from embank.stores import Disk
 from embank.stores.redis import lease
 from embank.stream import message
-from tests.servers import RedisServer
+from tests.support.servers import RedisServer
 
 ROWS, PRECISION = 2000, {"own": "int8", "stored": "fp32"}
 PATIENCE = 120  # seconds
@@ -91,7 +91,7 @@ def run_replica(folder, log, shared):
 class Soak:
     def __init__(self, folder, server):
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(["embank.engine.storage", "tests.servers", "torch._dynamo"])
+        self.context.set_forkserver_preload(["embank.engine.storage", "tests.support.servers", "torch._dynamo"])
         self.folder, self.server, self.log = folder, server, server.url if server else folder / "log"
         self.shared = {name: self.context.RawValue("d") for name in ("finish", "ended", "reached", "lookups")}
         self.processes = {}

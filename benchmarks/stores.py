@@ -22,7 +22,7 @@ import numpy as np
 from benchmarks.rocks import Rocks
 from benchmarks.timing import Timing, print_header, print_row
 from embank.stores import Disk, Redis
-from tests.servers import RedisServer
+from tests.support.servers import RedisServer
 
 
 def evict(folder):

@@ -9,8 +9,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from embank.kernels import BACKENDS
-from tests.reference import ROOT
-from tests.servers import RedisServer
+from tests.support.reference import ROOT
+from tests.support.servers import RedisServer
 
 # So that subprocesses find the package in a checkout where nothing is installed.
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), str(ROOT)])

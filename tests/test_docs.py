@@ -18,8 +18,8 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from tests.movielens import write_ratings
-from tests.reference import ROOT
+from tests.support.movielens import write_ratings
+from tests.support.reference import ROOT
 
 FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 REDIS_URL = re.compile(r"(rediss?|unix)://[^\s\"']*")

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from tests.reference import ROOT
+from tests.support.reference import ROOT
 
 PACKAGE = ROOT / "src/embank"
 CELLS = re.findall(r"^\| (`\w+(?:/|\.py)`.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)

@@ -16,8 +16,8 @@ from embank.errors import ConfigError
 from embank.ids import Dynamic
 from embank.metrics import METRICS, PREFIX, Collector
 from embank.stores import Disk, Host, Redis
-from tests.reference import ROOT, run_python
-from tests.scraping import scrape, text_at
+from tests.support.reference import ROOT, run_python
+from tests.support.scraping import scrape, text_at
 
 prometheus_client = pytest.importorskip("prometheus_client", reason="needs the metrics extra")
 

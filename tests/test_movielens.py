@@ -6,7 +6,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from examples import movielens
-from tests.movielens import made_up_ratings, write_ratings
+from tests.support.movielens import made_up_ratings, write_ratings
 
 HEADER = "userId,movieId,rating,timestamp\n"
 

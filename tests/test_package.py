@@ -6,7 +6,7 @@ import subprocess
 import sys
 import zipfile
 
-from tests.reference import ROOT
+from tests.support.reference import ROOT
 
 
 def test_the_wheel_is_pure_python_and_trains_outside_the_checkout(tmp_path):

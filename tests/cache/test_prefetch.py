@@ -15,34 +15,12 @@ import embank
 from embank import Batch, Cache, EmbeddingBags, Table, optim
 from embank.errors import ConfigError, StoreError, UsageError
 from embank.stores import Disk, Host
-from tests.cache.twins import Twins
-from tests.reference import assert_same_bits, random_batch
-from tests.stores.models import DictStore
+from tests.support.reference import assert_same_bits, random_batch
+from tests.support.stores import DictStore, Watched
+from tests.support.twins import Twins
 
 ROW = 32  # bytes
 ONE = [Table("t", 1000, 8)]
-
-
-class Watched(DictStore):
-    """It counts rows, and can be made to wait or to fail."""
-
-    def __init__(self):
-        super().__init__()
-        self.go, self.failing, self.rows_read, self.rows_written = threading.Event(), set(), 0, 0
-        self.go.set()
-
-    def read(self, keys, out):
-        assert self.go.wait(20)
-        if "read" in self.failing:
-            raise StoreError("the store is down")
-        self.rows_read += len(keys)
-        return super().read(keys, out)
-
-    def write(self, keys, records):
-        if "write" in self.failing:
-            raise OSError("the store is full")
-        self.rows_written += len(keys)
-        super().write(keys, records)
 
 
 @pytest.fixture(params=["host", "own"])

@@ -11,9 +11,9 @@ from embank import Batch, Cache, EmbeddingBags, Embeddings, Table, optim
 from embank.errors import BatchError, IdError
 from embank.init import Constant, Normal, Uniform
 from embank.stores import Disk, Host, Redis
-from tests.cache.twins import TABLES, Twins, state_of
-from tests.reference import assert_same_bits, random_batch, weights_of
-from tests.stores.models import DictStore
+from tests.support.reference import assert_same_bits, random_batch, weights_of
+from tests.support.stores import DictStore
+from tests.support.twins import TABLES, Twins, state_of
 
 TINY, SMALL, WHOLE = Cache(300), Cache(3000), Cache("1MiB")
 RULES = [optim.SGD, optim.Adagrad, optim.RowwiseAdagrad, optim.Adam, optim.AdamW, optim.RowwiseAdam]

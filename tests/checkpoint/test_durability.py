@@ -1,30 +1,22 @@
 """Real processes that are killed, race each other or run out of room."""
 
-import contextlib
 import errno
 import itertools
-import multiprocessing
 import os
 import signal
 import sys
 
 import pytest
-import torch
-from torch import nn
 
 import embank
 from embank.errors import CheckpointError
-from tests.checkpoint.models import file_of
+from tests.support.checkpoints import file_of
+from tests.support.forks import build, child, forkable, watch_file_calls  # noqa: F401 (a fixture)
 
 resource = pytest.importorskip("resource")
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 
 WHOLE = 5  # the manifest, the lock and three files
-
-
-@pytest.fixture(autouse=True)
-def forkable(threads):
-    threads(1)  # OpenMP's threads do not survive a fork
 
 
 def save(folder, number):
@@ -39,35 +31,6 @@ def load(folder):
     number = embank.load(folder, model := build())
     assert all((tensor == number).all() for tensor in model.state_dict().values())
     return number
-
-
-def build():
-    with torch.device("meta"):
-        model = nn.Sequential(embank.EmbeddingBags([embank.Table("a", 40_000, 16)]), nn.Linear(16, 1))
-    return model.to_empty(device="cpu")
-
-
-@contextlib.contextmanager
-def child(function):
-    build()  # compiles what the child would otherwise
-    process = multiprocessing.get_context("fork").Process(target=function)
-    process.start()
-    try:
-        yield process
-        process.join(60)
-    finally:
-        process.kill()
-        process.join()
-
-
-def watch_file_calls(callback):
-    """Calls back with the name of each call that writes, just before it."""
-
-    def profile(frame, event, function):
-        if event == "c_call" and (function in (os.fsync, os.replace, os.unlink) or function.__name__ == "write"):
-            callback(function.__name__)
-
-    sys.setprofile(profile)
 
 
 def test_a_kill_before_each_file_call_leaves_one_whole_checkpoint(tmp_path):

@@ -13,7 +13,7 @@ from torch.optim import lr_scheduler as schedulers
 import embank
 from embank.checkpoint import read_extra
 from embank.errors import CheckpointError
-from tests.checkpoint.models import assert_same, train, trained
+from tests.support.checkpoints import assert_same, train, trained
 
 
 def round_trip(folder, extra):

@@ -14,7 +14,7 @@ import embank
 from embank import optim
 from embank.checkpoint import describe, verify
 from embank.errors import CheckpointError, ConfigError
-from tests.checkpoint.models import Model, assert_refused, file_of, rewrite_manifest, trained
+from tests.support.checkpoints import Model, assert_refused, file_of, rewrite_manifest, trained
 
 ROLES = ["model", "optimizer", "extra"]
 

@@ -12,7 +12,7 @@ from torch import nn
 import embank
 from embank import Batch, EmbeddingBags, Table, optim
 from embank.checkpoint import read_extra
-from tests.checkpoint.models import (
+from tests.support.checkpoints import (
     Model,
     assert_same,
     file_of,
@@ -21,8 +21,8 @@ from tests.checkpoint.models import (
     train,
     trained,
 )
-from tests.reference import random_batch, run_python
-from tests.reference import train as step
+from tests.support.reference import random_batch, run_python
+from tests.support.reference import train as step
 
 LARGE = 200_003  # rows that fill several blocks, and part of one more
 
@@ -36,7 +36,7 @@ def test_a_new_process_with_another_seed_continues_bit_for_bit(tmp_path):
     code = """
         import sys, torch, embank
         assert "torch._dynamo" not in sys.modules
-        from tests.checkpoint.models import train, trained
+        from tests.support.checkpoints import train, trained
         model, optimizer = trained(seed=7, steps=0)
         scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1])
         extra = embank.load(sys.argv[1], model, optimizer)

@@ -17,11 +17,11 @@ from embank.errors import CheckpointError
 from embank.formats.folder import SEGMENTS
 from embank.kernels import BACKENDS
 from embank.stores import Disk, Host, Redis
-from tests.cache.twins import TABLES
-from tests.checkpoint.models import rewrite_manifest
-from tests.checkpoint.stored import Run, flip, segments_in
-from tests.reference import assert_same_bits, train, weights_of
-from tests.stores.models import DictStore
+from tests.support.checkpoints import rewrite_manifest
+from tests.support.reference import assert_same_bits, train, weights_of
+from tests.support.stored_runs import Run, flip, segments_in
+from tests.support.stores import DictStore
+from tests.support.twins import TABLES
 
 PLACES = ["memory", "host", "disk", "redis", "own", "mixed", "regrouped"]
 

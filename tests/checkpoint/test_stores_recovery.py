@@ -16,9 +16,9 @@ from embank.errors import CheckpointError, StoreError
 from embank.formats.folder import SEGMENTS
 from embank.stores import Disk, Redis
 from embank.stores.disk.folder import MANIFEST
-from tests.checkpoint.stored import Run, flip, segments_in
-from tests.checkpoint.test_durability import child, forkable, watch_file_calls  # noqa: F401 (a fixture)
-from tests.stores.models import DictStore
+from tests.support.forks import child, forkable, watch_file_calls  # noqa: F401 (a fixture)
+from tests.support.stored_runs import Run, flip, segments_in
+from tests.support.stores import DictStore
 
 resource = pytest.importorskip("resource")
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
@@ -57,7 +57,7 @@ def test_training_goes_on_in_a_new_process(disk, saved, redis_server):
     script = """if True:
         import sys, embank
         from embank.stores import Disk, Redis
-        from tests.checkpoint.stored import Run
+        from tests.support.stored_runs import Run
         saved, path, url = sys.argv[1:]
         run = Run([Disk(path), Redis(url, namespace="job"), Disk(path)], seed=1)
         run.train(embank.load(saved, *run.both), 20).bags.close()"""

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from tests.reference import run_python
+from tests.support.reference import run_python
 
 
 def is_running(pid):

@@ -12,8 +12,8 @@ import torch
 import embank
 from embank import EmbeddingBags, Publisher, Replica, Table
 from embank.checkpoint.reading import contents_of
-from tests.cli.logs import as_text, rows_of, shop_log
-from tests.scraping import scrape
+from tests.support.click_logs import as_text, rows_of, shop_log
+from tests.support.scraping import scrape
 
 
 @contextlib.contextmanager

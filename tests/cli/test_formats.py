@@ -11,7 +11,7 @@ import pytest
 
 import embank
 from embank.cli.clicklog.files import LogFile
-from tests.cli.logs import as_text, criteo_rows, rows_of, shop_log
+from tests.support.click_logs import as_text, criteo_rows, rows_of, shop_log
 
 TABLE = shop_log()
 HEADER, *BODY = ROWS = rows_of(TABLE)

@@ -7,7 +7,7 @@ import pytest
 
 from embank.cli.clicklog.hashing import ids_of
 from embank.ids import Hashed
-from tests.cli.logs import as_text, rows_of, shop_log
+from tests.support.click_logs import as_text, rows_of, shop_log
 
 RELEASED = Path(__file__).parent / "released"  # a log, and the checkpoint of a version without id maps
 ROWS = rows_of(shop_log(1000))

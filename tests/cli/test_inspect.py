@@ -12,7 +12,7 @@ from embank.cli.inspect import inspect
 from embank.errors import EmbankError
 from embank.ids import Dynamic, Hashed, Pruned
 from embank.stores import Disk
-from tests.checkpoint.models import file_of, trained
+from tests.support.checkpoints import file_of, trained
 
 
 def run(*arguments):

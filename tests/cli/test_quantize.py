@@ -8,12 +8,12 @@ from torch import nn
 import embank
 from embank import EmbeddingBags, QuantizedBags, Table, quantize
 from embank.stores import Disk
-from tests.reference import assert_same_bits, weights_of
-from tests.serving.models import MIXED, holding, served, trained, values_of
+from tests.support.reference import assert_same_bits, weights_of
+from tests.support.serving import MIXED, float_bags, holding, served, values_of
 
 
 def test_it_writes_what_quantize_gives_and_reports_the_errors(command, tmp_path):
-    bags = trained().bfloat16()
+    bags = float_bags().bfloat16()
     embank.save(tmp_path / "run", nn.ModuleDict({"bags": bags, "head": nn.Linear(2, 2)}))
     options = "--table", "item=int4", "--table", "tag=fp16", "--json"
     outcome = command("quantize", tmp_path / "run", tmp_path / "new/out", *options)
@@ -51,7 +51,7 @@ def test_a_checkpoint_of_stored_tables(command, tmp_path):
 
 
 def test_choosing_a_module(command, tmp_path):
-    embank.save(tmp_path / "run", nn.ModuleDict({"a": trained(), "b": holding(torch.zeros(2, 64))}))
+    embank.save(tmp_path / "run", nn.ModuleDict({"a": float_bags(), "b": holding(torch.zeros(2, 64))}))
     arguments = "quantize", tmp_path / "run", tmp_path / "out"
     assert "it has ['a', 'b']" in command(*arguments).refusal
     assert command(*arguments, "--module", "b").code == 0

@@ -11,8 +11,8 @@ import torch
 
 from embank.cli import history, output, plot
 from embank.cli.trainer import Trainer
-from tests.cli.logs import as_text, rows_of, shop_log
-from tests.scraping import scrape
+from tests.support.click_logs import as_text, rows_of, shop_log
+from tests.support.scraping import scrape
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import embank
 from embank.checkpoint import read_extra
-from tests.cli.logs import as_text, rows_of, shop_log
+from tests.support.click_logs import as_text, rows_of, shop_log
 
 ROWS = rows_of(shop_log(1000))
 

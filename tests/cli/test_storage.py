@@ -8,7 +8,7 @@ import pytest
 
 from embank import EmbeddingBags, Table
 from embank.stores import Disk
-from tests.cli.logs import as_text, rows_of, shop_log
+from tests.support.click_logs import as_text, rows_of, shop_log
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from embank.cli.clicklog.columns import Choices
 from embank.cli.clicklog.log import ClickLog
 from embank.cli.scores import Scores
 from embank.cli.settings import OPTIMIZERS
-from tests.cli.logs import as_text, rows_of, shop_log
+from tests.support.click_logs import as_text, rows_of, shop_log
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 

@@ -35,8 +35,8 @@ from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 from embank.compat import torchrec as compat
 from embank.compat.fbgemm import OptimType
 from embank.errors import ConfigError, UsageError
-from tests.compat.cases import CACHING, arrays, split
-from tests.reference import assert_near, assert_same_bits
+from tests.support.adapters import CACHING, arrays, split
+from tests.support.reference import assert_near, assert_same_bits
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 ROWS = {"a": 40, "b": 30, "c": 1, "d": 20}

@@ -8,8 +8,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from embank.compat import fbgemm
-from tests.compat.cases import arrays, everything, filled, peer, split, step, wheel
-from tests.reference import assert_near, assert_same_bits
+from tests.support.adapters import arrays, everything, filled, peer, split, step, wheel
+from tests.support.reference import assert_near, assert_same_bits
 
 theirs, inference = wheel(), wheel("inference")
 Optim, Pooling, Type = theirs.OptimType, theirs.PoolingMode, theirs.SparseType

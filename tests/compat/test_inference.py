@@ -11,8 +11,8 @@ from embank import Batch, Cache, Prefetcher, QuantizedBags
 from embank.compat.fbgemm import IntNBitTableBatchedEmbeddingBagsCodegen, SparseType
 from embank.errors import BatchError, ConfigError, IdError, RangeError, UsageError
 from embank.stores import Disk
-from tests.compat.cases import CACHING, HOST, MANAGED, arrays
-from tests.reference import assert_same_bits
+from tests.support.adapters import CACHING, HOST, MANAGED, arrays
+from tests.support.reference import assert_same_bits
 
 REMAP = torch.tensor([2, -1, 0, 1, -1, 2], dtype=torch.int32)
 BATCH = arrays([90, 6], 20)

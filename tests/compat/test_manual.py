@@ -9,8 +9,8 @@ import torch
 
 from embank.compat import fbgemm
 from embank.errors import ConfigError, UsageError
-from tests.compat.cases import HOST, arrays, wheel
-from tests.reference import ROOT
+from tests.support.adapters import HOST, arrays, wheel
+from tests.support.reference import ROOT
 
 CLASSES = {
     "Split": wheel().SplitTableBatchedEmbeddingBagsCodegen,

@@ -14,8 +14,8 @@ import embank
 from embank.compat import fbgemm
 from embank.compat.fbgemm import BoundsCheckMode, OptimType, PoolingMode, SparseType, WeightDecayMode
 from embank.errors import BatchError, ConfigError, IdError, UsageError
-from tests.compat.cases import CACHING, DEVICE, HOST, MANAGED, SHAPES, arrays, everything, filled, split, step
-from tests.reference import assert_near, assert_same_bits, run_python
+from tests.support.adapters import CACHING, DEVICE, HOST, MANAGED, SHAPES, arrays, everything, filled, split, step
+from tests.support.reference import assert_near, assert_same_bits, run_python
 
 ADAM = dict(optimizer=OptimType.ADAM, learning_rate=0.1)
 ROWWISE = dict(optimizer=OptimType.EXACT_ROWWISE_ADAGRAD, learning_rate=0.1)

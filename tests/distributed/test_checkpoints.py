@@ -12,50 +12,17 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import embank
-from embank import Batch, Cache, EmbeddingBags, QuantizedBags, Table, optim
+from embank import Batch, EmbeddingBags, QuantizedBags, Table, optim
 from embank.checkpoint import describe, verify
 from embank.distributed import ShardedBags
 from embank.errors import CheckpointError, ConfigError, StoreError, UsageError
-from embank.ids import Dynamic, Hashed, Pruned
+from embank.ids import Dynamic, Pruned
 from embank.serving.converting import quantize_checkpoint
 from embank.stores import Disk, Host, Redis
-from tests.distributed.models import plans, tables
-from tests.distributed.processes import on_ranks, run
-from tests.reference import assert_near, assert_same_bits, random_batch, train, weights_of
-
-IDS = torch.arange(60)
-
-
-def declared(storage):
-    return [
-        Table("plain", 60, 16, storage=storage),
-        Table("whole", 60, 10, pooling="mean", storage=storage),
-        Table("hashed", 23, 16, ids=Hashed(), storage=storage),
-        Table("raw", 200, 16, ids=Dynamic(evict="lfu"), storage=storage),
-        Table("pruned", 90, 16, ids=Pruned(200, interval=2), storage=storage),
-    ]
-
-
-def built(group, storage=None, seed=0):
-    """Without a group, in one plain process."""
-    options = dict(seed=seed, cache=Cache("8KiB") if storage else None)
-    if group is None:
-        bags = EmbeddingBags(declared(storage), **options)
-    else:
-        plan = dict.fromkeys(["plain", "hashed", "raw", "pruned"], range(group.size())) | {"whole": group.size() - 1}
-        bags = ShardedBags(declared(storage), group=group, plan=plan, average_gradients=False, **options)
-    return bags, optim.Adam(bags, lr=0.05)
-
-
-def steps(group, bags, optimizer, seeds):
-    rank, size = (group.rank(), group.size()) if group else (0, 1)
-    for seed in seeds:
-        ids = torch.randint(60, (12, 3), generator=torch.Generator().manual_seed(seed))[rank::size]
-        train(bags, optimizer, Batch.from_dict(dict.fromkeys(bags.features, ids)))
-
-
-def rows(bags):
-    return {table.name: bags.read(table.name, IDS) for table in bags.tables}
+from tests.support.ranks import on_ranks, run
+from tests.support.reference import assert_near, assert_same_bits, random_batch, train, weights_of
+from tests.support.sharded_runs import built, declared, on, rows, steps
+from tests.support.sharding import plans, tables
 
 
 def first_half(group, path, storage):
@@ -76,10 +43,6 @@ def second_half(group, path, storage):
     later = rows(bags)
     bags.close()
     return loaded, later, int(extra["rank"])
-
-
-def on(size, function, **arguments):
-    return run(size, function, **arguments) if size else [function(None, **arguments)]
 
 
 @pytest.mark.parametrize(

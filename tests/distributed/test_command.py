@@ -13,8 +13,8 @@ import pytest
 
 from embank import Replica
 from embank.checkpoint import describe, read_extra
-from tests.cli.conftest import command, save, train  # noqa: F401
-from tests.cli.logs import as_text, rows_of, shop_log
+from tests.support.click_logs import as_text, rows_of, shop_log
+from tests.support.command import command, save, train  # noqa: F401
 
 
 @contextmanager

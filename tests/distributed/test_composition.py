@@ -17,9 +17,9 @@ from embank import Batch, EmbeddingBags, Table, optim
 from embank.distributed import ShardedBags
 from embank.errors import UsageError
 from embank.ids import Hashed
-from tests.distributed.models import assert_same_rows, plans, tables, train_both, twins
-from tests.distributed.processes import on_ranks
-from tests.reference import assert_near, assert_same_bits, random_batch, weights_of
+from tests.support.ranks import on_ranks
+from tests.support.reference import assert_near, assert_same_bits, random_batch, weights_of
+from tests.support.sharding import assert_same_rows, plans, tables, train_both, twins
 
 
 class Towers(nn.Module):

@@ -17,7 +17,7 @@ from embank.errors import CheckpointError
 from embank.ids import Dynamic, Pruned
 from embank.init import Constant
 from embank.stores import Host
-from tests.distributed.processes import on_ranks
+from tests.support.ranks import on_ranks
 from tests.whole import damage
 from tests.whole.test_fuzz import fuzz, restorer
 

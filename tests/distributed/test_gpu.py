@@ -7,10 +7,9 @@ import torch.distributed as dist
 import embank
 from embank import Cache, Publisher, Replica, optim
 from embank.stores import Host
-from tests.distributed.models import assert_same_rows, plans, tables, train_both, twins
-from tests.distributed.processes import run
-from tests.distributed.test_lookups import compare_steps, of_every_pooling
-from tests.reference import assert_same_bits, random_batch, weights_of
+from tests.support.ranks import run
+from tests.support.reference import assert_same_bits, random_batch, weights_of
+from tests.support.sharding import assert_same_rows, compare_steps, of_every_pooling, plans, tables, train_both, twins
 
 
 def whole_job(group, backend, device, path):

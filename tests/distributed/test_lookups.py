@@ -1,6 +1,5 @@
 """N ranks equal one process, for every plan and form of batch."""
 
-import random
 from dataclasses import replace
 
 import pytest
@@ -14,38 +13,9 @@ from embank.ids import Dynamic, Hashed, Pruned
 from embank.init import Normal
 from embank.kernels import BACKENDS
 from embank.serving import quantize
-from tests.distributed.models import assert_same_rows, plans, tables, train_both, twins
-from tests.distributed.processes import on_ranks
-from tests.reference import Reference, assert_near, assert_same_bits, random_batch, tensors_of, weights_of
-
-
-def any_batch(bags, dice):
-    names = dice.sample([*bags.features, "other"], len(bags.features) + 1) if dice.random() < 0.5 else None
-    count, options = len(names or bags.features), {}
-    sizes = dice.choice(
-        [
-            dice.choice([0, 1, 9, 40]),
-            [dice.randrange(6) for _ in range(count)],
-            [[dice.randrange(4), dice.randrange(4)] for _ in range(count)],
-        ]
-    )
-    if isinstance(sizes, list) and isinstance(sizes[0], int) and dice.random() < 0.7:
-        options["inverse"] = torch.stack([torch.randint(max(size, 1), (7,)) for size in sizes])
-    batch = random_batch(bags, sizes, dice.choice([1, 1, 6]), dice.random() < 0.4, names, **options)
-    if batch.weights is not None:
-        batch.weights.requires_grad_(dice.random() < 0.5)
-    if dice.random() < 0.5:
-        batch.ids, batch.offsets = batch.ids.int(), batch.offsets.int()
-    return batch
-
-
-def compare_steps(group, declared, plan, steps, dtype=torch.float32, **options):
-    sharded, single = twins(group, declared, plan, **options)
-    assert_same_bits(weights_of(sharded), weights_of(single))
-    optimizers, dice = [optim.SGD(bags, lr=0.1) for bags in (sharded, single)], random.Random(0)
-    for _ in range(steps):
-        train_both(group, sharded, single, optimizers, [any_batch(single, dice) for _ in range(group.size())], dtype)
-    assert_same_rows(sharded, single, dtype=dtype)
+from tests.support.ranks import on_ranks
+from tests.support.reference import Reference, assert_near, assert_same_bits, random_batch, tensors_of, weights_of
+from tests.support.sharding import assert_same_rows, compare_steps, of_every_pooling, plans, tables, train_both, twins
 
 
 @on_ranks(1, 2, 3)
@@ -66,10 +36,6 @@ def test_large_batches_of_coprime_dims_are_dealt_by_several_threads(group):
     batches[2].ids[::7] = -1
     train_both(group, sharded, single, [optim.SGD(bags, lr=0.01) for bags in (sharded, single)], batches)
     assert_same_rows(sharded, single)
-
-
-def of_every_pooling():
-    return [*tables()[1:], Table("e", 9, 16, pooling=None, ids=Pruned(9))]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off, and test_gpu.py runs instead")

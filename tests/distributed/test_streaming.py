@@ -13,11 +13,11 @@ from embank.distributed import ShardedBags
 from embank.errors import StreamError
 from embank.stores import Disk, Host
 from embank.stream.sender import Sender
-from tests.distributed.models import plans, tables
-from tests.distributed.processes import on_ranks
-from tests.distributed.test_checkpoints import IDS, built, on, rows, steps
-from tests.reference import assert_same_bits, random_batch, train, weights_of
-from tests.stream.models import eventually
+from tests.support.ranks import on_ranks
+from tests.support.reference import assert_same_bits, random_batch, train, weights_of
+from tests.support.sharded_runs import IDS, built, on, rows, steps
+from tests.support.sharding import plans, tables
+from tests.support.streams import eventually
 
 
 def publish(group, log, storage=None, seed=0):

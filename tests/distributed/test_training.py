@@ -18,9 +18,9 @@ from embank.distributed import ShardedBags
 from embank.engine.parts import is_spread
 from embank.optim import TableOptimizer
 from embank.stores import Disk, Host, Redis
-from tests.distributed.models import assert_same_rows, plans, tables, train_both, twins
-from tests.distributed.processes import on_ranks, run
-from tests.reference import assert_near, assert_same_bits, random_batch, train, weights_of
+from tests.support.ranks import on_ranks, run
+from tests.support.reference import assert_near, assert_same_bits, random_batch, train, weights_of
+from tests.support.sharding import assert_same_rows, plans, tables, train_both, twins
 
 
 class Model(nn.Module):

@@ -7,7 +7,7 @@ import embank
 from embank import Batch, Cache, EmbeddingBags, Table, optim
 from embank.engine.changes import Cursor
 from embank.stores import Host
-from tests.stores.models import DictStore
+from tests.support.stores import DictStore
 
 
 def watched(bags, log=None):

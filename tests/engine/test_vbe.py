@@ -8,7 +8,7 @@ import torch
 from embank import Batch, EmbeddingBags, Table, generate_vbe_metadata, optim
 from embank.errors import BatchError
 from embank.init import Normal
-from tests.reference import assert_near, assert_same_bits, random_batch, train, weights_of
+from tests.support.reference import assert_near, assert_same_bits, random_batch, train, weights_of
 
 
 @pytest.fixture

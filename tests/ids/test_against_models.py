@@ -6,7 +6,7 @@ from embank import Cache, Table
 from embank.ids import Dynamic, Pruned, torchrec_schedule
 from embank.init import Normal
 from embank.stores import Disk, Host
-from tests.ids.models import Checked, draw, mixed_tables
+from tests.support.id_maps import Checked, draw, mixed_tables
 
 SHUFFLED = ["b", "lfu", "d", "other", "a", "hashed", "c", "plain"]
 

@@ -12,8 +12,8 @@ from embank.errors import ConfigError, IdError, StoreError
 from embank.ids import Dynamic, Hashed, Pruned, finder_for, remap, torchrec_schedule
 from embank.ids.ranking import smallest
 from embank.stores import Disk, Host
-from tests.ids.models import EXTREMES, draw, first_values, mixed_tables, raw_id, spread, step
-from tests.reference import assert_same_bits
+from tests.support.id_maps import EXTREMES, draw, first_values, mixed_tables, raw_id, spread, step
+from tests.support.reference import assert_same_bits
 
 
 def backend_on(device):

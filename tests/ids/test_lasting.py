@@ -13,9 +13,8 @@ from embank import Batch, EmbeddingBags, Table, optim
 from embank.errors import ConfigError, UsageError
 from embank.ids import Dynamic, Pruned
 from embank.stores import Disk, Redis
-from tests.ids.models import everything, step
-from tests.ids.test_same_results import Run
-from tests.reference import assert_same_bits
+from tests.support.id_maps import Run, everything, step
+from tests.support.reference import assert_same_bits
 
 
 @pytest.fixture(params=["disk", "redis"])

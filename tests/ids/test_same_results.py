@@ -11,18 +11,8 @@ from embank import Batch, Cache, EmbeddingBags, Table, optim
 from embank.errors import CheckpointError
 from embank.ids import Dynamic, Hashed, Pruned
 from embank.stores import Disk, Host, Redis
-from tests.ids.models import draw, everything, mixed_tables, step
-from tests.reference import assert_same_bits
-
-
-class Run:
-    def __init__(self, device="cpu", cache=None, seed=0, **options):
-        self.bags = EmbeddingBags(mixed_tables(**options), device=device, cache=cache, seed=seed)
-        self.optimizer = optim.Adagrad(self.bags, lr=0.1)
-
-    def train(self, first, end, depth=0):
-        batches = embank.prefetching([draw(self.bags, number) for number in range(first, end)], self.bags, depth)
-        return [step(self.bags, self.optimizer, batch) for batch in batches], everything(self.bags, self.optimizer)
+from tests.support.id_maps import Run, draw, everything, mixed_tables, step
+from tests.support.reference import assert_same_bits
 
 
 @pytest.mark.native

@@ -9,8 +9,8 @@ from embank.errors import BatchError, ConfigError, IdError, UsageError
 from embank.ids import Dynamic, Hashed, Pruned
 from embank.init import Normal
 from embank.stores import Disk, Host
-from tests.ids.models import EXTREMES, draw, everything, mixed_tables, step
-from tests.reference import assert_near, assert_same_bits, tensors_of
+from tests.support.id_maps import EXTREMES, draw, everything, mixed_tables, step
+from tests.support.reference import assert_near, assert_same_bits, tensors_of
 
 OPTIMIZERS = ["SGD", "Adagrad", "RowwiseAdagrad", "Adam", "AdamW", "RowwiseAdam", "Lamb", "RowwiseLamb", "Lars", "Ftrl"]
 

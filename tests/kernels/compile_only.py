@@ -18,7 +18,7 @@ from embank.ids import Dynamic, Pruned, finder_for
 from embank.kernels import BACKENDS
 from embank.kernels.gpu import GpuBackend
 from embank.stores import Host
-from tests.reference import random_batch, tensors_of
+from tests.support.reference import random_batch, tensors_of
 
 
 class AbsentGpu:

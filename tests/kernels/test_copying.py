@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from embank.kernels.cpu.copying import copy_rows
-from tests.stores.models import ids, noise
+from tests.support.stores import ids, noise
 
 
 @pytest.mark.parametrize("to", [None, ids(9, 0, 4, 7, 2, 1)[::2]])

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 
 from embank import EmbeddingBags, Table, optim
 from embank.errors import IdError
-from tests.modules.test_bags import pooled_tables
-from tests.reference import ROOT, assert_same_bits, random_batch, run_python, train
+from tests.support.reference import ROOT, assert_same_bits, random_batch, run_python, train
+from tests.support.tables import pooled_tables
 
 STEP = """
     import sys, torch, embank

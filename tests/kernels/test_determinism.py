@@ -5,7 +5,7 @@ import torch
 
 from embank import Batch, EmbeddingBags, Embeddings, Table, optim
 from embank.init import Normal
-from tests.reference import assert_near, assert_same_bits, weights_of
+from tests.support.reference import assert_near, assert_same_bits, weights_of
 
 pytestmark = pytest.mark.native
 

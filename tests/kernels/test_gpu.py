@@ -11,8 +11,7 @@ from embank import Batch, EmbeddingBags, Embeddings, Table, generate_vbe_metadat
 from embank.errors import IdError, UsageError
 from embank.init import Normal
 from embank.kernels.precisions import FP8, INT2, INT4, INT8
-from tests.modules.test_bags import mixed_tables, pooled_tables, sequence_tables
-from tests.reference import (
+from tests.support.reference import (
     Model,
     assert_near,
     assert_same_bits,
@@ -22,7 +21,8 @@ from tests.reference import (
     train,
     weights_of,
 )
-from tests.serving.models import served
+from tests.support.serving import served
+from tests.support.tables import mixed_tables, pooled_tables, sequence_tables
 
 
 @pytest.mark.parametrize("target", ["cuda 80 32", "cuda 90 32", "hip gfx942 64"])

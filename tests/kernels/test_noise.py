@@ -5,7 +5,7 @@ import torch
 
 from embank import Batch, Embeddings, Table, optim
 from embank.init import Constant, Normal, Uniform
-from tests.reference import assert_same_bits, train, weights_of
+from tests.support.reference import assert_same_bits, train, weights_of
 
 
 def first_rows(device, rows=1000, name="t", seed=0, **options):

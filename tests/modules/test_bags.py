@@ -9,23 +9,16 @@ from torch import nn
 from embank import Batch, EmbeddingBags, Embeddings, Table, optim
 from embank.errors import BatchError, ConfigError, IdError
 from embank.init import Normal
-from tests.reference import Reference, assert_near, assert_same_bits, check_step, random_batch, train, weights_of
-
-
-def mixed_tables(dtype=torch.float32):
-    return [
-        Table("user", 20, 16, init=Normal(), dtype=dtype),
-        Table("item", 7, 10, features={"item": "sum", "history": None, "likes": "mean"}, init=Normal(), dtype=dtype),
-        Table("tag", 300, 3, pooling=None, init=Normal()),
-    ]
-
-
-def pooled_tables():
-    return [Table("a", 9, 16, init=Normal()), Table("b", 50, 10, features=["b", "c"], pooling="mean", init=Normal())]
-
-
-def sequence_tables():
-    return [Table("a", 9, 16, init=Normal()), Table("b", 50, 16, features=["b", "c"], init=Normal())]
+from tests.support.reference import (
+    Reference,
+    assert_near,
+    assert_same_bits,
+    check_step,
+    random_batch,
+    train,
+    weights_of,
+)
+from tests.support.tables import mixed_tables, pooled_tables, sequence_tables
 
 
 def test_matches_torch_at_any_dim(device):

@@ -7,8 +7,8 @@ import torch
 from torch.fx.experimental import _config
 
 from embank import Batch, EmbeddingBags, Embeddings, Table, optim
-from tests.modules.test_bags import mixed_tables, pooled_tables, sequence_tables
-from tests.reference import Model, assert_near, random_batch, run_python, tensors_of, train, weights_of
+from tests.support.reference import Model, assert_near, random_batch, run_python, tensors_of, train, weights_of
+from tests.support.tables import mixed_tables, pooled_tables, sequence_tables
 
 pytestmark = pytest.mark.native
 

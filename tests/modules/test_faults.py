@@ -6,7 +6,7 @@ import torch
 from embank import Batch, EmbeddingBags, Embeddings, Table, optim
 from embank.errors import BatchError, IdError
 from embank.init import Normal
-from tests.reference import assert_same_bits, check_step, train, weights_of
+from tests.support.reference import assert_same_bits, check_step, train, weights_of
 
 
 def module(device, pooling="mean", **options):

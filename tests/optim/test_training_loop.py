@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from embank import Batch, EmbeddingBags, Table, optim
 from embank.errors import ConfigError, UsageError
 from embank.init import Constant, Normal
-from tests.reference import Model, assert_near, assert_same_bits, random_batch, run_python, train, weights_of
+from tests.support.reference import Model, assert_near, assert_same_bits, random_batch, run_python, train, weights_of
 
 
 @pytest.fixture
@@ -455,7 +455,7 @@ def test_distributed_data_parallel(tmp_path):
     code = """
         import os, sys, torch, torch.distributed as dist
         from embank import optim
-        from tests.reference import Model
+        from tests.support.reference import Model
 
         def run(rank, ranks):
             dist.init_process_group("gloo", f"file://{sys.argv[1]}/{ranks}", rank=rank, world_size=ranks)

@@ -9,8 +9,8 @@ from embank import Batch, EmbeddingBags, QuantizedBags, Table, optim, quantize
 from embank.errors import ConfigError, IdError, RangeError, UsageError
 from embank.serving import QuantizedTable, from_prepacked
 from embank.stores import Disk
-from tests.reference import assert_near, assert_same_bits, train
-from tests.serving.models import MIXED, PRECISIONS, holding, trained, values_of
+from tests.support.reference import assert_near, assert_same_bits, train
+from tests.support.serving import MIXED, PRECISIONS, float_bags, holding, values_of
 
 PREPACK = {"int8": "byte", "int4": "4bit", "int2": "2bit"}
 
@@ -125,13 +125,13 @@ def test_imported_rows_are_checked():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: quantize(trained(), "int3"), ConfigError, "one of fp32"),
-        (lambda: quantize(trained(), {"user": "int8"}), ConfigError, "lacks the tables"),
-        (lambda: quantize(trained(), {**MIXED, "usr": "int8"}), ConfigError, "usr"),
-        (lambda: quantize(trained(), "int8", keep={"usr": [1]}), ConfigError, "usr"),
-        (lambda: quantize(trained(), "int8", keep={"user": [20]}), IdError, "id 20"),
-        (lambda: quantize(trained(), "int8", output_dtype=torch.int8), ConfigError, "output_dtype"),
-        (lambda: quantize(trained("meta"), "int8"), UsageError, "meta"),
+        (lambda: quantize(float_bags(), "int3"), ConfigError, "one of fp32"),
+        (lambda: quantize(float_bags(), {"user": "int8"}), ConfigError, "lacks the tables"),
+        (lambda: quantize(float_bags(), {**MIXED, "usr": "int8"}), ConfigError, "usr"),
+        (lambda: quantize(float_bags(), "int8", keep={"usr": [1]}), ConfigError, "usr"),
+        (lambda: quantize(float_bags(), "int8", keep={"user": [20]}), IdError, "id 20"),
+        (lambda: quantize(float_bags(), "int8", output_dtype=torch.int8), ConfigError, "output_dtype"),
+        (lambda: quantize(float_bags("meta"), "int8"), UsageError, "meta"),
         (lambda: quantize(torch.nn.Linear(1, 1), "int8"), ConfigError, "EmbeddingBags"),
         (lambda: QuantizedBags([Table("t", 1, 1)]), ConfigError, "QuantizedTable"),
         (lambda: QuantizedTable(Table("t", 1, 8), "int8", torch.zeros(1, 16).byte()), ConfigError, "12 uint8"),

@@ -6,7 +6,7 @@ import torch
 from embank import EmbeddingBags, QuantizedBags, Table, quantize
 from embank.errors import ConfigError
 from embank.init import Normal
-from tests.reference import assert_near, random_batch
+from tests.support.reference import assert_near, random_batch
 
 fbgemm = pytest.importorskip("fbgemm_gpu.split_table_batched_embeddings_ops_inference")
 

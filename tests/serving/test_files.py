@@ -13,25 +13,12 @@ import embank
 from embank import Batch, Embeddings, QuantizedBags, Table, checkpoint, quantize
 from embank.errors import CheckpointError, IdError
 from embank.formats import manifest
-from tests.reference import assert_same_bits, random_batch, run_python
-from tests.serving.models import check_lookup, holding, served, trained
+from tests.support.checkpoints import file_of
+from tests.support.reference import assert_same_bits, random_batch, run_python
+from tests.support.serving import check_lookup, flip, float_bags, holding, served
 
 VERSION_1 = Path(__file__).parent / "version_1"
 MIB = 1 << 20
-
-
-def file_of(folder, role):
-    (path,) = folder.glob(f"*-{role}.safetensors")
-    return path
-
-
-def flip(path, offset):
-    """Changes one bit, `offset` bytes into the file's tensors."""
-    with path.open("r+b") as file:
-        file.seek(place := 8 + int.from_bytes(file.read(8), "little") + offset)
-        byte = file.read(1)[0]
-        file.seek(place)
-        file.write(bytes([byte ^ 1]))
 
 
 def one_id(bags, id):
@@ -136,7 +123,7 @@ def test_a_manifest_that_does_not_fit(tmp_path, field, value):
 
 
 def test_kinds_do_not_mix(tmp_path):
-    embank.save(tmp_path, trained())
+    embank.save(tmp_path, float_bags())
     with pytest.raises(CheckpointError, match="of kind 'checkpoint'"):
         QuantizedBags.open(tmp_path)
     with pytest.raises(CheckpointError, match="will not overwrite"):

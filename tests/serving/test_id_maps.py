@@ -18,9 +18,9 @@ from embank.errors import CheckpointError, ConfigError, IdError
 from embank.ids import Dynamic, Hashed, Pruned
 from embank.serving import files
 from embank.stores import Disk, Host
-from tests.reference import assert_same_bits, train
-from tests.serving.models import ByIds
-from tests.serving.test_files import file_of, flip
+from tests.support.checkpoints import file_of
+from tests.support.reference import assert_same_bits, train
+from tests.support.serving import ByIds, flip
 
 RAW = torch.tensor([0, -1, 2**63 - 1, -(2**63), *range(10**12, 10**12 + 20)])
 IDS = {"plain": torch.arange(24), "hashed": RAW, "pruned": torch.arange(4, 100, 4), "dynamic": RAW}

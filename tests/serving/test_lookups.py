@@ -7,8 +7,8 @@ from embank import Batch, EmbeddingBags, Embeddings, QuantizedBags, Table, quant
 from embank.errors import BatchError, IdError
 from embank.init import Normal
 from embank.serving import QuantizedTable
-from tests.reference import ROOT, assert_near, assert_same_bits, random_batch, run_python
-from tests.serving.models import PRECISIONS, check_lookup, holding, served, trained, values_of
+from tests.support.reference import ROOT, assert_near, assert_same_bits, random_batch, run_python
+from tests.support.serving import PRECISIONS, check_lookup, float_bags, holding, served, values_of
 
 DIMS = {"fp8": (1, 31, 144), "int8": (1, 3, 64, 147), "int4": (1, 6, 63, 64, 291), "int2": (1, 2, 7, 64, 543)}
 
@@ -50,7 +50,7 @@ def test_half_precision_output(device, dtype):
 
 def test_fp32_gives_the_bits_of_training(device):
     tables = [Table("a", 9, 16, init=Normal()), Table("b", 50, 16, features=["b", "c"], init=Normal())]
-    for source in (trained(device), Embeddings(tables, device=device)):
+    for source in (float_bags(device), Embeddings(tables, device=device)):
         batch = random_batch(source, weighted=True)
         with torch.no_grad():
             assert_same_bits(quantize(source, "fp32")(batch), source(batch))

@@ -14,8 +14,8 @@ from torch import nn
 import embank
 from embank import Batch, QuantizedBags, quantize
 from embank.errors import BatchError, ConfigError, IdError, RangeError, UsageError
-from tests.reference import assert_same_bits, random_batch, run_python
-from tests.serving.models import MIXED, check_lookup, holding, served, trained
+from tests.support.reference import assert_same_bits, random_batch, run_python
+from tests.support.serving import MIXED, check_lookup, float_bags, holding, served
 
 
 class Scorer(nn.Module):
@@ -32,7 +32,7 @@ def pruned_table(device="cpu"):
 
 
 def test_writes_equal_quantizing_afresh(device):
-    source, keep = trained(), {"item": [5, 1, 2]}
+    source, keep = float_bags(), {"item": [5, 1, 2]}
     bags, values = quantize(source, MIXED, keep=keep, device=device), torch.randn(3, 11)
     bags.write("item", [5, 2, 5], values)
     source.write("item", [5, 2, 5], values)
@@ -106,7 +106,8 @@ def test_copies_are_equal_and_apart(device, clone):
 def test_state_dict(device):
     bags = served(device, pruned=True)
     assert list(bags.state_dict()) == ["user.int8", "item.int4", "item.remap", "tag.fp16", "tag.remap"]
-    other, batch = quantize(trained(seed=1), MIXED, keep={"item": [0], "tag": [1]}, device=device), random_batch(bags)
+    other = quantize(float_bags(seed=1), MIXED, keep={"item": [0], "tag": [1]}, device=device)
+    batch = random_batch(bags)
     bags.load_state_dict(other.state_dict())
     assert_same_bits(bags(batch), other(batch))
     damaged = {**served(pruned=True).state_dict(), "tag.fp16": torch.full((150, 6), 255, dtype=torch.uint8)}
@@ -116,7 +117,7 @@ def test_state_dict(device):
         bags.load_state_dict(served().state_dict(), strict=False)
     assert_same_bits(bags(batch), other(batch))
     with pytest.raises(RuntimeError, match=r'Missing key.*"user\.bf16"'):
-        quantize(trained(), "bf16").load_state_dict(quantize(trained(), "fp16").state_dict())
+        quantize(float_bags(), "bf16").load_state_dict(quantize(float_bags(), "fp16").state_dict())
 
 
 def test_a_checkpoint_of_a_whole_serving_model(tmp_path):

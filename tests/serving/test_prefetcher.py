@@ -16,10 +16,9 @@ from embank import Batch, Cache, EmbeddingBags, Prefetcher, QuantizedBags, Table
 from embank.errors import CheckpointError, ConfigError, IdError, StoreError, UsageError
 from embank.serving.converting import quantize_checkpoint
 from embank.stores import Disk, Host, Redis
-from tests.cache.test_prefetch import Watched
-from tests.reference import assert_same_bits, random_batch, run_python, tensors_of
-from tests.serving.models import MIXED, PRECISIONS, holding, served, trained
-from tests.stores.models import DictStore
+from tests.support.reference import assert_same_bits, random_batch, run_python, tensors_of
+from tests.support.serving import MIXED, PRECISIONS, float_bags, holding, served
+from tests.support.stores import DictStore, Watched
 
 SMALL = Cache(200)
 
@@ -46,7 +45,7 @@ def test_outputs_are_the_same_after_registering(device, pruned):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_every_precision_in_our_stores(precision, tmp_path, redis_server):
-    bags, plain = quantize(trained(), precision), quantize(trained(), precision)
+    bags, plain = quantize(float_bags(), precision), quantize(float_bags(), precision)
     for store in (Disk(tmp_path), Redis(redis_server.url), Host()):  # each takes over from the last
         bags.register_prefetcher(Prefetcher(store, SMALL))
         check_same(bags, plain)
@@ -247,7 +246,7 @@ def test_an_offloaded_module_saves_loads_and_compiles(device, tmp_path):
     bags.save(tmp_path / "saved")
     check_same(QuantizedBags.open(tmp_path / "saved", device=device), plain)
     for seed in (1, 2, 3):
-        other = quantize(trained(seed=seed), MIXED, keep={"item": [seed], "tag": [4, 5]}, device=device)
+        other = quantize(float_bags(seed=seed), MIXED, keep={"item": [seed], "tag": [4, 5]}, device=device)
         bags.load_state_dict(other.state_dict())
         check_same(bags, other)
     plain.load_state_dict(copy.deepcopy(bags.state_dict()))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from embank import stores
-from tests.stores.models import Checked, DictStore, ids
+from tests.support.stores import Checked, DictStore, ids
 
 # Each makes a new, empty store. `fixture` gives a fixture by its name.
 PASSING = {

@@ -14,7 +14,7 @@ import pytest
 from embank.errors import ConfigError, StoreError, UsageError
 from embank.stores import Disk
 from embank.stores.disk import log
-from tests.stores.models import Checked, ids, noise
+from tests.support.stores import Checked, ids, noise
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -16,7 +16,7 @@ from embank.errors import StoreError
 from embank.stores import Disk
 from embank.stores.disk import log
 from embank.stores.disk.snapshots import verify_segments
-from tests.stores.models import Checked, DictStore, ids, noise
+from tests.support.stores import Checked, DictStore, ids, noise
 
 forking = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

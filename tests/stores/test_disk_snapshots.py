@@ -18,7 +18,7 @@ from embank.errors import StoreError
 from embank.stores import Disk
 from embank.stores.disk import log, snapshots
 from embank.stores.disk.snapshots import Snapshot, verify_segments, write_segments
-from tests.stores.models import Checked, checksum, ids, noise
+from tests.support.stores import Checked, checksum, ids, noise
 
 VERSION_1 = Path(__file__).parent / "disk_version_1"
 VERSION_1_ROWS = {0: b"first", 1: b"newer", 2: bytes(range(70)), 5 << 47 | 9: bytes(range(100, 170))}

@@ -21,7 +21,7 @@ from embank.stores import Disk, Host
 from embank.stores.disk import log
 from embank.stores.disk.snapshots import verify_segments
 from embank.stream import message, spool
-from tests.stores.models import Checked
+from tests.support.stores import Checked
 
 SMALL_DISK = os.environ.get("EMBANK_SMALL_DISK")
 IDS = torch.arange(2000)

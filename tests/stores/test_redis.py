@@ -18,7 +18,7 @@ import pytest
 from embank.errors import ConfigError, StoreError
 from embank.stores import Redis
 from embank.stores.redis import lease
-from tests.stores.models import Checked, all_keys, ids, noise
+from tests.support.stores import Checked, all_keys, ids, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
 

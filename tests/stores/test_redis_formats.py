@@ -12,7 +12,7 @@ from embank import Batch, Cache, EmbeddingBags, Table, optim
 from embank.errors import LostRowsError, StoreError
 from embank.init import Constant
 from embank.stores import Redis
-from tests.stores.models import Checked, checksum, ids, noise
+from tests.support.stores import Checked, checksum, ids, noise
 
 VERSION_1 = Path(__file__).parent / "redis_version_1.json"
 STATE, ROWS = "embank:named:job:state", "embank:named:job:rows"

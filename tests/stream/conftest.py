@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from embank.stream import message
-from tests.stream.models import FolderInside, RedisInside, Trainer
+from tests.support.streams import FolderInside, RedisInside, Trainer
 
 
 @pytest.fixture(params=["folder", "redis"])

@@ -14,8 +14,8 @@ from embank.ids import Dynamic
 from embank.stores import Redis
 from embank.stream import target
 from embank.stream.logs.folder import FolderLog
-from tests.cache.twins import TABLES
-from tests.stream.models import FolderInside, eventually
+from tests.support.streams import FolderInside, eventually
+from tests.support.twins import TABLES
 from tests.whole.damage import Message
 from tests.whole.test_fuzz import bounded
 

@@ -17,8 +17,8 @@ from embank.init import Constant
 from embank.stores import Disk
 from embank.stream import message
 from embank.stream.message import DamagedError, Kind, Label, Shape
-from tests.reference import assert_same_bits
-from tests.stream.models import FolderInside
+from tests.support.reference import assert_same_bits
+from tests.support.streams import FolderInside
 
 VERSION_1 = Path(__file__).parent / "version_1"
 EXTRA = {"step": 2**70, 3: (float("inf"), b"\0"), "dense": torch.arange(6.0).view(2, 3).T, "none": torch.ones(0, 2)}

@@ -11,8 +11,8 @@ from embank import Batch, Cache, EmbeddingBags, Prefetcher, Publisher, Quantized
 from embank.errors import UsageError
 from embank.ids import Dynamic, Hashed, Pruned, finders
 from embank.stores import Host
-from tests.reference import assert_same_bits, train
-from tests.serving.models import ByIds
+from tests.support.reference import assert_same_bits, train
+from tests.support.serving import ByIds
 
 IDS = torch.arange(200)
 ALL = Batch.from_dict({"a": IDS})

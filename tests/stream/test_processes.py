@@ -1,6 +1,6 @@
 """Real processes. `python -m benchmarks.soak` kills them for longer."""
 
-from tests.reference import run_python
+from tests.support.reference import run_python
 
 
 def test_the_trainer_the_replica_and_redis_are_killed():

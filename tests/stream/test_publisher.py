@@ -15,9 +15,9 @@ from embank.errors import ConfigError, RangeError, StreamError, UsageError
 from embank.stores import Disk, Host
 from embank.stream import message, publisher, spool
 from embank.stream.logs.folder import FolderLog
-from tests.cache.twins import TABLES, Twins
-from tests.reference import assert_same_bits, random_batch, run_python, tensors_of, train
-from tests.stream.models import FolderInside, bytes_of, eventually, zeros
+from tests.support.reference import assert_same_bits, random_batch, run_python, tensors_of, train
+from tests.support.streams import FolderInside, bytes_of, eventually, zeros
+from tests.support.twins import TABLES, Twins
 
 
 def rows_in(inside, version):

@@ -15,9 +15,9 @@ from embank.init import Constant
 from embank.serving import reader
 from embank.stores import Disk, Host
 from embank.stream import pins
-from tests.reference import assert_same_bits, random_batch, tensors_of, train
-from tests.stores.models import DictStore
-from tests.stream.models import bytes_of, eventually
+from tests.support.reference import assert_same_bits, random_batch, tensors_of, train
+from tests.support.stores import DictStore
+from tests.support.streams import bytes_of, eventually
 
 ROWS = 300
 EVERYTHING = Batch.from_dict({name: torch.arange(ROWS) for name in "ab"})

@@ -24,7 +24,7 @@ from embank.errors import EmbankError
 from embank.ids import Dynamic, Hashed, Pruned
 from embank.serving import files
 from embank.stores import Disk, Host, Redis
-from tests.reference import train
+from tests.support.reference import train
 from tests.whole import damage
 from tests.whole.damage import DELETE, INTEGERS, NONSENSE, change, places
 

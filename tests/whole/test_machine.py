@@ -33,9 +33,9 @@ from embank.errors import IdError
 from embank.ids import Dynamic, Hashed, Pruned
 from embank.init import Normal
 from embank.stores import Disk, Host, Redis
-from tests.ids.models import everything, raw_id
-from tests.reference import assert_near, assert_same_bits, tensors_of
-from tests.whole.model import LR, RULES, PlainBags
+from tests.support.id_maps import everything, raw_id
+from tests.support.plain_bags import LR, RULES, PlainBags
+from tests.support.reference import assert_near, assert_same_bits, tensors_of
 
 SPAN = 24  # distinct ids of a table
 # Each pair of a shape and a rule compiles a kernel, so half precision has only a few.

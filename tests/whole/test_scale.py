@@ -16,7 +16,7 @@ import embank
 from embank import Batch, Cache, EmbeddingBags, Prefetcher, Publisher, Replica, Table, checkpoint, optim
 from embank.engine.rows import Rows
 from embank.stores import Disk, Host, metadata
-from tests.reference import assert_near, assert_same_bits, train
+from tests.support.reference import assert_near, assert_same_bits, train
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 

@@ -11,9 +11,9 @@ from embank import Batch, Cache, EmbeddingBags, Embeddings, Prefetcher, Table, o
 from embank.ids import Dynamic, Hashed, Pruned
 from embank.init import Normal
 from embank.stores import Disk, Host, Redis
-from tests.ids.models import draw, everything, step
-from tests.reference import Model, assert_near, assert_same_bits, random_batch, run_python, tensors_of, train
-from tests.whole.model import LR, RULES, PlainBags
+from tests.support.id_maps import draw, everything, step
+from tests.support.plain_bags import LR, RULES, PlainBags
+from tests.support.reference import Model, assert_near, assert_same_bits, random_batch, run_python, tensors_of, train
 
 
 @pytest.fixture(params=["memory", "host", "cached host", "disk", "redis"])

@@ -8,8 +8,8 @@ import torch
 import embank
 from embank import EmbeddingBags, Publisher, optim
 from embank.stream.logs import open_log
-from tests.cache.twins import TABLES
-from tests.reference import assert_same_bits, random_batch, train
+from tests.support.reference import assert_same_bits, random_batch, train
+from tests.support.twins import TABLES
 
 
 class Trainer:

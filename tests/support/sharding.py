@@ -1,13 +1,15 @@
 """Sharded tables beside the same tables in one process. Every rank makes every rank's batches, from one seed."""
 
+import random
 from dataclasses import replace
 
 import torch
 
-from embank import Batch, EmbeddingBags, Table
+from embank import Batch, EmbeddingBags, Table, optim
 from embank.distributed import ShardedBags
+from embank.ids import Pruned
 from embank.init import Normal
-from tests.reference import assert_near, tensors_of
+from tests.support.reference import assert_near, assert_same_bits, random_batch, tensors_of, weights_of
 
 
 def tables(**options):
@@ -66,3 +68,36 @@ def _learnable(batch):
 
 def _loss(outputs):
     return sum((out.float() - 1).square().sum() for out in outputs) / 8
+
+
+def any_batch(bags, dice):
+    names = dice.sample([*bags.features, "other"], len(bags.features) + 1) if dice.random() < 0.5 else None
+    count, options = len(names or bags.features), {}
+    sizes = dice.choice(
+        [
+            dice.choice([0, 1, 9, 40]),
+            [dice.randrange(6) for _ in range(count)],
+            [[dice.randrange(4), dice.randrange(4)] for _ in range(count)],
+        ]
+    )
+    if isinstance(sizes, list) and isinstance(sizes[0], int) and dice.random() < 0.7:
+        options["inverse"] = torch.stack([torch.randint(max(size, 1), (7,)) for size in sizes])
+    batch = random_batch(bags, sizes, dice.choice([1, 1, 6]), dice.random() < 0.4, names, **options)
+    if batch.weights is not None:
+        batch.weights.requires_grad_(dice.random() < 0.5)
+    if dice.random() < 0.5:
+        batch.ids, batch.offsets = batch.ids.int(), batch.offsets.int()
+    return batch
+
+
+def compare_steps(group, declared, plan, steps, dtype=torch.float32, **options):
+    sharded, single = twins(group, declared, plan, **options)
+    assert_same_bits(weights_of(sharded), weights_of(single))
+    optimizers, dice = [optim.SGD(bags, lr=0.1) for bags in (sharded, single)], random.Random(0)
+    for _ in range(steps):
+        train_both(group, sharded, single, optimizers, [any_batch(single, dice) for _ in range(group.size())], dtype)
+    assert_same_rows(sharded, single, dtype=dtype)
+
+
+def of_every_pooling():
+    return [*tables()[1:], Table("e", 9, 16, pooling=None, ids=Pruned(9))]

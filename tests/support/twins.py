@@ -6,7 +6,7 @@ import torch
 
 from embank import EmbeddingBags, Table
 from embank.init import Normal
-from tests.reference import assert_same_bits, tensors_of, weights_of
+from tests.support.reference import assert_same_bits, tensors_of, weights_of
 
 TABLES = [
     Table("a", 60, 8, features={"a": "sum", "history": None}, init=Normal()),

@@ -13,7 +13,7 @@ from torch import nn
 from embank import Batch, EmbeddingBags, Embeddings, Table, optim
 from embank.init import Normal
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 class Reference:

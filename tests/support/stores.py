@@ -1,6 +1,10 @@
 """A store as a user would write it, and what the stores' tests share."""
 
+import threading
+
 import numpy as np
+
+from embank.errors import StoreError
 
 
 class DictStore:
@@ -94,3 +98,25 @@ class Checked:
     def check_all(self):
         assert all_keys(self.records) == sorted(self.model)
         self.check(list(self.model), max(map(len, self.model.values()), default=1))
+
+
+class Watched(DictStore):
+    """It counts rows, and can be made to wait or to fail."""
+
+    def __init__(self):
+        super().__init__()
+        self.go, self.failing, self.rows_read, self.rows_written = threading.Event(), set(), 0, 0
+        self.go.set()
+
+    def read(self, keys, out):
+        assert self.go.wait(20)
+        if "read" in self.failing:
+            raise StoreError("the store is down")
+        self.rows_read += len(keys)
+        return super().read(keys, out)
+
+    def write(self, keys, records):
+        if "write" in self.failing:
+            raise OSError("the store is full")
+        self.rows_written += len(keys)
+        super().write(keys, records)

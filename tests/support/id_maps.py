@@ -6,11 +6,12 @@ from collections import Counter
 import numpy as np
 import torch
 
+import embank
 from embank import Batch, EmbeddingBags, Table, optim
 from embank.ids import Dynamic, Hashed, Pruned
 from embank.init import Normal
 from embank.stores.metadata import InitSpec
-from tests.reference import assert_near, tensors_of
+from tests.support.reference import assert_near, tensors_of
 
 EXTREMES = [0, -1, 1, -2, 2**63 - 1, -(2**63), 2**32, -(2**32)]
 
@@ -259,3 +260,13 @@ def mixed_tables(**options):
         Table("hashed", 11, 4, ids=Hashed(), **common),
         Table("lfu", 5, 4, ids=lfu, **common),
     ]
+
+
+class Run:
+    def __init__(self, device="cpu", cache=None, seed=0, **options):
+        self.bags = EmbeddingBags(mixed_tables(**options), device=device, cache=cache, seed=seed)
+        self.optimizer = optim.Adagrad(self.bags, lr=0.1)
+
+    def train(self, first, end, depth=0):
+        batches = embank.prefetching([draw(self.bags, number) for number in range(first, end)], self.bags, depth)
+        return [step(self.bags, self.optimizer, batch) for batch in batches], everything(self.bags, self.optimizer)

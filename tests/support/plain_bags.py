@@ -10,9 +10,9 @@ import torch
 from embank import Batch, optim
 from embank.errors import IdError, UsageError
 from embank.ids import Dynamic
-from tests.ids.models import MODELS, first_values
-from tests.optim.test_rules import adam_family, ftrl, lars, rowwise_adagrad
-from tests.reference import Reference
+from tests.support.formulas import adam_family, ftrl, lars, rowwise_adagrad
+from tests.support.id_maps import MODELS, first_values
+from tests.support.reference import Reference
 
 
 def adagrad(w, g, s, t, lr, eps, initial_accumulator_value):

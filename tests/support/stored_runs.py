@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 
 from embank import Cache, EmbeddingBags, optim
-from tests.cache.twins import TABLES, state_of
-from tests.reference import assert_same_bits, random_batch, train, weights_of
+from tests.support.reference import assert_same_bits, random_batch, train, weights_of
+from tests.support.twins import TABLES, state_of
 
 
 class Run:

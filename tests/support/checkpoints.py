@@ -12,7 +12,7 @@ from embank import EmbeddingBags, Table, optim
 from embank.errors import CheckpointError
 from embank.formats import manifest
 from embank.modules.base import engines_of
-from tests.reference import assert_same_bits, random_batch
+from tests.support.reference import assert_same_bits, random_batch
 
 
 class Model(nn.Module):

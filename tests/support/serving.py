@@ -5,13 +5,13 @@ import torch
 
 from embank import Batch, EmbeddingBags, Table, quantize
 from embank.init import Normal
-from tests.reference import Reference, assert_near, tensors_of
+from tests.support.reference import Reference, assert_near, tensors_of
 
 PRECISIONS = ["fp32", "fp16", "bf16", "fp8", "int8", "int4", "int2"]
 MIXED = {"user": "int8", "item": "int4", "tag": "fp16"}
 
 
-def trained(device="cpu", **options):
+def float_bags(device="cpu", **options):
     tables = [
         Table("user", 20, 16, init=Normal()),
         Table("item", 7, 11, features={"item": "sum", "history": None, "likes": "mean"}, init=Normal()),
@@ -22,7 +22,7 @@ def trained(device="cpu", **options):
 
 def served(device="cpu", pruned=False, **options):
     keep = {"item": [5, 1, 2], "tag": range(0, 300, 2)} if pruned else None
-    return quantize(trained(), MIXED, keep=keep, device=device, **options)
+    return quantize(float_bags(), MIXED, keep=keep, device=device, **options)
 
 
 def holding(values, **options):
@@ -69,3 +69,12 @@ class ByIds(torch.nn.Module):
 
     def forward(self, ids):
         return self.bags(Batch.from_dict(ids))
+
+
+def flip(path, offset):
+    """Changes one bit, `offset` bytes into the file's tensors."""
+    with path.open("r+b") as file:
+        file.seek(place := 8 + int.from_bytes(file.read(8), "little") + offset)
+        byte = file.read(1)[0]
+        file.seek(place)
+        file.write(bytes([byte ^ 1]))
