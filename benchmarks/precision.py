@@ -13,12 +13,11 @@ import torch
 
 from benchmarks.timing import print_header, print_row
 from embank import quantize
-from embank.cli.clicklog.columns import Choices
+from embank.cli.clicklog.columns import ColumnOptions
 from embank.cli.clicklog.log import ClickLog
-from embank.cli.settings import Settings, default_batch_size, default_table_rows
-from embank.cli.storage import Storage
-from embank.cli.team import Team
-from embank.cli.trainer import Trainer
+from embank.cli.model import Hyperparameters, default_batch_size, default_table_rows
+from embank.cli.options import StorageOptions
+from embank.cli.trainer import ClickTrainer, World
 from embank.kernels.precisions import PRECISIONS
 from embank.serving.codec import width_of
 
@@ -26,12 +25,12 @@ from embank.serving.codec import width_of
 def scores(log, dim, seed):
     """Trains once, and scores the held-out rows with each precision in place of the tables, and then with zeros."""
     sizes = default_batch_size(log.train_rows), dim, default_table_rows(log.train_rows)
-    trainer = Trainer(
+    trainer = ClickTrainer(
         log,
-        Settings(*sizes, "rowwise-adagrad", 0.03, 0.002, seed, "hashed", None),
-        Storage(),
+        Hyperparameters(*sizes, "rowwise-adagrad", 0.03, 0.002, seed, "hashed", None),
+        StorageOptions(),
         torch.device("cpu"),
-        Team(),
+        World(),
     )
 
     def auc():  # once the epoch is done, `run` only scores
@@ -64,14 +63,14 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
     if options.criteo:
-        report("Criteo", ClickLog([options.criteo], Choices(), 0.2), options.dim, options.seeds)
+        report("Criteo", ClickLog([options.criteo], ColumnOptions(), 0.2), options.dim, options.seeds)
     if options.movielens:
         # The file is sorted by user. Unshuffled, the held-out users' rows would be untrained at every precision.
         header, *lines = options.movielens.read_text().splitlines()
         random.Random(0).shuffle(lines)
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "shuffled.csv")).write_text("\n".join([header, *lines]))
-            log = ClickLog([path], Choices("rating", 4, {"ignore": ["timestamp"]}), 0.2)
+            log = ClickLog([path], ColumnOptions("rating", 4, {"ignore": ["timestamp"]}), 0.2)
             report("MovieLens", log, options.dim, options.seeds)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from embank.cli.clicklog.hashing import ids_of
+from embank.cli.clicklog.columns import ids_of
 from embank.ids import Hashed
 from tests.support.click_logs import as_text, rows_of, shop_log
 

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from embank.cli import history, output, plot
-from embank.cli.trainer import Trainer
+from embank.cli import report
+from embank.cli import train as train_command
+from embank.cli.trainer import ClickTrainer
 from tests.support.click_logs import as_text, rows_of, shop_log
 from tests.support.scraping import scrape
 
@@ -23,8 +24,8 @@ def log(save):
 @pytest.fixture
 def plotted(train, monkeypatch):
     """Trains with a report. Gives the outcome, and each panel's curves as (2, points) arrays, the finest first."""
-    figures, real = [], plot.figure_of
-    monkeypatch.setattr(plot, "figure_of", lambda *arguments: figures.append(real(*arguments)) or figures[-1])
+    figures, real = [], report.figure_of
+    monkeypatch.setattr(report, "figure_of", lambda *arguments: figures.append(real(*arguments)) or figures[-1])
 
     def plotted(*arguments):
         outcome = train(*arguments, "--report", "run.png")
@@ -38,7 +39,7 @@ def plotted(train, monkeypatch):
 @pytest.fixture
 def steps(monkeypatch):
     """Each step's loss, and each table's rows that its ids have."""
-    found, real = [], Trainer._step
+    found, real = [], ClickTrainer._step
 
     def step(self, samples):
         bags, bounds = self.model.bags, samples.sparse.offsets[:: len(samples.labels)]
@@ -49,12 +50,12 @@ def steps(monkeypatch):
         found.append((float(loss := real(self, samples)), rows))
         return loss
 
-    monkeypatch.setattr(Trainer, "_step", step)
+    monkeypatch.setattr(ClickTrainer, "_step", step)
     return found
 
 
 def test_a_long_run_is_thinned_to_the_means_of_its_steps(plotted, log, steps, monkeypatch):
-    monkeypatch.setattr(history, "MOST_POINTS", 16)
+    monkeypatch.setattr(report, "MOST_POINTS", 16)
     outcome, (loss, hits, speed, rows) = plotted(log, "--batch-size", 4, "--epochs", 2, "--rows", 12)
     losses, reached = zip(*steps, strict=True)
     assert loss[0][0].tolist() == list(range(64, 641, 64))
@@ -65,7 +66,7 @@ def test_a_long_run_is_thinned_to_the_means_of_its_steps(plotted, log, steps, mo
 
 
 def test_rows_of_large_hashed_tables_are_estimated(plotted, save, steps, monkeypatch):
-    monkeypatch.setattr(history, "_FLAGS", 4000)
+    monkeypatch.setattr(report, "_FLAGS", 4000)
     path = save(as_text([["y", "user"], *([n % 2, n] for n in range(10_000))]))
     *_, rows = plotted(path, "--rows", 16_000, "--batch-size", 1000)[1]
     assert rows[0][1, -1] == pytest.approx(len(set().union(*(reached for _, reached in steps))), rel=0.06)
@@ -122,14 +123,14 @@ def test_only_the_option_needs_its_package(train, log, monkeypatch, module, opti
 
 
 def test_metrics_are_served_on_loopback_while_it_trains(train, log, monkeypatch, capsys):
-    seen, real = {}, output.in_brief
+    seen, real = {}, train_command._in_brief
 
     def look(usage):
         seen.setdefault("url", capsys.readouterr().err.partition("Metrics at ")[2].split("\n")[0])
         seen["metrics"] = scrape(seen["url"])
         return real(usage)
 
-    monkeypatch.setattr(output, "in_brief", look)
+    monkeypatch.setattr(train_command, "_in_brief", look)
     result = json.loads(train(log, "--ids", "dynamic", "--publish", "out", "--metrics-port", 0).stdout)
     assert seen["url"].startswith("http://127.0.0.1:")
     assert sum(seen["metrics"]["embank_id_map_used_rows"].values()) == result["rows_in_use"]

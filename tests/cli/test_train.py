@@ -9,11 +9,10 @@ import pytest
 import torch
 from sklearn.metrics import log_loss, roc_auc_score
 
-from embank.cli.clicklog.batches import epoch_batches
-from embank.cli.clicklog.columns import Choices
-from embank.cli.clicklog.log import ClickLog
-from embank.cli.scores import Scores
-from embank.cli.settings import OPTIMIZERS
+from embank.cli.clicklog.columns import ColumnOptions
+from embank.cli.clicklog.log import ClickLog, epoch_batches
+from embank.cli.model import OPTIMIZERS
+from embank.cli.trainer import Scores
 from tests.support.click_logs import as_text, rows_of, shop_log
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
@@ -95,7 +94,7 @@ def test_divergence_is_an_error(train, save):
 def test_a_pass_holds_each_row_once_and_can_start_at_any_batch(tmp_path):
     rows, path = 100_000, tmp_path / "log.parquet"
     pq.write_table(pa.table({"y": np.arange(rows) % 2, "number": np.arange(rows), "id": ["a"] * rows}), path)
-    log = ClickLog([path], Choices(patterns={"dense": ["number"]}), 0.2)
+    log = ClickLog([path], ColumnOptions(patterns={"dense": ["number"]}), 0.2)
 
     def numbers(start):
         return torch.cat([b.dense[:, 0] for b in epoch_batches(log, 3000, None, seed=(0,), start=start, stop=rows)])

@@ -10,7 +10,7 @@ import pytest
 pytest.importorskip("typer", reason="needs the cli extra")
 
 from embank.cli.app import run
-from embank.cli.trainer import Trainer
+from embank.cli.trainer import ClickTrainer
 
 
 class Outcome(NamedTuple):
@@ -55,7 +55,7 @@ def signalled(train, monkeypatch):
     """Trains, and sends this process some signals in the middle of the third step."""
 
     def signalled(names, *arguments):
-        steps, real = iter(range(1, 10**9)), Trainer._step
+        steps, real = iter(range(1, 10**9)), ClickTrainer._step
 
         def step(self, samples):
             for number in (signal.Signals[name] for name in names.split()) if next(steps) == 3 else ():
@@ -64,7 +64,7 @@ def signalled(train, monkeypatch):
             return real(self, samples)
 
         with monkeypatch.context() as patch:
-            patch.setattr(Trainer, "_step", step)
+            patch.setattr(ClickTrainer, "_step", step)
             return train(*arguments)
 
     return signalled

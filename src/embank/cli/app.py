@@ -6,10 +6,10 @@ from typing import Any
 
 import typer
 
-from embank.cli import interrupts
 from embank.cli.demo.command import demo
 from embank.cli.follow import follow
 from embank.cli.inspect import inspect
+from embank.cli.interrupts import Terminated, send_again, unwinding_on_termination
 from embank.cli.quantize import quantize
 from embank.cli.train import train
 from embank.errors import EmbankError
@@ -30,8 +30,8 @@ def main() -> None:
 
 
 def _unraisable(event: Any) -> None:
-    if isinstance(event.exc_value, KeyboardInterrupt | interrupts.Terminated):
-        interrupts.send_again(event.exc_value)
+    if isinstance(event.exc_value, KeyboardInterrupt | Terminated):
+        send_again(event.exc_value)
     # PyArrow prints a traceback when it cannot decode a ragged line for its callback. The line is refused anyway.
     elif event.exc_type is not UnicodeDecodeError:
         sys.__unraisablehook__(event)
@@ -40,7 +40,7 @@ def _unraisable(event: Any) -> None:
 def run(arguments: Sequence[str]) -> None:
     """Always ends in `SystemExit`."""
     try:
-        with interrupts.unwinding_on_termination():
+        with unwinding_on_termination():
             app(arguments, prog_name="embank")
     except (EmbankError, OSError, MemoryError) as error:
         print("embank:", *str(error).splitlines() or [type(error).__name__], file=sys.stderr)

@@ -16,23 +16,23 @@ import embank
 from embank.checkpoint import read_extra
 from embank.cli.clicklog.log import ClickLog
 from embank.cli.interrupts import Postponement
-from embank.cli.settings import Settings
+from embank.cli.model import Hyperparameters
 from embank.cli.terminal import stderr
-from embank.cli.trainer import Position, Trainer
+from embank.cli.trainer import ClickTrainer, TrainingPosition
 from embank.errors import CheckpointError
 from embank.formats import manifest
 
 _BEFORE_ID_MAPS = {"id_map": "hashed", "id_space": None}  # what a checkpoint that lacks these options was trained with
 
 
-class Checkpoints:
+class Checkpointer:
     """The `--checkpoint` folder. The constructor changes nothing, and refuses another run's checkpoint.
 
     Attributes:
         run: A name for the data and the options.
     """
 
-    def __init__(self, folder: Path, interval: float, log: ClickLog, settings: Settings, epochs: int) -> None:
+    def __init__(self, folder: Path, interval: float, log: ClickLog, settings: Hyperparameters, epochs: int) -> None:
         self.folder, self._interval, self._log = folder, interval, log
         self._goal = epochs * log.train_rows
         self._digests = [_digest(path) for path in log.paths]
@@ -47,18 +47,20 @@ class Checkpoints:
         self._saved_at: float | None = None
         self._signals = Postponement()
 
-    def resume(self, trainer: Trainer) -> None:
+    def resume(self, trainer: ClickTrainer) -> None:
         with nullcontext() if self._has_maps else _hashes_hidden(trainer.model):
-            trainer.position = Position(**embank.load(self.folder, trainer.model, trainer.optimizer)["position"])
+            trainer.position = TrainingPosition(
+                **embank.load(self.folder, trainer.model, trainer.optimizer)["position"]
+            )
 
-    def after_step(self, trainer: Trainer) -> None:
+    def after_step(self, trainer: ClickTrainer) -> None:
         """Saves when it is due, after the last step, and before Ctrl-C or SIGTERM stops the run.
 
         It also saves after the first step, so that a folder that cannot be written is found at once.
         """
         self._signals.begin()  # only between two steps is there a state to save
         due = self._saved_at is None or time.monotonic() - self._saved_at >= self._interval
-        any_due, stopping = trainer.team.totals(due, self._signals.has_signal)
+        any_due, stopping = trainer.world.totals(due, self._signals.has_signal)
         last = trainer.position.samples == self._goal
         if any_due or stopping or last:
             extra = {"digests": self._digests, "options": self._options, "position": asdict(trainer.position)}

@@ -13,8 +13,7 @@ from rich.console import Console
 from rich.live import Live
 
 from embank import Replica
-from embank.cli import exporter
-from embank.cli.locations import location
+from embank.cli.options import MetricsHost, MetricsPort, location, metrics_server
 from embank.cli.terminal import plain, stderr
 from embank.errors import ConfigError, StreamError
 from embank.stores import Redis
@@ -22,7 +21,7 @@ from embank.stores import Redis
 _PAUSE = 0.1  # seconds between looks at whether to start or stop
 
 
-class Status(NamedTuple):
+class ReplicaStatus(NamedTuple):
     version: int
     run: str
     lag_versions: int
@@ -42,15 +41,15 @@ def follow(
     interval: Annotated[float, typer.Option(help="Seconds between reports.")] = 1.0,
     until_caught_up: Annotated[bool, typer.Option("--until-caught-up", help="Stop at the newest version.")] = False,
     seconds: Annotated[float, typer.Option(help="Stop after this long.", show_default="never")] = math.inf,
-    metrics_port: exporter.Port = None,
-    metrics_host: exporter.Host = None,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print each report as a JSON object on one line.")] = False,
 ) -> None:
     """Keep a replica of a published log, and show its version, its lag and the rows that it applies per second."""
     if not (interval > 0 and seconds > 0):
         raise ConfigError("--interval and --seconds must be above 0")
     place, deadline = location(log, "LOG"), time.monotonic() + seconds
-    with suppress(KeyboardInterrupt), exporter.serving(metrics_port, metrics_host) as collector:
+    with suppress(KeyboardInterrupt), metrics_server(metrics_port, metrics_host) as collector:
         replica, since = _join(place, deadline)
         if collector:
             collector.add(replica)
@@ -61,7 +60,9 @@ def follow(
                 arrived = until_caught_up and not (lag.versions or error)
                 if arrived or now >= min(due, deadline):
                     speed = (applied - rows) / (now - since)
-                    show(Status(replica.version, replica.run, *lag, applied, speed, str(error) if error else None))
+                    show(
+                        ReplicaStatus(replica.version, replica.run, *lag, applied, speed, str(error) if error else None)
+                    )
                     rows, since, due = applied, now, now + interval
                 if arrived or now >= deadline:
                     break
@@ -87,7 +88,7 @@ def _join(log: Path | Redis, deadline: float) -> tuple[Replica, float]:
 
 
 @contextmanager
-def _display(as_json: bool) -> Iterator[Callable[[Status], None]]:
+def _display(as_json: bool) -> Iterator[Callable[[ReplicaStatus], None]]:
     console = Console()
     if console.is_interactive and not as_json:
         with Live(console=console, auto_refresh=False) as live:

@@ -1,6 +1,7 @@
 """`embank inspect`."""
 
 import json
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,9 +10,24 @@ from rich import filesize
 from rich.console import Console
 from rich.table import Column, Table
 
-from embank.cli.locations import folder
-from embank.cli.summaries import summarize
+from embank import checkpoint
+from embank._util.files import total_size
+from embank.checkpoint.stores import SavedStore
+from embank.cli import options
 from embank.cli.terminal import listing, plain
+from embank.formats import manifest
+from embank.formats.folder import SEGMENTS
+from embank.formats.manifest import StoreEntry
+from embank.formats.tensor_file import dtype_name
+from embank.stores import metadata
+from embank.stores.disk import Disk
+from embank.stores.metadata import holders, map_name, part, width_of
+from embank.stream.feed import Feed
+from embank.stream.logs.folder import HEAD, PREFIX, FolderLog
+from embank.stream.message import FORMAT
+from embank.stream.tracks import Track, snapshot_of
+from embank.stream.wholes import newest_whole
+from embank.table import DTYPES
 
 
 def inspect(
@@ -20,16 +36,21 @@ def inspect(
     verify: Annotated[bool, typer.Option("--verify", help="Read every byte and check its checksum.")] = False,
 ) -> None:
     """Describe a folder that embank wrote: a checkpoint, quantized tables, a disk store or a log."""
-    summary = {**summarize(folder(path, "PATH"), verify), "verified": verify}
+    summary = {**summarize(options.folder(path, "PATH"), verify), "verified": verify}
     if as_json:
         print(json.dumps(summary, indent=2))
         return
     console = Console()
     console.print(_facts(summary))
     if summary.get("tables"):
-        cells_of = {"checkpoint": _trained, "quantized": _quantized, "store": _committed, "log": _published}
+        cells_of = {
+            "checkpoint": _trained_cells,
+            "quantized": _quantized_cells,
+            "store": _committed_cells,
+            "log": _published_cells,
+        }
         console.print(listing([cells_of[summary["kind"]](table) for table in summary["tables"]]))
-    if stored := [_stored(table) for table in summary.get("tables", []) if "stored" in table]:
+    if stored := [_stored_cells(table) for table in summary.get("tables", []) if "stored" in table]:
         console.print(listing(stored))
 
 
@@ -62,7 +83,7 @@ def _optimizer(optimizer: dict[str, Any]) -> str:
     return optimizer["type"] if optimizer["steps"] is None else f"{optimizer['type']} at step {optimizer['steps']:,}"
 
 
-def _trained(table: dict[str, Any]) -> dict[str, Any]:
+def _trained_cells(table: dict[str, Any]) -> dict[str, Any]:
     return {
         "Table": _with_map(_name(table), table),
         "Rows": table["rows"],
@@ -74,7 +95,7 @@ def _trained(table: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _stored(table: dict[str, Any]) -> dict[str, Any]:
+def _stored_cells(table: dict[str, Any]) -> dict[str, Any]:
     stored = table["stored"]
     return {
         "Table": _name(table),
@@ -84,7 +105,7 @@ def _stored(table: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _quantized(table: dict[str, Any]) -> dict[str, Any]:
+def _quantized_cells(table: dict[str, Any]) -> dict[str, Any]:
     return {
         "Table": _with_map(table["name"], table) if table.get("ids") else table["name"],
         "Rows": table["rows"],
@@ -96,15 +117,15 @@ def _quantized(table: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _committed(table: dict[str, Any]) -> dict[str, Any]:
-    return {**_shape(table), "Rows written": table["stored_rows"], "Size": filesize.decimal(table["bytes"])}
+def _committed_cells(table: dict[str, Any]) -> dict[str, Any]:
+    return {**_shape_cells(table), "Rows written": table["stored_rows"], "Size": filesize.decimal(table["bytes"])}
 
 
-def _published(table: dict[str, Any]) -> dict[str, Any]:
-    return {**_shape(table), "Features": _features(table)}
+def _published_cells(table: dict[str, Any]) -> dict[str, Any]:
+    return {**_shape_cells(table), "Features": _features(table)}
 
 
-def _shape(table: dict[str, Any]) -> dict[str, Any]:
+def _shape_cells(table: dict[str, Any]) -> dict[str, Any]:
     name = _with_map(table["name"], table)
     return {"Table": name, "Rows": table["rows"], "Dim": table["dim"], "Precision": table["precision"]}
 
@@ -119,3 +140,105 @@ def _name(table: dict[str, Any]) -> str:
 
 def _features(table: dict[str, Any]) -> str:
     return ", ".join(f"{name} ({pooling or 'unpooled'})" for name, pooling in table["features"].items())
+
+
+def summarize(path: Path, verify: bool) -> dict[str, Any]:
+    """A description that is ready for JSON. A folder of several kinds counts as saved, or else as a log."""
+    if not (path / manifest.NAME).exists():
+        from embank.stores.disk.folder import MANIFEST  # which imports Numba
+
+        if (path / HEAD).exists():
+            return _describe_log(path, verify)
+        if (path / MANIFEST).exists():
+            return _describe_store(path, verify)
+    if verify:
+        checkpoint.verify(path)
+    return checkpoint.describe(path)
+
+
+def _describe_store(path: Path, verify: bool) -> dict[str, Any]:
+    """A disk store, as of its last commit. A sharded one is the sum of its ranks' parts that are on this machine."""
+    from embank.stores.disk.folder import MANIFEST
+    from embank.stores.disk.segment import VERSION
+
+    summary: dict[str, Any] = {"path": str(path), "kind": "store", "version": VERSION}
+    commits, division = {path: _last_commit(path)}, {}
+    if parts := json.loads(commits[path]["note"]).get(metadata.PARTS):
+        division, ranks = parts["tables"], holders(parts)
+        folders = [part(Disk(path), parts, rank).path for rank in ranks]
+        commits = {folder: _last_commit(folder) for folder in folders if (folder / MANIFEST).exists()}
+        summary["parts"] = {"ranks": len(ranks), "here": len(commits)}
+    tables: dict[str, dict[str, Any]] = {}
+    for shard in (shard for folder, commit in commits.items() for shard in _committed_tables(folder, commit, verify)):
+        _, whole_rows = division.get(shard["name"], (None, 0))  # 0 for a table that is not divided
+        blank = shard | {"rows": whole_rows or shard["rows"], "stored_rows": 0, "bytes": 0}
+        table = tables.setdefault(shard["name"], blank)
+        table["stored_rows"] += shard["stored_rows"]
+        table["bytes"] += shard["bytes"]
+    size = sum(segment["size"] for commit in commits.values() for segment in commit["segments"])
+    return {**summary, "bytes": size, "tables": list(tables.values())}
+
+
+def _last_commit(folder: Path) -> StoreEntry:
+    from embank.stores.disk.folder import MANIFEST, Commit, read_commit
+    from embank.stores.disk.segment import damaged
+
+    if not isinstance(commit := read_commit(folder / MANIFEST), Commit):
+        raise damaged(folder / MANIFEST, commit or "it is missing")
+    note = commit.note or metadata.encode({})
+    metadata.decode(note, folder)  # which refuses a stranger's
+    return {"type": "Disk", "note": note.decode(), "segments": commit.segments}
+
+
+def _committed_tables(folder: Path, commit: StoreEntry, verify: bool) -> list[dict[str, Any]]:
+    store = SavedStore(folder / SEGMENTS, commit)
+    with closing(store.shelf.records):
+        if verify:
+            store.verify()
+        counts = store.counts()
+    return [
+        {
+            "name": name,
+            "rows": entry.rows,
+            "dim": entry.init.dim,
+            "precision": entry.quantized.precision if entry.quantized else dtype_name(DTYPES[entry.init.dtype]),
+            "map": entry.ids and entry.ids["kind"],
+            "stored_rows": counts[entry.number],
+            "bytes": counts[entry.number] * width_of(entry.fields),
+        }
+        for name, entry in store.shelf.tables.items()
+        if not name.endswith(map_name(""))  # that entry holds a table's id map
+    ]
+
+
+def _describe_log(path: Path, verify: bool) -> dict[str, Any]:
+    log = FolderLog(path)
+    whole = newest_whole(lambda rank: Feed(log.part(rank)).look())
+    parts = [log.part(rank) for rank in range(len(whole) or 1)]
+    tracks = [Track(Feed(part), servable) for part, servable in zip(parts, whole, strict=False)]
+    size = total_size(file for one in parts for lane in one.lanes() for file in Path(str(one), PREFIX + lane).glob("*"))
+    general = {"path": str(path), "kind": "log", "version": FORMAT, "bytes": size}
+    servable = {key: getattr(whole[0], key) for key in ("run", "base", "first", "last")} if whole else None
+    return {**general, "servable": servable, "tables": _published_tables(tracks, verify) if tracks else []}
+
+
+def _published_tables(tracks: list[Track], verify: bool) -> list[dict[str, Any]]:
+    description, parts = snapshot_of(tracks)
+    if verify:  # a feed checks all that it reads
+        for _ in parts:
+            pass
+        for track in tracks:
+            while track.has_more:
+                track.advance(description)
+                track.blocks = []
+    return [
+        {
+            "name": table.name,
+            "rows": table.rows,
+            "dim": table.dim,
+            "precision": table.precision,
+            "map": table.ids and table.ids["kind"],
+            "features": table.features,
+        }
+        for table in description.tables
+    ]

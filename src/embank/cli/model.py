@@ -1,20 +1,64 @@
-"""A small DLRM (Naumov et al., 2019) with a linear path beside it, which learns from the first few batches."""
+"""The options that shape the model and its training, and the defaults that depend on the log."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
-from embank import Batch, EmbeddingBags, Table
-from embank.cli.clicklog.columns import Columns
-from embank.cli.id_maps import id_map
-from embank.cli.settings import Settings
-from embank.cli.storage import Storage
+from embank import Batch, EmbeddingBags, Table, optim
+from embank.cli.clicklog.columns import ColumnRoles
+from embank.cli.options import StorageOptions
 from embank.distributed import ShardedBags
+from embank.ids import Dynamic, Hashed, IdMap, Pruned
+
+# By name: the optimizer, and its default learning rate.
+OPTIMIZERS: dict[str, tuple[Callable[..., optim.TableOptimizer], float]] = {
+    "rowwise-adagrad": (optim.RowwiseAdagrad, 0.03),
+    "adagrad": (optim.Adagrad, 0.03),
+    "rowwise-adam": (optim.RowwiseAdam, 0.003),
+    "adam": (optim.Adam, 0.003),
+    "sgd": (optim.SGD, 3.0),
+}
 
 _HIDDEN = 64
 _MIXTURES = 3
+
+
+@dataclass(frozen=True)
+class Hyperparameters:
+    """The options that decide a run's result. Each is named as its option, except that `--ids` gives `id_map`."""
+
+    batch_size: int
+    dim: int
+    rows: int
+    optimizer: str
+    lr: float
+    dense_lr: float
+    seed: int
+    id_map: str
+    id_space: int | None  # of a pruned map
+
+
+def default_batch_size(train_rows: int) -> int:
+    """A short log needs small batches to get enough steps. A long one can have large batches, which are faster."""
+    return min(max(1 << (train_rows // 512).bit_length(), 64), 4096)
+
+
+def default_threads() -> int:
+    """Leaves a core to the reader: torch's threads all wait for any one of them that has to share its core."""
+    return min(max(torch.get_num_threads() - 1, 1), 8)
+
+
+def default_table_rows(train_rows: int) -> int:
+    return min(4 * train_rows, 1 << 17)
+
+
+def default_id_space(rows: int) -> int:
+    """An id takes 4 bytes, so the map is about half as large as a table of the default width."""
+    return min(8 * rows, Pruned.max_rows)
 
 
 class ClickModel(nn.Module):
@@ -22,15 +66,15 @@ class ClickModel(nn.Module):
 
     def __init__(
         self,
-        columns: Columns,
+        columns: ColumnRoles,
         dense_sample: Tensor,
-        settings: Settings,
-        storage: Storage,
+        settings: Hyperparameters,
+        storage: StorageOptions,
         device: torch.device,
         sharded: bool,
     ) -> None:
         super().__init__()
-        dim, ids = settings.dim, id_map(settings.id_map, settings.id_space)
+        dim, ids = settings.dim, _id_map(settings.id_map, settings.id_space)
         table = partial(Table, rows=settings.rows, dim=dim, ids=ids, storage=storage.store)
         tables = [table(name) for name in columns.ids] + [table(name, pooling="mean") for name in columns.multi]
         kind = ShardedBags if sharded else EmbeddingBags
@@ -86,3 +130,10 @@ def _signed_log(values: Tensor) -> Tensor:
 
 def _mlp(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, outputs))
+
+
+def _id_map(kind: str, id_space: int | None) -> IdMap:
+    if kind == Pruned.kind:
+        assert id_space
+        return Pruned(id_space)
+    return Dynamic() if kind == Dynamic.kind else Hashed()

@@ -8,7 +8,7 @@ import typer
 from rich import filesize
 from rich.console import Console
 
-from embank.cli.locations import folder
+from embank.cli.options import folder
 from embank.cli.terminal import listing
 from embank.kernels.precisions import PRECISIONS
 from embank.serving.converting import Report, quantize_checkpoint

@@ -1,37 +1,59 @@
 """The `embank train` command."""
 
+import json
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 import typer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.table import Column
+from torch import Tensor
 
-from embank.cli import exporter, id_maps, job, output, plot
-from embank.cli.checkpoints import Checkpoints
-from embank.cli.clicklog.columns import Choices, Role
-from embank.cli.clicklog.log import ClickLog
-from embank.cli.clicklog.synthetic import write_synthetic_log
-from embank.cli.history import History
-from embank.cli.locations import folder, location
-from embank.cli.settings import (
+from embank import Publisher
+from embank.cli import report
+from embank.cli.checkpoints import Checkpointer
+from embank.cli.clicklog.columns import ColumnOptions, Role
+from embank.cli.clicklog.files import DataError, brief, open_file
+from embank.cli.clicklog.log import ClickLog, Samples, write_synthetic_log
+from embank.cli.model import (
     OPTIMIZERS,
-    Settings,
+    Hyperparameters,
     default_batch_size,
     default_id_space,
     default_table_rows,
     default_threads,
 )
-from embank.cli.storage import Storage
-from embank.cli.team import joined, local_rank
+from embank.cli.options import MetricsHost, MetricsPort, StorageOptions, folder, location, metrics_server
+from embank.cli.report import TrainingHistory
 from embank.cli.terminal import stderr
-from embank.cli.trainer import Trainer
+from embank.cli.trainer import ClickTrainer, Scores, TableUsage, World, join_world, local_rank
 from embank.errors import ConfigError
-from embank.ids import Pruned
+from embank.ids import Dynamic, Hashed, Pruned
 from embank.kernels.precisions import PRECISIONS
+from embank.metrics import Collector
+from embank.stores import Redis
+
+_ID_MAPS = (Hashed.kind, Dynamic.kind, Pruned.kind)
+_USAGE_EVERY = 0.5  # seconds. Reading the counters waits for the prefetches, and for a GPU
+
+
+class PublishOptions(NamedTuple):
+    log: Path | Redis
+    every: int
+    precision: str
+
+
+class TrainResult(NamedTuple):
+    scores: Scores
+    usage: TableUsage
+    published_version: int | None
 
 
 def _panel(title: str) -> Callable[..., Any]:
@@ -82,8 +104,8 @@ def train(
         Path | None,
         typer.Option("--report", help="Plot loss, hit rate, throughput and rows in use.", metavar="FILE.png"),
     ] = None,
-    metrics_port: exporter.Port = None,
-    metrics_host: exporter.Host = None,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
     """Train a click model, and report its held-out AUC, log loss and speed. With no FILE, generate a log.
@@ -96,47 +118,49 @@ def train(
     _require(math.isfinite(label_threshold or 0), "--label-threshold must be finite")
     lr = OPTIMIZERS[optimizer][1] if lr is None else lr
     _require(0 <= lr < math.inf and 0 <= dense_lr < math.inf, "--lr and --dense-lr must be finite and not negative")
-    id_map, id_columns = id_maps.split_ids(ids or [])
+    id_map, id_columns = _split_ids(ids or [])
     _require(id_map == Pruned.kind or id_space is None, "--id-space needs --ids pruned")
-    place, kept = _device(device), Storage.parse(storage, cache, cache_policy)
+    place, kept = _device(device), StorageOptions.parse(storage, cache, cache_policy)
     publishing = _publishing_to(publish, publish_every, publish_precision)
     checkpoint = checkpoint and folder(checkpoint, "--checkpoint")
     if picture:
-        plot.check(picture)
+        report.check_path(picture)
     torch.set_num_threads(threads or default_threads())
 
     patterns: dict[Role, list[str]] = {"dense": dense or [], "ids": id_columns, "multi": multi or []}
-    choices = Choices(label, label_threshold, patterns | {"ignore": ignore or []}, multi_separator)
+    choices = ColumnOptions(label, label_threshold, patterns | {"ignore": ignore or []}, multi_separator)
     port = metrics_port and metrics_port + local_rank()
     with (
-        joined(place) as team,
-        output.by_first(team),
-        exporter.serving(port, metrics_host) as collector,
+        join_world(place) as world,
+        _by_first(world),
+        metrics_server(port, metrics_host) as collector,
         _given_or_generated(files) as paths,
     ):
         if id_map:
-            id_maps.check_unambiguous(id_map, paths[0], choices)
+            _check_unambiguous(id_map, paths[0], choices)
         with stderr.status("Checking the log"):
             log = ClickLog(paths, choices, holdout)
         batch_size, rows = batch_size or default_batch_size(log.train_rows), rows or default_table_rows(log.train_rows)
         if id_map == Pruned.kind:
             id_space = id_space or default_id_space(rows)
-        settings = Settings(batch_size, dim, rows, optimizer, lr, dense_lr, seed, id_map or id_maps.DEFAULT, id_space)
-        checkpoints = Checkpoints(checkpoint, checkpoint_every, log, settings, epochs) if checkpoint else None
-        with team.together():
-            if team.rank == 0:
+        settings = Hyperparameters(
+            batch_size, dim, rows, optimizer, lr, dense_lr, seed, id_map or Hashed.kind, id_space
+        )
+        checkpoints = Checkpointer(checkpoint, checkpoint_every, log, settings, epochs) if checkpoint else None
+        with world.together():
+            if world.rank == 0:
                 kept.claim(checkpoints.run if checkpoints else None, bool(checkpoints and checkpoints.can_resume))
-        trainer = Trainer(log, settings, kept, place, team)
-        history = History(trainer, epochs * log.train_rows) if picture else None
-        result, title = None, plot.title_of(files, settings)
+        trainer = ClickTrainer(log, settings, kept, place, world)
+        history = TrainingHistory(trainer, epochs * log.train_rows) if picture else None
+        result, title = None, report.title_of(files, settings)
         try:
-            result = job.run(trainer, epochs, checkpoints, publishing, history, collector)
-            if team.rank == 0:
-                output.print_result(trainer, result, epochs, as_json)
+            result = _run(trainer, epochs, checkpoints, publishing, history, collector)
+            if world.rank == 0:
+                _print_result(trainer, result, epochs, as_json)
         finally:
             # A run that diverged or was stopped has a picture too.
-            if picture and history and (result or history.points) and team.rank == 0:
-                plot.draw(picture, title, history, result.scores if result else None)
+            if picture and history and (result or history.points) and world.rank == 0:
+                report.draw(picture, title, history, result.scores if result else None)
 
 
 def _device(name: str) -> torch.device:
@@ -146,12 +170,12 @@ def _device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def _publishing_to(log: str | None, every: int | None, precision: str | None) -> job.Publishing | None:
+def _publishing_to(log: str | None, every: int | None, precision: str | None) -> PublishOptions | None:
     if log is None:
         _require(every is None and precision is None, "--publish-every and --publish-precision need --publish")
         return None
     _require(precision in (None, *PRECISIONS), f"--publish-precision must be one of {', '.join(PRECISIONS)}")
-    return job.Publishing(location(log, "--publish"), every or 10, precision or "fp32")
+    return PublishOptions(location(log, "--publish"), every or 10, precision or "fp32")
 
 
 @contextmanager
@@ -168,3 +192,136 @@ def _given_or_generated(files: list[Path] | None) -> Iterator[list[Path]]:
 def _require(condition: bool, problem: str) -> None:
     if not condition:
         raise ConfigError(problem)
+
+
+def _split_ids(values: Sequence[str]) -> tuple[str | None, list[str]]:
+    """The map that `values` choose, if any, and the columns that they name."""
+    if len(kinds := sorted({*values} & {*_ID_MAPS})) > 1:
+        raise ConfigError(f"--ids can choose one map, not {' and '.join(kinds)}")
+    return next(iter(kinds), None), [value for value in values if value not in _ID_MAPS]
+
+
+def _check_unambiguous(kind: str, path: Path, choices: ColumnOptions) -> None:
+    """If the log has a column of the map's name, the word may mean either, unless the column is named elsewhere."""
+    if kind in open_file(path).names and not choices.mentions(kind):
+        raise DataError(
+            path,
+            f"--ids {kind} could mean the id map or the column. For the column, write --ids {kind.upper()}. "
+            "For the map, also give the column its role, in that way or with --dense, --multi or --ignore",
+        )
+
+
+def _run(
+    trainer: ClickTrainer,
+    epochs: int,
+    checkpoints: Checkpointer | None,
+    publishing: PublishOptions | None,
+    history: TrainingHistory | None,
+    collector: Collector | None,
+) -> TrainResult:
+    """Trains and scores. However that ends, it closes the log and the trainer."""
+    with closing(trainer), ExitStack() as stack:
+        if checkpoints and checkpoints.can_resume:
+            checkpoints.resume(trainer)
+        if collector:
+            collector.add(trainer.model)
+        publisher = None
+        if publishing:
+            model, (log, every, precision) = trainer.model, publishing
+            publisher = Publisher(model.bags, log, precision=precision, every=every, extra=model.dense_state)
+            stack.enter_context(publisher)
+            if collector:
+                collector.add(publisher)
+        if checkpoints:
+            stack.callback(checkpoints.close)
+        _describe(trainer.log)
+        if checkpoints and checkpoints.can_resume:
+            stderr.print(f"Resuming from {checkpoints.folder} after {trainer.position.samples:,} samples")
+        scores = _train_and_score(trainer, epochs, checkpoints, publisher, history)
+        usage = trainer.usage()
+        if publisher:
+            publisher.flush()
+        return TrainResult(scores, usage, publisher.version if publisher else None)
+
+
+def _train_and_score(
+    trainer: ClickTrainer,
+    epochs: int,
+    checkpoints: Checkpointer | None,
+    publisher: Publisher | None,
+    history: TrainingHistory | None,
+) -> Scores:
+    log, position, shown_at = trainer.log, trainer.position, -_USAGE_EVERY
+    goal = epochs * log.train_rows
+    with _progress_bars() as bars:
+        training = bars.add_task("Training", total=goal, completed=position.samples, usage="")
+        scoring = bars.add_task("Scoring", total=log.rows - log.train_rows, usage="")
+
+        def after_step(samples: Samples, loss: Tensor) -> None:
+            nonlocal shown_at
+            if history:
+                history.add(samples, loss)
+            bars.update(training, completed=position.samples)
+            # A world's usage is collective, and its clocks do not agree.
+            if position.samples == goal or (not trainer.world.ranks and time.monotonic() - shown_at >= _USAGE_EVERY):
+                bars.update(training, usage=_in_brief(trainer.usage()))
+                shown_at = time.monotonic()
+            if checkpoints:
+                checkpoints.after_step(trainer)
+            if publisher and position.samples == goal:  # replicas need not wait for the scoring
+                publisher.flush()
+
+        return trainer.run(epochs, after_step, lambda samples: bars.advance(scoring, samples))
+
+
+@contextmanager
+def _by_first(world: World) -> Iterator[None]:
+    """A context in which the other ranks say nothing, short of an error."""
+    stderr.quiet = world.rank > 0
+    try:
+        yield
+    finally:
+        stderr.quiet = False
+
+
+def _describe(log: ClickLog) -> None:
+    columns = log.columns
+    stderr.print(f"{log.rows:,} rows; the last {log.rows - log.train_rows:,} are held out. Label: {columns.label}")
+    for role, names in (("Dense", columns.dense), ("Ids", columns.ids), ("Multi-valued", columns.multi)):
+        if names:
+            stderr.print(f"{role}: {brief(names, 30)}")
+
+
+def _progress_bars() -> Progress:
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(table_column=Column(no_wrap=True)),
+        TimeRemainingColumn(table_column=Column(no_wrap=True)),
+    )
+    return Progress("{task.description:8}", *columns, "{task.fields[usage]}", console=stderr)
+
+
+def _in_brief(usage: TableUsage) -> str:
+    cache = [] if usage.hit_rate is None else [f"hit rate {usage.hit_rate:.1%}"]
+    maps = [] if usage.rows_in_use is None else [f"{usage.rows_in_use:,} rows cover {usage.coverage:.1%}"]
+    return ", ".join(cache + maps)
+
+
+def _print_result(trainer: ClickTrainer, result: TrainResult, epochs: int, as_json: bool) -> None:
+    (scores, usage, version), log, speed = result, trainer.log, trainer.position.samples_per_second
+    if as_json:
+        quality = {"auc": scores.auc, "log_loss": scores.log_loss, "samples_per_second": speed}
+        tables = {**usage._asdict(), "published_version": version}
+        sizes = {"train_rows": log.train_rows, "held_out_rows": log.rows - log.train_rows, "epochs": epochs}
+        print(json.dumps({**quality, **tables, **sizes, **asdict(trainer.settings), "columns": asdict(log.columns)}))
+        return
+    print(f"Held-out AUC       {scores.auc:.4f}")
+    print(f"Held-out log loss  {scores.log_loss:.4f}")
+    print(f"Samples/second     {speed:,.0f}")
+    if usage.hit_rate is not None:
+        print(f"Cache hit rate     {usage.hit_rate:.1%}")
+    if usage.rows_in_use is not None:
+        print(f"Rows in use        {usage.rows_in_use:,} of {usage.capacity:,}")
+        print(f"Traffic with a row {usage.coverage:.1%}")
+    if version is not None:
+        print(f"Published version  {version:,}")

@@ -1,30 +1,129 @@
-"""The training loop."""
+"""The processes that train one model: those that torchrun has started, or else this one alone."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from embank import optim, prefetching
 from embank.cache.settings import Counters
-from embank.cli.clicklog.batches import epoch_batches
-from embank.cli.clicklog.log import ClickLog
-from embank.cli.clicklog.samples import Samples
-from embank.cli.model import ClickModel
-from embank.cli.scores import Scores
-from embank.cli.settings import OPTIMIZERS, Settings
-from embank.cli.storage import Storage
-from embank.cli.team import Team
+from embank.cli.clicklog.log import ClickLog, Samples, epoch_batches
+from embank.cli.model import OPTIMIZERS, ClickModel, Hyperparameters
+from embank.cli.options import StorageOptions
+from embank.engine.ranks import Ranks, together
+from embank.errors import UsageError
 from embank.ids import Hashed
+
+_BINS = 1 << 18
+_RANGE = 8.0  # of asinh(logit), which gives the finest bins to the logits that are common
+
+
+@dataclass(frozen=True)
+class World:
+    """Its methods are collective."""
+
+    ranks: Ranks | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.ranks.rank if self.ranks else 0
+
+    @property
+    def size(self) -> int:
+        return self.ranks.size if self.ranks else 1
+
+    def sum(self, values: Tensor) -> Tensor:
+        """In place, on the CPU. For flags, it gives whether any rank has them."""
+        if self.ranks:
+            dist.all_reduce(
+                values, dist.ReduceOp.MAX if values.dtype is torch.bool else dist.ReduceOp.SUM, self.ranks.host
+            )
+        return values
+
+    def totals(self, *numbers: float) -> list[float]:
+        return self.sum(torch.tensor(numbers, dtype=torch.float64)).tolist() if self.ranks else list(numbers)
+
+    def together(self) -> AbstractContextManager[None]:
+        return together(self.ranks)
+
+
+def local_rank() -> int:
+    """Among the world's processes on this machine."""
+    return int(os.environ.get("LOCAL_RANK", 0)) if _was_launched() else 0
+
+
+@contextmanager
+def join_world(device: torch.device) -> Iterator[World]:
+    if not _was_launched():
+        yield World()
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    with _stdout_to_stderr():
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        world = World(Ranks())
+    yield world
+    dist.destroy_process_group()  # not after an error: it would wait for calls that the others never join
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """The gloo of torch 2.10 prints as it connects, which would spoil `--json`."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
+def _was_launched() -> bool:
+    return dist.is_available() and dist.is_torchelastic_launched() and os.environ.get("WORLD_SIZE") != "1"
+
+
+class Scores:
+    """Counts each class in a histogram of logits. Only logits less than about 0.0002 apart count as tied."""
+
+    def __init__(self) -> None:
+        self._counts = np.zeros((2, _BINS))
+        self._loss = 0.0
+
+    def add(self, logits: Tensor, labels: Tensor) -> None:
+        logits, labels = logits.cpu().double(), labels.cpu().double()
+        if not logits.isfinite().all():
+            raise UsageError("training diverged: lower --lr or --dense-lr")
+        self._loss += float(F.binary_cross_entropy_with_logits(logits, labels, reduction="sum"))
+        bins = ((logits.asinh() + _RANGE) * (_BINS / (2 * _RANGE))).clamp(0, _BINS - 1)
+        np.add.at(self._counts, (labels.long().numpy(), bins.long().numpy()), 1)
+
+    def join(self, world: World) -> None:
+        """Adds what the other ranks have counted."""
+        world.sum(torch.from_numpy(self._counts))
+        (self._loss,) = world.totals(self._loss)
+
+    @property
+    def auc(self) -> float:
+        negatives, positives = self._counts
+        beaten = negatives.cumsum() - negatives / 2
+        return float((positives * beaten).sum() / (positives.sum() * negatives.sum()))
+
+    @property
+    def log_loss(self) -> float:
+        return self._loss / float(self._counts.sum())
 
 
 @dataclass
-class Position:
+class TrainingPosition:
     """How far training has come, and how long that took."""
 
     samples: int = 0
@@ -36,7 +135,7 @@ class Position:
         return self.timed_samples / self.seconds if self.seconds else 0.0  # 0 if only a first step was saved
 
 
-class Usage(NamedTuple):
+class TableUsage(NamedTuple):
     """Figures for all tables together. Without a cache there is no hit rate, and a hashed map counts no rows."""
 
     hit_rate: float | None
@@ -45,23 +144,25 @@ class Usage(NamedTuple):
     coverage: float
 
 
-class Trainer:
+class ClickTrainer:
     """The model, its optimizer and their position in the log."""
 
-    def __init__(self, log: ClickLog, settings: Settings, storage: Storage, device: torch.device, team: Team) -> None:
-        self.log, self.settings, self.storage, self.device, self.team = log, settings, storage, device, team
-        self.id_device = torch.device("cpu") if team.ranks else device  # the host deals ids out to shards
+    def __init__(
+        self, log: ClickLog, settings: Hyperparameters, storage: StorageOptions, device: torch.device, world: World
+    ) -> None:
+        self.log, self.settings, self.storage, self.device, self.world = log, settings, storage, device, world
+        self.id_device = torch.device("cpu") if world.ranks else device  # the host deals ids out to shards
         torch.manual_seed(settings.seed)
         self.model = ClickModel(
-            log.columns, torch.from_numpy(log.dense_sample), settings, storage, device, bool(team.ranks)
+            log.columns, torch.from_numpy(log.dense_sample), settings, storage, device, bool(world.ranks)
         )
-        self._forward = DistributedDataParallel(self.model) if team.ranks else self.model
+        self._forward = DistributedDataParallel(self.model) if world.ranks else self.model
         table_optimizer, _ = OPTIMIZERS[settings.optimizer]
         self.optimizer = optim.Combined(
             table_optimizer(self.model, lr=settings.lr),
             torch.optim.Adam(optim.dense_parameters(self.model), lr=settings.dense_lr, fused=True),
         )
-        self.position = Position()
+        self.position = TrainingPosition()
 
     def run(
         self, epochs: int, after_step: Callable[[Samples, Tensor], None], after_scoring: Callable[[int], None]
@@ -71,32 +172,32 @@ class Trainer:
         `after_step` gets each step's samples, and their part of its mean loss.
         """
         batches, position = self._batches(epochs), self.position
-        if self.storage.is_cached or self.team.ranks:
+        if self.storage.is_cached or self.world.ranks:
             batches = iter(prefetching(batches, self.model))
         goal, warm = epochs * self.log.train_rows, False
         while position.samples < goal:
             started = time.perf_counter()
             samples = next(batches)
             loss = self._step(samples)
-            position.samples += samples.joined
+            position.samples += samples.global_size
             last = position.samples == goal
             if last:
                 self.model.bags.check()  # waits for a GPU
             # The first step may compile kernels, so it is timed only if there is no other.
             if warm or last:
-                position.timed_samples += samples.joined
+                position.timed_samples += samples.global_size
                 position.seconds += time.perf_counter() - started
             warm = True
             after_step(samples, loss)
         return self._score(batches, after_scoring)
 
-    def usage(self) -> Usage:
+    def usage(self) -> TableUsage:
         """The figures of all ranks together. Every rank must call it."""
         bags = self.model.bags
         maps, cache = bags.id_stats().values(), bags.cache_stats().total
         own = (sum(getattr(one, name) for one in maps) for name in ("used", "seen", "found"))
-        used, seen, found, unique, misses = map(int, self.team.totals(*own, cache.unique, cache.unique_misses))
-        return Usage(
+        used, seen, found, unique, misses = map(int, self.world.totals(*own, cache.unique, cache.unique_misses))
+        return TableUsage(
             Counters(unique=unique, unique_misses=misses).hit_rate if self.storage.is_cached else None,
             None if self.settings.id_map == Hashed.kind else used,
             sum(table.rows for table in bags.tables),
@@ -109,8 +210,8 @@ class Trainer:
 
     def _step(self, samples: Samples) -> Tensor:
         logits = self._forward(samples.dense, samples.sparse)
-        loss = F.binary_cross_entropy_with_logits(logits, samples.labels, reduction="sum") / samples.joined
-        (loss * self.team.size if self.team.ranks else loss).backward()  # the ranks' gradients are averaged
+        loss = F.binary_cross_entropy_with_logits(logits, samples.labels, reduction="sum") / samples.global_size
+        (loss * self.world.size if self.world.ranks else loss).backward()  # the ranks' gradients are averaged
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.detach()
@@ -120,8 +221,8 @@ class Trainer:
         scores = Scores()
         for samples in batches:
             scores.add(self._forward(samples.dense, samples.sparse), samples.labels)
-            after_scoring(samples.joined)
-        scores.join(self.team)
+            after_scoring(samples.global_size)
+        scores.join(self.world)
         return scores
 
     def _batches(self, epochs: int) -> Iterator[Samples]:
@@ -130,7 +231,7 @@ class Trainer:
         for epoch in range(min(done // log.train_rows, epochs - 1), epochs):
             start = max(done - epoch * log.train_rows, 0)
             stop = log.rows if epoch == epochs - 1 else log.train_rows
-            span = dict(start=start, stop=stop, rank=self.team.rank, ranks=self.team.size)
+            span = dict(start=start, stop=stop, rank=self.world.rank, ranks=self.world.size)
             for samples in epoch_batches(
                 log, settings.batch_size, settings.id_space, seed=(settings.seed, epoch), **span
             ):

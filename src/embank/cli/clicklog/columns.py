@@ -4,21 +4,44 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import Any, Literal
 
-from embank.cli.clicklog import cells
-from embank.cli.clicklog.errors import DataError, brief
-from embank.cli.clicklog.files import Block, LogFile, is_unnamed, normalize
-from embank.cli.clicklog.layout import CRITEO_DENSE, CRITEO_IDS
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embank.cli.clicklog.files import (
+    CRITEO_DENSE,
+    CRITEO_IDS,
+    CellBlock,
+    DataError,
+    LogFile,
+    brief,
+    is_unnamed,
+    normalize,
+)
+from embank.kernels.cpu.jit import entry, helper
+from embank.kernels.cpu.raw import pointer
 
 Role = Literal["label", "dense", "ids", "multi", "ignore"]
 
 _LABELS = ("label", "click", "clicked", "is_click", "target", "y")
 _AVAZU = {"id", "click", "hour", "c1", "c14", "c21"}
 
+_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$"
+# 1,5 and $1,234.50 and 2.5 kg count too, so that `parse_numbers` refuses them and they do not pass for ids.
+_DECIMAL = r"(\d*[.,]|\d{1,3}(,\d{3})+\.|\d{1,3}([.\pZ]\d{3})+,)\d*[1-9]\d*"
+_WITH_UNIT = rf"(\p{{Sc}}\pZ?[+-]?)?{_DECIMAL}(\pZ?(\p{{Sc}}|%|°?\pL{{1,3}}))?"
+_FRACTION = rf"^[+-]?({_WITH_UNIT}|[\d.]+[eE]-\d+|\d\.\d+[eE]\+\d+)$"  # not the hex id 12e45678
+_MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", r"\n"]
+_WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"} | dict.fromkeys(_MISSING)
+
+_SPACE, _POINT, _ZERO = b" .0"
+_FIRST_INVERSE, _SECOND_INVERSE = (np.uint64(pow(n, -1, 2**64)) for n in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+
 
 @dataclass(frozen=True)
-class Choices:
+class ColumnOptions:
     """What the user said. `patterns` holds names or wildcards, alone or joined by commas."""
 
     label: str | None = None
@@ -33,7 +56,7 @@ class Choices:
 
 
 @dataclass(frozen=True)
-class Columns:
+class ColumnRoles:
     """Names are sorted, so the order of a file's columns does not change the model."""
 
     label: str
@@ -48,7 +71,7 @@ class Columns:
         return [self.label, *self.dense, *self.ids, *self.multi]
 
 
-def named_roles(file: LogFile, choices: Choices) -> dict[str, Role]:
+def named_roles(file: LogFile, choices: ColumnOptions) -> dict[str, Role]:
     """The roles that need no look at the data: the user's, and those in well-known logs."""
     roles: dict[str, Role] = {}
     for role, patterns in choices.patterns.items():
@@ -58,7 +81,7 @@ def named_roles(file: LogFile, choices: Choices) -> dict[str, Role]:
     return _known_roles(file.names) | roles | {_label(file, choices): "label"}
 
 
-def choose_columns(roles: Mapping[str, Role], sample: Sequence[Block], choices: Choices) -> Columns:
+def choose_columns(roles: Mapping[str, Role], sample: Sequence[CellBlock], choices: ColumnOptions) -> ColumnRoles:
     """Completes `roles` from the values in `sample`."""
     file = sample[0].file
     found: dict[Role, list[str]] = {"label": [], "dense": [], "ids": [], "multi": [], "ignore": []}
@@ -66,7 +89,7 @@ def choose_columns(roles: Mapping[str, Role], sample: Sequence[Block], choices: 
         found[roles.get(name) or _guess(sample, name)].append(name)
     if not found["ids"] and not found["multi"]:
         raise DataError(file.path, "no column holds ids: name some with --ids or --multi")
-    return Columns(
+    return ColumnRoles(
         found["label"][0],
         choices.label_threshold,
         found["dense"],
@@ -76,7 +99,7 @@ def choose_columns(roles: Mapping[str, Role], sample: Sequence[Block], choices: 
     )
 
 
-def _label(file: LogFile, choices: Choices) -> str:
+def _label(file: LogFile, choices: ColumnOptions) -> str:
     """A usual name that the user gave another role is the last resort."""
     label = choices.label
     for name in sorted(_LABELS, key=choices.mentions) if label is None else [normalize(label)]:
@@ -110,7 +133,130 @@ def _natural_order(name: str) -> tuple[str, str]:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
 
 
-def _guess(sample: Sequence[Block], name: str) -> Role:
-    if cells.is_list(sample[0], name):
+def _guess(sample: Sequence[CellBlock], name: str) -> Role:
+    if is_list(sample[0], name):
         return "multi"
-    return "dense" if cells.has_fractions(sample, name) else "ids"
+    return "dense" if has_fractions(sample, name) else "ids"
+
+
+def parse_numbers(
+    block: CellBlock, name: str, advice: str = "If the column holds ids, name it with --ids"
+) -> np.ndarray:
+    """The column as float32, with NaN for a missing value."""
+    try:
+        values = pc.cast(block.cells[name], pa.float64(), safe=False)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        text = _spelled_as_numbers(_text(block, name, block.cells[name]))
+        bad = pc.invert(pc.match_substring_regex(text, _NUMBER))
+        _refuse(block, name, bad, f"is not a number such as 1234.5. {advice}")
+        values = pc.cast(text, pa.float64())
+    result = pc.cast(values, pa.float32()).to_numpy(zero_copy_only=False)
+    _refuse(block, name, np.isinf(result), "is too large for float32")
+    return result
+
+
+def parse_labels(block: CellBlock, name: str, threshold: float | None) -> np.ndarray:
+    """The column as booleans."""
+    values = parse_numbers(block, name, "A label can also be true, false, yes or no")
+    _refuse(block, name, np.isnan(values), "is no label, and every row needs one")
+    if threshold is not None:
+        return values >= threshold
+    advice = "is not 0 or 1. With --label-threshold X, labels of X or more count as 1"
+    _refuse(block, name, (values != 0) & (values != 1), advice)
+    return values == 1
+
+
+def parse_ids(block: CellBlock, name: str) -> pa.StringArray:
+    """The column as text. A missing id is the empty string, an id like any other."""
+    return _text(block, name, block.cells[name]).fill_null("")
+
+
+def parse_bags(block: CellBlock, name: str, separator: str) -> tuple[pa.StringArray, np.ndarray]:
+    """All ids of a multi-valued column as text, and how many each row has."""
+    column = block.cells[name]
+    if not is_list(block, name):
+        text = pc.utf8_trim_whitespace(parse_ids(block, name))
+        column = pc.split_pattern(pc.if_else(pc.equal(text, ""), None, text), separator)
+    lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+    return _text(block, name, column.flatten()).fill_null(""), lengths
+
+
+def is_list(block: CellBlock, name: str) -> bool:
+    return isinstance(block.cells[name].type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def has_fractions(blocks: Sequence[CellBlock], name: str) -> bool:
+    """Whether at least one cell in a hundred is a number that is not whole."""
+    text = pa.concat_arrays([parse_ids(block, name) for block in blocks])
+    found = pc.match_substring_regex(pc.ascii_trim_whitespace(text), _FRACTION)
+    return 100 * found.true_count >= len(found)
+
+
+def _text(block: CellBlock, name: str, values: pa.Array) -> pa.StringArray:
+    if pa.types.is_float64(values.type) and block.file.spelling > 1:
+        return _floats_as_text(values)
+    try:
+        return values.cast(options=pc.CastOptions(pa.string(), allow_invalid_utf8=True))  # raw bytes are ids too
+    except pa.ArrowNotImplementedError:
+        place = f"{block.file.path}, column {name!r}"
+        raise DataError(place, f"{values.type} is not one number or id: see --multi and --ignore") from None
+
+
+def _floats_as_text(values: pa.DoubleArray) -> pa.StringArray:
+    """pandas makes floats of integer ids that have gaps, and Arrow would write the large ones with an exponent."""
+    is_integer = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), 2.0**63))
+    return pc.coalesce(
+        pc.if_else(is_integer, values, None).cast(pa.int64()).cast(pa.string()), values.cast(pa.string())
+    )
+
+
+def _spelled_as_numbers(text: pa.StringArray) -> pa.StringArray:
+    text = pc.ascii_lower(pc.ascii_trim_whitespace(text))
+    word = pc.index_in(text, pa.array(list(_WORDS)))
+    return pc.if_else(word.is_valid(), pa.array(list(_WORDS.values())).take(word), text)
+
+
+def _refuse(block: CellBlock, name: str, bad: np.ndarray | pa.BooleanArray, problem: str) -> None:
+    rows = np.flatnonzero(bad if isinstance(bad, np.ndarray) else bad.fill_null(False))
+    if len(rows):
+        (row,) = block.cells.slice(rows[0], 1).to_pylist()
+        if all(normalize(str(cell)) == column for column, cell in row.items()):
+            problem = "repeats the header. Name the files one by one, and do not join them"
+        shown = "an empty cell" if row[name] is None else repr(row[name])[:60]
+        raise block.error(name, rows[0], f"{shown} {problem}")
+
+
+def ids_of(texts: pa.StringArray, id_space: int | None = None) -> np.ndarray:
+    """An int64 for each text, below `id_space` if there is one.
+
+    Padding is no part of a text, nor is the ".0" that pandas adds to integers.
+    """
+    _, offsets, text = texts.buffers()
+    ids = np.empty(len(texts), np.uint64)
+    entry(_hash)(text.address, offsets.address + 4 * texts.offset, len(texts), ids.ctypes.data)
+    return (ids % np.uint64(id_space) if id_space else ids).view(np.int64)
+
+
+def _hash(text_at: int, bounds_at: int, count: int, ids_at: int) -> int:
+    text, bounds, ids = pointer(text_at, np.uint8), pointer(bounds_at, np.int32), pointer(ids_at, np.uint64)
+    for index in range(count):
+        start, end = bounds[index], bounds[index + 1]
+        while start < end and text[start] == _SPACE:
+            start += 1
+        while start < end and text[end - 1] == _SPACE:
+            end -= 1
+        if end - start > 2 and text[end - 2] == _POINT and text[end - 1] == _ZERO:
+            end -= 2
+        state = np.uint64(0xCBF29CE484222325)  # FNV-1a
+        for at in range(start, end):
+            state = (state ^ np.uint64(text[at])) * np.uint64(0x100000001B3)
+        ids[index] = _unmix((state ^ (state >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15))
+    return 0
+
+
+@helper
+def _unmix(mixed: Any) -> Any:
+    """The inverse of the mix in `Hashed`, so that ids keep the rows that they had in checkpoints without id maps."""
+    mixed *= _SECOND_INVERSE
+    mixed = (mixed ^ (mixed >> np.uint64(27)) ^ (mixed >> np.uint64(54))) * _FIRST_INVERSE
+    return mixed ^ (mixed >> np.uint64(30)) ^ (mixed >> np.uint64(60))

@@ -1,16 +1,18 @@
-"""Text and Parquet files, read as blocks of Arrow columns."""
+"""The error that a user's data causes."""
 
 import csv
 import io
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from itertools import islice
 from pathlib import Path
+from statistics import median_high
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,35 +20,54 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from embank.cli.clicklog.errors import DataError
-from embank.cli.clicklog.layout import LONGEST_LINE, layout_of
+from embank.errors import EmbankError
+
+CRITEO_DENSE = [f"i{number}" for number in range(1, 14)]
+CRITEO_IDS = [f"c{number}" for number in range(1, 27)]
+LONGEST_LINE = 2 << 20  # bytes. It is the size of Arrow's blocks, of which it reads up to 32 ahead
 
 _UNNAMED = "unnamed: "  # as pandas names the columns that a header leaves blank
 _PANDAS_INDEX = "__index_level_"  # and those of an index without a name, in Parquet
 
 _HEAD_LINES = 50
 _PARQUET_BLOCK_ROWS = 16_384
+_SEPARATORS = "\t,;|"
+_CRITEO = ["label", *CRITEO_DENSE, *CRITEO_IDS]
 
 # If one of Arrow's threads frees a Python callback while the interpreter exits, the process aborts.
 _kept_until_exit: list[pa.csv.ParseOptions] = []
 
 
+class DataError(EmbankError, ValueError):
+    """A click log cannot be trained on. The message starts with the file and the place."""
+
+    def __init__(self, place: object, problem: str) -> None:
+        super().__init__(f"{place}: {problem}")
+
+
+def brief(names: Iterable[object], limit: int = 6) -> str:
+    """The first few of `names`, for a one-line message."""
+    texts = [str(name) for name in names]
+    more = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + more
+
+
 @dataclass(frozen=True)
-class Block:
-    """Some rows of one file. `places` has the number of each one's line or row."""
+class CellBlock:
+    """Some rows of one file. `numbers` has the number of each one's line or row."""
 
     file: "LogFile"
     cells: pa.RecordBatch
-    places: np.ndarray
+    numbers: np.ndarray
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.numbers)
 
-    def __getitem__(self, rows: slice) -> "Block":
-        return Block(self.file, self.cells[rows], self.places[rows])
+    def __getitem__(self, rows: slice) -> "CellBlock":
+        return CellBlock(self.file, self.cells[rows], self.numbers[rows])
 
     def error(self, column: str, row: int, problem: str) -> DataError:
-        return DataError(f"{self.file.path}, {self.file.unit} {self.places[row]}, column {column!r}", problem)
+        return DataError(f"{self.file.path}, {self.file.unit} {self.numbers[row]}, column {column!r}", problem)
 
 
 class LogFile(ABC):
@@ -55,15 +76,15 @@ class LogFile(ABC):
     unit: str  # what a place in the file is called
     spelling = 2  # of ids. In 1, a float of 10¹⁰ or more had an exponent, and so differed from the same integer
 
-    def blocks(self, columns: Sequence[str]) -> Iterator[Block]:
+    def blocks(self, columns: Sequence[str]) -> Iterator[CellBlock]:
         """All rows in order, except those where all of `columns` are empty."""
         with _reading(self.path):
-            for cells, places in self._read(columns):
+            for cells, numbers in self._read(columns):
                 if all(column.null_count for column in cells.columns):
                     filled = reduce(pc.or_, map(pc.is_valid, cells.columns))
-                    cells, places = cells.filter(filled), places[np.asarray(filled)]
+                    cells, numbers = cells.filter(filled), numbers[np.asarray(filled)]
                 if len(cells):
-                    yield Block(self, cells, places)
+                    yield CellBlock(self, cells, numbers)
 
     @abstractmethod
     def _read(self, columns: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]: ...
@@ -108,11 +129,11 @@ class TextFile(LogFile):
             for cells in reader:
                 lines = line + np.arange(len(cells))
                 lines += np.searchsorted(blanks, lines, "right")
-                self._check_quotes(Block(self, cells, lines))
+                self._check_quotes(CellBlock(self, cells, lines))
                 yield cells.select(columns), lines
                 line += len(cells)
 
-    def _check_quotes(self, block: Block) -> None:
+    def _check_quotes(self, block: CellBlock) -> None:
         """A stray quote makes one cell of the rows below it, which would then be lost in silence."""
         for name, column in zip(self.names, block.cells.columns, strict=True):
             if b"\n" in column.buffers()[-1].to_pybytes():
@@ -180,3 +201,61 @@ def _reading(path: Path) -> Iterator[None]:
         if re.search("straddling object|field larger than", str(error)):
             raise DataError(path, f"a line is longer than {LONGEST_LINE >> 20} MiB, or a quote is not closed") from None
         raise DataError(path, getattr(error, "strerror", None) or str(error)) from None
+
+
+class TextLayout(NamedTuple):
+    separator: str
+    header: list[str]
+    first_line: int  # of the rows, from 1
+
+
+def layout_of(path: Path, lines: Sequence[str]) -> TextLayout:
+    if not "".join(lines).strip():
+        raise DataError(path, "the file is empty")
+    separator = max(_SEPARATORS, key=lambda separator: _fit(_split(lines, separator)))
+    rows = _split(lines, separator)
+    width = _usual_width(rows)
+    if (top := _below_titles(rows, width)) is None:
+        raise DataError(path, "found no columns separated by tabs, commas, semicolons or bars")
+    if _is_raw_criteo(rows[top], width):
+        if width < len(_CRITEO):
+            problem = "39 cells and no label, as in Criteo's test set: training needs all 40"
+            raise DataError(f"{path}, line {top + 1}", problem)
+        return TextLayout(separator, [*_CRITEO, ""][:width], top + 1)
+    if top == len(rows) - 1:
+        raise DataError(path, "there are no rows below the header")
+    return TextLayout(separator, rows[top], top + 2)
+
+
+def _split(lines: Sequence[str], separator: str) -> list[list[str]]:
+    csv.field_size_limit(LONGEST_LINE)
+    return [next(csv.reader([line], delimiter=separator)) for line in lines]
+
+
+def _usual_width(rows: Sequence[list[str]]) -> int:
+    return median_high([len(row) for row in rows if row])
+
+
+def _fit(rows: Sequence[list[str]]) -> tuple[int, int]:
+    """How many rows agree on a width, and that width. A separator within cells may be commoner, but is less regular."""
+    width = _usual_width(rows)
+    return sum(len(row) == width > 1 for row in rows), width
+
+
+def _below_titles(rows: Sequence[list[str]], width: int) -> int | None:
+    """The index of the table's first row.
+
+    A title can have separators too. But if the first full row has a number, what is above it is a ragged header.
+    """
+    wide = [at for at, row in enumerate(rows) if len(row) > width // 2 and sum(bool(c.strip()) for c in row) > 1]
+    full = [at for at in wide if len(rows[at]) == width]
+    return full[0] if full and not _has_number(rows[full[0]]) else next(iter(wide), None)
+
+
+def _is_raw_criteo(row: list[str], width: int) -> bool:
+    fits = width in (39, 40) or (width == 41 and not row[-1])  # no label, or a separator at the end
+    return fits and _has_number(row[: len(CRITEO_DENSE)])
+
+
+def _has_number(cells: Sequence[str]) -> bool:
+    return any(re.fullmatch(r"-?[\d.]+", cell.strip()) for cell in cells)

@@ -1,13 +1,17 @@
 """The `embank demo` command: it starts both sides, prints what they measure, and leaves nothing behind."""
 
+import multiprocessing
 import os
 import shutil
+import signal
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -15,13 +19,11 @@ from rich.filesize import decimal
 
 from embank._util.files import total_size
 from embank._util.threads import signals_deferred
-from embank.cli.demo.child import Child
-from embank.cli.demo.plan import DIM, Plan
-from embank.cli.demo.serving import Moved, Served, Service
-from embank.cli.demo.traffic import ITEMS_SHOWN
-from embank.cli.demo.training import PUBLISH_EVERY, REQUESTS, Trained, train
+from embank.cli.demo.serving import OffloadReport, RankingService, ReplicaReport
+from embank.cli.demo.traffic import DIM, ITEMS_SHOWN, DemoConfig
+from embank.cli.demo.training import PUBLISH_EVERY, REQUESTS, TrainerReport, train
 from embank.cli.terminal import stderr
-from embank.errors import ConfigError
+from embank.errors import ConfigError, EmbankError, StreamError
 
 _STAGES = 8
 _HEADER = """
@@ -41,11 +43,11 @@ def demo(
     if os.name != "posix":
         raise ConfigError("the demo keeps its tables on disk, which needs a POSIX system such as Linux or macOS")
     torch.set_num_threads(1)  # the other core is the replica's
-    with _both_sides(rows) as (plan, replica), closing(train(plan, stops)) as stages:
-        _introduce(plan, replica)
+    with _both_sides(rows) as (config, replica), closing(train(config, stops)) as stages:
+        _introduce(config, replica)
         with stderr.status("Starting. The first run also compiles kernels"):
             first = next(stages)
-            replica.ask(Service.score, first.version)
+            replica.ask(RankingService.score, first.version)
             served = replica.answer()
         print(_HEADER)
         print(f"{first.step:6}  {first.auc:6.4f}{'':33}{served.auc:6.4f}", flush=True)
@@ -53,12 +55,12 @@ def demo(
         for trained in stages:
             if moving:
                 print(_about(replica.answer()))
-            replica.ask(Service.score, trained.version)
+            replica.ask(RankingService.score, trained.version)
             print(_line(trained, replica.answer()), flush=True)
             if moving := trained.step == stops[_STAGES // 2]:
-                replica.ask(Service.move_to_disk)  # training goes on meanwhile
+                replica.ask(RankingService.move_to_disk)  # training goes on meanwhile
             sizes = {
-                name: decimal(total_size((plan.folder / name).rglob("*"))) for name in ("trainer", "log", "replica")
+                name: decimal(total_size((config.folder / name).rglob("*"))) for name in ("trainer", "log", "replica")
             }
     print(_LEGEND)
     print(f"\nPruning gave {trained.items.moved:,} rows to more popular items.")
@@ -68,32 +70,88 @@ def demo(
     print(f"It took {time.monotonic() - started:.0f} s, and all of that is removed again.")
 
 
+class ReplicaProcess:
+    """Runs methods of a `RankingService` in a new process, one after another. Whoever starts it must `kill` it."""
+
+    def __init__(self, config: DemoConfig) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_main, args=(config, theirs))
+        # A terminal sends Ctrl-C to both processes. The child inherits ignoring it, and leaves the matter to us.
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
+            with theirs:
+                self._process.start()
+        finally:
+            signal.signal(signal.SIGINT, handler)
+        self.pid = self._process.pid
+
+    def ask(self, method: Callable[..., Any], *arguments: Any) -> None:
+        with suppress(ConnectionError):  # `answer` will say so
+            self._pipe.send((method, arguments))
+
+    def answer(self) -> Any:
+        try:
+            result = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            self._process.join()
+            raise StreamError(f"the replica's process has ended, with status {self._process.exitcode}") from None
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+
+def _main(config: DemoConfig, pipe: Connection) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    torch.set_num_threads(1)
+    try:
+        with closing(RankingService(config)) as service:
+            while True:
+                method, arguments = pipe.recv()
+                pipe.send(method(service, *arguments))
+    except (EOFError, ConnectionError):  # the parent was killed
+        pass
+    except (EmbankError, OSError, MemoryError) as error:
+        pipe.send(error)
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
 @contextmanager
-def _both_sides(rows: int) -> Iterator[tuple[Plan, Child]]:
+def _both_sides(rows: int) -> Iterator[tuple[DemoConfig, ReplicaProcess]]:
     """A folder and a process. No signal can come between making one and noting it, or cut their removal short."""
     undo = ExitStack()
     try:
         with signals_deferred():
-            plan = Plan(Path(tempfile.mkdtemp(prefix="embank-demo-")), rows)
-            undo.callback(shutil.rmtree, plan.folder)
-            undo.callback((child := Child(plan)).kill)
-        yield plan, child
+            config = DemoConfig(Path(tempfile.mkdtemp(prefix="embank-demo-")), rows)
+            undo.callback(shutil.rmtree, config.folder)
+            undo.callback((child := ReplicaProcess(config)).kill)
+        yield config, child
     finally:
         with signals_deferred():
             undo.close()
 
 
-def _introduce(plan: Plan, replica: Child) -> None:
-    tables, cache = decimal(plan.table_bytes), decimal(plan.cache_bytes)
-    print(f"Tables   Two of {plan.rows:,} x {DIM}: {tables} on disk behind {cache} of cache, in {plan.folder}")
-    print(f"Pruning  {plan.items:,} items compete for one table's rows")
+def _introduce(config: DemoConfig, replica: ReplicaProcess) -> None:
+    tables, cache = decimal(config.table_bytes), decimal(config.cache_bytes)
+    print(f"Tables   Two of {config.rows:,} x {DIM}: {tables} on disk behind {cache} of cache, in {config.folder}")
+    print(f"Pruning  {config.items:,} items compete for one table's rows")
     print(f"Batches  Variable: {REQUESTS:,} users, and {ITEMS_SHOWN} items for each")
     print(
         f"Replica  In process {replica.pid}. It gets the changed rows as int8, every {PUBLISH_EVERY} steps", flush=True
     )
 
 
-def _line(trained: Trained, served: Served) -> str:
+def _line(trained: TrainerReport, served: ReplicaReport) -> str:
     left = (
         f"{trained.auc:6.4f}  {trained.hit_rate:8.1%}  {trained.items.coverage:8.1%} {trained.samples_per_second:9,.0f}"
     )
@@ -103,7 +161,7 @@ def _line(trained: Trained, served: Served) -> str:
     return f"{trained.step:6}  {left}   {right}"
 
 
-def _about(moved: Moved) -> str:
+def _about(moved: OffloadReport) -> str:
     answered = f"It answered {moved.requests:,} requests meanwhile, the slowest in {_ms(moved.slowest)}"
     return f"        The replica moved to disk in {moved.seconds:.1f} s. {answered}"
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 
 from embank import Cache, Prefetcher, Replica
-from embank.cli.demo.plan import Plan, new_head
+from embank.cli.demo.traffic import DemoConfig, new_head
 from embank.stores import Disk
 
 _PAUSE = 0.005  # seconds between requests
 
 
-class Served(NamedTuple):
+class ReplicaReport(NamedTuple):
     """A report of the replica. All but the AUC are since the one before. Times are medians, in seconds.
 
     Attributes:
@@ -29,16 +29,16 @@ class Served(NamedTuple):
     latency: float | None
 
 
-class Moved(NamedTuple):
+class OffloadReport(NamedTuple):
     seconds: float
     requests: int  # that were answered meanwhile
     slowest: float
 
 
-class Service:
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._traffic = plan, plan.traffic(seed=2)
-        self._replica = Replica(plan.log, timeout=None).follow()
+class RankingService:
+    def __init__(self, config: DemoConfig) -> None:
+        self._config, self._traffic = config, config.traffic(seed=2)
+        self._replica = Replica(config.log, timeout=None).follow()
         self._latencies, self._lags, self._closed = list[float](), list[float](), threading.Event()
         self._answering = ThreadPoolExecutor(1).submit(self._answer)
 
@@ -47,7 +47,7 @@ class Service:
         wait([self._answering])
         self._replica.close()
 
-    def score(self, version: int) -> Served:
+    def score(self, version: int) -> ReplicaReport:
         """Waits for `version`, and scores the held-out requests with it."""
         replica, head = self._replica, new_head()
         while replica.version < version:
@@ -63,14 +63,14 @@ class Service:
             auc = self._traffic.auc(served, head)
         replica.reset_cache_stats()
         self._latencies, self._lags = [], []
-        return Served(auc, bool(replica.offloaded), cache.hit_rate if cache.unique else None, lag, latency)
+        return ReplicaReport(auc, bool(replica.offloaded), cache.hit_rate if cache.unique else None, lag, latency)
 
-    def move_to_disk(self) -> Moved:
+    def move_to_disk(self) -> OffloadReport:
         before, started = len(self._latencies), time.perf_counter()
-        disk, cache = Disk(self._plan.folder / "replica"), Cache(self._plan.cache_bytes // 4)
+        disk, cache = Disk(self._config.folder / "replica"), Cache(self._config.cache_bytes // 4)
         self._replica.register_prefetcher(Prefetcher(disk, cache))
         meanwhile = self._latencies[before:]
-        return Moved(time.perf_counter() - started, len(meanwhile), max(meanwhile, default=0.0))
+        return OffloadReport(time.perf_counter() - started, len(meanwhile), max(meanwhile, default=0.0))
 
     @torch.no_grad()
     def _answer(self) -> None:

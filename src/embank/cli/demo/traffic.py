@@ -1,13 +1,14 @@
 """Made-up traffic of a ranking service: each request shows one user several items."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from embank import Batch
-from embank.cli.scores import Scores
+from embank.cli.trainer import Scores
 
 ITEMS_SHOWN = 8
 _HELD_OUT_REQUESTS, _HELD_OUT_BATCHES = 512, 16
@@ -52,3 +53,35 @@ class Traffic:
         size = len(self._effects[name])
         ranks = size ** torch.rand(count, dtype=torch.float64, generator=self._draws)
         return ranks.long() * _SCATTER % size
+
+
+DIM = 32
+
+
+class DemoConfig(NamedTuple):
+    folder: Path
+    rows: int  # of each table
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "log"
+
+    @property
+    def items(self) -> int:
+        return 8 * self.rows
+
+    @property
+    def table_bytes(self) -> int:
+        return 2 * self.rows * DIM * 4
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.table_bytes // 32
+
+    def traffic(self, seed: int) -> Traffic:
+        return Traffic(self.rows, self.items, seed)
+
+
+def new_head() -> nn.Module:
+    """The dense part of the model: from a user's and an item's vectors to the logit of a click."""
+    return nn.Sequential(nn.Linear(2 * DIM, 1), nn.Flatten(0))

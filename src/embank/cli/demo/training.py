@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import embank
 from embank import Cache, EmbeddingBags, Publisher, Table
-from embank.cli.demo.plan import DIM, Plan, new_head
+from embank.cli.demo.traffic import DIM, DemoConfig, new_head
 from embank.ids import IdStats, Pruned
 from embank.stores import Disk
 
@@ -17,7 +17,7 @@ REQUESTS = 1024  # in a step
 PUBLISH_EVERY = 10  # steps
 
 
-class Trained(NamedTuple):
+class TrainerReport(NamedTuple):
     """A report of the trainer. The hit rate and the speed are since the one before."""
 
     step: int
@@ -28,15 +28,15 @@ class Trained(NamedTuple):
     items: IdStats
 
 
-def train(plan: Plan, stops: list[int]) -> Generator[Trained, None, None]:
+def train(config: DemoConfig, stops: list[int]) -> Generator[TrainerReport, None, None]:
     """Pauses after each step in `stops`, when that step is in the log."""
     torch.manual_seed(0)
-    disk, traffic, head = Disk(plan.folder / "trainer"), plan.traffic(seed=1), new_head()
+    disk, traffic, head = Disk(config.folder / "trainer"), config.traffic(seed=1), new_head()
     tables = [
-        Table("user", plan.rows, DIM, storage=disk),
-        Table("item", plan.rows, DIM, storage=disk, ids=Pruned(id_space=plan.items, interval=100)),
+        Table("user", config.rows, DIM, storage=disk),
+        Table("item", config.rows, DIM, storage=disk, ids=Pruned(id_space=config.items, interval=100)),
     ]
-    bags = EmbeddingBags(tables, cache=Cache(plan.cache_bytes))
+    bags = EmbeddingBags(tables, cache=Cache(config.cache_bytes))
     optimizer = embank.optim.Combined(embank.optim.RowwiseAdagrad(bags, lr=0.05), torch.optim.Adam(head.parameters()))
     loader = (traffic.draw(REQUESTS) for _ in range(stops[-1]))
 
@@ -44,7 +44,7 @@ def train(plan: Plan, stops: list[int]) -> Generator[Trained, None, None]:
         return {"head": head.state_dict(), "time": time.time()}
 
     try:
-        with Publisher(bags, plan.log, precision="int8", every=PUBLISH_EVERY, extra=extra) as publisher:
+        with Publisher(bags, config.log, precision="int8", every=PUBLISH_EVERY, extra=extra) as publisher:
             samples, since = 0, time.perf_counter()
             for step, (batch, labels) in enumerate(embank.prefetching(loader, bags), 1):
                 F.binary_cross_entropy_with_logits(head(bags(batch)), labels).backward()
@@ -55,7 +55,7 @@ def train(plan: Plan, stops: list[int]) -> Generator[Trained, None, None]:
                     publisher.flush()
                     hit_rate, speed = bags.cache_stats().total.hit_rate, samples / (time.perf_counter() - since)
                     auc = traffic.auc(bags, head)
-                    yield Trained(step, publisher.version, auc, hit_rate, speed, bags.id_stats()["item"])
+                    yield TrainerReport(step, publisher.version, auc, hit_rate, speed, bags.id_stats()["item"])
                     bags.reset_cache_stats()
                     samples, since = 0, time.perf_counter()
     finally:

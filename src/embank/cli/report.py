@@ -1,25 +1,36 @@
-"""The picture that `embank train --report` draws. matplotlib is imported only for that."""
+"""The course of a training run, for `--report`: a bounded number of points, however long the run."""
 
+import math
 import os
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from embank.cli.clicklog.errors import brief
-from embank.cli.history import History
-from embank.cli.scores import Scores
-from embank.cli.settings import Settings
+from embank import Batch
+from embank.cache.settings import Counters
+from embank.cli.clicklog.files import brief
+from embank.cli.clicklog.log import Samples
+from embank.cli.model import Hyperparameters
 from embank.cli.terminal import plain
+from embank.cli.trainer import ClickTrainer, Scores, World
 from embank.errors import ConfigError
+from embank.ids import Hashed
+from embank.metrics import cache_counters
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+MOST_POINTS = 256
+_FLAGS = 1 << 20  # for each hashed table
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _BLUE, _ORANGE, _GREY = "#1f5fa8", "#d9730d", "#666666"
@@ -27,7 +38,77 @@ _SMOOTHING = 20  # a bold line averages over one part in this many of the run
 _NO_CACHE = "There is no cache: see --storage and --cache"
 
 
-def check(path: Path) -> None:
+class HistoryPoint(NamedTuple):
+    """One moment of a run. All but `rows_in_use` are running totals, so any two points give rates."""
+
+    samples: int
+    seconds: float
+    loss: float
+    cache_rows: int
+    cache_hits: int
+    rows_in_use: float
+
+
+class TrainingHistory:
+    """When it is full, it drops every other point and takes them half as often.
+
+    Only taking a point waits for a GPU, and nothing waits for a prefetch.
+
+    Attributes:
+        points: The first lies before the first step. It has no time, as that step may compile kernels.
+    """
+
+    def __init__(self, trainer: ClickTrainer, goal: int) -> None:
+        self.points, self._goal, self._trainer = list[HistoryPoint](), goal, trainer
+        tables = trainer.model.bags.tables
+        self.capacity, self.is_hashed = sum(table.rows for table in tables), trainer.settings.id_map == Hashed.kind
+        self._hashed = _HashedRows(len(tables), trainer.settings.rows, trainer.id_device) if self.is_hashed else None
+        self._loss, self._steps, self._stride = torch.zeros((), dtype=torch.float64, device=trainer.device), 0, 1
+
+    def add(self, samples: Samples, loss: Tensor) -> None:
+        """Follows each step."""
+        count, done = samples.global_size, self._trainer.position.samples
+        if not self.points:
+            self.points.append(HistoryPoint(done - count, math.nan, 0.0, 0, 0, math.nan))
+        self._loss.add_(loss, alpha=count)
+        if self._hashed and len(samples.labels):
+            self._hashed.add(samples.sparse, len(samples.labels))
+        self._steps += 1
+        if self._steps % self._stride == 0 or done == self._goal:
+            self.points.append(self._point(done))
+        if len(self.points) > MOST_POINTS:
+            self.points, self._stride = self.points[::2], 2 * self._stride
+
+    def _point(self, done: int) -> HistoryPoint:
+        bags, world = self._trainer.model.bags, self._trainer.world
+        cache, used = cache_counters(bags) or Counters(), sum(one.used for one in bags.id_stats().values())
+        loss, rows, misses, used_by_all = world.totals(float(self._loss), cache.unique, cache.unique_misses, used)
+        in_use = self._hashed.count(world) if self._hashed else used_by_all
+        return HistoryPoint(done, time.perf_counter(), loss, int(rows), int(rows - misses), in_use)
+
+
+class _HashedRows:
+    """A hashed map keeps no count, so this flags the rows that batches reach.
+
+    Past `_FLAGS` rows a table, it flags only the first ones. As the hash is even, those are a fair sample.
+    """
+
+    def __init__(self, tables: int, rows: int, device: torch.device) -> None:
+        self._map, self._watched = Hashed().build(rows, device), min(rows, _FLAGS)
+        self._flags = torch.zeros(tables, self._watched + 1, dtype=torch.bool, device=device)  # the last is for others
+
+    def add(self, batch: Batch, size: int) -> None:
+        tables = torch.repeat_interleave(batch.offsets[::size].diff(), output_size=len(batch.ids))
+        rows = self._map.find(batch.ids).clamp(max=self._watched)
+        self._flags.view(-1).index_fill_(0, tables * self._flags.shape[1] + rows, True)
+
+    def count(self, world: World) -> float:
+        world.sum(self._flags)
+        flagged = int(self._flags.count_nonzero() - self._flags[:, -1].count_nonzero())
+        return flagged * self._map.rows / self._watched
+
+
+def check_path(path: Path) -> None:
     """Refuses now what `draw` would refuse after training."""
     if find_spec("matplotlib") is None:
         raise ConfigError("--report needs matplotlib. In a clone of embank, run: pip install '.[cli]'")
@@ -38,20 +119,20 @@ def check(path: Path) -> None:
             raise ConfigError(f"--report {path} is a folder or a device, not a file")
 
 
-def title_of(files: list[Path] | None, settings: Settings) -> str:
+def title_of(files: list[Path] | None, settings: Hyperparameters) -> str:
     data = brief((path.name[-40:] for path in files), 2) if files else "a generated log"
     options = f"{settings.optimizer}, dim {settings.dim}, batches of {settings.batch_size:,}, {settings.id_map} ids"
     return f"{plain(data)}: {options}"
 
 
-def draw(path: Path, title: str, history: History, held_out: Scores | None) -> None:
+def draw(path: Path, title: str, history: TrainingHistory, held_out: Scores | None) -> None:
     """Replaces `path` whole, or not at all."""
     with _draft_of(path) as draft:
         figure_of(title, history, held_out).savefig(draft, format=path.suffix[1:].lower(), dpi=130)
         draft.replace(os.path.realpath(path))
 
 
-def figure_of(title: str, history: History, held_out: Scores | None) -> "Figure":
+def figure_of(title: str, history: TrainingHistory, held_out: Scores | None) -> "Figure":
     from matplotlib.figure import Figure
     from matplotlib.layout_engine import ConstrainedLayoutEngine
     from matplotlib.ticker import EngFormatter, PercentFormatter

@@ -1,0 +1,127 @@
+"""A folder or a Redis server, as a user names one. No message repeats a URL, which may hold a password."""
+
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import typer
+
+from embank import Cache
+from embank.cli.terminal import stderr
+from embank.errors import ConfigError, StoreError
+from embank.metrics import Collector
+from embank.stores import Disk, Host, Redis, metadata
+from embank.stores.disk import PART
+from embank.stores.disk.folder import MANIFEST
+
+_URL = re.compile(r"(rediss?|unix)://")
+_MISTYPED_URL = re.compile(r"(?![a-z]:\\)[^/]*:|.*://|(rediss?|unix)//", re.IGNORECASE)
+_SCHEME = re.compile(r"\w{2,}:/")  # what a Path leaves of "://"
+_LOOPBACK = "127.0.0.1"
+
+MetricsPort = Annotated[
+    int | None, typer.Option(help="Serve Prometheus metrics on this port; 0 picks a free one.", min=0, max=65535)
+]
+MetricsHost = Annotated[str | None, typer.Option(help="The address to serve them on.", show_default=_LOOPBACK)]
+
+
+def location(text: str, option: str) -> Path | Redis:
+    if _URL.match(text):
+        return Redis(text)
+    if not text or _MISTYPED_URL.match(text):
+        raise ConfigError(
+            f"{option} must be a folder, or a URL that starts with redis://, rediss:// or unix://. "
+            "Put ./ before a folder whose name has a colon"
+        )
+    return folder(Path(text), option)
+
+
+def folder(path: Path, option: str) -> Path:
+    """It need not exist yet. But a URL would become a local folder such as `s3:`, where nobody would look."""
+    if _SCHEME.match(path.as_posix()):
+        raise ConfigError(f"{option} must be a local folder, not a URL")
+    if path.is_file():
+        raise ConfigError(f"{option} must be a folder, but {path} is a file")
+    return path
+
+
+_OWNER = "embank-train.owner"  # in a store's folder: a line with this file's version, and the run that commits there
+
+
+@dataclass(frozen=True)
+class StorageOptions:
+    """`--storage` and `--cache`. They change no result, so a run can resume with others."""
+
+    store: Host | Disk | Redis | None = None
+    cache: Cache | None = None
+
+    @classmethod
+    def parse(cls, text: str | None, size: str | None, policy: Any) -> Self:
+        if policy is not None and size is None:
+            raise ConfigError("--cache-policy needs --cache")
+        cache = None if size is None else Cache(size, "lru" if policy is None else policy)
+        if text is None:
+            if cache:
+                raise ConfigError("--cache needs --storage: without it, the tables lie in the device's own memory")
+            return cls()
+        if text == "host":
+            return cls(Host(), cache)
+        place = location(text, "--storage")
+        return cls(place if isinstance(place, Redis) else Disk(place), cache)
+
+    @property
+    def is_cached(self) -> bool:
+        return self.cache is not None or isinstance(self.store, Disk | Redis)
+
+    def claim(self, run: str | None, resuming: bool) -> None:
+        """Refuses a store that has committed tables, unless they are those of the run that resumes.
+
+        `run` names a run that will commit. Only a folder outlasts a run: the rows in Redis are private to it.
+        """
+        if not isinstance(self.store, Disk):
+            return
+        owner, line = self.store.path / _OWNER, f"1 {run}\n".encode()
+        if resuming and owner.exists() and owner.read_bytes() == line:
+            return
+        with closing(self.store.open()) as records:
+            parts = self.store.path.glob(f"{PART}*/{MANIFEST}")  # those that the ranks of a world have committed
+            if metadata.decode(note := records.note(), self.store) or any(parts):
+                advice = "" if resuming else ", or resume their run with its --checkpoint"
+                raise StoreError(f"{self.store.path} holds the tables of another run. Name another --storage{advice}")
+            if note:  # it only says how a world would have divided the tables
+                records.commit(metadata.encode({}))
+            if run:
+                owner.write_bytes(line)
+            else:
+                owner.unlink(missing_ok=True)
+
+
+@contextmanager
+def metrics_server(port: int | None, host: str | None) -> Iterator[Collector | None]:
+    """An empty collector, for the command to add to."""
+    if port is None:
+        if host is not None:
+            raise ConfigError("--metrics-host needs --metrics-port")
+        yield None
+        return
+    if host == "":
+        raise ConfigError("--metrics-host must not be empty")
+    collector, host = Collector(), host or _LOOPBACK
+    from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+
+    registry = CollectorRegistry()
+    registry.register(collector)
+    ProcessCollector(registry=registry)
+    try:
+        server, _ = start_http_server(port, host, registry)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"cannot serve metrics on {host!r}, port {port}: {error}") from None
+    with server:
+        try:
+            stderr.print(f"Metrics at http://{f'[{host}]' if ':' in host else host}:{server.server_port}/metrics")
+            yield collector
+        finally:
+            server.shutdown()
