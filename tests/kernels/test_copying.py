@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from embank.kernels.cpu.copying import copy_rows
+from embank.kernels.cpu.lookup import copy_rows
 from tests.support.stores import ids, noise
 
 

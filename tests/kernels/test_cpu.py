@@ -93,7 +93,7 @@ def test_avx2():
         chosen,
         "tests/modules",
         "tests/optim",
-        "tests/kernels/test_noise.py",
+        "tests/kernels/test_rng.py",
     ]
     done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from embank.kernels import Backend, allocate
-from embank.kernels.cpu.copying import copy_rows
+from embank.kernels.cpu.lookup import copy_rows
 from embank.stores.metadata import Field, spans
 
 

@@ -22,9 +22,8 @@ from embank.cache.prefetches import MAX_DEPTH
 from embank.cache.settings import Counters
 from embank.kernels.arrays import ID_BITS, SEGMENT, TABLE, Layout
 from embank.kernels.gpu import cache as kernels
+from embank.kernels.gpu.cache import MOVE, PLANES, WAYS, move
 from embank.kernels.gpu.common import blocks, top_step
-from embank.kernels.gpu.directory import PLANES, WAYS
-from embank.kernels.gpu.moves import MOVE, move
 from embank.kernels.gpu.streams import OnDevice, Streams, Upload
 
 _IDS, _MISSES = 128, 16  # for one program that searches the directory, and for one that chooses slots

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from embank.cache.pool import Pool
-from embank.kernels.arrays import Fault
+from embank.kernels.arrays import BadInput
 
 
 class Pins:
@@ -27,7 +27,7 @@ class Pins:
     def __init__(self) -> None:
         self.held: list[tuple[Pool, np.ndarray]] = []
         self.trained: list[frozenset[int]] = []
-        self.fault: Fault | None = None
+        self.fault: BadInput | None = None
 
 
 class _Hold(weakref.ref[Pins]):

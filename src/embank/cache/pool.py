@@ -12,12 +12,11 @@ from embank.cache.columns import Columns
 from embank.cache.id_set import IdSet
 from embank.cache.settings import Counters
 from embank.kernels import Backend
-from embank.kernels.arrays import HALF_LIFE_BITS, ID_MASK
+from embank.kernels.arrays import HALF_LIFE_BITS, ID_MASK, zeros
 from embank.kernels.cpu import slots as kernels
-from embank.kernels.cpu.copying import copy_rows
 from embank.kernels.cpu.index import Index
 from embank.kernels.cpu.jit import entry
-from embank.kernels.cpu.memory import zeros
+from embank.kernels.cpu.lookup import copy_rows
 from embank.stores.metadata import StoredTable, chunks, width_of
 from embank.stores.record_store import RecordStore
 
@@ -77,7 +76,7 @@ class Pool:
         directory = self._index.address, self._index.buckets, self._states.ctypes.data, self._stamp
         results = hits.ctypes.data, (first := missed.ctypes.data), first + missed.strides[0]
         job = array("q", (*directory, self._members.ctypes.data, len(self._members), *results, 0, 0))
-        bad = entry(kernels.claim)(call.buffer_info()[0], job.buffer_info()[0], thread_count())
+        bad = entry(kernels.acquire)(call.buffer_info()[0], job.buffer_info()[0], thread_count())
         counters.unique += job[-2]
         if not (count := job[-1]):
             return bad, None

@@ -20,8 +20,7 @@ from embank.cache.settings import Counters
 from embank.errors import StoreError, UsageError
 from embank.kernels import Backend
 from embank.kernels.arrays import Layout, Problem
-from embank.kernels.cpu.calls import Arrays, call_fields
-from embank.kernels.cpu.faults import first_fault
+from embank.kernels.cpu.backend import Arrays, call_fields, first_bad_input
 from embank.kernels.cpu.lookup import BAD_OFFSETS
 from embank.stores.metadata import StoredTable, chunks
 from embank.stores.record_store import RecordStore
@@ -95,7 +94,7 @@ class StoredCache:
             found = [pool.claim(call, len(slots), pins.held, counters) for pool in self.pools]
         try:
             if any(bad == BAD_OFFSETS or (bad and strict) for bad, _ in found):
-                pins.fault = first_fault(layout, self._rows, ids, offsets, Problem.ID if strict else None)
+                pins.fault = first_bad_input(layout, self._rows, ids, offsets, Problem.ID if strict else None)
             elif missed := [one for _, one in found if one]:
                 self._with_stores(partial(self._fetch, missed, slots, pins, counters), failures)
         except BaseException:

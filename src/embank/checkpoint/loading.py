@@ -17,7 +17,7 @@ from embank.engine.ranks import together
 from embank.errors import CheckpointError
 from embank.formats.folder import StrPath, opened
 from embank.formats.manifest import Checkpoint, ModuleEntry
-from embank.kernels import noise
+from embank.kernels import rng
 
 
 def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) -> Any:
@@ -84,9 +84,9 @@ def _apply(rollbacks: list[Rollback], restores: list[Restore], names: Names, mod
 
 def _check_modules(names: Names, saved: dict[str, ModuleEntry]) -> None:
     check_same("embank module", saved, names.engines)
-    if others := {module["noise"] for module in saved.values()} - {noise.VERSION}:
+    if others := {module["noise"] for module in saved.values()} - {rng.VERSION}:
         warnings.warn(
-            f"the checkpoint used version {min(others)} of embank's random numbers, and this is {noise.VERSION}: "
+            f"the checkpoint used version {min(others)} of embank's random numbers, and this is {rng.VERSION}: "
             "its values load exactly, but fp16 and bf16 updates will round differently from here on",
             stacklevel=3,
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 from embank.checkpoint.shards import FRESH, UNUSED
 from embank.engine.splits import Split
 from embank.ids.learner import Progress
-from embank.kernels.arrays import TURNS
+from embank.kernels.arrays import ROUND_ROBIN
 
 State = Mapping[str, Tensor]
 
@@ -28,7 +28,7 @@ def redeal(saved: Iterable[State], count: int, split: Split, shard: int, own: St
             yield state
 
     state = {name: torch.zeros_like(array, device="cpu") for name, array in own.items()}
-    sources = (_pruned if split.rule == TURNS else _dynamic)(noted(), count, split, shard, state)
+    sources = (_pruned if split.rule == ROUND_ROBIN else _dynamic)(noted(), count, split, shard, state)
     progress, totals = Progress(*counters[0][: len(fields(Progress))].tolist()), torch.stack(counters).sum(0).tolist()
     moved = split.share(Progress(*totals[: len(fields(Progress))]).moved, shard)
     traffic = [split.share(total, shard) for total in totals[len(fields(Progress)) :]]

@@ -14,7 +14,7 @@ from embank.engine.ranks import together
 from embank.formats.folder import StrPath, commit
 from embank.formats.manifest import KINDS, Checkpoint, ModuleEntry, OptimizerEntry, StoreEntry, TableEntry
 from embank.formats.tensor_file import dtype_name
-from embank.kernels import noise
+from embank.kernels import rng
 
 _KIND = KINDS["checkpoint"]
 
@@ -85,7 +85,7 @@ def _module(engine: Engine, keys: list[str], optimizers: list[Optimizer]) -> Mod
                 "steps": steps if owner else None,
             }
         )
-    return {"seed": rows.seed, "noise": noise.VERSION, "tables": tables}
+    return {"seed": rows.seed, "noise": rng.VERSION, "tables": tables}
 
 
 def _optimizer(optimizer: Optimizer, index: int, names: Names, encoder: Encoder) -> OptimizerEntry:

@@ -12,7 +12,7 @@ from embank.checkpoint.shards import Fresh, picked, shards_of
 from embank.checkpoint.stores import SavedColumn
 from embank.engine.engine import Engine
 from embank.engine.splits import Split
-from embank.kernels.arrays import BLOCKS
+from embank.kernels.arrays import CONTIGUOUS
 from embank.stores.metadata import WEIGHT, InitSpec
 
 
@@ -33,7 +33,7 @@ class Share:
         if len(shards) == self._split.count:
             column = shards[self._shard]
             shards = [column]
-        elif self._split.rule == BLOCKS:
+        elif self._split.rule == CONTIGUOUS:
             column = picked(shards, self._split.rows(self._shard), None, self._own.numbering)
             shards = [shards[shard] for shard in column.needed]
         else:
@@ -45,7 +45,7 @@ class Share:
 
     def map_array(self, name: str) -> Any:
         saved = self._saved_map[name]
-        if self._split.rule == BLOCKS:
+        if self._split.rule == CONTIGUOUS:
             return saved
         return shards_of(saved)[self._shard] if self._count == self._split.count else self._redealt[1][name]
 

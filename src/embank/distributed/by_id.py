@@ -11,7 +11,7 @@ from embank.engine.engine import Engine
 from embank.engine.inputs import checked_ids, checked_values
 from embank.engine.sharding import Sharding
 from embank.errors import UsageError
-from embank.kernels.arrays import BLOCKS
+from embank.kernels.arrays import CONTIGUOUS
 
 
 class _Request:
@@ -74,7 +74,7 @@ def rows_of(engine: Engine, sharding: Sharding, name: str, ids: Any) -> Tensor:
 
 def ids_of(engine: Engine, sharding: Sharding, name: str, of_shard: Callable[[str], Tensor]) -> Tensor:
     table = engine.rows.index(name)
-    if table not in sharding.shards and sharding.splits[table].rule != BLOCKS:
+    if table not in sharding.shards and sharding.splits[table].rule != CONTIGUOUS:
         return torch.empty(0, dtype=torch.int64, device=engine.rows.device)
     first, step = engine.rows.tables[table].numbering
     return first + step * of_shard(name)

@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from embank.distributed.routing import Gathering, Route
 from embank.engine.inputs import in_memory
 from embank.engine.ranks import Ranks
-from embank.kernels import Tables, backend_for
+from embank.kernels import Kernels, backend_for
 from embank.kernels.arrays import TABLE, Layout, Problem
 from embank.modules.autograd import take_call
 from embank.table import DTYPES
@@ -43,7 +43,7 @@ class Returns:
     ) -> None:
         self._ranks, self._device, self._dims, self._unit, self._for_shards = ranks, device, dims, unit, empty
         self._backend = backend_for(device, len(dims))  # of its own, since one recycles memory of about one size
-        self._kernels: dict[tuple[torch.dtype, torch.dtype], Tables] = {}
+        self._kernels: dict[tuple[torch.dtype, torch.dtype], Kernels] = {}
 
     def output(self, vectors: Tensor, route: Route, served: np.ndarray, dtype: torch.dtype) -> Tensor:
         """The output buffer of this rank's batch. `vectors` are for the parcels that were `served` here."""

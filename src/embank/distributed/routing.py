@@ -19,19 +19,19 @@ from embank.engine.sharding import Sharding
 from embank.errors import BatchError
 from embank.kernels.arrays import (
     BAD_ROW,
-    BLOCKS,
+    CONTIGUOUS,
+    HASH,
     MAX_IDS,
     MEAN,
     SEGMENT,
     TABLE,
-    TURNS_OF_HASH,
-    Fault,
+    BadInput,
     Layout,
     Problem,
     prefix_sums,
 )
 from embank.kernels.cpu import CpuBackend
-from embank.kernels.cpu.dealing import DEAL, FEATURE, NO_MEMORY, PIECE, count_parcels, fill_parcels
+from embank.kernels.cpu.bucketize import BUCKET, FEATURE, JOB, NO_MEMORY, count_partial_bags, fill_partial_bags
 from embank.kernels.cpu.jit import entry
 
 _HOST = torch.device("cpu")
@@ -92,15 +92,18 @@ class Router(Memory):
             if split.hasher:
                 split.hasher.describe(record)
         self._checker = self._backend.bind(records, torch.float32, Problem.ID if strict else None)
-        narrow = all(split.rule != TURNS_OF_HASH and len(split.rows(0)) < 2**31 for split in splits)
+        narrow = all(split.rule != HASH and len(split.rows(0)) < 2**31 for split in splits)
         self._id_dtype = torch.int32 if narrow else torch.int64
 
         self._features = features = np.zeros(len(schema.names), FEATURE)
         for feature, table in zip(features, schema.tables, strict=True):
-            feature["rule"], feature["shards"] = splits[table].rule, splits[table].count
+            feature["sharding"], feature["shards"] = splits[table].rule, splits[table].count
             feature["bounds"] = splits[table].bounds.ctypes.data
-        features["pooling"], features["units"] = schema.poolings, self.dims // self.unit
-        features["shares"], features["first_piece"] = features["rule"] == BLOCKS, prefix_sums(features["shards"])[:-1]
+        features["pooling"], features["width"] = schema.poolings, self.dims // self.unit
+        features["dedup"], features["first_bucket"] = (
+            features["sharding"] == CONTIGUOUS,
+            prefix_sums(features["shards"])[:-1],
+        )
         self._has_mean, self._rank, self._ranks = MEAN in schema.poolings, sharding.ranks.rank, sharding.ranks.size
         self._rank_of = np.concatenate([sharding.holders[table] for table in schema.tables])
         self._feature_of = np.arange(len(features)).repeat(features["shards"])
@@ -122,37 +125,46 @@ class Router(Memory):
         shape, weighted = self._shape(form), batch.weights is not None
         ids, offsets, _ = checked_batch(shape.batch, batch.ids.cpu(), batch.offsets.cpu(), None, _HOST)
         numbers = self._checker.rows_of(shape.batch, ids, offsets)
-        if fault := self.backend.take_fault():
+        if fault := self.backend.take_bad_input():
             raise explain(fault, self.schema, self, is_late=False)
-        features, pieces = shape.features.copy(), np.zeros(len(self._cell_of), PIECE)
+        features, pieces = shape.features.copy(), np.zeros(len(self._cell_of), BUCKET)
         if inverse is not None:
             inverse = inverse.to(_HOST, torch.int64).contiguous()
             features["inverse"] = inverse.data_ptr() + 8 * shape.inverse_at
         twins, row_offsets = np.empty(shape.output.bags, np.int32), self._new(shape.output.bags + 1)
-        deal = np.zeros(1, DEAL)
-        _point(deal, features=features, pieces=pieces, segments=shape.output.segments, twins=twins)
-        _point(deal, ids=ids, offsets=offsets, numbers=numbers, row_offsets=row_offsets)
+        deal = np.zeros(1, JOB)
+        _point(deal, features=features, buckets=pieces, segments=shape.output.segments, first_equal=twins)
+        _point(deal, ids=ids, offsets=offsets, shard_keys=numbers, row_offsets=row_offsets)
         deal["wide_ids"], deal["wide_offsets"] = ids.dtype is torch.int64, offsets.dtype is torch.int64
         deal["strict"], deal["weighted"], deal["unit"] = self._strict, weighted, self.unit
-        deal["wide_wire"] = self._id_dtype is torch.int64
+        deal["wide_send"] = self._id_dtype is torch.int64
         call = deal.ctypes.data, len(features), thread_count()
-        if entry(count_parcels)(*call):
+        if entry(count_partial_bags)(*call):
             raise self._fault_in(features, shape)
 
-        first_links, first_parcels = prefix_sums(features["links"]), prefix_sums(pieces["parcels"])
+        first_links, first_parcels = prefix_sums(features["entries"]), prefix_sums(pieces["partials"])
         links, total = int(first_links[-1]), int(first_parcels[-1])
         if max(links, sent := int(pieces["ids"].sum())) > MAX_IDS:
             raise BatchError(f"a batch can have at most {MAX_IDS:,} ids, those that `inverse` repeats included")
-        features["first_link"], pieces["parcel"] = first_links[:-1], first_parcels[:-1]
+        features["first_entry"], pieces["partial_at"] = first_links[:-1], first_parcels[:-1]
         parcels, id_counts, back = self._lay_out(pieces)
         factors = [self._new(links, torch.float32) if self._has_mean else None for _ in range(2)]
         output = Gathering(shape.output, self._new(links), row_offsets, factors[0])
         gradient = Gathering(back, self._new(links), self._new(total + 1), factors[1])
         wire, positions = self._new(total + sent, self._id_dtype), self._new(sent) if weighted else None
         homes = np.empty(total, np.int64)
-        _point(deal, row_places=output.places, row_factors=output.factors, wire=wire, positions=positions, homes=homes)
-        _point(deal, parcel_offsets=gradient.offsets, parcel_places=gradient.places, parcel_factors=gradient.factors)
-        entry(fill_parcels)(*call)
+        _point(
+            deal,
+            row_indices=output.places,
+            row_factors=output.factors,
+            send_buffer=wire,
+            positions=positions,
+            result_indices=homes,
+        )
+        _point(
+            deal, partial_offsets=gradient.offsets, partial_indices=gradient.places, partial_factors=gradient.factors
+        )
+        entry(fill_partial_bags)(*call)
         row_offsets.numpy()[-1] = gradient.offsets.numpy()[-1] = links
         returning = (parcels @ self.dims * (np.arange(self._ranks) != self._rank)).tolist()
         skipped = None if self._strict else _skipped(shape, numbers.numpy(), offsets.numpy())
@@ -163,27 +175,27 @@ class Router(Memory):
         """Sets the cursors. Returns parcels by rank and feature, ids by rank, and the layout of their vectors."""
         parcels, ids = counts = np.zeros((2, self._ranks, len(self.dims)), np.int64)
         cells, ranks = self._cell_of, self._rank_of
-        counts.reshape(2, -1)[:, cells] = pieces["parcels"], pieces["ids"]
+        counts.reshape(2, -1)[:, cells] = pieces["partials"], pieces["ids"]
         first_parcels, first_ids = prefix_sums(parcels), prefix_sums(ids)
         starts = prefix_sums(parcels[self._own_first] * self.dims)
         pieces["length_at"] = first_parcels[cells] + first_ids[ranks * len(self.dims)]
         pieces["id_at"] = first_ids[cells] + first_parcels[(ranks + 1) * len(self.dims)]
-        pieces["position_at"], pieces["home"] = first_ids[cells], starts[self._home_of] // self.unit
+        pieces["position_at"], pieces["result_at"] = first_ids[cells], starts[self._home_of] // self.unit
         segments = np.zeros(len(pieces), SEGMENT)
         segments["table"] = segments["feature"] = self._feature_of
-        segments["first_bag"], segments["bags"], segments["ids"] = pieces["parcel"], pieces["parcels"], -1
+        segments["first_bag"], segments["bags"], segments["ids"] = pieces["partial_at"], pieces["partials"], -1
         segments["start"], segments["stride"] = starts[self._home_of], self.dims[self._feature_of]
-        layout = Layout(segments[pieces["parcels"] > 0], int(first_parcels[-1]), (int(starts[-1]),))
+        layout = Layout(segments[pieces["partials"] > 0], int(first_parcels[-1]), (int(starts[-1]),))
         return parcels, ids.sum(1), layout
 
     def _new(self, size: int, dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.empty(size, dtype=dtype, device=_HOST, pin_memory=self._pins)
 
     def _fault_in(self, features: np.ndarray, shape: Shape) -> Exception:
-        feature = int((features["fault"] != -1).argmax())
-        if (row := int(features["fault"][feature])) == NO_MEMORY:
+        feature = int((features["bad_row"] != -1).argmax())
+        if (row := int(features["bad_row"][feature])) == NO_MEMORY:
             return MemoryError("out of memory while dealing a batch out")
-        fault = Fault(Problem.INVERSE, feature, int(shape.inverse_at[feature]) + row, 0)
+        fault = BadInput(Problem.INVERSE, feature, int(shape.inverse_at[feature]) + row, 0)
         return explain(fault, self.schema, self, is_late=False)
 
 

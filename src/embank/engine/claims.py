@@ -19,7 +19,7 @@ def keep(plans: Plans, layout: Layout, ids: Tensor, offsets: Tensor, weights: Te
         if claim.pins:
             claim.remember(version, layout, ids.clone(), *private_copies(offsets, weights))
         ids = claim.slots(ids)
-    return plans.kernels().keep(layout, ids, offsets, weights), claim
+    return plans.kernels().save(layout, ids, offsets, weights), claim
 
 
 @contextlib.contextmanager
@@ -28,10 +28,10 @@ def steady(plans: Plans, gradients: Sequence[Gradient], changing: bool = False) 
     while caches := plans.rows.caches:
         with caches.using(changing):
             version = plans.rows.version
-            stale = [one for one in gradients if one.claim.source and one.claim.version != version]
+            stale = [one for one in gradients if one.saved.source and one.saved.version != version]
             if not stale:
                 yield
                 return
         for gradient in stale:
-            gradient.batch, gradient.claim = keep(plans, *gradient.claim.source)
+            gradient.batch, gradient.saved = keep(plans, *gradient.saved.source)
     yield

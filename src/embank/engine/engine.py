@@ -85,7 +85,7 @@ class Engine(Reader):
         second = None
         if expansion:
             arrays = self._checked(expansion.layout, inverse, expansion.offsets, None)
-            second = expansion.kernels.keep(expansion.layout, *arrays)
+            second = expansion.kernels.save(expansion.layout, *arrays)
         batch, claim = claims.keep(self._plans, layout, *self._checked(layout, ids, offsets, weights))
         return Kept(self._plans.kernels(), batch, layout, ids.numel(), expansion, second, claim)
 
@@ -186,8 +186,8 @@ class Engine(Reader):
     def _update_cached(self, gradients: list[Gradient], tables: frozenset[int], skip: Tensor | None) -> None:
         with claims.steady(self._plans, gradients, changing=True):
             for gradient in gradients:
-                if gradient.claim.pins and (skip is None or not skip.is_cpu or not skip.item()):
-                    gradient.claim.pins.trained.append(gradient.tables & tables)
+                if gradient.saved.pins and (skip is None or not skip.is_cpu or not skip.item()):
+                    gradient.saved.pins.trained.append(gradient.tables & tables)
             self._plans.updater(tables, self.rows.program_of)(gradients, skip)
 
     def _on_fault(self) -> None:
@@ -236,7 +236,7 @@ class Engine(Reader):
         layout, offsets = self.schema.rows_layout({table: len(rows) for table, (rows, _) in sums.items()})
         ids, values = (torch.cat([sums[table][part].flatten() for table in sorted(sums)]) for part in (0, 1))
         batch, claim = claims.keep(self._plans, layout, ids, self.rows.backend.upload(offsets), None)
-        pending.gradients = [Gradient(batch, values, pending.tables, id_count=len(ids), claim=claim)]
+        pending.gradients = [Gradient(batch, values, pending.tables, id_count=len(ids), saved=claim)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.settle()

@@ -3,7 +3,7 @@
 from embank.engine.memory import Memory
 from embank.engine.schema import Schema
 from embank.errors import BatchError, IdError
-from embank.kernels.arrays import Fault, Problem
+from embank.kernels.arrays import BadInput, Problem
 from embank.table import Table
 
 
@@ -13,7 +13,7 @@ def outside(table: Table, value: int, position: int, remapped: bool) -> str:
     return f"id {value} at position {position} is outside table {table.name!r}, which has {size}"
 
 
-def explain(fault: Fault, schema: Schema, rows: Memory, is_late: bool) -> BatchError:
+def explain(fault: BadInput, schema: Schema, rows: Memory, is_late: bool) -> BatchError:
     """`is_late` says that a GPU found it, perhaps in an earlier batch."""
     problem, feature, position, value = fault
     where = f"feature {schema.names[feature]!r}" if feature >= 0 else "a feature that this module skips"

@@ -83,7 +83,7 @@ class MappedEngine(Engine):
             if chosen:
                 self.restarts.needed = admits = any(learners[table].admits for table in chosen)
                 self._unsettled |= admits
-                self._plans.kernels().learn(layout, ids, offsets, rows, copies, self._mask(chosen), admits)
+                self._plans.kernels().observe(layout, ids, offsets, rows, copies, self._mask(chosen), admits)
                 self.restarts.finish()
         return rows, offsets, weights
 
@@ -135,14 +135,14 @@ class MappedEngine(Engine):
 
     def settle_owners(self) -> None:
         with self.lock:
-            if self._unsettled and any(len(one.listed_since("settled")) for one in self._learners.values()):
+            if self._unsettled and any(len(one.listed_since("stepped")) for one in self._learners.values()):
                 self.rows.will_change()
                 self._settle_owners(NO_TABLES)
 
     def _settle_owners(self, stepped: frozenset[int]) -> None:
         self.restarts.finish()
         for table in self.rows.stored.intersection(self._learners) if self.rows.changes else ():
-            self._note(table, self._learners[table].listed_since("settled"))
+            self._note(table, self._learners[table].listed_since("stepped"))
         self._plans.kernels().end_step(self._mask(stepped))
         self._unsettled = False
 

@@ -83,9 +83,9 @@ class Pending:
     def secure(self) -> None:
         """Copies each new gradient that shares its memory. Autograd may have made it a dense parameter's `.grad`."""
         for gradient in reversed(self.gradients):
-            if gradient.secured:
+            if gradient.private:
                 break
-            values, gradient.secured = gradient.values, True
+            values, gradient.private = gradient.values, True
             own_references = 2 + (values._base is not None)  # the tensor, its base, and the storage object below
             if torch._C._storage_Use_Count(values.untyped_storage()._cdata) > own_references:
                 unchanged = values._version == gradient.version

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from embank.engine.memory import Memory
 from embank.engine.schema import Form, Schema
-from embank.kernels import Backend, Tables, Updater
+from embank.kernels import Backend, Kernels, Updater
 from embank.kernels.arrays import Layout, Problem
 from embank.kernels.rules import GRADIENT, Program
 
@@ -26,16 +26,16 @@ class Expansion(NamedTuple):
         checker: Gives kernels whose `rows_of` finds the faults in `inverse` without looking anything up.
     """
 
-    kernels: Tables
+    kernels: Kernels
     layout: Layout
     offsets: Tensor
     sum_copies: Updater
-    checker: Callable[[], Tables]
+    checker: Callable[[], Kernels]
 
 
 class _Bound(NamedTuple):
     version: int
-    kernels: dict[torch.dtype, Tables]
+    kernels: dict[torch.dtype, Kernels]
     updaters: dict[frozenset[int], Updater]
 
 
@@ -48,7 +48,7 @@ class Plans:
         self._bound = _Bound(rows.version, {}, {})
         self._routes: dict[Form, tuple[Layout, Expansion | None]] = {}
 
-    def kernels(self, output_dtype: torch.dtype | None = None) -> Tables:
+    def kernels(self, output_dtype: torch.dtype | None = None) -> Kernels:
         rows, dtype = self.rows, output_dtype or self.output_dtype
         if (bound := self._bound).version != (version := rows.version):
             bound = self._bound = _Bound(version, {}, {})
@@ -83,7 +83,7 @@ class Plans:
         return route
 
 
-def _checker(backend: Backend, tables: np.ndarray) -> Tables:
+def _checker(backend: Backend, tables: np.ndarray) -> Kernels:
     tables = tables.copy()
     tables["id_space"] = tables["rows"]
     return backend.bind(tables, torch.float32, Problem.INVERSE)

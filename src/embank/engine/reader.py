@@ -12,14 +12,14 @@ from embank.engine.inputs import Arrays, checked_batch, private_copies
 from embank.engine.memory import Memory
 from embank.engine.plans import Expansion, Plans
 from embank.engine.schema import Form, Schema
-from embank.kernels import Tables
+from embank.kernels import Kernels
 from embank.kernels.arrays import Layout
 
 
 class Kept(NamedTuple):
     """What a forward pass leaves for its backward pass."""
 
-    kernels: Tables
+    kernels: Kernels
     batch: Any
     layout: Layout
     id_count: int
@@ -110,7 +110,7 @@ class Reader:
         out: Tensor,
         keep: bool,
         private: bool,
-    ) -> tuple[Tables, Any, Any]:
+    ) -> tuple[Kernels, Any, Any]:
         """Looks a batch up. Returns the kernels, what they kept, and the claim that pins its rows."""
         while True:
             caches, mapping = self.rows.caches, self.mapping
@@ -131,7 +131,7 @@ class Reader:
 
     def check(self, wait: bool = False) -> None:
         """Raises if a batch had a fault. A GPU reports one late, unless `wait` is set."""
-        if fault := self.rows.backend.take_fault(wait):
+        if fault := self.rows.backend.take_bad_input(wait):
             self._on_fault()
             raise explain(fault, self.schema, self.rows, is_late=self.rows.device.type != "cpu")
 

@@ -52,13 +52,13 @@ class Restarts:
                 own[: len(values)] = values
             there, records = rows.backend.upload(options.ravel()), rows.records()[self._in_memory]
             records["options"] = there.data_ptr() + options.strides[0] * np.arange(len(options))
-            self._bound = rows.version, rows.backend.restarter(records, programs), there
+            self._bound = rows.version, rows.backend.reinitializer(records, programs), there
         return self._bound[1]
 
     def _in_store(self, table: int) -> None:
         storage, learner = self._rows.storage, self._learners[table]
         assert storage
-        if len(listed := learner.listed_since("started")):
+        if len(listed := learner.listed_since("initialized")):
             rows, ids = listed.cpu().numpy(), learner.owners(listed, latest=True)[0].cpu().numpy()
             weights_of, fields = self._weights_by_id(table), storage.entry(table).fields
             for span in chunks(len(rows), width_of(fields)):

@@ -15,7 +15,7 @@ from embank.engine.placement import Placement, outlasts_module
 from embank.errors import ConfigError, UsageError
 from embank.ids.finders import Finder
 from embank.ids.learner import Learner
-from embank.kernels import Backend, allocate, backend_for, noise
+from embank.kernels import Backend, allocate, backend_for, rng
 from embank.kernels.arrays import TABLE
 from embank.kernels.rules import Column, Program, initializer
 from embank.stores.metadata import WEIGHT, Field, InitSpec
@@ -226,7 +226,7 @@ class Rows(Placement):
         table, columns, records = self.tables[index], self.columns[index], np.zeros(1, TABLE)
         record, arrays = records[0], [array for array in columns.used().values() if isinstance(array, Tensor)]
         record["rows"], record["dim"], record["dtype"] = table.rows, table.dim, DTYPES.index(table.dtype)
-        record["key"], record["step"] = noise.table_key(self.seed, table.name), self.steps.data_ptr() + 8 * index
+        record["key"], record["step"] = rng.table_key(self.seed, table.name), self.steps.data_ptr() + 8 * index
         record["first_id"], record["id_gap"] = table.numbering[0], table.numbering[1] - 1
         record["options"] = columns.update.options.data_ptr() if columns.update else 0
         if self.changes and index in self.changes.flags:

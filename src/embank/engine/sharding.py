@@ -12,7 +12,7 @@ from embank.engine.parts import Part
 from embank.engine.ranks import Ranks
 from embank.engine.splits import Split
 from embank.errors import UsageError
-from embank.kernels.arrays import BLOCKS
+from embank.kernels.arrays import CONTIGUOUS
 from embank.table import Table
 
 
@@ -52,7 +52,7 @@ class Sharding:
     def part(self, table: int, column: Any) -> Part:
         """A column of this rank's shard or stand-in, as a part of the whole table's."""
         split, shard = self.splits[table], self.shards.get(table)
-        shape, portable = (split.table.rows, *column.shape[1:]), split.rule == BLOCKS or split.count == 1
+        shape, portable = (split.table.rows, *column.shape[1:]), split.rule == CONTIGUOUS or split.count == 1
         if shard is None:
             return Part(None, shape, column.dtype, 0, portable)
         return Part(column, shape, column.dtype, split.rows(shard).start, portable)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from embank.ids import Dynamic, Hashed, Pruned
 from embank.ids.finders import MAX_INT32, Finder
-from embank.kernels.arrays import BLOCKS, TURNS, TURNS_OF_HASH, prefix_sums
+from embank.kernels.arrays import CONTIGUOUS, HASH, ROUND_ROBIN, prefix_sums
 from embank.table import Table
 
 
@@ -40,7 +40,7 @@ class Split:
     @property
     def rule(self) -> int:
         ids = self.table.ids
-        return TURNS_OF_HASH if isinstance(ids, Dynamic) else TURNS if isinstance(ids, Pruned) else BLOCKS
+        return HASH if isinstance(ids, Dynamic) else ROUND_ROBIN if isinstance(ids, Pruned) else CONTIGUOUS
 
     @cached_property
     def bounds(self) -> np.ndarray:
@@ -54,7 +54,7 @@ class Split:
     def hasher(self) -> Finder | None:
         """What turns an id into the number that `rule` takes, unless that is the id."""
         if isinstance(self.table.ids, Hashed | Dynamic):
-            return Hashed().build(self.table.rows if self.rule == BLOCKS else MAX_INT32)
+            return Hashed().build(self.table.rows if self.rule == CONTIGUOUS else MAX_INT32)
         return None
 
     def shard(self, shard: int, **changes: Any) -> Shard:
@@ -72,11 +72,11 @@ class Split:
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """For valid ids on the CPU: the shard of each, and its id there."""
         numbers = self.hasher.find(ids) if self.hasher else ids
-        if self.rule == BLOCKS:
+        if self.rule == CONTIGUOUS:
             bounds = torch.from_numpy(self.bounds)
             shards = torch.searchsorted(bounds, numbers, right=True) - 1
             return shards, numbers - bounds[shards]
-        return numbers % self.count, ids if self.rule == TURNS_OF_HASH else ids // self.count
+        return numbers % self.count, ids if self.rule == HASH else ids // self.count
 
     def share(self, total: int, shard: int) -> int:
         """How many of `total` things a shard gets, if they are dealt in turn."""

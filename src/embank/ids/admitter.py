@@ -37,7 +37,8 @@ class Admitter(Learner, KeyFinder):
         self._uses = self._new(self.rows, torch.int32) if options.evict == "lfu" else None
         counters = (options.sightings or max(2 * self.rows, _LEAST_COUNTERS)) if options.admit_after > 1 else 0
         self._sightings = self._new(counters, torch.int32) if counters else None
-        self._set(**{name: array.data_ptr() for name, array in self._saved().items()})
+        fields = {"owners": "row_ids", "sightings": "sketch"}
+        self._set(**{fields.get(name, name): array.data_ptr() for name, array in self._saved().items()})
         self._set(counters=counters, admit_after=options.admit_after)
         self.reset()
 

@@ -12,7 +12,7 @@ from embank.ids.admitter import Admitter
 from embank.ids.finders import MAX_INT32, VERSION, ArrayFinder, Finder, HashFinder, KeyFinder
 from embank.ids.pruner import Pruner
 from embank.kernels import Backend
-from embank.kernels.maps import MOST_USES
+from embank.kernels.arrays import MOST_USES
 from embank.table import MAX_STORED_ROWS, checked_size
 
 Device = torch.device | str | int

@@ -10,9 +10,22 @@ from torch import Tensor
 
 from embank.batch import as_indices
 from embank.errors import BatchError, IdError, UsageError
-from embank.kernels import Backend, Tables, allocate, backend_for, resolved
-from embank.kernels.arrays import ANY_ID, MAX_IDS, NO_ROW, SEGMENT, TABLE, UNPOOLED, Layout
-from embank.kernels.maps import DYNAMIC, FREE, HASHED, MAP, PRUNED, SETTLED
+from embank.kernels import Backend, Kernels, allocate, backend_for, resolved
+from embank.kernels.arrays import (
+    ANY_ID,
+    DYNAMIC,
+    FREE,
+    HASHED,
+    MAP,
+    MAX_IDS,
+    NO_ROW,
+    PRUNED,
+    SEGMENT,
+    TABLE,
+    UNPOOLED,
+    USED,
+    Layout,
+)
 
 VERSION = 1  # of the hashes, and of the maps' state
 MAX_INT32 = 2**31 - 1
@@ -118,7 +131,7 @@ class Finder:
         return self._backend
 
     @cached_property
-    def _kernels(self) -> Tables:
+    def _kernels(self) -> Kernels:
         table = np.zeros(1, TABLE)
         table["rows"], table["dim"] = self.rows, 1
         self.describe(table[0])
@@ -164,7 +177,7 @@ class ArrayFinder(Finder):
         super().__init__(description, device, backend)
         self.entries = self._new(self.id_space, torch.int32).fill_(NO_ROW) if entries is None else entries
         self._owners = self._new(self.rows, torch.int32).fill_(-1)
-        self._set(owners=self._owners.data_ptr())
+        self._set(row_ids=self._owners.data_ptr())
         if entries is not None:
             ids = (entries >= 0).nonzero()[:, 0]
             self._owners[entries[ids]] = ids.int()
@@ -208,7 +221,7 @@ class KeyFinder(Finder):
         if self._backend:
             with torch.inference_mode(False):
                 self._index = self._backend.row_index(self._owners, self._states)
-            self._set(owners=self._owners.data_ptr(), states=self._states.data_ptr(), index=self._index.address)
+            self._set(row_ids=self._owners.data_ptr(), states=self._states.data_ptr(), index=self._index.address)
             if over:
                 rows = self._states.nonzero()[:, 0]
                 self._index.put(rows, self._owners[rows])
@@ -219,7 +232,7 @@ class KeyFinder(Finder):
 
     def owners(self, rows: Any = slice(None), latest: bool = False) -> tuple[Tensor, Tensor]:
         states = _take(self._states, rows)
-        return _owners_of(_take(self._owners, rows), states != FREE if latest else states == SETTLED)
+        return _owners_of(_take(self._owners, rows), states != FREE if latest else states == USED)
 
     def clear(self) -> None:
         self._owners.zero_()
@@ -237,7 +250,7 @@ class KeyFinder(Finder):
         self._index.remove(rows, ids)
 
     def _give(self, rows: Tensor, ids: Tensor) -> None:
-        self._owners[rows], self._states[rows] = ids, SETTLED
+        self._owners[rows], self._states[rows] = ids, USED
         self._index.put(rows, ids)
 
 

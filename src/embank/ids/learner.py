@@ -113,12 +113,12 @@ class Learner(Finder):
         return rows
 
     def listed_since(self, mark: str) -> Tensor:
-        """Rows with new owners that are not yet "started" (reset) or "settled" (stepped). It waits for a GPU."""
+        """Rows with new owners that are not yet "initialized" (reset) or "stepped" (stepped). It waits for a GPU."""
         first, end = self._get(mark, "taken")
         return self._listed[first:end].long()
 
     def mark_started(self) -> None:
-        self._set(started=self._get("taken")[0])
+        self._set(initialized=self._get("taken")[0])
 
     def drop_list(self) -> None:
         """Call it once the rows that a pass has listed have their first values."""
@@ -161,7 +161,7 @@ class Learner(Finder):
     def _list(self, rows: Tensor, taken: int) -> None:
         with torch.inference_mode(False):
             self._listed = rows.int()
-        self._set(listed=self._listed.data_ptr(), room=len(rows), taken=taken, started=0, settled=0)
+        self._set(listed=self._listed.data_ptr(), room=len(rows), taken=taken, initialized=0, stepped=0)
 
     def _first_owners(self) -> None:
         """Fills in the owners that a new map has. Its arrays are zeros."""

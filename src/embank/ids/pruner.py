@@ -133,5 +133,5 @@ def remap(ids: Any, pruner: Pruner, update_util: bool = False) -> Tensor:
         check_inside(batch[1], pruner.id_space, "the id space")
     rows = pruner._kernels.rows_of(*batch, check=False)
     if update_util:
-        pruner._kernels.learn(*batch, rows, None, pruner._chosen, admits=False)
+        pruner._kernels.observe(*batch, rows, None, pruner._chosen, admits=False)
     return rows

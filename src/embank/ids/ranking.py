@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embank.kernels.maps import MOST_USES
+from embank.kernels.arrays import MOST_USES
 
 _DIGIT = 1 << 16
 

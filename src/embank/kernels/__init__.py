@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from embank.errors import ConfigError
-from embank.kernels.arrays import Fault, Gradient, Layout, Problem
-from embank.kernels.maps import RowIndex
+from embank.kernels import cpu
+from embank.kernels.arrays import BadInput, Gradient, Layout, Problem, RowIndex
 
 if TYPE_CHECKING:
     from embank.kernels.rules import Program
@@ -34,32 +34,32 @@ class Backend(Protocol):
     def fill(self, tables: np.ndarray, program: "Program") -> None:
         """Runs `program`, which reads no gradient, on every row of `tables`."""
 
-    def restarter(self, tables: np.ndarray, programs: Sequence["Program"]) -> Callable[[], None]:
+    def reinitializer(self, tables: np.ndarray, programs: Sequence["Program"]) -> Callable[[], None]:
         """A call that resets the rows which the tables' id maps have given to new ids since the last call.
 
         A row's weights come from its table's program, keyed by its owner. The table's `options` are the program's two,
         and then the first value of each state.
         """
 
-    def row_index(self, owners: Tensor, states: Tensor) -> RowIndex:
+    def row_index(self, row_ids: Tensor, states: Tensor) -> RowIndex:
         """An empty index for the dynamic map that has these arrays."""
 
     def bind(
         self, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None, memory: object = None
-    ) -> "Tables":
+    ) -> "Kernels":
         """Kernels over `TABLE` records, with outputs of `dtype`. Without `on_bad_id`, bad ids are counted.
 
         They keep `memory` alive, so that a lookup survives another thread's moving or closing the tables.
         """
 
-    def take_fault(self, wait: bool = False) -> Fault | None:
+    def take_bad_input(self, wait: bool = False) -> BadInput | None:
         """The first fault since the last call. Unless `wait` is set, one still on its way is left for later."""
 
     def skipped(self) -> list[int]:
         """How many bad ids each feature has had."""
 
 
-class Tables(Protocol):
+class Kernels(Protocol):
     """A fixed set of tables. `base` is added to their addresses, so that one set can serve many buffers."""
 
     @property
@@ -72,21 +72,21 @@ class Tables(Protocol):
         offsets: Tensor,
         weights: Tensor | None,
         out: Tensor,
-        keep: bool,
+        save: bool,
         base: int = 0,
-        places: Tensor | None = None,
+        addresses: Tensor | None = None,
         private: bool = False,
     ) -> Any:
-        """Fills `out`. With `keep`, returns what `keep` would.
+        """Fills `out`. With `save`, returns what `save` would.
 
-        For tables under a GPU's cache, `places` has the address of each id's weights. Arrays that are
+        For tables under a GPU's cache, `addresses` has the address of each id's weights. Arrays that are
         `private` will never change, and so need no copy.
         """
 
     def rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor, check: bool = True) -> Tensor:
         """Each id's row, `NO_ROW` or `BAD_ROW`, as int64, where all tables have an `id_space`. `check` finds faults."""
 
-    def learn(
+    def observe(
         self,
         layout: Layout,
         ids: Tensor,
@@ -104,7 +104,7 @@ class Tables(Protocol):
     def end_step(self, chosen: Tensor) -> None:
         """Settles the new rows of all dynamic maps and marks them as changed, and advances the `chosen` clocks."""
 
-    def keep(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Any:
+    def save(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Any:
         """A private copy of a batch that has passed its lookup, to be a `Gradient.batch`."""
 
     def weight_gradient(self, batch: Any, values: Tensor) -> Tensor:
@@ -132,9 +132,7 @@ def backend_for(device: torch.device, features: int) -> Backend:
 
 
 def _cpu_backend(device: torch.device, features: int) -> Backend:
-    from embank.kernels.cpu import CpuBackend
-
-    return CpuBackend(features)
+    return cpu.CpuBackend(features)
 
 
 def _gpu_backend(device: torch.device, features: int) -> Backend:

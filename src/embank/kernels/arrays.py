@@ -1,10 +1,16 @@
 """What the engine and the kernels hand each other. Every field of a record is an int64."""
 
+import contextlib
+import math
+import mmap
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 MAX_COLUMNS = 6  # the weights and five states
@@ -20,7 +26,7 @@ NO_ROW, BAD_ROW = -1, -2
 ANY_ID = -1  # as an id space
 
 # How ids are dealt to a table's shards: in blocks of rows, in turn, or in the turn of their hashes.
-BLOCKS, TURNS, TURNS_OF_HASH = range(3)
+CONTIGUOUS, ROUND_ROBIN, HASH = range(3)
 
 
 def prefix_sums(values: np.ndarray) -> np.ndarray:
@@ -102,8 +108,8 @@ class Gradient:
         tables: The tables for which it still counts.
         scales: One fp32 factor per table, after unscaling or clipping.
         version: Of `values` when it arrived, to notice a change in place.
-        claim: What pins the batch's rows in a cache.
-        secured: Whether `values` is known not to be a dense gradient too.
+        saved: The engine's saved batch.
+        private: Whether `values` is known not to be a dense gradient too.
     """
 
     batch: Any
@@ -112,8 +118,8 @@ class Gradient:
     scales: Tensor | None = None
     version: int = 0
     id_count: int = 0
-    claim: Any = None
-    secured: bool = False
+    saved: Any = None
+    private: bool = False
 
 
 class Problem(IntEnum):
@@ -123,10 +129,101 @@ class Problem(IntEnum):
     INVERSE = 4
 
 
-class Fault(NamedTuple):
+class BadInput(NamedTuple):
     """A flaw in a batch. `feature` is -1 for a feature that the module does not read."""
 
     problem: Problem
     feature: int
     position: int
     value: int
+
+
+HASHED, PRUNED, DYNAMIC = range(3)
+
+# A row of a dynamic map. One that was given out since the last step is `NEW`, so that a reader in another thread
+# can tell the map as of that step from what a forward pass is doing to it.
+FREE, USED, NEW = range(3)
+
+# Counts are int32, which every order of adding leaves the same.
+ONE_USE = 16  # in fixed point, so that decay does not round a rare id to nothing
+MOST_USES = 2**30 - 1  # a count stops here
+SECOND_HASH = 0x632BE59BD9B4E019  # flips an id's bits, for the second of its two counters of sightings
+
+MAP = record(
+    "kind",
+    "rows",
+    "row_ids",  # the address of each row's id: int64, or int32 if pruned
+    "uses",  # the address of each row's count, or 0. An id without a row has `~count` in `TABLE.remap`
+    "listed",  # the address of int32 rows that are given to new ids, in order
+    "room",  # how many are listed,
+    "taken",  # how many of those have an owner,
+    "initialized",  # have that owner's first values,
+    "stepped",  # and are no longer `NEW`
+    "seen",  # how many occurrences of ids were counted,
+    "found",  # how many of those had a row,
+    "refused",  # and how many were due one, but met a full table
+    # The rest is for dynamic maps.
+    "index",  # `RowIndex.address`
+    "states",  # the address of a byte per row
+    "stamps",  # the address of the int32 step that last used each row, or 0 if it is free
+    "clock",  # the number of the coming step
+    "sketch",  # the address of a count-min sketch of the ids without a row,
+    "counters",  # how many int32 it has,
+    "admit_after",  # and what both of an id's must reach
+)
+
+
+class RowIndex(Protocol):
+    """A back end's hash table from the ids of a dynamic map to its rows. Change owners and states first."""
+
+    @property
+    def address(self) -> int: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def put(self, rows: Tensor, ids: Tensor) -> None: ...
+
+    def remove(self, rows: Tensor, ids: Tensor) -> None: ...
+
+    def clear(self) -> None: ...
+
+
+_HUGE_PAGE = 2 << 20
+
+
+def zeros(size: int) -> np.ndarray:
+    """`size` zero bytes, which take no memory until they are touched."""
+    private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+    slack = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else 0
+    try:
+        pages = mmap.mmap(-1, size + 2 * slack + 1, **private)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot allocate {size / 2**30:,.1f} GiB for embedding tables") from error
+    block = np.frombuffer(pages, np.uint8)
+    if not slack:
+        return block[:size]
+    with contextlib.suppress(AttributeError, OSError):  # Linux only, and not in every kernel
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return block[-block.ctypes.data % _HUGE_PAGE :][:size]
+
+
+def give_back(part: np.ndarray) -> None:
+    """Frees the pages of a part of `zeros` that starts on a page, and that will not be read again."""
+    block: Any = part.base
+    with contextlib.suppress(AttributeError, OSError):
+        block.base.obj.madvise(mmap.MADV_DONTNEED, part.ctypes.data - block.ctypes.data, part.nbytes)
+
+
+def allocate_host(
+    shapes: Sequence[tuple[tuple[int, ...], torch.dtype]], source: Callable[[int], np.ndarray] = zeros, line: int = 64
+) -> list[Tensor]:
+    """Tensors that start on a `line`, each with its own storage, in one mapping so that small ones share huge pages."""
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in shapes]
+    # The odd line staggers the columns. Were they a power of two apart, one row of each would share a cache set.
+    starts = [0, *accumulate((-(-size // line) + 17) * line for size in sizes)]
+    block = source(starts[-1])
+    return [
+        torch.from_numpy(block[start : start + size]).view(dtype).view(shape)
+        for start, size, (shape, dtype) in zip(starts, sizes, shapes, strict=False)
+    ]

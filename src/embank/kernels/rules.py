@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from embank.errors import ConfigError
 from embank.init import Init
-from embank.kernels import noise
+from embank.kernels import rng
 from embank.kernels.arrays import MAX_COLUMNS
 from embank.kernels.symbolic import Level, Operand, Value, as_value, is_condition, total, where
 from embank.table import DTYPES, Table
@@ -127,7 +127,7 @@ class Rule:
         if dtype not in self._programs:
             results = dict(self._results)
             if self._rounding and 0 in results:
-                results[0] = noise.round_stochastically(results[0], DTYPES[dtype])
+                results[0] = rng.round_stochastically(results[0], DTYPES[dtype])
             self._programs[dtype] = _flatten(results, self.columns, dtype)
         return self._programs[dtype]
 
@@ -156,7 +156,7 @@ def initializer(init: Init | None) -> tuple[Rule, list[float]]:
 @cache
 def _initializer(kind: type[Init]) -> Rule:
     def formula(row: Row) -> None:
-        row.weight = noise.initial_value(kind(), Option(0, 0.0), Option(1, 0.0))
+        row.weight = rng.initial_value(kind(), Option(0, 0.0), Option(1, 0.0))
 
     return Rule(formula, rounding=False)
 

@@ -29,7 +29,7 @@ def encode(values: Tensor, precision: str, table: str, ids: Ids, out: Tensor | N
 
     It always works on the CPU, so the bytes do not depend on where the values live.
     """
-    from embank.kernels.cpu.encode import encode_rows  # late: serving on a GPU need not load Numba
+    from embank.kernels.cpu.quantized import encode_rows  # late: serving on a GPU need not load Numba
 
     code = code_of(precision)
     values = values.detach().to("cpu", values.dtype if values.dtype in DTYPES else torch.float32)

@@ -206,7 +206,7 @@ class QuantizedReader(Reader):
 
 def _scatter(column: Tensor, places: Tensor, values: Tensor) -> None:
     if column.is_cpu:
-        from embank.kernels.cpu.copying import copy_rows  # `index_copy_` goes byte by byte, and starts a thread team
+        from embank.kernels.cpu.lookup import copy_rows  # `index_copy_` goes byte by byte, and starts a thread team
 
         copy_rows(column.numpy(), places.numpy(), values.contiguous().numpy(), None)
     else:

@@ -11,8 +11,7 @@ from embank.batch import as_indices
 from embank.errors import ConfigError
 from embank.ids import Dynamic, Pruned
 from embank.ids.finders import MAX_INT32, VERSION
-from embank.kernels.arrays import NO_ROW
-from embank.kernels.maps import FREE, SETTLED
+from embank.kernels.arrays import FREE, NO_ROW, USED
 from embank.modules.lookup import escape
 from embank.serving.codec import check_finite, width_of
 from embank.serving.lazy import LazyRows
@@ -98,7 +97,7 @@ class QuantizedTable:
 
     def check_map(self) -> None:
         """Checks the map's values. An id that owns two rows is found later, when the map is indexed."""
-        if self.used is not None and ((self.used != FREE) & (self.used != SETTLED)).any():
+        if self.used is not None and ((self.used != FREE) & (self.used != USED)).any():
             raise self._error("its `used` must be 0 or 1 for each row")
         for entry in () if self.remap is None else map(int, self.remap.aminmax()):
             if not NO_ROW <= entry < len(self.rows):
@@ -112,7 +111,7 @@ def owned(table: Table, precision: str, rows: LazyRows, ids: Tensor, used: Tenso
     """A `Pruned` or `Dynamic` table, from what a map's `owners` gives for all rows."""
     ids, used = ids.cpu(), used.cpu()
     if not isinstance(table.ids, Pruned):
-        return QuantizedTable(table, precision, rows, owners=ids * used, used=used.byte() * SETTLED)
+        return QuantizedTable(table, precision, rows, owners=ids * used, used=used.byte() * USED)
     return QuantizedTable(table, precision, rows, remap_of(table.ids.id_space, ids[used], used.nonzero()[:, 0]))
 
 

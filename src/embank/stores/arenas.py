@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from embank.errors import StoreError
-from embank.kernels.cpu.copying import copy_rows
+from embank.kernels.arrays import give_back, zeros
 from embank.kernels.cpu.index import MAX_VALUE, MISSING, Index
-from embank.kernels.cpu.memory import give_back, zeros
+from embank.kernels.cpu.lookup import copy_rows
 from embank.protocols import Size
 
 _STRETCH = 16 << 20  # bytes that are held twice while an arena grows

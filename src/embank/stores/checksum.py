@@ -9,8 +9,8 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
+from embank.kernels.cpu.intrinsics import I32, pointer
 from embank.kernels.cpu.jit import helper
-from embank.kernels.cpu.raw import I32, pointer
 
 
 @intrinsic

@@ -13,7 +13,7 @@ import torch
 
 from embank.errors import RangeError, StoreError
 from embank.init import Constant, Init, Normal, Uniform
-from embank.kernels import noise
+from embank.kernels import rng
 from embank.kernels.arrays import ID_BITS, TABLE, prefix_sums
 from embank.kernels.precisions import PRECISIONS, row_bytes
 from embank.kernels.rules import Program, initializer
@@ -43,7 +43,7 @@ class InitSpec(NamedTuple):
         kind = next(name for name, kind in _INITS.items() if isinstance(table.init, kind))
         values = tuple(map(float, astuple(table.init)))
         return cls(
-            noise.table_key(seed, table.name), kind, values, table.dim, DTYPES.index(table.dtype), *table.numbering
+            rng.table_key(seed, table.name), kind, values, table.dim, DTYPES.index(table.dtype), *table.numbering
         )
 
     @classmethod
@@ -204,7 +204,7 @@ class RowInitializer:
 
     def weights(self, numbers: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """The bytes of row `ids[i]` of recipe `numbers[i]`. The numbers do not fall, and their rows have one size."""
-        from embank.kernels.cpu.fill import fill  # which imports Numba
+        from embank.kernels.cpu.update import fill  # which imports Numba
 
         counts = np.bincount(numbers)
         used = np.flatnonzero(counts)
@@ -224,7 +224,7 @@ def _initializer_of(spec: InitSpec, values: str) -> RowInitializer:
 
 def quantize_weights(weights: np.ndarray, recipe: InitSpec, precision: str) -> np.ndarray:
     """The quantized form of rows that `RowInitializer.weights` gave."""
-    from embank.kernels.cpu.encode import encode_rows  # which imports Numba
+    from embank.kernels.cpu.quantized import encode_rows  # which imports Numba
 
     code = PRECISIONS.index(precision)
     rows = np.empty((len(weights), row_bytes(recipe.dim, code)), np.uint8)
@@ -253,7 +253,7 @@ def decode(note: bytes | None, store: object) -> dict[str, StoredTable]:
         return {}
     try:
         contents = json.loads(note)
-        if contents["version"] > VERSION or contents["noise"] > noise.VERSION:
+        if contents["version"] > VERSION or contents["noise"] > rng.VERSION:
             raise StoreError(f"{store} was written by a newer embank: upgrade it")
         marks = contents.get("marks", {})
         entries = {name: _entry(name, marks.get(name), **fields) for name, fields in contents["tables"].items()}
@@ -340,4 +340,4 @@ def encode(entries: dict[str, StoredTable]) -> bytes:
         for name, entry in entries.items()
     }
     marks = {name: entry.revision for name, entry in entries.items()}  # apart, where older releases pass over them
-    return json.dumps({"version": VERSION, "noise": noise.VERSION, "tables": tables, "marks": marks}).encode()
+    return json.dumps({"version": VERSION, "noise": rng.VERSION, "tables": tables, "marks": marks}).encode()

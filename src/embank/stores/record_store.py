@@ -179,7 +179,7 @@ class RecordStore:
         self._recipes = RowInitializer([entry.init for entry in self._by_number])
 
     def _start(self, rows: np.ndarray, places: np.ndarray, keys: np.ndarray, fields: tuple[Field, ...]) -> None:
-        from embank.kernels.cpu.copying import copy_rows  # which imports Numba
+        from embank.kernels.cpu.lookup import copy_rows  # which imports Numba
 
         assert self._recipes
         entry = self._by_number[keys[0] >> ID_BITS]
@@ -199,7 +199,7 @@ class RecordStore:
         self, rows: np.ndarray, places: np.ndarray, records: np.ndarray, numbers: np.ndarray, fields: tuple[Field, ...]
     ) -> None:
         """Copies the current columns out of records that have an earlier layout."""
-        from embank.kernels.cpu.copying import copy_rows  # which imports Numba
+        from embank.kernels.cpu.lookup import copy_rows  # which imports Numba
 
         kinds = numbers << 32 | _tags(records)
         for kind in np.unique(kinds).tolist() if len(places) else ():

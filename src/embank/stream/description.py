@@ -11,7 +11,7 @@ from embank.errors import ConfigError
 from embank.formats.tensor_file import TABLE_DTYPES, dtype_name
 from embank.ids import Hashed
 from embank.ids.declarations import declaration_of
-from embank.kernels import noise
+from embank.kernels import rng
 from embank.serving.codec import width_of
 from embank.serving.reader import Settings
 from embank.stores.metadata import InitSpec
@@ -87,7 +87,7 @@ class Description(NamedTuple):
             }
             for table in self.tables
         ]
-        contents = {"tables": tables, "noise": noise.VERSION, **settings}
+        contents = {"tables": tables, "noise": rng.VERSION, **settings}
         contents |= {"parts": self.parts} if self.parts > 1 else {}
         return np.frombuffer(json.dumps(contents).encode(), np.uint8)
 
@@ -106,7 +106,7 @@ class Description(NamedTuple):
                 raise ValueError("an impossible number of parts")
         except (*MALFORMED, AttributeError, ConfigError) as error:
             raise DamagedError(f"its description is malformed ({error!r})") from error
-        if generator != noise.VERSION and any(table.start for table in tables):
+        if generator != rng.VERSION and any(table.start for table in tables):
             raise DamagedError("its unwritten rows need another version of embank's random numbers")
         return cls(tables, settings, parts)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from embank.engine.engine import Engine
 from embank.engine.stored_column import StoredColumn
-from embank.kernels.cpu.copying import copy_rows
+from embank.kernels.cpu.lookup import copy_rows
 from embank.serving.codec import encode
 from embank.serving.reader import Settings
 from embank.stream import message

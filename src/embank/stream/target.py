@@ -111,7 +111,7 @@ def discard(reader: QuantizedReader, serving: QuantizedReader | None) -> None:
 
 def warm(reader: QuantizedReader, blocks: list[Block]) -> None:
     """Reads the rows that `write` will replace, so that lookups do not have to wait for its cache misses."""
-    from embank.kernels.cpu.copying import copy_rows
+    from embank.kernels.cpu.lookup import copy_rows
 
     for table, rows, values, *_ in blocks if sum(block.values.nbytes for block in blocks) <= _CACHED_BYTES else ():
         if isinstance(column := reader.rows.stored[table].rows, Tensor) and column.is_cpu:

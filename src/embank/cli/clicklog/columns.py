@@ -20,8 +20,8 @@ from embank.cli.clicklog.files import (
     is_unnamed,
     normalize,
 )
+from embank.kernels.cpu.intrinsics import pointer
 from embank.kernels.cpu.jit import entry, helper
-from embank.kernels.cpu.raw import pointer
 
 Role = Literal["label", "dense", "ids", "multi", "ignore"]
 

@@ -1,48 +1,39 @@
-"""The CPU back end: Numba kernels on PyTorch's thread pool. Each dim and dtype gets its own inner loop."""
+"""The CPU back end: Numba kernels on PyTorch's thread pool.
 
-import threading
-from collections.abc import Sequence
+Importing this package does not import Numba. Each name below is loaded at first use, and is then a plain global.
+"""
 
-import numpy as np
-import torch
-from torch import Tensor
+# ruff: noqa: F401
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-from embank.kernels.arrays import Fault, Problem
-from embank.kernels.cpu.fill import fill, restarter
-from embank.kernels.cpu.memory import Outputs, allocate
-from embank.kernels.cpu.row_index import CpuRowIndex
-from embank.kernels.cpu.tables import CpuTables
-from embank.kernels.rules import Program
+from embank.kernels.arrays import give_back, zeros
 
+_SUBMODULES = ("bucketize", "slots")
+_EXPORTS = {
+    "backend": ("Arrays", "CpuBackend", "call_fields", "first_bad_input"),
+    "index": ("MAX_VALUE", "MISSING", "Index"),
+    "jit": ("entry",),
+    "lookup": ("BAD_OFFSETS", "copy_rows"),
+    "quantized": ("encode_rows",),
+    "update": ("fill",),
+}
 
-class CpuBackend:
-    """`Backend` on a CPU."""
+if TYPE_CHECKING:
+    from embank.kernels.cpu import bucketize, slots
+    from embank.kernels.cpu.backend import Arrays, CpuBackend, call_fields, first_bad_input
+    from embank.kernels.cpu.index import MAX_VALUE, MISSING, Index
+    from embank.kernels.cpu.jit import entry
+    from embank.kernels.cpu.lookup import BAD_OFFSETS, copy_rows
+    from embank.kernels.cpu.quantized import encode_rows
+    from embank.kernels.cpu.update import fill
+else:  # hidden from type checkers, which would otherwise accept any name
 
-    reaches_host = False
-    upload = staticmethod(torch.from_numpy)
-    restarter = staticmethod(restarter)
-
-    def __init__(self, features: int) -> None:
-        self.empty, self.empty_rows = Outputs().empty, Outputs().empty  # apart, since their sizes differ
-        self.skip_counts = np.zeros(features, np.int64)
-        self.faults: dict[int, Fault] = {}  # by thread
-
-    def allocate(self, shapes: Sequence[tuple[tuple[int, ...], torch.dtype]], on_host: bool = False) -> list[Tensor]:
-        return allocate(shapes)
-
-    def fill(self, tables: np.ndarray, program: Program) -> None:
-        fill(tables, [program] * len(tables))
-
-    def row_index(self, owners: Tensor, states: Tensor) -> CpuRowIndex:
-        return CpuRowIndex(len(owners))
-
-    def bind(
-        self, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None, memory: object = None
-    ) -> CpuTables:
-        return CpuTables(self, tables, dtype, on_bad_id, memory)
-
-    def take_fault(self, wait: bool = False) -> Fault | None:
-        return self.faults.pop(threading.get_ident(), None) if self.faults else None
-
-    def skipped(self) -> list[int]:
-        return self.skip_counts.tolist()
+    def __getattr__(name: str) -> Any:
+        if name in _SUBMODULES:
+            return import_module(f"{__name__}.{name}")
+        for module, names in _EXPORTS.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,17 +10,49 @@ small, and copying a store would take quadratic time. Kernels get the salt in th
 
 import os
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
+from torch import Tensor
 
 from embank._util.threads import signals_deferred
-from embank.kernels.cpu.jit import entry, helper
-from embank.kernels.cpu.memory import give_back, zeros
-from embank.kernels.cpu.raw import I8, I64, least, pointer
+from embank.kernels.arrays import (
+    ANY_ID,
+    BAD_ROW,
+    DYNAMIC,
+    HASHED,
+    MAP,
+    MOST_USES,
+    NEW,
+    NO_ROW,
+    ONE_USE,
+    SECOND_HASH,
+    SEGMENT,
+    TABLE,
+    UNPOOLED,
+    USED,
+    give_back,
+    record,
+    zeros,
+)
+from embank.kernels.cpu.intrinsics import (
+    I8,
+    I64,
+    high_product,
+    index_at,
+    inside,
+    item,
+    least,
+    most,
+    parallel_for,
+    pointer,
+)
+from embank.kernels.cpu.jit import address_of, entry, helper
+from embank.kernels.cpu.lookup import CALL, first_segment, id_range
 from embank.kernels.cpu.simd import prefetch, splat
 
 MISSING = -1
@@ -219,3 +251,255 @@ def _list_all(memory: int, buckets: int, keys: int, values: int) -> int:
             pointer(values, np.int64)[count] = pointer(bucket + _VALUES, np.uint32)[way]
             count += word != 0
     return count
+
+
+HEADER = record("memory", "buckets", "lone")  # `lone` is the row of the one id that buckets cannot hold
+_LONE = -1
+
+
+class CpuRowIndex:
+    """`RowIndex` on a CPU."""
+
+    def __init__(self, rows: int) -> None:
+        self._rows, self._header = rows, np.zeros(1, HEADER)
+        self.address = self._header.ctypes.data
+        self.clear()
+
+    @property
+    def nbytes(self) -> int:
+        return self._index.nbytes
+
+    def clear(self) -> None:
+        self._index = Index(self._rows)  # which has room for all, and so never moves
+        self._header[0] = self._index.address, self._index.buckets, NO_ROW
+
+    def put(self, rows: Tensor, ids: Tensor) -> None:
+        keys, values = ids.numpy(), rows.numpy()
+        if (lone := keys == _LONE).any():
+            self._header["lone"], keys, values = values[lone][-1], keys[~lone], values[~lone]
+        self._index.put(keys, values)
+
+    def remove(self, rows: Tensor, ids: Tensor) -> None:
+        keys, values = ids.numpy(), rows.numpy()
+        lone = keys == _LONE
+        if self._header["lone"][0] in values[lone]:
+            self._header["lone"] = NO_ROW
+        self._index.remove(keys[~lone & (self._index.find(keys) == values)])  # an id may have a newer row
+
+
+@helper
+def row_of(header: Any, home: int, key: int) -> Any:
+    return header.lone if key == _LONE else find(header.memory, header.buckets, home, key)
+
+
+@helper
+def give_row(header: Any, home: int, key: int, row: int) -> None:
+    if key == _LONE:
+        header.lone = row
+    else:
+        add(header.memory, header.buckets, home, key, row)
+
+
+_REMAP_AHEAD = 160  # ids to prefetch
+_BLOCK = 1024  # ids whose buckets are worked out at once
+
+
+@helper
+def spread(key: int, size: int) -> Any:
+    """A number below `size` that depends on all of `key`. Hashed tables are saved under it, so it must not change."""
+    kept = -1 if size >> 32 else -1 << 32  # only the high 32 bits where they suffice, as saved tables depend on that
+    return high_product(np.int64(mix(key)) & kept, size)
+
+
+@cache
+def remap_kernel() -> int:
+    """Takes the arguments of a pool kernel. It writes a row per id to `call.values`, and returns the bad ids."""
+
+    def remap(call_at: int, segment_at: int, table_at: int, base: int, at: int, end: int) -> int:
+        call, table = item(call_at, CALL, 0), item(table_at, TABLE, 0)
+        if item(segment_at, SEGMENT, 0).pooling != UNPOOLED:
+            at, end = index_at(call.offsets, call.wide_offsets, at), index_at(call.offsets, call.wide_offsets, end)
+        ids, wide, rows = call.ids, call.wide_ids, pointer(call.values, np.int64)
+        if table.id_space != ANY_ID:
+            return _from_array(ids, wide, rows, at, end, table.remap, table.id_space)
+        record = item(table.map, MAP, 0)
+        if record.kind != HASHED:
+            return _from_index(ids, wide, rows, at, end, item(record.index, HEADER, 0))
+        size = record.rows
+        for place in range(at, end):
+            rows[place] = spread(index_at(ids, wide, place), size)
+        return 0
+
+    return address_of(remap)
+
+
+@helper
+def _from_array(ids: int, wide: int, rows: Any, at: int, end: int, entries: int, id_space: int) -> int:
+    bad = 0
+    for first in range(at, least(at + _REMAP_AHEAD, end) if entries else at):
+        prefetch(entries + 4 * index_at(ids, wide, first), 4)
+    while at < end:
+        row = index_at(ids, wide, at)
+        if not inside(row, id_space):
+            row, bad = BAD_ROW, bad + 1
+        elif entries:
+            prefetch(entries + 4 * index_at(ids, wide, least(at + _REMAP_AHEAD, end - 1)), 4)
+            row = most(pointer(entries, np.int32)[row], NO_ROW)
+        rows[at] = row
+        at += 1
+    return bad
+
+
+@helper
+def _from_index(ids: int, wide: int, rows: Any, start: int, end: int, header: Any) -> int:
+    memory, buckets = header.memory, header.buckets
+    for block in range(start, end, _BLOCK):
+        # The first loop vectorizes, and leaves each id's bucket where its row will go.
+        for at in range(block, least(block + _BLOCK + _REMAP_AHEAD, end)):
+            rows[at] = home_of(memory, buckets, index_at(ids, wide, at))
+        for at in range(block, least(block + _BLOCK, end)):
+            prefetch(rows[least(at + _REMAP_AHEAD, end - 1)], 64)
+            rows[at] = row_of(header, rows[at], index_at(ids, wide, at))
+    return 0
+
+
+_OBSERVE_AHEAD = 128  # ids to prefetch
+_TASK = 4096  # fewer ids are not worth another thread
+
+
+def observe(call_at: int, tables: int, table_count: int, chosen: int, copies: int, threads: int) -> int:
+    """Counts a batch, whose rows are in `call.values`. `copies` is 0, or an int32 count for each id."""
+    threads = least(least(threads, table_count), item(call_at, CALL, 0).id_count // _TASK + 1)
+    return parallel_for(threads, table_count, _observe_table, (call_at, tables, chosen, copies))
+
+
+@helper
+def _observe_table(index: int, call_at: int, tables: int, chosen: int, copies: int) -> int:
+    if not pointer(chosen, np.int64)[index]:
+        return 0
+    call, table = item(call_at, CALL, 0), item(tables, TABLE, index)
+    record, missed = item(table.map, MAP, 0), 0
+    first = first_segment(call.segments, call.segment_count, index)
+    last = first_segment(call.segments, call.segment_count, index + 1)
+    for number in range(first, last):
+        start, end = id_range(call, item(call.segments, SEGMENT, number))
+        if record.kind == DYNAMIC:
+            missed += _stamp(call, record, copies, start, end)
+        else:
+            _count(call, record, table.remap, copies, start, end)
+    for number in range(first, last if missed else first):
+        start, end = id_range(call, item(call.segments, SEGMENT, number))
+        _admit(call, record, copies, start, end)
+    return 0
+
+
+@helper
+def _copies_of(copies: int, at: int) -> Any:
+    return np.int64(pointer(copies, np.int32)[at]) if copies else 1
+
+
+@helper
+def _add(counter: int, amount: int) -> None:
+    pointer(counter, np.int32)[0] = least(pointer(counter, np.int32)[0] + amount, MOST_USES)
+
+
+@helper
+def _counters_of(record: Any, key: int) -> tuple[int, int]:
+    sketch, size = record.sketch, record.counters
+    return sketch + 4 * spread(key, size), sketch + 4 * spread(key ^ SECOND_HASH, size)
+
+
+@helper
+def _count(call: Any, record: Any, entries: int, copies: int, start: int, end: int) -> None:
+    """For a pruned map. Ids with and without a row take one path, since a branch between them would mispredict."""
+    ids, wide, rows, uses, size = call.ids, call.wide_ids, pointer(call.values, np.int64), record.uses, record.rows
+    seen = found = 0
+    for at in range(start, end):
+        later = least(at + _OBSERVE_AHEAD, end - 1)
+        prefetch(_either(rows[later] >> 63, entries + 4 * index_at(ids, wide, later), uses + 4 * rows[later]), 4)
+        row = rows[at]
+        if inside(row + 1, size + 1):
+            amount, flip = _copies_of(copies, at), row >> 63
+            count = pointer(_either(flip, entries + 4 * index_at(ids, wide, at), uses + 4 * row), np.int32)
+            count[0] = least((count[0] ^ flip) + amount * ONE_USE, MOST_USES) ^ flip
+            seen, found = seen + amount, found + (amount & ~flip)
+    record.seen, record.found = record.seen + seen, record.found + found
+
+
+@helper
+def _either(mask: int, if_set: int, otherwise: int) -> int:
+    return (if_set & mask) | (otherwise & ~mask)
+
+
+@helper
+def _stamp(call: Any, record: Any, copies: int, start: int, end: int) -> int:
+    """For a dynamic map. Returns how many occurrences had no row."""
+    rows, stamps, uses, clock = pointer(call.values, np.int64), record.stamps, record.uses, record.clock
+    sketch, found, missed = record.sketch, 0, 0
+    for at in range(start, end):
+        later = least(at + _OBSERVE_AHEAD, end - 1)
+        if rows[later] == NO_ROW and sketch:
+            for counter in _counters_of(record, index_at(call.ids, call.wide_ids, later)):
+                prefetch(counter, 4)
+        prefetch(stamps + 4 * most(rows[later], 0), 4)
+        if uses:
+            prefetch(uses + 4 * most(rows[later], 0), 4)
+        row, amount = rows[at], _copies_of(copies, at)
+        if row == NO_ROW:
+            missed += amount
+            if sketch:
+                for counter in _counters_of(record, index_at(call.ids, call.wide_ids, at)):
+                    _add(counter, amount)
+        elif amount:
+            pointer(stamps, np.int32)[row], found = clock, found + amount
+            if uses:
+                _add(uses + 4 * row, amount * ONE_USE)
+    record.seen, record.found = record.seen + found + missed, record.found + found
+    return missed
+
+
+@helper
+def _admit(call: Any, record: Any, copies: int, start: int, end: int) -> None:
+    """Gives listed rows to the ids that have none and were seen often enough, in the batch's order."""
+    ids, wide, rows, header = call.ids, call.wide_ids, pointer(call.values, np.int64), item(record.index, HEADER, 0)
+    for at in range(start, end):
+        later = least(at + _OBSERVE_AHEAD, end - 1)
+        if rows[later] == NO_ROW:
+            prefetch(home_of(header.memory, header.buckets, index_at(ids, wide, later)), 64)
+        key, amount = index_at(ids, wide, at), _copies_of(copies, at)
+        if rows[at] != NO_ROW or not amount:
+            continue
+        if record.sketch:
+            one, other = _counters_of(record, key)
+            if least(pointer(one, np.int32)[0], pointer(other, np.int32)[0]) < record.admit_after:
+                continue
+        home = home_of(header.memory, header.buckets, key)
+        row = row_of(header, home, key)
+        if row == NO_ROW:
+            if record.taken == record.room:
+                record.refused += amount
+                continue
+            row = np.int64(pointer(record.listed, np.int32)[record.taken])
+            record.taken += 1
+            pointer(record.states, np.uint8)[row], pointer(record.row_ids, np.int64)[row] = NEW, key
+            pointer(record.stamps, np.int32)[row] = record.clock
+            give_row(header, home, key, row)
+        rows[at] = row
+        record.found += amount
+        if record.uses:
+            _add(record.uses + 4 * row, amount * ONE_USE)
+
+
+def end_step(tables: int, table_count: int, chosen: int) -> int:
+    for index in range(table_count):
+        table = item(tables, TABLE, index)
+        if table.map and item(table.map, MAP, 0).kind == DYNAMIC:
+            record = item(table.map, MAP, 0)
+            for at in range(record.stepped, record.taken):
+                row = pointer(record.listed, np.int32)[at]
+                pointer(record.states, np.uint8)[row] = USED
+                if table.changed:
+                    pointer(table.changed, np.uint8)[row] = 1
+            record.stepped = record.taken
+            record.clock += pointer(chosen, np.int64)[index]
+    return 0

@@ -48,6 +48,6 @@ def _compile(decorator: Any, function: Any, variant: tuple[Any, ...], **options:
 @cache
 def _build() -> str:
     here = Path(__file__).parent
-    shared = here.parent / "arrays.py", here.parent / "maps.py", here.parent / "precisions.py"
+    shared = here.parent / "arrays.py", here.parent / "precisions.py"
     sources = [path.read_bytes() for path in sorted([*here.glob("*.py"), *shared])]
     return digest((sources, numba.config.CPU_NAME, get_host_cpu_features()))

@@ -1,4 +1,4 @@
-"""The forward pass, and the gradient of per-sample weights. Both read the rows of every bag."""
+"""A batch as the CPU kernels see it, and the ways they walk it."""
 
 from functools import cache
 from typing import Any
@@ -6,13 +6,97 @@ from typing import Any
 import numpy as np
 
 from embank.kernels import precisions
-from embank.kernels.arrays import NO_ROW, SEGMENT, TABLE, UNPOOLED
-from embank.kernels.cpu.calls import CALL, bag_factor, first_bag_from, id_range, pooling_factor, weight_at
-from embank.kernels.cpu.codes import add_codes, put_codes
-from embank.kernels.cpu.jit import address_of, helper
-from embank.kernels.cpu.raw import address, atomic_add, index_at, inside, invoke, item, least, most, pointer
+from embank.kernels.arrays import BAD_ROW, MEAN, NO_ROW, SEGMENT, TABLE, UNPOOLED, record
+from embank.kernels.cpu.intrinsics import (
+    address,
+    atomic_add,
+    copy,
+    index_at,
+    inside,
+    invoke,
+    item,
+    least,
+    most,
+    parallel_for,
+    pointer,
+)
+from embank.kernels.cpu.jit import address_of, entry, helper
+from embank.kernels.cpu.quantized import add_codes, put_codes
 from embank.kernels.cpu.simd import ITEM_SIZE, add, clear, dot, new_row, prefetch, put
-from embank.kernels.cpu.threads import parallel_for
+
+# Which ids a mean leaves out: none, those outside their table or, where ids were mapped, those that became `BAD_ROW`.
+NOTHING, OUTSIDE, BAD_ROWS = range(3)
+
+CALL = record(
+    "segments",
+    "segment_count",
+    "ids",
+    "wide_ids",
+    "id_count",
+    "offsets",
+    "wide_offsets",
+    "bags",
+    "weights",
+    "dropping",
+    "values",  # the output, or its gradient
+    "row_stride",  # replaces the segments' own, unless 0
+    "scales",  # float32 per table, or 0
+    "live",  # a byte per table, or 0 for all tables
+)
+
+
+@helper
+def id_range(call: Any, segment: Any) -> tuple[int, int]:
+    first = index_at(call.offsets, call.wide_offsets, segment.first_bag)
+    return first, index_at(call.offsets, call.wide_offsets, segment.first_bag + segment.bags)
+
+
+@helper
+def first_segment(segments: int, count: int, table: int) -> int:
+    low = 0
+    while low < count:
+        middle = (low + count) >> 1
+        if item(segments, SEGMENT, middle).table < table:
+            low = middle + 1
+        else:
+            count = middle
+    return low
+
+
+@helper
+def first_bag_from(call: Any, segment: Any, goal: int, bag_cost: int) -> int:
+    """The segment's first bag with `offset + bag * bag_cost >= goal`, or its end."""
+    low, high = segment.first_bag, segment.first_bag + segment.bags
+    while low < high:
+        middle = (low + high) >> 1
+        if index_at(call.offsets, call.wide_offsets, middle) + middle * bag_cost < goal:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@helper
+def pooling_factor(pooling: int, length: int) -> np.float32:
+    """What pooling multiplies the sum of `length` rows by."""
+    return np.float32(1) / np.float32(length) if pooling == MEAN and length else np.float32(1)
+
+
+@helper
+def bag_factor(call: Any, pooling: int, rows: int, start: int, end: int) -> np.float32:
+    """`pooling_factor` for the bag of ids `start` to `end`, without its bad ids."""
+    length = end - start
+    while call.dropping and pooling == MEAN and start < end:
+        row = index_at(call.ids, call.wide_ids, start)
+        length -= row == BAD_ROW if call.dropping == BAD_ROWS else not inside(row, rows)
+        start += 1
+    return pooling_factor(pooling, length)
+
+
+@helper
+def weight_at(weights: int, at: int) -> np.float32:
+    return pointer(weights, np.float32)[at] if weights else np.float32(1)
+
 
 BAD_OFFSETS = -1
 
@@ -163,3 +247,68 @@ def _item_at(call: Any, segment: Any, units: int) -> int:
     if units == 0 or units >= whole:
         return segment.first_bag + (segment.bags if units else 0)
     return first_bag_from(call, segment, first_id + segment.first_bag + units, 1)
+
+
+_AHEAD = 8  # rows to prefetch
+_LINE, _HEAD = 64, 512  # past a row's first bytes, the hardware prefetches by itself
+
+
+def copy_rows(
+    target: np.ndarray, target_rows: np.ndarray | None, source: np.ndarray, source_rows: np.ndarray | None
+) -> None:
+    """`target[target_rows] = source[source_rows]`, for as many bytes as the narrower has.
+
+    Both are uint8 matrices whose rows are contiguous, at any stride. None stands for 0, 1, 2 and so on. A pair with
+    a negative row is skipped.
+    """
+    if target_rows is not None:
+        target_rows = np.ascontiguousarray(target_rows, np.int64)
+    if source_rows is not None:
+        source_rows = np.ascontiguousarray(source_rows, np.int64)
+    count = len(source_rows if source_rows is not None else target_rows if target_rows is not None else source)
+    if target_rows is not None and len(target_rows) != count:
+        raise IndexError(f"cannot copy {count} rows to {len(target_rows)} places")
+    width = min(target.shape[1], source.shape[1])
+    if count and entry(_copy_all)(*_side(target, target_rows), *_side(source, source_rows), count, width):
+        raise IndexError("a row to copy lies outside its matrix")
+
+
+def _side(matrix: np.ndarray, rows: np.ndarray | None) -> tuple[int, int, int, int]:
+    return matrix.ctypes.data, matrix.strides[0], len(matrix), 0 if rows is None else rows.ctypes.data
+
+
+@helper
+def _row(rows: int, at: int) -> int:
+    return pointer(rows, np.int64)[at] if rows else at
+
+
+@helper
+def _ask_for(matrix: int, stride: int, rows: int, at: int, width: int) -> None:
+    if rows and _row(rows, at) >= 0:
+        start = matrix + _row(rows, at) * stride
+        for line in range(start & -_LINE, start + least(width, _HEAD), _LINE):
+            prefetch(line, _LINE)
+
+
+def _copy_all(
+    target: int,
+    target_stride: int,
+    target_size: int,
+    target_rows: int,
+    source: int,
+    source_stride: int,
+    source_size: int,
+    source_rows: int,
+    count: int,
+    width: int,
+) -> int:
+    for at in range(count):
+        later = least(at + _AHEAD, count - 1)
+        _ask_for(target, target_stride, target_rows, later, width)
+        _ask_for(source, source_stride, source_rows, later, width)
+        to, of = _row(target_rows, at), _row(source_rows, at)
+        if inside(to, target_size) and inside(of, source_size):
+            copy(target + to * target_stride, source + of * source_stride, width)
+        elif to >= 0 and of >= 0:
+            return 1
+    return 0

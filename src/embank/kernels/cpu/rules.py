@@ -11,8 +11,8 @@ from numba.extending import intrinsic
 
 from embank.kernels.arrays import MAX_COLUMNS, TABLE
 from embank.kernels.cpu import simd
+from embank.kernels.cpu.intrinsics import F32, I32, I64, pointer
 from embank.kernels.cpu.jit import digest, helper
-from embank.kernels.cpu.raw import F32, I32, I64, pointer
 from embank.kernels.cpu.simd import FP32, ITEM_SIZE, Piece
 from embank.kernels.rules import Node, Program
 from embank.kernels.symbolic import Level

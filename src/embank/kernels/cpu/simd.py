@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from embank.kernels.cpu.raw import BYTES, F32, I8, I32, I64, declare
+from embank.kernels.cpu.intrinsics import BYTES, F32, I8, I32, I64, declare
 from embank.kernels.precisions import BF16, FP8, FP16, FP32
 
 LANES = 16

@@ -3,13 +3,11 @@
 import numpy as np
 
 from embank.kernels.arrays import BAD_ROW, ID_BITS, NO_ROW, SEGMENT, record
-from embank.kernels.cpu.calls import CALL, id_range
 from embank.kernels.cpu.index import MISSING, find, home_of
+from embank.kernels.cpu.intrinsics import address, copy, index_at, inside, item, least, most, parallel_for, pointer
 from embank.kernels.cpu.jit import helper
-from embank.kernels.cpu.lookup import BAD_OFFSETS, offsets_are_sound
-from embank.kernels.cpu.raw import address, copy, index_at, inside, item, least, most, pointer
+from embank.kernels.cpu.lookup import BAD_OFFSETS, CALL, id_range, offsets_are_sound
 from embank.kernels.cpu.simd import prefetch
-from embank.kernels.cpu.threads import parallel_for
 
 # `stamp` is the number of the last claim that used the slot, and `uses` counts such claims. A row is `dirty` until the
 # store has it, and `changed` until the record of changes does.
@@ -21,7 +19,7 @@ MEMBER = record("rows", "first_key", "first_segment", "end_segment", "start", "h
 
 # `hits` gets the number of distinct slots that were found and then those, as int32. `missed` and `keys` get the
 # position and the key of each id that was not, as int64. Each has room for every id.
-CLAIM = record(
+REQUEST = record(
     *("index", "buckets", "slots", "stamp", "members", "member_count", "hits", "missed", "keys"),
     *("hit_count", "miss_count"),
 )
@@ -31,18 +29,18 @@ _AHEAD = 160  # ids to prefetch
 _TASK = 4096  # ids
 
 
-def claim(call_at: int, claim_at: int, threads: int) -> int:
+def acquire(call_at: int, request_at: int, threads: int) -> int:
     """Writes each id's slot to `call.values`, or a negative number. Returns how many ids were bad, or `BAD_OFFSETS`."""
-    call, job = item(call_at, CALL, 0), item(claim_at, CLAIM, 0)
+    call, request = item(call_at, CALL, 0), item(request_at, REQUEST, 0)
     if not offsets_are_sound(call.offsets, call.wide_offsets, call.bags, call.id_count):
         return BAD_OFFSETS
-    for table in range(job.member_count):
-        member = item(job.members, MEMBER, table)
+    for table in range(request.member_count):
+        member = item(request.members, MEMBER, table)
         member.first_segment = member.end_segment = member.hits = member.misses = 0
     ids = 0
     for index in range(call.segment_count):
         segment = item(call.segments, SEGMENT, index)
-        member = item(job.members, MEMBER, segment.table)
+        member = item(request.members, MEMBER, segment.table)
         if member.rows:
             if not member.end_segment:
                 member.first_segment, member.start = index, ids
@@ -50,26 +48,32 @@ def claim(call_at: int, claim_at: int, threads: int) -> int:
             member.end_segment, ids = index + 1, ids + end - first
     tasks = least(ids // _TASK + 1, 4 * threads)
     threads = least(threads, tasks)
-    bad = parallel_for(threads, tasks, _find_share, (ids // tasks + 1, call_at, claim_at))
-    parallel_for(least(threads, job.member_count), job.member_count, _pin_table, (call_at, claim_at))
-    for table in range(job.member_count):
-        member = item(job.members, MEMBER, table)
-        _close_up(job.hits + 4, 4, job.hit_count, member.start, member.hits)
-        _close_up(job.missed, 8, job.miss_count, member.start, member.misses)
-        _close_up(job.keys, 8, job.miss_count, member.start, member.misses)
-        job.hit_count, job.miss_count = job.hit_count + member.hits, job.miss_count + member.misses
-    pointer(job.hits, np.int32)[0] = job.hit_count
+    bad = parallel_for(threads, tasks, _find_share, (ids // tasks + 1, call_at, request_at))
+    parallel_for(least(threads, request.member_count), request.member_count, _pin_table, (call_at, request_at))
+    for table in range(request.member_count):
+        member = item(request.members, MEMBER, table)
+        _close_up(request.hits + 4, 4, request.hit_count, member.start, member.hits)
+        _close_up(request.missed, 8, request.miss_count, member.start, member.misses)
+        _close_up(request.keys, 8, request.miss_count, member.start, member.misses)
+        request.hit_count, request.miss_count = request.hit_count + member.hits, request.miss_count + member.misses
+    pointer(request.hits, np.int32)[0] = request.hit_count
     return bad
 
 
 @helper
-def _find_share(task: int, share: int, call_at: int, claim_at: int) -> int:
-    call, job = item(call_at, CALL, 0), item(claim_at, CLAIM, 0)
-    ids, wide, slots, index, buckets = call.ids, call.wide_ids, pointer(call.values, np.int64), job.index, job.buckets
+def _find_share(task: int, share: int, call_at: int, request_at: int) -> int:
+    call, request = item(call_at, CALL, 0), item(request_at, REQUEST, 0)
+    ids, wide, slots, index, buckets = (
+        call.ids,
+        call.wide_ids,
+        pointer(call.values, np.int64),
+        request.index,
+        request.buckets,
+    )
     low, bad = task * share, 0  # from the start of the current segment
     for number in range(call.segment_count):
         segment = item(call.segments, SEGMENT, number)
-        member = item(job.members, MEMBER, segment.table)
+        member = item(request.members, MEMBER, segment.table)
         if member.rows:
             rows, first_key = member.rows, member.first_key
             first, end = id_range(call, segment)
@@ -92,16 +96,16 @@ def _find_share(task: int, share: int, call_at: int, claim_at: int) -> int:
 
 
 @helper
-def _pin_table(table: int, call_at: int, claim_at: int) -> int:
+def _pin_table(table: int, call_at: int, request_at: int) -> int:
     """One task owns all of a table's slots, so nothing here is atomic."""
-    call, job = item(call_at, CALL, 0), item(claim_at, CLAIM, 0)
+    call, request = item(call_at, CALL, 0), item(request_at, REQUEST, 0)
     member, slots, states, stamp = (
-        item(job.members, MEMBER, table),
+        item(request.members, MEMBER, table),
         pointer(call.values, np.int64),
-        job.slots,
-        job.stamp,
+        request.slots,
+        request.stamp,
     )
-    hits, count, misses = pointer(job.hits + 4 + 4 * member.start, np.int32), 0, member.start
+    hits, count, misses = pointer(request.hits + 4 + 4 * member.start, np.int32), 0, member.start
     for number in range(member.first_segment, member.end_segment):
         first, end = id_range(call, item(call.segments, SEGMENT, number))
         for at in range(first, end):
@@ -112,8 +116,8 @@ def _pin_table(table: int, call_at: int, claim_at: int) -> int:
                 hits[count] = slot
                 count, state.stamp = count + (state.stamp != stamp), stamp
             elif slot == _MISSED:
-                pointer(job.missed, np.int64)[misses] = at
-                pointer(job.keys, np.int64)[misses] = member.first_key + index_at(call.ids, call.wide_ids, at)
+                pointer(request.missed, np.int64)[misses] = at
+                pointer(request.keys, np.int64)[misses] = member.first_key + index_at(call.ids, call.wide_ids, at)
                 misses += 1
     for at in range(count):
         state = item(states, SLOT, hits[at])

@@ -1,33 +1,141 @@
-"""The update: each distinct row's gradient is summed and its rule applied, in one pass.
+"""The first half of an update: list where each id's gradient lies, and group that list by row."""
 
-A task owns all occurrences of its rows, so there are no locks. A table with a small part of the work is one
-task. A larger one is first dealt into buckets by row, and a hot row gets a bucket that all threads share.
-None of this shows in the result: a row's gradient is always summed in chunks of `CHUNK` of its own
-occurrences, and then the chunks in order.
-"""
-
+from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 
-from embank.kernels.arrays import SEGMENT, TABLE, record
-from embank.kernels.cpu.calls import CALL, id_range
-from embank.kernels.cpu.jit import address_of, helper
-from embank.kernels.cpu.occurrences import (
-    OCCURRENCE,
-    OCCURRENCE_SIZE,
-    RUN,
-    RUN_SIZE,
-    SCRATCH_SIZE,
-    group,
-    list_occurrences,
-    scramble,
+from embank._util.threads import thread_count
+from embank.kernels.arrays import DYNAMIC, MAP, MAX_COLUMNS, SEGMENT, TABLE, UNPOOLED, record
+from embank.kernels.cpu.intrinsics import (
+    address,
+    calloc,
+    copy,
+    free,
+    index_at,
+    inside,
+    invoke,
+    item,
+    least,
+    malloc,
+    most,
+    parallel_for,
+    pointer,
 )
-from embank.kernels.cpu.raw import address, calloc, copy, free, invoke, item, least, malloc, most, pointer
+from embank.kernels.cpu.jit import address_of, entry, helper
+from embank.kernels.cpu.lookup import CALL, bag_factor, first_bag_from, first_segment, id_range, weight_at
 from embank.kernels.cpu.rules import id_of, name_of, prefetch_columns, run_rule, settle
-from embank.kernels.cpu.simd import FP32, add, clear, new_row, prefetch, put
-from embank.kernels.cpu.threads import parallel_for
+from embank.kernels.cpu.simd import FP32, ITEM_SIZE, LANES, add, clear, new_row, prefetch, put
 from embank.kernels.rules import Program
+
+# The gradient of `row` gets `factor` times the floats at address `source`.
+OCCURRENCE = np.dtype([("source", np.int64), ("factor", np.float32), ("row", np.uint32)], align=True)
+OCCURRENCE_SIZE = OCCURRENCE.itemsize
+
+# The occurrences of one row, once they are side by side.
+RUN = np.dtype([("row", np.uint32), ("start", np.uint32), ("end", np.uint32)], align=True)
+RUN_SIZE = RUN.itemsize
+
+SCRATCH_SIZE = 28  # bytes per occurrence that `group` needs
+_MIX = 0x2545F4914F6CDD1D
+
+
+@helper
+def list_occurrences(calls: int, call_count: int, table: int, rows: int, low: int, high: int, out: int) -> int:
+    """Writes a table's occurrences `low` to `high` to `out`, and returns how many had a good id.
+
+    They are numbered by call, then feature, then position, and that is the order in which they are summed.
+    """
+    written = 0
+    for number in range(call_count):
+        call = item(calls, CALL, number)
+        if call.live and not pointer(call.live, np.uint8)[table]:
+            continue
+        scale = weight_at(call.scales, table)
+        ids, wide, weights = call.ids, call.wide_ids, call.weights
+        index = first_segment(call.segments, call.segment_count, table)
+        while high > 0 and index < call.segment_count and item(call.segments, SEGMENT, index).table == table:
+            segment = item(call.segments, SEGMENT, index)
+            first_id, end_id = id_range(call, segment)
+            at, stop = first_id + most(low, 0), least(first_id + high, end_id)
+            low, high, index = low - (end_id - first_id), high - (end_id - first_id), index + 1
+            pooling, step = segment.pooling, (call.row_stride or segment.stride) * 4
+            source, bag = call.values + segment.start * 4, segment.first_bag
+            if pooling == UNPOOLED:
+                source += (at - segment.first_id) * step
+            elif first_id < at < stop:
+                bag = first_bag_from(call, segment, at + 1, 0) - 1
+                source += (bag - segment.first_bag) * step
+            while at < stop:
+                end, factor, advance = stop, scale, step
+                if pooling != UNPOOLED:
+                    start = index_at(call.offsets, call.wide_offsets, bag)
+                    end = index_at(call.offsets, call.wide_offsets, bag + 1)
+                    factor, advance = scale * bag_factor(call, pooling, rows, start, end), 0
+                    end = least(end, stop)
+                while at < end:
+                    row = index_at(ids, wide, at)
+                    occurrence = item(out, OCCURRENCE, written)
+                    occurrence.source, occurrence.row = source, row
+                    occurrence.factor = factor * weight_at(weights, at)
+                    written += inside(row, rows)
+                    at, source = at + 1, source + advance
+                bag, source = bag + 1, source + step
+    return written
+
+
+@helper
+def group(occurrences: int, count: int, scratch: int, runs: int, out: int) -> int:
+    """Copies occurrences to `out` so that each row's are side by side and in order. Returns how many runs.
+
+    Unlike a sort, this costs the same for any table size, and leaves the runs in order of first use, so that
+    gradients are read almost in sequence. No branch depends on the ids, where a probing hash table would mispredict.
+    """
+    leaders, waiting = pointer(scratch, np.uint32), pointer(scratch + 4 * count, np.uint32)
+    sizes, slots = pointer(scratch + 8 * count, np.uint32), pointer(scratch + 12 * count, np.uint32)
+    for at in range(count):
+        waiting[at], sizes[at] = at, 0
+    # Each slot elects the earliest occurrence that hashes to it. Rows that lost try again under another hash.
+    left, multiplier, size = count, _MIX, 4 * count
+    while left:
+        for index in range(left):
+            at = waiting[left - 1 - index]
+            slots[_slot(item(occurrences, OCCURRENCE, at).row, multiplier, size)] = at
+        losers = 0
+        for index in range(left):
+            at = waiting[index]
+            row = item(occurrences, OCCURRENCE, at).row
+            leaders[at] = leader = slots[_slot(row, multiplier, size)]
+            waiting[losers] = at
+            losers += item(occurrences, OCCURRENCE, leader).row != row
+        left, multiplier = losers, scramble(multiplier) | 1
+    for at in range(count):
+        sizes[leaders[at]] += 1
+    found = end = 0
+    for at in range(count):
+        run, start = item(runs, RUN, found), end
+        end, found, sizes[at] = end + sizes[at], found + (sizes[at] != 0), start
+        run.row, run.start, run.end = item(occurrences, OCCURRENCE, at).row, start, end
+    for at in range(count):
+        leader = leaders[at]
+        place = np.int64(sizes[leader])
+        copy(out + place * OCCURRENCE_SIZE, occurrences + at * OCCURRENCE_SIZE, OCCURRENCE_SIZE)
+        sizes[leader] = place + 1
+    return found
+
+
+@helper
+def _slot(row: np.uint32, multiplier: int, size: int) -> np.uint64:
+    return (np.uint64(np.int64(row) * multiplier) >> np.uint64(32)) * np.uint64(size) >> np.uint64(32)
+
+
+@helper
+def scramble(row: int) -> int:
+    """Spreads rows, strided ones too, over all 64 bits."""
+    mixed = row * _MIX
+    return (mixed ^ (mixed >> 32)) * 0x5851F42D4C957F2D
+
 
 CHUNK = 1024
 
@@ -278,3 +386,107 @@ def _sum_chunk(number: int, table_at: int, occurrences: int, chunks: int, sums: 
     table = item(table_at, TABLE, 0)
     chunk, target = chunks + number * RUN_SIZE, sums + number * 4 * table.dim
     return invoke(table.backend, (table_at, 0, occurrences, chunk, 1, -1, target))
+
+
+def sum_exactly(values: int, starts: int, count: int, totals: int) -> int:
+    """Sums `count` stretches of float32. Those that share an exponent add up exactly in float64."""
+    memory = new_row(1024)
+    bins, bounds = pointer(address(memory), np.float64), pointer(starts, np.int64)
+    bits, floats = pointer(values, np.uint32), pointer(values, np.float32)
+    for stretch in range(count):
+        clear(memory)
+        for at in range(bounds[stretch], bounds[stretch + 1]):
+            if bits[at]:
+                bins[np.int64(bits[at]) >> 23] += floats[at]
+        total = 0.0
+        for exponent in range(512):
+            total += bins[exponent]
+        pointer(totals, np.float64)[stretch] = total
+    return 0
+
+
+_TASK_ELEMENTS = 1 << 19
+_SCATTERED = 16  # how much more an element costs in a row that is not cached
+
+
+def fill(tables: np.ndarray, programs: Sequence[Program]) -> None:
+    """Runs each `TABLE` record's program on all of its rows."""
+    tables = _with_kernels(tables, programs)
+    entry(_fill_tables)(tables.ctypes.data, len(tables), thread_count())
+
+
+def reinitializer(tables: np.ndarray, programs: Sequence[Program]) -> Callable[[], Any]:
+    tables = _with_kernels(tables, programs)
+    return lambda: entry(_restart_tables)(tables.ctypes.data, len(tables), thread_count())
+
+
+def _with_kernels(tables: np.ndarray, programs: Sequence[Program]) -> np.ndarray:
+    tables = tables.copy()
+    distinct = {id(program): program for program in programs}  # hashing one takes microseconds
+    kernels = {key: _fill_kernel(name_of(program), program.dtype) for key, program in distinct.items()}
+    tables["backend"] = [kernels[id(program)] for program in programs]
+    return tables
+
+
+@cache
+def _fill_kernel(name: str, dtype: int) -> int:
+    """Fills rows `first` to `last`. It works a vector at a time, so that one kernel serves every dim.
+
+    Each row gets the values of its id with the bits of `flip` inverted.
+    """
+    size = ITEM_SIZE[dtype]
+
+    def fill(table_at: int, first: int, last: int, flip: int) -> int:
+        table, piece = item(table_at, TABLE, 0), new_row(LANES)
+        rows, stride, dim = table.columns[0], table.strides[0], table.dim
+        settled = settle(name, table_at, address(piece) - rows)  # so that the rule writes to `piece`
+        while first < last:
+            column, row = 0, id_of(table, first) ^ flip
+            while column < dim:
+                run_rule(name, piece, settled, 0, row, column)
+                copy(rows + first * stride + column * size, address(piece), least(LANES, dim - column) * size)
+                column += LANES
+            first += 1
+        return 0
+
+    return address_of(fill, name)
+
+
+def _fill_tables(tables: int, count: int, threads: int) -> int:
+    for index in range(count):
+        table = item(tables, TABLE, index)
+        tasks = table.rows * table.dim // _TASK_ELEMENTS + 1
+        parallel_for(least(threads, tasks), tasks, _fill_rows, (table.rows // tasks + 1, address(table), table.backend))
+    return 0
+
+
+@helper
+def _fill_rows(task: int, share: int, table_at: int, kernel: int) -> int:
+    return invoke(kernel, (table_at, task * share, least((task + 1) * share, item(table_at, TABLE, 0).rows), 0))
+
+
+def _restart_tables(tables: int, count: int, threads: int) -> int:
+    for index in range(count):
+        table = item(tables, TABLE, index)
+        record = item(table.map, MAP, 0)
+        rows = record.taken - record.initialized
+        tasks = rows * table.dim * _SCATTERED // _TASK_ELEMENTS + (rows > 0)
+        if tasks:
+            parallel_for(least(threads, tasks), tasks, _restart_rows, (rows // tasks + 1, address(table)))
+        record.initialized = record.taken
+    return 0
+
+
+@helper
+def _restart_rows(task: int, share: int, table_at: int) -> int:
+    table = item(table_at, TABLE, 0)
+    record = item(table.map, MAP, 0)
+    first = record.initialized + task * share
+    for at in range(first, least(first + share, record.taken)):
+        row = np.int64(pointer(record.listed, np.int32)[at])
+        invoke(table.backend, (table_at, row, row + 1, row ^ index_at(record.row_ids, record.kind == DYNAMIC, row)))
+        for column in range(1, MAX_COLUMNS):
+            state = pointer(table.columns[column] + row * table.strides[column], np.float32)
+            for element in range(table.strides[column] // 4):
+                state[element] = pointer(table.options, np.float64)[1 + column]
+    return 0

@@ -1,6 +1,7 @@
-"""The kernels of a cache over host memory: find a batch's rows, admit the missing ones, and give each id an address.
+"""Where a GPU cache keeps a row: in one of the `WAYS` slots of the set that its key hashes to.
 
-A key is a table's index and a row's number. These kernels keep the directory, and list the rows that `move` must copy.
+A pool's directory is `PLANES` arrays with an int64 per slot: its key or -1, the number of the last claim that used it,
+how many claims have, and whether it is dirty.
 """
 
 import triton
@@ -9,19 +10,140 @@ import triton.language as tl
 from embank.kernels import arrays
 from embank.kernels.gpu.common import (
     BAD_ROW,
+    CACHE_KEY,
     CACHED,
     COLUMNS,
+    DIRECTORY,
+    MAX_COLUMNS,
     NO_ROW,
     OF_TABLE,
     ROWS,
     SEGMENT,
+    SETS,
     STRIDES,
     TABLE,
     Kernel,
     segment_at,
 )
-from embank.kernels.gpu.directory import DIRTY, ID_BITS, ID_MASK, STAMP, USES, WAYS, find, scramble, set_of, table_of
-from embank.kernels.gpu.moves import note_move
+
+WAYS, PLANES = tl.constexpr(16), 4
+STAMP, USES, DIRTY = tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
+ID_BITS, ID_MASK = tl.constexpr(arrays.ID_BITS), tl.constexpr(arrays.ID_MASK)
+
+
+@triton.jit
+def table_of(tables: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """The record of a key's table, or the first record for a key of -1."""
+    return tables + (tl.maximum(key, 0) >> ID_BITS) * TABLE
+
+
+@triton.jit
+def scramble(key: tl.tensor) -> tl.tensor:
+    """32 bits that depend on all of `key`."""
+    mixed = key.to(tl.uint64) * 0x2545F4914F6CDD1D
+    return ((mixed ^ (mixed >> 32)) * 0x5851F42D4C957F2D >> 32).to(tl.int64)
+
+
+@triton.jit
+def set_of(table: tl.tensor, key: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """The directory, the length of one of its planes, and the first slot of the key's set."""
+    sets = tl.load(table + SETS, live, other=0)
+    directory = tl.load(table + DIRECTORY, live, other=0).to(tl.pointer_type(tl.int64))
+    return directory, sets * WAYS, (scramble(key) * sets >> 32) * WAYS
+
+
+@triton.jit
+def find(table: tl.tensor, key: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """The key's slot or -1, that slot's entry in the first plane, and the distance to the next plane."""
+    directory, plane, first = set_of(table, key, live)
+    if len(key.shape) == 1:  # a thread for each key. Threads that shared a set would wait at a barrier for every value
+        found = tl.full(key.shape, -1, tl.int32)
+        for way in tl.static_range(WAYS):
+            found = tl.where(live & (tl.load(directory + first + way, live) == key), way, found)
+    else:  # a column of keys, beside a tile of rows
+        ways = tl.arange(0, WAYS)[None, :]
+        tags = tl.load(directory + first + ways, live, other=-1)
+        found = tl.max(tl.where(live & (tags == key), ways, -1), 1, keep_dims=True)
+    return tl.where(found < 0, -1, first + found), directory + first + found, plane
+
+
+@triton.jit
+def slot_of(table: tl.tensor, row: tl.tensor, live: tl.tensor, TO_WRITE: tl.constexpr) -> tl.tensor:
+    slot, entry, plane = find(table, tl.load(table + CACHE_KEY, live, other=0) + row, live)
+    if TO_WRITE:
+        tl.store(entry + DIRTY * plane, 1, slot >= 0)
+    return slot
+
+
+MOVE = tl.constexpr(3)  # words of a listed move: the slot, the key to fetch and the key to write back, each or else -1
+
+
+@triton.jit
+def note_move(
+    moves: tl.tensor, at: tl.tensor, slot: tl.tensor, coming: tl.tensor, leaving: tl.tensor, live: tl.tensor
+) -> None:
+    tl.store(moves + at * MOVE, slot, live)
+    tl.store(moves + at * MOVE + 1, coming, live)
+    tl.store(moves + at * MOVE + 2, leaving, live)
+
+
+@Kernel
+def move(moves: tl.tensor, length: tl.tensor, tables: tl.tensor, traffic: tl.tensor) -> None:
+    """Carries out the first `length` moves, and adds the bytes read and written to `traffic`."""
+    at, end = tl.program_id(0).to(tl.int64), tl.load(length)
+    read, written = tl.zeros_like(at), tl.zeros_like(at)
+    while at < end:
+        entry = moves + at * MOVE
+        slot, coming, leaving = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+        fetch, write_back = coming >= 0, leaving >= 0
+        either = table_of(tables, tl.maximum(coming, leaving))  # the tables of a pool have the same slots and strides
+        column, size = 0, tl.load(either + STRIDES, fetch | write_back, other=0)
+        while size > 0:
+            source = tl.load(table_of(tables, coming) + COLUMNS + column) + (coming & ID_MASK) * size
+            target = tl.load(table_of(tables, leaving) + COLUMNS + column) + (leaving & ID_MASK) * size
+            here = tl.load(either + CACHED + column) + slot * size
+            bits = size | here | tl.where(fetch, source, 0) | tl.where(write_back, target, 0)
+            if bits & 15 == 0:
+                _swap(source, here, target, size, fetch, write_back, tl.int32, 16)
+            elif bits & 3 == 0:
+                _swap(source, here, target, size, fetch, write_back, tl.int32, 4)
+            else:
+                _swap(source, here, target, size, fetch, write_back, tl.int16, 2)
+            read, written = read + tl.where(fetch, size, 0), written + tl.where(write_back, size, 0)
+            column += 1
+            size = tl.load(either + STRIDES + column, column < MAX_COLUMNS, other=0)
+        at += tl.num_programs(0)
+    tl.atomic_add(traffic, read, read > 0, sem="relaxed")
+    tl.atomic_add(traffic + 1, written, written > 0, sem="relaxed")
+
+
+@triton.jit
+def _swap(
+    source: tl.tensor,
+    here: tl.tensor,
+    target: tl.tensor,
+    size: tl.tensor,
+    fetch: tl.tensor,
+    write_back: tl.tensor,
+    WORD: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    """Copies `size` bytes from `here` to `target`, and from `source` to `here`. `ALIGN` divides all four."""
+    words: tl.constexpr = tl.pointer_type(WORD)
+    # With equal widths, the compiler would give each thread four adjacent words of narrow rows too.
+    width: tl.constexpr = 128 if ALIGN == 16 else 64
+    # It makes one load of several words only if it can see that they share a mask.
+    count, done = (size // ALIGN).to(tl.int32) * (8 * ALIGN // WORD.primitive_bitwidth), 0
+    while done < count:
+        word = tl.multiple_of(done + tl.arange(0, width), width)
+        cached, inside = tl.multiple_of(here.to(words), ALIGN) + word, word < count
+        coming = tl.load(tl.multiple_of(source.to(words), ALIGN) + word, fetch & inside)
+        leaving = tl.load(cached, write_back & inside)
+        tl.store(tl.multiple_of(target.to(words), ALIGN) + word, leaving, write_back & inside)
+        tl.debug_barrier()
+        tl.store(cached, coming, fetch & inside)
+        done += width
+
 
 COUNTERS = 7  # those of `Counters` from `unique` to `bytes_written`
 _UNIQUE, MISSES, _CONFLICTS, _CONFLICT_IDS, _EVICTIONS, TRAFFIC = map(tl.constexpr, range(6))
@@ -44,7 +166,7 @@ def _append(length: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _place(table: tl.tensor, key: tl.tensor, slot: tl.tensor, live: tl.tensor) -> tl.tensor:
+def _address(table: tl.tensor, key: tl.tensor, slot: tl.tensor, live: tl.tensor) -> tl.tensor:
     """The address of a row's weights: in its slot, or else in host memory."""
     start = tl.load(table + tl.where(slot < 0, COLUMNS, CACHED), live, other=0)
     return start + tl.where(slot < 0, key & ID_MASK, slot) * tl.load(table + STRIDES, live, other=0)
@@ -53,7 +175,7 @@ def _place(table: tl.tensor, key: tl.tensor, slot: tl.tensor, live: tl.tensor) -
 @Kernel
 def probe(
     keys: tl.tensor,
-    places: tl.tensor,
+    addresses: tl.tensor,
     ids: tl.tensor,
     offsets: tl.tensor,
     segments: tl.tensor,
@@ -78,7 +200,7 @@ def probe(
     key = tl.where(good, which << ID_BITS | row, -1)
     slot, entry, plane = find(table, key, good)
     hit, nowhere = slot >= 0, tl.where(row == NO_ROW, NO_ROW, BAD_ROW)
-    tl.store(places + at, tl.where(hit, _place(table, key, slot, hit), nowhere), at < id_count)
+    tl.store(addresses + at, tl.where(hit, _address(table, key, slot, hit), nowhere), at < id_count)
     key = tl.where(hit, -1, key)
     tl.store(keys + at, key, at < id_count)
 
@@ -147,7 +269,7 @@ def admit(
 @Kernel
 def resolve(
     keys: tl.tensor,
-    places: tl.tensor,
+    addresses: tl.tensor,
     tables: tl.tensor,
     counts: tl.tensor,
     id_count: tl.int32,
@@ -161,7 +283,7 @@ def resolve(
         if tl.max(key) >= 0:
             table, live = table_of(tables, key), key >= 0
             slot, _, _ = find(table, key, live)
-            tl.store(places + at, _place(table, key, slot, live), live)
+            tl.store(addresses + at, _address(table, key, slot, live), live)
             tl.debug_barrier()
             tl.store(keys + at, -1, slot >= 0)
             if FIRST:

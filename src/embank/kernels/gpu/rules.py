@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from embank.kernels.gpu import common
-from embank.kernels.gpu.directory import slot_of
+from embank.kernels.gpu.cache import slot_of
 from embank.kernels.rules import Node, Program
 from embank.kernels.symbolic import Level
 

@@ -1,11 +1,18 @@
 """Streams, uploads and CUDA graphs. In Triton's interpreter the device is the CPU, and all of this does little."""
 
+import contextlib
+import mmap
+import weakref
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from embank.errors import UsageError
+from embank.kernels.arrays import allocate_host, zeros
 
 
 class Upload:
@@ -98,3 +105,29 @@ class Streams:
     def mark(self) -> Any:
         """An event after the side stream's work so far."""
         return self._side.record_event() if self._side else None
+
+
+_FOR_EVERY_DEVICE, _MAPPED = 1, 2
+_LINE = 512  # a GPU sends a request for each 128-byte line that a row touches, and translates each page
+
+
+def allocate_pinned(shapes: Sequence[tuple[tuple[int, ...], torch.dtype]], device: torch.device) -> list[Tensor]:
+    return allocate_host(shapes, partial(_pinned, device) if device.type == "cuda" else zeros, _LINE)
+
+
+def _pinned(device: torch.device, size: int) -> np.ndarray:
+    block: Any = zeros(size)
+    with contextlib.suppress(AttributeError, OSError):  # Linux would copy every pinned page for each DataLoader worker
+        block.base.base.obj.madvise(mmap.MADV_DONTFORK)
+    with torch.cuda.device(device):
+        if int(torch.cuda.cudart().cudaHostRegister(block.ctypes.data, size, _FOR_EVERY_DEVICE | _MAPPED)):
+            with contextlib.suppress(RuntimeError):  # takes the error, or the next launch would raise it
+                torch.zeros(1, device=device)
+            raise MemoryError(f"cannot pin {size / 2**30:,.1f} GiB of host memory for embedding tables")
+    weakref.finalize(block.base, _unpin, device, block.ctypes.data).atexit = False
+    return block
+
+
+def _unpin(device: torch.device, address: int) -> None:
+    torch.cuda.synchronize(device)
+    torch.cuda.cudart().cudaHostUnregister(address)

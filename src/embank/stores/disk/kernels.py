@@ -15,8 +15,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
 from embank.kernels.cpu.index import MISSING, find, swap, visit
+from embank.kernels.cpu.intrinsics import I32, I64, copy, declare, free, item, least, malloc, most, pointer
 from embank.kernels.cpu.jit import helper
-from embank.kernels.cpu.raw import I32, I64, copy, declare, free, item, least, malloc, most, pointer
 from embank.kernels.cpu.simd import prefetch
 from embank.stores.checksum import checksum
 

@@ -11,9 +11,9 @@ import numpy as np
 from embank._util.files import explained
 from embank.errors import StoreError, UsageError
 from embank.formats.manifest import SegmentEntry
+from embank.kernels.arrays import zeros
 from embank.kernels.cpu.index import MISSING, Index
 from embank.kernels.cpu.jit import entry as kernel
-from embank.kernels.cpu.memory import zeros
 from embank.stores.disk import kernels
 from embank.stores.disk.kernels import ZONE, ZONE_BITS, stride_of
 from embank.stores.disk.mapping import Mapping

@@ -13,8 +13,8 @@ import xxhash
 from embank._util.files import explained, open_regular
 from embank.errors import LostRowsError, StoreError, UsageError
 from embank.formats.manifest import SegmentEntry
+from embank.kernels.arrays import zeros
 from embank.kernels.cpu.jit import entry as kernel
-from embank.kernels.cpu.memory import zeros
 from embank.stores.disk import kernels
 from embank.stores.disk.kernels import stride_of
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from embank.kernels.cpu.intrinsics import copy, least, pointer
 from embank.kernels.cpu.jit import entry, helper
-from embank.kernels.cpu.raw import copy, least, pointer
 from embank.stores.checksum import checksum
 from embank.stores.redis.address import Refusal
 

@@ -1,10 +1,14 @@
-"""Calls the kernels that read a batch or update its rows."""
+"""The CPU back end: Numba kernels on PyTorch's thread pool. Each dim and dtype gets its own inner loop."""
 
+import contextlib
+import math
 import threading
+import weakref
 from array import array
+from collections import deque
 from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,20 +16,113 @@ from torch import Tensor
 
 from embank._util.threads import thread_count
 from embank.kernels import Updater
-from embank.kernels.arrays import Gradient, Layout, Problem, prefix_sums
-from embank.kernels.cpu.calls import BAD_ROWS, NOTHING, OUTSIDE, Arrays, call_fields
-from embank.kernels.cpu.exact import sum_exactly
-from embank.kernels.cpu.faults import first_fault
+from embank.kernels.arrays import ANY_ID, BadInput, Gradient, Layout, Problem, allocate_host, prefix_sums, zeros
+from embank.kernels.cpu.index import CpuRowIndex, end_step, observe, remap_kernel
 from embank.kernels.cpu.jit import entry
-from embank.kernels.cpu.learning import end_step, learn
-from embank.kernels.cpu.lookup import BAD_OFFSETS, pool_kernel, read_rows, weight_gradient_kernel
-from embank.kernels.cpu.remap import remap_kernel
-from embank.kernels.cpu.update import apply_kernel, count_ids, update
+from embank.kernels.cpu.lookup import (
+    BAD_OFFSETS,
+    BAD_ROWS,
+    NOTHING,
+    OUTSIDE,
+    pool_kernel,
+    read_rows,
+    weight_gradient_kernel,
+)
+from embank.kernels.cpu.update import apply_kernel, count_ids, fill, reinitializer, sum_exactly, update
 from embank.kernels.rules import GRADIENT, SQUARE, Program
 from embank.table import DTYPES
 
-if TYPE_CHECKING:
-    from embank.kernels.cpu import CpuBackend
+_RECYCLED_FROM = 1 << 20  # malloc recycles smaller blocks well by itself
+
+
+class Outputs:
+    """Reuses the memory of large outputs that have died, since fresh pages cost more than a lookup."""
+
+    def __init__(self) -> None:
+        self._spare: deque[np.ndarray] = deque(maxlen=2)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _RECYCLED_FROM:
+            return torch.empty(*shape, dtype=dtype, device="cpu")
+        block = self._take(size)
+        lease = block[:size]
+        weakref.finalize(lease, self._spare.append, block).atexit = False
+        # Not a view, which autograd would refuse to let the caller change in place.
+        return torch.from_numpy(lease).view(dtype).view(shape).data
+
+    def _take(self, size: int) -> np.ndarray:
+        with contextlib.suppress(IndexError):
+            while not size <= len(block := self._spare.pop()) <= 4 * size:
+                pass
+            return block
+        return zeros(size + size // 4)  # room for the next batch to be a little larger
+
+
+class CpuBackend:
+    """`Backend` on a CPU."""
+
+    reaches_host = False
+    upload = staticmethod(torch.from_numpy)
+    reinitializer = staticmethod(reinitializer)
+
+    def __init__(self, features: int) -> None:
+        self.empty, self.empty_rows = Outputs().empty, Outputs().empty  # apart, since their sizes differ
+        self.skip_counts = np.zeros(features, np.int64)
+        self.faults: dict[int, BadInput] = {}  # by thread
+
+    def allocate(self, shapes: Sequence[tuple[tuple[int, ...], torch.dtype]], on_host: bool = False) -> list[Tensor]:
+        return allocate_host(shapes)
+
+    def fill(self, tables: np.ndarray, program: Program) -> None:
+        fill(tables, [program] * len(tables))
+
+    def row_index(self, row_ids: Tensor, states: Tensor) -> CpuRowIndex:
+        return CpuRowIndex(len(row_ids))
+
+    def bind(
+        self, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None, memory: object = None
+    ) -> "CpuKernels":
+        return CpuKernels(self, tables, dtype, on_bad_id, memory)
+
+    def take_bad_input(self, wait: bool = False) -> BadInput | None:
+        return self.faults.pop(threading.get_ident(), None) if self.faults else None
+
+    def skipped(self) -> list[int]:
+        return self.skip_counts.tolist()
+
+
+class Arrays(NamedTuple):
+    """A batch, and which of its ids a mean leaves out."""
+
+    layout: Layout
+    ids: Tensor
+    offsets: Tensor
+    weights: Tensor | None
+    dropping: int
+
+
+def call_fields(batch: Arrays, values: Tensor, scales: int = 0, live: int = 0) -> tuple[int, ...]:
+    """The fields of a `CALL`, in order."""
+    layout, ids, offsets, weights, dropping = batch
+    if layout.prepared is None:
+        layout.prepared = layout.segments.ctypes.data
+    return (
+        layout.prepared,
+        len(layout.segments),
+        ids.data_ptr(),
+        ids.dtype is torch.int64,
+        ids.numel(),
+        offsets.data_ptr(),
+        offsets.dtype is torch.int64,
+        layout.bags,
+        0 if weights is None else weights.data_ptr(),
+        dropping,
+        values.data_ptr(),
+        0 if values.is_contiguous() else values.stride(0),
+        scales,
+        live,
+    )
 
 
 class _Kernels:
@@ -37,11 +134,11 @@ class _Kernels:
         self.address = self.records.ctypes.data
 
 
-class CpuTables:
-    """`Tables` on a CPU."""
+class CpuKernels:
+    """`Kernels` on a CPU."""
 
     def __init__(
-        self, backend: "CpuBackend", tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None, memory: object
+        self, backend: CpuBackend, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None, memory: object
     ) -> None:
         self.backend, self._tables, self._on_bad_id, self._memory = backend, tables, on_bad_id, memory
         self._kinds = list(zip(tables["dim"].tolist(), tables["dtype"].tolist(), strict=True))
@@ -58,12 +155,12 @@ class CpuTables:
         offsets: Tensor,
         weights: Tensor | None,
         out: Tensor,
-        keep: bool,
+        save: bool,
         base: int = 0,
-        places: Tensor | None = None,
+        addresses: Tensor | None = None,
         private: bool = False,
     ) -> Arrays:
-        batch = (self.keep if keep and not private else self._arrays)(layout, ids, offsets, weights)
+        batch = (self.save if save and not private else self._arrays)(layout, ids, offsets, weights)
         call = array("q", call_fields(batch, out))
         bad = self._read_rows(call.buffer_info()[0], self._pool.address, base, self._skip_counts, thread_count())
         if bad == BAD_OFFSETS or (bad and self._on_bad_id):
@@ -78,7 +175,7 @@ class CpuTables:
             self._report(batch, "id_space")
         return rows
 
-    def learn(
+    def observe(
         self,
         layout: Layout,
         ids: Tensor,
@@ -93,7 +190,7 @@ class CpuTables:
             layout = Layout(segments[np.lexsort((segments["first_bag"], segments["table"]))], layout.bags, layout.shape)
         call = array("q", call_fields(self._arrays(layout, ids, offsets, None), rows))
         arrays = chosen.data_ptr(), 0 if copies is None else copies.data_ptr()
-        entry(learn)(call.buffer_info()[0], self._pool.address, len(self._tables), *arrays, thread_count())
+        entry(observe)(call.buffer_info()[0], self._pool.address, len(self._tables), *arrays, thread_count())
 
     def end_step(self, chosen: Tensor) -> None:
         entry(end_step)(self._pool.address, len(self._tables), chosen.data_ptr())
@@ -103,10 +200,10 @@ class CpuTables:
         return _Kernels(self._tables, [remap_kernel()])
 
     def _report(self, batch: Arrays, limit: str) -> None:
-        fault = first_fault(batch.layout, self._tables[limit], batch.ids, batch.offsets, self._on_bad_id)
+        fault = first_bad_input(batch.layout, self._tables[limit], batch.ids, batch.offsets, self._on_bad_id)
         self.backend.faults[threading.get_ident()] = fault
 
-    def keep(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Arrays:
+    def save(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Arrays:
         return self._arrays(layout, ids.clone(), offsets.clone(), None if weights is None else weights.clone())
 
     def _arrays(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Arrays:
@@ -199,3 +296,29 @@ def _update(
 ) -> None:
     if skip is None or not skip.item():
         _Calls(gradients, tables, len(kernels.records)).run(kernels, base)
+
+
+def first_bad_input(
+    layout: Layout, rows: np.ndarray, ids: Tensor, offsets: Tensor, on_bad_id: Problem | None
+) -> BadInput:
+    """The fault in a batch that a lookup refused."""
+    values, bounds, segments = ids.numpy(), offsets.numpy(), layout.segments
+    bad = (bounds < 0) | (bounds > len(values))
+    bad[0] |= bounds[0] != 0
+    bad[-1] |= bounds[-1] != len(values)
+    bad[1:] |= bounds[1:] < bounds[:-1]
+    if bad.any():
+        at = int(bad.argmax())
+        bag = max(at - 1, 0)
+        owners = segments["feature"][(segments["first_bag"] <= bag) & (bag < segments["first_bag"] + segments["bags"])]
+        return BadInput(Problem.OFFSET, int(owners[0]) if len(owners) else -1, at, int(bounds[at]))
+    for segment in np.sort(segments, order="first_bag"):
+        feature, first_bag = int(segment["feature"]), int(segment["first_bag"])
+        first, end = int(bounds[first_bag]), int(bounds[first_bag + segment["bags"]])
+        if segment["ids"] >= 0 and (first, end - first) != (segment["first_id"], segment["ids"]):
+            return BadInput(Problem.ID_COUNT, feature, first, end - first)
+        bad = (values[first:end] < 0) | (values[first:end] >= rows[segment["table"]])
+        if on_bad_id and rows[segment["table"]] != ANY_ID and bad.any():
+            at = first + int(bad.argmax())
+            return BadInput(on_bad_id, feature, at, int(values[at]))
+    raise RuntimeError("the batch was changed while it was being looked up")

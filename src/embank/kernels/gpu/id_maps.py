@@ -1,49 +1,145 @@
-"""What a training batch does to id maps: its ids are counted, and new ones are given rows.
+"""Finds the row of any int64 id.
 
-Rows go to new ids in the order of their first positions, as on a CPU. So each new id elects that position, and a
-running sum over the elected ones ranks them. No result depends on the order of atomics.
+A cell holds just a row, or -1, and a search compares that row's owner. So one 32-bit atomic inserts it, and the cell
+of a row that was freed is harmless: such cells stay until they are many. Their order shows in no result.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from embank.kernels import maps
+from embank.kernels import arrays
+from embank.kernels.gpu.cache import slot_of
 from embank.kernels.gpu.common import (
     BAGS,
+    CACHED,
     CHANGED,
+    COLUMNS,
+    DIM,
     FIRST_BAG,
     MAP,
+    MAX_COLUMNS,
     NO_ROW,
     OF_TABLE,
+    OPTIONS,
     REMAP,
     SEGMENT,
+    STRIDES,
     TABLE,
     Kernel,
+    Tile,
+    blocks,
     place_in,
     segment_at,
 )
-from embank.kernels.gpu.row_index import (
-    DYNAMIC,
-    INDEX,
-    KIND,
-    MAP_ROWS,
-    OWNERS,
-    STATES,
-    array_of,
-    insert,
-    next_cell,
-    spread,
-)
+from embank.kernels.gpu.streams import OnDevice, Streams, Upload
+from embank.kernels.gpu.update import functions_for, settle
+from embank.kernels.rules import Program
 
-LISTED, ROOM, TAKEN, STARTED, _SETTLED = (
-    place_in(maps.MAP, name) for name in ("listed", "room", "taken", "started", "settled")
+KIND, MAP_ROWS, ROW_IDS, INDEX, STATES = (
+    place_in(arrays.MAP, n) for n in ("kind", "rows", "row_ids", "index", "states")
+)
+DYNAMIC, FREE = tl.constexpr(arrays.DYNAMIC), tl.constexpr(arrays.FREE)
+
+_CELLS = tl.constexpr(3)  # per row. At most half are filled
+_BLOCK = 128
+
+
+class GpuRowIndex:
+    def __init__(self, row_ids: Tensor, states: Tensor, streams: Streams) -> None:
+        self._row_ids, self._states, self._streams = row_ids, states, streams
+        self._cells = torch.empty(_CELLS.value * len(row_ids), dtype=torch.int32, device=row_ids.device)
+        self.address, self.nbytes = self._cells.data_ptr(), self._cells.nbytes
+        self.clear()
+
+    def clear(self) -> None:
+        self._cells.fill_(-1)
+        self._stale = 0
+
+    def put(self, rows: Tensor, ids: Tensor) -> None:
+        if count := len(rows):
+            with OnDevice(self._streams):
+                arrays = self._cells, rows.contiguous(), ids.contiguous()
+                put_rows(blocks(count, _BLOCK), arrays, (count, len(self._row_ids)), _BLOCK)
+
+    def remove(self, rows: Tensor, ids: Tensor) -> None:
+        self._stale += len(rows)
+        if self._stale > len(self._row_ids) // 2:
+            self.clear()
+            rows = self._states.nonzero()[:, 0]
+            self.put(rows, self._row_ids[rows])
+
+
+@triton.jit
+def spread(key: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """A number below `size` that depends on all of `key`. It is the same as on a CPU."""
+    mixed = key.to(tl.uint64)
+    mixed = (mixed ^ (mixed >> 30)) * tl.full([], 0xBF58476D1CE4E5B9, tl.uint64)
+    mixed = (mixed ^ (mixed >> 27)) * tl.full([], 0x94D049BB133111EB, tl.uint64)
+    size = tl.zeros_like(mixed) + size.to(tl.uint64)
+    return tl.umulhi(tl.where(size >> 32 == 0, mixed >> 32 << 32, mixed), size).to(tl.int64)
+
+
+@triton.jit
+def array_of(record: tl.tensor, FIELD: tl.constexpr, TYPE: tl.constexpr, live: tl.tensor) -> tl.tensor:
+    return tl.load(record + FIELD, live, other=0).to(tl.pointer_type(TYPE))
+
+
+@triton.jit
+def next_cell(cell: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return tl.where(cell + 1 < size, cell + 1, 0)
+
+
+@triton.jit
+def row_of(record: tl.tensor, key: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """For a hashed or a dynamic map."""
+    rows = tl.load(record + MAP_ROWS, live, other=1)
+    live &= tl.load(record + KIND, live, other=0) == DYNAMIC
+    cells, row_ids = array_of(record, INDEX, tl.int32, live), array_of(record, ROW_IDS, tl.int64, live)
+    states, cell = array_of(record, STATES, tl.int8, live), spread(key, tl.where(live, rows * _CELLS, rows))
+    row = tl.where(live, NO_ROW, cell)
+    while tl.max(live.to(tl.int32)) > 0:
+        held = tl.load(cells + cell, live, other=-1)
+        live &= held >= 0
+        hit = live & (tl.load(row_ids + held, live, other=0) == key) & (tl.load(states + held, live, other=0) != FREE)
+        row, live, cell = tl.where(hit, held, row), live & ~hit, next_cell(cell, rows * _CELLS)
+    return row
+
+
+@triton.jit
+def insert(cells: tl.tensor, rows: tl.tensor, key: tl.tensor, row: tl.tensor) -> None:
+    """Where `row` is not negative. A cell keeps the greatest row that comes, and passes the other on."""
+    cell = spread(key, rows * _CELLS)
+    while tl.max(row) >= 0:
+        old = tl.where(row >= 0, tl.atomic_max(cells + cell, row, row >= 0, sem="relaxed"), -1)
+        row, cell = tl.where(old == row, -1, tl.minimum(old, row)), next_cell(cell, rows * _CELLS)
+
+
+@Kernel
+def put_rows(
+    cells: tl.tensor, rows: tl.tensor, ids: tl.tensor, count: tl.int64, capacity: tl.int64, BLOCK: tl.constexpr
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(rows + at, at < count, other=-1).to(tl.int32)
+    insert(cells, capacity.to(tl.int64), tl.load(ids + at, at < count, other=0), row)
+
+
+LISTED, ROOM, TAKEN, INITIALIZED, _STEPPED = (
+    place_in(arrays.MAP, name) for name in ("listed", "room", "taken", "initialized", "stepped")
 )
 _USES, _STAMPS, _CLOCK, _SEEN, _FOUND, _REFUSED = (
-    place_in(maps.MAP, name) for name in ("uses", "stamps", "clock", "seen", "found", "refused")
+    place_in(arrays.MAP, name) for name in ("uses", "stamps", "clock", "seen", "found", "refused")
 )
-_SIGHTINGS, _COUNTERS, _ADMIT_AFTER = (place_in(maps.MAP, name) for name in ("sightings", "counters", "admit_after"))
-_ONE_USE, _MOST_USES, _SECOND_HASH = map(tl.constexpr, (maps.ONE_USE, maps.MOST_USES, maps.SECOND_HASH))
-_IS_NEW, _IS_SETTLED = tl.constexpr(maps.NEW), tl.constexpr(maps.SETTLED)
+_SKETCH, _COUNTERS, _ADMIT_AFTER = (place_in(arrays.MAP, name) for name in ("sketch", "counters", "admit_after"))
+_ONE_USE, _MOST_USES, _SECOND_HASH = map(tl.constexpr, (arrays.ONE_USE, arrays.MOST_USES, arrays.SECOND_HASH))
+_IS_NEW, _IS_USED = tl.constexpr(arrays.NEW), tl.constexpr(arrays.USED)
 NOBODY = tl.constexpr(2**31 - 1)  # in place of a position
 
 
@@ -93,9 +189,9 @@ def _fixed_point(amount: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _counters_of(record: tl.tensor, key: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """The id's two counters of sightings, and whether the map has any."""
-    sightings, size = array_of(record, _SIGHTINGS, tl.int32, live), tl.load(record + _COUNTERS, live, other=0)
-    return sightings + spread(key, size), sightings + spread(key ^ _SECOND_HASH, size), size > 0
+    """The id's two counters of sketch, and whether the map has any."""
+    sketch, size = array_of(record, _SKETCH, tl.int32, live), tl.load(record + _COUNTERS, live, other=0)
+    return sketch + spread(key, size), sketch + spread(key ^ _SECOND_HASH, size), size > 0
 
 
 @Kernel
@@ -269,7 +365,7 @@ def give_rows(
         first = given & (leader == at)
         key, capacity = tl.load(ids + at, first, other=0).to(tl.int64), tl.load(record + MAP_ROWS, first, other=1)
         tl.store(array_of(record, STATES, tl.int8, first) + row, _IS_NEW, first)
-        tl.store(array_of(record, OWNERS, tl.int64, first) + row, key, first)
+        tl.store(array_of(record, ROW_IDS, tl.int64, first) + row, key, first)
         insert(array_of(record, INDEX, tl.int32, first), capacity, key, tl.where(first, row, -1))
 
 
@@ -280,15 +376,89 @@ def end_step(tables: tl.tensor, chosen: tl.tensor, BLOCK: tl.constexpr) -> None:
     address, changed = tl.load(table + MAP), tl.load(table + CHANGED)
     record = address.to(tl.pointer_type(tl.int64))
     if tl.load(record + KIND, address != 0, other=-1) == DYNAMIC:
-        low, taken, clock = tl.load(record + _SETTLED), tl.load(record + TAKEN), tl.load(record + _CLOCK)
+        low, taken, clock = tl.load(record + _STEPPED), tl.load(record + TAKEN), tl.load(record + _CLOCK)
         listed = tl.load(record + LISTED).to(tl.pointer_type(tl.int32))
         states = tl.load(record + STATES).to(tl.pointer_type(tl.int8))
         while low < taken:
             at = low + tl.arange(0, BLOCK)
             row = tl.load(listed + at, at < taken, other=0)
-            tl.store(states + row, _IS_SETTLED, at < taken)
+            tl.store(states + row, _IS_USED, at < taken)
             tl.store(changed.to(tl.pointer_type(tl.int8)) + row, 1, (at < taken) & (changed != 0))
             low += BLOCK
         tl.debug_barrier()
-        tl.store(record + _SETTLED, taken)
+        tl.store(record + _STEPPED, taken)
         tl.store(record + _CLOCK, clock + tl.load(chosen + tl.program_id(0)))
+
+
+_PROGRAMS, _LEAST_PROGRAMS = 2048, 64  # in a launch, and for each table
+
+
+class GpuReinitializer:
+    """`Backend.reinitializer` on a GPU. Tables with the same program, dim and caching share a launch."""
+
+    def __init__(self, streams: Streams, tables: np.ndarray, programs: Sequence[Program]) -> None:
+        tables, alike = tables.copy(), defaultdict(list)
+        tables["step"] = tables["changed"] = 0
+        for index, (table, program) in enumerate(zip(tables, programs, strict=True)):
+            alike[program, int(table["dim"]), bool(table["sets"])].append(index)
+        parts = [tables[members] for members in alike.values()]
+        self._streams, self._upload = streams, Upload(streams.device, tables, np.ones(len(tables), np.int64), *parts)
+        self._count, self._launches = len(tables), list[Any]()
+        with OnDevice(streams, self._upload):
+            for (program, dim, cached), own, there in zip(alike, parts, self._upload.parts[2:], strict=True):
+                constants = settle(program, len(own), there, self._upload.parts[1], None, None)
+                tile, each = Tile.of(dim, 16, 4), max(_LEAST_PROGRAMS, _PROGRAMS // len(own))
+                shape = *functions_for(program, own, exact=True), constants.shape[1], cached, tile.rows, tile.width
+                launch = partial(restart, each * len(own), (there, constants), (each,), *shape, warps=tile.warps)
+                self._launches.append(launch)
+
+    def __call__(self) -> None:
+        with OnDevice(self._streams, self._upload):
+            for launch in self._launches:
+                launch()
+            mark_started(self._count, (self._upload.parts[0],), (), warps=1)
+
+
+@partial(Kernel, enable_fp_fusion=False)  # so that first values have the same bits as on a CPU
+def restart(
+    tables: tl.tensor,
+    constants: tl.tensor,
+    programs: tl.int32,
+    FETCH: tl.constexpr,
+    FINISH: tl.constexpr,
+    CONSTANTS: tl.constexpr,
+    IS_CACHED: tl.constexpr,
+    TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Each table has `programs`, which stride over its list."""
+    which, column = tl.program_id(0) // programs, tl.arange(0, WIDTH)[None, :]
+    table = tables + which * TABLE
+    record = tl.load(table + MAP).to(tl.pointer_type(tl.int64))
+    low, end = tl.load(record + INITIALIZED) + tl.program_id(0) % programs * TILE, tl.load(record + TAKEN)
+    while low < end:
+        at = low + tl.arange(0, TILE)[:, None]
+        live, same, wide = at < end, tl.zeros_like(at), tl.load(record + KIND) == DYNAMIC
+        row = tl.load(tl.load(record + LISTED).to(tl.pointer_type(tl.int32)) + at, live, other=0).to(tl.int64)
+        row_ids, mask = tl.load(record + ROW_IDS), live & (column < tl.load(table + DIM))
+        owner = tl.load(row_ids.to(tl.pointer_type(tl.int64)) + row, live & wide, other=0)
+        owner += tl.load(row_ids.to(tl.pointer_type(tl.int32)) + row, live & ~wide, other=0)
+        fetched = FETCH(table + same, 0, row, column, live, mask)
+        FINISH(fetched, table + same, constants + which * CONSTANTS + same, owner, column, mask, 0.0)
+        starts = table + COLUMNS + same
+        if IS_CACHED:
+            slot = slot_of(table + same, row, live, False)
+            starts, row = table + tl.where(slot < 0, COLUMNS, CACHED), tl.where(slot < 0, row, slot)
+        options = tl.load(table + OPTIONS).to(tl.pointer_type(tl.float64))
+        for state in tl.static_range(1, MAX_COLUMNS):
+            stride = tl.load(table + STRIDES + state)
+            if stride > 0:
+                first = (tl.load(starts + state) + row * stride).to(tl.pointer_type(tl.float32))
+                tl.store(first + column, tl.load(options + 1 + state).to(tl.float32), live & (4 * column < stride))
+        low += programs * TILE
+
+
+@Kernel
+def mark_started(tables: tl.tensor) -> None:
+    record = tl.load(tables + tl.program_id(0) * TABLE + MAP).to(tl.pointer_type(tl.int64))
+    tl.store(record + INITIALIZED, tl.load(record + TAKEN))
