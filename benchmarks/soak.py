@@ -24,7 +24,7 @@ import embank
 from embank import Batch, Cache, EmbeddingBags, Table
 from embank.errors import StreamError
 from embank.stores import Disk
-from embank.stores.redis import lease
+from embank.stores.redis import namespace as namespaces
 from embank.stream import message
 from tests.support.servers import RedisServer
 
@@ -39,7 +39,7 @@ def digest(quantized):
 
 def run_trainer(folder, log, shared):
     torch.set_num_threads(1)
-    message.PART_BYTES, lease.BEAT_SECONDS = 8192, 0.1  # so that kills fall between parts, and a takeover is quick
+    message.PART_BYTES, namespaces.BEAT_SECONDS = 8192, 0.1  # so that kills fall between parts, and a takeover is quick
     tables = [Table("own", ROWS, 16), Table("stored", ROWS, 16, storage=Disk(folder / "training"))]
     bags, checkpoint = EmbeddingBags(tables, cache=Cache("32KiB")), folder / "checkpoint"
     optimizer, ledger = embank.optim.Adagrad(bags, lr=0.1), (folder / "ledger").open("ab", buffering=0)

@@ -15,7 +15,7 @@ from embank import checkpoint, optim
 from embank.errors import CheckpointError, StoreError
 from embank.formats.folder import SEGMENTS
 from embank.stores import Disk, Redis
-from embank.stores.disk.folder import MANIFEST
+from embank.stores.disk import MANIFEST
 from tests.support.forks import child, forkable, watch_file_calls  # noqa: F401 (a fixture)
 from tests.support.stored_runs import Run, flip, segments_in
 from tests.support.stores import DictStore

@@ -17,7 +17,7 @@ import pytest
 
 from embank.errors import ConfigError, StoreError
 from embank.stores import Redis
-from embank.stores.redis import lease
+from embank.stores.redis import namespace as namespaces
 from tests.support.stores import Checked, all_keys, ids, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
@@ -55,7 +55,7 @@ def fork():
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(namespaces, "BEAT_SECONDS", 0.02)
 
 
 def exit_code(process):
@@ -362,9 +362,9 @@ def test_private_rows_of_a_long_dead_job_are_removed(redis_server, join, fork, i
     (dead,) = redis_server.call("ZRANGE", "embank:private", 0, -1)
     idle = committed(join(None))
     committed(join())
-    wait_until(lambda: int(redis_server.call("HGET", STATE, "beat")) > 2 * lease.MISSED_BEATS)
+    wait_until(lambda: int(redis_server.call("HGET", STATE, "beat")) > 2 * namespaces.MISSED_BEATS)
     assert len(redis_server.call("KEYS", "embank:private:*")) == 4
-    redis_server.call("ZINCRBY", "embank:private", -lease.ABANDONED_SECONDS, dead)
+    redis_server.call("ZINCRBY", "embank:private", -namespaces.ABANDONED_SECONDS, dead)
     wait_until(lambda: len(redis_server.call("KEYS", "embank:private:*")) == 2)
     idle.check_all()
 

@@ -145,7 +145,7 @@ def _features(table: dict[str, Any]) -> str:
 def summarize(path: Path, verify: bool) -> dict[str, Any]:
     """A description that is ready for JSON. A folder of several kinds counts as saved, or else as a log."""
     if not (path / manifest.NAME).exists():
-        from embank.stores.disk.folder import MANIFEST  # which imports Numba
+        from embank.stores.disk import MANIFEST
 
         if (path / HEAD).exists():
             return _describe_log(path, verify)
@@ -158,8 +158,7 @@ def summarize(path: Path, verify: bool) -> dict[str, Any]:
 
 def _describe_store(path: Path, verify: bool) -> dict[str, Any]:
     """A disk store, as of its last commit. A sharded one is the sum of its ranks' parts that are on this machine."""
-    from embank.stores.disk.folder import MANIFEST
-    from embank.stores.disk.segment import VERSION
+    from embank.stores.disk import MANIFEST, VERSION
 
     summary: dict[str, Any] = {"path": str(path), "kind": "store", "version": VERSION}
     commits, division = {path: _last_commit(path)}, {}
@@ -180,8 +179,7 @@ def _describe_store(path: Path, verify: bool) -> dict[str, Any]:
 
 
 def _last_commit(folder: Path) -> StoreEntry:
-    from embank.stores.disk.folder import MANIFEST, Commit, read_commit
-    from embank.stores.disk.segment import damaged
+    from embank.stores.disk import MANIFEST, Commit, damaged, read_commit
 
     if not isinstance(commit := read_commit(folder / MANIFEST), Commit):
         raise damaged(folder / MANIFEST, commit or "it is missing")

@@ -14,8 +14,7 @@ from embank.cli.terminal import stderr
 from embank.errors import ConfigError, StoreError
 from embank.metrics import Collector
 from embank.stores import Disk, Host, Redis, metadata
-from embank.stores.disk import PART
-from embank.stores.disk.folder import MANIFEST
+from embank.stores.disk import MANIFEST, PART
 
 _URL = re.compile(r"(rediss?|unix)://")
 _MISTYPED_URL = re.compile(r"(?![a-z]:\\)[^/]*:|.*://|(rediss?|unix)//", re.IGNORECASE)

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from embank._util.files import explained, make_folder, new_file, open_regular, sync_folder
+from embank._util.files import explained, make_folder, new_file, open_regular
 from embank.errors import CheckpointError
+from embank.formats.atomic_dir import AtomicDir
 from embank.formats.manifest import (
     MAX_BYTES,
     NAME,
@@ -81,11 +82,11 @@ def seal(folder: Path, manifest: Manifest) -> None:
     """The commit."""
     if missing := sorted(_names(manifest) - set(os.listdir(folder))):
         raise CheckpointError(f"cannot save to {folder}: {missing[0]} is not there. All ranks must share the folder")
-    with new_file(draft := folder / f"embank-{os.urandom(8).hex()}-manifest.tmp") as file:
-        SharedFile(file).write(render(manifest), 0)
-    sync_folder(folder)
-    draft.replace(folder / NAME)
-    sync_folder(folder)
+    _atomic_dir(folder).commit(render(manifest), f"embank-{os.urandom(8).hex()}-manifest.tmp")
+
+
+def _atomic_dir(folder: Path) -> AtomicDir:
+    return AtomicDir(folder / NAME, folder, _OWN_FILE)
 
 
 def _new_name(role: str, number: bytes = bytes(8)) -> str:
@@ -162,8 +163,4 @@ def _sweep(folder: Path) -> None:
     """Deletes embank's files that the manifest does not name. What stays is left for the next save."""
     with contextlib.suppress(OSError, CheckpointError):
         used = _names(_read_manifest(folder)) if os.path.lexists(folder / NAME) else set()
-        if unused := set(filter(_OWN_FILE.fullmatch, os.listdir(folder))) - used:
-            sync_folder(folder)  # or a power cut could bring back a manifest that needs them
-            for name in unused:
-                with contextlib.suppress(OSError):
-                    (folder / name).unlink()
+        _atomic_dir(folder).sweep(used)

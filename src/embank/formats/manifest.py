@@ -5,13 +5,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, TypedDict, cast, get_args, get_origin, get_type_hints, is_typeddict
 
-import xxhash
-
 from embank.errors import CheckpointError
+from embank.formats.atomic_dir import has_checksum, with_checksum
 
 NAME = "embank.json"
 SIGNATURE = b'{"format": "embank",'
 MAX_BYTES = 64 << 20
+_FORMAT = "embank"
 
 
 class TensorEntry(TypedDict):
@@ -106,15 +106,15 @@ class Quantized(Manifest):
     joined: bool
 
 
-class Kind(NamedTuple):
+class FolderKind(NamedTuple):
     version: int  # the newest that is written or read
     schema: type
     roles: tuple[str, ...]
 
 
 KINDS = {
-    "checkpoint": Kind(3, Checkpoint, ("model", "optimizer", "extra")),
-    "quantized": Kind(1, Quantized, ("rows", "remaps", "digests")),
+    "checkpoint": FolderKind(3, Checkpoint, ("model", "optimizer", "extra")),
+    "quantized": FolderKind(1, Quantized, ("rows", "remaps", "digests")),
 }
 
 
@@ -143,7 +143,7 @@ def render(manifest: Manifest) -> bytes:
     """One JSON object with a field per line. The first line has the checksum of all that follows it."""
     lines = (f'"{name}": {json.dumps(value, allow_nan=False)}' for name, value in manifest.items())
     body = (",\n".join(lines) + "}\n").encode()
-    text = _first_line(body) + b"\n" + body
+    text = with_checksum(_FORMAT, body)
     if len(text) > MAX_BYTES:
         raise CheckpointError(f"{NAME} would exceed {MAX_BYTES >> 20} MiB: save long lists as tensors or arrays")
     return text
@@ -162,8 +162,7 @@ def parse(text: bytes, path: Path) -> Manifest:
     kind, version = KINDS.get(str(fields.get("kind"))), fields.get("version")
     if kind and isinstance(version, int) and version > kind.version:
         raise CheckpointError(f"{path} has format version {version}, and this embank reads {kind.version}: upgrade it")
-    first_line, _, body = text.partition(b"\n")
-    if first_line != _first_line(body):
+    if not has_checksum(_FORMAT, text):
         raise DamagedError(path, "its checksum is wrong")
     if not kind:
         raise CheckpointError(f"{path} is of kind {fields.get('kind')!r}, which this embank does not know: upgrade it")
@@ -172,10 +171,6 @@ def parse(text: bytes, path: Path) -> Manifest:
     if fields["files"].keys() != {role_of(role, rank) for role in kind.roles for rank in ranks}:
         raise DamagedError(path, f"it must name one file for each of {kind.roles}")
     return cast(Manifest, fields)
-
-
-def _first_line(body: bytes) -> bytes:
-    return SIGNATURE + f' "checksum": "{xxhash.xxh3_64_hexdigest(body)}",'.encode()
 
 
 def _check(value: Any, schema: Any, where: str, path: Path) -> None:

@@ -1,32 +1,170 @@
-"""Segments as one map from keys to records: the index, the locations that it holds, and the segments being filled."""
+"""A segment file: entries of one width, then their keys, then a trailer. Once sealed, it never changes."""
 
 import contextlib
+import ctypes
 import itertools
+import mmap
+import os
+import struct
+import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from ctypes import c_int, c_int64, c_size_t, c_ssize_t
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import xxhash
 
-from embank._util.files import explained
+from embank._util.files import explained, open_regular
 from embank.errors import StoreError, UsageError
 from embank.formats.manifest import SegmentEntry
 from embank.kernels.arrays import zeros
 from embank.kernels.cpu.index import MISSING, Index
 from embank.kernels.cpu.jit import entry as kernel
-from embank.stores.disk import kernels
+from embank.stores.disk import VERSION, check_version, damaged, is_segment_entry, kernels
 from embank.stores.disk.kernels import ZONE, ZONE_BITS, stride_of
-from embank.stores.disk.mapping import Mapping
-from embank.stores.disk.segment import (
-    MOST_BYTES,
-    MOST_ROWS,
-    SegmentWriter,
-    checked_keys,
-    cost_of,
-    damaged,
-    read_keys,
-    salt_of,
-)
+
+MOST_ROWS, MOST_BYTES = 1 << 22, 1 << 30
+
+_MAGIC = b"embankrs"
+_TRAILER = struct.Struct("<QQQ8s")  # width, rows, version, magic
+_CHUNK = 4 << 20
+
+
+def new_name(suffix: str) -> str:
+    return f"embank-{os.urandom(16).hex()}.{suffix}"
+
+
+def salt_of(path: Path) -> int:
+    return int(path.stem[-8:], 16)
+
+
+def cost_of(width: Any) -> Any:
+    """The bytes that a record takes in a segment."""
+    return stride_of(width) + 8
+
+
+def path_of(folder: Path, entry: SegmentEntry) -> Path:
+    if not is_segment_entry(entry):
+        raise StoreError(f"{entry!r} does not describe one of embank's segment files in {folder}")
+    return folder / entry["name"]
+
+
+def checked_keys(keys: np.ndarray, records: np.ndarray) -> np.ndarray:
+    """`keys` as kernels take them, provided that `records` has a row of bytes for each."""
+    keys = np.ascontiguousarray(keys, np.int64)
+    if records.dtype != np.uint8 or records.ndim != 2 or keys.shape != records.shape[:1]:
+        raise UsageError(f"keys of shape {keys.shape} need a uint8 row each, not {records.dtype} {records.shape}")
+    return keys
+
+
+class SegmentWriter:
+    """Fills a new segment. A failed call can be repeated. It keeps no descriptor for a forked child to inherit."""
+
+    def __init__(self, folder: Path, width: int, capacity: int) -> None:
+        self.path, self.width, self.capacity, self.rows = folder / new_name("rows"), width, capacity, 0
+        self.keys = zeros(8 * capacity).view(np.int64)
+        self._salt = salt_of(self.path)
+        self.path.touch(exist_ok=False)
+
+    def append(self, keys: np.ndarray, records: np.ndarray) -> int:
+        """Adds as many of the records as fit, and returns that number."""
+        count = min(len(keys), self.capacity - self.rows)
+        records, offset = np.ascontiguousarray(records[:count]), self.rows * stride_of(self.width)
+        file = os.open(self.path, os.O_WRONLY)
+        try:
+            addresses = keys.ctypes.data, records.ctypes.data
+            error = kernel(kernels.append)(file, offset, self.width, self._salt, *addresses, count)
+        finally:
+            os.close(file)
+        if error:
+            if keys.min() < 0:
+                raise UsageError(f"keys cannot be negative, and one is {keys.min()}")
+            raise OSError(error, os.strerror(error), str(self.path))
+        self.keys[self.rows : self.rows + count] = keys[:count]
+        self.rows += count
+        return count
+
+    def seal(self, keys: np.ndarray) -> SegmentEntry:
+        """Ends the file with `keys`: those appended, each inverted if its entry has been replaced since."""
+        trailer = _TRAILER.pack(self.width, self.rows, VERSION, _MAGIC)
+        with self.path.open("r+b") as file:
+            file.seek(self.rows * stride_of(self.width))
+            file.writelines([keys.data, trailer])
+            size = file.truncate()  # a failed append may have left more
+        return {"name": self.path.name, "size": size, "checksum": _checksum(self.path, keys, trailer)}
+
+
+def read_keys(folder: Path, entry: SegmentEntry) -> tuple[int, np.ndarray]:
+    """A sealed segment's width and its list of keys. This checks all of the file but its entries."""
+    path = path_of(folder, entry)
+    with explained(f"cannot read {path}", StoreError), open_regular(path, damaged) as file:
+        size = file.seek(0, os.SEEK_END)
+        if size != entry["size"] or size < _TRAILER.size:
+            raise damaged(path, f"it has {size} bytes, and should have {entry['size']}")
+        width, rows, version, magic = _TRAILER.unpack(
+            trailer := os.pread(file.fileno(), _TRAILER.size, size - _TRAILER.size)
+        )
+        if magic == _MAGIC:
+            check_version(path, version)
+        if not 0 < rows <= MOST_ROWS or rows * cost_of(width) + _TRAILER.size != size:
+            raise damaged(path, "its trailer does not match its size")
+        keys = np.frombuffer(os.pread(file.fileno(), 8 * rows, rows * stride_of(width)), np.int64)
+    if _checksum(path, keys, trailer) != entry["checksum"]:
+        raise damaged(path, "the checksum of its keys is wrong")
+    return width, keys
+
+
+def verify(folder: Path, entry: SegmentEntry) -> None:
+    """Checks every byte of a sealed segment."""
+    path, (width, keys) = path_of(folder, entry), read_keys(folder, entry)
+    chunk = np.empty((min(len(keys), _CHUNK // stride_of(width) + 1), stride_of(width)), np.uint8)
+    with explained(f"cannot read {path}", StoreError), BufferedReader(open_regular(path, damaged)) as file:
+        for first in range(0, len(keys), len(chunk)):
+            some = keys[first : first + len(chunk)]
+            some = np.where(some < 0, ~some, some)
+            file.readinto(chunk[: len(some)].data)
+            if kernel(kernels.count_damaged)(chunk.ctypes.data, width, salt_of(path), some.ctypes.data, len(some)):
+                raise damaged(path, "the checksum of a row is wrong")
+
+
+def _checksum(path: Path, keys: np.ndarray, trailer: bytes) -> str:
+    digest = xxhash.xxh3_64(path.name.encode())
+    digest.update(keys.data)
+    digest.update(trailer)
+    return digest.hexdigest()
+
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes, _libc.mmap.restype = (c_ssize_t, c_size_t, c_int, c_int, c_int, c_int64), c_ssize_t
+_libc.madvise.argtypes = c_ssize_t, c_size_t, c_int
+_libc.munmap.argtypes = c_ssize_t, c_size_t
+
+
+class ReadOnlyMapping:
+    """`size` may reach past the end of a file that is still growing. It is unmapped when this object dies.
+
+    Unless it is `inherited`, a forked child does not get it, and so cannot keep a deleted file on the disk.
+    """
+
+    def __init__(self, path: Path, size: int, inherited: bool) -> None:
+        with path.open("rb", buffering=0) as file:
+            self.address = _libc.mmap(0, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+            if self.address == -1:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+        weakref.finalize(self, _unmap, self.address, size, None if inherited else os.getpid()).atexit = False
+        _libc.madvise(self.address, size, mmap.MADV_RANDOM)  # a miss reads one page, not its neighbours too
+        if not inherited and hasattr(mmap, "MADV_DONTFORK"):
+            _libc.madvise(self.address, size, mmap.MADV_DONTFORK)
+
+
+def _unmap(address: int, size: int, owner: int | None) -> None:
+    if owner in (None, os.getpid()):  # a child may have put something else at this address
+        _libc.munmap(address, size)
+
 
 LEAST_BYTES = 4 << 20  # a full segment has at least these, and otherwise one share of the live data
 _SHARES = 64
@@ -38,7 +176,7 @@ class Segment:
     path: Path
     width: int
     zones: slice
-    mapping: Mapping
+    mapping: ReadOnlyMapping
     writer: SegmentWriter | None = None  # until it is sealed
     entry: SegmentEntry | None = None  # from then on
     order: int = 0  # in which segments were sealed
@@ -49,7 +187,7 @@ class Segment:
         return self.zones.start << ZONE_BITS
 
 
-class Log:
+class SegmentLog:
     """Opens sealed segments, oldest first. Only a log that is `inherited` can be read in a forked child."""
 
     def __init__(self, folder: Path, entries: Iterable[SegmentEntry], inherited: bool = False) -> None:
@@ -162,7 +300,7 @@ class Log:
     def _place(self, path: Path, width: int, zone: int, rows: int) -> Segment:
         if (zones := _zones_for(zone, rows)).stop > _ZONES:
             raise StoreError(f"the segments in {self.folder} have more entries than one store can hold")
-        segment = Segment(path, width, zones, Mapping(path, rows * stride_of(width), self._inherited))
+        segment = Segment(path, width, zones, ReadOnlyMapping(path, rows * stride_of(width), self._inherited))
         self._zones[zones] = segment.mapping.address - segment.first * stride_of(width), width, salt_of(path), 0, 0
         self._zones_used = max(self._zones_used, zones.stop)
         self.segments.append(segment)
@@ -192,3 +330,77 @@ def _delete_unless_committed(segment: Segment) -> None:
     if not segment.committed:
         with contextlib.suppress(OSError):  # the next sweep tries again
             segment.path.unlink()
+
+
+# Dead bytes per live byte. Above the first, the deadest segment is at least 3/7 dead, so moving 4/3 of a byte for each
+# byte written keeps up. Above the second, which takes rows that shrink, a write waits until it is brought down.
+_TOLERATED, _NEVER_ABOVE = 0.75, 1.0
+_MOVED_PER_WRITTEN = 2
+_MERGED = 8  # small segments of a size that are merged at once
+
+
+class Compactor:
+    def __init__(self, log: SegmentLog) -> None:
+        self._log, self._allowance = log, 0
+        self._moves: Iterator[int] = iter(())
+        self._piece = LEAST_BYTES // 4  # bytes moved at once
+
+    def wrote(self, rows: int, width: int) -> None:
+        self._allowance += _MOVED_PER_WRITTEN * rows * cost_of(width)
+        if self._allowance >= self._piece:
+            self._reclaim()
+
+    def before_commit(self) -> None:
+        """Merges small segments, of which each commit leaves one. Going by size moves a row only a few times."""
+        self._reclaim()
+        small = min(max(LEAST_BYTES // 4, self._log.usage()[0].sum() // 2048), MOST_BYTES // 4)
+        widths = {segment.width for segment in self._log.segments if segment.writer}
+        tiers = defaultdict(list)
+        for segment in self._log.segments:
+            if segment.width in widths and not segment.writer:
+                size = self._log.live_rows(segment) * cost_of(segment.width)
+                if 0 < size < small:
+                    tiers[segment.width, size.bit_length() // 3].append(segment)
+        for tier in tiers.values():
+            if len(tier) >= _MERGED:
+                for segment in tier[:_MERGED]:
+                    sum(self._empty(segment))
+
+    def _reclaim(self) -> None:
+        while True:
+            live, dead = self._log.usage()
+            if dead.sum() <= (_TOLERATED if self._allowance > 0 else _NEVER_ABOVE) * live.sum():
+                break
+            if (moved := next(self._moves, None)) is None:
+                self._moves = self._empty(self._deadest(live, dead))
+            else:
+                self._allowance -= moved
+        self._allowance = max(-self._piece, min(self._allowance, 0))
+
+    def _deadest(self, live: np.ndarray, dead: np.ndarray) -> Segment:
+        def deadness(segment: Segment) -> float:
+            return dead[segment.zones].sum() / (live[segment.zones].sum() + 1)
+
+        return max(self._log.segments, key=deadness)
+
+    def _empty(self, segment: Segment) -> Iterator[int]:
+        return _emptied(self._log, segment, self._piece // cost_of(segment.width) + 1)
+
+
+def _emptied(log: SegmentLog, segment: Segment, piece: int) -> Iterator[int]:
+    """Moves a segment's live rows a piece at a time, yielding the bytes moved, and then drops it."""
+    assert segment.entry
+    if log.live_rows(segment):
+        listed = read_keys(log.folder, segment.entry)[1]
+        for start in range(0, len(listed), piece):
+            at = start + np.flatnonzero(listed[start : start + piece] >= 0)
+            keys = listed[at[log.are_live(listed[at], segment.first + at)]]
+            records, done = np.empty((len(keys), segment.width), np.uint8), 0
+            log.read(keys, records)
+            while done < len(keys):
+                done += log.append(keys[done:], records[done:])
+            yield len(keys) * cost_of(segment.width)
+            if segment not in log.segments:  # a commit has dropped it, and its locations may be another's
+                return
+    log.drop(segment)
+    yield 0  # so that the next victim is chosen from fresh counts

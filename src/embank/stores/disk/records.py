@@ -1,4 +1,4 @@
-"""An open disk store."""
+"""An open disk store: the writer's lock, its log of segments, and commits."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -7,27 +7,38 @@ from typing import NoReturn
 
 import numpy as np
 
-from embank._util.files import explained, sync_file, total_size
+from embank._util.files import FileLock, explained, make_folder, sync_file, total_size
 from embank.errors import StoreError, UsageError
+from embank.formats.atomic_dir import AtomicDir
+from embank.formats.folder import SEGMENTS
 from embank.formats.manifest import SegmentEntry
 from embank.protocols import Size
-from embank.stores.disk.compaction import Compactor
-from embank.stores.disk.folder import Commit, Folder
-from embank.stores.disk.log import Log, Segment
-from embank.stores.disk.segment import checked_keys, read_keys
+from embank.stores.disk import MANIFEST, OWN_FILE, Commit, damaged, read_commit
+from embank.stores.disk.log import Compactor, Segment, SegmentLog, checked_keys, new_name, read_keys
 from embank.stores.disk.snapshots import link_segments
+
+_LOCK = "embank-store.lock"
 
 
 class DiskRecords:
-    """`Records` on disk. Segments are indexed at first use, so a damaged store can still be restored or cleared."""
+    """The `Records` of a `Disk` store. It holds the folder's lock until it is closed or garbage-collected.
+
+    Segments are indexed at first use, so a damaged store can still be restored or cleared.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with explained(f"cannot open a store at {path}", StoreError):
-            self._folder = Folder(path)
-        self._log: Log | None = None
+        self._dir = AtomicDir(path / MANIFEST, path / SEGMENTS, OWN_FILE)
+        self._log: SegmentLog | None = None
         self._compactor: Compactor | None = None
-        self._unsaved: set[Path] = set()
+        self._unsaved: set[Path] = set()  # segments whose fsync has failed
+        with explained(f"cannot open a store at {path}", StoreError):
+            self._lock = _lock_folder(path)
+            try:
+                self._recover()
+            except BaseException:
+                self._lock.release()
+                raise
 
     def read(self, keys: np.ndarray, out: np.ndarray) -> np.ndarray:
         return self._opened().read(keys, out)
@@ -54,63 +65,91 @@ class DiskRecords:
                 if not segment.committed:
                     self._sync(segment)
                     segment.committed = True
-            self._folder.commit(Commit([segment.entry for segment in segments if segment.entry], bytes(note)))
-        self._folder.sweep()
+            self._write_manifest(Commit([segment.entry for segment in segments if segment.entry], bytes(note)))
+        self._sweep()
 
     def note(self) -> bytes | None:
-        return self._held().last.note
+        return self._last_commit().note
 
     def clear(self) -> None:
-        self._use(Log(self._held().segments, []))
+        self._check_open()
+        self._use(SegmentLog(self._dir.files, []))
 
     def close(self) -> None:
-        if self._folder.release.alive:
+        if self._lock.release.alive:
             self._use(None)
-            self._folder.release()
+            self._lock.release()
 
     def size(self) -> Size:
         """The bytes are those of the files, so replaced records count until they are compacted away."""
         log, size = self._log, 0
         with suppress(OSError):
-            size = total_size(self._folder.segments.iterdir())
+            size = total_size(self._dir.files.iterdir())
         return Size(log.live_rows() if log else None, size)
 
     def segments(self) -> dict[Path, SegmentEntry]:
         """The files of the last commit, oldest first. They never change, and they stay until the next commit."""
-        return {self._folder.segments / entry["name"]: entry.copy() for entry in self._held().last.segments}
+        return {self._dir.files / entry["name"]: entry.copy() for entry in self._last_commit().segments}
 
     def snapshot(self, folder: Path) -> list[SegmentEntry]:
         """Hard-links or copies the files of the last commit into `folder`, keeping those that it has already."""
         entries = list(self.segments().values())
-        link_segments(self._folder.segments, entries, Path(folder))
+        link_segments(self._dir.files, entries, Path(folder))
         return entries
 
     def restore(self, folder: Path, entries: Sequence[SegmentEntry], note: bytes) -> None:
         """Commits these segments of `folder` as the store's whole content. It checks their keys but not their rows."""
-        store = self._held()
+        self._check_open()
         for entry in entries:
             read_keys(Path(folder), entry)
-        link_segments(Path(folder), entries, store.segments, distrust=True)
+        link_segments(Path(folder), entries, self._dir.files, distrust=True)
         with explained(f"cannot commit to {self.path}", StoreError):
-            store.commit(Commit([entry.copy() for entry in entries], bytes(note)))
+            self._write_manifest(Commit([entry.copy() for entry in entries], bytes(note)))
         self._use(None)
-        store.sweep()
+        self._sweep()
 
     def __reduce__(self) -> NoReturn:
         raise UsageError(f"the open store at {self.path} cannot be copied or pickled, as it has one writer only")
 
-    def _held(self) -> Folder:
-        if not self._folder.release.alive:
-            raise StoreError(f"the store at {self.path} is closed, or belongs to the process that this was forked from")
-        return self._folder
+    def _recover(self) -> None:
+        """Finds the last commit, and deletes what a crash has left beside it."""
+        self._last = read_commit(self._dir.manifest)
+        make_folder(self._dir.files)
+        if self._last is None and not any(name.endswith(".rows") for name in self._dir.own_files()):
+            self._write_manifest(Commit([], None))  # from here on, a missing manifest is damage
+        self._sweep()
 
-    def _opened(self) -> Log:
-        folder = self._held()
-        if not (log := self._log):
-            self._use(log := Log(folder.segments, folder.last.segments))
+    def _last_commit(self) -> Commit:
+        self._check_open()
+        if not isinstance(self._last, Commit):
+            raise damaged(self._dir.manifest, self._last or "it is missing")
+        return self._last
+
+    def _write_manifest(self, commit: Commit) -> None:
+        def remember() -> None:
+            self._last = commit
+
+        if not self._lock.is_in_place():
+            raise StoreError(f"{self.path} was replaced while it was open")
+        self._dir.commit(commit.encode(), new_name("tmp"), on_rename=remember)
+
+    def _sweep(self) -> None:
+        if isinstance(self._last, Commit):  # beside a damaged manifest, all files stay
+            self._dir.sweep({entry["name"] for entry in self._last.segments})
+
+    def _check_open(self) -> None:
+        if not self._lock.release.alive:
+            raise StoreError(f"the store at {self.path} is closed, or belongs to the process that this was forked from")
+
+    def _opened(self) -> SegmentLog:
+        self._check_open()
+        log = self._log
+        if not log:
+            log = SegmentLog(self._dir.files, self._last_commit().segments)
+            self._use(log)
         return log
 
-    def _use(self, log: Log | None) -> None:
+    def _use(self, log: SegmentLog | None) -> None:
         old, self._log, self._compactor = self._log, log, Compactor(log) if log else None
         if old:
             old.abandon()
@@ -124,3 +163,14 @@ class DiskRecords:
         except OSError:
             self._unsaved.add(segment.path)
             raise
+
+
+def _lock_folder(path: Path) -> FileLock:
+    make_folder(path)
+    try:
+        return FileLock(path / _LOCK)
+    except BlockingIOError:
+        raise StoreError(
+            f"{path} is in use by another writer: close() the other module, even if you no longer use it, or use "
+            "another path"
+        ) from None

@@ -12,10 +12,10 @@ import numpy as np
 from embank._util.files import explained, make_folder, sync_file, sync_folder
 from embank.errors import StoreError
 from embank.formats.manifest import SegmentEntry
-from embank.stores.disk.log import Log
-from embank.stores.disk.segment import (
+from embank.stores.disk.log import (
     MOST_BYTES,
     MOST_ROWS,
+    SegmentLog,
     SegmentWriter,
     checked_keys,
     cost_of,
@@ -35,12 +35,12 @@ class Snapshot:
         self, folder: Path, entries: Sequence[SegmentEntry], note: bytes | None = None, later: bool = False
     ) -> None:
         self._folder, self._entries, self._note = Path(folder).absolute(), list(entries), note
-        self._log: Log | None = None
+        self._log: SegmentLog | None = None
         if not later:
             self.open()
 
     def open(self) -> None:
-        self._log = self._log or Log(self._folder, self._entries, inherited=True)
+        self._log = self._log or SegmentLog(self._folder, self._entries, inherited=True)
 
     def read(self, keys: np.ndarray, out: np.ndarray) -> np.ndarray:
         return self._opened().read(keys, out)
@@ -62,7 +62,7 @@ class Snapshot:
     def __reduce__(self) -> tuple[Any, ...]:
         return Snapshot, (self._folder, self._entries, self._note)
 
-    def _opened(self) -> Log:
+    def _opened(self) -> SegmentLog:
         if not (log := self._log):
             raise StoreError(f"the snapshot in {self._folder} is closed")
         return log

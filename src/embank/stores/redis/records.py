@@ -8,7 +8,8 @@ import xxhash
 
 from embank.errors import LostRowsError, StoreError
 from embank.protocols import Size
-from embank.stores.redis.layout import (
+from embank.stores.redis.connection import RedisConnection, Replies, Word, command, with_rows
+from embank.stores.redis.namespace import (
     BEGIN_WRITE,
     CLEAR,
     COMMIT,
@@ -17,13 +18,11 @@ from embank.stores.redis.layout import (
     MAX_ROWS,
     PLAIN_FORMAT,
     SCAN,
-    Layout,
-    State,
+    Namespace,
+    StoreState,
+    WriterLock,
     new_token,
 )
-from embank.stores.redis.lease import Lease
-from embank.stores.redis.link import Link
-from embank.stores.redis.wire import Replies, Word, command, with_rows
 
 _CHUNK_ROWS, _CHUNK_BYTES = 8192, 4 << 20  # one command keeps the server from its other clients
 _LARGEST = 64 << 20  # a record, a note, or the records in one reply
@@ -32,14 +31,14 @@ _RECOVER = "Use embank.load to go back to a checkpoint"
 
 
 class RedisRecords:
-    def __init__(self, link: Link, namespace: str | None) -> None:
+    def __init__(self, link: RedisConnection, namespace: str | None) -> None:
         self._link = link
         self._name = f"the store at {link.address}" if namespace is None else f"{namespace!r} at {link.address}"
-        self._layout = Layout(namespace, new_token())
-        self._lease = Lease(link, self._layout)
+        self._layout = Namespace(namespace, new_token())
+        self._lease = WriterLock(link, self._layout)
         self._release = weakref.finalize(self, self._lease.release)
         *fields, self._note, checksum = link.call(self._layout.look("note", "checksum"))
-        state = State.of(fields, link.address)
+        state = StoreState.of(fields, link.address)
         if state.format not in (0, PLAIN_FORMAT, FORMAT):
             self.close()
             raise StoreError(f"{self._name} has format {state.format}, and this embank reads {FORMAT}: upgrade it")
@@ -60,7 +59,7 @@ class RedisRecords:
         def receive(part: slice, replies: Replies) -> None:
             damaged = replies.rows(keys[part], out[part], found[part], self._format == FORMAT)
             # No damage heals, so it is enough to look afterwards.
-            self._check(State.of(replies.next(), self._link.address))
+            self._check(StoreState.of(replies.next(), self._link.address))
             if damaged is not None:
                 raise LostRowsError(f"{self._name} is damaged: the checksum of key {damaged} is wrong. {_RECOVER}")
 
@@ -172,7 +171,7 @@ class RedisRecords:
             raise StoreError(f"{self._name} is full: it holds at most {MAX_ROWS:,} rows")
         raise StoreError(f"this job has lost its right to write {self._name} to another job. {_RECOVER}")
 
-    def _check(self, state: State) -> None:
+    def _check(self, state: StoreState) -> None:
         """Raises unless the server has the rows that we left there, or those of the commit that we opened."""
         self._rows = state.length
         if state.length != state.rows or state.version < self._version:

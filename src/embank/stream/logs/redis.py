@@ -10,11 +10,9 @@ import numpy as np
 
 from embank.errors import StreamError
 from embank.stores import Redis
-from embank.stores.redis.address import Address, Refusal
-from embank.stores.redis.layout import Layout, new_token
-from embank.stores.redis.lease import Lease
-from embank.stores.redis.link import Link
-from embank.stores.redis.wire import Replies, Word, command
+from embank.stores.redis import Address, Refusal
+from embank.stores.redis.connection import RedisConnection, Replies, Word, command
+from embank.stores.redis.namespace import Namespace, WriterLock, new_token
 from embank.stream.logs import LANE, Announced
 
 _OWNER_ONLY = """
@@ -43,9 +41,11 @@ _ASKED_SECONDS = 60
 class RedisLog:
     def __init__(self, server: Redis) -> None:
         self._server, self._name = server, server.namespace
-        self._link = Link(Address(server.url), server.timeout, retries=0)  # callers try again, and know for how long
-        self._layout = Layout(server.namespace or "", new_token(), kind="log")
-        self._lease = Lease(self._link, self._layout)
+        self._link = RedisConnection(
+            Address(server.url), server.timeout, retries=0
+        )  # callers try again, and know for how long
+        self._layout = Namespace(server.namespace or "", new_token(), kind="log")
+        self._lease = WriterLock(self._link, self._layout)
         self._head, self._lanes, self._asked = (f"{self._layout.prefix}:{key}" for key in ("head", "lanes", "asked"))
         self._turn = threading.RLock()
         self._seen = b"0-0"  # the id of the last head that was read

@@ -1,20 +1,23 @@
 """A store's keys on the server, and the Lua scripts that change them atomically."""
 
+import contextlib
 import os
 import secrets
 import socket
+import threading
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from embank.errors import StoreError
-from embank.stores.redis.wire import Word, command
+from embank.stores.redis.connection import RedisConnection, Word, command
 
 FORMAT, PLAIN_FORMAT = 2, 1  # the earlier one has no checksums
 MAX_ROWS = 2**32 - 1  # the fields of one hash
 
 
-class State(NamedTuple):
+class StoreState(NamedTuple):
     """The length of the hash of rows, and then the fields of the hash of state. Absent ones are 0 or empty."""
 
     length: int
@@ -28,7 +31,7 @@ class State(NamedTuple):
     owner: str  # the token of the job that holds the lease
 
     @classmethod
-    def of(cls, reply: list[Any], server: object) -> "State":
+    def of(cls, reply: list[Any], server: object) -> "StoreState":
         numbers, tokens = reply[:7], reply[7:9]
         try:
             return cls._make([*(int(one or 0) for one in numbers), *((one or b"").decode() for one in tokens)])
@@ -41,7 +44,7 @@ def new_token() -> str:
     return f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(8)}"
 
 
-class Layout:
+class Namespace:
     """The keys of a namespace, or else the private ones of the job that has `token`."""
 
     def __init__(self, namespace: str | None, token: str, kind: str = "named") -> None:
@@ -55,8 +58,8 @@ class Layout:
         return command("EVAL", _NAMES + source, len(keys), *keys, self.token, *arguments)
 
     def look(self, *more_fields: str) -> bytes:
-        """The request for a `State`."""
-        return self.script(_LOOK, *State._fields[1:], *more_fields)
+        """The request for a `StoreState`."""
+        return self.script(_LOOK, *StoreState._fields[1:], *more_fields)
 
 
 _NAMES = "local call, me, state, rows, writing, private = redis.call, ARGV[1], unpack(KEYS)\n"
@@ -140,3 +143,75 @@ local keys, info = {}, redis.pcall('INFO', 'server')
 for at = 1, #items, 2 do keys[#keys + 1] = items[at] end
 return {cursor, table.concat(keys), type(info) == 'string' and string.match(info, 'run_id:(%x+)')}
 """
+
+
+BEAT_SECONDS = 0.5
+MISSED_BEATS = 10  # after which an owner counts as dead
+ABANDONED_SECONDS = 3600  # after which a dead job's private rows are removed
+_BEAT_TIMEOUT = 2.0  # a beat that hangs must leave time for another
+
+
+class WriterLock:
+    def __init__(self, link: RedisConnection, layout: Namespace) -> None:
+        self._link, self._layout = link, layout
+        self._process = os.getpid()
+        self._released = threading.Event()
+        self._heart: threading.Thread | None = None
+        self._asked = False
+
+    @property
+    def taken(self) -> bool:
+        """Whether it was ever taken. Only the server knows if it is still ours."""
+        return self._heart is not None
+
+    @property
+    def inherited(self) -> bool:
+        return os.getpid() != self._process
+
+    def look(self) -> StoreState:
+        return StoreState.of(self._link.call(self._layout.look()), self._link.address)
+
+    def watch(self) -> tuple[StoreState, bool]:
+        """Waits until another owner leaves, beats or counts as dead. Returns the state, and whether it is alive."""
+        first = state = self.look()
+        for _ in range(2 * MISSED_BEATS):
+            if state.owner in ("", self._layout.token):
+                break
+            time.sleep(BEAT_SECONDS / 2)
+            state = self.look()
+            if state.owner and state.beat != first.beat:
+                return state, True
+        return state, False
+
+    def take(self, state: StoreState) -> bool:
+        """Fails if any job has taken or renewed the lease since `state`."""
+        self._asked = True
+        if not self._link.call(self._layout.script(TAKE, int(self._layout.private), state.beat)):
+            return False
+        if not self._heart:
+            self._heart = threading.Thread(target=self._beat, name="embank-redis-lease", daemon=True)
+            self._heart.start()
+        return True
+
+    def release(self) -> None:
+        """Gives it up, with one try. If the server is away, it will look as if this job was killed."""
+        self._released.set()
+        self._link.close()
+        if self._asked and not self.inherited:
+            with contextlib.closing(self._brief_link()) as link, contextlib.suppress(StoreError):
+                link.call(self._layout.script(REMOVE if self._layout.private else RELEASE))
+
+    def _brief_link(self) -> RedisConnection:
+        return RedisConnection(self._link.address, min(self._link.timeout, _BEAT_TIMEOUT), retries=0)
+
+    def _beat(self) -> None:
+        steady = 0
+        with contextlib.closing(self._brief_link()) as link:
+            while not self._released.wait(BEAT_SECONDS):
+                # Just after an outage, every job looks abandoned.
+                sweep = [ABANDONED_SECONDS] if steady >= MISSED_BEATS else []
+                try:
+                    link.call(self._layout.script(BEAT, int(self._layout.private), *sweep))
+                    steady += 1
+                except StoreError:
+                    steady = 0
