@@ -1,9 +1,20 @@
 """Real processes. `python -m benchmarks.soak` kills them for longer."""
 
-from tests.support.reference import run_python
+from contextlib import closing
+from unittest.mock import patch
+
+import pytest
+
+from benchmarks.soak import Soak
 
 
-def test_the_trainer_the_replica_and_redis_are_killed():
-    folder, redis = run_python("from benchmarks.soak import main; main()", "--kills", 3).splitlines()
-    assert "'trainer'" in folder and "'replica'" in folder
-    assert "{'trainer': 1, 'replica': 1, 'redis': 1}" in redis
+@pytest.mark.long
+@pytest.mark.parametrize("log", ["folder", "redis"])
+def test_the_trainer_the_replica_and_redis_are_killed(tmp_path, request, log):
+    """The soak itself checks each lookup, and the last version."""
+    server = request.getfixturevalue("redis_server") if log == "redis" else None
+    with closing(Soak(tmp_path, server)) as soak, patch.object(soak, "kill", wraps=soak.kill) as kill:
+        soak.run(kills=3)
+    killed = {call.args[0] for call in kill.call_args_list}
+    assert killed == ({"trainer", "replica", "redis"} if server else {"trainer", "replica"})
+    assert soak.shared["lookups"].value > 0
