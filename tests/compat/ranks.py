@@ -358,17 +358,16 @@ def check_torchrec_is_left_as_it_was(folder):
         assert getattr(batched_embedding_kernel, name) is getattr(compat.theirs, name)
 
 
-def main(rank, folder):
+def main(rank, folder, checks):
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     faulthandler.enable()
     dist.init_process_group("gloo", f"file://{folder}/meet", timedelta(seconds=60), world_size=2, rank=rank)
-    for name, check in list(globals().items()):
-        if name.startswith("check_"):
-            check(folder)
-            (folder / f"{name}-{rank}").touch()
+    for name in checks:
+        globals()[name](folder)
+        (folder / f"{name}-{rank}").touch()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    main(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])
