@@ -2,16 +2,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Python compiles the few modules that are used at their first import, and keeps them for the tests' many processes.
 INSTALL := $(BIN)/pip install --quiet --no-compile
+# Idle OpenMP threads would spin on the other worker's core.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2 --durations=25
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmarks gpu-check install-check redis-server
+.PHONY: demo test test-long lint benchmarks gpu-check install-check redis-server
 
 demo: .venv/runs
 	$(BIN)/embank demo
 
-# Idle OpenMP threads would spin on the other worker's core.
+# Every feature, in under 5 minutes on two cores.
 test: redis-server .venv/tests
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2
+	$(PYTEST) -m "not long"
+
+# The rest: killed processes, huge tables, the examples, and more compile targets.
+test-long: redis-server .venv/tests
+	$(PYTEST) -m long
 
 lint: .venv/tests
 	$(BIN)/ruff check

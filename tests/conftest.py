@@ -1,5 +1,6 @@
 """The `device` fixture runs a test on each back end: Numba, and Triton on a GPU or else in its interpreter."""
 
+import gc
 import importlib.util
 import os
 import signal
@@ -26,13 +27,22 @@ settings.load_profile("quick")
 def pytest_configure(config):
     config.addinivalue_line("markers", "native: too large for Triton's interpreter, or about a real device")
     config.addinivalue_line("markers", "cuda: needs a GPU; `make gpu-check` runs these")
+    config.addinivalue_line("markers", "long: `make test-long` runs it, and `make test` does not")
+    config.addinivalue_line("markers", "long_in_interpreter: only its run in Triton's interpreter is `long`")
+
+
+def pytest_collection_finish():
+    # Each later garbage collection would otherwise walk every object of torch, Numba and Triton.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         backends = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
         if not metafunc.definition.get_closest_marker("native") and not torch.cuda.is_available():
-            backends[1] = "interpreter"
+            is_long = metafunc.definition.get_closest_marker("long_in_interpreter")
+            backends[1] = pytest.param("interpreter", marks=[pytest.mark.long] if is_long else [])
         metafunc.parametrize("device", backends, indirect=True)
 
 

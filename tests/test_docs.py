@@ -110,6 +110,7 @@ def test_page(blocks, prepared):
 
 
 @pytest.mark.parametrize("block", list(programs()))
+@pytest.mark.long
 def test_program(block, prepared, tmp_path):
     command = block.torchrun or [block.page.removeprefix("examples/")]
     (tmp_path / next(word for word in command if word.endswith(".py"))).write_text(prepared(block))

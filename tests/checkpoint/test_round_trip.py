@@ -27,6 +27,7 @@ from tests.support.reference import train as step
 LARGE = 200_003  # rows that fill several blocks, and part of one more
 
 
+@pytest.mark.long
 def test_a_new_process_with_another_seed_continues_bit_for_bit(tmp_path):
     model, optimizer = trained(steps=0)
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [4, 13], 0.5)
@@ -124,6 +125,7 @@ def test_odd_dense_tensors(tmp_path):
     assert all(model.mask.untyped_storage().resizable() for model in (saved, loaded))
 
 
+@pytest.mark.long
 def test_wrappers_interchange_with_the_bare_model(tmp_path):
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:

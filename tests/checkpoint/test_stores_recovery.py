@@ -51,6 +51,7 @@ def steps_of(run):
     return steps
 
 
+@pytest.mark.long
 def test_training_goes_on_in_a_new_process(disk, saved, redis_server):
     stores = [disk, Redis(redis_server.url, namespace="job"), disk]
     saved_at(10, stores, saved).train(30, 33).bags.close()
@@ -120,6 +121,7 @@ def test_a_kill_before_each_file_call_of_training_saving_and_loading(disk, saved
     assert [state for state, _ in itertools.groupby(found)] == expected
 
 
+@pytest.mark.long
 def test_a_killed_job_leaves_disk_at_its_last_commit_and_redis_to_a_load(disk, saved, redis_server):
     def job():
         run = saved_at(3, stores, saved)  # by a name, so that it still holds its stores when it dies

@@ -56,6 +56,7 @@ def test_the_replica_learns_with_the_trainer_and_moves_to_disk(command, tmp_path
 
 
 @pytest.mark.parametrize(("name", "until"), [("SIGINT", "1 "), ("SIGTERM", "Replica")])
+@pytest.mark.long
 def test_a_signal_to_both_processes_leaves_nothing(tmp_path, name, until):
     with started(tmp_path, until) as (demo, replica):
         os.killpg(demo.pid, number := signal.Signals[name])
@@ -64,6 +65,7 @@ def test_a_signal_to_both_processes_leaves_nothing(tmp_path, name, until):
     assert not list(tmp_path.glob("embank-demo-*")) and not is_running(replica)
 
 
+@pytest.mark.long
 def test_the_replica_ends_when_the_demo_is_killed(tmp_path):
     with started(tmp_path, "Replica") as (demo, replica):
         demo.kill()
@@ -80,6 +82,7 @@ def test_the_replicas_death_is_one_line(command, tmp_path, monkeypatch):
     assert not list(tmp_path.glob("embank-demo-*"))
 
 
+@pytest.mark.long
 def test_a_signal_that_meets_a_callback_is_not_lost():
     program = """
         import ctypes, signal, sys, time

@@ -37,6 +37,7 @@ def publisher(tmp_path):
         yield publisher
 
 
+@pytest.mark.long
 def test_it_waits_for_a_trainer_follows_it_and_stops_at_ctrl_c(train, save, redis_server):
     path, log = save(as_text(rows_of(shop_log()))), redis_server.url
     with follower(log, "--json") as process:

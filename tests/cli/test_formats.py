@@ -190,6 +190,7 @@ def test_bad_parquet_names_the_place(train, save):
     assert "a.parquet, row 3, column 'y'" in train("a.parquet", "--ignore", "meta").refusal
 
 
+@pytest.mark.long
 def test_garbage_gets_one_line_from_a_real_process(save):
     path = save(TEXT.encode() + b"\xff,\xfe\n")
     done = subprocess.run([sys.executable, "-m", "embank", "train", path], capture_output=True, text=True)

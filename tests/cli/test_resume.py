@@ -22,6 +22,7 @@ def saved_tensors(folder):
     }
 
 
+@pytest.mark.long
 def test_a_killed_run_resumes_bit_for_bit(train, save):
     options = [save(as_text(ROWS)), "--multi", "tags", "--batch-size", "7", "--epochs", "3", "--rows", "64"]
     program = [sys.executable, "-m", "embank", "train", *options, "--checkpoint", "killed", "--checkpoint-every", "0"]

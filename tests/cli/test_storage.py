@@ -123,6 +123,7 @@ def test_sigterm_leaves_no_rows_in_redis_and_draws_the_report(signalled, options
     assert redis_server.call("DBSIZE") == 0 and Path("a.png").exists()
 
 
+@pytest.mark.long
 def test_ctrl_c_releases_the_store_and_the_log(options, redis_server):
     options += ["--epochs", "100000", "--storage", redis_server.url, "--cache", "1KiB", "--publish", redis_server.url]
     program = [sys.executable, "-m", "embank", "train", *options, "--threads", "1"]

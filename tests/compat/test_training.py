@@ -554,6 +554,7 @@ def test_rows_stream_to_a_replica(kind, tmp_path):
     module.close()
 
 
+@pytest.mark.long
 def test_it_needs_neither_fbgemm_nor_torchrec():
     run_python("""
         import sys

@@ -29,6 +29,15 @@ def torchrun(ranks, *arguments):
             job.terminate()  # on which torchrun ends its workers
 
 
+def test_two_ranks_train_as_one_process_does(train, save):  # noqa: F811
+    options = [save(as_text(rows_of(shop_log(1000)))), "--multi", "tags", "--batch-size", "47"]
+    options += ["--optimizer", "adagrad"]
+    with torchrun(2, *options) as job:
+        result = json.loads(job.communicate(timeout=240)[0])
+    assert result["log_loss"] == pytest.approx(train(*options).result["log_loss"], rel=1e-3)
+
+
+@pytest.mark.long
 def test_a_killed_rank_ends_the_job_and_three_ranks_resume_it(train, save):  # noqa: F811
     # The last batch of an epoch has one sample, so some ranks get none.
     options = [save(as_text(rows_of(shop_log(1000)))), "--multi", "tags", "--batch-size", "47", "--epochs", "4"]
@@ -76,6 +85,7 @@ while time.monotonic() < end:
 """
 
 
+@pytest.mark.long
 def test_ranks_end_cleanly_with_a_prefetch_under_way(tmp_path):
     programs = [[sys.executable, "-c", LEAVES_EARLY, str(rank), tmp_path / "meeting"] for rank in range(2)]
     ranks = [subprocess.Popen(program, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}) for program in programs]

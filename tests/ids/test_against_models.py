@@ -19,6 +19,7 @@ def test_mixed_tables_under_every_form_of_batch(device):
     assert all(run.bags.id_stats()[name].moved for name in ("lru", "pruned"))
 
 
+@pytest.mark.long_in_interpreter
 def test_rows_start_afresh_under_a_cache(device):
     run = Checked([mixed_tables(storage=Host())[n] for n in (0, 2)], device, cache=Cache(200))
     batches = [draw(run.bags, step).to(device) for step in range(5)]

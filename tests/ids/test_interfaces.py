@@ -43,6 +43,7 @@ def follow(bags, steps):
     assert bags.id_stats()["lru"].moved
 
 
+@pytest.mark.long_in_interpreter
 def test_a_copy_follows_whole_steps(device):
     follow(EmbeddingBags(mixed_tables()[:3:2], device=device), 3)
 

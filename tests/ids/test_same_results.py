@@ -105,6 +105,7 @@ def test_save_and_load(device, saved_from, loaded_into, tmp_path):
     assert embank.checkpoint.describe(tmp_path / "saved")["dense"]["tensors"] == 0
 
 
+@pytest.mark.long_in_interpreter
 def test_a_loaded_map_finds_its_ids(device):
     source, target = (EmbeddingBags(mixed_tables()[:1], device=device) for _ in range(2))
     source(draw(source, 0).to(device))

@@ -69,6 +69,7 @@ def test_a_new_batch_size_compiles_nothing():
     assert not compiled.buffer
 
 
+@pytest.mark.long
 def test_an_install_where_nothing_can_be_written(tmp_path):
     shutil.copytree(ROOT / "src/embank", tmp_path / "embank", ignore=shutil.ignore_patterns("__pycache__"))
     # Files in the way stop root too, as permissions would not.
@@ -81,6 +82,7 @@ def test_an_install_where_nothing_can_be_written(tmp_path):
 
 
 @pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="needs a processor that can run AVX2")
+@pytest.mark.long
 def test_avx2():
     environment = {**os.environ, "NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi2"}
     chosen = "cpu and (any_dim or half_precision or unbiased or every_length or RowwiseLamb)"

@@ -25,7 +25,14 @@ from tests.support.serving import served
 from tests.support.tables import mixed_tables, pooled_tables, sequence_tables
 
 
-@pytest.mark.parametrize("target", ["cuda 80 32", "cuda 90 32", "hip gfx942 64"])
+@pytest.mark.parametrize(
+    "target",
+    [
+        "cuda 90 32",
+        pytest.param("cuda 80 32", marks=pytest.mark.long),
+        pytest.param("hip gfx942 64", marks=pytest.mark.long),
+    ],
+)
 def test_kernels_compile(target):
     pytest.importorskip("triton")
     printed = run_python("from tests.kernels.compile_only import main; main()", *target.split(), TRITON_INTERPRET="0")

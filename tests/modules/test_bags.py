@@ -224,6 +224,7 @@ def test_bad_tables():
 
 
 @pytest.mark.native
+@pytest.mark.long
 def test_last_row_of_a_table_past_2_to_the_31_elements(device):
     rows = 2**31 // 64 + 5
     bags = EmbeddingBags([Table("t", rows, 64, dtype=torch.float16)], device=device)

@@ -152,6 +152,7 @@ def many_micro_batches(model, inputs):
         *(cleared_for_one_table, clipped_by_torch, clipped_between_micro_batches, averaged_by_hand, many_micro_batches),
     ],
 )
+@pytest.mark.long_in_interpreter
 def test_loop_trains_as_with_dense_tables(model, backward):
     twin, inputs = model.twin(), model.inputs()
     optimizers = optim.Combined(torch.optim.SGD(model.parameters(), lr=0.1), optim.SGD(model, lr=0.1))
@@ -183,6 +184,7 @@ def test_one_norm_over_dense_and_table_gradients(model, norm_type):
 
 @pytest.mark.parametrize("unscale_first", [False, True])
 @pytest.mark.parametrize("arrangement", ["combined", "combined and fused", "separate, sharing handles"])
+@pytest.mark.long_in_interpreter
 def test_grad_scaler(model, arrangement, unscale_first):
     twin, scaler = model.twin(), torch.amp.GradScaler(model.bags.device.type, init_scale=65536)
     dense = torch.optim.SGD(model.parameters(), lr=0.1, fused=arrangement == "combined and fused")
@@ -451,6 +453,7 @@ def test_memory_is_freed_without_the_garbage_collector():
         gc.enable()
 
 
+@pytest.mark.long
 def test_distributed_data_parallel(tmp_path):
     code = """
         import os, sys, torch, torch.distributed as dist
@@ -533,6 +536,7 @@ def test_averaging_through_parameters_is_pointed_out():
         averaged(model.inputs())
 
 
+@pytest.mark.long
 def test_a_module_can_be_sent_to_a_spawned_process():
     bags = Model("cpu").bags.requires_grad_(False)
     batch = random_batch(bags)

@@ -141,6 +141,7 @@ def test_writes_stay_private_and_an_open_module_outlives_its_folder(large, tmp_p
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.long
 def test_opening_reads_no_row_and_pages_are_shared(large, tmp_path):
     code = """
         import re, sys, embank
@@ -160,6 +161,7 @@ def test_opening_reads_no_row_and_pages_are_shared(large, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="protects a page through libc")
+@pytest.mark.long
 def test_no_kernel_reads_past_the_last_row():
     code = """
         import ctypes, mmap, torch

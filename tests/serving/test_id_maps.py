@@ -44,6 +44,7 @@ def assert_serves(served, bags):
     assert_same_bits([served.read(name, ids).cpu() for name, ids in IDS.items()], rows)
 
 
+@pytest.mark.long_in_interpreter
 def test_lookups_copies_and_files(device, tmp_path):
     bags = trained()
     assert 0 < len(bags.ids_of("dynamic")) < 14
@@ -100,6 +101,7 @@ def test_writes_go_by_id(device):
 
 
 @pytest.mark.parametrize(("name", "bad"), [("plain", 24), ("pruned", 100), ("pruned", -1)])
+@pytest.mark.long_in_interpreter
 def test_bad_ids(device, name, bad):
     batch = Batch.from_dict({one: [[bad] if one == name else []] for one in IDS}).to(device)
     served = quantize(bags := trained(steps=[0]), "fp32", device=device, prefetcher=Prefetcher(Host(), Cache(64)))

@@ -109,6 +109,7 @@ def test_rows_past_two_gibibytes(device):
 
 
 @pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="needs a processor that can run AVX2")
+@pytest.mark.long
 def test_avx2():
     chosen = "(any_dim and cpu and (int4 or fp8)) or (odd_dims and int2) or (bytes_are and (fp8 or int8))"
     code = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"

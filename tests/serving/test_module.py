@@ -179,7 +179,7 @@ def test_compile_with_unpooled_features_in_inference_mode():
         assert_same_bits(torch.compile(bags, fullgraph=True, backend="aot_eager")(batch), bags(batch))
 
 
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_an_exported_program_holds_its_rows(tmp_path, strict):
     pruned_table().save(tmp_path / "tables")
     model, ids = Scorer(QuantizedBags.open(tmp_path / "tables")), {0: torch.export.Dim("ids")}

@@ -115,6 +115,7 @@ def test_a_damaged_copy_is_replaced_when_the_module_is_opened_again(tmp_path):
         assert_same_bits(bags.read("t", range(1000)), whole.read("t", range(1000)))
 
 
+@pytest.mark.long
 def test_offloaded_tables_take_no_memory(tmp_path):
     code = """
         import re, sys, torch, embank

@@ -83,6 +83,7 @@ def test_a_key_that_goes_back_and_forth_between_widths(tmp_path):
 
 
 @pytest.mark.parametrize("skew", [1, 4])
+@pytest.mark.long
 def test_disk_use_and_work_per_write_are_bounded_without_commits(tmp_path, skew):
     rng, opened, rows = np.random.default_rng(0), Checked(Disk(tmp_path).open()), 8000
     opened.write(range(rows), 264)
@@ -170,6 +171,7 @@ print((peak() - before) / rows)
 
 
 @linux
+@pytest.mark.long
 def test_memory_per_row_while_growing_and_opening(tmp_path):
     result = subprocess.run([sys.executable, "-c", MEMORY, tmp_path, "16000000"], capture_output=True, check=True)
     assert 14 < float(result.stdout) < 24

@@ -160,6 +160,7 @@ def test_retries_outlast_a_short_outage(redis_server, join):
     job.check_all()
 
 
+@pytest.mark.long
 def test_a_frozen_server_times_out_and_its_late_replies_are_not_mistaken(redis_server, join):
     job = committed(join(timeout=0.4, retries=1))
     with redis_server.paused():
@@ -342,6 +343,7 @@ def test_stores_without_a_namespace_are_private_and_leave_nothing(redis_server, 
     assert redis_server.call("KEYS", "*") == []
 
 
+@pytest.mark.long
 def test_a_job_that_ends_without_closing_leaves_nothing(redis_server):
     script = f"""
 import sys, embank.stores

@@ -82,6 +82,7 @@ def test_an_id_that_was_admitted_after_the_last_step_is_published(tmp_path, stor
 
 
 @pytest.mark.parametrize("kind", MAPS)
+@pytest.mark.long_in_interpreter
 def test_maps_change_on_every_device(tmp_path, device, kind):
     bags, optimizer = trainer(kind)
     with Publisher(bags, tmp_path) as publisher, Replica(tmp_path, device=device) as replica:

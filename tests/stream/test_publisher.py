@@ -40,6 +40,7 @@ def test_a_replica_equals_a_fresh_quantize(start, log, small_parts, precision):
 
 
 @pytest.mark.parametrize("tier", ["own", "host", "disk"])
+@pytest.mark.long_in_interpreter
 def test_every_tier_publishes_with_prefetches_in_flight(device, tmp_path, tier):
     store = {"own": None, "host": Host(), "disk": Disk(tmp_path / "store")}[tier]
     twins = Twins(store, Cache(700) if store else None, device).optimize(optim.RowwiseAdagrad)
@@ -254,6 +255,7 @@ def test_a_dropped_publisher_delivers_and_lets_go(tmp_path):
     Publisher(bags, tmp_path).close()
 
 
+@pytest.mark.long
 def test_a_process_may_fork_and_exit_with_everything_open(tmp_path):
     code = """
         import os, sys, embank

@@ -9,6 +9,7 @@ from benchmarks import endurance
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.long
 def test_a_short_run_holds_no_more_threads_or_files_at_its_end(tmp_path, monkeypatch, threads):
     threads(1)
     for name, steps in {"MEASURE_EVERY": 10, "SAVE_EVERY": 20, "LOAD_EVERY": 40}.items():

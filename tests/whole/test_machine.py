@@ -375,8 +375,14 @@ def grad_of(leaf):
 
 @pytest.mark.parametrize(
     "where",
-    [[None] * 3, ["host"] * 3, ["disk"] * 3, ["redis"] * 3, ["disk", None, "other disk"], ["redis", "disk", "host"]],
-    ids=["memory", "host", "disk", "redis", "two disks", "mixed"],
+    [
+        pytest.param([None] * 3, id="memory"),
+        pytest.param(["host"] * 3, id="host", marks=pytest.mark.long),
+        pytest.param(["disk"] * 3, id="disk", marks=pytest.mark.long),
+        pytest.param(["redis"] * 3, id="redis", marks=pytest.mark.long),
+        pytest.param(["disk", None, "other disk"], id="two disks", marks=pytest.mark.long),
+        pytest.param(["redis", "disk", "host"], id="mixed"),
+    ],
 )
 def test_every_feature_at_once(tmp_path, redis_server, where):
     numbers, examples = itertools.count(), int(os.environ.get("EMBANK_EXAMPLES", 0))

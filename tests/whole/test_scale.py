@@ -30,6 +30,7 @@ def roomy(tmp_path):
 
 
 @pytest.mark.parametrize(("rows", "stored"), [(2**31 // 64 + 5, False), (2**31, True)], ids=["memory", "disk"])
+@pytest.mark.long
 def test_the_last_row_past_2_to_the_31_elements_is_trained_quantized_streamed_and_saved(
     roomy, monkeypatch, threads, rows, stored
 ):
@@ -109,6 +110,7 @@ def measure_memory():
 
 
 @on_linux
+@pytest.mark.long
 def test_ten_times_the_memory_budget_is_trained_served_and_reopened_after_a_kill(roomy, threads):
     threads(1)
     code = "import sys; from tests.whole.test_scale import train_until_killed as f; f(sys.argv[1])"

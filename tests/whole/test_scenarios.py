@@ -114,6 +114,7 @@ def trained_with_maps(steps, seed=0, saved=None):
     return bags, optimizer
 
 
+@pytest.mark.long
 def test_id_maps_rounding_and_decay_go_on_bit_for_bit_in_a_new_process(tmp_path):
     embank.save(tmp_path, *trained_with_maps(range(10)))
     code = """
