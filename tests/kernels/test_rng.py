@@ -16,6 +16,7 @@ def first_rows(device, rows=1000, name="t", seed=0, **options):
     ("init", "expected"),
     [(None, torch.distributions.Uniform(-0.01, 0.01)), (Normal(1, 2), torch.distributions.Normal(1, 2))],
 )
+@pytest.mark.long_in_interpreter
 def test_distribution(device, init, expected):
     rows = first_rows(device, init=init)
     values = rows.flatten().sort().values
