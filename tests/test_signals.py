@@ -65,3 +65,16 @@ def test_other_threads_have_nothing_to_defer():
 
     with ThreadPoolExecutor() as pool:
         assert pool.submit(work).result() is signal.default_int_handler
+
+
+def test_only_the_first_of_the_chosen_signals_can_be_deferred(alarm):
+    deferral = signals_deferred([signal.SIGINT], only_first=True)
+    with deferral:
+        with pytest.raises(TimeoutError):
+            signal.raise_signal(signal.SIGALRM)
+        signal.raise_signal(signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        assert list(deferral.pending) == [signal.SIGINT]
+        deferral.pending.clear()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -20,7 +20,7 @@ import _signal  # type: ignore[import-not-found]  # `signal` makes an enum of ea
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import compress
@@ -38,17 +38,23 @@ class signals_deferred:
     """A context that holds Python's signal handlers back until it ends. The work stays on the caller's thread.
 
     Any handler may raise: that of Ctrl-C, of a timeout, or a DataLoader's for a worker that died.
+
+    Args:
+        numbers: The signals to defer. By default, all.
+        only_first: Whether a second signal's handler runs at once, so that a user can insist.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, numbers: Sequence[int] = _NUMBERS, only_first: bool = False) -> None:
+        self._numbers = numbers
+        self._only_first = only_first
         self._handlers: dict[int, Callable[[int, Any], object]] = {}
-        self._caught: dict[int, Any] = {}
+        self.pending: dict[int, Any] = {}  # the frame that each deferred signal met
         self._deferring = False
 
     def __enter__(self) -> None:
         if threading.current_thread() is threading.main_thread():  # no other thread runs handlers
-            handlers = list(map(_signal.getsignal, _NUMBERS))
-            self._handlers = dict(compress(zip(_NUMBERS, handlers, strict=True), map(callable, handlers)))
+            handlers = list(map(_signal.getsignal, self._numbers))
+            self._handlers = dict(compress(zip(self._numbers, handlers, strict=True), map(callable, handlers)))
             try:
                 for number in self._handlers:
                     _signal.signal(number, self._catch)
@@ -68,8 +74,8 @@ class signals_deferred:
             self._deliver()
 
     def _catch(self, number: int, frame: Any) -> None:
-        if self._deferring:
-            self._caught[number] = frame
+        if self._deferring and not (self._only_first and self.pending):
+            self.pending[number] = frame
         else:
             self._handlers[number](number, frame)
 
@@ -79,10 +85,10 @@ class signals_deferred:
                 _signal.signal(number, handler)
 
     def _deliver(self) -> None:
-        if self._caught:
-            number = next(iter(self._caught))
+        if self.pending:
+            number = next(iter(self.pending))
             try:
-                self._handlers[number](number, self._caught.pop(number))
+                self._handlers[number](number, self.pending.pop(number))
             finally:
                 self._deliver()
 

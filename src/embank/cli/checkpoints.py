@@ -1,97 +1,176 @@
-"""Saves a training run now and then, and resumes it."""
+"""What `embank train` stores: a checkpoint's `extra`, and the file that ties a disk store to its run."""
 
 import hashlib
 import json
+import re
+import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import xxhash
 from torch import nn
 
 import embank
+from embank._util.threads import signals_deferred
 from embank.checkpoint import read_extra
 from embank.cli.clicklog.log import ClickLog
-from embank.cli.interrupts import Postponement
 from embank.cli.model import Hyperparameters
 from embank.cli.terminal import stderr
 from embank.cli.trainer import ClickTrainer, TrainingPosition
-from embank.errors import CheckpointError
+from embank.errors import CheckpointError, StoreError
 from embank.formats import manifest
+from embank.stores import Disk, metadata
+from embank.stores.disk import MANIFEST, PART
 
+# Besides Ctrl-C, these stop a command. Windows has no SIGHUP.
+TERMINATING_SIGNALS = [signal.Signals[name] for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+_OWNER = "embank-train.owner"  # in a store's folder. It names the run that commits there
 _BEFORE_ID_MAPS = {"id_map": "hashed", "id_space": None}  # what a checkpoint that lacks these options was trained with
 
 
-class Checkpointer:
-    """The `--checkpoint` folder. The constructor changes nothing, and refuses another run's checkpoint.
+class SavedRun(NamedTuple):
+    """The `extra` of a checkpoint that `embank train` wrote.
 
     Attributes:
-        run: A name for the data and the options.
+        digests: Of each input file's content.
+        options: All that decides the result, except `--epochs`, so that a finished run can be continued.
+        spelling: The version of how ids are written as text, as in `LogFile.spelling`.
     """
 
-    def __init__(self, folder: Path, interval: float, log: ClickLog, settings: Hyperparameters, epochs: int) -> None:
-        self.folder, self._interval, self._log = folder, interval, log
+    digests: list[str]
+    options: dict[str, Any]
+    position: TrainingPosition
+    spelling: int
+
+    def encode(self) -> dict[str, Any]:
+        position = {
+            "samples": self.position.samples,
+            "timed_samples": self.position.timed_samples,
+            "seconds": self.position.seconds,
+        }
+        return {"digests": self.digests, "options": self.options, "position": position, "spelling": self.spelling}
+
+    @classmethod
+    def decode(cls, extra: Any) -> Self | None:
+        """Returns None for a checkpoint that another program wrote."""
+        if not isinstance(extra, dict) or not extra.keys() >= {"digests", "options", "position"}:
+            return None
+        saved = extra["position"]
+        position = TrainingPosition(saved["samples"], saved["timed_samples"], saved["seconds"])
+        return cls(extra["digests"], extra["options"], position, extra.get("spelling", 1))
+
+
+class Checkpointer:
+    """Saves a run to the `--checkpoint` folder, and resumes it from there.
+
+    The constructor writes nothing, and refuses another run's checkpoint.
+
+    Attributes:
+        run: A digest of the data and the options.
+    """
+
+    def __init__(self, folder: Path, interval: float, log: ClickLog, hparams: Hyperparameters, epochs: int) -> None:
+        self.folder = folder
+        self._interval = interval
+        self._log = log
         self._goal = epochs * log.train_rows
         self._digests = [_digest(path) for path in log.paths]
-        # All that decides the result, except --epochs: a finished run can be continued.
-        self._options = {"holdout": log.holdout, **asdict(log.columns), **asdict(settings)}
+        self._options = {"holdout": log.holdout, **log.columns.encode(), **hparams.encode()}
         self.run = xxhash.xxh3_128_hexdigest(json.dumps([self._digests, self._options], sort_keys=True).encode())
         self.can_resume = (folder / manifest.NAME).exists()
         if self.can_resume:
-            self._check_same_run(extra := read_extra(folder))
-            self._has_maps = "id_map" in extra["options"]
-            log.spelling = extra.get("spelling", 1)
+            saved = self._decode(read_extra(folder))
+            self._has_maps = "id_map" in saved.options
+            log.spelling = saved.spelling
         self._saved_at: float | None = None
-        self._signals = Postponement()
+        self._signals = signals_deferred([signal.SIGINT, *TERMINATING_SIGNALS], only_first=True)
+        self._deferral = ExitStack()
 
     def resume(self, trainer: ClickTrainer) -> None:
         with nullcontext() if self._has_maps else _hashes_hidden(trainer.model):
-            trainer.position = TrainingPosition(
-                **embank.load(self.folder, trainer.model, trainer.optimizer)["position"]
-            )
+            trainer.position = self._decode(embank.load(self.folder, trainer.model, trainer.optimizer)).position
 
     def after_step(self, trainer: ClickTrainer) -> None:
-        """Saves when it is due, after the last step, and before Ctrl-C or SIGTERM stops the run.
+        """Saves when it is due, after the last step, and before a signal stops the run. Every rank must call it.
 
         It also saves after the first step, so that a folder that cannot be written is found at once.
         """
-        self._signals.begin()  # only between two steps is there a state to save
+        if self._saved_at is None:
+            self._deferral.enter_context(self._signals)  # only between two steps is there a state to save
         due = self._saved_at is None or time.monotonic() - self._saved_at >= self._interval
-        any_due, stopping = trainer.world.totals(due, self._signals.has_signal)
+        any_due, stopping = trainer.world.totals(due, bool(self._signals.pending))
         last = trainer.position.samples == self._goal
         if any_due or stopping or last:
-            extra = {"digests": self._digests, "options": self._options, "position": asdict(trainer.position)}
-            embank.save(self.folder, trainer.model, trainer.optimizer, extra | {"spelling": self._log.spelling})
+            saved = SavedRun(self._digests, self._options, trainer.position, self._log.spelling)
+            embank.save(self.folder, trainer.model, trainer.optimizer, saved.encode())
             self._saved_at = time.monotonic()
         if stopping:
             stderr.print(f"Saved {self.folder} after {trainer.position.samples:,} samples")
-        if stopping or last:
-            self._signals.end()
+        if last or (stopping and self._signals.pending):
+            self._deferral.close()  # which raises for a deferred signal
 
     def close(self) -> None:
-        self._signals.cancel()
+        self._signals.pending.clear()  # raising for it would hide an error that is on its way out
+        self._deferral.close()
 
-    def _check_same_run(self, extra: Any) -> None:
-        log = self._log
-        if not isinstance(extra, dict) or not extra.keys() >= {"digests", "options", "position"}:
+    def _decode(self, extra: Any) -> SavedRun:
+        """Decodes a checkpoint's `extra`, and refuses it unless it is this run's."""
+        if not (saved := SavedRun.decode(extra)):
             raise self._refusal("was not written by `embank train`")
-        if len(extra["digests"]) != len(self._digests):
-            raise self._refusal(f"was trained on {len(extra['digests'])} file(s), not {len(self._digests)}")
-        for path, saved, found in zip(log.paths, extra["digests"], self._digests, strict=True):
-            if saved != found:
+        if len(saved.digests) != len(self._digests):
+            raise self._refusal(f"was trained on {len(saved.digests)} file(s), not {len(self._digests)}")
+        for path, then, now in zip(self._log.paths, saved.digests, self._digests, strict=True):
+            if then != now:
                 raise self._refusal(f"was trained on other data than {path}")
-        for name, found in self._options.items():
-            if (saved := (_BEFORE_ID_MAPS | extra["options"]).get(name)) != found:
+        options = _BEFORE_ID_MAPS | saved.options
+        for name, value in self._options.items():
+            if options.get(name) != value:
                 option = "ids" if name == "id_map" else name.replace("_", "-")
-                raise self._refusal(f"was trained {_difference(f'--{option}', saved, found)}")
-        if (samples := extra["position"]["samples"]) > self._goal:
-            raise self._refusal(f"has trained for {samples / log.train_rows:.3g} epochs, more than --epochs")
+                raise self._refusal(f"was trained {_difference(f'--{option}', options.get(name), value)}")
+        if saved.position.samples > self._goal:
+            epochs = saved.position.samples / self._log.train_rows
+            raise self._refusal(f"has trained for {epochs:.3g} epochs, more than --epochs")
+        return saved
 
     def _refusal(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.folder}: this checkpoint {problem}. To start afresh, name another folder")
+
+
+def reserve_store(store: Disk, checkpointer: Checkpointer | None) -> None:
+    """Refuses a store that has committed tables, unless they are those of the run that resumes.
+
+    Only a run with a `checkpointer` commits, so only that is recorded as the owner.
+    """
+    owner = store.path / _OWNER
+    resuming = checkpointer is not None and checkpointer.can_resume
+    if checkpointer and resuming and owner.exists() and _decode_owner(owner.read_bytes()) == checkpointer.run:
+        return
+    with closing(store.open()) as records:
+        note = records.note()
+        parts = store.path.glob(f"{PART}*/{MANIFEST}")  # those that a sharded run has committed
+        if metadata.decode(note, store) or any(parts):
+            advice = "" if resuming else ", or resume their run with its --checkpoint"
+            raise StoreError(f"{store.path} holds the tables of another run. Name another --storage{advice}")
+        if note:  # it only says how a sharded run would have divided the tables
+            records.commit(metadata.encode({}))
+        if checkpointer:
+            owner.write_bytes(_encode_owner(checkpointer.run))
+        else:
+            owner.unlink(missing_ok=True)
+
+
+def _encode_owner(run: str) -> bytes:
+    """One line: the format's version, and the run."""
+    return f"1 {run}\n".encode()
+
+
+def _decode_owner(line: bytes) -> str | None:
+    match = re.fullmatch(rb"1 (\w+)\n", line)
+    return match[1].decode() if match else None
 
 
 def _difference(option: str, saved: Any, found: Any) -> str:
@@ -105,7 +184,7 @@ def _difference(option: str, saved: Any, found: Any) -> str:
 
 @contextmanager
 def _hashes_hidden(model: nn.Module) -> Iterator[None]:
-    """For checkpoints from before id maps: lets `Hashed` tables load from their plain ones.
+    """Lets `Hashed` tables load from the plain ones of a checkpoint from before id maps.
 
     That is right here, since the reader's ids hash to the rows that they had then.
     """

@@ -1,4 +1,4 @@
-"""The `embank follow` command."""
+"""`embank follow`: keeps a replica of a log, and reports on it."""
 
 import json
 import math
@@ -22,6 +22,8 @@ _PAUSE = 0.1  # seconds between looks at whether to start or stop
 
 
 class ReplicaStatus(NamedTuple):
+    """One report. `rows` counts all that were applied, and the speed is since the report before."""
+
     version: int
     run: str
     lag_versions: int
@@ -29,6 +31,17 @@ class ReplicaStatus(NamedTuple):
     rows: int
     rows_per_second: float
     error: str | None
+
+    def encode(self) -> dict[str, object]:
+        return {
+            "version": self.version,
+            "run": self.run,
+            "lag_versions": self.lag_versions,
+            "lag_seconds": self.lag_seconds,
+            "rows": self.rows,
+            "rows_per_second": self.rows_per_second,
+            "error": self.error,
+        }
 
     def __str__(self) -> str:
         lag = f"lag {self.lag_versions:,} versions, {self.lag_seconds:.2f} s"
@@ -48,15 +61,17 @@ def follow(
     """Keep a replica of a published log, and show its version, its lag and the rows that it applies per second."""
     if not (interval > 0 and seconds > 0):
         raise ConfigError("--interval and --seconds must be above 0")
-    place, deadline = location(log, "LOG"), time.monotonic() + seconds
+    source = location(log, "LOG")
+    deadline = time.monotonic() + seconds
     with suppress(KeyboardInterrupt), metrics_server(metrics_port, metrics_host) as collector:
-        replica, since = _join(place, deadline)
+        replica, since = _wait_for_replica(source, deadline)
         if collector:
             collector.add(replica)
         with replica.follow(), _display(as_json) as show:
             rows, due = 0, since
             while True:
-                now, lag, error, applied = time.monotonic(), replica.lag, replica.error, replica.rows_applied
+                now = time.monotonic()
+                lag, error, applied = replica.lag, replica.error, replica.rows_applied
                 arrived = until_caught_up and not (lag.versions or error)
                 if arrived or now >= min(due, deadline):
                     speed = (applied - rows) / (now - since)
@@ -71,8 +86,8 @@ def follow(
             raise StreamError(f"did not catch up in {seconds:g} s: {error or f'{lag.versions:,} versions behind'}")
 
 
-def _join(log: Path | Redis, deadline: float) -> tuple[Replica, float]:
-    """A replica, and when it began to load. Each new reason to wait is told once."""
+def _wait_for_replica(log: Path | Redis, deadline: float) -> tuple[Replica, float]:
+    """Returns a replica, and when it began to load. Each new reason to wait is printed once."""
     told = None
     while True:
         started = time.monotonic()
@@ -83,7 +98,8 @@ def _join(log: Path | Redis, deadline: float) -> tuple[Replica, float]:
         if time.monotonic() >= deadline:
             raise StreamError(f"found no version to follow: {reason}")
         if reason != told:
-            stderr.print(plain(f"Waiting: {(told := reason)}"))
+            stderr.print(plain(f"Waiting: {reason}"))
+            told = reason
         time.sleep(_PAUSE)
 
 
@@ -94,4 +110,4 @@ def _display(as_json: bool) -> Iterator[Callable[[ReplicaStatus], None]]:
         with Live(console=console, auto_refresh=False) as live:
             yield lambda status: live.update(plain(str(status)), refresh=True)
     else:
-        yield lambda status: print(json.dumps(status._asdict()) if as_json else plain(str(status)), flush=True)
+        yield lambda status: print(json.dumps(status.encode()) if as_json else plain(str(status)), flush=True)

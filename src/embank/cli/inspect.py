@@ -1,4 +1,4 @@
-"""`embank inspect`."""
+"""`embank inspect`: describes any folder of embank's. It takes no lock and writes nothing, so a trainer may run."""
 
 import json
 from contextlib import closing
@@ -143,7 +143,7 @@ def _features(table: dict[str, Any]) -> str:
 
 
 def summarize(path: Path, verify: bool) -> dict[str, Any]:
-    """A description that is ready for JSON. A folder of several kinds counts as saved, or else as a log."""
+    """Describes a folder as JSON data. One of several kinds counts as a checkpoint if it can, or else as a log."""
     if not (path / manifest.NAME).exists():
         from embank.stores.disk import MANIFEST
 

@@ -1,9 +1,10 @@
-"""The options that shape the model and its training, and the defaults that depend on the log."""
+"""The click model, its hyperparameters, and the defaults that depend on the log."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -41,9 +42,23 @@ class Hyperparameters:
     id_map: str
     id_space: int | None  # of a pruned map
 
+    def encode(self) -> dict[str, Any]:
+        """These keys are in checkpoints and in the JSON result."""
+        return {
+            "batch_size": self.batch_size,
+            "dim": self.dim,
+            "rows": self.rows,
+            "optimizer": self.optimizer,
+            "lr": self.lr,
+            "dense_lr": self.dense_lr,
+            "seed": self.seed,
+            "id_map": self.id_map,
+            "id_space": self.id_space,
+        }
+
 
 def default_batch_size(train_rows: int) -> int:
-    """A short log needs small batches to get enough steps. A long one can have large batches, which are faster."""
+    """Small for a short log, which needs enough steps. Larger batches are faster."""
     return min(max(1 << (train_rows // 512).bit_length(), 64), 4096)
 
 
@@ -57,28 +72,31 @@ def default_table_rows(train_rows: int) -> int:
 
 
 def default_id_space(rows: int) -> int:
-    """An id takes 4 bytes, so the map is about half as large as a table of the default width."""
+    """Makes the map about half as large as a table of the default width, at 4 bytes an id."""
     return min(8 * rows, Pruned.max_rows)
 
 
 class ClickModel(nn.Module):
-    """Each embedding is dotted with a few learned mixtures of all of them, so the cost is linear in the columns."""
+    """A small DLRM (Naumov et al., 2019), with a linear path beside it that learns from the first few batches.
+
+    Each embedding is dotted with a few learned mixtures of all of them, so the cost is linear in the columns.
+    """
 
     def __init__(
         self,
         columns: ColumnRoles,
         dense_sample: Tensor,
-        settings: Hyperparameters,
+        hparams: Hyperparameters,
         storage: StorageOptions,
         device: torch.device,
         sharded: bool,
     ) -> None:
         super().__init__()
-        dim, ids = settings.dim, _id_map(settings.id_map, settings.id_space)
-        table = partial(Table, rows=settings.rows, dim=dim, ids=ids, storage=storage.store)
+        dim = hparams.dim
+        table = partial(Table, rows=hparams.rows, dim=dim, ids=_id_map(hparams), storage=storage.store)
         tables = [table(name) for name in columns.ids] + [table(name, pooling="mean") for name in columns.multi]
         kind = ShardedBags if sharded else EmbeddingBags
-        self.bags = kind(tables, seed=settings.seed, device=device, cache=storage.cache)
+        self.bags = kind(tables, seed=hparams.seed, device=device, cache=storage.cache)
         self.scale = DenseScaler(dense_sample)
         self.bottom = _mlp(self.scale.width, dim)
         self.mix = nn.Parameter(torch.randn(_MIXTURES, len(tables)) / len(tables) ** 0.5)
@@ -88,7 +106,7 @@ class ClickModel(nn.Module):
         self.to(device)
 
     def forward(self, dense: Tensor, sparse: Batch) -> Tensor:
-        """The logit of a click."""
+        """Returns each sample's logit of a click. `dense` is (samples, dense columns)."""
         dense = self.scale(dense)
         bottom = self.bottom(dense)
         vectors = self.bags(sparse).view(len(dense), self.mix.shape[1], bottom.shape[1])
@@ -104,7 +122,7 @@ class ClickModel(nn.Module):
 
 
 class DenseScaler(nn.Module):
-    """Standardized logarithms of the dense values, and a flag for each missing one."""
+    """Turns dense values into standardized logarithms, and adds a flag for each missing one."""
 
     mean: Tensor
     spread: Tensor
@@ -132,8 +150,8 @@ def _mlp(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, outputs))
 
 
-def _id_map(kind: str, id_space: int | None) -> IdMap:
-    if kind == Pruned.kind:
-        assert id_space
-        return Pruned(id_space)
-    return Dynamic() if kind == Dynamic.kind else Hashed()
+def _id_map(hparams: Hyperparameters) -> IdMap:
+    if hparams.id_map == Pruned.kind:
+        assert hparams.id_space
+        return Pruned(hparams.id_space)
+    return Dynamic() if hparams.id_map == Dynamic.kind else Hashed()

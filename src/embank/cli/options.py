@@ -1,8 +1,8 @@
-"""A folder or a Redis server, as a user names one. No message repeats a URL, which may hold a password."""
+"""Options that several commands can take: folders and URLs, storage, and the metrics server."""
 
 import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -11,10 +11,9 @@ import typer
 
 from embank import Cache
 from embank.cli.terminal import stderr
-from embank.errors import ConfigError, StoreError
+from embank.errors import ConfigError
 from embank.metrics import Collector
-from embank.stores import Disk, Host, Redis, metadata
-from embank.stores.disk import MANIFEST, PART
+from embank.stores import Disk, Host, Redis
 
 _URL = re.compile(r"(rediss?|unix)://")
 _MISTYPED_URL = re.compile(r"(?![a-z]:\\)[^/]*:|.*://|(rediss?|unix)//", re.IGNORECASE)
@@ -28,6 +27,7 @@ MetricsHost = Annotated[str | None, typer.Option(help="The address to serve them
 
 
 def location(text: str, option: str) -> Path | Redis:
+    """Parses a folder or a Redis URL. No message repeats the URL, which may hold a password."""
     if _URL.match(text):
         return Redis(text)
     if not text or _MISTYPED_URL.match(text):
@@ -39,7 +39,7 @@ def location(text: str, option: str) -> Path | Redis:
 
 
 def folder(path: Path, option: str) -> Path:
-    """It need not exist yet. But a URL would become a local folder such as `s3:`, where nobody would look."""
+    """Checks a local folder, which need not exist yet. A URL would become a folder such as `s3:`, and is refused."""
     if _SCHEME.match(path.as_posix()):
         raise ConfigError(f"{option} must be a local folder, not a URL")
     if path.is_file():
@@ -47,12 +47,9 @@ def folder(path: Path, option: str) -> Path:
     return path
 
 
-_OWNER = "embank-train.owner"  # in a store's folder: a line with this file's version, and the run that commits there
-
-
 @dataclass(frozen=True)
 class StorageOptions:
-    """`--storage` and `--cache`. They change no result, so a run can resume with others."""
+    """Where tables live: `--storage` and `--cache`. They change no result, so a run can resume with others."""
 
     store: Host | Disk | Redis | None = None
     cache: Cache | None = None
@@ -75,32 +72,10 @@ class StorageOptions:
     def is_cached(self) -> bool:
         return self.cache is not None or isinstance(self.store, Disk | Redis)
 
-    def claim(self, run: str | None, resuming: bool) -> None:
-        """Refuses a store that has committed tables, unless they are those of the run that resumes.
-
-        `run` names a run that will commit. Only a folder outlasts a run: the rows in Redis are private to it.
-        """
-        if not isinstance(self.store, Disk):
-            return
-        owner, line = self.store.path / _OWNER, f"1 {run}\n".encode()
-        if resuming and owner.exists() and owner.read_bytes() == line:
-            return
-        with closing(self.store.open()) as records:
-            parts = self.store.path.glob(f"{PART}*/{MANIFEST}")  # those that the ranks of a world have committed
-            if metadata.decode(note := records.note(), self.store) or any(parts):
-                advice = "" if resuming else ", or resume their run with its --checkpoint"
-                raise StoreError(f"{self.store.path} holds the tables of another run. Name another --storage{advice}")
-            if note:  # it only says how a world would have divided the tables
-                records.commit(metadata.encode({}))
-            if run:
-                owner.write_bytes(line)
-            else:
-                owner.unlink(missing_ok=True)
-
 
 @contextmanager
 def metrics_server(port: int | None, host: str | None) -> Iterator[Collector | None]:
-    """An empty collector, for the command to add to."""
+    """Serves Prometheus metrics if there is a `port`, and gives an empty collector for the command to add to."""
     if port is None:
         if host is not None:
             raise ConfigError("--metrics-host needs --metrics-port")

@@ -1,4 +1,4 @@
-"""`embank quantize`."""
+"""`embank quantize`: converts a checkpoint's tables for serving."""
 
 import json
 from pathlib import Path
@@ -30,12 +30,25 @@ def quantize(
     others = {name: chosen for name, _, chosen in (choice.rpartition("=") for choice in table or ())}
     reports = quantize_checkpoint(folder(checkpoint, "CHECKPOINT"), folder(out, "OUT"), precision, others, module)
     if as_json:
-        print(json.dumps({"path": str(out), "tables": [report._asdict() for report in reports]}, indent=2))
+        print(json.dumps({"path": str(out), "tables": [_encode(report) for report in reports]}, indent=2))
         return
     before, after = sum(report.bytes_before for report in reports), sum(report.bytes for report in reports)
     console = Console()
     console.print(listing([_cells(report) for report in reports]))
     console.print(f"In all {filesize.decimal(after)}, {after / max(before, 1):.1%} of {filesize.decimal(before)}")
+
+
+def _encode(report: Report) -> dict[str, object]:
+    return {
+        "name": report.name,
+        "rows": report.rows,
+        "dim": report.dim,
+        "precision": report.precision,
+        "bytes_before": report.bytes_before,
+        "bytes": report.bytes,
+        "max_error": report.max_error,
+        "relative_error": report.relative_error,
+    }
 
 
 def _cells(report: Report) -> dict[str, str | int]:

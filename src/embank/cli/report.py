@@ -1,4 +1,4 @@
-"""The course of a training run, for `--report`: a bounded number of points, however long the run."""
+"""`embank train --report`: records the course of a run, and plots it. Only plotting imports matplotlib."""
 
 import math
 import os
@@ -50,7 +50,7 @@ class HistoryPoint(NamedTuple):
 
 
 class TrainingHistory:
-    """When it is full, it drops every other point and takes them half as often.
+    """Up to `MOST_POINTS` points of a run. When it is full, it drops every other one and takes them half as often.
 
     Only taking a point waits for a GPU, and nothing waits for a prefetch.
 
@@ -59,14 +59,18 @@ class TrainingHistory:
     """
 
     def __init__(self, trainer: ClickTrainer, goal: int) -> None:
-        self.points, self._goal, self._trainer = list[HistoryPoint](), goal, trainer
+        self.points: list[HistoryPoint] = []
+        self._goal = goal
+        self._trainer = trainer
         tables = trainer.model.bags.tables
-        self.capacity, self.is_hashed = sum(table.rows for table in tables), trainer.settings.id_map == Hashed.kind
-        self._hashed = _HashedRows(len(tables), trainer.settings.rows, trainer.id_device) if self.is_hashed else None
-        self._loss, self._steps, self._stride = torch.zeros((), dtype=torch.float64, device=trainer.device), 0, 1
+        self.capacity = sum(table.rows for table in tables)
+        self.is_hashed = trainer.hparams.id_map == Hashed.kind
+        self._hashed = _HashedRows(len(tables), trainer.hparams.rows, trainer.id_device) if self.is_hashed else None
+        self._loss = torch.zeros((), dtype=torch.float64, device=trainer.device)
+        self._steps, self._stride = 0, 1
 
     def add(self, samples: Samples, loss: Tensor) -> None:
-        """Follows each step."""
+        """Records a step that has just ended."""
         count, done = samples.global_size, self._trainer.position.samples
         if not self.points:
             self.points.append(HistoryPoint(done - count, math.nan, 0.0, 0, 0, math.nan))
@@ -81,20 +85,22 @@ class TrainingHistory:
 
     def _point(self, done: int) -> HistoryPoint:
         bags, world = self._trainer.model.bags, self._trainer.world
-        cache, used = cache_counters(bags) or Counters(), sum(one.used for one in bags.id_stats().values())
+        cache = cache_counters(bags) or Counters()
+        used = sum(one.used for one in bags.id_stats().values())
         loss, rows, misses, used_by_all = world.totals(float(self._loss), cache.unique, cache.unique_misses, used)
         in_use = self._hashed.count(world) if self._hashed else used_by_all
         return HistoryPoint(done, time.perf_counter(), loss, int(rows), int(rows - misses), in_use)
 
 
 class _HashedRows:
-    """A hashed map keeps no count, so this flags the rows that batches reach.
+    """Counts the rows of hashed tables that batches reach, which their id map does not.
 
     Past `_FLAGS` rows a table, it flags only the first ones. As the hash is even, those are a fair sample.
     """
 
     def __init__(self, tables: int, rows: int, device: torch.device) -> None:
-        self._map, self._watched = Hashed().build(rows, device), min(rows, _FLAGS)
+        self._map = Hashed().build(rows, device)
+        self._watched = min(rows, _FLAGS)
         self._flags = torch.zeros(tables, self._watched + 1, dtype=torch.bool, device=device)  # the last is for others
 
     def add(self, batch: Batch, size: int) -> None:
@@ -119,9 +125,9 @@ def check_path(path: Path) -> None:
             raise ConfigError(f"--report {path} is a folder or a device, not a file")
 
 
-def title_of(files: list[Path] | None, settings: Hyperparameters) -> str:
+def title_of(files: list[Path] | None, hparams: Hyperparameters) -> str:
     data = brief((path.name[-40:] for path in files), 2) if files else "a generated log"
-    options = f"{settings.optimizer}, dim {settings.dim}, batches of {settings.batch_size:,}, {settings.id_map} ids"
+    options = f"{hparams.optimizer}, dim {hparams.dim}, batches of {hparams.batch_size:,}, {hparams.id_map} ids"
     return f"{plain(data)}: {options}"
 
 
@@ -174,7 +180,7 @@ def _rates(above: np.ndarray, below: np.ndarray) -> list[np.ndarray]:
 
 
 def _panel(axes: "Axes", title: str, x: np.ndarray, curves: list[np.ndarray], why_empty: str) -> None:
-    """The last curve stands out."""
+    """Draws one panel, with the last curve in bold."""
     axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
     axes.spines[["top", "right"]].set_visible(False)
     if not np.isfinite(curves[0]).any():

@@ -12,7 +12,7 @@ stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_w
 
 
 def listing(rows: Sequence[Mapping[str, str | int | None]]) -> Table:
-    """Each row has its cells by their columns' titles. Numbers go to the right, and None is a number that is absent."""
+    """Makes a table from rows of cells by column title. Numbers go to the right, and None is an absent number."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for title, cell in rows[0].items():
         table.add_column(title, justify="left" if isinstance(cell, str) else "right", overflow="fold")
@@ -22,5 +22,5 @@ def listing(rows: Sequence[Mapping[str, str | int | None]]) -> Table:
 
 
 def plain(text: str) -> Text:
-    """Text from a file is neither Rich markup nor a command to the terminal."""
+    """Escapes text from a file, so that it is neither Rich markup nor a command to the terminal."""
     return Text("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text))

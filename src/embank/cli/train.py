@@ -1,11 +1,10 @@
-"""The `embank train` command."""
+"""`embank train`: its options, what it opens, and what it prints. Progress goes to stderr, the result to stdout."""
 
 import json
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any, NamedTuple
@@ -18,7 +17,7 @@ from torch import Tensor
 
 from embank import Publisher
 from embank.cli import report
-from embank.cli.checkpoints import Checkpointer
+from embank.cli.checkpoints import Checkpointer, reserve_store
 from embank.cli.clicklog.columns import ColumnOptions, Role
 from embank.cli.clicklog.files import DataError, brief, open_file
 from embank.cli.clicklog.log import ClickLog, Samples, write_synthetic_log
@@ -38,7 +37,7 @@ from embank.errors import ConfigError
 from embank.ids import Dynamic, Hashed, Pruned
 from embank.kernels.precisions import PRECISIONS
 from embank.metrics import Collector
-from embank.stores import Redis
+from embank.stores import Disk, Redis
 
 _ID_MAPS = (Hashed.kind, Dynamic.kind, Pruned.kind)
 _USAGE_EVERY = 0.5  # seconds. Reading the counters waits for the prefetches, and for a GPU
@@ -100,7 +99,7 @@ def train(
     publish_precision: Annotated[str | None, _publishing(f"{', '.join(PRECISIONS)}.", show_default="fp32")] = None,
     checkpoint: Annotated[Path | None, typer.Option(help="Save here, and resume from here.", metavar="DIR")] = None,
     checkpoint_every: Annotated[float, typer.Option(help="Seconds between saves.", min=0)] = 300,
-    picture: Annotated[
+    report_path: Annotated[
         Path | None,
         typer.Option("--report", help="Plot loss, hit rate, throughput and rows in use.", metavar="FILE.png"),
     ] = None,
@@ -120,19 +119,20 @@ def train(
     _require(0 <= lr < math.inf and 0 <= dense_lr < math.inf, "--lr and --dense-lr must be finite and not negative")
     id_map, id_columns = _split_ids(ids or [])
     _require(id_map == Pruned.kind or id_space is None, "--id-space needs --ids pruned")
-    place, kept = _device(device), StorageOptions.parse(storage, cache, cache_policy)
+    torch_device = _device(device)
+    storage_options = StorageOptions.parse(storage, cache, cache_policy)
     publishing = _publishing_to(publish, publish_every, publish_precision)
     checkpoint = checkpoint and folder(checkpoint, "--checkpoint")
-    if picture:
-        report.check_path(picture)
+    if report_path:
+        report.check_path(report_path)
     torch.set_num_threads(threads or default_threads())
 
     patterns: dict[Role, list[str]] = {"dense": dense or [], "ids": id_columns, "multi": multi or []}
     choices = ColumnOptions(label, label_threshold, patterns | {"ignore": ignore or []}, multi_separator)
     port = metrics_port and metrics_port + local_rank()
     with (
-        join_world(place) as world,
-        _by_first(world),
+        join_world(torch_device) as world,
+        _quiet_unless_rank_0(world),
         metrics_server(port, metrics_host) as collector,
         _given_or_generated(files) as paths,
     ):
@@ -140,27 +140,27 @@ def train(
             _check_unambiguous(id_map, paths[0], choices)
         with stderr.status("Checking the log"):
             log = ClickLog(paths, choices, holdout)
-        batch_size, rows = batch_size or default_batch_size(log.train_rows), rows or default_table_rows(log.train_rows)
+        batch_size = batch_size or default_batch_size(log.train_rows)
+        rows = rows or default_table_rows(log.train_rows)
         if id_map == Pruned.kind:
             id_space = id_space or default_id_space(rows)
-        settings = Hyperparameters(
-            batch_size, dim, rows, optimizer, lr, dense_lr, seed, id_map or Hashed.kind, id_space
-        )
-        checkpoints = Checkpointer(checkpoint, checkpoint_every, log, settings, epochs) if checkpoint else None
+        hparams = Hyperparameters(batch_size, dim, rows, optimizer, lr, dense_lr, seed, id_map or Hashed.kind, id_space)
+        checkpointer = Checkpointer(checkpoint, checkpoint_every, log, hparams, epochs) if checkpoint else None
         with world.together():
-            if world.rank == 0:
-                kept.claim(checkpoints.run if checkpoints else None, bool(checkpoints and checkpoints.can_resume))
-        trainer = ClickTrainer(log, settings, kept, place, world)
-        history = TrainingHistory(trainer, epochs * log.train_rows) if picture else None
-        result, title = None, report.title_of(files, settings)
+            # Only a folder outlasts a run: the rows in Redis are private to it.
+            if world.rank == 0 and isinstance(storage_options.store, Disk):
+                reserve_store(storage_options.store, checkpointer)
+        trainer = ClickTrainer(log, hparams, storage_options, torch_device, world)
+        history = TrainingHistory(trainer, epochs * log.train_rows) if report_path else None
+        result = None
         try:
-            result = _run(trainer, epochs, checkpoints, publishing, history, collector)
+            result = _run(trainer, epochs, checkpointer, publishing, history, collector)
             if world.rank == 0:
                 _print_result(trainer, result, epochs, as_json)
         finally:
-            # A run that diverged or was stopped has a picture too.
-            if picture and history and (result or history.points) and world.rank == 0:
-                report.draw(picture, title, history, result.scores if result else None)
+            # A run that diverged or was stopped has a report too.
+            if report_path and history and (result or history.points) and world.rank == 0:
+                report.draw(report_path, report.title_of(files, hparams), history, result.scores if result else None)
 
 
 def _device(name: str) -> torch.device:
@@ -185,7 +185,8 @@ def _given_or_generated(files: list[Path] | None) -> Iterator[list[Path]]:
         return
     stderr.print("No file given: training on a generated log, with skewed ids and a planted signal.")
     with TemporaryDirectory() as scratch:
-        write_synthetic_log(path := Path(scratch, "generated.parquet"))
+        path = Path(scratch, "generated.parquet")
+        write_synthetic_log(path)
         yield [path]
 
 
@@ -195,14 +196,14 @@ def _require(condition: bool, problem: str) -> None:
 
 
 def _split_ids(values: Sequence[str]) -> tuple[str | None, list[str]]:
-    """The map that `values` choose, if any, and the columns that they name."""
+    """Splits the values of `--ids` into the id map that they choose, if any, and the columns that they name."""
     if len(kinds := sorted({*values} & {*_ID_MAPS})) > 1:
         raise ConfigError(f"--ids can choose one map, not {' and '.join(kinds)}")
     return next(iter(kinds), None), [value for value in values if value not in _ID_MAPS]
 
 
 def _check_unambiguous(kind: str, path: Path, choices: ColumnOptions) -> None:
-    """If the log has a column of the map's name, the word may mean either, unless the column is named elsewhere."""
+    """Refuses `--ids KIND` if the log has a column of that name, unless another option names the column."""
     if kind in open_file(path).names and not choices.mentions(kind):
         raise DataError(
             path,
@@ -214,30 +215,31 @@ def _check_unambiguous(kind: str, path: Path, choices: ColumnOptions) -> None:
 def _run(
     trainer: ClickTrainer,
     epochs: int,
-    checkpoints: Checkpointer | None,
+    checkpointer: Checkpointer | None,
     publishing: PublishOptions | None,
     history: TrainingHistory | None,
     collector: Collector | None,
 ) -> TrainResult:
     """Trains and scores. However that ends, it closes the log and the trainer."""
     with closing(trainer), ExitStack() as stack:
-        if checkpoints and checkpoints.can_resume:
-            checkpoints.resume(trainer)
+        if checkpointer and checkpointer.can_resume:
+            checkpointer.resume(trainer)
         if collector:
             collector.add(trainer.model)
         publisher = None
         if publishing:
-            model, (log, every, precision) = trainer.model, publishing
+            model = trainer.model
+            log, every, precision = publishing
             publisher = Publisher(model.bags, log, precision=precision, every=every, extra=model.dense_state)
             stack.enter_context(publisher)
             if collector:
                 collector.add(publisher)
-        if checkpoints:
-            stack.callback(checkpoints.close)
+        if checkpointer:
+            stack.callback(checkpointer.close)
         _describe(trainer.log)
-        if checkpoints and checkpoints.can_resume:
-            stderr.print(f"Resuming from {checkpoints.folder} after {trainer.position.samples:,} samples")
-        scores = _train_and_score(trainer, epochs, checkpoints, publisher, history)
+        if checkpointer and checkpointer.can_resume:
+            stderr.print(f"Resuming from {checkpointer.folder} after {trainer.position.samples:,} samples")
+        scores = _train_and_score(trainer, epochs, checkpointer, publisher, history)
         usage = trainer.usage()
         if publisher:
             publisher.flush()
@@ -247,11 +249,12 @@ def _run(
 def _train_and_score(
     trainer: ClickTrainer,
     epochs: int,
-    checkpoints: Checkpointer | None,
+    checkpointer: Checkpointer | None,
     publisher: Publisher | None,
     history: TrainingHistory | None,
 ) -> Scores:
-    log, position, shown_at = trainer.log, trainer.position, -_USAGE_EVERY
+    log, position = trainer.log, trainer.position
+    shown_at = -_USAGE_EVERY
     goal = epochs * log.train_rows
     with _progress_bars() as bars:
         training = bars.add_task("Training", total=goal, completed=position.samples, usage="")
@@ -262,12 +265,12 @@ def _train_and_score(
             if history:
                 history.add(samples, loss)
             bars.update(training, completed=position.samples)
-            # A world's usage is collective, and its clocks do not agree.
+            # `usage` is collective, and the ranks' clocks do not agree.
             if position.samples == goal or (not trainer.world.ranks and time.monotonic() - shown_at >= _USAGE_EVERY):
                 bars.update(training, usage=_in_brief(trainer.usage()))
                 shown_at = time.monotonic()
-            if checkpoints:
-                checkpoints.after_step(trainer)
+            if checkpointer:
+                checkpointer.after_step(trainer)
             if publisher and position.samples == goal:  # replicas need not wait for the scoring
                 publisher.flush()
 
@@ -275,8 +278,7 @@ def _train_and_score(
 
 
 @contextmanager
-def _by_first(world: World) -> Iterator[None]:
-    """A context in which the other ranks say nothing, short of an error."""
+def _quiet_unless_rank_0(world: World) -> Iterator[None]:
     stderr.quiet = world.rank > 0
     try:
         yield
@@ -308,12 +310,25 @@ def _in_brief(usage: TableUsage) -> str:
 
 
 def _print_result(trainer: ClickTrainer, result: TrainResult, epochs: int, as_json: bool) -> None:
-    (scores, usage, version), log, speed = result, trainer.log, trainer.position.samples_per_second
+    scores, usage, version = result
+    speed = trainer.position.samples_per_second
     if as_json:
-        quality = {"auc": scores.auc, "log_loss": scores.log_loss, "samples_per_second": speed}
-        tables = {**usage._asdict(), "published_version": version}
-        sizes = {"train_rows": log.train_rows, "held_out_rows": log.rows - log.train_rows, "epochs": epochs}
-        print(json.dumps({**quality, **tables, **sizes, **asdict(trainer.settings), "columns": asdict(log.columns)}))
+        encoded = {
+            "auc": scores.auc,
+            "log_loss": scores.log_loss,
+            "samples_per_second": speed,
+            "hit_rate": usage.hit_rate,
+            "rows_in_use": usage.rows_in_use,
+            "capacity": usage.capacity,
+            "coverage": usage.coverage,
+            "published_version": version,
+            "train_rows": trainer.log.train_rows,
+            "held_out_rows": trainer.log.rows - trainer.log.train_rows,
+            "epochs": epochs,
+            **trainer.hparams.encode(),
+            "columns": trainer.log.columns.encode(),
+        }
+        print(json.dumps(encoded))
         return
     print(f"Held-out AUC       {scores.auc:.4f}")
     print(f"Held-out log loss  {scores.log_loss:.4f}")

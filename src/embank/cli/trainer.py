@@ -1,4 +1,4 @@
-"""The processes that train one model: those that torchrun has started, or else this one alone."""
+"""The training loop, in one process or under torchrun, and its held-out scores."""
 
 import os
 import time
@@ -29,7 +29,7 @@ _RANGE = 8.0  # of asinh(logit), which gives the finest bins to the logits that 
 
 @dataclass(frozen=True)
 class World:
-    """Its methods are collective."""
+    """The processes that train one model: those that torchrun started, or this one alone. Methods are collective."""
 
     ranks: Ranks | None = None
 
@@ -42,27 +42,29 @@ class World:
         return self.ranks.size if self.ranks else 1
 
     def sum(self, values: Tensor) -> Tensor:
-        """In place, on the CPU. For flags, it gives whether any rank has them."""
+        """All-reduces a CPU tensor in place. Booleans become whether any rank has them set."""
         if self.ranks:
-            dist.all_reduce(
-                values, dist.ReduceOp.MAX if values.dtype is torch.bool else dist.ReduceOp.SUM, self.ranks.host
-            )
+            operation = dist.ReduceOp.MAX if values.dtype is torch.bool else dist.ReduceOp.SUM
+            dist.all_reduce(values, operation, self.ranks.host)
         return values
 
     def totals(self, *numbers: float) -> list[float]:
+        """Sums each number over the ranks."""
         return self.sum(torch.tensor(numbers, dtype=torch.float64)).tolist() if self.ranks else list(numbers)
 
     def together(self) -> AbstractContextManager[None]:
+        """A context that raises on all ranks if it raises on any."""
         return together(self.ranks)
 
 
 def local_rank() -> int:
-    """Among the world's processes on this machine."""
+    """This process's rank on its machine."""
     return int(os.environ.get("LOCAL_RANK", 0)) if _was_launched() else 0
 
 
 @contextmanager
 def join_world(device: torch.device) -> Iterator[World]:
+    """Sets up torch.distributed if torchrun started several processes."""
     if not _was_launched():
         yield World()
         return
@@ -92,7 +94,10 @@ def _was_launched() -> bool:
 
 
 class Scores:
-    """Counts each class in a histogram of logits. Only logits less than about 0.0002 apart count as tied."""
+    """AUC and log loss over any number of samples, in constant memory.
+
+    It counts each class in a histogram of logits. Only logits less than about 0.0002 apart count as tied.
+    """
 
     def __init__(self) -> None:
         self._counts = np.zeros((2, _BINS))
@@ -106,7 +111,7 @@ class Scores:
         bins = ((logits.asinh() + _RANGE) * (_BINS / (2 * _RANGE))).clamp(0, _BINS - 1)
         np.add.at(self._counts, (labels.long().numpy(), bins.long().numpy()), 1)
 
-    def join(self, world: World) -> None:
+    def all_reduce(self, world: World) -> None:
         """Adds what the other ranks have counted."""
         world.sum(torch.from_numpy(self._counts))
         (self._loss,) = world.totals(self._loss)
@@ -136,7 +141,7 @@ class TrainingPosition:
 
 
 class TableUsage(NamedTuple):
-    """Figures for all tables together. Without a cache there is no hit rate, and a hashed map counts no rows."""
+    """Statistics of all tables together. Without a cache there is no hit rate, and a hashed map counts no rows."""
 
     hit_rate: float | None
     rows_in_use: int | None
@@ -145,22 +150,26 @@ class TableUsage(NamedTuple):
 
 
 class ClickTrainer:
-    """The model, its optimizer and their position in the log."""
+    """Holds the click model, its optimizer and their position in the log, and runs the training loop."""
 
     def __init__(
-        self, log: ClickLog, settings: Hyperparameters, storage: StorageOptions, device: torch.device, world: World
+        self, log: ClickLog, hparams: Hyperparameters, storage: StorageOptions, device: torch.device, world: World
     ) -> None:
-        self.log, self.settings, self.storage, self.device, self.world = log, settings, storage, device, world
-        self.id_device = torch.device("cpu") if world.ranks else device  # the host deals ids out to shards
-        torch.manual_seed(settings.seed)
+        self.log = log
+        self.hparams = hparams
+        self.storage = storage
+        self.device = device
+        self.world = world
+        self.id_device = torch.device("cpu") if world.ranks else device  # ids are bucketized on the host
+        torch.manual_seed(hparams.seed)
         self.model = ClickModel(
-            log.columns, torch.from_numpy(log.dense_sample), settings, storage, device, bool(world.ranks)
+            log.columns, torch.from_numpy(log.dense_sample), hparams, storage, device, bool(world.ranks)
         )
         self._forward = DistributedDataParallel(self.model) if world.ranks else self.model
-        table_optimizer, _ = OPTIMIZERS[settings.optimizer]
+        table_optimizer, _ = OPTIMIZERS[hparams.optimizer]
         self.optimizer = optim.Combined(
-            table_optimizer(self.model, lr=settings.lr),
-            torch.optim.Adam(optim.dense_parameters(self.model), lr=settings.dense_lr, fused=True),
+            table_optimizer(self.model, lr=hparams.lr),
+            torch.optim.Adam(optim.dense_parameters(self.model), lr=hparams.dense_lr, fused=True),
         )
         self.position = TrainingPosition()
 
@@ -171,10 +180,12 @@ class ClickTrainer:
 
         `after_step` gets each step's samples, and their part of its mean loss.
         """
-        batches, position = self._batches(epochs), self.position
+        position = self.position
+        batches = self._batches(epochs)
         if self.storage.is_cached or self.world.ranks:
             batches = iter(prefetching(batches, self.model))
-        goal, warm = epochs * self.log.train_rows, False
+        goal = epochs * self.log.train_rows
+        warm = False
         while position.samples < goal:
             started = time.perf_counter()
             samples = next(batches)
@@ -192,20 +203,20 @@ class ClickTrainer:
         return self._score(batches, after_scoring)
 
     def usage(self) -> TableUsage:
-        """The figures of all ranks together. Every rank must call it."""
+        """Sums the statistics of all ranks. Every rank must call it."""
         bags = self.model.bags
         maps, cache = bags.id_stats().values(), bags.cache_stats().total
-        own = (sum(getattr(one, name) for one in maps) for name in ("used", "seen", "found"))
+        own = sum(one.used for one in maps), sum(one.seen for one in maps), sum(one.found for one in maps)
         used, seen, found, unique, misses = map(int, self.world.totals(*own, cache.unique, cache.unique_misses))
         return TableUsage(
             Counters(unique=unique, unique_misses=misses).hit_rate if self.storage.is_cached else None,
-            None if self.settings.id_map == Hashed.kind else used,
+            None if self.hparams.id_map == Hashed.kind else used,
             sum(table.rows for table in bags.tables),
             found / seen if seen else 1.0,
         )
 
     def close(self) -> None:
-        """Only a checkpoint commits a store: rows without the dense layers of their step are of no use."""
+        """Closes the tables without a commit: rows are of no use without the dense layers of their step."""
         self.model.bags.close(commit=False)
 
     def _step(self, samples: Samples) -> Tensor:
@@ -222,17 +233,15 @@ class ClickTrainer:
         for samples in batches:
             scores.add(self._forward(samples.dense, samples.sparse), samples.labels)
             after_scoring(samples.global_size)
-        scores.join(self.world)
+        scores.all_reduce(self.world)
         return scores
 
     def _batches(self, epochs: int) -> Iterator[Samples]:
-        """All that is left to train on. The last pass goes on into the held-out rows."""
-        log, settings, done = self.log, self.settings, self.position.samples
+        """Yields the batches that are left to train on, and then those of the held-out rows."""
+        log, hparams, done = self.log, self.hparams, self.position.samples
         for epoch in range(min(done // log.train_rows, epochs - 1), epochs):
             start = max(done - epoch * log.train_rows, 0)
             stop = log.rows if epoch == epochs - 1 else log.train_rows
             span = dict(start=start, stop=stop, rank=self.world.rank, ranks=self.world.size)
-            for samples in epoch_batches(
-                log, settings.batch_size, settings.id_space, seed=(settings.seed, epoch), **span
-            ):
+            for samples in epoch_batches(log, hparams.batch_size, hparams.id_space, seed=(hparams.seed, epoch), **span):
                 yield samples.to(self.device, self.id_device)

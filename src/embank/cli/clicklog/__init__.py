@@ -1,1 +1,1 @@
-"""Click logs on disk, streamed as batches: layout -> files -> columns -> cells -> log -> samples."""
+"""Click logs on disk, streamed as batches: `files` reads cells, `columns` parses them, and `log` makes batches."""

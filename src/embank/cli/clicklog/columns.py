@@ -1,4 +1,7 @@
-"""Which column plays which role: as the user says, or else by default."""
+"""The role of each column, and how its cells become numbers, labels or ids.
+
+Text and Parquet's own types give the same values.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -42,7 +45,7 @@ _FIRST_INVERSE, _SECOND_INVERSE = (np.uint64(pow(n, -1, 2**64)) for n in (0xBF58
 
 @dataclass(frozen=True)
 class ColumnOptions:
-    """What the user said. `patterns` holds names or wildcards, alone or joined by commas."""
+    """What the user said about columns. `patterns` holds names or wildcards, alone or joined by commas."""
 
     label: str | None = None
     label_threshold: float | None = None
@@ -57,7 +60,7 @@ class ColumnOptions:
 
 @dataclass(frozen=True)
 class ColumnRoles:
-    """Names are sorted, so the order of a file's columns does not change the model."""
+    """The columns that a model reads, by role. Names are sorted, so their order in a file does not matter."""
 
     label: str
     label_threshold: float | None
@@ -69,6 +72,17 @@ class ColumnRoles:
     @property
     def used(self) -> list[str]:
         return [self.label, *self.dense, *self.ids, *self.multi]
+
+    def encode(self) -> dict[str, object]:
+        """These keys are in checkpoints and in the JSON result."""
+        return {
+            "label": self.label,
+            "label_threshold": self.label_threshold,
+            "dense": self.dense,
+            "ids": self.ids,
+            "multi": self.multi,
+            "multi_separator": self.multi_separator,
+        }
 
 
 def named_roles(file: LogFile, choices: ColumnOptions) -> dict[str, Role]:
@@ -100,7 +114,7 @@ def choose_columns(roles: Mapping[str, Role], sample: Sequence[CellBlock], choic
 
 
 def _label(file: LogFile, choices: ColumnOptions) -> str:
-    """A usual name that the user gave another role is the last resort."""
+    """Finds the label column. A usual name that the user gave another role is the last resort."""
     label = choices.label
     for name in sorted(_LABELS, key=choices.mentions) if label is None else [normalize(label)]:
         if name in file.names:
@@ -203,7 +217,7 @@ def _text(block: CellBlock, name: str, values: pa.Array) -> pa.StringArray:
 
 
 def _floats_as_text(values: pa.DoubleArray) -> pa.StringArray:
-    """pandas makes floats of integer ids that have gaps, and Arrow would write the large ones with an exponent."""
+    """Writes whole floats without an exponent: pandas makes floats of integer ids that have gaps."""
     is_integer = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), 2.0**63))
     return pc.coalesce(
         pc.if_else(is_integer, values, None).cast(pa.int64()).cast(pa.string()), values.cast(pa.string())
@@ -217,6 +231,7 @@ def _spelled_as_numbers(text: pa.StringArray) -> pa.StringArray:
 
 
 def _refuse(block: CellBlock, name: str, bad: np.ndarray | pa.BooleanArray, problem: str) -> None:
+    """Raises for the first cell that is `bad`, if any."""
     rows = np.flatnonzero(bad if isinstance(bad, np.ndarray) else bad.fill_null(False))
     if len(rows):
         (row,) = block.cells.slice(rows[0], 1).to_pylist()
@@ -227,7 +242,7 @@ def _refuse(block: CellBlock, name: str, bad: np.ndarray | pa.BooleanArray, prob
 
 
 def ids_of(texts: pa.StringArray, id_space: int | None = None) -> np.ndarray:
-    """An int64 for each text, below `id_space` if there is one.
+    """Hashes each text to an int64, below `id_space` if there is one. Checkpoints depend on it, so it must not change.
 
     Padding is no part of a text, nor is the ".0" that pandas adds to integers.
     """

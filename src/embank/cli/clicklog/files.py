@@ -1,4 +1,4 @@
-"""The error that a user's data causes."""
+"""Text and Parquet files, read as blocks of Arrow columns. A text file's layout is sniffed from its first lines."""
 
 import csv
 import io
@@ -54,7 +54,7 @@ def brief(names: Iterable[object], limit: int = 6) -> str:
 
 @dataclass(frozen=True)
 class CellBlock:
-    """Some rows of one file. `numbers` has the number of each one's line or row."""
+    """Consecutive rows of one file, unparsed. `numbers` has each one's line or row number, for messages."""
 
     file: "LogFile"
     cells: pa.RecordBatch
@@ -71,9 +71,11 @@ class CellBlock:
 
 
 class LogFile(ABC):
+    """One input file of a click log."""
+
     path: Path
     names: list[str]  # normalized
-    unit: str  # what a place in the file is called
+    unit: str  # "line" or "row", for messages
     spelling = 2  # of ids. In 1, a float of 10¹⁰ or more had an exponent, and so differed from the same integer
 
     def blocks(self, columns: Sequence[str]) -> Iterator[CellBlock]:
@@ -134,7 +136,7 @@ class TextFile(LogFile):
                 line += len(cells)
 
     def _check_quotes(self, block: CellBlock) -> None:
-        """A stray quote makes one cell of the rows below it, which would then be lost in silence."""
+        """Refuses a stray quote, which would silently make one cell of the rows below it."""
         for name, column in zip(self.names, block.cells.columns, strict=True):
             if b"\n" in column.buffers()[-1].to_pybytes():
                 wide = pc.greater_equal(pc.count_substring(column, self._separator), len(self.names) - 1)
@@ -188,6 +190,7 @@ def _column_names(path: Path, header: Sequence[str]) -> list[str]:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Turns the errors of the OS, Arrow and csv into a `DataError`."""
     try:
         yield
     except UnicodeDecodeError:
@@ -204,6 +207,8 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 class TextLayout(NamedTuple):
+    """What the first lines of a text file tell: its separator, its header and where its rows start."""
+
     separator: str
     header: list[str]
     first_line: int  # of the rows, from 1
@@ -237,7 +242,10 @@ def _usual_width(rows: Sequence[list[str]]) -> int:
 
 
 def _fit(rows: Sequence[list[str]]) -> tuple[int, int]:
-    """How many rows agree on a width, and that width. A separator within cells may be commoner, but is less regular."""
+    """Scores a separator: how many rows agree on a width, and that width.
+
+    A separator within cells may be commoner, but is less regular.
+    """
     width = _usual_width(rows)
     return sum(len(row) == width > 1 for row in rows), width
 

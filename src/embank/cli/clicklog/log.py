@@ -1,4 +1,4 @@
-"""Several files as one log, whose last rows are held out."""
+"""Several files as one click log, and its batches, in an order that depends only on the seed."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -33,10 +33,12 @@ T = TypeVar("T")
 
 
 class ClickLog:
-    """Opening it reads it once, to count its rows and to find any fault before training starts.
+    """A sequence of files with the same columns, whose last rows are held out.
+
+    Opening it reads it once, to count its rows and to find bad input before training starts.
 
     Attributes:
-        dense_sample: The dense values of the first training rows.
+        dense_sample: The dense values of the first training rows, from which the model takes its scaling.
     """
 
     def __init__(self, paths: Sequence[Path], choices: ColumnOptions, holdout: float) -> None:
@@ -58,7 +60,7 @@ class ClickLog:
 
     @property
     def spelling(self) -> int:
-        """Of ids. A run that resumes must set the one that its rows were trained under."""
+        """The version of how ids are written as text. A run that resumes must set the one that it was trained with."""
         return self._files[0].spelling
 
     @spelling.setter
@@ -82,7 +84,8 @@ class ClickLog:
 
     def _survey(self) -> tuple[int, np.ndarray, np.ndarray]:
         """The number of rows, and the first and the last row of each class."""
-        rows, first, last = 0, np.full(2, np.inf), np.full(2, -np.inf)
+        rows = 0
+        first, last = np.full(2, np.inf), np.full(2, -np.inf)
         for block in self.reader():
             dense_values([block], self.columns)
             labels = parse_labels(block, self.columns.label, self.columns.label_threshold)
@@ -131,7 +134,7 @@ class BlockReader:
 
 
 def _check_same_columns(first: LogFile, file: LogFile, used: Sequence[str]) -> None:
-    """Columns without a name are left out, unless the user has given them a role."""
+    """Refuses a file with other columns. Those without a name count only if the user has given them a role."""
     wanted, found = ({n for n in one.names if not is_unnamed(n) or n in used} for one in (first, file))
     lacks, adds = sorted(wanted - found), sorted(found - wanted)
     if differences := [f"{verb} {brief(names)}" for verb, names in (("lacks", lacks), ("adds", adds)) if names]:
@@ -139,7 +142,7 @@ def _check_same_columns(first: LogFile, file: LogFile, used: Sequence[str]) -> N
 
 
 class Samples(NamedTuple):
-    """One process's share of a batch of `global_size` samples."""
+    """One rank's share of a batch of `global_size` samples."""
 
     labels: Tensor
     dense: Tensor  # (samples, dense columns), with NaN for a missing value
@@ -166,7 +169,9 @@ class ShuffleWindow:
         return len(self._labels)
 
     def take(self, rows: np.ndarray, rank: int, ranks: int) -> Samples:
-        global_size, rows = len(rows), rows[len(rows) * rank // ranks : len(rows) * (rank + 1) // ranks]
+        """Returns this rank's share of the batch of `rows`."""
+        global_size = len(rows)
+        rows = rows[global_size * rank // ranks : global_size * (rank + 1) // ranks]
         ids = [self._ids.take(rows, axis=1).ravel()]
         offsets = [np.arange(len(ids[0]) + 1)]
         for bags in (column.take(rows) for column in self._bags):
@@ -200,7 +205,7 @@ def epoch_batches(
     rank: int = 0,
     ranks: int = 1,
 ) -> Iterator[Samples]:
-    """Samples `start` to `stop` of one pass: the training rows, shuffled within windows, then the held-out rows.
+    """Samples `start` to `stop` of one epoch: the training rows, shuffled within windows, then the held-out rows.
 
     No batch holds both kinds. `start` must lie between two batches. Each batch is cut among `ranks`.
     """

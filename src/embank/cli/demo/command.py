@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -18,7 +17,7 @@ import typer
 from rich.filesize import decimal
 
 from embank._util.files import total_size
-from embank._util.threads import signals_deferred
+from embank._util.threads import signals_deferred, start_thread
 from embank.cli.demo.serving import OffloadReport, RankingService, ReplicaReport
 from embank.cli.demo.traffic import DIM, ITEMS_SHOWN, DemoConfig
 from embank.cli.demo.training import PUBLISH_EVERY, REQUESTS, TrainerReport, train
@@ -39,7 +38,8 @@ def demo(
     rows: Annotated[int, typer.Option(help="Rows in each of the two tables.", min=1000, max=10_000_000)] = 1_000_000,
 ) -> None:
     """Train pruned tables from disk, stream them to an int8 replica, and move that to disk while it serves."""
-    started, stops = time.monotonic(), [1, *(steps * stage // _STAGES for stage in range(1, _STAGES + 1))]
+    started = time.monotonic()
+    stops = [1, *(steps * stage // _STAGES for stage in range(1, _STAGES + 1))]
     if os.name != "posix":
         raise ConfigError("the demo keeps its tables on disk, which needs a POSIX system such as Linux or macOS")
     torch.set_num_threads(1)  # the other core is the replica's
@@ -57,7 +57,8 @@ def demo(
                 print(_about(replica.answer()))
             replica.ask(RankingService.score, trained.version)
             print(_line(trained, replica.answer()), flush=True)
-            if moving := trained.step == stops[_STAGES // 2]:
+            moving = trained.step == stops[_STAGES // 2]
+            if moving:
                 replica.ask(RankingService.move_to_disk)  # training goes on meanwhile
             sizes = {
                 name: decimal(total_size((config.folder / name).rglob("*"))) for name in ("trainer", "log", "replica")
@@ -71,7 +72,7 @@ def demo(
 
 
 class ReplicaProcess:
-    """Runs methods of a `RankingService` in a new process, one after another. Whoever starts it must `kill` it."""
+    """Runs methods of a `RankingService` in a child process, one after another. Whoever starts it must `kill` it."""
 
     def __init__(self, config: DemoConfig) -> None:
         context = multiprocessing.get_context("spawn")
@@ -107,7 +108,7 @@ class ReplicaProcess:
 
 
 def _main(config: DemoConfig, pipe: Connection) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    start_thread("embank-demo-watchdog", _end_with_parent)
     torch.set_num_threads(1)
     try:
         with closing(RankingService(config)) as service:
@@ -128,13 +129,14 @@ def _end_with_parent() -> None:
 
 @contextmanager
 def _both_sides(rows: int) -> Iterator[tuple[DemoConfig, ReplicaProcess]]:
-    """A folder and a process. No signal can come between making one and noting it, or cut their removal short."""
+    """Makes the demo's folder and the replica's process, and removes both. No signal can leave either behind."""
     undo = ExitStack()
     try:
         with signals_deferred():
             config = DemoConfig(Path(tempfile.mkdtemp(prefix="embank-demo-")), rows)
             undo.callback(shutil.rmtree, config.folder)
-            undo.callback((child := ReplicaProcess(config)).kill)
+            child = ReplicaProcess(config)
+            undo.callback(child.kill)
         yield config, child
     finally:
         with signals_deferred():

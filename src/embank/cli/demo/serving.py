@@ -36,10 +36,14 @@ class OffloadReport(NamedTuple):
 
 
 class RankingService:
+    """A replica, and a thread that sends it requests and times them."""
+
     def __init__(self, config: DemoConfig) -> None:
-        self._config, self._traffic = config, config.traffic(seed=2)
+        self._config = config
+        self._traffic = config.traffic(seed=2)
         self._replica = Replica(config.log, timeout=None).follow()
-        self._latencies, self._lags, self._closed = list[float](), list[float](), threading.Event()
+        self._latencies, self._lags = list[float](), list[float]()
+        self._closed = threading.Event()
         self._answering = ThreadPoolExecutor(1).submit(self._answer)
 
     def close(self) -> None:

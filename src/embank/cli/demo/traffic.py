@@ -1,4 +1,4 @@
-"""Made-up traffic of a ranking service: each request shows one user several items."""
+"""What the demo's two sides share: its sizes, its dense layer, and made-up traffic of a ranking service."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from embank import Batch
 from embank.cli.trainer import Scores
 
+DIM = 32
 ITEMS_SHOWN = 8
 _HELD_OUT_REQUESTS, _HELD_OUT_BATCHES = 512, 16
 _SCATTER = 2**31 - 1  # a prime, so popular ids lie all over their table
@@ -21,7 +22,10 @@ class Clicks(NamedTuple):
 
 
 class Traffic:
-    """Popularity follows Zipf's law. Each id has a hidden effect on the odds of a click, the same in every process."""
+    """Draws requests, each of which shows one user several items.
+
+    Popularity follows Zipf's law. Each id has a hidden effect on the odds of a click, the same in every process.
+    """
 
     def __init__(self, users: int, items: int, seed: int) -> None:
         self._draws = torch.Generator().manual_seed(0)
@@ -43,7 +47,7 @@ class Traffic:
 
     @torch.no_grad()
     def auc(self, tables: Callable[[Batch], Tensor], head: Callable[[Tensor], Tensor]) -> float:
-        """On requests that are never trained on."""
+        """Scores a model on requests that are never trained on."""
         scores = Scores()
         for batch, labels in self._held_out:
             scores.add(head(tables(batch)), labels)
@@ -55,10 +59,9 @@ class Traffic:
         return ranks.long() * _SCATTER % size
 
 
-DIM = 32
-
-
 class DemoConfig(NamedTuple):
+    """What the trainer and the replica agree on beforehand. All that is learned goes through the log."""
+
     folder: Path
     rows: int  # of each table
 

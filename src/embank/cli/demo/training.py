@@ -29,9 +29,11 @@ class TrainerReport(NamedTuple):
 
 
 def train(config: DemoConfig, stops: list[int]) -> Generator[TrainerReport, None, None]:
-    """Pauses after each step in `stops`, when that step is in the log."""
+    """Trains, and yields a report after each step in `stops`, once that step is in the log."""
     torch.manual_seed(0)
-    disk, traffic, head = Disk(config.folder / "trainer"), config.traffic(seed=1), new_head()
+    disk = Disk(config.folder / "trainer")
+    traffic = config.traffic(seed=1)
+    head = new_head()
     tables = [
         Table("user", config.rows, DIM, storage=disk),
         Table("item", config.rows, DIM, storage=disk, ids=Pruned(id_space=config.items, interval=100)),
