@@ -20,7 +20,7 @@ from embank.formats.folder import SEGMENTS
 from embank.formats.manifest import StoreEntry
 from embank.formats.tensor_file import dtype_name
 from embank.stores import metadata
-from embank.stores.disk import Disk
+from embank.stores.disk import MANIFEST, VERSION, Commit, Disk, damaged, read_commit
 from embank.stores.metadata import holders, map_name, part, width_of
 from embank.stream.feed import Feed
 from embank.stream.logs.folder import HEAD, PREFIX, FolderLog
@@ -145,8 +145,6 @@ def _features(table: dict[str, Any]) -> str:
 def summarize(path: Path, verify: bool) -> dict[str, Any]:
     """Describes a folder as JSON data. One of several kinds counts as a checkpoint if it can, or else as a log."""
     if not (path / manifest.NAME).exists():
-        from embank.stores.disk import MANIFEST
-
         if (path / HEAD).exists():
             return _describe_log(path, verify)
         if (path / MANIFEST).exists():
@@ -158,8 +156,6 @@ def summarize(path: Path, verify: bool) -> dict[str, Any]:
 
 def _describe_store(path: Path, verify: bool) -> dict[str, Any]:
     """A disk store, as of its last commit. A sharded one is the sum of its ranks' parts that are on this machine."""
-    from embank.stores.disk import MANIFEST, VERSION
-
     summary: dict[str, Any] = {"path": str(path), "kind": "store", "version": VERSION}
     commits, division = {path: _last_commit(path)}, {}
     if parts := json.loads(commits[path]["note"]).get(metadata.PARTS):
@@ -179,8 +175,6 @@ def _describe_store(path: Path, verify: bool) -> dict[str, Any]:
 
 
 def _last_commit(folder: Path) -> StoreEntry:
-    from embank.stores.disk import MANIFEST, Commit, damaged, read_commit
-
     if not isinstance(commit := read_commit(folder / MANIFEST), Commit):
         raise damaged(folder / MANIFEST, commit or "it is missing")
     note = commit.note or metadata.encode({})
