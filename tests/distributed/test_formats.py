@@ -48,7 +48,7 @@ def write_fixtures(group):
         optimizer.step()
         publisher.flush()
         if group.rank():  # a second snapshot, so that its head has an earlier one
-            publisher._sender.log.ask()
+            publisher._writer.log.request_snapshot()
     embank.save(CHECKPOINT, model, optimizer, extra=torch.tensor(group.rank()))
 
 

@@ -12,7 +12,7 @@ from embank import Batch, Prefetcher, Publisher, Replica, optim
 from embank.distributed import ShardedBags
 from embank.errors import StreamError
 from embank.stores import Disk, Host
-from embank.stream.sender import Sender
+from embank.stream.publisher_state import PublisherState
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_bits, random_batch, train, weights_of
 from tests.support.sharded_runs import IDS, built, on, rows, steps
@@ -56,7 +56,7 @@ def test_every_version_is_of_one_step_though_ranks_skip_and_snapshot_on_their_ow
         with pytest.MonkeyPatch.context() as patch:
             if step % (4 + rank) == 0:  # a rank whose log has no room folds the step into a later version
                 publisher.sync()
-                patch.setattr(Sender, "has_room", False)
+                patch.setattr(PublisherState, "has_room", False)
             steps(group, bags, optimizer, [step])
             publisher.publish()
             bags.write("raw", [1000 + step], torch.zeros(1, 16))
@@ -87,7 +87,7 @@ def test_ranks_whose_logs_are_behind_skip_the_same_steps(group, tmp_path):
         for now[0] in range(1, 5):
             with pytest.MonkeyPatch.context() as patch:
                 if now[0] % 2 == group.rank():
-                    patch.setattr(Sender, "has_room", False)
+                    patch.setattr(PublisherState, "has_room", False)
                 train(bags, optimizer, random_batch(bags))
                 publisher.sync()
         publisher.flush()
@@ -104,7 +104,7 @@ def test_the_last_whole_version_opens_however_far_one_rank_has_got_alone(group, 
         for _ in range(3):
             train(bags, optimizer, random_batch(bags))
             if rank != stuck:
-                publisher._sender.log.ask()
+                publisher._writer.log.request_snapshot()
             publisher.publish()
             publisher.flush()
 
@@ -121,7 +121,7 @@ def test_the_last_whole_version_opens_however_far_one_rank_has_got_alone(group, 
         expected = weights_of(bags)
         if rank == stuck:  # from here on it writes where no one reads
             shutil.copytree(log / own, tmp_path / "void")
-            patch.setattr(publisher._sender.log, "_path", tmp_path / "void")
+            patch.setattr(publisher._writer.log, "_path", tmp_path / "void")
         dist.barrier(group)
         alone(bags, optimizer, publisher)
     check(expected)

@@ -20,7 +20,7 @@ from embank.errors import CheckpointError, StoreError, StreamError
 from embank.stores import Disk, Host
 from embank.stores.disk import log
 from embank.stores.disk.snapshots import verify_segments
-from embank.stream import message, spool
+from embank.stream import message, publisher_state
 from tests.support.stores import Checked
 
 SMALL_DISK = os.environ.get("EMBANK_SMALL_DISK")
@@ -129,7 +129,7 @@ def test_a_log(folder, pages_left):
 @pytest.mark.parametrize("pages_left", [0, 1, 5])
 def test_the_temporary_file_of_a_large_delta(folder, tmp_path, monkeypatch, pages_left):
     monkeypatch.setattr(message, "PART_BYTES", 3000)
-    monkeypatch.setattr(spool, "IN_MEMORY", 3000)
+    monkeypatch.setattr(publisher_state, "IN_MEMORY", 3000)
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     bags, optimizer = start()
     with Publisher(bags, tmp_path, every=None) as publisher, full(folder, pages_left, StreamError):

@@ -183,7 +183,7 @@ def test_an_outage_is_an_error_and_publishing_resumes(start, redis_server, comeb
         trainer.publisher.flush()
     assert replica.poll() == 0 and "cannot reach" in str(replica.error)
     trainer.check(replica, step=2)
-    trainer.publisher._sender._timeout = 30
+    trainer.publisher._state._timeout = 30
     redis_server.start()
     trainer.train()
     replica.poll()
@@ -196,7 +196,7 @@ def test_a_full_server_is_an_error_that_names_the_cause(start, redis_server):
     redis_server.call("CONFIG", "SET", "maxmemory", 1)
     with pytest.raises(StreamError, match="OOM"):
         trainer.train()
-    trainer.publisher._sender._timeout = 30
+    trainer.publisher._state._timeout = 30
     redis_server.call("CONFIG", "SET", "maxmemory", 0)
     trainer.train()
     trainer.check(Replica(redis_server.url))
@@ -216,7 +216,7 @@ def test_a_folder_keeps_the_files_of_others(start, tmp_path):
 
 def test_a_publisher_that_was_replaced_cannot_disturb_its_successor(start, inside, log):
     first = start(log, timeout=1)
-    with first.publisher._sender._announcing:  # as if it were suspended
+    with first.publisher._writer._committing:  # as if it were suspended
         inside.wipe()
         second = start(log, EmbeddingBags(TABLES, seed=1))
     with pytest.raises(StreamError, match="another publisher"):
@@ -231,7 +231,10 @@ def interrupted(call, at):
     calls = itertools.count()
 
     def trace(frame, *_):
-        if frame.f_code.co_filename.endswith(("copier.py", "threading.py")) and next(calls) == at:
+        if (
+            frame.f_code.co_filename.endswith(("publisher.py", "publisher_state.py", "threading.py"))
+            and next(calls) == at
+        ):
             raise KeyboardInterrupt
 
     before = sys.gettrace()

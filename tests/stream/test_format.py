@@ -15,8 +15,7 @@ from embank import EmbeddingBags, Publisher, Replica, Table
 from embank.errors import EmbankError, StreamError
 from embank.init import Constant
 from embank.stores import Disk
-from embank.stream import message
-from embank.stream.message import DamagedError, Kind, Label, Shape
+from embank.stream.message import BlockShape, DamagedMessageError, Label, Message, MessageKind
 from tests.support.reference import assert_same_bits
 from tests.support.streams import FolderInside
 
@@ -36,7 +35,7 @@ def write_fixture(folder, store):
 
 
 def parse(data):
-    return message.parse(np.frombuffer(data, np.uint8))
+    return Message.decode(np.frombuffer(data, np.uint8))
 
 
 def resealed(data):
@@ -74,11 +73,11 @@ def test_a_delta_can_be_read_from_the_documentation_alone(tmp_path):
 
 
 def test_owners_and_deletes_travel_beside_the_rows():
-    label = Label(Kind.DELTA, "ab" * 16, 7, 1.5)
-    draft = message.draft(label, 2, False, 0, [Shape(1, 2, 3, None, True, 1)])
+    label = Label(MessageKind.DELTA, "ab" * 16, 7, 1.5)
+    draft = Message.allocate(label, 2, False, 0, [BlockShape(1, 2, 3, None, True, 1)])
     (block,) = draft.blocks
-    block.rows[:], block.values[:], block.owners[:], block.deletes[:] = [4, 9], 0, [-5, 2**62], [6]
-    found = parse(draft.sealed().tobytes())
+    block.rows[:], block.values[:], block.row_ids[:], block.deletes[:] = [4, 9], 0, [-5, 2**62], [6]
+    found = parse(draft.encode().tobytes())
     assert found[:3] == (label, 2, False)
     assert [array.tolist() for array in found.blocks[0][1:]] == [[4, 9], [[0] * 3] * 2, [-5, 2**62], [6]]
 
@@ -87,7 +86,7 @@ def test_every_flipped_byte_and_every_cut_is_found(copy):
     data = copy.messages()[copy.key(1)]
     for at in range(len(data)):
         for damaged in (data[:at], data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]):
-            with pytest.raises(DamagedError):
+            with pytest.raises(DamagedMessageError):
                 parse(damaged)
 
 

@@ -13,7 +13,7 @@ import embank
 from embank import Batch, Cache, EmbeddingBags, Embeddings, Publisher, Replica, Table, optim
 from embank.errors import ConfigError, RangeError, StreamError, UsageError
 from embank.stores import Disk, Host
-from embank.stream import message, publisher, spool
+from embank.stream import message, publisher, publisher_state
 from embank.stream.logs.folder import FolderLog
 from tests.support.reference import assert_same_bits, random_batch, run_python, tensors_of, train
 from tests.support.streams import FolderInside, bytes_of, eventually, zeros
@@ -22,7 +22,7 @@ from tests.support.twins import TABLES, Twins
 
 def rows_in(inside, version):
     parts = [data for key, data in inside.messages().items() if key[0].endswith("deltas") and key[1] == version]
-    blocks = [block for data in parts for block in message.parse(np.frombuffer(data, np.uint8)).blocks]
+    blocks = [block for data in parts for block in message.Message.decode(np.frombuffer(data, np.uint8)).blocks]
     return [(block.table, row) for block in blocks for row in block.rows.tolist()]
 
 
@@ -212,7 +212,7 @@ def test_the_log_stays_bounded_and_a_caught_up_replica_skips_snapshots(start, in
 
 
 def test_a_delta_too_large_for_memory_goes_through_a_file(start, tmp_path, monkeypatch, small_parts):
-    monkeypatch.setattr(spool, "IN_MEMORY", 1000)
+    monkeypatch.setattr(publisher_state, "IN_MEMORY", 1000)
     trainer = start(tmp_path)
     trainer.train(2)
     trainer.check(Replica(tmp_path))

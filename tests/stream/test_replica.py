@@ -14,7 +14,7 @@ from embank.errors import ConfigError, IdError, StoreError, StreamError, UsageEr
 from embank.init import Constant
 from embank.serving import reader
 from embank.stores import Disk, Host
-from embank.stream import pins
+from embank.stream import follower
 from tests.support.reference import assert_same_bits, random_batch, tensors_of, train
 from tests.support.stores import DictStore
 from tests.support.streams import bytes_of, eventually
@@ -136,7 +136,7 @@ def test_a_replica_keeps_a_prefetcher_that_came_later(start, tmp_path):
 
 @pytest.mark.parametrize("whole", [False, True])
 def test_a_pin_holds_its_version_and_nobody_else(tmp_path, monkeypatch, whole):
-    monkeypatch.setattr(pins, "PATIENCE", 0.05)
+    monkeypatch.setattr(follower, "PIN_TIMEOUT", 0.05)
     counter = Counter(tmp_path)
     with counter.publisher, Replica(tmp_path) as replica, ThreadPoolExecutor(1) as other:
 

@@ -65,7 +65,7 @@ class FolderInside:
         path.unlink() if data is None else path.write_bytes(data)
 
     def head(self):
-        return open_log(self.location).head()
+        return open_log(self.location).pointer()
 
     def put_head(self, data):
         (self.location / "embank-log.head").write_bytes(data)

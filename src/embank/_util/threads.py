@@ -182,15 +182,11 @@ def thread_count() -> int:
     return 1 if _this_thread.in_background else min(torch.get_num_threads(), MAX_THREADS)
 
 
-def work_alone() -> None:
-    _this_thread.in_background = True
-
-
 def start_thread(name: str, work: Callable[[], object]) -> threading.Thread:
     """Runs `work` on a new daemon thread, whose kernels use one core."""
 
     def run() -> None:
-        work_alone()
+        _this_thread.in_background = True
         work()
 
     (thread := threading.Thread(target=run, name=name, daemon=True)).start()

@@ -22,11 +22,9 @@ from embank.formats.tensor_file import dtype_name
 from embank.stores import metadata
 from embank.stores.disk import MANIFEST, VERSION, Commit, Disk, damaged, read_commit
 from embank.stores.metadata import holders, map_name, part, width_of
-from embank.stream.feed import Feed
+from embank.stream.log_reader import LogReader, ShardCursor, newest_consistent, read_snapshot
 from embank.stream.logs.folder import HEAD, PREFIX, FolderLog
 from embank.stream.message import FORMAT
-from embank.stream.tracks import Track, snapshot_of
-from embank.stream.wholes import newest_whole
 from embank.table import DTYPES
 
 
@@ -205,24 +203,26 @@ def _committed_tables(folder: Path, commit: StoreEntry, verify: bool) -> list[di
 
 def _describe_log(path: Path, verify: bool) -> dict[str, Any]:
     log = FolderLog(path)
-    whole = newest_whole(lambda rank: Feed(log.part(rank)).look())
-    parts = [log.part(rank) for rank in range(len(whole) or 1)]
-    tracks = [Track(Feed(part), servable) for part, servable in zip(parts, whole, strict=False)]
-    size = total_size(file for one in parts for lane in one.lanes() for file in Path(str(one), PREFIX + lane).glob("*"))
+    whole = newest_consistent(lambda rank: LogReader(log.of_rank(rank)).refresh())
+    parts = [log.of_rank(rank) for rank in range(len(whole) or 1)]
+    cursors = [ShardCursor(LogReader(part), servable) for part, servable in zip(parts, whole, strict=False)]
+    size = total_size(
+        file for one in parts for partition in one.partitions() for file in Path(str(one), PREFIX + partition).glob("*")
+    )
     general = {"path": str(path), "kind": "log", "version": FORMAT, "bytes": size}
     servable = {key: getattr(whole[0], key) for key in ("run", "base", "first", "last")} if whole else None
-    return {**general, "servable": servable, "tables": _published_tables(tracks, verify) if tracks else []}
+    return {**general, "servable": servable, "tables": _published_tables(cursors, verify) if cursors else []}
 
 
-def _published_tables(tracks: list[Track], verify: bool) -> list[dict[str, Any]]:
-    description, parts = snapshot_of(tracks)
-    if verify:  # a feed checks all that it reads
+def _published_tables(cursors: list[ShardCursor], verify: bool) -> list[dict[str, Any]]:
+    description, parts = read_snapshot(cursors)
+    if verify:  # a log reader checks all that it reads
         for _ in parts:
             pass
-        for track in tracks:
-            while track.has_more:
-                track.advance(description)
-                track.blocks = []
+        for cursor in cursors:
+            while cursor.has_more:
+                cursor.advance(description)
+                cursor.blocks = []
     return [
         {
             "name": table.name,

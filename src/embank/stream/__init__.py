@@ -1,8 +1,9 @@
-"""Changed rows, from a trainer through a log to serving replicas. docs/streaming.md describes them.
+"""Streams changed rows from a trainer, through a log, to serving replicas. docs/streaming.md is the manual.
 
-In the trainer, `Publisher` asks a `Copier` for each version. That has a `Source` encode the rows into messages, which
-the `Sender` (deltas) and the `Scanner` (snapshots) take to one of the `logs`. In a replica, a `Follower` reads each log
-through a `Feed`, keeps its place in a `Track`, and writes the rows with `target`.
+    trainer:  publisher -> source (rows to messages) -> publisher_state (queue) -> log_writer -> logs
+    replica:  logs -> log_reader -> follower -> target (messages to rows), all driven by replica
+
+`message` and `metadata` are the stored format.
 """
 
 from embank.stream.publisher import Publisher

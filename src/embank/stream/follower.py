@@ -1,86 +1,151 @@
-"""Brings a module's rows up to a log's newest version: by deltas in place, or else by a snapshot in new memory."""
+"""Brings a replica's rows up to the log's newest version: by deltas in place, or else by a snapshot in new memory."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from embank._util.threads import Condition, reset_after_fork
 from embank.errors import StreamError
 from embank.serving.module import ServingModule
 from embank.serving.reader import QuantizedReader
 from embank.stream import target
-from embank.stream.description import Description
-from embank.stream.feed import Feed
-from embank.stream.head import Head, Servable
-from embank.stream.message import Block, DamagedError, Label
-from embank.stream.owners import Owners
-from embank.stream.pins import Pins
-from embank.stream.tracks import Track, blocks_of, line_up, snapshot_of
-from embank.stream.wholes import newest_whole
+from embank.stream.log_reader import LogReader, RowIds, ShardCursor, align, newest_consistent, read_snapshot
+from embank.stream.logs import StreamLog
+from embank.stream.message import CommitPointer, DamagedMessageError, Label, RowBlock, Servable
+from embank.stream.metadata import Description
 
-Blank = Callable[[Description], QuantizedReader]
+Allocate = Callable[[Description], QuantizedReader]  # makes the empty tables for a snapshot
 
-_PAUSE = 0.02  # seconds between tries to join
-_REST = 4  # a snapshot that failed is left alone for this many times as long as the try took
-_BRIEF = 0.1  # seconds: unless the try took less
+PIN_TIMEOUT = 1.0  # seconds for which a change of version waits for pins
+_BRIEF_PIN = 0.25  # seconds: a new pin lets a waiting change go first, unless that waits for a pin older than this
+_JOIN_PAUSE = 0.02  # seconds between tries to join
+_BACKOFF = 4  # a snapshot that failed is left alone for this many times as long as the try took
+_BRIEF_TRY = 0.1  # seconds: unless the try took less
 
 
-class Version(NamedTuple):
+class PinTimeout(Exception):
+    """A pin outlasted `PIN_TIMEOUT`, so the change of version is left for a later poll."""
+
+
+class VersionGate:
+    """Holds a change of version back while any `Replica.pinned` block is open. Plain lookups never touch it.
+
+    Unlike with a `SharedLock`, pins nest, a change gives up after a while, and a long pin does not hold up new ones.
+    """
+
+    def __init__(self) -> None:
+        self.after_fork()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._changed: threading.Condition = Condition()
+        self._pins: dict[object, tuple[int, float]] = {}  # each one's thread and start, oldest first
+        self._wanted = self._changing = False
+
+    @property
+    def is_pinned_by_this_thread(self) -> bool:
+        return any(thread == threading.get_ident() for thread, _ in list(self._pins.values()))
+
+    @contextlib.contextmanager
+    def pin(self) -> Iterator[None]:
+        token = object()
+        with self._changed:
+            # Without this wait, pins that overlap would keep every change out.
+            while self._changing or (self._wanted and not self.is_pinned_by_this_thread and self._are_pins_brief()):
+                self._changed.wait(_BRIEF_PIN / 8)
+            self._pins[token] = threading.get_ident(), time.monotonic()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._pins.pop(token, None)
+                if self._wanted:
+                    self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def change(self) -> Iterator[None]:
+        """Waits for all pins to end, or raises `PinTimeout`, and keeps new ones out. For one thread at a time."""
+        try:
+            with self._changed:
+                self._wanted = True
+                if not self._changed.wait_for(lambda: not self._pins, PIN_TIMEOUT):
+                    raise PinTimeout
+                self._changing = True
+            yield
+        finally:
+            with self._changed:
+                self._wanted = self._changing = False
+                self._changed.notify_all()
+
+    def _are_pins_brief(self) -> bool:
+        return all(time.monotonic() - start < _BRIEF_PIN for _, start in self._pins.values())
+
+
+class ServedVersion(NamedTuple):
     label: Label
     extra: Any
     description: Description
 
 
-class _Loaded(NamedTuple):
-    """A snapshot that is loaded but not served yet. It is to replace the reader `after`, once no pin is held."""
+class _LoadedSnapshot(NamedTuple):
+    """A snapshot that is loaded but not served yet. It takes the place of `replaces` once no pin is held."""
 
     reader: QuantizedReader
-    version: Version
-    tracks: list[Track]
-    after: QuantizedReader | None
+    version: ServedVersion
+    cursors: list[ShardCursor]
+    replaces: QuantizedReader | None
 
 
 class Follower:
-    """A replica's progress through its log. Call `join` once and then `catch_up`, from one thread at a time.
+    """Applies a log's versions to a replica's tables. Call `join` once and then `catch_up`, from one thread at a time.
 
     Attributes:
+        log_reader: That of the first rank's log.
         served: The version that lookups see.
         stopped: Any thread may set it, to cut a call short.
-        left: The runs that it has served and left. It never goes back to one, even if an old copy of the log turns up.
+        past_runs: Those that it has served and left. It never goes back, even if an old copy of the log turns up.
     """
 
-    served: Version
+    served: ServedVersion
 
-    def __init__(self, feed: Feed) -> None:
-        self.feed, self.pins, self.left, self.rows_applied, self.stopped = feed, Pins(), set[str](), 0, False
-        self._loaded: _Loaded | None = None
-        self._feeds, self._tracks = [feed], list[Track]()  # by part
+    def __init__(self, log: StreamLog) -> None:
+        self.log_reader = LogReader(log)
+        self.gate = VersionGate()
+        self.past_runs: set[str] = set()
+        self.rows_applied = 0
+        self.stopped = False
+        self._log_readers = [self.log_reader]  # by rank, as are the next two
+        self._cursors: list[ShardCursor] = []
+        self._goal: list[Servable] = []  # what the logs could serve as this try began
+        self._loaded: _LoadedSnapshot | None = None
         self._failed: tuple[list[Label], float, str] = [], 0, ""  # snapshots, until when to leave them, and why
-        self._seen: list[Servable] = []  # in this try, by part
 
-    def join(self, blank: Blank, timeout: float | None) -> QuantizedReader:
-        """Waits for the log to have a snapshot, and loads it into the empty tables that `blank` makes."""
+    def join(self, allocate: Allocate, timeout: float | None) -> QuantizedReader:
+        """Waits for the log to have a snapshot, and loads it."""
         start = time.monotonic()
         while True:
             try:
-                with self._asking():
-                    reader, self.served, self._tracks, _ = self._load(blank, None)
-                return reader
+                with self._one_try():
+                    loaded = self._load_snapshot(allocate, None)
+                self.served, self._cursors = loaded.version, loaded.cursors
+                return loaded.reader
             except StreamError as error:
                 if timeout is not None and time.monotonic() - start >= timeout:
                     raise StreamError(f"found no version to serve in {timeout:g} s: {error}") from None
-            time.sleep(_PAUSE)
+            time.sleep(_JOIN_PAUSE)
 
     def catch_up(self, module: ServingModule) -> Iterator[None]:
-        """Yields after each change of version. Raises StreamError if it cannot go on, and `Held` for a pin."""
+        """Yields after each change of version. Raises `StreamError` if it cannot go on, or `PinTimeout`."""
         while True:
             try:
-                with self._asking():
-                    yield from self._reach(module)
+                with self._one_try():
+                    yield from self._reach_goal(module)
                 return
-            except DamagedError:
-                if not self._were_trimmed():
+            except DamagedMessageError:
+                if not self._was_trimmed():
                     raise
 
     def drop_loaded(self, serving: QuantizedReader) -> None:
@@ -90,134 +155,136 @@ class Follower:
             self._loaded = None
 
     def close_logs(self) -> None:
-        for feed in self._feeds:
-            feed.log.close()
+        for log_reader in self._log_readers:
+            log_reader.log.close()
 
-    def _look(self) -> list[Servable]:
+    @contextlib.contextmanager
+    def _one_try(self) -> Iterator[None]:
+        """Sets the goal, and asks the publishers for new snapshots if the try meets damage."""
+        self._goal = []
+        try:
+            self._goal = self._newest()
+            yield
+        except DamagedMessageError:
+            if not self._was_trimmed():
+                for log_reader, servable in zip(self._log_readers, self._goal, strict=False):
+                    log_reader.request_snapshot(servable.snapshot)
+            raise
+
+    def _newest(self) -> list[Servable]:
         """What each rank's log can serve of the newest version that they all have."""
-        if not (whole := newest_whole(self._head_of)):
-            head = self.feed.head
-            raise self._apart() if head and head.servable else StreamError(f"{self.feed.log} has no snapshot")
-        if earlier := {servable.run for servable in whole} & self.left:
-            raise StreamError(f"{self.feed.log} has gone back to the earlier run {min(earlier)[:8]}")
-        return whole
+        servables = newest_consistent(self._pointer_of)
+        log, pointer = self.log_reader.log, self.log_reader.pointer
+        if not servables:
+            raise self._no_common_version() if pointer and pointer.servable else StreamError(f"{log} has no snapshot")
+        if earlier := {servable.run for servable in servables} & self.past_runs:
+            raise StreamError(f"{log} has gone back to the earlier run {min(earlier)[:8]}")
+        return servables
 
-    def _head_of(self, rank: int) -> Head | None:
-        if rank == len(self._feeds):
-            self._feeds.append(Feed(self.feed.log.part(rank)))
-        return self._feeds[rank].look()
+    def _pointer_of(self, rank: int) -> CommitPointer | None:
+        if rank == len(self._log_readers):
+            self._log_readers.append(LogReader(self.log_reader.log.of_rank(rank)))
+        return self._log_readers[rank].refresh()
 
-    def _were_trimmed(self) -> bool:
+    def _no_common_version(self) -> StreamError:
+        return StreamError(f"the ranks that publish to {self.log_reader.log} have no version in common yet")
+
+    def _was_trimmed(self) -> bool:
         """Whether a new snapshot has come during this try. If so, a missing message was trimmed, not lost."""
-        return bool(self._seen) and _snapshots(self._look()) != _snapshots(self._seen)
+        return bool(self._goal) and _snapshots(self._newest()) != _snapshots(self._goal)
 
-    def _reach(self, module: ServingModule) -> Iterator[None]:
+    def _reach_goal(self, module: ServingModule) -> Iterator[None]:
         """Applies deltas, or first loads a snapshot if the run is new or a delta is missing."""
-        tracks = self._tracks
-        if [seen.run for seen in self._seen] == [track.label.run for track in tracks] and not self._loaded:
-            for track, seen in zip(tracks, self._seen, strict=True):
-                track.servable = seen
+        cursors = self._cursors
+        if [servable.run for servable in self._goal] == [cursor.label.run for cursor in cursors] and not self._loaded:
+            for cursor, servable in zip(cursors, self._goal, strict=True):
+                cursor.servable = servable
             try:
-                yield from self._apply(module)
+                yield from self._apply_deltas(module)
                 return
-            except DamagedError:
-                if all(track.servable.base <= track.label.version + 1 for track in tracks):
+            except DamagedMessageError:
+                if all(cursor.servable.base <= cursor.label.version + 1 for cursor in cursors):
                     raise  # the snapshot needs that delta too
-        self._resynchronise(module)
+        self._switch_to_snapshot(module)
         yield
-        yield from self._reach(module)
+        yield from self._reach_goal(module)
 
-    def _apply(self, module: ServingModule) -> Iterator[None]:
-        tracks, first, description = self._tracks, self._tracks[0], self.served.description
+    def _apply_deltas(self, module: ServingModule) -> Iterator[None]:
+        first = self._cursors[0]
+        description = self.served.description
         while not self.stopped and (first.label != self.served.label or first.has_more):
             if first.label == self.served.label:
                 first.advance(description)
-            if not line_up(tracks, description):
+            if not align(self._cursors, description):
                 return
-            owners = target.owners_in(blocks := blocks_of(tracks))
+            blocks = [block for cursor in self._cursors for block in cursor.blocks]
+            row_ids = target.row_ids_in(blocks)
             target.warm(module.reader, blocks)
-            with module.reader_lock, self.pins.change():
-                self._write(module.reader, blocks, owners)
-                self.served = Version(first.label, first.extra, description)
-                for track in tracks:
-                    track.blocks = []
+            with module.reader_lock, self.gate.change():
+                self._write(module.reader, blocks, row_ids)
+                self.served = ServedVersion(first.label, first.extra, description)
+                for cursor in self._cursors:
+                    cursor.blocks = []
             yield
 
-    def _resynchronise(self, module: ServingModule) -> None:
+    def _switch_to_snapshot(self, module: ServingModule) -> None:
         with module.reader_lock:
             old = module.reader
-            if self._loaded and self._loaded.after is not old:
+            if self._loaded and self._loaded.replaces is not old:
                 self.drop_loaded(old)
             if not self._loaded:
-                self._loaded = self._load(partial(target.successor, old), old)
-            reader, version, tracks, _ = self._loaded
-            with self.pins.change():
-                self.left |= {track.label.run for track in self._tracks} - {track.label.run for track in tracks}
+                self._loaded = self._load_snapshot(partial(target.successor, old), old)
+            reader, version, cursors, _ = self._loaded
+            with self.gate.change():
+                self.past_runs |= {one.label.run for one in self._cursors} - {one.label.run for one in cursors}
                 module.use_reader(reader)
-                self.served, self._tracks, self._loaded = version, tracks, None
+                self.served, self._cursors, self._loaded = version, cursors, None  # one statement, against Ctrl-C
 
-    def _load(self, blank: Blank, old: QuantizedReader | None) -> _Loaded:
-        """Fills new tables from a snapshot, and from the deltas that make it one whole version."""
-        start, reader = time.monotonic(), None
-        snapshots_tried, until, why = self._failed
-        if start < until and _snapshots(self._seen) == snapshots_tried:
-            raise DamagedError(why)
+    def _load_snapshot(self, allocate: Allocate, old: QuantizedReader | None) -> _LoadedSnapshot:
+        """Fills new tables from a snapshot, and from the deltas that make it one consistent version."""
+        start = time.monotonic()
+        failed_snapshots, until, why = self._failed
+        if start < until and _snapshots(self._goal) == failed_snapshots:
+            raise DamagedMessageError(why)
+        reader = None
         try:
-            tracks = [Track(*pair) for pair in zip(self._feeds, self._seen, strict=False)]
-            description, snapshot = snapshot_of(tracks)
-            reader = blank(description)
-            owners = target.blank_owners(description, reader)
+            cursors = [ShardCursor(*pair) for pair in zip(self._log_readers, self._goal, strict=False)]
+            description, snapshot = read_snapshot(cursors)
+            reader = allocate(description)
+            row_ids = target.blank_row_ids(description, reader)
             for blocks in snapshot:
-                self._fill(reader, blocks, owners)
-            for track in tracks:
-                while track.label.version < track.servable.first:
-                    track.advance(description)
-                    self._fill(reader, _taken(track), owners)
-            if not line_up(tracks, description):
-                raise self._apart()
-            for track in tracks:
-                self._fill(reader, _taken(track), owners)
-            target.write(reader, [], owners)
+                self._fill(reader, blocks, row_ids)
+            for cursor in cursors:
+                while cursor.label.version < cursor.servable.first:
+                    cursor.advance(description)
+                    self._fill(reader, cursor.take_blocks(), row_ids)
+            if not align(cursors, description):
+                raise self._no_common_version()
+            for cursor in cursors:
+                self._fill(reader, cursor.take_blocks(), row_ids)
+            target.write(reader, [], row_ids)
         except BaseException as error:
             if reader:
                 target.discard(reader, old)
-            if isinstance(error, DamagedError) and (spent := time.monotonic() - start) > _BRIEF:
-                self._failed = _snapshots(self._seen), time.monotonic() + _REST * spent, str(error)
+            spent = time.monotonic() - start
+            if isinstance(error, DamagedMessageError) and spent > _BRIEF_TRY:
+                self._failed = _snapshots(self._goal), time.monotonic() + _BACKOFF * spent, str(error)
             raise
-        return _Loaded(reader, Version(tracks[0].label, tracks[0].extra, description), tracks, old)
+        return _LoadedSnapshot(reader, ServedVersion(cursors[0].label, cursors[0].extra, description), cursors, old)
 
-    def _apart(self) -> StreamError:
-        return StreamError(f"the ranks that publish to {self.feed.log} have no version in common yet")
-
-    def _fill(self, reader: QuantizedReader, blocks: list[Block], owners: dict[int, Owners]) -> None:
+    def _fill(self, reader: QuantizedReader, blocks: list[RowBlock], row_ids: dict[int, RowIds]) -> None:
+        """Writes rows to tables that are not served yet, and collects their ids in `row_ids`."""
         if self.stopped:
             raise StreamError("the replica is being closed")
         self._write(reader, blocks, {})
         for block in blocks:
-            if block.table in owners:
-                owners[block.table].note(block)
+            if block.table in row_ids:
+                row_ids[block.table].update(block)
 
-    def _write(self, reader: QuantizedReader, blocks: list[Block], owners: dict[int, Owners]) -> None:
-        target.write(reader, blocks, owners)
+    def _write(self, reader: QuantizedReader, blocks: list[RowBlock], row_ids: dict[int, RowIds]) -> None:
+        target.write(reader, blocks, row_ids)
         self.rows_applied += sum(len(block.rows) + len(block.deletes) for block in blocks)
-
-    @contextlib.contextmanager
-    def _asking(self) -> Iterator[None]:
-        """A context for one try, which asks for new snapshots if it meets damage."""
-        self._seen = []
-        try:
-            self._seen = self._look()
-            yield
-        except DamagedError:
-            for feed, seen in () if self._were_trimmed() else zip(self._feeds, self._seen, strict=False):
-                feed.ask(seen.snapshot)
-            raise
 
 
 def _snapshots(servables: list[Servable]) -> list[Label]:
     return [servable.snapshot for servable in servables]
-
-
-def _taken(track: Track) -> list[Block]:
-    blocks, track.blocks = track.blocks, []
-    return blocks

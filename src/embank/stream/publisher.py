@@ -1,34 +1,36 @@
-"""`Publisher`: the trainer's end of a stream. It decides when a version is made, and reports failures."""
+"""`Publisher`, the trainer's end of a stream, and its `Copier`, which turns changed rows into deltas."""
 
 import contextlib
 import threading
+import time
 import uuid
 import warnings
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
 
+import numpy as np
+import torch
 from torch.profiler import record_function
 
-from embank.engine.changes import Hook
+from embank._util.threads import Owner, start_thread, weakly
+from embank.engine.changes import Cursor
+from embank.engine.engine import Engine
 from embank.engine.memory import check_has_rows
 from embank.engine.ranks import together
-from embank.engine.rows import Rows
 from embank.errors import ConfigError, StreamError, UsageError
 from embank.modules.bags import EmbeddingBags
 from embank.serving.codec import code_of
 from embank.serving.quantizing import Precision, precisions_of
-from embank.stream.extra import Extra
-from embank.stream.logs import Location, open_log
-from embank.stream.message import Stamp
-from embank.stream.sender import Sender
-
-if TYPE_CHECKING:
-    from embank.stream.copier import Copier
+from embank.stream.log_writer import LogWriter
+from embank.stream.logs import LogLocation, open_log
+from embank.stream.message import Label, MessageKind, PublishSequence
+from embank.stream.metadata import Extra
+from embank.stream.publisher_state import Cancelled, CopyRequest, PublisherState, Scan, StagedDelta
+from embank.stream.source import Source
 
 _AWAITED_BYTES = 256 << 20  # of the first snapshot: the constructor waits for this much
 _LAST_SECONDS = 3.0  # for which a publisher that nobody has closed still tries
-_TICK = 0.05
 
 
 class Publisher:
@@ -36,6 +38,13 @@ class Publisher:
 
     Keep it for as long as it should publish, and then close it. Call it from the thread that trains. For a
     `ShardedBags`, all ranks make one and call it alike, and the first rank's `extra` is sent.
+
+    Example:
+        with embank.Publisher(bags, "log", precision="int8", every=10):
+            for batch in batches:
+                model(batch).backward()
+                optimizer.step()  # every tenth makes a version
+                optimizer.zero_grad()
 
     Args:
         log: A folder, a `redis://` URL, or an `embank.stores.Redis` to give the log a namespace.
@@ -54,7 +63,7 @@ class Publisher:
     def __init__(
         self,
         bags: EmbeddingBags,
-        log: Location,
+        log: LogLocation,
         *,
         precision: Precision = "fp32",
         every: int | None = 1,
@@ -63,8 +72,6 @@ class Publisher:
         timeout: float = 30.0,
         snapshot_after: int | None = None,
     ) -> None:
-        from embank.stream.copier import Copier  # which imports Numba
-
         if not isinstance(bags, EmbeddingBags):
             raise ConfigError(f"expected an EmbeddingBags or Embeddings, not {type(bags).__name__}")
         check_has_rows(bags.device)
@@ -75,26 +82,36 @@ class Publisher:
             raise ConfigError("extra must be a function that gives the dense state, such as dense.state_dict")
         if not (isinstance(timeout, int | float) and timeout > 0):
             raise ConfigError(f"timeout must be above 0 seconds, not {timeout!r}")
-        for one in (precisions := precisions_of(bags.tables, precision)):
+        precisions = precisions_of(bags.tables, precision)
+        for one in precisions:
             code_of(one)
-        ranks = self._ranks = bags.engine.sharding.ranks if bags.engine.sharding else None
-        self._stamp = Stamp(ranks.first(uuid.uuid4().hex[:16])) if ranks else None
-        self._every, self._blocking, self._extra, self._steps = every, blocking_copy, extra, 0
+        self._every, self._blocking, self._extra = every, blocking_copy, extra
+        self._steps = 0
+        self._owner = Owner()
+
+        engine = self._engine = bags.engine
+        ranks = self._ranks = engine.sharding.ranks if engine.sharding else None
+        self._rank = ranks.rank if ranks else 0
+        self._sequence = PublishSequence(ranks.first(uuid.uuid4().hex[:16])) if ranks else None
         with contextlib.ExitStack() as undo:
             with together(ranks):
                 bags.check()
-                bags.engine.check_rows()
-                self._sender = Sender(open_log(log), ranks, timeout, snapshot_after)
-                undo.callback(self._sender.log.close)
+                engine.check_rows()
+                first_log = open_log(log)
+                own_log = first_log.of_rank(self._rank) if self._rank else first_log
+                self._state = PublisherState(str(own_log), timeout, snapshot_after)
+                self._writer = LogWriter(self._state, own_log, first_log, self._rank, ranks.size if ranks else 1)
+                undo.callback(own_log.close)
             undo.pop_all()
-        self._engine, self._rows = bags.engine, bags.engine.rows
-        self._copier = Copier(bags.engine, precisions, self._sender, _weakly(self._after_step), _weakly(self.close))
-        self._finalizer = weakref.finalize(self, _abandon, self._copier, self._rows)
+
+        self._copier = Copier(engine, precisions, self._state, weakly(self._after_step), weakly(self.close))
+        self._threads = [start_thread("embank-publish-copy", self._copier.run), *self._writer.start()]
+        self._finalizer = weakref.finalize(self, _abandon, self._owner, self._copier, self._threads)
         try:
             with together(ranks):
-                self._rows.watch(self._copier.cursor)
+                self._copier.watch()
                 self.publish()
-                self._wait(lambda: self._is_delivered() or bool((s := self._sender.scan) and s.size >= _AWAITED_BYTES))
+                self._state.wait_for_delivery(or_scanned_bytes=_AWAITED_BYTES)
         except BaseException:
             self._stop()
             raise
@@ -102,7 +119,7 @@ class Publisher:
     @property
     def version(self) -> int | None:
         """The newest version that replicas can have. None while a run's first snapshot is under way."""
-        servable = self._sender.servable
+        servable = self._state.servable
         return servable.last if servable else None
 
     @property
@@ -112,19 +129,19 @@ class Publisher:
     @property
     def newest_time(self) -> float | None:
         """When the log's newest version was made, in seconds since 1970."""
-        head = self._sender.head
-        return head.time if head else None
+        pointer = self._state.pointer
+        return pointer.time if pointer else None
 
     @property
     def queued_versions(self) -> int:
-        """Those that are staged, and not yet in the log."""
-        head = self._sender.head
-        return self._sender.next_version - (head.version + 1 if head else 0)
+        """How many versions are staged, and not yet in the log."""
+        pointer = self._state.pointer
+        return self._state.next_version - (pointer.version + 1 if pointer else 0)
 
     @property
     def snapshot_size(self) -> int | None:
-        """The bytes of the last whole snapshot."""
-        return self._sender.snapshot_size or None
+        """The bytes of the last complete snapshot."""
+        return self._state.snapshot_size or None
 
     def publish(self, *, whole: bool = False) -> None:
         """Makes a version of the rows and the extra as they are now, and does not wait for the log.
@@ -134,43 +151,41 @@ class Publisher:
         self._check_open()
         self._engine.settle_owners()
         if whole:
-            self._rows.will_change(range(len(self._rows.tables)))
-        self._stamp = self._stamp and self._stamp._replace(number=self._stamp.number + 1)
+            self._copier.mark_all_changed()
+        if self._sequence:
+            self._sequence = self._sequence._replace(number=self._sequence.number + 1)
         with record_function("embank.publish"):
             extra = self._extra() if self._extra else None  # on all ranks, as it may gather from them
-            self._copier.submit(Extra(None if self._sender.rank else extra), self._stamp, self._blocking)
-        self._raise_failure()
+            self._copier.submit(Extra(None if self._rank else extra), self._sequence, self._blocking)
+        self._state.raise_failure()
 
     def sync(self) -> None:
         """Waits until the last version's rows have been copied to staging."""
         self._check_open()
-        self._copier.join()
-        self._raise_failure()
+        self._state.wait_for_copy()
+        self._state.raise_failure()
 
     def flush(self) -> None:
         """Publishes any change that is left, and waits until replicas can have it. A folder is synced to its disk."""
         self._check_open()
         self._engine.settle_owners()
-        copier, sender = self._copier, self._sender
         with record_function("embank.publish.flush"):
-            copier.join()
-            copier.error = None  # if its cause is still there, it comes again
-            with sender.changed:
-                sender.look()
-                stale = not copier.request or copier.request.failed or not (sender.servable or sender.scan)
-            stale = self._ranks.any(stale) if self._ranks else stale
+            is_stale = self._state.begin_flush()
+            if self._ranks:
+                is_stale = self._ranks.any(is_stale)
             with together(self._ranks):
-                if stale:
+                if is_stale:
                     self.publish()
-                self._wait(self._is_delivered)
+                self._state.wait_for_delivery()
+                servable = self._state.servable
                 try:
-                    sender.log.sync(servable.base if (servable := sender.servable) else 0)
+                    self._writer.log.sync(servable.base if servable else 0)
                 except OSError as error:
-                    raise StreamError(f"cannot sync {sender.log}: {error}") from None
+                    raise StreamError(f"cannot sync {self._writer.log}: {error}") from None
 
     def close(self) -> None:
         """Flushes, stops tracking and lets go of the log. It is closed even if that raises."""
-        if self._finalizer.alive and not self._copier.inherited:
+        if self._finalizer.alive and not self._owner.is_forked:
             try:
                 self.flush()
             finally:
@@ -183,87 +198,189 @@ class Publisher:
         if kind is None:
             self.close()
         elif self._finalizer.alive:  # the step may be half done, so what it changed is not published
-            _drain(self._copier)
+            self._state.drain(_LAST_SECONDS)
             self._stop()
 
     def __reduce__(self) -> Any:
         raise UsageError("a Publisher cannot be copied or pickled: a log has one at a time")
 
     def _after_step(self) -> None:
-        if self._copier.inherited:
+        if self._owner.is_forked:
             return
         self._steps += 1
-        scan = self._sender.scan
-        # Replicas should not wait `every` steps for the version that makes a scan servable. One rank cannot make it.
-        awaited = scan and scan.end == self._sender.next_version and (self._sender.asked or not self._sender.servable)
-        if self._every and (self._steps % self._every == 0 or (awaited and not self._ranks)) and not self._must_skip():
+        is_due = self._every and self._steps % self._every == 0
+        if self._ranks:
+            # If any rank's queue is full, all skip the version, or they might never have one in common.
+            is_due = is_due and not self._ranks.any(not self._state.has_room)
+        elif self._every and not is_due and self._state.scan:
+            # Replicas should not wait `every` steps for the version that makes a scan servable.
+            is_due = self._state.is_next_version_awaited
+        if is_due:
             self.publish()
         else:
-            self._raise_failure()
-
-    def _must_skip(self) -> bool:
-        """Whether any rank's queue is full. All skip the version then, or they might never have one in common."""
-        if not self._ranks:
-            return False
-        with self._sender.changed:
-            is_full = not self._sender.has_room
-        return self._ranks.any(is_full)
-
-    def _is_delivered(self) -> bool:
-        request, sender = self._copier.request, self._sender
-        met = request and request.met and not self._copier.is_busy
-        finishing = sender.scan and sender.scan.end is not None
-        return bool(met and sender.is_idle and sender.servable and not (sender.asked or finishing))
-
-    def _wait(self, done: Callable[[], bool]) -> None:
-        with self._sender.changed:
-            while not self._sender.changed.wait_for(done, _TICK):
-                self._raise_failure()
-
-    def _raise_failure(self) -> None:
-        if error := self._copier.error:
-            self._copier.error = None
-            raise error
-        self._sender.check()
+            self._state.raise_failure()
 
     def _check_open(self) -> None:
         if not self._finalizer.alive:
             raise UsageError("this publisher is closed")
-        if self._copier.inherited:
+        if self._owner.is_forked:
             raise UsageError("a publisher belongs to the process that made it, and cannot be used in a fork")
 
     def _stop(self) -> None:
         self._finalizer.detach()
-        self._copier.stop(_LAST_SECONDS)
-        self._rows.unwatch(self._copier.cursor)
+        _stop_threads(self._copier, self._threads)
+        self._copier.unwatch()
 
 
-def _weakly(method: Hook) -> Hook:
-    """`method` as a hook that does not keep its publisher alive."""
-    reference = weakref.WeakMethod(method)
-    return lambda: alive() if (alive := reference()) else None
-
-
-def _drain(copier: "Copier") -> None:
-    """Gives the versions that were already made a short while to reach the log."""
-    sender = copier.sender
-
-    def done() -> bool:
-        scanning = copier.request and sender.scan and not sender.servable
-        return not copier.is_busy and sender.is_idle and not scanning
-
-    with sender.changed:
-        sender.changed.wait_for(done, _LAST_SECONDS)
-
-
-def _abandon(copier: "Copier", rows: Rows) -> None:
+def _abandon(owner: Owner, copier: "Copier", threads: list[threading.Thread]) -> None:
     """Stops a publisher that is dropped, or open at exit. That may be in mid-step, so tracking ends after a step."""
-    if copier.inherited:
+    if owner.is_forked:
         return
-    if copier.is_own_thread():  # the garbage collector can run in any thread, and this one cannot wait for itself
-        threading.Thread(target=_abandon, args=(copier, rows), name="embank-publish-end").start()
+    if threading.current_thread() in threads:  # the garbage collector runs in any thread, and none can join itself
+        start_thread("embank-publish-end", lambda: _abandon(owner, copier, threads))
         return
-    _drain(copier)
-    copier.stop(_LAST_SECONDS)
-    copier.cursor.after_step = lambda: rows.unwatch(copier.cursor)
-    warnings.warn(f"the Publisher to {copier.sender.log} was never closed, and publishes no more", stacklevel=1)
+    copier.state.drain(_LAST_SECONDS)
+    _stop_threads(copier, threads)
+    copier.unwatch_after_step()
+    warnings.warn(f"the Publisher to {copier.state.log_name} was never closed, and publishes no more", stacklevel=1)
+
+
+def _stop_threads(copier: "Copier", threads: list[threading.Thread]) -> None:
+    """Ends the threads, and lets go of the log and the tables. It waits only a while for a thread that hangs."""
+    copier.state.stop()
+    deadline = time.monotonic() + _LAST_SECONDS
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
+    copier.release()
+
+
+class Copier:
+    """Tracks a module's changed rows and copies them into deltas, while the trainer goes on to its next forward pass.
+
+    The next change to any row waits for the copy. One thread at a time copies: the one that the state has chosen.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        precisions: Sequence[str],
+        state: PublisherState,
+        after_step: Callable[[], Any],
+        before_close: Callable[[], Any],
+    ) -> None:
+        self._engine, self._precisions, self.state = engine, precisions, state
+        self._tables = engine.rows
+        self._cursor = Cursor(self._before_change, after_step, before_close)
+        self._owner = Owner()
+        self._source: Source | None = None  # of the current run
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+
+    def watch(self) -> None:
+        self._tables.watch(self._cursor)
+
+    def unwatch(self) -> None:
+        self._tables.unwatch(self._cursor)
+
+    def unwatch_after_step(self) -> None:
+        self._cursor.after_step = self.unwatch
+
+    def mark_all_changed(self) -> None:
+        self._tables.will_change(range(len(self._tables.tables)))
+
+    def submit(self, extra: Extra, sequence: PublishSequence | None, blocking: bool) -> None:
+        device = self._tables.device
+        event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        request = CopyRequest(extra, sequence, event)
+        if self.state.submit(request, blocking):
+            self._copy(request)
+
+    def run(self) -> None:
+        """The copy thread."""
+        while request := self.state.begin_copy():
+            self._copy(request)
+
+    def release(self) -> None:
+        self.state.release()
+        self._source = None
+
+    def _before_change(self) -> None:
+        if self._owner.is_forked:
+            return
+        if self._tables.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise UsageError("a CUDA graph cannot hold a step that is published: its replays would go unnoticed")
+        if self.state.request:  # without one, no copy runs or can start
+            self.state.withdraw_request()
+
+    def _copy(self, request: CopyRequest) -> None:
+        try:
+            with record_function("embank.publish.copy"), self._on_side_stream(request.event):
+                self._stage(request)
+        except BaseException as error:
+            self.state.fail_copy(request, error)
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            self.state.end_copy()
+
+    def _stage(self, request: CopyRequest) -> None:
+        """Takes the changed rows, and queues their delta. If encoding fails, they are marked as changed again."""
+        changes = self._tables.changes
+        assert changes
+        source, self._source = self._source, None  # a failure from here on may lose changes, so it means a new run
+        taken = changes.take(self._cursor)
+        changed = {table: rows for table, rows in taken.items() if rows is not None}  # None: the table was replaced
+        run = self.state.run
+        starts_run = not (source and run and len(changed) == len(taken))
+        if starts_run:
+            source = Source(self._engine, self._precisions)
+            run = uuid.uuid4().hex
+            changed = {}
+        assert source and run
+        label = Label(MessageKind.DELTA, run, self.state.next_version, request.time)
+        delta = StagedDelta(label, request.sequence)
+        scan = None
+        try:
+            for part in source.delta(label, changed, request.extra.encode(), request.sequence):
+                delta.add(part)
+            if starts_run or self.state.wants_snapshot:
+                snapshot = label._replace(kind=MessageKind.SNAPSHOT)
+                scan = Scan(snapshot, self._until_replaced(source.snapshot(snapshot), request.event))
+        except BaseException:
+            for table, rows in changed.items():
+                changes.note(table, rows)
+            self._source = None if starts_run else source
+            raise
+        self.state.enqueue(request, delta, scan, starts_run)
+        self._source = source
+
+    def _until_replaced(self, parts: Iterator[np.ndarray], event: Any) -> Iterator[np.ndarray]:
+        """A snapshot's parts. Raises `Cancelled` once a table is replaced, as by a load, even if that broke a read."""
+        while not self._is_any_replaced():
+            try:
+                with self._on_side_stream(event):
+                    part = next(parts, None)
+            except Exception:
+                if self._is_any_replaced():
+                    break
+                raise
+            if part is None:
+                return
+            yield part
+        raise Cancelled
+
+    def _is_any_replaced(self) -> bool:
+        return any(rows is None for rows in list(self._cursor.rows.values()))
+
+    @contextlib.contextmanager
+    def _on_side_stream(self, event: Any) -> Iterator[None]:
+        if event is None:
+            yield
+            return
+        event.synchronize()
+        if (stream := self._streams.get(event.device)) is None:
+            stream = self._streams[event.device] = torch.cuda.Stream(event.device)
+        with torch.cuda.stream(stream):
+            try:
+                yield
+            finally:
+                stream.synchronize()  # the flags are cleared before the next step sets any

@@ -4,12 +4,13 @@ import contextlib
 import logging
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor
 
+from embank._util.threads import Owner, start_thread, weakly
 from embank.batch import Batch
 from embank.errors import ConfigError, StreamError, UsageError
 from embank.serving.bags import Device, OutOfRange, QuantizedBags, settings_with
@@ -18,14 +19,13 @@ from embank.serving.module import ServingModule
 from embank.serving.prefetcher import Offloading, Prefetcher
 from embank.serving.reader import QuantizedReader, Settings
 from embank.stream import target
-from embank.stream.description import Description
-from embank.stream.feed import Feed
-from embank.stream.follower import Follower, Version
-from embank.stream.following import Following
-from embank.stream.logs import Location, open_log
-from embank.stream.pins import Held
+from embank.stream.follower import Follower, PinTimeout, ServedVersion
+from embank.stream.logs import LogLocation, StreamLog, open_log
+from embank.stream.metadata import Description
 
 _logger = logging.getLogger("embank.stream")
+
+_WAIT, _FIRST_PAUSE, _LONGEST_PAUSE, _LAST_WAIT = 0.25, 0.01, 0.5, 10.0  # seconds
 
 
 class Lag(NamedTuple):
@@ -38,7 +38,7 @@ class Lag(NamedTuple):
 class Pinned:
     """One version of a replica, for as long as its `with` block lasts."""
 
-    def __init__(self, replica: "Replica", version: Version) -> None:
+    def __init__(self, replica: "Replica", version: ServedVersion) -> None:
         self._replica: Replica | None = replica
         self.version, self.extra, self.run = version.label.version, version.extra, version.label.run
 
@@ -59,6 +59,13 @@ class Replica(QuantizedBags):
 
     It starts at the log's newest version, and moves on when you `poll`, or by itself after `follow`.
 
+    Example:
+        with embank.Replica("log").follow() as replica:
+            pooled = replica(batch)
+            with replica.pinned() as served:  # one version for several calls
+                head.load_state_dict(served.extra)
+                scores = head(served(batch))
+
     Args:
         timeout: The seconds to wait for the log to have a version. None waits for ever.
         out_of_range: By default the trainer's, as is `output_dtype`.
@@ -76,7 +83,7 @@ class Replica(QuantizedBags):
 
     def __init__(
         self,
-        log: Location,
+        log: LogLocation,
         *,
         timeout: float | None = 30.0,
         device: Device = None,
@@ -93,19 +100,20 @@ class Replica(QuantizedBags):
             raise ConfigError("a replica needs a device that has memory, not the meta device")
         names = list(offload) if isinstance(offload, Iterator) else offload  # joining may take several tries
 
-        def blank(description: Description) -> QuantizedReader:
+        def allocate(description: Description) -> QuantizedReader:
             offloading = Offloading().extended([table.declared for table in description.tables], prefetcher, names)
             settings = settings_with(description.settings, out_of_range, output_dtype)
             return target.blank(description, place, settings, offloading)
 
-        follower = Follower(Feed(open_log(log)))
+        follower = Follower(open_log(log))
         try:
-            ServingModule.__init__(self, follower.join(blank, timeout))
+            ServingModule.__init__(self, follower.join(allocate, timeout))
         except BaseException:
             follower.close_logs()
             raise
-        self._follower, self._polling = follower, threading.Lock()
-        self._following: Following | None = None
+        self._follower = follower
+        self._polling = threading.Lock()
+        self._poll_thread: _PollThread | None = None
         self.error: Exception | None = None
         self.poll()
 
@@ -137,13 +145,13 @@ class Replica(QuantizedBags):
     def lag(self) -> Lag:
         """How far it is behind the log, as of the log's last answer. If that is long ago, `error` says why."""
         follower = self._follower
-        if not (follower.stopped or (self._following and self._following.runs)):
+        if not (follower.stopped or (self._poll_thread and self._poll_thread.is_alive)):
             with contextlib.suppress(StreamError):
-                follower.feed.look()
-        own, head = follower.served.label, follower.feed.head
-        if not head or head.run in follower.left or (head.run == own.run and head.version <= own.version):
+                follower.log_reader.refresh()
+        own, newest = follower.served.label, follower.log_reader.pointer
+        if not newest or newest.run in follower.past_runs or (newest.run == own.run and newest.version <= own.version):
             return Lag(0, 0.0)
-        return Lag(max(1, head.version - own.version), max(0.0, head.time - own.time))
+        return Lag(max(1, newest.version - own.version), max(0.0, newest.time - own.time))
 
     def poll(self) -> int:
         """Applies all that has arrived, unless a pin stays in the way. Returns how many times the version changed.
@@ -152,8 +160,8 @@ class Replica(QuantizedBags):
         """
         self._check_open()
         changes = 0
-        if not self._follower.pins.here:
-            with self._polling, contextlib.suppress(Held):
+        if not self._follower.gate.is_pinned_by_this_thread:
+            with self._polling, contextlib.suppress(PinTimeout):
                 try:
                     self._check_open()
                     for _ in self._follower.catch_up(self):
@@ -166,15 +174,15 @@ class Replica(QuantizedBags):
     def follow(self) -> Self:
         """Has a thread poll as soon as a version arrives, until `close`. Any failure of it goes to `error`."""
         self._check_open()
-        if not (self._following and self._following.runs):
-            self._following = Following(self._turn, self._follower.feed.log.again())
-            weakref.finalize(self, _stop, self._follower, self._following)
+        if not (self._poll_thread and self._poll_thread.is_alive):
+            self._poll_thread = _PollThread(weakly(self._poll_in_background), self._follower.log_reader.log.clone())
+            weakref.finalize(self, _stop, self._follower, self._poll_thread)
         return self
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[Pinned]:
         """Holds the version for several calls. Newer ones wait meanwhile, and other lookups do not."""
-        with self._follower.pins.pin():
+        with self._follower.gate.pin():
             held = Pinned(self, self._follower.served)
             try:
                 yield held
@@ -183,7 +191,7 @@ class Replica(QuantizedBags):
 
     def close(self) -> None:
         """Stops following, closes the prefetcher's store and frees the tables' memory."""
-        _stop(self._follower, self._following)
+        _stop(self._follower, self._poll_thread)
         with self._polling:
             self._follower.close_logs()
             self._follower.drop_loaded(self.reader)
@@ -204,16 +212,16 @@ class Replica(QuantizedBags):
     def __getstate__(self) -> NoReturn:
         raise UsageError("a Replica cannot be copied or pickled: make another on the same log, or use save()")
 
-    def _turn(self) -> bytes | None:
-        """One poll for `Following`. Returns the head's bytes if it has caught up."""
+    def _poll_in_background(self) -> bytes | None:
+        """Polls, and reports any failure. Returns the commit pointer's bytes if it has caught up with that."""
         try:
             self.poll()
         except Exception as error:
             self._report(error)
-        feed = self._follower.feed
-        servable = feed.head.servable if feed.head else None
+        log_reader = self._follower.log_reader
+        servable = log_reader.pointer.servable if log_reader.pointer else None
         caught_up = servable and servable.run == self.run and servable.last <= self.version
-        return feed.rendered if caught_up and not self.error else None
+        return log_reader.encoded_pointer if caught_up and not self.error else None
 
     def _report(self, error: Exception | None) -> None:
         if self._follower.stopped:
@@ -229,7 +237,43 @@ class Replica(QuantizedBags):
             raise UsageError("this replica is closed")
 
 
-def _stop(follower: Follower, following: Following | None) -> None:
+class _PollThread:
+    """The thread behind `Replica.follow`. It calls `poll` whenever the log's commit pointer changes, until `stop`.
+
+    `poll` returns the bytes of the pointer that it has caught up with. After None, it is tried again with pauses.
+    """
+
+    def __init__(self, poll: Callable[[], object], log: StreamLog) -> None:
+        self._poll, self._log = poll, log
+        self._owner = Owner()
+        self._stopped = threading.Event()
+        self._thread = start_thread("embank-follow", self._run)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def stop(self) -> None:
+        if not self._owner.is_forked:
+            self._stopped.set()
+            if threading.current_thread() is not self._thread:
+                self._thread.join(_LAST_WAIT)
+
+    def _run(self) -> None:
+        pause = _FIRST_PAUSE
+        with contextlib.closing(self._log):
+            while not self._stopped.is_set():
+                pointer = self._poll()
+                with contextlib.suppress(OSError):  # the next poll reports it
+                    if isinstance(pointer, bytes):
+                        self._log.wait(pointer, _WAIT)
+                        pause = _FIRST_PAUSE
+                        continue
+                self._stopped.wait(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _stop(follower: Follower, poll_thread: _PollThread | None) -> None:
     follower.stopped = True
-    if following:
-        following.stop()
+    if poll_thread:
+        poll_thread.stop()

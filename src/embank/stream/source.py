@@ -13,12 +13,12 @@ from torch import Tensor
 
 from embank.engine.engine import Engine
 from embank.engine.stored_column import StoredColumn
-from embank.kernels.cpu.lookup import copy_rows
+from embank.kernels import cpu
 from embank.serving.codec import encode
 from embank.serving.reader import Settings
 from embank.stream import message
-from embank.stream.description import Description, Streamed
-from embank.stream.message import ALIGN, Kind, Label, Shape, Stamp
+from embank.stream.message import ALIGN, BlockShape, Label, Message, MessageKind, PublishSequence
+from embank.stream.metadata import Description, StreamedTable
 
 RowList = np.ndarray | range
 
@@ -26,7 +26,7 @@ _READ_BYTES = 512 << 10  # rows are encoded while they are still in the core's c
 
 
 class _Piece(NamedTuple):
-    shape: Shape
+    shape: BlockShape
     rows: RowList
     owners: np.ndarray | None = None
     deletes: np.ndarray | None = None
@@ -43,7 +43,7 @@ class Source:
         (rows := engine.rows).check_maps()
         self._storage, self._pinned, self._stored, self._device = rows.storage, rows.pinned, rows.stored, rows.device
         self._weights = [rows.at_rest(table) for table in range(len(rows.tables))]
-        self._maps, self._tables = dict(rows.maps), list[Streamed]()
+        self._maps, self._tables = dict(rows.maps), list[StreamedTable]()
         sharding = engine.sharding
         self._numberings = [table.numbering for table in rows.tables]
         # Where each table that has rows here starts in the whole one.
@@ -52,17 +52,17 @@ class Source:
             self._firsts = {table: sharding.splits[table].rows(shard).start for table, shard in sharding.shards.items()}
         for table, precision, weight in zip(engine.whole_tables, precisions, self._weights, strict=True):
             ids = table.ids.describe(table.rows) if table.ids else None
-            own = Streamed(table.name, table.rows, table.dim, table.poolings, precision, ids=ids)
-            if isinstance(weight, StoredColumn) and not own.owned:  # a row with an owner has to be sent anyway
+            own = StreamedTable(table.name, table.rows, table.dim, table.poolings, precision, ids=ids)
+            if isinstance(weight, StoredColumn) and not own.has_row_ids:  # a row with an owner has to be sent anyway
                 own = own._replace(start=weight.entry.init._replace(first_id=0, id_step=1))
             self._tables.append(own)
         self._description = Description(self._tables, Settings.of(engine), sharding.ranks.size if sharding else 1)
 
     def delta(
-        self, label: Label, changed: Mapping[int, RowList], extra: np.ndarray, stamp: Stamp | None
+        self, label: Label, changed: Mapping[int, RowList], extra: np.ndarray, sequence: PublishSequence | None
     ) -> Iterator[np.ndarray]:
         """The messages of a delta, made as they are asked for. No row may change until the last one is made."""
-        return self._parts(label, extra, changed, {"stamp": stamp} if stamp else {})
+        return self._parts(label, extra, changed, sequence.encode() if sequence else {})
 
     def snapshot(self, label: Label) -> Iterator[np.ndarray]:
         """The messages of a snapshot, made as they are asked for.
@@ -71,23 +71,23 @@ class Source:
         """
         written = self._storage.all_written() if self._storage and any(t.start for t in self._tables) else {}
         rows = {n: written[n] if self._tables[n].start else range(len(self._weights[n])) for n in self._firsts}
-        return self._parts(label, self._description.render(), rows, {})
+        return self._parts(label, self._description.encode(), rows, {})
 
     def _parts(
-        self, label: Label, note: np.ndarray, rows: Mapping[int, RowList], more: dict[str, Any]
+        self, label: Label, metadata: np.ndarray, rows: Mapping[int, RowList], more: dict[str, Any]
     ) -> Iterator[np.ndarray]:
         part, limit, make = 0, message.PART_BYTES, partial(self._part, label, more)
-        while len(note) > limit:
-            yield make(part, False, note[:limit], [])
-            part, note = part + 1, note[limit:]
-        pieces, size = list[_Piece](), len(note)
-        for piece in self._pieces(rows, label.kind == Kind.DELTA):
+        while len(metadata) > limit:
+            yield make(part, False, metadata[:limit], [])
+            part, metadata = part + 1, metadata[limit:]
+        pieces, size = list[_Piece](), len(metadata)
+        for piece in self._pieces(rows, label.kind == MessageKind.DELTA):
             if size and size + piece.size > limit:
-                yield make(part, False, note, pieces)
-                part, note, pieces, size = part + 1, note[:0], [], 0
+                yield make(part, False, metadata, pieces)
+                part, metadata, pieces, size = part + 1, metadata[:0], [], 0
             pieces.append(piece)
             size += piece.size
-        yield make(part, True, note, pieces)
+        yield make(part, True, metadata, pieces)
 
     def _pieces(self, rows: Mapping[int, RowList], with_deletes: bool) -> Iterator[_Piece]:
         for table, listed in rows.items():
@@ -99,30 +99,30 @@ class Source:
             step = max(1, message.PART_BYTES // (width + 16))
             for start in range(0, len(listed), step):
                 own = listed[start : start + step]
-                if not self._tables[table].owned:
+                if not self._tables[table].has_row_ids:
                     yield _Piece(
-                        Shape(table, len(own), width, first + own.start if isinstance(own, range) else None), own
+                        BlockShape(table, len(own), width, first + own.start if isinstance(own, range) else None), own
                     )
                     continue
                 own = np.arange(own.start, own.stop) if isinstance(own, range) else own
                 ids, used = (array.cpu().numpy() for array in self._maps[table].owners(own))
                 kept, freed = own[used], own[~used] if with_deletes else own[:0]
-                shape = Shape(table, len(kept), width, None, True, len(freed))
+                shape = BlockShape(table, len(kept), width, None, True, len(freed))
                 yield _Piece(shape, kept, first_id + id_step * ids[used], first + freed)
 
     def _part(
-        self, label: Label, more: dict[str, Any], part: int, last: bool, note: np.ndarray, pieces: list[_Piece]
+        self, label: Label, more: dict[str, Any], part: int, last: bool, metadata: np.ndarray, pieces: list[_Piece]
     ) -> np.ndarray:
-        draft = message.draft(label, part, last, len(note), [piece.shape for piece in pieces], **more)
-        draft.note[:] = note
+        draft = Message.allocate(label, part, last, len(metadata), [piece.shape for piece in pieces], **more)
+        draft.metadata[:] = metadata
         for piece, block in zip(pieces, draft.blocks, strict=True):
             own = block.rows - self._firsts[block.table] if isinstance(piece.rows, range) else piece.rows
             if piece.shape.first is None:
                 np.add(own, self._firsts[block.table], out=block.rows)
-            if block.owners is not None:
-                block.owners[:], block.deletes[:] = piece.owners, piece.deletes
+            if block.row_ids is not None:
+                block.row_ids[:], block.deletes[:] = piece.owners, piece.deletes
             self._encode(block.table, own, block.values)
-        return draft.sealed()
+        return draft.encode()
 
     def _encode(self, number: int, rows: np.ndarray, out: np.ndarray) -> None:
         table, weight = self._tables[number], self._weights[number]
@@ -154,5 +154,5 @@ class Source:
 
 def _gather(weight: Tensor, rows: np.ndarray) -> Tensor:
     source = weight.view(torch.uint8).numpy()
-    copy_rows(out := np.empty((len(rows), source.shape[1]), np.uint8), None, source, rows)
+    cpu.copy_rows(out := np.empty((len(rows), source.shape[1]), np.uint8), None, source, rows)
     return torch.from_numpy(out).view(weight.dtype)

@@ -11,6 +11,7 @@ from torch import Tensor
 from embank._util.threads import signals_deferred
 from embank.errors import EmbankError, StreamError
 from embank.ids import Finder
+from embank.kernels import cpu
 from embank.serving.codec import encode
 from embank.serving.lazy import Unwritten, pieces
 from embank.serving.placing import place
@@ -18,9 +19,9 @@ from embank.serving.prefetcher import Offloading
 from embank.serving.reader import QuantizedReader, Settings
 from embank.serving.rows import QuantizedRows
 from embank.serving.table import QuantizedTable, owned
-from embank.stream.description import Description, Streamed
-from embank.stream.message import Block
-from embank.stream.owners import Owners
+from embank.stream.log_reader import RowIds
+from embank.stream.message import RowBlock
+from embank.stream.metadata import Description, StreamedTable
 
 _Pair = tuple[np.ndarray, np.ndarray]  # rows, and their bytes
 
@@ -34,7 +35,7 @@ class TooLargeError(EmbankError, MemoryError):
 class _Awaited(Unwritten):
     """A table before its snapshot's rows."""
 
-    def __init__(self, table: Streamed) -> None:
+    def __init__(self, table: StreamedTable) -> None:
         super().__init__(table.rows, table.dim, table.precision, table.start)
         self._all_come = table.is_sent_whole
 
@@ -57,19 +58,19 @@ def blank(
         return QuantizedReader(place(sources, device, offloading, current), settings)
 
 
-def blank_owners(description: Description, reader: QuantizedReader) -> dict[int, Owners]:
+def blank_row_ids(description: Description, reader: QuantizedReader) -> dict[int, RowIds]:
     """For each table whose rows change hands, by its number: owners in which no row is taken yet."""
     with _allocating(description, reader.rows.offloading):
-        return {number: Owners.none(table.rows) for number, table in enumerate(description.tables) if table.owned}
+        return {number: RowIds.none(table.rows) for number, table in enumerate(description.tables) if table.has_row_ids}
 
 
 @contextlib.contextmanager
 def _allocating(description: Description, offloading: Offloading) -> Iterator[None]:
     """Turns a lack of memory into an error that names the table which needs the most."""
 
-    def size(table: Streamed) -> int:
+    def size(table: StreamedTable) -> int:
         rows = 0 if offloading.covers(table.name) else table.rows * table.width
-        return rows + (4 * (table.ids["id_space"] or 0) + 8 * table.rows if table.ids and table.owned else 0)
+        return rows + (4 * (table.ids["id_space"] or 0) + 8 * table.rows if table.ids and table.has_row_ids else 0)
 
     try:
         yield
@@ -80,12 +81,12 @@ def _allocating(description: Description, offloading: Offloading) -> Iterator[No
         table = max(description.tables, key=size)
         raise TooLargeError(
             f"the log's tables do not fit in memory. Table {table.name!r} needs the most, at least "
-            f"{size(table) / 2**30:,.1f} GiB for {table.rows:,} rows{' and their id map' * table.owned}: {error}"
+            f"{size(table) / 2**30:,.1f} GiB for {table.rows:,} rows{' and their id map' * table.has_row_ids}: {error}"
         ) from None
 
 
-def _blank(table: Streamed) -> QuantizedTable:
-    if not table.owned:
+def _blank(table: StreamedTable) -> QuantizedTable:
+    if not table.has_row_ids:
         return QuantizedTable(table.declared, table.precision, _Awaited(table))
     nobody = torch.zeros(1, dtype=torch.int64, device="cpu").expand(table.rows)
     return owned(table.declared, table.precision, _Awaited(table), nobody, nobody.bool())
@@ -109,22 +110,20 @@ def discard(reader: QuantizedReader, serving: QuantizedReader | None) -> None:
         reader.rows.depot.close()
 
 
-def warm(reader: QuantizedReader, blocks: list[Block]) -> None:
+def warm(reader: QuantizedReader, blocks: list[RowBlock]) -> None:
     """Reads the rows that `write` will replace, so that lookups do not have to wait for its cache misses."""
-    from embank.kernels.cpu.lookup import copy_rows
-
     for table, rows, values, *_ in blocks if sum(block.values.nbytes for block in blocks) <= _CACHED_BYTES else ():
         if isinstance(column := reader.rows.stored[table].rows, Tensor) and column.is_cpu:
-            copy_rows(np.empty_like(values[:1]), np.zeros_like(rows), column.numpy(), rows)
+            cpu.copy_rows(np.empty_like(values[:1]), np.zeros_like(rows), column.numpy(), rows)
 
 
-def owners_in(blocks: list[Block]) -> dict[int, Owners]:
+def row_ids_in(blocks: list[RowBlock]) -> dict[int, RowIds]:
     """What a delta does to the id maps, by table."""
-    tables = {block.table for block in blocks if block.owners is not None}
-    return {table: Owners.of(block for block in blocks if block.table == table) for table in tables}
+    tables = {block.table for block in blocks if block.row_ids is not None}
+    return {table: RowIds.of(block for block in blocks if block.table == table) for table in tables}
 
 
-def write(reader: QuantizedReader, blocks: list[Block], owners: dict[int, Owners]) -> None:
+def write(reader: QuantizedReader, blocks: list[RowBlock], owners: dict[int, RowIds]) -> None:
     """Applies blocks and owners as one change: a lookup sees all of it or none, even if a store fails."""
     by_table, rounds = defaultdict[int, list[_Pair]](list), defaultdict[int, dict[int, tuple[Tensor, Tensor]]](dict)
     for block in blocks:
@@ -152,7 +151,7 @@ def _zeros(stored: QuantizedTable, count: int) -> np.ndarray:
 
 
 def _replace(
-    reader: QuantizedReader, rounds: dict[int, dict[int, tuple[Tensor, Tensor]]], maps: dict[Finder, Owners]
+    reader: QuantizedReader, rounds: dict[int, dict[int, tuple[Tensor, Tensor]]], maps: dict[Finder, RowIds]
 ) -> None:
     for rows in rounds.values():
         reader.replace(rows)
@@ -162,8 +161,8 @@ def _replace(
             finder.assign(*changes)
 
 
-def _changes(finder: Finder, owners: Owners) -> Owners | None:
+def _changes(finder: Finder, owners: RowIds) -> RowIds | None:
     """The owners that differ from the map's, if any. It uses NumPy, as torch would start a team of threads."""
     ids, used = (array.cpu().numpy() for array in finder.owners(owners.rows, latest=True))
     changed = (ids != owners.ids) | (used != owners.used)
-    return Owners(*(array[changed] for array in owners)) if changed.any() else None
+    return RowIds(*(array[changed] for array in owners)) if changed.any() else None

@@ -11,7 +11,7 @@ import torch
 
 from embank.compat.fbgemm.enums import Member, SparseType, member
 from embank.errors import ConfigError, UsageError
-from embank.stream.logs import Location
+from embank.stream.logs import LogLocation
 from embank.table import DTYPES
 
 _SEE = "see docs/migrating.md"
@@ -44,7 +44,7 @@ class RESParams:
     table_names: list[str] = field(default_factory=list)
     table_offsets: list[int] = field(default_factory=list)
     table_sizes: list[int] = field(default_factory=list)
-    log: Location | None = None
+    log: LogLocation | None = None
     precision: str | Mapping[str, str] = "fp32"
     every: int | None = 1
 

@@ -1,4 +1,4 @@
-"""Where messages wait for replicas. A log keeps bytes, and knows nothing of their meaning."""
+"""The logs through which messages reach replicas: a folder, or Redis. A log keeps bytes, and never decodes them."""
 
 import os
 import re
@@ -9,63 +9,66 @@ import numpy as np
 from embank.errors import ConfigError
 from embank.stores import Redis
 
-Location = str | os.PathLike[str] | Redis
+LogLocation = str | os.PathLike[str] | Redis
 
-LANE = re.compile(r"[0-9a-f]{32}-(deltas|[0-9]+)")
-
-
-class Announced(NamedTuple):
-    """`intact` is false if the head was not the one expected. `asked` is true if a replica needs a snapshot."""
-
-    intact: bool
-    asked: bool = False
+PARTITION = re.compile(r"[0-9a-f]{32}-(deltas|[0-9]+)")
 
 
-class Log(Protocol):
-    """A head, and lanes of messages in the order of version and part. Any thread may call, and failures are OSError."""
+class CommitResult(NamedTuple):
+    """A log's answer to `commit`. That has not `succeeded` if the pointer was not the one expected."""
 
-    def again(self) -> "Log":
+    succeeded: bool
+    snapshot_requested: bool = False
+
+
+class StreamLog(Protocol):
+    """A commit pointer, and partitions of messages that are ordered by version and part.
+
+    docs/formats.md calls them the head and the lanes. Any thread may call, and failures are OSError.
+    """
+
+    def clone(self) -> "StreamLog":
         """The same log with a connection of its own, for a thread that blocks in `wait`."""
 
-    def part(self, rank: int) -> "Log":
-        """Where a sharded trainer's rank publishes. The first rank's part is this log again."""
+    def of_rank(self, rank: int) -> "StreamLog":
+        """The log to which a sharded trainer's rank publishes. The first rank's is a clone of this one."""
 
-    def head(self) -> bytes:
-        """The head's bytes, which are empty if there is none."""
+    def pointer(self) -> bytes:
+        """The commit pointer's bytes, which are empty if there is none."""
 
-    def wait(self, head: bytes, seconds: float) -> None:
-        """Returns soon after the head differs from `head`, or after `seconds`."""
+    def wait(self, pointer: bytes, seconds: float) -> None:
+        """Returns soon after the commit pointer differs from `pointer`, or after `seconds`."""
 
-    def read(self, lane: str, version: int, part: int) -> np.ndarray | None:
+    def read(self, partition: str, version: int, part: int) -> np.ndarray | None:
         """A message's bytes, or None if it is missing."""
 
-    def ask(self) -> None:
-        """Leaves word for the publisher that a snapshot is needed."""
+    def request_snapshot(self) -> None:
+        """Asks the publisher for a new snapshot. It finds out at its next `commit`."""
 
     def close(self) -> None: ...
 
-    def claim(self) -> None:
+    def acquire(self) -> None:
         """Becomes the log's one publisher, or raises StreamError. The methods below are for that publisher."""
 
-    def append(self, lane: str, version: int, part: int, data: np.ndarray) -> None:
-        """Adds a message to a lane. To repeat the call does no harm."""
+    def append(self, partition: str, version: int, part: int, data: np.ndarray) -> None:
+        """Adds a message to a partition. To repeat the call does no harm."""
 
-    def announce(self, head: bytes, expected: bytes) -> Announced:
-        """Replaces the head if that is `expected`. To repeat the call does no harm."""
+    def commit(self, pointer: bytes, expected: bytes) -> CommitResult:
+        """Replaces the commit pointer if that is `expected`. To repeat the call does no harm."""
 
     def sync(self, since: int) -> None:
-        """Makes the head, and the messages from that version on, last through a power cut, if a publisher can."""
+        """Makes the pointer, and the messages from that version on, last through a power cut, if a publisher can."""
 
-    def lanes(self) -> list[str]: ...
+    def partitions(self) -> list[str]: ...
 
-    def count(self, lane: str) -> int:
-        """How many messages a lane has."""
+    def count(self, partition: str) -> int:
+        """How many messages a partition has."""
 
-    def trim(self, lane: str, before: int | None = None) -> None:
-        """Removes a lane's earlier versions, or else all of it."""
+    def trim(self, partition: str, before: int | None = None) -> None:
+        """Removes a partition's earlier versions, or else all of it."""
 
 
-def open_log(location: Location) -> Log:
+def open_log(location: LogLocation) -> StreamLog:
     """The log at a folder or a Redis URL. No file or connection is opened yet."""
     if isinstance(location, str) and re.match(r"\w+://", location):
         location = Redis(location)
