@@ -202,16 +202,19 @@ def _committed_tables(folder: Path, commit: StoreEntry, verify: bool) -> list[di
 
 
 def _describe_log(path: Path, verify: bool) -> dict[str, Any]:
+    """A log's newest version that every trainer rank has published."""
     log = FolderLog(path)
-    whole = newest_consistent(lambda rank: LogReader(log.of_rank(rank)).refresh())
-    parts = [log.of_rank(rank) for rank in range(len(whole) or 1)]
-    cursors = [ShardCursor(LogReader(part), servable) for part, servable in zip(parts, whole, strict=False)]
-    size = total_size(
-        file for one in parts for partition in one.partitions() for file in Path(str(one), PREFIX + partition).glob("*")
-    )
-    general = {"path": str(path), "kind": "log", "version": FORMAT, "bytes": size}
-    servable = {key: getattr(whole[0], key) for key in ("run", "base", "first", "last")} if whole else None
-    return {**general, "servable": servable, "tables": _published_tables(cursors, verify) if cursors else []}
+    ranges = newest_consistent(lambda rank: LogReader(log.of_rank(rank)).refresh())
+    logs = [log.of_rank(rank) for rank in range(len(ranges) or 1)]
+    partitions = [Path(str(one), PREFIX + partition) for one in logs for partition in one.partitions()]
+    size = total_size(file for partition in partitions for file in partition.glob("*"))
+    servable, tables = None, []
+    if ranges:
+        newest = ranges[0]
+        servable = {"run": newest.run, "base": newest.base, "first": newest.first, "last": newest.last}
+        cursors = [ShardCursor(LogReader(one), versions) for one, versions in zip(logs, ranges, strict=True)]
+        tables = _published_tables(cursors, verify)
+    return {"path": str(path), "kind": "log", "version": FORMAT, "bytes": size, "servable": servable, "tables": tables}
 
 
 def _published_tables(cursors: list[ShardCursor], verify: bool) -> list[dict[str, Any]]:
