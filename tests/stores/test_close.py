@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from embank import Batch, Cache, EmbeddingBags, Publisher, Replica, Table, optim
+from embank.errors import StoreError
 from embank.stores import Disk, Redis
 
 
@@ -38,3 +39,11 @@ def test_closing_without_a_commit_needs_no_server(redis_server):
     redis_server.kill()
     bags.close(commit=False)
     assert bags.device.type == "meta"
+
+
+def test_a_store_in_use_names_the_remedy(tmp_path):
+    bags = trained(Disk(tmp_path), "1MiB")
+    with pytest.raises(StoreError, match=r"in use .* close\(\) the other module"):
+        trained(Disk(tmp_path), "1MiB")
+    bags.close()
+    trained(Disk(tmp_path), "1MiB").close()

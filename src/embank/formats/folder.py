@@ -1,4 +1,4 @@
-"""A folder of immutable files, and the manifest whose rename commits them."""
+"""A checkpoint's or a quantized model's folder: saving it atomically, and opening it without a lock."""
 
 import contextlib
 import os
@@ -79,7 +79,7 @@ def write_files(
 
 
 def seal(folder: Path, manifest: Manifest) -> None:
-    """The commit."""
+    """Commits `manifest`. Its files must be in the folder already."""
     if missing := sorted(_names(manifest) - set(os.listdir(folder))):
         raise CheckpointError(f"cannot save to {folder}: {missing[0]} is not there. All ranks must share the folder")
     _atomic_dir(folder).commit(render(manifest), f"embank-{os.urandom(8).hex()}-manifest.tmp")
@@ -97,7 +97,7 @@ def _new_name(role: str, number: bytes = bytes(8)) -> str:
 def opened(
     path: StrPath, kind: str | None = None, roles: Collection[str] | None = None
 ) -> Iterator[tuple[Manifest, dict[str, TensorFile]]]:
-    """The manifest, and its files by role. It takes no lock: an open file outlives the save that deletes it."""
+    """Opens the manifest, and its files by role. It takes no lock: an open file outlives the save that deletes it."""
     folder = Path(path)
     with explained(f"cannot read {folder}", CheckpointError), BlockThreadPool() as workers:
         while True:

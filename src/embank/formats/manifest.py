@@ -1,4 +1,4 @@
-"""`embank.json`: what a folder holds, under a checksum of its own."""
+"""The manifest `embank.json`, which says what a saved folder holds. The TypedDicts here are its stored schema."""
 
 import json
 from functools import cache
@@ -64,7 +64,7 @@ class StoreEntry(TypedDict):
 
 
 class Manifest(TypedDict):
-    """What every kind of folder has."""
+    """The fields that the manifest of every kind of folder has."""
 
     kind: str
     version: int
@@ -129,18 +129,18 @@ class DamagedError(CheckpointError):
 
 
 def role_of(role: str, rank: int) -> str:
-    """The key of a rank's file."""
+    """The key of a rank's file in a manifest's `files`."""
     return f"{role}@{rank}" if rank else role
 
 
 def writer_of(key: str) -> tuple[str, int]:
-    """The reverse."""
+    """The inverse of `role_of`: a file's role and rank."""
     role, _, rank = key.partition("@")
     return role, int(rank or 0)
 
 
 def render(manifest: Manifest) -> bytes:
-    """One JSON object with a field per line. The first line has the checksum of all that follows it."""
+    """Encodes a manifest as JSON, a field per line. The first line has the checksum of all that follows it."""
     lines = (f'"{name}": {json.dumps(value, allow_nan=False)}' for name, value in manifest.items())
     body = (",\n".join(lines) + "}\n").encode()
     text = with_checksum(_FORMAT, body)
@@ -150,6 +150,7 @@ def render(manifest: Manifest) -> bytes:
 
 
 def parse(text: bytes, path: Path) -> Manifest:
+    """The inverse of `render`. It checks the version, the checksum and every field's type."""
     if not text.startswith(SIGNATURE):
         raise CheckpointError(f"{path} was not written by embank, or its start is damaged")
     if len(text) > MAX_BYTES:

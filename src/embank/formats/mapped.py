@@ -13,7 +13,7 @@ import xxhash
 from torch import Tensor
 
 from embank.formats.manifest import DamagedError
-from embank.formats.tensor_file import BLOCK, Buffer, FileTensor, TensorFile, bytes_of, spans
+from embank.formats.tensor_file import BLOCK, BlockBuffer, FileTensor, TensorFile, block_spans, bytes_of
 
 _DIGEST = np.dtype(">u8")
 # Without it Linux refuses a private map larger than memory, in case every page is written.
@@ -22,13 +22,13 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" e
 
 def digests_of(tensor: Tensor) -> Tensor:
     """The digests of a contiguous tensor's blocks, as bytes."""
-    memory, buffer = bytes_of(tensor), Buffer()
-    digests = [xxhash.xxh3_64_intdigest(buffer.take(memory, span).data) for span in spans(len(memory))]
+    memory, buffer = bytes_of(tensor), BlockBuffer()
+    digests = [xxhash.xxh3_64_intdigest(buffer.take(memory, span).data) for span in block_spans(len(memory))]
     return torch.from_numpy(np.array(digests, _DIGEST).view(np.uint8))
 
 
 def map_file(descriptor: int) -> np.ndarray:
-    """A file's bytes. Processes share their pages until they write to them, and the file never changes."""
+    """Maps a file copy-on-write: processes share its pages until they write to them, and the file never changes."""
     if hasattr(mmap, "MAP_PRIVATE"):
         pages = mmap.mmap(descriptor, 0, mmap.MAP_PRIVATE | _NO_RESERVE)
     else:
@@ -53,7 +53,7 @@ class MappedFiles:
         self._damage: tuple[Path, str] | None = None
 
     def add(self, stored: FileTensor, digests: Tensor) -> Tensor:
-        """`digests` is what `digests_of` gave when the tensor was saved."""
+        """Maps a tensor. `digests` is what `digests_of` gave when the tensor was saved."""
         joined = digests.numpy().tobytes()
         if xxhash.xxh3_64_hexdigest(joined) != stored.checksum or len(joined) != 8 * -(-stored.nbytes // BLOCK):
             raise DamagedError(stored.file.path, f"the digests of {stored.name!r} do not fit its checksum")
@@ -80,15 +80,15 @@ class MappedFiles:
         self._raise_damage()
 
     def only(self, tensors: Iterable[Tensor]) -> "MappedFiles":
-        """The same for some of its tensors."""
+        """A copy that verifies only these tensors."""
         part, addresses = copy.copy(self), {tensor.data_ptr() for tensor in tensors}
         part._tensors = {address: blocks for address, blocks in self._tensors.copy().items() if address in addresses}
         return part
 
     def verify_next(self) -> bool:
         """Verifies one more block. Returns whether any may be left."""
-        for blocks in list(self._tensors.values())[:1]:
-            self._verify(blocks, [int(blocks.unverified.argmax())])
+        if pending := list(self._tensors.values()):
+            self._verify(pending[0], [int(pending[0].unverified.argmax())])
         self._raise_damage()
         return bool(self._tensors)
 

@@ -1,4 +1,7 @@
-"""Moves bytes between tensors and a file, block by block, in a few threads."""
+"""Safetensors files with checksums, streamed block by block in a few threads.
+
+The safetensors library itself needs a whole file's tensors in host memory, and has no checksums.
+"""
 
 import contextlib
 import json
@@ -6,7 +9,6 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import partial
 from io import FileIO
@@ -22,21 +24,35 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from embank import table
 from embank._util.files import write_all
+from embank._util.threads import Worker
 from embank.formats.manifest import DamagedError, TensorEntry
 
 BLOCK = 1 << 20  # part of the format: checksums are taken block by block
 _RUN = 16  # adjacent blocks that one thread takes at once, so that the kernel reads ahead for it
 _MAX_THREADS = 8
 
-Job = Callable[["Buffer"], Any]
+# Torch's names, and those of safetensors. A complex number is stored as a pair.
+DTYPES = {
+    "bool": "BOOL",
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"complex{2 * bits}": f"F{bits}" for bits in (32, 64)},
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+}
+_MAX_DIMS = 64
+
+BlockJob = Callable[["BlockBuffer"], Any]
 
 
-def spans(size: int) -> Iterator[slice]:
+def block_spans(size: int) -> Iterator[slice]:
     return (slice(start, min(start + BLOCK, size)) for start in range(0, size, BLOCK))
 
 
 class Checksum:
-    """The hash of the hashes of a tensor's blocks, which may arrive in any order."""
+    """A tensor's checksum: the hash of the hashes of its blocks, which may arrive in any order."""
 
     def __init__(self, size: int) -> None:
         self._digests = bytearray(8 * -(-size // BLOCK))
@@ -50,7 +66,7 @@ class Checksum:
 
 
 class RunningChecksum:
-    """The same, of bytes that arrive in order and in pieces of any size."""
+    """The same value as `Checksum`, for bytes that arrive in order and in pieces of any size."""
 
     def __init__(self) -> None:
         self._whole, self._block, self._filled = xxhash.xxh3_64(), xxhash.xxh3_64(), 0
@@ -80,8 +96,8 @@ def bytes_of(tensor: Tensor) -> np.ndarray | Tensor:
     return flat
 
 
-class Buffer:
-    """One thread's room for a block."""
+class BlockBuffer:
+    """One thread's staging memory for a block. It is page-locked if CUDA is in use."""
 
     def __init__(self) -> None:
         self._tensor = torch.empty(BLOCK, dtype=torch.uint8, device="cpu", pin_memory=torch.cuda.is_initialized())
@@ -108,21 +124,21 @@ def _copy(target: Tensor, source: Tensor) -> None:
 
 
 class BlockThreadPool(contextlib.AbstractContextManager["BlockThreadPool"]):
-    """As many threads as PyTorch uses, the caller's among them."""
+    """Threads that read, write and hash blocks. There are as many as PyTorch uses, the caller's among them."""
 
     def __init__(self) -> None:
-        self._buffers = [Buffer() for _ in range(min(torch.get_num_threads(), _MAX_THREADS))]
-        self._pool = ThreadPoolExecutor(len(self._buffers), "embank-checkpoint")
+        self._buffers = [BlockBuffer() for _ in range(min(torch.get_num_threads(), _MAX_THREADS))]
+        self._helpers = [Worker("embank-checkpoint") for _ in self._buffers[1:]]
 
     def __exit__(self, *_: object) -> None:
-        self._pool.shutdown()
+        self._helpers = []  # which ends their threads
 
-    def run(self, jobs: Iterable[Job], size: int) -> None:
+    def run(self, jobs: Iterable[BlockJob], size: int) -> None:
         """Does `jobs`, which move `size` bytes in all. The first error stops the rest."""
         queue, lock, stop = iter(jobs), threading.Lock(), threading.Event()
         share = min(_RUN, 1 + size // (BLOCK * len(self._buffers)))
 
-        def work(buffer: Buffer) -> None:
+        def work(buffer: BlockBuffer) -> None:
             try:
                 while not stop.is_set():
                     with lock:
@@ -134,16 +150,16 @@ class BlockThreadPool(contextlib.AbstractContextManager["BlockThreadPool"]):
             finally:
                 stop.set()
 
-        helpers: list[Future[None]] = []
+        helpers = list(zip(self._helpers, self._buffers[1 : -(-size // BLOCK)], strict=False))
         try:
-            with contextlib.suppress(RuntimeError):  # an atexit handler gets no threads
-                helpers.extend(self._pool.submit(work, buffer) for buffer in self._buffers[1 : -(-size // BLOCK)])
+            started = [helper.submit(partial(work, buffer)) for helper, buffer in helpers]
             work(self._buffers[0])
         finally:
             stop.set()
-            wait(helpers)
-        for helper in helpers:
-            helper.result()
+            for helper, _ in helpers:
+                helper.wait()
+        for one in started:
+            one.result()
 
 
 class SharedFile:
@@ -174,20 +190,6 @@ class SharedFile:
             return self._file.readinto(room)
 
 
-# Torch's names, and those of safetensors. A complex number is stored as a pair.
-DTYPES = {
-    "bool": "BOOL",
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"complex{2 * bits}": f"F{bits}" for bits in (32, 64)},
-    "bfloat16": "BF16",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-}
-_MAX_DIMS = 64
-
-
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -196,13 +198,13 @@ TABLE_DTYPES = {dtype_name(dtype): dtype for dtype in table.DTYPES}  # by name
 
 
 def identity(tensor: Tensor) -> tuple[Any, ...]:
-    """Equal for tensors that are the same memory read in the same way, as tied weights are."""
+    """A key that is equal for tensors that are the same memory read in the same way, as tied weights are."""
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), *view
 
 
 def entries_of(tensors: Mapping[str, Tensor]) -> dict[str, TensorEntry]:
-    """A file's contents, with blank checksums. The widest dtypes go first, so that every tensor is aligned."""
+    """A file's manifest entries, with blank checksums. The widest dtypes go first, so that every tensor is aligned."""
     return {
         name: {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape), "checksum": "0" * 16}
         for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize)
@@ -225,20 +227,21 @@ def _layout(entries: Mapping[str, TensorEntry]) -> tuple[bytes, dict[str, int], 
 
 
 def write_tensors(file: FileIO, tensors: Mapping[str, Tensor], workers: BlockThreadPool) -> dict[str, TensorEntry]:
+    """Writes a safetensors file. Returns its manifest entries, with their checksums."""
     entries, shared = entries_of(tensors), SharedFile(file)
     header, offsets, size = _layout(entries)
     checksums = {name: Checksum(tensor.nbytes) for name, tensor in tensors.items()}
 
-    def write(name: str, memory: Any, span: slice, buffer: Buffer) -> None:
+    def write(name: str, memory: Any, span: slice, buffer: BlockBuffer) -> None:
         # From a copy, so that the checksum holds even if another thread changes the tensor.
         data = buffer.take(memory, span)
         checksums[name].add(span, data)
         shared.write(data, offsets[name] + span.start)
 
-    def jobs() -> Iterator[Job]:
+    def jobs() -> Iterator[BlockJob]:
         for name in entries:
             memory = bytes_of(tensors[name].detach().resolve_conj().resolve_neg().contiguous())
-            yield from (partial(write, name, memory, span) for span in spans(len(memory)))
+            yield from (partial(write, name, memory, span) for span in block_spans(len(memory)))
 
     for device in {tensor.device for tensor in tensors.values() if not tensor.is_cpu}:
         torch.accelerator.synchronize(device)  # before another thread, on another stream, reads them
@@ -283,10 +286,10 @@ class FileTensor:
             raise DamagedError(self.file.path, f"the checksum of {self.name!r} is wrong")
         self.verified = True
 
-    def jobs(self, memory: Any, checksum: Checksum | None) -> Iterator[Job]:
+    def jobs(self, memory: Any, checksum: Checksum | None) -> Iterator[BlockJob]:
         """Reads each block into `memory` and adds it to `checksum`, where they are given."""
 
-        def read(span: slice, buffer: Buffer) -> None:
+        def read(span: slice, buffer: BlockBuffer) -> None:
             on_device = isinstance(memory, Tensor)
             data = buffer.room(span) if on_device or memory is None else memory[span]
             self.file.shared.read_into(data, self.offset + span.start)
@@ -295,11 +298,11 @@ class FileTensor:
             if on_device:
                 buffer.give(memory, span)
 
-        return (partial(read, span) for span in spans(self.nbytes))
+        return (partial(read, span) for span in block_spans(self.nbytes))
 
 
 class TensorFile:
-    """An open file whose size and header are as `entries` say."""
+    """An open safetensors file. Opening it checks its size and header against the manifest's `entries`."""
 
     def __init__(self, file: FileIO, entries: Mapping[str, TensorEntry], workers: BlockThreadPool) -> None:
         self.path, self.shared, self.workers = Path(file.name), SharedFile(file), workers
@@ -327,7 +330,7 @@ class TensorFile:
 
     def fill(self, pairs: Sequence[tuple[FileTensor, Tensor]]) -> None:
         """Streams into tensors in place, after `verify`. Many at once keep all threads busy."""
-        jobs: list[Iterator[Job]] = []
+        jobs: list[Iterator[BlockJob]] = []
         for stored, tensor in pairs:
             plain = tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
             if plain and (tensor.dtype, tensor.shape) == (stored.dtype, stored.shape):

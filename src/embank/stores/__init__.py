@@ -1,4 +1,4 @@
-"""Rows at rest: the values of `Table(storage=...)`, and the protocol that your own store can follow."""
+"""Stores for tables that outgrow memory: the values of `Table(storage=...)`, and the protocol for your own."""
 
 from embank.protocols import Records, Store
 from embank.stores.disk import Disk

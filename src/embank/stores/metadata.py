@@ -1,4 +1,8 @@
-"""What a store knows of each table: how its records are laid out, and how its unwritten rows start."""
+"""A store's metadata: its tables, the layout of their records, and the initial values of rows never written.
+
+A record is one row's bytes: a tag, then the weights, then the optimizer's state. Its key has the table's number in the
+high bits and the row's id in the low ones. The metadata is JSON, and is committed with the records as their "note".
+"""
 
 import dataclasses
 import json
@@ -13,24 +17,29 @@ import torch
 
 from embank.errors import RangeError, StoreError
 from embank.init import Constant, Init, Normal, Uniform
-from embank.kernels import rng
+from embank.kernels import cpu, rng
 from embank.kernels.arrays import ID_BITS, TABLE, prefix_sums
 from embank.kernels.precisions import PRECISIONS, row_bytes
 from embank.kernels.rules import Program, initializer
 from embank.table import DTYPES, MAX_DIM, MAX_STORED_ROWS, Table
 
+VERSION = 1
+PARTS = "parts"  # a key in the metadata of a store whose rows are in parts, one for each rank
 WEIGHT = "weight"
 TAG = 4  # bytes before a record's fields: the index of its layout
 MAP_RECORD = 1024  # bytes in each record of an id map
 _INITS: dict[str, type[Init]] = {"Uniform": Uniform, "Normal": Normal, "Constant": Constant}
 _CHUNK_BYTES = 16 << 20
+_MAX_STEP, _MAX_RANK = 2**62, 2**31
+_OPTIONAL_TEXT = str, type(None)
+_TABLE_KEYS = {"number", "rows", "recipe", "layouts", "optimizer", "step", "served", "ids"}
 
 
 class InitSpec(NamedTuple):
-    """All that decides the first weights of a table's rows."""
+    """A table's initializer and random key. They give any row's initial weights, so only written rows are stored."""
 
-    key: int
-    init: str
+    key: int  # of the counter-based random numbers
+    init: str  # the name of a class in `embank.init`
     values: tuple[float, ...]
     dim: int
     dtype: int  # an index into DTYPES
@@ -42,9 +51,8 @@ class InitSpec(NamedTuple):
         assert table.init
         kind = next(name for name, kind in _INITS.items() if isinstance(table.init, kind))
         values = tuple(map(float, astuple(table.init)))
-        return cls(
-            rng.table_key(seed, table.name), kind, values, table.dim, DTYPES.index(table.dtype), *table.numbering
-        )
+        key = rng.table_key(seed, table.name)
+        return cls(key, kind, values, table.dim, DTYPES.index(table.dtype), *table.numbering)
 
     @classmethod
     def zeros(cls, dim: int) -> "InitSpec":
@@ -89,11 +97,11 @@ class Field(NamedTuple):
 
 
 class QuantizedSpec(NamedTuple):
-    """What is particular to a table of quantized rows.
+    """How a stored table is quantized.
 
     Attributes:
-        complete: Whether every row has a record, so that the recipe means nothing.
-        content: Equal for tables that have the same rows, and None once they have been changed.
+        complete: Whether every row has a record, so that its `InitSpec` is not used.
+        content: A fingerprint. It is equal for tables that have the same rows, and None once they have been changed.
     """
 
     precision: str
@@ -107,15 +115,15 @@ def new_revision() -> str:
 
 @dataclass(eq=False)
 class StoredTable:
-    """One table in a store.
+    """One table's metadata in a store.
 
     Attributes:
         number: The high bits of its keys.
         layouts: Every list of fields that it has had, the current one last. A record starts with its layout's index,
             so columns come and go without any record being rewritten.
         optimizer: The rule that its state and `step` belong to.
-        ids: The description of its id map. In the entry that holds a map, the sizes of that map's arrays.
-        mark: Random text that is replaced whenever a commit changes its rows. Older notes have none.
+        ids: The description of its id map. For the table that holds a map, the sizes of that map's arrays.
+        revision: Random text that is replaced whenever a commit changes its rows. Older stores have none.
     """
 
     number: int
@@ -150,7 +158,7 @@ class StoredTable:
 
 
 def map_name(table: str) -> str:
-    """The name of the entry that holds a table's id map."""
+    """The name of the stored table that holds a table's id map."""
     return f"{table}\0ids"
 
 
@@ -169,17 +177,17 @@ def width_of(fields: tuple[Field, ...]) -> int:
 
 
 def fresh_state(fields: tuple[Field, ...]) -> np.ndarray:
-    """The bytes that follow the weights in a new row."""
+    """The initial optimizer state of one row, as the bytes that follow its weights."""
     state = fields[1:]
     return np.array([one.initial for one in state], np.float32).repeat([one.size // 4 for one in state]).view(np.uint8)
 
 
-def packed(entry: StoredTable, ids: np.ndarray, columns: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def packed(table: StoredTable, ids: np.ndarray, columns: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Keys and records, from the bytes of rows in the table's first layout."""
-    records = np.empty((len(ids), TAG + width_of(entry.layouts[0])), np.uint8)
+    records = np.empty((len(ids), TAG + width_of(table.layouts[0])), np.uint8)
     records[:, :TAG] = 0
     np.concatenate(columns, axis=1, out=records[:, TAG:])
-    return ids + entry.first_key, records
+    return ids + table.first_key, records
 
 
 def chunks(count: int, width: int) -> Iterator[slice]:
@@ -189,30 +197,28 @@ def chunks(count: int, width: int) -> Iterator[slice]:
 
 
 class RowInitializer:
-    """Makes first weights on the CPU, for any device: every back end gives them the same bits."""
+    """Computes initial weights for several tables in one kernel. It runs on the CPU, and a GPU gives the same bits."""
 
-    def __init__(self, recipes: Sequence[InitSpec]) -> None:
-        self._tables, self._options = np.zeros(len(recipes), TABLE), np.zeros((len(recipes), 2))
+    def __init__(self, specs: Sequence[InitSpec]) -> None:
+        self._tables, self._options = np.zeros(len(specs), TABLE), np.zeros((len(specs), 2))
         self._programs: list[Program] = []
-        for number, (recipe, table) in enumerate(zip(recipes, self._tables, strict=True)):
-            rule, self._options[number] = initializer(recipe.initializer())
-            self._programs.append(rule.program(recipe.dtype))
-            table["dim"], table["dtype"], table["key"] = recipe.dim, recipe.dtype, recipe.key
-            table["first_id"], table["id_gap"] = recipe.first_id, recipe.id_step - 1
+        for number, (spec, table) in enumerate(zip(specs, self._tables, strict=True)):
+            rule, self._options[number] = initializer(spec.initializer())
+            self._programs.append(rule.program(spec.dtype))
+            table["dim"], table["dtype"], table["key"] = spec.dim, spec.dtype, spec.key
+            table["first_id"], table["id_gap"] = spec.first_id, spec.id_step - 1
             table["options"] = self._options[number].ctypes.data
-            table["strides"][0] = recipe.dim * DTYPES[recipe.dtype].itemsize
+            table["strides"][0] = spec.dim * DTYPES[spec.dtype].itemsize
 
     def weights(self, numbers: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        """The bytes of row `ids[i]` of recipe `numbers[i]`. The numbers do not fall, and their rows have one size."""
-        from embank.kernels.cpu.update import fill  # which imports Numba
-
+        """The bytes of row `ids[i]` of spec `numbers[i]`. `numbers` is sorted, and its rows have one size."""
         counts = np.bincount(numbers)
         used = np.flatnonzero(counts)
         tables, starts = self._tables[used], prefix_sums(counts[used])[:-1]
         weights = np.empty((len(ids), tables["strides"][0, 0]), np.uint8)
         tables["rows"], tables["ids"] = counts[used], ids.ctypes.data + 8 * starts
         tables["columns"][:, 0] = weights.ctypes.data + starts * weights.shape[1]
-        fill(tables, [self._programs[number] for number in used.tolist()])
+        cpu.fill(tables, [self._programs[number] for number in used.tolist()])
         return weights
 
 
@@ -222,97 +228,119 @@ def _initializer_of(spec: InitSpec, values: str) -> RowInitializer:
     return RowInitializer([spec])
 
 
-def quantize_weights(weights: np.ndarray, recipe: InitSpec, precision: str) -> np.ndarray:
-    """The quantized form of rows that `RowInitializer.weights` gave."""
-    from embank.kernels.cpu.quantized import encode_rows  # which imports Numba
-
+def quantize_weights(weights: np.ndarray, spec: InitSpec, precision: str) -> np.ndarray:
+    """Quantizes the rows that `RowInitializer.weights` gave."""
     code = PRECISIONS.index(precision)
-    rows = np.empty((len(weights), row_bytes(recipe.dim, code)), np.uint8)
-    if encode_rows(torch.from_numpy(weights).view(DTYPES[recipe.dtype]), code, torch.from_numpy(rows)):
-        raise RangeError(f"{precision} cannot hold the rows that {recipe.initializer()} gives")
+    rows = np.empty((len(weights), row_bytes(spec.dim, code)), np.uint8)
+    if cpu.encode_rows(torch.from_numpy(weights).view(DTYPES[spec.dtype]), code, torch.from_numpy(rows)):
+        raise RangeError(f"{precision} cannot hold the rows that {spec.initializer()} gives")
     return rows
 
 
 def holders(parts: Mapping[str, Any]) -> list[int]:
-    """The ranks that have a part."""
+    """The ranks that have a part of a sharded store. `parts` is the value of `PARTS` in its metadata."""
     return sorted({rank for ranks, _ in parts["tables"].values() for rank in ranks})
 
 
 def part(store: Any, parts: Mapping[str, Any], rank: int) -> Any:
+    """The store that is one rank's part of `store`."""
     return store.part(f"{parts['name']}-{rank}")
 
 
-VERSION = 1
-PARTS = "parts"  # in the note of a store whose rows are in parts, one for each rank
-_MAX_STEP, _MAX_RANK = 2**62, 2**31
-_OPTIONAL_TEXT = str, type(None)
+def encode(tables: Mapping[str, StoredTable]) -> bytes:
+    """The metadata to commit with a store's records."""
+    contents = {
+        "version": VERSION,
+        "noise": rng.VERSION,
+        "tables": {name: _encode_table(table) for name, table in tables.items()},
+        "marks": {name: table.revision for name, table in tables.items()},  # apart, so that older releases skip them
+    }
+    return json.dumps(contents).encode()
 
 
-def decode(note: bytes | None, store: object) -> dict[str, StoredTable]:
-    if note is None:
+def decode(text: bytes | None, store: object) -> dict[str, StoredTable]:
+    """The inverse of `encode`. It checks every field, since kernels address memory by them. Errors name `store`."""
+    if text is None:
         return {}
     try:
-        contents = json.loads(note)
+        contents = json.loads(text)
         if contents["version"] > VERSION or contents["noise"] > rng.VERSION:
             raise StoreError(f"{store} was written by a newer embank: upgrade it")
-        marks = contents.get("marks", {})
-        entries = {name: _entry(name, marks.get(name), **fields) for name, fields in contents["tables"].items()}
-        _require(sorted(entry.number for entry in entries.values()) == list(range(len(entries))), "numbering")
+        revisions = contents.get("marks", {})
+        tables = {name: _decode_table(name, one, revisions.get(name)) for name, one in contents["tables"].items()}
+        _require(sorted(table.number for table in tables.values()) == list(range(len(tables))), "numbering")
         if PARTS in contents:
-            _check_parts(**contents[PARTS])
+            _check_parts(contents[PARTS])
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         raise StoreError(f"{store} does not hold embank's tables, or its note is damaged ({error!r})") from error
-    return entries
+    return tables
 
 
-def _entry(
-    name: str,
-    mark: Any,
-    /,
-    number: Any,
-    rows: Any,
-    recipe: Any,
-    layouts: Any,
-    optimizer: Any,
-    step: Any,
-    served: Any = None,
-    ids: Any = None,
-) -> StoredTable:
-    served, layouts = None if served is None else QuantizedSpec(*served), [tuple(map(_field, one)) for one in layouts]
-    entry = StoredTable(number, rows, InitSpec.decode(recipe), layouts, optimizer, step, served, ids, mark)
-    _require(type(number) is int and _within(rows, 0, MAX_STORED_ROWS) and _within(step, 0, _MAX_STEP), "count")
-    _require(isinstance(optimizer, _OPTIONAL_TEXT) and isinstance(mark, _OPTIONAL_TEXT), "name")
-    _require(not served or (type(served.complete) is bool and isinstance(served.content, _OPTIONAL_TEXT)), "content")
-    _check_layouts(entry)
+def _encode_table(table: StoredTable) -> dict[str, Any]:
+    quantized = table.quantized
+    return {
+        "number": table.number,
+        "rows": table.rows,
+        "recipe": table.init.encode(),
+        "layouts": [[[field.name, field.size, field.initial] for field in layout] for layout in table.layouts],
+        "optimizer": table.optimizer,
+        "step": table.step,
+        "served": quantized and [quantized.precision, quantized.complete, quantized.content],
+        "ids": table.ids,
+    }
+
+
+def _decode_table(name: str, stored: Any, revision: Any) -> StoredTable:
+    _require(stored.keys() <= _TABLE_KEYS, "key")
+    table = StoredTable(
+        number=stored["number"],
+        rows=stored["rows"],
+        init=InitSpec.decode(stored["recipe"]),
+        layouts=[tuple(map(_decode_field, layout)) for layout in stored["layouts"]],
+        optimizer=stored["optimizer"],
+        step=stored["step"],
+        quantized=None if stored.get("served") is None else _decode_quantized(*stored["served"]),
+        ids=stored.get("ids"),
+        revision=revision,
+    )
+    _require(type(table.number) is int and _within(table.rows, 0, MAX_STORED_ROWS), "count")
+    _require(_within(table.step, 0, _MAX_STEP), "count")
+    _require(isinstance(table.optimizer, _OPTIONAL_TEXT) and isinstance(revision, _OPTIONAL_TEXT), "name")
+    _check_layouts(table)
     if name.endswith(map_name("")):
-        sound = entry.init == InitSpec.zeros(MAP_RECORD // 4) and len(entry.fields) == 1 and not served
-        _require(sound and all(_within(size, 0, rows * MAP_RECORD) for size in ids.values()), "id map")
+        plain = table.init == InitSpec.zeros(MAP_RECORD // 4) and len(table.fields) == 1 and not table.quantized
+        _require(plain and all(_within(size, 0, table.rows * MAP_RECORD) for size in stored["ids"].values()), "id map")
     else:
-        _require(ids is None or isinstance(ids["kind"], str), "id map")
-    return entry
+        _require(table.ids is None or isinstance(table.ids["kind"], str), "id map")
+    return table
 
 
-def _field(listed: Any) -> Field:
+def _decode_quantized(precision: Any, complete: Any, content: Any = None) -> QuantizedSpec:
+    _require(type(complete) is bool and isinstance(content, _OPTIONAL_TEXT), "content")
+    return QuantizedSpec(precision, complete, content)
+
+
+def _decode_field(listed: Any) -> Field:
     name, size, initial = listed
-    sound = isinstance(name, _OPTIONAL_TEXT) and _within(size, 1, 4 * MAX_DIM) and isinstance(initial, int | float)
-    _require(sound, "field")
+    valid = isinstance(name, _OPTIONAL_TEXT) and _within(size, 1, 4 * MAX_DIM) and isinstance(initial, int | float)
+    _require(valid, "field")
     return Field(name, size, float(initial))
 
 
-def _check_layouts(entry: StoredTable) -> None:
+def _check_layouts(table: StoredTable) -> None:
     """The weights come first, state has a float32 for each row or element, and earlier layouts name no other field."""
-    dim, (weight, *state) = entry.init.dim, entry.fields
-    precision = PRECISIONS.index(entry.quantized.precision) if entry.quantized else entry.init.dtype
-    _require(weight[:2] == (WEIGHT, row_bytes(dim, precision)) and not (entry.quantized and state), "layout")
-    sizes = {field.name: field.size for field in entry.fields if field.name}
-    _require(len(sizes) == len(entry.fields) and all(field.size in (4, 4 * dim) for field in state), "layout")
-    _require(all(f.name is None or sizes[f.name] == f.size for layout in entry.layouts for f in layout), "layout")
+    dim, (weight, *state) = table.init.dim, table.fields
+    precision = PRECISIONS.index(table.quantized.precision) if table.quantized else table.init.dtype
+    _require(weight[:2] == (WEIGHT, row_bytes(dim, precision)) and not (table.quantized and state), "layout")
+    sizes = {field.name: field.size for field in table.fields if field.name}
+    _require(len(sizes) == len(table.fields) and all(field.size in (4, 4 * dim) for field in state), "layout")
+    _require(all(f.name is None or sizes[f.name] == f.size for layout in table.layouts for f in layout), "layout")
 
 
-def _check_parts(name: Any, tables: Any) -> None:
+def _check_parts(parts: Any) -> None:
     """Their name and ranks become paths."""
-    ranks = [rank for holders, _ in tables.values() for rank in holders]
-    _require(name.isalnum() and all(_within(rank, 0, _MAX_RANK) for rank in ranks), "part")
+    _require(parts.keys() == {"name", "tables"} and parts["name"].isalnum(), "part")
+    _require(all(_within(rank, 0, _MAX_RANK) for ranks, _ in parts["tables"].values() for rank in ranks), "part")
 
 
 def _within(value: Any, least: int, most: int) -> bool:
@@ -322,22 +350,3 @@ def _within(value: Any, least: int, most: int) -> bool:
 def _require(condition: bool, what: str) -> None:
     if not condition:
         raise ValueError(f"an impossible {what}")
-
-
-def encode(entries: dict[str, StoredTable]) -> bytes:
-    tables = {
-        name: {
-            "number": entry.number,
-            "rows": entry.rows,
-            "recipe": entry.init.encode(),
-            "layouts": [[[field.name, field.size, field.initial] for field in fields] for fields in entry.layouts],
-            "optimizer": entry.optimizer,
-            "step": entry.step,
-            "served": entry.quantized
-            and [entry.quantized.precision, entry.quantized.complete, entry.quantized.content],
-            "ids": entry.ids,
-        }
-        for name, entry in entries.items()
-    }
-    marks = {name: entry.revision for name, entry in entries.items()}  # apart, where older releases pass over them
-    return json.dumps({"version": VERSION, "noise": rng.VERSION, "tables": tables, "marks": marks}).encode()

@@ -1,7 +1,6 @@
-"""Reads and writes whole rows in an open store, filling in unwritten rows and the columns that a record lacks."""
+"""Tables on top of a store's raw records: whole rows by key, with defaults for whatever was never written."""
 
 import contextlib
-import gc
 import json
 from collections.abc import Container, Iterator
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from embank.errors import ConfigError, LostRowsError, StoreError
+from embank.kernels import cpu
 from embank.kernels.arrays import ID_BITS, ID_MASK
 from embank.protocols import Records
 from embank.stores import Disk, Redis, metadata
@@ -32,74 +32,82 @@ _MAX_TABLES = 1 << (63 - ID_BITS)
 
 
 class RecordStore:
-    """An open store and its tables' entries.
+    """An open store of any type, with the metadata of its tables.
 
-    Calls must come one at a time. The keys in one call are sorted, and belong to entries of one `kind`.
+    Calls must come one at a time. The keys in one call are sorted, and belong to tables of one `kind`.
 
     Attributes:
         store: The store itself, or whatever names it in messages.
+        records: The store's raw records.
+        tables: Each table's metadata, by name.
         changed: Whether a commit would keep anything new.
         rows_read: How many rows were asked for, those without a record included.
-        parts: What its note said of a sharded module's parts, if it did when it was opened.
-        suspects: The numbers of the entries in reads that found damage.
+        parts: How a sharded module had divided the store when it was opened, or None.
+        suspects: The numbers of the tables in reads that found damage.
     """
 
     def __init__(self, store: object, records: Records, note: bytes | None) -> None:
         self.store, self.records = store, records
-        self._recipes: RowInitializer | None = None  # None after a change to the entries, until `_index` has run
+        self._initializer: RowInitializer | None = None  # None from a change to the tables until `_index` has run
         self.rows_read = self.rows_written = 0
         self.parts: dict[str, Any] | None = None
         self.suspects: set[int] = set()
         self.adopt(note)
 
     def adopt(self, note: bytes | None) -> None:
-        """Replaces the entries by those of `note`."""
-        self.tables, self.changed = metadata.decode(note, self.store), False
-        self._recipes, self._fault = None, ""
+        """Replaces the tables by those of the encoded metadata `note`, and ends any poisoning."""
+        self.tables = metadata.decode(note, self.store)
+        self.changed = False
+        self._initializer = None
+        self._poison = ""
         self._rewritten = np.zeros(_MAX_TABLES, bool)  # by number, since the last commit
 
     def poison(self, reason: str) -> None:
-        """Makes it refuse all rows and commit nothing, until `adopt`."""
-        self._recipes, self._fault = None, reason
+        """Marks the store as unusable until `adopt`: reads and writes raise `reason`, and commits do nothing."""
+        self._initializer = None
+        self._poison = reason
 
     @property
     def poisoned(self) -> bool:
-        return bool(self._fault)
+        return bool(self._poison)
 
     def declare(self, table: Table, seed: int) -> StoredTable:
-        """The table's entry. One that the store has already keeps its rows, the unwritten ones too."""
-        recipe = InitSpec.of(table, seed)
-        if (entry := self.tables.get(table.name)) is None:
-            entry = self.add(table.name, table.rows, recipe, table.dim * table.dtype.itemsize)
-        if (entry.init.dim, entry.init.dtype) != (recipe.dim, recipe.dtype) or entry.rows > table.rows:
+        """Finds or adds a table. One that the store has already keeps its rows and its initializer."""
+        init = InitSpec.of(table, seed)
+        if (stored := self.tables.get(table.name)) is None:
+            stored = self.add(table.name, table.rows, init, table.dim * table.dtype.itemsize)
+        if (stored.init.dim, stored.init.dtype) != (init.dim, init.dtype) or stored.rows > table.rows:
             raise ConfigError(
                 f"table {table.name!r} is declared as {table.rows} x {table.dim}, {table.dtype}, but {self.store} "
-                f"holds it as {entry.rows} x {entry.init.dim}, {DTYPES[entry.init.dtype]}"
+                f"holds it as {stored.rows} x {stored.init.dim}, {DTYPES[stored.init.dtype]}"
             )
-        entry.rows = table.rows
-        return entry
+        stored.rows = table.rows
+        return stored
 
-    def add(self, name: str, rows: int, recipe: InitSpec, size: int) -> StoredTable:
-        """A new table, whose weights take `size` bytes."""
+    def add(self, name: str, rows: int, init: InitSpec, size: int) -> StoredTable:
+        """Adds a table, whose weights take `size` bytes."""
         if len(self.tables) == _MAX_TABLES:
             raise ConfigError(f"a store holds at most {_MAX_TABLES:,} tables")
-        entry = self.tables[name] = StoredTable(len(self.tables), rows, recipe, [(Field(WEIGHT, size),)])
-        self.changed, self._recipes = True, None
-        return entry
+        stored = self.tables[name] = StoredTable(len(self.tables), rows, init, [(Field(WEIGHT, size),)])
+        self.changed = True
+        self._initializer = None
+        return stored
 
-    def lay_out(self, entry: StoredTable, fields: tuple[Field, ...], afresh: frozenset[str] = frozenset()) -> None:
-        entry.lay_out(fields, afresh)
-        self._rewritten[entry.number] |= bool(afresh)
-        self._recipes = None
+    def lay_out(self, stored: StoredTable, fields: tuple[Field, ...], afresh: frozenset[str] = frozenset()) -> None:
+        """Changes a table's columns, as `StoredTable.lay_out` does. No record is rewritten."""
+        stored.lay_out(fields, afresh)
+        self._rewritten[stored.number] |= bool(afresh)
+        self._initializer = None
 
-    def reinitialize(self, entry: StoredTable, recipe: InitSpec) -> None:
-        """Resets a table's weights: every row takes them from `recipe` until it is written again."""
-        self.lay_out(entry, entry.fields, frozenset([WEIGHT]))
-        entry.init, self.changed = recipe, True
+    def reinitialize(self, stored: StoredTable, init: InitSpec) -> None:
+        """Resets a table's weights: every row takes them from `init` until it is written again."""
+        self.lay_out(stored, stored.fields, frozenset([WEIGHT]))
+        stored.init = init
+        self.changed = True
 
     def read(self, keys: np.ndarray) -> np.ndarray:
-        """A row of bytes for each of at least one key."""
-        if self._recipes is None:
+        """Reads a uint8 row, in the current layout, for each key. There must be at least one key."""
+        if self._initializer is None:
             self._index()
         numbers = keys >> ID_BITS
         fields = self._by_number[numbers[0]].fields
@@ -113,30 +121,33 @@ class RecordStore:
         incomplete = np.flatnonzero(~found | (tags != self._tags[numbers]))
         if len(incomplete):
             older = incomplete[found[incomplete]]
-            kept = records[older]
-            self._start(records[:, TAG:], incomplete, keys[incomplete], fields)
-            self._carry_over(records[:, TAG:], older, kept, numbers[older], fields)
+            old_records = records[older]
+            self._initialize(records[:, TAG:], incomplete, keys[incomplete], fields)
+            if len(older):
+                self._upgrade(records[:, TAG:], older, old_records, numbers[older], fields)
         return records[:, TAG : TAG + width_of(fields)]
 
     def blank(self, count: int, width: int) -> tuple[np.ndarray, np.ndarray]:
-        """Memory for `write`, and the part of it that takes the rows."""
+        """Allocates records for `write`. Returns them, and the view of them that takes the rows."""
         records = np.empty((count, TAG + width), np.uint8)
         return records, records[:, TAG:]
 
     def write(self, keys: np.ndarray, records: np.ndarray) -> None:
-        """`records` come from `blank`. These keys may be in any order."""
-        if self._recipes is None:
+        """Writes records that come from `blank`. These keys may be in any order."""
+        if self._initializer is None:
             self._index()
         numbers = keys >> ID_BITS
-        _tags(records)[:], self._rewritten[numbers], self.changed = self._tags[numbers], True, True
+        _tags(records)[:] = self._tags[numbers]
+        self._rewritten[numbers] = True
+        self.changed = True
         self.records.write(keys, records)
         self.rows_written += len(keys)
 
-    def written(self, entry: StoredTable) -> Iterator[np.ndarray]:
+    def written(self, stored: StoredTable) -> Iterator[np.ndarray]:
         """The ids of a table's rows that have a record, in batches."""
         self._check()
         for keys in self.records.keys():  # noqa: SIM118 (it is no dict)
-            yield _keys_of(entry, keys) & ID_MASK
+            yield _keys_of(stored, keys) & ID_MASK
 
     def keys(self) -> np.ndarray:
         """The keys of all records, sorted."""
@@ -147,7 +158,7 @@ class RecordStore:
 
     def scan(self, names: Container[str]) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         """All written rows of some tables, in batches of one table's name, ids and rows."""
-        wanted = {entry.number: name for name, entry in self.tables.items() if name in names}
+        wanted = {stored.number: name for name, stored in self.tables.items() if name in names}
         for batch in map(np.sort, self.records.keys()):
             for keys in np.split(batch, np.flatnonzero(np.diff(batch >> ID_BITS)) + 1):
                 if len(keys) and (name := wanted.get(keys[0] >> ID_BITS)) is not None:
@@ -156,110 +167,103 @@ class RecordStore:
                         yield name, keys[span] & ID_MASK, self.read(keys[span])
 
     def metadata(self) -> bytes:
+        """The tables' metadata, encoded."""
         self._check()
         return metadata.encode(self.tables)
 
     def commit(self) -> None:
-        if not self._fault:
-            for entry in self.tables.values():
-                entry.revision = new_revision() if self._rewritten[entry.number] else entry.revision
+        """Makes all writes and the metadata durable. Each table that has changed gets a new revision."""
+        if not self._poison:
+            for stored in self.tables.values():
+                if self._rewritten[stored.number]:
+                    stored.revision = new_revision()
             self._rewritten[:] = False
             self.records.commit(self.metadata())
         self.changed = False
 
     def _check(self) -> None:
-        if self._fault:
-            raise StoreError(f"{self._fault}. Use embank.load to go back to a checkpoint")
+        if self._poison:
+            raise StoreError(f"{self._poison}. Use embank.load to go back to a checkpoint")
 
     def _index(self) -> None:
+        """Builds what reads and writes look up by a table's number."""
         self._check()
-        self._by_number = sorted(self.tables.values(), key=lambda entry: entry.number)
-        self._tags = np.array([len(entry.layouts) - 1 for entry in self._by_number], np.uint32)
-        self._widest = np.array([max(map(width_of, entry.layouts)) for entry in self._by_number])
-        self._recipes = RowInitializer([entry.init for entry in self._by_number])
+        self._by_number = sorted(self.tables.values(), key=lambda stored: stored.number)
+        self._tags = np.array([len(stored.layouts) - 1 for stored in self._by_number], np.uint32)
+        self._widest = np.array([max(map(width_of, stored.layouts)) for stored in self._by_number])
+        self._initializer = RowInitializer([stored.init for stored in self._by_number])
 
-    def _start(self, rows: np.ndarray, places: np.ndarray, keys: np.ndarray, fields: tuple[Field, ...]) -> None:
-        from embank.kernels.cpu.lookup import copy_rows  # which imports Numba
-
-        assert self._recipes
-        entry = self._by_number[keys[0] >> ID_BITS]
-        if entry.quantized and entry.quantized.complete:
+    def _initialize(self, rows: np.ndarray, at: np.ndarray, keys: np.ndarray, fields: tuple[Field, ...]) -> None:
+        """Fills `rows[at]` with the initial weights and optimizer state of `keys`."""
+        assert self._initializer
+        stored = self._by_number[keys[0] >> ID_BITS]
+        if stored.quantized and stored.quantized.complete:
             raise LostRowsError(f"{self.store} has lost rows that were written to it: open or quantize them again")
-        weights = self._recipes.weights(keys >> ID_BITS, keys & ID_MASK)
-        copy_rows(
-            rows,
-            places,
-            quantize_weights(weights, entry.init, entry.quantized.precision) if entry.quantized else weights,
-            None,
-        )
+        weights = self._initializer.weights(keys >> ID_BITS, keys & ID_MASK)
+        if stored.quantized:
+            weights = quantize_weights(weights, stored.init, stored.quantized.precision)
+        cpu.copy_rows(rows, at, weights, None)
         if fields[1:]:
-            copy_rows(rows[:, fields[0].size :], places, fresh_state(fields)[None], 0 * places)
+            cpu.copy_rows(rows[:, fields[0].size :], at, fresh_state(fields)[None], 0 * at)
 
-    def _carry_over(
-        self, rows: np.ndarray, places: np.ndarray, records: np.ndarray, numbers: np.ndarray, fields: tuple[Field, ...]
+    def _upgrade(
+        self, rows: np.ndarray, at: np.ndarray, records: np.ndarray, numbers: np.ndarray, fields: tuple[Field, ...]
     ) -> None:
-        """Copies the current columns out of records that have an earlier layout."""
-        from embank.kernels.cpu.lookup import copy_rows  # which imports Numba
-
-        kinds = numbers << 32 | _tags(records)
-        for kind in np.unique(kinds).tolist() if len(places) else ():
-            layouts, tag, chosen = self._by_number[kind >> 32].layouts, kind & 0xFFFFFFFF, np.flatnonzero(kinds == kind)
+        """Copies to `rows[at]` the columns that still exist, from `records` of earlier layouts."""
+        groups = numbers << 32 | _tags(records)
+        for group in np.unique(groups).tolist():
+            number, tag = divmod(group, 1 << 32)
+            layouts = self._by_number[number].layouts
             if tag >= len(layouts):
                 raise LostRowsError(f"{self.store} holds a record that its note does not describe")
+            chosen = np.flatnonzero(groups == group)
             for name, span in spans(layouts[tag]).items():
-                copy_rows(rows[:, spans(fields)[name]], places[chosen], records[:, TAG:][:, span], chosen)
+                cpu.copy_rows(rows[:, spans(fields)[name]], at[chosen], records[:, TAG:][:, span], chosen)
 
 
-def _keys_of(entry: StoredTable, keys: np.ndarray) -> np.ndarray:
-    """A served table may have shrunk, and left records beyond its rows."""
-    return keys[(keys >= entry.first_key) & (keys <= entry.first_key + entry.rows - 1)]
+def _keys_of(stored: StoredTable, keys: np.ndarray) -> np.ndarray:
+    """The keys within a table. A quantized one may have shrunk, and left records beyond its rows."""
+    return keys[(keys >= stored.first_key) & (keys <= stored.first_key + stored.rows - 1)]
 
 
 def _tags(records: np.ndarray) -> np.ndarray:
     return records[:, :TAG].view("<u4")[:, 0]
 
 
-def open_records(store: Any) -> Records:
-    try:
-        return store.open()
-    except StoreError:
-        if not gc.collect():  # its last user may be garbage in a cycle
-            raise
-        return store.open()
-
-
 def open_store(store: Any) -> RecordStore:
-    records = open_records(store)
+    """Opens a value of `Table(storage=...)`. If only a load can make it usable, the result is poisoned."""
+    records = store.open()
     try:
-        return _shelf_of(store, records)
+        return _with_metadata(store, records)
     except BaseException:
         records.close()
         raise
 
 
-def _shelf_of(store: Any, records: Records) -> RecordStore:
+def _with_metadata(store: Any, records: Records) -> RecordStore:
     try:
         note = records.note()
     except StoreError as error:
         if not isinstance(store, Disk | Redis):
             raise
-        shelf = RecordStore(
-            store, records, None
-        )  # its note is damaged, and only an open store can be repaired by a load
-        shelf.poison(str(error))
-        return shelf
-    shelf = RecordStore(store, records, note)
+        # The metadata is damaged, and a load can repair only a store that is open.
+        result = RecordStore(store, records, None)
+        result.poison(str(error))
+        return result
+    result = RecordStore(store, records, note)
     if note and (parts := json.loads(note).get(metadata.PARTS)) is not None:
-        shelf.parts = parts
-        shelf.poison(f"{store} was last used by a sharded module, whose ranks each have a part of it")
-    return shelf
+        result.parts = parts
+        result.poison(f"{store} was last used by a sharded module, whose ranks each have a part of it")
+    return result
 
 
 def opened(store: Any) -> contextlib.closing[Any]:
-    return contextlib.closing(open_records(store))
+    """A context with a store's raw records."""
+    return contextlib.closing(store.open())
 
 
 def empty(store: Any) -> None:
+    """Removes all of a store's tables and rows, and commits that."""
     with opened(store) as records:
         records.clear()
         records.commit(metadata.encode({}))

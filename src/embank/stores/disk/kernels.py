@@ -1,4 +1,4 @@
-"""The loops over entries: check, append, index and read.
+"""The disk store's Numba kernels, which loop over a segment's entries: check, append, index and read.
 
 Numba notices edits to a kernel's own file only, so all that these kernels know of an entry is in this one.
 """
@@ -32,9 +32,9 @@ ZONE = np.dtype(
     ]
 )
 
-# Reads that reach the disk raise a chill, and others lower it. While it is high, rows are requested ahead of their use.
-COLDEST, _COLD = 1024, 256
-_CHILL_PER_DISK_READ = 96  # about as many needless requests as one wait for the disk costs
+# Reads that reach the disk raise a miss score, and others lower it. While it is high, rows are read ahead.
+MAX_MISS_SCORE, _READ_AHEAD_SCORE = 1024, 256
+_SCORE_PER_DISK_READ = 96  # about as many needless requests as one wait for the disk costs
 _STEP, _DEPTH = 64, 256  # rows between looks at the disk's counters, and rows requested ahead
 _LONGEST_REQUEST = 128 << 10  # Linux cuts a request down to the device's read-ahead size, which is this by default
 _AHEAD, _PREFETCHED = 12, 512  # rows, and bytes of each
@@ -114,9 +114,9 @@ def enter(index: int, buckets: int, zones: int, keys: int, count: int, first: in
 
 
 def read(
-    index: int, buckets: int, zones: int, keys: int, count: int, found: int, out: int, room: int, chill: int
+    index: int, buckets: int, zones: int, keys: int, count: int, found: int, out: int, room: int, score: int
 ) -> int:
-    """Sets `found` to the keys' locations and fills `out`. Returns the new chill, or a damaged location inverted."""
+    """Fills `out`, and `found` with locations. Returns the new miss score, or a damaged location inverted."""
     locations = pointer(found, np.int64)
     for at in range(count):
         key, home = visit(index, buckets, keys, at, count)
@@ -124,7 +124,7 @@ def read(
     requested, disk_reads = 0, _disk_reads()
     for first in range(0, count, _STEP):
         end = least(first + _STEP, count)
-        if chill > _COLD:
+        if score > _READ_AHEAD_SCORE:
             start, requested = most(requested, first), least(end + _DEPTH, count)
             _request(zones, found, start, requested)
         for at in range(first, end):
@@ -137,10 +137,10 @@ def read(
                 if not _is_intact(entry, zone.width, pointer(keys, np.int64)[at], zone.salt):
                     return ~locations[at]
                 copy(out + at * room, entry, least(zone.width, room))
-                chill -= 1
+                score -= 1
         before, disk_reads = disk_reads, _disk_reads()
-        chill = most(0, least(chill + (disk_reads - before) * _CHILL_PER_DISK_READ, COLDEST))
-    return chill
+        score = most(0, least(score + (disk_reads - before) * _SCORE_PER_DISK_READ, MAX_MISS_SCORE))
+    return score
 
 
 @helper

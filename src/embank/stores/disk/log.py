@@ -1,4 +1,8 @@
-"""A segment file: entries of one width, then their keys, then a trailer. Once sealed, it never changes."""
+"""The disk store's append-only log: its segment files, the index over them, and compaction.
+
+A segment file has entries of one width (a record and its checksum), then their keys, then a trailer. Once sealed, it
+never changes. The index maps a key to a 32-bit location. A zone is a block of locations, and belongs to one segment.
+"""
 
 import contextlib
 import ctypes
@@ -19,6 +23,7 @@ import numpy as np
 import xxhash
 
 from embank._util.files import explained, open_regular
+from embank._util.threads import Owner
 from embank.errors import StoreError, UsageError
 from embank.formats.manifest import SegmentEntry
 from embank.kernels.arrays import zeros
@@ -27,11 +32,25 @@ from embank.kernels.cpu.jit import entry as kernel
 from embank.stores.disk import VERSION, check_version, damaged, is_segment_entry, kernels
 from embank.stores.disk.kernels import ZONE, ZONE_BITS, stride_of
 
-MOST_ROWS, MOST_BYTES = 1 << 22, 1 << 30
+MOST_ROWS, MOST_BYTES = 1 << 22, 1 << 30  # in one segment
+LEAST_BYTES = 4 << 20  # a full segment has at least these, and otherwise one share of the live data
+_SHARES = 64
+_ZONES = 1 << (32 - ZONE_BITS)
 
 _MAGIC = b"embankrs"
 _TRAILER = struct.Struct("<QQQ8s")  # width, rows, version, magic
-_CHUNK = 4 << 20
+_CHUNK = 4 << 20  # bytes that are verified at once
+
+# Dead bytes per live byte. Above the first, the deadest segment is at least 3/7 dead, so moving 4/3 of a byte for each
+# byte written keeps up. Above the second, which takes rows that shrink, a write waits until it is brought down.
+_TOLERATED, _NEVER_ABOVE = 0.75, 1.0
+_MOVED_PER_WRITTEN = 2
+_MERGED = 8  # small segments of a size that are merged at once
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes, _libc.mmap.restype = (c_ssize_t, c_size_t, c_int, c_int, c_int, c_int64), c_ssize_t
+_libc.madvise.argtypes = c_ssize_t, c_size_t, c_int
+_libc.munmap.argtypes = c_ssize_t, c_size_t
 
 
 def new_name(suffix: str) -> str:
@@ -65,7 +84,9 @@ class SegmentWriter:
     """Fills a new segment. A failed call can be repeated. It keeps no descriptor for a forked child to inherit."""
 
     def __init__(self, folder: Path, width: int, capacity: int) -> None:
-        self.path, self.width, self.capacity, self.rows = folder / new_name("rows"), width, capacity, 0
+        self.path = folder / new_name("rows")
+        self.width, self.capacity = width, capacity
+        self.rows = 0
         self.keys = zeros(8 * capacity).view(np.int64)
         self._salt = salt_of(self.path)
         self.path.touch(exist_ok=False)
@@ -105,9 +126,8 @@ def read_keys(folder: Path, entry: SegmentEntry) -> tuple[int, np.ndarray]:
         size = file.seek(0, os.SEEK_END)
         if size != entry["size"] or size < _TRAILER.size:
             raise damaged(path, f"it has {size} bytes, and should have {entry['size']}")
-        width, rows, version, magic = _TRAILER.unpack(
-            trailer := os.pread(file.fileno(), _TRAILER.size, size - _TRAILER.size)
-        )
+        trailer = os.pread(file.fileno(), _TRAILER.size, size - _TRAILER.size)
+        width, rows, version, magic = _TRAILER.unpack(trailer)
         if magic == _MAGIC:
             check_version(path, version)
         if not 0 < rows <= MOST_ROWS or rows * cost_of(width) + _TRAILER.size != size:
@@ -120,7 +140,8 @@ def read_keys(folder: Path, entry: SegmentEntry) -> tuple[int, np.ndarray]:
 
 def verify(folder: Path, entry: SegmentEntry) -> None:
     """Checks every byte of a sealed segment."""
-    path, (width, keys) = path_of(folder, entry), read_keys(folder, entry)
+    path = path_of(folder, entry)
+    width, keys = read_keys(folder, entry)
     chunk = np.empty((min(len(keys), _CHUNK // stride_of(width) + 1), stride_of(width)), np.uint8)
     with explained(f"cannot read {path}", StoreError), BufferedReader(open_regular(path, damaged)) as file:
         for first in range(0, len(keys), len(chunk)):
@@ -138,16 +159,11 @@ def _checksum(path: Path, keys: np.ndarray, trailer: bytes) -> str:
     return digest.hexdigest()
 
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.argtypes, _libc.mmap.restype = (c_ssize_t, c_size_t, c_int, c_int, c_int, c_int64), c_ssize_t
-_libc.madvise.argtypes = c_ssize_t, c_size_t, c_int
-_libc.munmap.argtypes = c_ssize_t, c_size_t
-
-
 class ReadOnlyMapping:
-    """`size` may reach past the end of a file that is still growing. It is unmapped when this object dies.
+    """A file's memory map, which ends with this object. Unlike Python's before 3.13, it holds no descriptor.
 
-    Unless it is `inherited`, a forked child does not get it, and so cannot keep a deleted file on the disk.
+    `size` may reach past the end of a file that is still growing. Unless the map is `inherited`, a forked child does
+    not get it, and so cannot keep a deleted file on the disk.
     """
 
     def __init__(self, path: Path, size: int, inherited: bool) -> None:
@@ -155,24 +171,21 @@ class ReadOnlyMapping:
             self.address = _libc.mmap(0, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
             if self.address == -1:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
-        weakref.finalize(self, _unmap, self.address, size, None if inherited else os.getpid()).atexit = False
+        weakref.finalize(self, _unmap, self.address, size, None if inherited else Owner()).atexit = False
         _libc.madvise(self.address, size, mmap.MADV_RANDOM)  # a miss reads one page, not its neighbours too
         if not inherited and hasattr(mmap, "MADV_DONTFORK"):
             _libc.madvise(self.address, size, mmap.MADV_DONTFORK)
 
 
-def _unmap(address: int, size: int, owner: int | None) -> None:
-    if owner in (None, os.getpid()):  # a child may have put something else at this address
+def _unmap(address: int, size: int, owner: Owner | None) -> None:
+    if owner is None or not owner.is_forked:  # a child may have put something else at this address
         _libc.munmap(address, size)
-
-
-LEAST_BYTES = 4 << 20  # a full segment has at least these, and otherwise one share of the live data
-_SHARES = 64
-_ZONES = 1 << (32 - ZONE_BITS)
 
 
 @dataclass(eq=False)
 class Segment:
+    """An open segment file, and the zones of locations that it has."""
+
     path: Path
     width: int
     zones: slice
@@ -184,19 +197,26 @@ class Segment:
 
     @property
     def first(self) -> int:
+        """The location of its first entry."""
         return self.zones.start << ZONE_BITS
 
 
 class SegmentLog:
-    """Opens sealed segments, oldest first. Only a log that is `inherited` can be read in a forked child."""
+    """A map from keys to records, over segment files.
+
+    It opens the sealed segments `entries`, oldest first. Only a log that is `inherited` can be read in a forked child.
+    """
 
     def __init__(self, folder: Path, entries: Iterable[SegmentEntry], inherited: bool = False) -> None:
         self.folder, self.segments = folder, list[Segment]()
-        self._index, self._inherited, self._chill = Index(), inherited, kernels.COLDEST
+        self._index = Index()
+        self._inherited = inherited
+        self._miss_score = kernels.MAX_MISS_SCORE
         self._zones = zeros(_ZONES * ZONE.itemsize).view(ZONE)
         self._zones_address, self._zones_used = self._zones.ctypes.data, 0
         self._filling: dict[int, Segment] = {}  # by width
-        self._clock, self._read = itertools.count(), kernel(kernels.read)
+        self._clock = itertools.count()
+        self._read = kernel(kernels.read)
         for entry in entries:
             width, keys = read_keys(folder, entry)
             with explained(f"cannot read {folder}", StoreError):
@@ -211,10 +231,10 @@ class SegmentLog:
             raise UsageError("records can only be read into a contiguous, writable matrix")
         found = np.empty(len(keys), np.int64)
         lookup = index.address, index.buckets, self._zones_address, keys.ctypes.data, len(keys), found.ctypes.data
-        result = self._read(*lookup, out.ctypes.data, out.shape[1], self._chill)
+        result = self._read(*lookup, out.ctypes.data, out.shape[1], self._miss_score)
         if result < 0:
             raise damaged(self.segment_at(~result >> ZONE_BITS).path, "the checksum of a row is wrong")
-        self._chill = result
+        self._miss_score = result
         return found != MISSING
 
     def keys(self) -> Iterator[np.ndarray]:
@@ -228,7 +248,8 @@ class SegmentLog:
         if not segment or not segment.writer:
             segment = self._filling[width] = self._start(width)
         assert segment.writer
-        first, count = segment.first + segment.writer.rows, segment.writer.append(keys, records)
+        first = segment.first + segment.writer.rows
+        count = segment.writer.append(keys, records)
         self._enter(keys[:count], first)
         return count
 
@@ -307,7 +328,7 @@ class SegmentLog:
         return segment
 
     def _seal(self, segment: Segment) -> None:
-        # Replaced entries are marked, so that the order of sealing settles which of a key's entries is the newest,
+        # Replaced entries are marked, so that the order of sealing decides which of a key's entries is the newest,
         # even if the key has gone back and forth between widths.
         assert segment.writer
         keys = segment.writer.keys[: segment.writer.rows]
@@ -332,14 +353,9 @@ def _delete_unless_committed(segment: Segment) -> None:
             segment.path.unlink()
 
 
-# Dead bytes per live byte. Above the first, the deadest segment is at least 3/7 dead, so moving 4/3 of a byte for each
-# byte written keeps up. Above the second, which takes rows that shrink, a write waits until it is brought down.
-_TOLERATED, _NEVER_ABOVE = 0.75, 1.0
-_MOVED_PER_WRITTEN = 2
-_MERGED = 8  # small segments of a size that are merged at once
-
-
 class Compactor:
+    """Frees segments by appending their live rows again, a little with each write."""
+
     def __init__(self, log: SegmentLog) -> None:
         self._log, self._allowance = log, 0
         self._moves: Iterator[int] = iter(())

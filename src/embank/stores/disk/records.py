@@ -44,7 +44,9 @@ class DiskRecords:
         return self._opened().read(keys, out)
 
     def write(self, keys: np.ndarray, records: np.ndarray) -> None:
-        log, keys, done = self._opened(), checked_keys(keys, records), 0
+        log = self._opened()
+        keys = checked_keys(keys, records)
+        done = 0
         assert self._compactor
         with explained(f"cannot write to {self.path}", StoreError):
             while done < len(keys):
@@ -150,7 +152,8 @@ class DiskRecords:
         return log
 
     def _use(self, log: SegmentLog | None) -> None:
-        old, self._log, self._compactor = self._log, log, Compactor(log) if log else None
+        old = self._log
+        self._log, self._compactor = log, Compactor(log) if log else None
         if old:
             old.abandon()
 

@@ -26,7 +26,7 @@ from embank.stores.disk.log import (
 
 
 class Snapshot:
-    """Read-only `Records`. It takes no lock and writes nothing, and it keeps working if its files are deleted.
+    """Read-only `Records` over a snapshot. It takes no lock, and it keeps working if its files are deleted.
 
     With `later`, it opens and indexes them only at `open`.
     """
@@ -130,7 +130,7 @@ def _is_whole(folder: Path, entry: SegmentEntry, distrust: bool) -> bool:
 
 @contextlib.contextmanager
 def _adding_to(folder: Path) -> Iterator[list[Path]]:
-    """The files put on the list last if all goes well, and are deleted if not."""
+    """A context with a list for the files that are added to `folder`. After an error, they are deleted."""
     added: list[Path] = []
     try:
         with explained(f"cannot write segments to {folder}", StoreError):

@@ -1,4 +1,8 @@
-"""Rows on a Redis server. docs/redis.md has the guarantees, and docs/formats.md the layout."""
+"""The `Redis` store, and its server's address. docs/redis.md has the guarantees, and docs/formats.md the keys.
+
+The password goes no further than this file. Errors of redis-py and urllib can quote it, so ours are raised outside
+`except`, where nothing is chained to them.
+"""
 
 import contextlib
 import importlib.util
@@ -11,11 +15,16 @@ from embank.errors import ConfigError
 from embank.protocols import Records
 
 _LONGEST_NAMESPACE, _LONGEST_TIMEOUT = 1000, 86_400
+_FORM = (
+    "a Redis URL is redis://[[user]:password@]host[:port][/db], the same with rediss://, or unix:///path. Its query "
+    "may set db, username, password, client_name and, for rediss://, redis-py's ssl_ options. Percent-encode any of "
+    "@ / ? # & + % in a password"
+)
 
 
 @dataclass(frozen=True)
 class Redis:
-    """Keeps a table on the server at `url`: `redis://`, `rediss://` or `unix://`.
+    """A store that keeps a table on the server at `url`: `redis://`, `rediss://` or `unix://`.
 
     Without a `namespace`, the rows are private to one module and are removed when it is closed. With one, they stay
     for later jobs. A request fails after `timeout` seconds of silence, and is then sent up to `retries` more times.
@@ -54,13 +63,6 @@ class Redis:
         return RedisRecords(RedisConnection(Address(self.url), self.timeout, self.retries), self.namespace)
 
 
-_FORM = (
-    "a Redis URL is redis://[[user]:password@]host[:port][/db], the same with rediss://, or unix:///path. Its query "
-    "may set db, username, password, client_name and, for rediss://, redis-py's ssl_ options. Percent-encode any of "
-    "@ / ? # & + % in a password"
-)
-
-
 class Refusal(Exception):
     """The server answered with an error."""
 
@@ -69,7 +71,7 @@ class Refusal(Exception):
 
 
 class Address:
-    """A checked URL. As text, it leaves out the user, password and options."""
+    """A server's validated URL. As text, it leaves out the user, password and options."""
 
     def __init__(self, url: str) -> None:
         if not importlib.util.find_spec("redis"):

@@ -1,6 +1,8 @@
-"""Redis's protocol, RESP2. Rows go between matrices and the socket without the GIL, and never become objects."""
+"""A connection to a Redis server, and its protocol, RESP2.
 
-import os
+redis-py only logs in. Kernels then move rows between matrices and the socket, with no GIL and no object for each row.
+"""
+
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -8,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from embank._util.threads import Owner
 from embank.errors import StoreError
 from embank.kernels.cpu.intrinsics import copy, least, pointer
 from embank.kernels.cpu.jit import entry, helper
@@ -15,12 +18,16 @@ from embank.stores.checksum import checksum
 from embank.stores.redis import Address, Refusal
 
 Word = bytes | str | int
+T = TypeVar("T")
 
 _FIELD = len(b"$8\r\n12345678\r\n")
 _CHECKSUM = 4  # bytes
 _BULK, _MINUS, _ZERO, _EIGHT, _RETURN, _NEWLINE = b"$-08\r\n"
 _FIRST_BUFFER, _AMPLE_BUFFER = 16 << 10, 4 << 20
 _GARBLED = "its answer is not Redis's"
+_IN_FLIGHT = 3  # enough that the server need not wait for us
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
+_TRANSIENT = ("LOADING", "BUSY", "MASTERDOWN")
 
 
 def command(*words: Word, more: int = 0) -> bytes:
@@ -32,7 +39,7 @@ def command(*words: Word, more: int = 0) -> bytes:
 def with_rows(
     before: bytes, keys: np.ndarray, after: bytes, records: np.ndarray | None = None, checksums: bool = False
 ) -> memoryview:
-    """Each key as a word, followed by its record if there are any, between `before` and `after`."""
+    """A request: `before`, then each key as a word and its record if there are any, then `after`."""
     keys, size = np.ascontiguousarray(keys, np.int64), _FIELD
     values = (0, 0, 0, 0, 0)
     if records is not None:
@@ -46,6 +53,64 @@ def with_rows(
     view[: len(before)], view[len(view) - len(after) :] = before, after
     entry(_pack)(request.ctypes.data + len(before), keys.ctypes.data, len(keys), *values)
     return view
+
+
+class RedisConnection:
+    """One connection, with pipelining and bounded retries. It connects at first use, and after a failure or a fork."""
+
+    def __init__(self, address: Address, timeout: float, retries: int) -> None:
+        self.address, self.timeout, self.retries = address, timeout, retries
+        self._connection: Any = None
+        self._owner = Owner()
+
+    def call(self, request: bytes) -> Any:
+        """The reply to one command."""
+        results = []
+        self.pipeline([request], lambda part: part, lambda _, replies: results.append(replies.next()))
+        return results[0]
+
+    def pipeline(
+        self,
+        parts: Sequence[T],
+        request: Callable[[T], bytes | memoryview],
+        receive: Callable[[T, "Replies"], None],
+    ) -> None:
+        """Sends each part's request and receives its replies. After a failure, unanswered parts are sent again."""
+        answered = failures = 0
+        while answered < len(parts):
+            try:
+                self._connect()
+                sent = answered
+                while answered < len(parts):
+                    for part in parts[sent : answered + _IN_FLIGHT]:
+                        self._socket.sendall(request(part))
+                        sent += 1
+                    receive(parts[answered], self._replies)
+                    answered, failures = answered + 1, 0
+            except BaseException as error:
+                self.close()  # or the next call would get the replies to this one
+                if isinstance(error, StoreError) or not isinstance(error, OSError | Refusal):
+                    raise
+                if isinstance(error, Refusal) and not str(error).startswith(_TRANSIENT):
+                    raise StoreError(f"the server at {self.address} refused: {error}") from None
+                if failures == self.retries:
+                    raise StoreError(f"cannot reach {self.address} (tries: {failures + 1}): {error}") from None
+                time.sleep(min(_FIRST_PAUSE * 2 ** min(failures, 8), _LONGEST_PAUSE))
+                failures += 1
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.disconnect()  # in a forked process, this leaves the parent's end open
+            self._connection = None
+
+    def _connect(self) -> None:
+        if self._connection and not self._owner.is_forked:
+            return
+        self.close()
+        self._owner = Owner()
+        self._connection = self.address.connect(self.timeout)
+        self._socket = self._connection._sock  # redis-py would make an object of every row, with the GIL held
+        self._replies = Replies(self._socket)
 
 
 class Replies:
@@ -181,66 +246,3 @@ def _unpack(
         done[0] += 1
         at = after
     return at
-
-
-Part = TypeVar("Part")
-
-_IN_FLIGHT = 3  # enough that the server need not wait for us
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
-_PASSING = ("LOADING", "BUSY", "MASTERDOWN")
-
-
-class RedisConnection:
-    """It connects at first use, and again after a failure or a fork."""
-
-    def __init__(self, address: Address, timeout: float, retries: int) -> None:
-        self.address, self.timeout, self.retries = address, timeout, retries
-        self._connection: Any = None
-
-    def call(self, request: bytes) -> Any:
-        """The reply to one command."""
-        results = []
-        self.pipeline([request], lambda part: part, lambda _, replies: results.append(replies.next()))
-        return results[0]
-
-    def pipeline(
-        self,
-        parts: Sequence[Part],
-        request: Callable[[Part], bytes | memoryview],
-        receive: Callable[[Part, Replies], None],
-    ) -> None:
-        """Sends each part's request and receives its replies. After a failure, unanswered parts are sent again."""
-        answered = failures = 0
-        while answered < len(parts):
-            try:
-                self._connect()
-                sent = answered
-                while answered < len(parts):
-                    for part in parts[sent : answered + _IN_FLIGHT]:
-                        self._socket.sendall(request(part))
-                        sent += 1
-                    receive(parts[answered], self._replies)
-                    answered, failures = answered + 1, 0
-            except BaseException as error:
-                self.close()  # or the next call would get the replies to this one
-                if isinstance(error, StoreError) or not isinstance(error, OSError | Refusal):
-                    raise
-                if isinstance(error, Refusal) and not str(error).startswith(_PASSING):
-                    raise StoreError(f"the server at {self.address} refused: {error}") from None
-                if failures == self.retries:
-                    raise StoreError(f"cannot reach {self.address} (tries: {failures + 1}): {error}") from None
-                time.sleep(min(_FIRST_PAUSE * 2 ** min(failures, 8), _LONGEST_PAUSE))
-                failures += 1
-
-    def close(self) -> None:
-        if self._connection:
-            self._connection.disconnect()  # in a forked process, this leaves the parent's end open
-            self._connection = None
-
-    def _connect(self) -> None:
-        if self._connection and self._connection.pid == os.getpid():
-            return
-        self.close()
-        self._connection = self.address.connect(self.timeout)
-        self._socket = self._connection._sock  # redis-py would make an object of every row, with the GIL held
-        self._replies = Replies(self._socket)

@@ -1,4 +1,4 @@
-"""A store's keys on the server, and the Lua scripts that change them atomically."""
+"""A store's keys on a Redis server, the Lua scripts that change them atomically, and the writer's lock."""
 
 import contextlib
 import os
@@ -10,15 +10,21 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from embank._util.threads import Owner, start_thread
 from embank.errors import StoreError
 from embank.stores.redis.connection import RedisConnection, Word, command
 
 FORMAT, PLAIN_FORMAT = 2, 1  # the earlier one has no checksums
 MAX_ROWS = 2**32 - 1  # the fields of one hash
+BEAT_SECONDS = 0.5
+MISSED_BEATS = 10  # after which an owner counts as dead
+ABANDONED_SECONDS = 3600  # after which a dead job's private rows are removed
+_BEAT_TIMEOUT = 2.0  # a beat that hangs must leave time for another
+_STATE_FIELDS = "format", "rows", "widest", "version", "dirty", "beat", "writer", "owner"  # in the order of StoreState
 
 
 class StoreState(NamedTuple):
-    """The length of the hash of rows, and then the fields of the hash of state. Absent ones are 0 or empty."""
+    """What the server has of a store: the length of its hash of rows, and the fields of its hash of state."""
 
     length: int
     format: int
@@ -28,10 +34,11 @@ class StoreState(NamedTuple):
     dirty: int
     beat: int  # it rises while the owner lives
     writer: str  # the token of the last job to change anything
-    owner: str  # the token of the job that holds the lease
+    owner: str  # the token of the job that holds the lock
 
     @classmethod
-    def of(cls, reply: list[Any], server: object) -> "StoreState":
+    def decode(cls, reply: list[Any], server: object) -> "StoreState":
+        """From the reply to `Namespace.look`. Absent fields are 0 or empty."""
         numbers, tokens = reply[:7], reply[7:9]
         try:
             return cls._make([*(int(one or 0) for one in numbers), *((one or b"").decode() for one in tokens)])
@@ -40,12 +47,12 @@ class StoreState(NamedTuple):
 
 
 def new_token() -> str:
-    """A job's name on the server."""
+    """A unique name by which the server knows this job."""
     return f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(8)}"
 
 
 class Namespace:
-    """The keys of a namespace, or else the private ones of the job that has `token`."""
+    """The Redis keys of a named store, or else the private ones of the job that has `token`."""
 
     def __init__(self, namespace: str | None, token: str, kind: str = "named") -> None:
         self.token, self.private = token, namespace is None
@@ -59,7 +66,7 @@ class Namespace:
 
     def look(self, *more_fields: str) -> bytes:
         """The request for a `StoreState`."""
-        return self.script(_LOOK, *StoreState._fields[1:], *more_fields)
+        return self.script(_LOOK, *_STATE_FIELDS, *more_fields)
 
 
 _NAMES = "local call, me, state, rows, writing, private = redis.call, ARGV[1], unpack(KEYS)\n"
@@ -145,37 +152,37 @@ return {cursor, table.concat(keys), type(info) == 'string' and string.match(info
 """
 
 
-BEAT_SECONDS = 0.5
-MISSED_BEATS = 10  # after which an owner counts as dead
-ABANDONED_SECONDS = 3600  # after which a dead job's private rows are removed
-_BEAT_TIMEOUT = 2.0  # a beat that hangs must leave time for another
-
-
 class WriterLock:
-    def __init__(self, link: RedisConnection, layout: Namespace) -> None:
-        self._link, self._layout = link, layout
-        self._process = os.getpid()
+    """The right to write a namespace, which a heartbeat thread keeps.
+
+    Its owner keeps raising a counter, and loses the lock only to a job that sees that stop. So no clocks are compared,
+    and an outage of the server costs nobody their lock.
+    """
+
+    def __init__(self, connection: RedisConnection, namespace: Namespace) -> None:
+        self._connection, self._namespace = connection, namespace
+        self._owner = Owner()
         self._released = threading.Event()
-        self._heart: threading.Thread | None = None
+        self._heartbeat: threading.Thread | None = None
         self._asked = False
 
     @property
     def taken(self) -> bool:
         """Whether it was ever taken. Only the server knows if it is still ours."""
-        return self._heart is not None
+        return self._heartbeat is not None
 
     @property
     def inherited(self) -> bool:
-        return os.getpid() != self._process
+        return self._owner.is_forked
 
     def look(self) -> StoreState:
-        return StoreState.of(self._link.call(self._layout.look()), self._link.address)
+        return StoreState.decode(self._connection.call(self._namespace.look()), self._connection.address)
 
     def watch(self) -> tuple[StoreState, bool]:
         """Waits until another owner leaves, beats or counts as dead. Returns the state, and whether it is alive."""
         first = state = self.look()
         for _ in range(2 * MISSED_BEATS):
-            if state.owner in ("", self._layout.token):
+            if state.owner in ("", self._namespace.token):
                 break
             time.sleep(BEAT_SECONDS / 2)
             state = self.look()
@@ -184,34 +191,33 @@ class WriterLock:
         return state, False
 
     def take(self, state: StoreState) -> bool:
-        """Fails if any job has taken or renewed the lease since `state`."""
+        """Takes the lock, unless any job has taken or renewed the lock since `state`."""
         self._asked = True
-        if not self._link.call(self._layout.script(TAKE, int(self._layout.private), state.beat)):
+        if not self._connection.call(self._namespace.script(TAKE, int(self._namespace.private), state.beat)):
             return False
-        if not self._heart:
-            self._heart = threading.Thread(target=self._beat, name="embank-redis-lease", daemon=True)
-            self._heart.start()
+        if not self._heartbeat:
+            self._heartbeat = start_thread("embank-redis-heartbeat", self._beat)
         return True
 
     def release(self) -> None:
-        """Gives it up, with one try. If the server is away, it will look as if this job was killed."""
+        """Gives the lock up, with one try. If the server is away, it will look as if this job was killed."""
         self._released.set()
-        self._link.close()
+        self._connection.close()
         if self._asked and not self.inherited:
-            with contextlib.closing(self._brief_link()) as link, contextlib.suppress(StoreError):
-                link.call(self._layout.script(REMOVE if self._layout.private else RELEASE))
+            with contextlib.closing(self._brief_connection()) as connection, contextlib.suppress(StoreError):
+                connection.call(self._namespace.script(REMOVE if self._namespace.private else RELEASE))
 
-    def _brief_link(self) -> RedisConnection:
-        return RedisConnection(self._link.address, min(self._link.timeout, _BEAT_TIMEOUT), retries=0)
+    def _brief_connection(self) -> RedisConnection:
+        return RedisConnection(self._connection.address, min(self._connection.timeout, _BEAT_TIMEOUT), retries=0)
 
     def _beat(self) -> None:
         steady = 0
-        with contextlib.closing(self._brief_link()) as link:
+        with contextlib.closing(self._brief_connection()) as connection:
             while not self._released.wait(BEAT_SECONDS):
                 # Just after an outage, every job looks abandoned.
                 sweep = [ABANDONED_SECONDS] if steady >= MISSED_BEATS else []
                 try:
-                    link.call(self._layout.script(BEAT, int(self._layout.private), *sweep))
+                    connection.call(self._namespace.script(BEAT, int(self._namespace.private), *sweep))
                     steady += 1
                 except StoreError:
                     steady = 0

@@ -31,14 +31,17 @@ _RECOVER = "Use embank.load to go back to a checkpoint"
 
 
 class RedisRecords:
-    def __init__(self, link: RedisConnection, namespace: str | None) -> None:
-        self._link = link
-        self._name = f"the store at {link.address}" if namespace is None else f"{namespace!r} at {link.address}"
-        self._layout = Namespace(namespace, new_token())
-        self._lease = WriterLock(link, self._layout)
-        self._release = weakref.finalize(self, self._lease.release)
-        *fields, self._note, checksum = link.call(self._layout.look("note", "checksum"))
-        state = StoreState.of(fields, link.address)
+    """The `Records` of a `Redis` store. It takes the writer's lock at its first change."""
+
+    def __init__(self, connection: RedisConnection, namespace: str | None) -> None:
+        self._connection = connection
+        where = connection.address
+        self._name = f"the store at {where}" if namespace is None else f"{namespace!r} at {where}"
+        self._namespace = Namespace(namespace, new_token())
+        self._lock = WriterLock(connection, self._namespace)
+        self._release = weakref.finalize(self, self._lock.release)
+        *fields, self._note, checksum = connection.call(self._namespace.look("note", "checksum"))
+        state = StoreState.decode(fields, connection.address)
         if state.format not in (0, PLAIN_FORMAT, FORMAT):
             self.close()
             raise StoreError(f"{self._name} has format {state.format}, and this embank reads {FORMAT}: upgrade it")
@@ -51,19 +54,19 @@ class RedisRecords:
 
     def read(self, keys: np.ndarray, out: np.ndarray) -> np.ndarray:
         self._check_open()
-        found, look = np.empty(len(keys), bool), self._layout.look()
+        found, look = np.empty(len(keys), bool), self._namespace.look()
 
         def request(part: slice) -> memoryview:
-            return with_rows(command("HMGET", self._layout.rows, more=len(keys[part])), keys[part], look)
+            return with_rows(command("HMGET", self._namespace.rows, more=len(keys[part])), keys[part], look)
 
         def receive(part: slice, replies: Replies) -> None:
             damaged = replies.rows(keys[part], out[part], found[part], self._format == FORMAT)
             # No damage heals, so it is enough to look afterwards.
-            self._check(StoreState.of(replies.next(), self._link.address))
+            self._check(StoreState.decode(replies.next(), self._connection.address))
             if damaged is not None:
                 raise LostRowsError(f"{self._name} is damaged: the checksum of key {damaged} is wrong. {_RECOVER}")
 
-        self._link.pipeline(_parts(len(keys), self._rows_to_fetch(out.shape[1])), request, receive)
+        self._connection.pipeline(_parts(len(keys), self._rows_to_fetch(out.shape[1])), request, receive)
         return found
 
     def write(self, keys: np.ndarray, records: np.ndarray) -> None:
@@ -77,24 +80,24 @@ class RedisRecords:
         def request(part: slice) -> memoryview:
             count, change = len(keys[part]), self._next_change()
             versions[part.start] = self._sent
-            before = command("MULTI") + self._layout.script(BEGIN_WRITE, *change, width, count)
-            before += command("HSET", self._layout.writing, more=2 * count)
-            after = self._layout.script(END_WRITE, *change) + command("EXEC")
+            before = command("MULTI") + self._namespace.script(BEGIN_WRITE, *change, width, count)
+            before += command("HSET", self._namespace.writing, more=2 * count)
+            after = self._namespace.script(END_WRITE, *change) + command("EXEC")
             return with_rows(before, keys[part], after, records[part], self._format == FORMAT)
 
         def receive(part: slice, replies: Replies) -> None:
             for _ in range(4):  # OK, and QUEUED for each command
                 replies.next()
-            self._settle(replies.next()[0], versions[part.start])
+            self._acknowledge(replies.next()[0], versions[part.start])
 
-        self._link.pipeline(_parts(len(keys), _rows_in(_CHUNK_BYTES, width)), request, receive)
+        self._connection.pipeline(_parts(len(keys), _rows_in(_CHUNK_BYTES, width)), request, receive)
 
     def keys(self) -> Iterator[np.ndarray]:
         cursor, runs, listed = b"0", set(), 0
         while True:
             self._check_open()
-            cursor, keys, run = self._link.call(self._layout.script(SCAN, cursor, self._rows_to_fetch(1)))
-            self._check(state := self._lease.look())
+            cursor, keys, run = self._connection.call(self._namespace.script(SCAN, cursor, self._rows_to_fetch(1)))
+            self._check(state := self._lock.look())
             if len(keys) % 8:
                 raise LostRowsError(f"{self._name} holds a key that embank did not write. {_RECOVER}")
             runs.add(run)
@@ -118,7 +121,7 @@ class RedisRecords:
 
     def clear(self) -> None:
         self._check_writable()
-        self._take_lease(intact=False)
+        self._take_lock(intact=False)
         self._change(CLEAR)
         self._widest, self._format = 0, FORMAT
 
@@ -137,16 +140,19 @@ class RedisRecords:
         self._check_writable()
         if size > _LARGEST:
             raise StoreError(f"a Redis store takes records and notes of up to {_LARGEST >> 20} MiB, not {size:,} bytes")
-        if not self._lease.taken:
-            self._take_lease(intact=True)
+        if not self._lock.taken:
+            self._take_lock(intact=True)
 
-    def _take_lease(self, *, intact: bool) -> None:
-        state, alive = self._lease.watch()
+    def _take_lock(self, *, intact: bool) -> None:
+        state, alive = self._lock.watch()
         if intact and not alive:
             self._check(state)
-        if alive or not self._lease.take(state):
+        if alive or not self._lock.take(state):
             owner = state.owner or "unknown"
-            raise StoreError(f"{self._name} is in use by another job ({owner}). Give each job its own namespace")
+            raise StoreError(
+                f"{self._name} is in use by another job ({owner}). Give each job its own namespace, or close() the "
+                "other module"
+            )
         self._sent = max(self._sent, state.version)
 
     def _next_change(self) -> tuple[Word, ...]:
@@ -154,19 +160,19 @@ class RedisRecords:
         return self._sent, self._version, self._writer, self._format
 
     def _change(self, script: str, *arguments: Word) -> None:
-        self._link.pipeline(
+        self._connection.pipeline(
             [script],
-            lambda _: self._layout.script(script, *self._next_change(), *arguments),
-            lambda _, replies: self._settle(replies.next(), self._sent),
+            lambda _: self._namespace.script(script, *self._next_change(), *arguments),
+            lambda _, replies: self._acknowledge(replies.next(), self._sent),
         )
 
-    def _settle(self, accepted: int, version: int) -> None:
-        """Notes a change that the server made, or raises why it did not."""
+    def _acknowledge(self, accepted: int, version: int) -> None:
+        """Records a change that the server made, or raises why it did not."""
         if accepted:
-            self._version, self._writer = version, self._layout.token
+            self._version, self._writer = version, self._namespace.token
             return
-        self._link.close()  # other replies may be on their way
-        self._check(state := self._lease.look())
+        self._connection.close()  # other replies may be on their way
+        self._check(state := self._lock.look())
         if state.rows + _CHUNK_ROWS > MAX_ROWS:
             raise StoreError(f"{self._name} is full: it holds at most {MAX_ROWS:,} rows")
         raise StoreError(f"this job has lost its right to write {self._name} to another job. {_RECOVER}")
@@ -176,7 +182,7 @@ class RedisRecords:
         self._rows = state.length
         if state.length != state.rows or state.version < self._version:
             raise LostRowsError(f"{self._name} has lost data, by a flush, a restart or eviction. {_RECOVER}")
-        if state.writer == self._layout.token:
+        if state.writer == self._namespace.token:
             return
         if (state.version, state.writer) != (self._version, self._writer):
             raise StoreError(f"{self._name} was changed by another job ({state.writer}) while this one had it open")
@@ -194,7 +200,7 @@ class RedisRecords:
 
     def _check_writable(self) -> None:
         self._check_open()
-        if self._lease.inherited:
+        if self._lock.inherited:
             raise StoreError(f"{self._name} was opened before a fork, so this process can only read it")
 
 
