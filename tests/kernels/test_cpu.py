@@ -110,3 +110,14 @@ def test_closing_during_lookups_in_another_thread():
         time.sleep(0.02)
         bags.close()
         assert "meta" in str(rest.exception())
+
+
+def test_the_package_loads_numba_at_first_use():
+    code = """
+import sys
+from embank.kernels import cpu
+print(cpu.zeros(3).tolist(), hasattr(cpu, "nothing"), "numba" in sys.modules)
+names = [*cpu._SUBMODULES, *(name for names in cpu._EXPORTS.values() for name in names)]
+print(all(getattr(cpu, name) is vars(cpu)[name] for name in names), cpu.fill.__name__, "numba" in sys.modules)
+"""
+    assert run_python(code).splitlines() == ["[0, 0, 0] False False", "True fill True"]

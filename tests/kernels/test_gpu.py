@@ -38,7 +38,8 @@ def test_kernels_compile(target):
     printed = run_python("from tests.kernels.compile_only import main; main()", *target.split(), TRITON_INTERPRET="0")
     kernels = [json.loads(line) for line in printed.splitlines()]
     names = {"prepare", "fill", "inspect_batch", "lookup", "weight_gradient", "find_runs", "adjust", "update"}
-    names |= {"count_uses", "stand", "elect", "allot", "give_rows", "restart", "mark_started", "end_step", "put_rows"}
+    names |= {"count_uses", "insert_positions", "find_leaders", "reserve_rows", "assign_rows", "end_step", "put_rows"}
+    names |= {"reinitialize", "mark_initialized"}
     names |= {"sum_per_table", "probe", "admit", "resolve", "select", "move"}
     assert {kernel["name"] for kernel in kernels} == names
     assert not any(kernel.get("narrow_offsets") for kernel in kernels)

@@ -1,4 +1,8 @@
-"""Arrays in, arrays out: the interface that each back end implements."""
+"""The interface between the engine and its back ends: arrays in, arrays out.
+
+A `Backend` allocates memory on one device and binds `Kernels` to a set of tables. `cpu/` implements both with Numba,
+and `gpu/` with Triton. `arrays.py` has the records that they read, and `rules.py` the update rules that they compile.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
@@ -9,58 +13,60 @@ from torch import Tensor
 
 from embank.errors import ConfigError
 from embank.kernels import cpu
-from embank.kernels.arrays import BadInput, Gradient, Layout, Problem, RowIndex
+from embank.kernels.arrays import BadInput, Gradient, Layout, Problem, RowIndex, Shape
 
 if TYPE_CHECKING:
     from embank.kernels.rules import Program
 
-Shape = tuple[tuple[int, ...], torch.dtype]
-
 
 class Backend(Protocol):
-    """The kernels of one module on one device. It also collects the faults that they find."""
+    """One module's access to one device: it allocates, binds kernels, and collects the bad input that they find."""
 
     reaches_host: bool  # whether it has memory of its own, and can read the host's as well
 
     def allocate(self, shapes: Sequence[Shape], on_host: bool = False) -> list[Tensor]:
-        """Memory for columns."""
+        """Allocates the tables' columns. A GPU puts them in page-locked host memory if `on_host` is set."""
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Memory for an output."""
+        """Allocates an uninitialized output."""
 
     def upload(self, array: np.ndarray) -> Tensor:
-        """`array` on the device, without waiting for it."""
+        """Copies an int64 array to the device without synchronizing. A CPU shares its memory instead."""
 
     def fill(self, tables: np.ndarray, program: "Program") -> None:
-        """Runs `program`, which reads no gradient, on every row of `tables`."""
+        """Runs `program`, which reads no gradient, on every row of the `TABLE` records `tables`."""
 
     def reinitializer(self, tables: np.ndarray, programs: Sequence["Program"]) -> Callable[[], None]:
-        """A call that resets the rows which the tables' id maps have given to new ids since the last call.
+        """Returns a function that resets the rows which id maps have given to new ids since its last call.
 
-        A row's weights come from its table's program, keyed by its owner. The table's `options` are the program's two,
-        and then the first value of each state.
+        A row's weights come from its table's program, keyed by the row's id. The table's `options` are the program's
+        two, and then the initial value of each optimizer state.
         """
 
     def row_index(self, row_ids: Tensor, states: Tensor) -> RowIndex:
-        """An empty index for the dynamic map that has these arrays."""
+        """Creates an empty hash index for the dynamic map that has these per-row arrays."""
 
     def bind(
         self, tables: np.ndarray, dtype: torch.dtype, on_bad_id: Problem | None, memory: object = None
     ) -> "Kernels":
-        """Kernels over `TABLE` records, with outputs of `dtype`. Without `on_bad_id`, bad ids are counted.
+        """Returns kernels over `TABLE` records, with outputs of `dtype`.
 
-        They keep `memory` alive, so that a lookup survives another thread's moving or closing the tables.
+        A bad id is reported as the problem `on_bad_id` or, if that is None, skipped and counted. The kernels keep
+        `memory` alive, so that a lookup survives another thread's moving or closing the tables.
         """
 
     def take_bad_input(self, wait: bool = False) -> BadInput | None:
-        """The first fault since the last call. Unless `wait` is set, one still on its way is left for later."""
+        """Returns and clears the first bad input since the last call. A GPU synchronizes to look only with `wait`."""
 
     def skipped(self) -> list[int]:
-        """How many bad ids each feature has had."""
+        """Returns how many bad ids each feature has had."""
 
 
 class Kernels(Protocol):
-    """A fixed set of tables. `base` is added to their addresses, so that one set can serve many buffers."""
+    """The lookup and update kernels, bound to a fixed set of tables.
+
+    Where a method takes `base`, it is added to the tables' addresses, so that one binding can serve many buffers.
+    """
 
     @property
     def backend(self) -> Backend: ...
@@ -77,14 +83,17 @@ class Kernels(Protocol):
         addresses: Tensor | None = None,
         private: bool = False,
     ) -> Any:
-        """Fills `out`. With `save`, returns what `save` would.
+        """Looks a batch up, and pools it into `out`. With `save`, it returns what the method `save` would.
 
-        For tables under a GPU's cache, `addresses` has the address of each id's weights. Arrays that are
-        `private` will never change, and so need no copy.
+        For tables under a GPU's cache, `addresses` has the address of each id's weights. `private` promises that the
+        batch's tensors will never change, so that saving them needs no copy.
         """
 
     def rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor, check: bool = True) -> Tensor:
-        """Each id's row, `NO_ROW` or `BAD_ROW`, as int64, where all tables have an `id_space`. `check` finds faults."""
+        """Maps each id to its int64 row, `NO_ROW` or `BAD_ROW`.
+
+        All tables must have an `id_space`. With `check`, bad input is reported to the back end.
+        """
 
     def observe(
         self,
@@ -96,31 +105,34 @@ class Kernels(Protocol):
         chosen: Tensor,
         admits: bool,
     ) -> None:
-        """Counts a batch that has passed `rows_of` in the maps of the tables for which the int64 `chosen` is 1.
+        """Counts a batch's ids in the id maps of the tables whose int64 entry in `chosen` is 1.
 
-        `copies` has how often each id counts, as int32. If any of the maps `admits`, `rows` gets the new ids' rows.
+        `rows` is the result of `rows_of`, and `copies` has how often each id counts, as int32. `admits` says that a map
+        is dynamic: new ids may then get rows, which are written to `rows`.
         """
 
     def end_step(self, chosen: Tensor) -> None:
-        """Settles the new rows of all dynamic maps and marks them as changed, and advances the `chosen` clocks."""
+        """Turns the `NEW` rows of all dynamic maps `USED`, marks them as changed, and advances the `chosen` clocks."""
 
     def save(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Any:
-        """A private copy of a batch that has passed its lookup, to be a `Gradient.batch`."""
+        """Saves what backward needs of a batch that has passed its lookup. The result is a `Gradient.batch`."""
 
     def weight_gradient(self, batch: Any, values: Tensor) -> Tensor:
-        """The gradient of the per-sample weights."""
+        """Returns the gradient of a saved batch's per-sample weights, given `values`, that of the output."""
 
     def updater(self, programs: Sequence["Program | None"]) -> "Updater":
-        """An update of the tables that have a program."""
+        """Returns the fused update of the tables that have a program."""
 
     def squares(self, gradients: Sequence[Gradient]) -> Tensor:
-        """Per table, the squared norm of its gradient, in float64."""
+        """Returns the squared norm of each table's gradient, in float64."""
 
     def sums(self, gradients: Sequence[Gradient], tables: frozenset[int]) -> dict[int, tuple[Tensor, Tensor]]:
-        """Per table, its distinct rows in order, and their gradients."""
+        """Returns each table's sparse gradient: its distinct rows in order, and their summed gradients."""
 
 
 class Updater(Protocol):
+    """A fused optimizer step over some tables."""
+
     def __call__(self, gradients: Sequence[Gradient], skip: Tensor | None = None, base: int = 0) -> None:
         """Counts a step and updates each distinct row once, unless `skip` is non-zero."""
 
@@ -148,7 +160,7 @@ BACKENDS: dict[str, Callable[[torch.device, int], Backend]] = {"cpu": _cpu_backe
 
 
 def allocate(backend: Backend | None, shapes: Sequence[Shape], on_host: bool = False) -> list[Tensor]:
-    """Memory that can be changed in place outside inference mode. Without a back end, it is on the meta device."""
+    """Allocates tensors that are writable outside inference mode. Without a back end, they are on the meta device."""
     with torch.inference_mode(False):
         if backend is None:
             return [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in shapes]
@@ -156,5 +168,5 @@ def allocate(backend: Backend | None, shapes: Sequence[Shape], on_host: bool = F
 
 
 def resolved(device: torch.device | str | int) -> torch.device:
-    """`device` with its index filled in, so that it compares equal to those of tensors."""
+    """Returns `device` with its index filled in, so that it compares equal to those of tensors."""
     return torch.empty(0, device=device).device

@@ -1,4 +1,7 @@
-"""What the engine and the kernels hand each other. Every field of a record is an int64."""
+"""The data that the engine and the kernels exchange, and the host memory that holds tables.
+
+Kernels read NumPy records (`TABLE`, `SEGMENT`, `MAP`) by address. Every field of a record is an int64.
+"""
 
 import contextlib
 import math
@@ -13,6 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+Shape = tuple[tuple[int, ...], torch.dtype]  # of a tensor to allocate
+
 MAX_COLUMNS = 6  # the weights and five states
 MAX_IDS = 2**30  # in one step: positions, and sums of two, are int32
 ID_BITS = 47  # of a row's key in a store or cache; the bits above say which table it is
@@ -21,27 +26,28 @@ HALF_LIFE_BITS = 10  # an LFU cache halves a row's count for every 1,024 batches
 
 SUM, MEAN, UNPOOLED = range(3)
 
-# Where ids are mapped to rows: one that reads zeros and counts in a mean, and one that stands for a bad id.
+# Results of mapping an id that are no row. `NO_ROW` reads zeros and counts in a mean; `BAD_ROW` marks a bad id.
 NO_ROW, BAD_ROW = -1, -2
 ANY_ID = -1  # as an id space
 
-# How ids are dealt to a table's shards: in blocks of rows, in turn, or in the turn of their hashes.
+# How a table is sharded: into ranges of rows, by id modulo the shard count, or by the id's hash modulo that.
 CONTIGUOUS, ROUND_ROBIN, HASH = range(3)
 
 
 def prefix_sums(values: np.ndarray) -> np.ndarray:
-    """0, then the running sums of `values` in row-major order."""
+    """Returns 0, and then the running sums of `values` in row-major order."""
     sums = np.zeros(values.size + 1, np.int64)
     values.cumsum(out=sums[1:])
     return sums
 
 
 def record(*names: str, **arrays: int) -> np.dtype:
-    """A record of int64 fields, followed by fixed-length arrays of them."""
+    """Returns the dtype of a record of int64 fields, followed by fixed-length arrays of them."""
     scalars: list[Any] = [(name, np.int64) for name in names]
     return np.dtype(scalars + [(name, np.int64, (size,)) for name, size in arrays.items()], align=True)
 
 
+# One table, as the kernels see it.
 TABLE = record(
     "rows",
     "dim",
@@ -52,7 +58,7 @@ TABLE = record(
     "step",  # the address of its int64 count of applied steps, or 0
     "options",  # the address of its rule's float64 options
     "backend",  # for the back end: a CPU keeps its kernel's address here, and a GPU its first key
-    "seen",  # for a CPU: if not 0, the address where an update lists the rows that it has met
+    "seen",  # for a CPU: if not 0, the address where an update lists its distinct rows
     "ids",  # if its rows are slots: the address of the int64 id in each, which keys the random numbers
     "changed",  # the address of a byte per row that an update sets, or 0
     "first_key",  # under a GPU's cache: the key of row 0,
@@ -83,13 +89,13 @@ SEGMENT = record(
 
 @dataclass(eq=False, slots=True)
 class Layout:
-    """Where every bag of a batch goes. Nothing is padded, so a variable batch is just another layout.
+    """A plan of where each bag of a batch goes in the output. Nothing is padded, so it covers variable batches too.
 
     Attributes:
         segments: `SEGMENT` records, ordered by table.
-        bags: In the whole batch, with those of features that no segment reads.
-        shape: Of the output. If it is 2-D, every segment's stride is one row of it.
-        prepared: What a back end derives from this layout and keeps with it.
+        bags: The number in the whole batch, with those of features that no segment reads.
+        shape: The output's. If it is 2-D, every segment's stride is one row of it.
+        prepared: A back end's cache of what it derives from this layout.
     """
 
     segments: np.ndarray
@@ -100,16 +106,17 @@ class Layout:
 
 @dataclass(eq=False, slots=True)
 class Gradient:
-    """One backward pass, kept until the step.
+    """The result of one backward pass, held until the optimizer's step.
 
     Attributes:
-        batch: The back end's private copy of the batch.
+        batch: What `Kernels.save` returned.
         values: The output's gradient: contiguous, or 2-D with contiguous rows.
         tables: The tables for which it still counts.
         scales: One fp32 factor per table, after unscaling or clipping.
-        version: Of `values` when it arrived, to notice a change in place.
+        version: The version counter of `values` on arrival, to notice a change in place.
+        id_count: The number of ids in the batch.
         saved: The engine's saved batch.
-        private: Whether `values` is known not to be a dense gradient too.
+        private: Whether `values` is known not to be a dense parameter's gradient too.
     """
 
     batch: Any
@@ -123,6 +130,8 @@ class Gradient:
 
 
 class Problem(IntEnum):
+    """The kinds of `BadInput`."""
+
     ID = 1
     OFFSET = 2
     ID_COUNT = 3
@@ -130,7 +139,7 @@ class Problem(IntEnum):
 
 
 class BadInput(NamedTuple):
-    """A flaw in a batch. `feature` is -1 for a feature that the module does not read."""
+    """The first bad id or offset in a batch. `feature` is -1 for a feature that the module does not read."""
 
     problem: Problem
     feature: int
@@ -138,30 +147,31 @@ class BadInput(NamedTuple):
     value: int
 
 
-HASHED, PRUNED, DYNAMIC = range(3)
+HASHED, PRUNED, DYNAMIC = range(3)  # the kinds of id map
 
-# A row of a dynamic map. One that was given out since the last step is `NEW`, so that a reader in another thread
+# The state of a dynamic map's row. One given out since the last step is `NEW`, so that a reader in another thread
 # can tell the map as of that step from what a forward pass is doing to it.
 FREE, USED, NEW = range(3)
 
-# Counts are int32, which every order of adding leaves the same.
+# Use counts are int32, so that their sums do not depend on the order of adding.
 ONE_USE = 16  # in fixed point, so that decay does not round a rare id to nothing
 MOST_USES = 2**30 - 1  # a count stops here
-SECOND_HASH = 0x632BE59BD9B4E019  # flips an id's bits, for the second of its two counters of sightings
+SECOND_HASH = 0x632BE59BD9B4E019  # flips an id's bits, to pick the second of its two counters in the sketch
 
+# One table's id map, as the kernels see it.
 MAP = record(
     "kind",
     "rows",
     "row_ids",  # the address of each row's id: int64, or int32 if pruned
     "uses",  # the address of each row's count, or 0. An id without a row has `~count` in `TABLE.remap`
     "listed",  # the address of int32 rows that are given to new ids, in order
-    "room",  # how many are listed,
-    "taken",  # how many of those have an owner,
-    "initialized",  # have that owner's first values,
+    "room",  # how many rows are listed,
+    "taken",  # how many of those have an id,
+    "initialized",  # have that id's initial values,
     "stepped",  # and are no longer `NEW`
-    "seen",  # how many occurrences of ids were counted,
+    "seen",  # how many occurrences of ids were observed,
     "found",  # how many of those had a row,
-    "refused",  # and how many were due one, but met a full table
+    "refused",  # and how many were admitted, but found the table full
     # The rest is for dynamic maps.
     "index",  # `RowIndex.address`
     "states",  # the address of a byte per row
@@ -169,12 +179,12 @@ MAP = record(
     "clock",  # the number of the coming step
     "sketch",  # the address of a count-min sketch of the ids without a row,
     "counters",  # how many int32 it has,
-    "admit_after",  # and what both of an id's must reach
+    "admit_after",  # and the count that both of an id's counters must reach
 )
 
 
 class RowIndex(Protocol):
-    """A back end's hash table from the ids of a dynamic map to its rows. Change owners and states first."""
+    """A back end's hash table from a dynamic map's ids to its rows. Update the map's row ids and states before it."""
 
     @property
     def address(self) -> int: ...
@@ -193,7 +203,10 @@ _HUGE_PAGE = 2 << 20
 
 
 def zeros(size: int) -> np.ndarray:
-    """`size` zero bytes, which take no memory until they are touched."""
+    """Allocates `size` zero bytes, which take no memory until they are touched.
+
+    Large blocks lie on huge pages: with 4 KiB pages, nearly every row read would also miss the TLB.
+    """
     private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
     slack = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else 0
     try:
@@ -215,10 +228,11 @@ def give_back(part: np.ndarray) -> None:
         block.base.obj.madvise(mmap.MADV_DONTNEED, part.ctypes.data - block.ctypes.data, part.nbytes)
 
 
-def allocate_host(
-    shapes: Sequence[tuple[tuple[int, ...], torch.dtype]], source: Callable[[int], np.ndarray] = zeros, line: int = 64
-) -> list[Tensor]:
-    """Tensors that start on a `line`, each with its own storage, in one mapping so that small ones share huge pages."""
+def allocate_host(shapes: Sequence[Shape], source: Callable[[int], np.ndarray] = zeros, line: int = 64) -> list[Tensor]:
+    """Allocates host tensors in one block from `source`, so that small ones share huge pages.
+
+    Each has its own storage, and starts on a multiple of `line` bytes.
+    """
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in shapes]
     # The odd line staggers the columns. Were they a power of two apart, one row of each would share a cache set.
     starts = [0, *accumulate((-(-size // line) + 17) * line for size in sizes)]

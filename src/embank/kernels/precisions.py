@@ -1,7 +1,8 @@
-"""How a row is stored. The layouts are FBGEMM's, and a precision's place in `PRECISIONS` is a table's `dtype`.
+"""The byte layouts of a row at each precision. They are FBGEMM's.
 
-A float row is its values. fp8 has a sign, 4 exponent bits with a bias of 7 and 3 mantissa bits, and no inf or NaN.
-An integer row is an fp16 scale, an fp16 bias and its codes, low bits first: a value is `scale * code + bias`.
+A table's `dtype` is an index into `PRECISIONS`. A float row is just its values. fp8 has a sign, 4 exponent bits with a
+bias of 7 and 3 mantissa bits, and no inf or NaN. An integer row is an fp16 scale, an fp16 bias and its codes, low bits
+first: a value is `scale * code + bias`.
 """
 
 PRECISIONS = ("fp32", "fp16", "bf16", "fp8", "int8", "int4", "int2")  # the first three as in DTYPES

@@ -1,4 +1,4 @@
-"""Counter-based random numbers: initial values, and the noise that rounds an update.
+"""Counter-based random numbers, for initial values and stochastic rounding.
 
 A number depends on the seed, the table's name, the id, the column and the step, and on nothing else.
 """
@@ -20,13 +20,13 @@ _FORMATS = {torch.float16: (10, 113), torch.bfloat16: (7, 8)}
 
 
 def table_key(seed: int, name: str) -> int:
-    """The signed 64-bit key of one table's numbers."""
+    """Returns the signed 64-bit key of one table's random numbers."""
     digest = hashlib.blake2b(f"{VERSION}:{seed}:{name}".encode(errors="surrogatepass"), digest_size=8)
     return int.from_bytes(digest.digest(), "little", signed=True)
 
 
 def initial_value(init: Init | None, first: Value, second: Value) -> Value:
-    """An element's first value. `first` and `second` stand for the fields of `init`."""
+    """Traces an element's initial value. `first` and `second` stand for the fields of `init`."""
     match init:
         case Constant():
             return first
@@ -40,7 +40,7 @@ def initial_value(init: Init | None, first: Value, second: Value) -> Value:
 
 
 def round_stochastically(x: Value, dtype: torch.dtype) -> Value:
-    """One of the two neighbours of `x` in `dtype`, chosen so that the mean is `x`."""
+    """Rounds `x` to one of its two neighbours in `dtype`, at random, so that the mean is `x`."""
     if dtype not in _FORMATS:
         return x
     mantissa, least = _FORMATS[dtype]

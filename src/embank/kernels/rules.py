@@ -1,4 +1,4 @@
-"""An update rule: traced once from plain arithmetic, and flattened into the program that back ends compile."""
+"""The rule tracer: it runs an optimizer's formula once on symbolic values, and gives a `Program` to compile."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import astuple
@@ -26,7 +26,7 @@ class Column(NamedTuple):
 
 
 class Option(Value):
-    """A number that may change between steps without compiling anything. `if option:` tests its value."""
+    """A hyperparameter, which may change between steps without recompiling. `if option:` tests its value."""
 
     def __init__(self, index: int, value: float) -> None:
         super().__init__("option", (), Level.TABLE, detail=index)
@@ -76,6 +76,8 @@ class Row:
 
 
 class Node(NamedTuple):
+    """One operation of a `Program`. `args` are indices of earlier nodes, and the rest is as in `Value`."""
+
     op: str
     args: tuple[int, ...]
     level: int
@@ -84,7 +86,7 @@ class Node(NamedTuple):
 
 
 class Program(NamedTuple):
-    """Plain data, equal for equal rules, so that it can key a cache of compiled code.
+    """A traced rule as a flat list of operations. Equal rules give equal programs, which key the compiled code.
 
     Attributes:
         nodes: Operations, each after its arguments.
@@ -97,17 +99,18 @@ class Program(NamedTuple):
     dtype: int
 
     def is_random(self) -> bool:
+        """Whether it draws random numbers, and so needs each row's id."""
         return any(node.op == "id_low" for node in self.nodes)
 
     def constants(self) -> list[int]:
-        """The per-table nodes that per-row work reads."""
+        """Returns the indices of the per-table nodes that per-row work reads."""
         used = {arg for node in self.nodes if node.level > Level.TABLE for arg in node.args}
         used.update(node for _, _, node in self.stores)
         return sorted(index for index in used if self.nodes[index].level == Level.TABLE)
 
 
 class Rule:
-    """The trace of `formula(row)`."""
+    """The trace of an update rule, `formula(row)`. With `rounding`, 16-bit weights round stochastically."""
 
     def __init__(self, formula: Callable[[Row], Any], rounding: bool = True) -> None:
         row = Row()
@@ -123,7 +126,7 @@ class Rule:
         self._programs: dict[int, Program] = {}
 
     def program(self, dtype: int) -> Program:
-        """This rule for weights of type `DTYPES[dtype]`."""
+        """Returns this rule's program for weights of type `DTYPES[dtype]`."""
         if dtype not in self._programs:
             results = dict(self._results)
             if self._rounding and 0 in results:
@@ -147,7 +150,7 @@ def _flatten(results: Mapping[int, Value], columns: tuple[Column, ...], dtype: i
 
 
 def initializer(init: Init | None) -> tuple[Rule, list[float]]:
-    """The rule that gives rows their first values, and its options."""
+    """Returns the rule that gives rows their initial values, and its two options."""
     assert init is not None
     kind: Any = type(init)
     return _initializer(kind), [*astuple(init), 0.0][:2]

@@ -1,4 +1,4 @@
-"""Arithmetic that records itself, so that a formula written once can be compiled by every back end."""
+"""Symbolic arithmetic for update rules: operators record an expression graph, which every back end can compile."""
 
 import math
 from enum import IntEnum
@@ -19,7 +19,7 @@ class Level(IntEnum):
 
 
 class Value:
-    """A float32, or a wrapping uint32 where `integer` is set, that a kernel will compute."""
+    """A node of the graph: a float32, or a wrapping uint32 where `integer` is set, that a kernel will compute."""
 
     def __init__(
         self, op: str, args: tuple["Value", ...], level: Level, integer: bool = False, detail: Any = None

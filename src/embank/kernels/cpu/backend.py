@@ -1,4 +1,4 @@
-"""The CPU back end: Numba kernels on PyTorch's thread pool. Each dim and dtype gets its own inner loop."""
+"""The Python side of the CPU back end: it packs tensors' addresses into records, and calls the Numba kernels."""
 
 import contextlib
 import math
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from embank._util.threads import thread_count
 from embank.kernels import Updater
-from embank.kernels.arrays import ANY_ID, BadInput, Gradient, Layout, Problem, allocate_host, prefix_sums, zeros
+from embank.kernels.arrays import ANY_ID, BadInput, Gradient, Layout, Problem, Shape, allocate_host, prefix_sums, zeros
 from embank.kernels.cpu.index import CpuRowIndex, end_step, observe, remap_kernel
 from embank.kernels.cpu.jit import entry
 from embank.kernels.cpu.lookup import (
@@ -35,8 +35,8 @@ from embank.table import DTYPES
 _RECYCLED_FROM = 1 << 20  # malloc recycles smaller blocks well by itself
 
 
-class Outputs:
-    """Reuses the memory of large outputs that have died, since fresh pages cost more than a lookup."""
+class _OutputPool:
+    """An allocator that reuses the memory of large, dead outputs, since fresh pages cost more than a lookup."""
 
     def __init__(self) -> None:
         self._spare: deque[np.ndarray] = deque(maxlen=2)
@@ -46,16 +46,17 @@ class Outputs:
         if size < _RECYCLED_FROM:
             return torch.empty(*shape, dtype=dtype, device="cpu")
         block = self._take(size)
-        lease = block[:size]
-        weakref.finalize(lease, self._spare.append, block).atexit = False
+        part = block[:size]
+        weakref.finalize(part, self._spare.append, block).atexit = False
         # Not a view, which autograd would refuse to let the caller change in place.
-        return torch.from_numpy(lease).view(dtype).view(shape).data
+        return torch.from_numpy(part).view(dtype).view(shape).data
 
     def _take(self, size: int) -> np.ndarray:
-        with contextlib.suppress(IndexError):
-            while not size <= len(block := self._spare.pop()) <= 4 * size:
-                pass
-            return block
+        with contextlib.suppress(IndexError):  # no spare is left, or another thread took the last
+            while True:
+                block = self._spare.pop()
+                if size <= len(block) <= 4 * size:
+                    return block
         return zeros(size + size // 4)  # room for the next batch to be a little larger
 
 
@@ -67,11 +68,12 @@ class CpuBackend:
     reinitializer = staticmethod(reinitializer)
 
     def __init__(self, features: int) -> None:
-        self.empty, self.empty_rows = Outputs().empty, Outputs().empty  # apart, since their sizes differ
+        self.empty = _OutputPool().empty
+        self.empty_rows = _OutputPool().empty  # a pool of its own, since the sizes differ
         self.skip_counts = np.zeros(features, np.int64)
-        self.faults: dict[int, BadInput] = {}  # by thread
+        self.bad_inputs: dict[int, BadInput] = {}  # by thread
 
-    def allocate(self, shapes: Sequence[tuple[tuple[int, ...], torch.dtype]], on_host: bool = False) -> list[Tensor]:
+    def allocate(self, shapes: Sequence[Shape], on_host: bool = False) -> list[Tensor]:
         return allocate_host(shapes)
 
     def fill(self, tables: np.ndarray, program: Program) -> None:
@@ -86,14 +88,14 @@ class CpuBackend:
         return CpuKernels(self, tables, dtype, on_bad_id, memory)
 
     def take_bad_input(self, wait: bool = False) -> BadInput | None:
-        return self.faults.pop(threading.get_ident(), None) if self.faults else None
+        return self.bad_inputs.pop(threading.get_ident(), None) if self.bad_inputs else None
 
     def skipped(self) -> list[int]:
         return self.skip_counts.tolist()
 
 
 class Arrays(NamedTuple):
-    """A batch, and which of its ids a mean leaves out."""
+    """A batch's tensors, as a CPU saves them for backward. `dropping` says which ids a mean leaves out."""
 
     layout: Layout
     ids: Tensor
@@ -103,7 +105,7 @@ class Arrays(NamedTuple):
 
 
 def call_fields(batch: Arrays, values: Tensor, scales: int = 0, live: int = 0) -> tuple[int, ...]:
-    """The fields of a `CALL`, in order."""
+    """Returns the fields of a `CALL` record, in order."""
     layout, ids, offsets, weights, dropping = batch
     if layout.prepared is None:
         layout.prepared = layout.segments.ctypes.data
@@ -125,7 +127,7 @@ def call_fields(batch: Arrays, values: Tensor, scales: int = 0, live: int = 0) -
     )
 
 
-class _Kernels:
+class _TableRecords:
     """A copy of `TABLE` records, each with the address of its kernel in the field `backend`."""
 
     def __init__(self, tables: np.ndarray, kernels: Sequence[int] | np.ndarray) -> None:
@@ -142,11 +144,11 @@ class CpuKernels:
     ) -> None:
         self.backend, self._tables, self._on_bad_id, self._memory = backend, tables, on_bad_id, memory
         self._kinds = list(zip(tables["dim"].tolist(), tables["dtype"].tolist(), strict=True))
-        self._pool = _Kernels(tables, [pool_kernel(*kind, DTYPES.index(dtype)) for kind in self._kinds])
+        self._pool = _TableRecords(tables, [pool_kernel(*kind, DTYPES.index(dtype)) for kind in self._kinds])
         self._skip_counts = 0 if on_bad_id else backend.skip_counts.ctypes.data
         self._dropping = NOTHING if on_bad_id else BAD_ROWS if tables["id_space"].any() else OUTSIDE
         self._read_rows = entry(read_rows)
-        self._summaries: dict[int, _Kernels] = {}
+        self._summaries: dict[int, _TableRecords] = {}
 
     def lookup(
         self,
@@ -168,7 +170,8 @@ class CpuKernels:
         return batch._replace(dropping=NOTHING) if batch.dropping and not bad else batch
 
     def rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor, check: bool = True) -> Tensor:
-        batch, rows = self._arrays(layout, ids, offsets, None), self.backend.empty_rows(ids.shape, torch.int64)
+        batch = self._arrays(layout, ids, offsets, None)
+        rows = self.backend.empty_rows(ids.shape, torch.int64)
         call = array("q", call_fields(batch, rows))
         bad = self._read_rows(call.buffer_info()[0], self._remap.address, 0, 0, thread_count())
         if check and (bad == BAD_OFFSETS or (bad and self._on_bad_id)):
@@ -196,12 +199,12 @@ class CpuKernels:
         entry(end_step)(self._pool.address, len(self._tables), chosen.data_ptr())
 
     @cached_property
-    def _remap(self) -> _Kernels:
-        return _Kernels(self._tables, [remap_kernel()])
+    def _remap(self) -> _TableRecords:
+        return _TableRecords(self._tables, [remap_kernel()])
 
     def _report(self, batch: Arrays, limit: str) -> None:
-        fault = first_bad_input(batch.layout, self._tables[limit], batch.ids, batch.offsets, self._on_bad_id)
-        self.backend.faults[threading.get_ident()] = fault
+        found = first_bad_input(batch.layout, self._tables[limit], batch.ids, batch.offsets, self._on_bad_id)
+        self.backend.bad_inputs[threading.get_ident()] = found
 
     def save(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Arrays:
         return self._arrays(layout, ids.clone(), offsets.clone(), None if weights is None else weights.clone())
@@ -216,16 +219,17 @@ class CpuKernels:
         return result
 
     @cached_property
-    def _dot(self) -> _Kernels:
-        return _Kernels(self._tables, [weight_gradient_kernel(*kind) for kind in self._kinds])
+    def _dot(self) -> _TableRecords:
+        return _TableRecords(self._tables, [weight_gradient_kernel(*kind) for kind in self._kinds])
 
     def updater(self, programs: Sequence[Program | None]) -> Updater:
         chosen = frozenset(index for index, program in enumerate(programs) if program)
         return partial(_update, self._appliers(programs), chosen)
 
-    def _appliers(self, programs: Sequence[Program | None]) -> _Kernels:
+    def _appliers(self, programs: Sequence[Program | None]) -> _TableRecords:
         pairs = zip(programs, self._kinds, strict=True)
-        return _Kernels(self._tables, [apply_kernel(program, dim) if program else 0 for program, (dim, _) in pairs])
+        kernels = [apply_kernel(program, dim) if program else 0 for program, (dim, _) in pairs]
+        return _TableRecords(self._tables, kernels)
 
     def squares(self, gradients: Sequence[Gradient]) -> Tensor:
         tables = frozenset[int]().union(*(gradient.tables for gradient in gradients))
@@ -248,27 +252,29 @@ class CpuKernels:
     def _per_row(
         self, gradients: Sequence[Gradient], tables: frozenset[int], program: Program, widths: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Runs a program whose one result, of `widths[table]` floats, goes to fresh memory with a place per id.
+        """Runs a program whose one result, of `widths[table]` floats, goes to fresh memory with a slot per id.
 
-        Returns each place's row (-1 if it stayed unused), the results, and where each table's results start.
+        Returns each slot's row (-1 if it stayed unused), the results, and where each table's results start.
         """
         if id(program) not in self._summaries:
             self._summaries[id(program)] = self._appliers([program] * len(self._kinds))
         chosen, counts = np.zeros(len(widths), np.int64), np.zeros(len(widths), np.int64)
         chosen[list(tables)] = 1
-        kernels = _Kernels(self._tables, self._summaries[id(program)].records["backend"] * chosen)
-        calls = _Calls(gradients, tables, len(widths))
+        kernels = _TableRecords(self._tables, self._summaries[id(program)].records["backend"] * chosen)
+        calls = _CallRecords(gradients, tables, len(widths))
         entry(count_ids)(calls.address, calls.count, counts.ctypes.data, 8)
-        places, starts = prefix_sums(counts * chosen), prefix_sums(counts * chosen * widths)
-        seen, values = np.full(places[-1], -1), np.zeros(starts[-1], np.float32)
-        ((column, _, _),), records = program.stores, kernels.records
-        records["step"], records["seen"] = 0, seen.ctypes.data + 8 * places[:-1]
-        records["columns"][:, column], records["strides"][:, column] = values.ctypes.data + 4 * starts[:-1], 4 * widths
+        first_slots, starts = prefix_sums(counts * chosen), prefix_sums(counts * chosen * widths)
+        seen, values = np.full(first_slots[-1], -1), np.zeros(starts[-1], np.float32)
+        column, records = program.stores[0][0], kernels.records
+        records["step"] = 0
+        records["seen"] = seen.ctypes.data + 8 * first_slots[:-1]
+        records["columns"][:, column] = values.ctypes.data + 4 * starts[:-1]
+        records["strides"][:, column] = 4 * widths
         calls.run(kernels, 0)
         return seen, values, starts
 
 
-class _Calls:
+class _CallRecords:
     """`CALL` records for the gradients of some tables. It keeps alive what they point to."""
 
     __slots__ = ("_held", "_records", "address", "count")
@@ -286,22 +292,26 @@ class _Calls:
             self._records.extend(call_fields(gradient.batch, values, scales, live))
         self.address, self.count = self._records.buffer_info()[0], len(gradients)
 
-    def run(self, kernels: _Kernels, base: int) -> None:
+    def run(self, kernels: _TableRecords, base: int) -> None:
         if entry(update)(self.address, self.count, kernels.address, len(kernels.records), base, thread_count()):
             raise MemoryError("out of memory while grouping gradients; some rows may have been updated")
 
 
 def _update(
-    kernels: _Kernels, tables: frozenset[int], gradients: Sequence[Gradient], skip: Tensor | None = None, base: int = 0
+    kernels: _TableRecords,
+    tables: frozenset[int],
+    gradients: Sequence[Gradient],
+    skip: Tensor | None = None,
+    base: int = 0,
 ) -> None:
     if skip is None or not skip.item():
-        _Calls(gradients, tables, len(kernels.records)).run(kernels, base)
+        _CallRecords(gradients, tables, len(kernels.records)).run(kernels, base)
 
 
 def first_bad_input(
     layout: Layout, rows: np.ndarray, ids: Tensor, offsets: Tensor, on_bad_id: Problem | None
 ) -> BadInput:
-    """The fault in a batch that a lookup refused."""
+    """Locates the bad id or offset in a batch that a kernel refused. Kernels only count them, which is faster."""
     values, bounds, segments = ids.numpy(), offsets.numpy(), layout.segments
     bad = (bounds < 0) | (bounds > len(values))
     bad[0] |= bounds[0] != 0
@@ -310,8 +320,9 @@ def first_bad_input(
     if bad.any():
         at = int(bad.argmax())
         bag = max(at - 1, 0)
-        owners = segments["feature"][(segments["first_bag"] <= bag) & (bag < segments["first_bag"] + segments["bags"])]
-        return BadInput(Problem.OFFSET, int(owners[0]) if len(owners) else -1, at, int(bounds[at]))
+        holds_bag = (segments["first_bag"] <= bag) & (bag < segments["first_bag"] + segments["bags"])
+        features = segments["feature"][holds_bag]
+        return BadInput(Problem.OFFSET, int(features[0]) if len(features) else -1, at, int(bounds[at]))
     for segment in np.sort(segments, order="first_bag"):
         feature, first_bag = int(segment["feature"]), int(segment["first_bag"])
         first, end = int(bounds[first_bag]), int(bounds[first_bag + segment["bags"]])

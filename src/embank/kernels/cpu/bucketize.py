@@ -1,7 +1,8 @@
-"""Deals a batch's ids out to the shards of their tables, and works out how the results come together again.
+"""The kernels that split a batch among its tables' shards, and plan how the results are put together again.
 
-A *partial* is those ids of one output row that go to one shard, and it comes back as one vector. Output rows that are
-sure to be equal share their partials. Features are independent, so each is a task.
+A *partial bag* is those ids of one output row that go to one shard, and it comes back as one vector. Output rows that
+are sure to be equal share their partial bags. `count_partial_bags` sizes the results, the caller allocates them and
+sets each `BUCKET`'s cursors, and `fill_partial_bags` writes them. Each feature is one task.
 """
 
 from typing import Any
@@ -15,16 +16,17 @@ from embank.kernels.cpu.jit import helper
 
 NO_MEMORY = -2  # as a feature's `bad_row`
 
+# One batch to split. Arrays are given by address.
 JOB = record(
     "features",
     "buckets",
     "segments",  # of the output
     "ids",
     "wide_ids",
-    "shard_keys",  # int64 per id: what its table's sharding takes, or negative for a bad id
+    "shard_keys",  # int64 per id: the number that picks its shard, or negative for a bad id
     "offsets",
     "wide_offsets",
-    "strict",  # whether no key is negative
+    "strict",  # whether no shard key is negative
     "weighted",
     "unit",  # indices count in this many elements
     "first_equal",  # int32 per output row: the first one that equals it
@@ -32,45 +34,48 @@ JOB = record(
     "row_offsets",
     "row_indices",
     "row_factors",  # or 0 if there is no mean
-    # and these one that looks each partial's gradient up in the output's.
+    # and these one that looks each partial bag's gradient up in the output's.
     "partial_offsets",
     "partial_indices",
     "partial_factors",
-    "result_indices",  # int64 per partial: the place of its vector
-    "send_buffer",  # for each rank, the lengths of its partials and then their ids
+    "result_indices",  # int64 per partial bag: the index of its vector among those that come back
+    "send_buffer",  # for each rank, the lengths of its partial bags and then their ids
     "wide_send",
     "positions",  # int64 per id that is sent: where it is in the batch; or 0 without weights
 )
 
+# One feature of that batch.
 FEATURE = record(
-    "sharding",
+    "sharding",  # CONTIGUOUS, ROUND_ROBIN or HASH
     "shards",
     "bounds",  # the address of each shard's first row, and the end
     "first_bucket",
     "pooling",
-    "width",  # the dim, in width
-    "dedup",  # whether equal rows may share. Not if the table counts its ids
+    "width",  # the dim, in multiples of `JOB.unit`
+    "dedup",  # whether equal rows may share partial bags. Not if the table counts its ids
     "first_source",  # an output row comes from a bag or, if unpooled, from an id
     "sources",
-    "inverse",  # the address of each row's int64 source, or 0 if that is its own key
+    "inverse",  # the address of each row's int64 source, or 0 if that is its own number
     "first_row",
     "rows",
     "first_segment",
     "segments",
-    "entries",  # how many partials its rows have, shared ones counted each time
+    "entries",  # how many partial bags its rows have, shared ones counted each time
     "first_entry",
     "bad_row",  # the first row whose source does not exist, or -1
 )
 
-# What one feature sends to one shard. The last five are cursors.
+# What one feature sends to one shard: two counts, the row and length of the open partial bag, and five cursors.
 BUCKET = record("partials", "ids", "row", "length", "partial_at", "length_at", "id_at", "position_at", "result_at")
 
 
 def count_partial_bags(job_at: int, features: int, threads: int) -> int:
+    """Runs the first pass over a `JOB`. Returns non-zero if a feature has a `bad_row`."""
     return parallel_for(least(threads, features), features, _count, (job_at,))
 
 
 def fill_partial_bags(job_at: int, features: int, threads: int) -> int:
+    """Runs the second pass over a `JOB`."""
     return parallel_for(least(threads, features), features, _fill, (job_at,))
 
 
@@ -120,13 +125,14 @@ def _first_with(memo: Any, mask: int, key: int, row: int) -> int:
 
 @helper
 def _count(index: int, job_at: int) -> int:
-    """Finds the first_equal, counts what each bucket gets, and leaves each row's key of partials in `row_offsets`."""
+    """Finds equal rows, counts what each bucket gets, and leaves each row's partial bag count in `row_offsets`."""
     job = item(job_at, JOB, 0)
     feature, shard_keys = item(job.features, FEATURE, index), pointer(job.shard_keys, np.int64)
     first_equal = pointer(job.first_equal + 4 * feature.first_row, np.int32)
     entries = pointer(job.row_offsets + 8 * feature.first_row, np.int64)
     sharding, shards, bounds = feature.sharding, feature.shards, pointer(feature.bounds, np.int64)
-    scale, whole, slots, total = shards / bounds[shards], shards == 1 and job.strict != 0, 2, 0
+    scale, whole = shards / bounds[shards], shards == 1 and job.strict != 0
+    slots, total = 2, 0
     while slots < 2 * feature.rows * feature.dedup:
         slots *= 2
     memo = calloc(slots, 16)
@@ -165,10 +171,8 @@ def _fill(index: int, job_at: int) -> int:
     job = item(job_at, JOB, 0)
     feature, first = item(job.features, FEATURE, index), 0
     first_partial = item(job.buckets, BUCKET, feature.first_bucket).partial_at
-    first_equal, indices = (
-        pointer(job.first_equal + 4 * feature.first_row, np.int32),
-        pointer(job.row_indices, np.int64),
-    )
+    first_equal = pointer(job.first_equal + 4 * feature.first_row, np.int32)
+    indices = pointer(job.row_indices, np.int64)
     starts, factors = pointer(job.row_offsets + 8 * feature.first_row, np.int64), pointer(job.row_factors, np.float32)
     entry = feature.first_entry
     for row in range(feature.rows):
@@ -190,15 +194,11 @@ def _fill(index: int, job_at: int) -> int:
 
 @helper
 def _pack(job: Any, feature: Any, row: int, entry: int) -> int:
-    """Puts a row's ids on the send_buffer, and its partials' shard_keys at `entry`. Returns how many ids there were."""
+    """Writes a row's ids to the send buffer, and its partial bags' numbers at `entry`. Returns the id count."""
     shard_keys, positions = pointer(job.shard_keys, np.int64), pointer(job.positions, np.int64)
     sharding, shards, bounds = feature.sharding, feature.shards, pointer(feature.bounds, np.int64)
-    (start, end), send_buffer, wide, count = (
-        _ids_of(job, feature, _source_of(feature, row)),
-        job.send_buffer,
-        job.wide_send,
-        0,
-    )
+    start, end = _ids_of(job, feature, _source_of(feature, row))
+    send_buffer, wide, count = job.send_buffer, job.wide_send, 0
     if shards == 1 and job.strict and sharding == CONTIGUOUS and not job.positions:
         bucket = _open(job, feature, feature.first_bucket, row, entry)
         shift, bucket.id_at = bucket.id_at - start, bucket.id_at + end - start
@@ -229,12 +229,10 @@ def _pack(job: Any, feature: Any, row: int, entry: int) -> int:
 
 @helper
 def _open(job: Any, feature: Any, index: int, row: int, entry: int) -> Any:
-    """Starts a bucket's next partial."""
+    """Starts a bucket's next partial bag."""
     bucket = item(job.buckets, BUCKET, index)
-    pointer(job.row_indices, np.int64)[entry], pointer(job.result_indices, np.int64)[bucket.partial_at] = (
-        bucket.partial_at,
-        bucket.result_at,
-    )
+    pointer(job.row_indices, np.int64)[entry] = bucket.partial_at
+    pointer(job.result_indices, np.int64)[bucket.partial_at] = bucket.result_at
     bucket.row, bucket.length, bucket.length_at = -1 - row, 0, bucket.length_at + 1
     bucket.partial_at, bucket.result_at = bucket.partial_at + 1, bucket.result_at + feature.width
     return bucket
@@ -242,7 +240,7 @@ def _open(job: Any, feature: Any, index: int, row: int, entry: int) -> Any:
 
 @helper
 def _transpose(job: Any, feature: Any, first_partial: int) -> None:
-    """Lists each partial's rows, by a counting sort. The rows' entries then name indices, and no longer partials."""
+    """Lists each partial bag's rows, by a counting sort. It also turns `row_indices` into indices of vectors."""
     starts, indices = pointer(job.row_offsets + 8 * feature.first_row, np.int64), pointer(job.row_indices, np.int64)
     ends, row, entry = pointer(job.partial_offsets, np.int64), feature.rows, feature.first_entry
     end_partial = item(job.buckets, BUCKET, feature.first_bucket + feature.shards - 1).partial_at
@@ -264,6 +262,5 @@ def _transpose(job: Any, feature: Any, first_partial: int) -> None:
                 indices[entry], ends[partial] = pointer(job.result_indices, np.int64)[partial], ends[partial] - 1
                 pointer(job.partial_indices, np.int64)[ends[partial]] = start + bag * stride
                 if job.row_factors:
-                    pointer(job.partial_factors, np.float32)[ends[partial]] = pointer(job.row_factors, np.float32)[
-                        entry
-                    ]
+                    factor = pointer(job.row_factors, np.float32)[entry]
+                    pointer(job.partial_factors, np.float32)[ends[partial]] = factor

@@ -1,12 +1,4 @@
-"""A hash table from non-negative int64 keys to uint32 values, worked a batch at a time.
-
-A bucket is one cache line of five entries, which one vector comparison searches. A full bucket passes keys on to the
-next and counts them, so a search knows when to stop and a removal leaves no tombstone. Buckets are in the order of
-the hash, so growing reads and writes memory in sequence.
-
-Each table salts its hash. Otherwise the keys that one lists would crowd a single stretch of another that is still
-small, and copying a store would take quadratic time. Kernels get the salt in the high half of `buckets`.
-"""
+"""The CPU's hash table, and the id-map kernels on top of it: `remap` (id to row), `observe` and `end_step`."""
 
 import os
 from collections.abc import Iterator
@@ -63,11 +55,21 @@ _VALUES, _PASSED = 8 * _WAYS, 12 * _WAYS
 _COUNT = 2**32 - 1  # the bits of `buckets` that count them
 _AHEAD = 24  # keys to prefetch
 _FULLEST, _AFTER_GROWING = 0.85, 0.7
-_STRETCH = 1 << 18  # buckets that are moved or listed at once
+_CHUNK = 1 << 18  # buckets that are moved or listed at once
 
 
 class Index:
-    """The hash table. It grows by itself, to 15 to 19 bytes per key. `room` keys fit at half load, which is faster."""
+    """A hash table from non-negative int64 keys to uint32 values, with batched operations and no lock.
+
+    It grows by itself, to 15 to 19 bytes per key. `room` keys fit at half load, which is faster.
+
+    A bucket is one cache line of five entries, which one vector comparison searches. A full bucket passes keys on to
+    the next and counts them, so a search knows when to stop and a removal leaves no tombstone. Buckets are in the order
+    of the hash, so growing reads and writes memory in sequence.
+
+    Each table salts its hash. Otherwise the keys that one lists would crowd a single range of another that is still
+    small, and copying a store would take quadratic time. Kernels get the salt in the high half of `buckets`.
+    """
 
     def __init__(self, room: int = 0) -> None:
         self.count, self._salt = 0, int.from_bytes(os.urandom(4)) >> 1
@@ -105,21 +107,21 @@ class Index:
             old = self._memory
             with signals_deferred():  # Ctrl-C must not lose keys, as a commit may follow it
                 self._use(int(count / _AFTER_GROWING / _WAYS) + 1)
-                for stretch in _stretches(old):
-                    self._run(_put_all, *_entries(stretch))
-                    give_back(stretch)
+                for chunk in _chunks(old):
+                    self._run(_put_all, *_entries(chunk))
+                    give_back(chunk)
 
     def items(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """All keys and their values, in batches."""
-        return map(_entries, _stretches(self._memory))
+        return map(_entries, _chunks(self._memory))
 
     def _run(self, kernel: Any, keys: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, int]:
         keys = np.ascontiguousarray(keys, np.int64)
         return values, entry(kernel)(self.address, self.buckets, keys.ctypes.data, values.ctypes.data, len(keys))
 
 
-def _stretches(memory: np.ndarray) -> Iterator[np.ndarray]:
-    return (memory[at : at + _STRETCH * _BUCKET] for at in range(0, len(memory), _STRETCH * _BUCKET))
+def _chunks(memory: np.ndarray) -> Iterator[np.ndarray]:
+    return (memory[at : at + _CHUNK * _BUCKET] for at in range(0, len(memory), _CHUNK * _BUCKET))
 
 
 def _entries(memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -160,7 +162,7 @@ def _next(memory: int, buckets: int, bucket: int) -> int:
 
 
 @helper
-def _place_of(memory: int, buckets: int, home: int, key: int) -> int:
+def _value_address(memory: int, buckets: int, home: int, key: int) -> int:
     """The address of the key's value, or 0."""
     bucket = home
     while True:
@@ -179,8 +181,8 @@ def find(memory: int, buckets: int, home: int, key: int) -> Any:
     way = _way_of(home, ~key)
     if way < _WAYS:  # on its own, the usual case takes half the time
         return np.int64(pointer(home + _VALUES, np.uint32)[way])
-    place = _place_of(memory, buckets, home, key)
-    return np.int64(pointer(place, np.uint32)[0]) if place else MISSING
+    value_at = _value_address(memory, buckets, home, key)
+    return np.int64(pointer(value_at, np.uint32)[0]) if value_at else MISSING
 
 
 @helper
@@ -197,17 +199,18 @@ def add(memory: int, buckets: int, bucket: int, key: int, value: int) -> None:
 @helper
 def swap(memory: int, buckets: int, home: int, key: int, value: int) -> Any:
     """Sets a key's value, and returns what it had before. There must be room."""
-    place = _place_of(memory, buckets, home, key)
-    if not place:
+    value_at = _value_address(memory, buckets, home, key)
+    if not value_at:
         add(memory, buckets, home, key, value)
         return MISSING
-    before, pointer(place, np.uint32)[0] = pointer(place, np.uint32)[0], value
+    before = pointer(value_at, np.uint32)[0]
+    pointer(value_at, np.uint32)[0] = value
     return np.int64(before)
 
 
 @helper
 def visit(memory: int, buckets: int, keys: int, at: int, count: int) -> tuple[int, int]:
-    """Key `at` and its home. It also asks for the home of a later key."""
+    """Returns key `at` and its home bucket, and prefetches that of a later key."""
     prefetch(home_of(memory, buckets, pointer(keys, np.int64)[least(at + _AHEAD, count - 1)]), _BUCKET)
     key = pointer(keys, np.int64)[at]
     return key, home_of(memory, buckets, key)
@@ -233,7 +236,7 @@ def _remove_all(memory: int, buckets: int, keys: int, _: int, count: int) -> int
     removed = 0
     for at in range(count):
         key, bucket = visit(memory, buckets, keys, at, count)
-        if _place_of(memory, buckets, bucket, key):
+        if _value_address(memory, buckets, bucket, key):
             while _way_of(bucket, ~key) == _WAYS:
                 pointer(bucket + _PASSED, np.uint32)[0] -= 1
                 bucket = _next(memory, buckets, bucket)
@@ -253,8 +256,8 @@ def _list_all(memory: int, buckets: int, keys: int, values: int) -> int:
     return count
 
 
-HEADER = record("memory", "buckets", "lone")  # `lone` is the row of the one id that buckets cannot hold
-_LONE = -1
+_SPECIAL_ID = -1  # the one id that buckets cannot hold: inverted, it looks empty
+HEADER = record("memory", "buckets", "special")  # a `CpuRowIndex` as kernels see it. `special` is that id's row
 
 
 class CpuRowIndex:
@@ -275,27 +278,29 @@ class CpuRowIndex:
 
     def put(self, rows: Tensor, ids: Tensor) -> None:
         keys, values = ids.numpy(), rows.numpy()
-        if (lone := keys == _LONE).any():
-            self._header["lone"], keys, values = values[lone][-1], keys[~lone], values[~lone]
+        special = keys == _SPECIAL_ID
+        if special.any():
+            self._header["special"] = values[special][-1]
+            keys, values = keys[~special], values[~special]
         self._index.put(keys, values)
 
     def remove(self, rows: Tensor, ids: Tensor) -> None:
         keys, values = ids.numpy(), rows.numpy()
-        lone = keys == _LONE
-        if self._header["lone"][0] in values[lone]:
-            self._header["lone"] = NO_ROW
-        self._index.remove(keys[~lone & (self._index.find(keys) == values)])  # an id may have a newer row
+        special = keys == _SPECIAL_ID
+        if self._header["special"][0] in values[special]:
+            self._header["special"] = NO_ROW
+        self._index.remove(keys[~special & (self._index.find(keys) == values)])  # an id may have a newer row
 
 
 @helper
 def row_of(header: Any, home: int, key: int) -> Any:
-    return header.lone if key == _LONE else find(header.memory, header.buckets, home, key)
+    return header.special if key == _SPECIAL_ID else find(header.memory, header.buckets, home, key)
 
 
 @helper
-def give_row(header: Any, home: int, key: int, row: int) -> None:
-    if key == _LONE:
-        header.lone = row
+def insert_row(header: Any, home: int, key: int, row: int) -> None:
+    if key == _SPECIAL_ID:
+        header.special = row
     else:
         add(header.memory, header.buckets, home, key, row)
 
@@ -306,14 +311,18 @@ _BLOCK = 1024  # ids whose buckets are worked out at once
 
 @helper
 def spread(key: int, size: int) -> Any:
-    """A number below `size` that depends on all of `key`. Hashed tables are saved under it, so it must not change."""
+    """Hashes `key` to a number below `size`. Hashed tables are saved under it, so it must not change."""
     kept = -1 if size >> 32 else -1 << 32  # only the high 32 bits where they suffice, as saved tables depend on that
     return high_product(np.int64(mix(key)) & kept, size)
 
 
 @cache
 def remap_kernel() -> int:
-    """Takes the arguments of a pool kernel. It writes a row per id to `call.values`, and returns the bad ids."""
+    """Compiles the mapping of ids to rows, and returns its address.
+
+    The kernel takes the arguments of `pool`. It writes a row per id to `call.values`, and returns the number of bad
+    ids.
+    """
 
     def remap(call_at: int, segment_at: int, table_at: int, base: int, at: int, end: int) -> int:
         call, table = item(call_at, CALL, 0), item(table_at, TABLE, 0)
@@ -326,8 +335,8 @@ def remap_kernel() -> int:
         if record.kind != HASHED:
             return _from_index(ids, wide, rows, at, end, item(record.index, HEADER, 0))
         size = record.rows
-        for place in range(at, end):
-            rows[place] = spread(index_at(ids, wide, place), size)
+        for position in range(at, end):
+            rows[position] = spread(index_at(ids, wide, position), size)
         return 0
 
     return address_of(remap)
@@ -368,7 +377,10 @@ _TASK = 4096  # fewer ids are not worth another thread
 
 
 def observe(call_at: int, tables: int, table_count: int, chosen: int, copies: int, threads: int) -> int:
-    """Counts a batch, whose rows are in `call.values`. `copies` is 0, or an int32 count for each id."""
+    """`Kernels.observe`. The batch's rows are in `call.values`, and `copies` is 0 or an int32 count for each id.
+
+    One task owns a table's map, so nothing here is atomic.
+    """
     threads = least(least(threads, table_count), item(call_at, CALL, 0).id_count // _TASK + 1)
     return parallel_for(threads, table_count, _observe_table, (call_at, tables, chosen, copies))
 
@@ -384,9 +396,9 @@ def _observe_table(index: int, call_at: int, tables: int, chosen: int, copies: i
     for number in range(first, last):
         start, end = id_range(call, item(call.segments, SEGMENT, number))
         if record.kind == DYNAMIC:
-            missed += _stamp(call, record, copies, start, end)
+            missed += _observe_dynamic(call, record, copies, start, end)
         else:
-            _count(call, record, table.remap, copies, start, end)
+            _observe_pruned(call, record, table.remap, copies, start, end)
     for number in range(first, last if missed else first):
         start, end = id_range(call, item(call.segments, SEGMENT, number))
         _admit(call, record, copies, start, end)
@@ -399,7 +411,7 @@ def _copies_of(copies: int, at: int) -> Any:
 
 
 @helper
-def _add(counter: int, amount: int) -> None:
+def _add_saturating(counter: int, amount: int) -> None:
     pointer(counter, np.int32)[0] = least(pointer(counter, np.int32)[0] + amount, MOST_USES)
 
 
@@ -410,30 +422,30 @@ def _counters_of(record: Any, key: int) -> tuple[int, int]:
 
 
 @helper
-def _count(call: Any, record: Any, entries: int, copies: int, start: int, end: int) -> None:
-    """For a pruned map. Ids with and without a row take one path, since a branch between them would mispredict."""
+def _observe_pruned(call: Any, record: Any, entries: int, copies: int, start: int, end: int) -> None:
+    """Counts uses. Ids with and without a row take one path, since a branch between them would mispredict."""
     ids, wide, rows, uses, size = call.ids, call.wide_ids, pointer(call.values, np.int64), record.uses, record.rows
     seen = found = 0
     for at in range(start, end):
         later = least(at + _OBSERVE_AHEAD, end - 1)
-        prefetch(_either(rows[later] >> 63, entries + 4 * index_at(ids, wide, later), uses + 4 * rows[later]), 4)
+        prefetch(_select(rows[later] >> 63, entries + 4 * index_at(ids, wide, later), uses + 4 * rows[later]), 4)
         row = rows[at]
         if inside(row + 1, size + 1):
             amount, flip = _copies_of(copies, at), row >> 63
-            count = pointer(_either(flip, entries + 4 * index_at(ids, wide, at), uses + 4 * row), np.int32)
+            count = pointer(_select(flip, entries + 4 * index_at(ids, wide, at), uses + 4 * row), np.int32)
             count[0] = least((count[0] ^ flip) + amount * ONE_USE, MOST_USES) ^ flip
             seen, found = seen + amount, found + (amount & ~flip)
     record.seen, record.found = record.seen + seen, record.found + found
 
 
 @helper
-def _either(mask: int, if_set: int, otherwise: int) -> int:
+def _select(mask: int, if_set: int, otherwise: int) -> int:
     return (if_set & mask) | (otherwise & ~mask)
 
 
 @helper
-def _stamp(call: Any, record: Any, copies: int, start: int, end: int) -> int:
-    """For a dynamic map. Returns how many occurrences had no row."""
+def _observe_dynamic(call: Any, record: Any, copies: int, start: int, end: int) -> int:
+    """Stamps the rows that were found, and counts the other ids in the sketch. Returns how many those were."""
     rows, stamps, uses, clock = pointer(call.values, np.int64), record.stamps, record.uses, record.clock
     sketch, found, missed = record.sketch, 0, 0
     for at in range(start, end):
@@ -449,11 +461,11 @@ def _stamp(call: Any, record: Any, copies: int, start: int, end: int) -> int:
             missed += amount
             if sketch:
                 for counter in _counters_of(record, index_at(call.ids, call.wide_ids, at)):
-                    _add(counter, amount)
+                    _add_saturating(counter, amount)
         elif amount:
             pointer(stamps, np.int32)[row], found = clock, found + amount
             if uses:
-                _add(uses + 4 * row, amount * ONE_USE)
+                _add_saturating(uses + 4 * row, amount * ONE_USE)
     record.seen, record.found = record.seen + found + missed, record.found + found
     return missed
 
@@ -483,11 +495,11 @@ def _admit(call: Any, record: Any, copies: int, start: int, end: int) -> None:
             record.taken += 1
             pointer(record.states, np.uint8)[row], pointer(record.row_ids, np.int64)[row] = NEW, key
             pointer(record.stamps, np.int32)[row] = record.clock
-            give_row(header, home, key, row)
+            insert_row(header, home, key, row)
         rows[at] = row
         record.found += amount
         if record.uses:
-            _add(record.uses + 4 * row, amount * ONE_USE)
+            _add_saturating(record.uses + 4 * row, amount * ONE_USE)
 
 
 def end_step(tables: int, table_count: int, chosen: int) -> int:

@@ -1,4 +1,4 @@
-"""Raw memory for Numba code: pointers, records, the heap and calls by address."""
+"""LLVM intrinsics for Numba kernels: raw pointers and records, the heap, calls by address, and a parallel loop."""
 
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,7 @@ def item(_: Any, address: Any, kind: Any, index: Any) -> Any:
 
 @intrinsic
 def address(_: Any, value: Any) -> Any:
-    """Where a record or a row lies."""
+    """The address of a record or a row."""
     return types.int64(value), lambda c, b, s, a: b.ptrtoint(a[0], I64)
 
 
@@ -129,8 +129,11 @@ for _library in (Path(torch.__file__).parent / "lib").glob("*torch_cpu.*"):
 def parallel_for(typing: Any, threads: Any, tasks: Any, body: Any, arguments: Any) -> Any:
     """Runs `body(task, *arguments)` for each task below `tasks`, and returns the sum of the results.
 
-    A thread starts on its own stretch of tasks, which keeps a table in one core's cache from call to call,
-    and then helps with the other stretches.
+    It uses PyTorch's thread pool. Numba's would load a second OpenMP runtime, reset `torch.get_num_threads()` and abort
+    after a fork.
+
+    A thread starts on its own range of tasks, which keeps a table in one core's cache from call to call, and then
+    steals from the other ranges.
     """
     packed = types.UniTuple(types.int64, len(arguments))
     call = typing.resolve_function_type(body, (types.int64, *packed), {})

@@ -1,4 +1,4 @@
-"""Compiles kernels with Numba, and keeps them on disk where a folder can be written."""
+"""Compilation of Numba kernels, with a cache on disk where a folder can be written."""
 
 import hashlib
 from collections.abc import Callable
@@ -23,14 +23,17 @@ def digest(value: Any) -> str:
 
 
 def address_of(function: Callable[..., Any], *variant: Any) -> int:
-    """The address of `function` as native code that takes and returns int64."""
+    """Compiles `function` to native code that takes and returns int64, and returns its address.
+
+    `variant` is whatever its closure was specialized on.
+    """
     _loaded.append(compiled := _compile(numba.cfunc, function, variant))
     return compiled.address
 
 
 @cache
 def entry(function: Callable[..., Any]) -> Callable[..., int]:
-    """`function`, callable from Python with integers. It runs without the GIL."""
+    """Compiles `function` to be called from Python with integers. It runs without the GIL."""
     return _compile(numba.njit, function, (), nogil=True, no_cfunc_wrapper=True)
 
 

@@ -1,4 +1,8 @@
-"""A batch as the CPU kernels see it, and the ways they walk it."""
+"""The kernels that read rows: pooled lookups, the gradient of per-sample weights, and plain gather and scatter.
+
+A batch arrives as a `CALL` record. `read_rows` splits it among threads, and runs each table's kernel, which is compiled
+for its dim and dtype.
+"""
 
 from functools import cache
 from typing import Any
@@ -27,11 +31,12 @@ from embank.kernels.cpu.simd import ITEM_SIZE, add, clear, dot, new_row, prefetc
 # Which ids a mean leaves out: none, those outside their table or, where ids were mapped, those that became `BAD_ROW`.
 NOTHING, OUTSIDE, BAD_ROWS = range(3)
 
+# One batch, with its output or the gradient of that. `backend.call_fields` gives the fields.
 CALL = record(
     "segments",
     "segment_count",
     "ids",
-    "wide_ids",
+    "wide_ids",  # whether they are int64, and not int32
     "id_count",
     "offsets",
     "wide_offsets",
@@ -47,12 +52,14 @@ CALL = record(
 
 @helper
 def id_range(call: Any, segment: Any) -> tuple[int, int]:
+    """The positions of a segment's first id, and of the end of its ids."""
     first = index_at(call.offsets, call.wide_offsets, segment.first_bag)
     return first, index_at(call.offsets, call.wide_offsets, segment.first_bag + segment.bags)
 
 
 @helper
 def first_segment(segments: int, count: int, table: int) -> int:
+    """The index of the first segment whose table is `table` or later."""
     low = 0
     while low < count:
         middle = (low + count) >> 1
@@ -112,7 +119,11 @@ def _look_ahead(row_bytes: int) -> int:
 
 @cache
 def pool_kernel(dim: int, dtype: int, out_dtype: int) -> int:
-    """Looks up items `first` to `last` of a segment: bags, or ids if it is unpooled. Returns the bad ids."""
+    """Compiles the lookup, and returns its address.
+
+    The kernel pools items `first` to `last` of a segment (bags, or ids if it is unpooled), and returns the number of
+    bad ids.
+    """
     row_bytes, out_size = precisions.row_bytes(dim, dtype), ITEM_SIZE[out_dtype]
     coded, bits = precisions.has_codes(dtype), precisions.BITS[dtype]
     out_bytes, ahead, out_ahead = dim * out_size, _look_ahead(row_bytes), max(1, min(16, 1024 // dim))
@@ -160,7 +171,10 @@ def pool_kernel(dim: int, dtype: int, out_dtype: int) -> int:
 
 @cache
 def weight_gradient_kernel(dim: int, dtype: int) -> int:
-    """Takes the arguments of `pool`. It reads `call.values` and overwrites `call.weights`."""
+    """Compiles the gradient of per-sample weights, and returns its address.
+
+    The kernel takes the arguments of `pool`. It reads `call.values` and overwrites `call.weights`.
+    """
     row_bytes = dim * ITEM_SIZE[dtype]
     ahead = _look_ahead(row_bytes)
 
@@ -191,7 +205,7 @@ def weight_gradient_kernel(dim: int, dtype: int) -> int:
 def read_rows(call_at: int, tables: int, base: int, skipped: int, threads: int) -> int:
     """Runs each table's `backend` kernel over a batch. Returns the number of bad ids, or `BAD_OFFSETS`."""
     call = item(call_at, CALL, 0)
-    if not offsets_are_sound(call.offsets, call.wide_offsets, call.bags, call.id_count):
+    if not offsets_are_valid(call.offsets, call.wide_offsets, call.bags, call.id_count):
         return BAD_OFFSETS
     cost = 0
     for index in range(call.segment_count):
@@ -206,7 +220,7 @@ def read_rows(call_at: int, tables: int, base: int, skipped: int, threads: int) 
 
 
 @helper
-def offsets_are_sound(offsets: int, wide: int, bags: int, ids: int) -> bool:
+def offsets_are_valid(offsets: int, wide: int, bags: int, ids: int) -> bool:
     # No early exit, so that the loop vectorizes.
     falls = False
     for bag in range(bags):
@@ -216,7 +230,7 @@ def offsets_are_sound(offsets: int, wide: int, bags: int, ids: int) -> bool:
 
 @helper
 def _read_share(task: int, share: int, call_at: int, tables: int, base: int, skipped: int) -> int:
-    """Does an equal share of the whole cost, wherever that cuts the segments."""
+    """Runs one task: an equal share of the batch's cost, wherever that cuts the segments."""
     call, bad = item(call_at, CALL, 0), 0
     low = task * share  # from the start of the current segment
     for index in range(call.segment_count):
@@ -256,7 +270,7 @@ _LINE, _HEAD = 64, 512  # past a row's first bytes, the hardware prefetches by i
 def copy_rows(
     target: np.ndarray, target_rows: np.ndarray | None, source: np.ndarray, source_rows: np.ndarray | None
 ) -> None:
-    """`target[target_rows] = source[source_rows]`, for as many bytes as the narrower has.
+    """Does `target[target_rows] = source[source_rows]` without the GIL, for as many bytes as the narrower has.
 
     Both are uint8 matrices whose rows are contiguous, at any stride. None stands for 0, 1, 2 and so on. A pair with
     a negative row is skipped.
@@ -283,7 +297,7 @@ def _row(rows: int, at: int) -> int:
 
 
 @helper
-def _ask_for(matrix: int, stride: int, rows: int, at: int, width: int) -> None:
+def _prefetch_row(matrix: int, stride: int, rows: int, at: int, width: int) -> None:
     if rows and _row(rows, at) >= 0:
         start = matrix + _row(rows, at) * stride
         for line in range(start & -_LINE, start + least(width, _HEAD), _LINE):
@@ -304,11 +318,11 @@ def _copy_all(
 ) -> int:
     for at in range(count):
         later = least(at + _AHEAD, count - 1)
-        _ask_for(target, target_stride, target_rows, later, width)
-        _ask_for(source, source_stride, source_rows, later, width)
-        to, of = _row(target_rows, at), _row(source_rows, at)
-        if inside(to, target_size) and inside(of, source_size):
-            copy(target + to * target_stride, source + of * source_stride, width)
-        elif to >= 0 and of >= 0:
+        _prefetch_row(target, target_stride, target_rows, later, width)
+        _prefetch_row(source, source_stride, source_rows, later, width)
+        target_row, source_row = _row(target_rows, at), _row(source_rows, at)
+        if inside(target_row, target_size) and inside(source_row, source_size):
+            copy(target + target_row * target_stride, source + source_row * source_stride, width)
+        elif target_row >= 0 and source_row >= 0:
             return 1
     return 0

@@ -1,7 +1,7 @@
-"""Pools rows of integer codes.
+"""Kernels for quantized rows: pooling integer codes, and encoding floats with FBGEMM's rounding, to the bit.
 
-A vector of bytes holds one, two or four planes of codes. Each plane is summed by itself, which needs no shuffle, and
-the biases are summed apart. The planes are interleaved, and the bias is added, once per bag.
+A byte holds one, two or four codes, and the n-th codes of all bytes form a *plane*. Pooling sums each plane by itself,
+which needs no shuffle, and sums the biases apart. The planes are interleaved, and the bias is added, once per bag.
 """
 
 from collections.abc import Callable
@@ -59,10 +59,11 @@ def add_codes(_: Any, row: Any, source: Any, bits: Any, factor: Any) -> Any:
             packed = builder.zext(builder.load(codes_at(builder, args[1], run), align=1), ir.VectorType(I32, lanes))
             for plane in range(values.lanes // lanes):
                 codes = builder.lshr(packed, constant(I32, plane * width, lanes))
-                codes = builder.sitofp(builder.and_(codes, constant(I32, 2**width - 1, lanes)), _floats(lanes))
-                place = _plane(builder, run, values, plane)
-                total = math(builder, "fmuladd", codes, splat(builder, scale, lanes), load(builder, args[0], place))
-                store(builder, total, args[0], place)
+                codes = builder.and_(codes, constant(I32, 2**width - 1, lanes))
+                codes = builder.sitofp(codes, ir.VectorType(F32, lanes))
+                sums = _plane(builder, run, values, plane)
+                total = math(builder, "fmuladd", codes, splat(builder, scale, lanes), load(builder, args[0], sums))
+                store(builder, total, args[0], sums)
 
         each_run(builder, row.dim, width, one)
         return bias
@@ -91,10 +92,6 @@ def put_codes(_: Any, row: Any, bias: Any, bits: Any, target: Any, dtype: Any, f
     return types.void(row, types.float32, bits, types.int64, dtype, types.float32), emit
 
 
-def _floats(lanes: int) -> Any:
-    return ir.VectorType(F32, lanes)
-
-
 # The least magnitudes that round past fp32, fp16, bf16 and fp8. FBGEMM's fp8 stops at 240.
 LIMITS = (float("inf"), 65520.0, 2.0**128 - 2.0**119, 248.0)
 
@@ -103,7 +100,7 @@ _AHEAD = 4096  # bytes to prefetch
 
 
 def encode_rows(values: Tensor, precision: int, out: Tensor) -> int:
-    """Fills `out` from `values`, both contiguous. Returns how many rows the precision cannot hold."""
+    """Encodes the rows of `values` into `out`, both contiguous. Returns how many the precision cannot hold."""
     rows, dim = values.shape
     kernel, share = _encode_kernel(dim, DTYPES.index(values.dtype), precision), _TASK_ELEMENTS // dim + 1
     return entry(_encode_all)(kernel, values.data_ptr(), out.data_ptr(), rows, share, thread_count())
@@ -136,7 +133,7 @@ def _encode_kernel(dim: int, dtype: int, precision: int) -> int:
 
 @intrinsic(prefer_literal=True)
 def _encode_row(_: Any, source: Any, target: Any, dim: Any, dtype: Any, precision: Any) -> Any:
-    """Returns whether the precision holds the row."""
+    """Encodes one row, and returns whether the precision holds it."""
     size, kind = dim.literal_value, precision.literal_value
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -171,20 +168,20 @@ def _extremes(builder: Any, dim: int, values: Any) -> list[Any]:
     def one(piece: Piece) -> None:
         keys = flipped(builder.bitcast(values(piece), ir.VectorType(I32, piece.lanes)))
         keys = pick(builder, keys, keys, [lane % piece.lanes for lane in range(lanes)])
-        for order, place in best.items():
-            so_far = builder.load(place)
-            builder.store(builder.select(builder.icmp_signed(order, keys, so_far), keys, so_far), place)
+        for order, cell in best.items():
+            so_far = builder.load(cell)
+            builder.store(builder.select(builder.icmp_signed(order, keys, so_far), keys, so_far), cell)
 
     each_piece(builder, dim, one)
     results = []
-    for name, place in zip(("smin", "smax"), best.values(), strict=True):
+    for name, cell in zip(("smin", "smax"), best.values(), strict=True):
         reduce = declare(builder, f"llvm.vector.reduce.{name}.v{lanes}i32", I32, ir.VectorType(I32, lanes))
-        results.append(builder.bitcast(flipped(splat(builder, builder.call(reduce, [builder.load(place)]), 1)), F32))
+        results.append(builder.bitcast(flipped(splat(builder, builder.call(reduce, [builder.load(cell)]), 1)), F32))
     return results
 
 
 def _write_codes(builder: Any, dim: int, precision: int, values: Any, low: Any, high: Any, row: Any) -> tuple[Any, Any]:
-    """Returns the scale and the bias, before they are narrowed."""
+    """Writes a row's header and codes. Returns the scale and the bias, before they are narrowed to fp16."""
     bits = BITS[precision]
     top, planes = 2.0**bits - 1, 8 // bits
 

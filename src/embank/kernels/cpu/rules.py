@@ -1,4 +1,4 @@
-"""Compiles a rule's program to vector code."""
+"""The CPU's rule compiler: intrinsics that emit a `Program` as LLVM vector code."""
 
 from functools import cache
 from typing import Any
@@ -24,7 +24,7 @@ _BITWISE = {"and": "and_", "or": "or_", "xor": "xor"}
 _COMPARE = {"less": "<", "at_most": "<=", "equal": "==", "unequal": "!="}
 _MATH = {"sqrt": "sqrt", "abs": "fabs", "floor": "floor", "exp": "exp", "log": "log"}
 
-# What `settle` returns, all as int64: column addresses, strides, these four words, then the constants' bits.
+# What `load_table` returns, all as int64: column addresses, strides, these four words, then the constants' bits.
 _STRIDES = MAX_COLUMNS
 _KEY, _FIRST_ID, _ID_STEP, _STEP, _CONSTANTS = range(2 * MAX_COLUMNS, 2 * MAX_COLUMNS + 5)
 
@@ -33,7 +33,7 @@ _programs: dict[str, Program] = {}
 
 @cache
 def name_of(program: Program) -> str:
-    """A string by which a kernel can pass `program` to the intrinsics below."""
+    """Returns a string by which a kernel can pass `program` to the intrinsics below."""
     name = digest(program)
     _programs[name] = program
     return name
@@ -67,8 +67,8 @@ def _operate(builder: Any, node: Node, args: list[Any], integers: bool) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def settle(_: Any, name: Any, table: Any, base: Any) -> Any:
-    """Everything that a rule needs of the `TABLE` record at address `table`, worked out once for many rows."""
+def load_table(_: Any, name: Any, table: Any, base: Any) -> Any:
+    """Reads what a rule needs of the `TABLE` record at address `table`, and computes its per-table constants."""
     program = _programs[name.literal_value]
     result = types.UniTuple(types.int64, _CONSTANTS + len(program.constants()))
 
@@ -113,14 +113,14 @@ def settle(_: Any, name: Any, table: Any, base: Any) -> Any:
 class _Emitter:
     """Emits a program for one row. Each `total` is a pass over the row, and a last pass stores."""
 
-    def __init__(self, builder: Any, name: Any, dim: int, settled: Any, slot: Any) -> None:
+    def __init__(self, builder: Any, name: Any, dim: int, loaded: Any, slot: Any) -> None:
         self.builder, self.program, self.dim = builder, _programs[name.literal_value], dim
-        self.settled, self.slot = cgutils.unpack_tuple(builder, settled), slot
+        self.loaded, self.slot = cgutils.unpack_tuple(builder, loaded), slot
         self.scalars: dict[int, Any] = {}
         self.vectors: dict[tuple[int, str], Any] = {}
 
     def address(self, column: int) -> Any:
-        return self.builder.add(self.settled[column], self.builder.mul(self.slot, self.settled[_STRIDES + column]))
+        return self.builder.add(self.loaded[column], self.builder.mul(self.slot, self.loaded[_STRIDES + column]))
 
     def dtype(self, column: int) -> int:
         return FP32 if column else self.program.dtype
@@ -135,9 +135,9 @@ class _Emitter:
     def run(self, gradient: Any, row_id: Any, first_column: Any) -> None:
         builder = self.builder
         self.gradient, self.first_column = gradient, first_column
-        row_id = builder.add(builder.mul(row_id, self.settled[_ID_STEP]), self.settled[_FIRST_ID])
-        self.words = {"id": row_id, "key": self.settled[_KEY], "step": self.settled[_STEP]}
-        for index, bits in zip(self.program.constants(), self.settled[_CONSTANTS:], strict=True):
+        row_id = builder.add(builder.mul(row_id, self.loaded[_ID_STEP]), self.loaded[_FIRST_ID])
+        self.words = {"id": row_id, "key": self.loaded[_KEY], "step": self.loaded[_STEP]}
+        for index, bits in zip(self.program.constants(), self.loaded[_CONSTANTS:], strict=True):
             self.scalars[index] = builder.bitcast(builder.trunc(bits, I32), F32)
         for index, node in enumerate(self.program.nodes):
             if node.level in (Level.LITERAL, Level.ROW):
@@ -192,20 +192,20 @@ class _Emitter:
 
 
 @intrinsic(prefer_literal=True)
-def run_rule(_: Any, name: Any, gradient: Any, settled: Any, slot: Any, row_id: Any, first_column: Any) -> Any:
+def run_rule(_: Any, name: Any, gradient: Any, loaded: Any, slot: Any, row_id: Any, first_column: Any) -> Any:
     """Applies a rule to the row whose columns are at index `slot`. `row_id` keys its random numbers."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         _Emitter(builder, name, gradient.dim, args[2], args[3]).run(args[1], args[4], args[5])
 
-    return types.void(name, gradient, settled, types.int64, types.int64, types.int64), emit
+    return types.void(name, gradient, loaded, types.int64, types.int64, types.int64), emit
 
 
 @intrinsic(prefer_literal=True)
-def prefetch_columns(_: Any, name: Any, row: Any, settled: Any, slot: Any) -> Any:
-    """Asks for all that `run_rule` will touch at index `slot`."""
+def prefetch_columns(_: Any, name: Any, row: Any, loaded: Any, slot: Any) -> Any:
+    """Prefetches all that `run_rule` will touch at index `slot`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         _Emitter(builder, name, row.dim, args[2], args[3]).prefetch()
 
-    return types.void(name, row, settled, types.int64), emit
+    return types.void(name, row, loaded, types.int64), emit

@@ -1,4 +1,4 @@
-"""A row as explicit vectors. LLVM fits them to AVX-512, AVX2 or NEON.
+"""Vector intrinsics that load, add and store whole rows. LLVM fits them to AVX-512, AVX2 or NEON.
 
 A row lives on the stack. Up to `_UNROLLED` elements, every access has a fixed offset, so LLVM keeps the whole
 row in registers; a wider one is walked in a loop. A dim that is no multiple of 16 ends in shorter vectors,
@@ -25,6 +25,8 @@ _I16 = ir.IntType(16)
 
 
 class RowType(types.Type):
+    """Numba's type for a float32 row on the stack."""
+
     def __init__(self, dim: int) -> None:
         self.dim = dim
         super().__init__(f"Row{dim}")
@@ -37,7 +39,7 @@ class _RowModel(models.PrimitiveModel):
 
 
 class Piece(NamedTuple):
-    """`lanes` elements of a row, from column `start`."""
+    """One vector of a row: `lanes` elements from column `start`."""
 
     start: Any
     lanes: int
@@ -92,16 +94,16 @@ def math(builder: Any, name: str, *args: Any) -> Any:
     return builder.call(declare(builder, f"llvm.{name}.{suffix}", kind, *[kind] * len(args)), args)
 
 
-def _place(builder: Any, row: Any, piece: Piece, dtype: int) -> Any:
+def _pointer_to(builder: Any, row: Any, piece: Piece, dtype: int) -> Any:
     start = row if row.type == BYTES else builder.inttoptr(row, BYTES)
     element = (F32, ir.HalfType(), _I16, I8)[dtype]
-    place = builder.gep(start, [builder.mul(piece.start, I64(ITEM_SIZE[dtype]))])
-    return builder.bitcast(place, ir.VectorType(element, piece.lanes).as_pointer())
+    element_at = builder.gep(start, [builder.mul(piece.start, I64(ITEM_SIZE[dtype]))])
+    return builder.bitcast(element_at, ir.VectorType(element, piece.lanes).as_pointer())
 
 
 def load(builder: Any, row: Any, piece: Piece, dtype: int = FP32) -> Any:
     """A piece of the row at a pointer or an address, as float32."""
-    value = builder.load(_place(builder, row, piece, dtype), align=1)
+    value = builder.load(_pointer_to(builder, row, piece, dtype), align=1)
     floats = ir.VectorType(F32, piece.lanes)
     if dtype == FP8:
         # The same bits in an fp16, whose exponent's bias is 8 more.
@@ -128,7 +130,7 @@ def store(builder: Any, value: Any, row: Any, piece: Piece, dtype: int = FP32) -
         value = builder.trunc(words, ir.VectorType(_I16, lanes))
     elif dtype == FP8:
         value = _as_fp8(builder, value, lanes)
-    builder.store(value, _place(builder, row, piece, dtype), align=1)
+    builder.store(value, _pointer_to(builder, row, piece, dtype), align=1)
 
 
 def _as_fp8(builder: Any, value: Any, lanes: int) -> Any:
@@ -196,7 +198,7 @@ def put(_: Any, row: Any, target: Any, dtype: Any, factor: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def dot(_: Any, dim: Any, floats: Any, source: Any, dtype: Any) -> Any:
-    """The product of the float32 row at address `floats` and the row at `source`."""
+    """The dot product of the float32 row at address `floats` and the row at `source`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def product(piece: Piece) -> Any:
@@ -208,7 +210,7 @@ def dot(_: Any, dim: Any, floats: Any, source: Any, dtype: Any) -> Any:
 
 
 def emit_prefetch(builder: Any, address: Any, size: int, write: bool = False) -> None:
-    """Asks for the lines of `size` bytes. Past the first 2 KiB, the hardware's own prefetcher has caught on."""
+    """Prefetches the cache lines of `size` bytes. Past the first 2 KiB, the hardware's own prefetcher takes over."""
     hint = declare(builder, "llvm.prefetch.p0", ir.VoidType(), BYTES, I32, I32, I32)
     offsets = list(range(0, min(size, 2048), 64))
     if size % 64 > gcd(size, 64):

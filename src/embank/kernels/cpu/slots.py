@@ -1,4 +1,4 @@
-"""Turns a batch's ids into the slots of a cache, and pins those slots."""
+"""The kernels of a cache over stores: they map a batch's ids to slots, pin those slots, and release them."""
 
 import numpy as np
 
@@ -6,22 +6,21 @@ from embank.kernels.arrays import BAD_ROW, ID_BITS, NO_ROW, SEGMENT, record
 from embank.kernels.cpu.index import MISSING, find, home_of
 from embank.kernels.cpu.intrinsics import address, copy, index_at, inside, item, least, most, parallel_for, pointer
 from embank.kernels.cpu.jit import helper
-from embank.kernels.cpu.lookup import BAD_OFFSETS, CALL, id_range, offsets_are_sound
+from embank.kernels.cpu.lookup import BAD_OFFSETS, CALL, id_range, offsets_are_valid
 from embank.kernels.cpu.simd import prefetch
 
-# `stamp` is the number of the last claim that used the slot, and `uses` counts such claims. A row is `dirty` until the
-# store has it, and `changed` until the record of changes does.
+# A slot's state. `stamp` is the number of the last lease that used it, and `uses` counts such leases. A row is `dirty`
+# until the store has it, and `changed` until the change log does.
 _FLAGS = [("dirty", np.bool_), ("changed", np.bool_)]
 SLOT = np.dtype([("stamp", np.int64), ("pins", np.int32), ("uses", np.uint16), *_FLAGS], align=True)
 
 # A table of the module. `rows` is 0 if it is not in this pool. The other fields are the kernel's own.
 MEMBER = record("rows", "first_key", "first_segment", "end_segment", "start", "hits", "misses")
 
-# `hits` gets the number of distinct slots that were found and then those, as int32. `missed` and `keys` get the
-# position and the key of each id that was not, as int64. Each has room for every id.
+# The arguments of `acquire`. `hits` gets the number of distinct slots found and then those, as int32. `missed` and
+# `keys` get the position and the key of each id that was not, as int64. Each has room for every id.
 REQUEST = record(
-    *("index", "buckets", "slots", "stamp", "members", "member_count", "hits", "missed", "keys"),
-    *("hit_count", "miss_count"),
+    "index", "buckets", "slots", "stamp", "members", "member_count", "hits", "missed", "keys", "hit_count", "miss_count"
 )
 
 _MISSED = BAD_ROW - 1
@@ -30,9 +29,12 @@ _TASK = 4096  # ids
 
 
 def acquire(call_at: int, request_at: int, threads: int) -> int:
-    """Writes each id's slot to `call.values`, or a negative number. Returns how many ids were bad, or `BAD_OFFSETS`."""
+    """Writes each id's slot to `call.values`, or a negative number, and pins the slots that it finds.
+
+    Returns the number of bad ids, or `BAD_OFFSETS`.
+    """
     call, request = item(call_at, CALL, 0), item(request_at, REQUEST, 0)
-    if not offsets_are_sound(call.offsets, call.wide_offsets, call.bags, call.id_count):
+    if not offsets_are_valid(call.offsets, call.wide_offsets, call.bags, call.id_count):
         return BAD_OFFSETS
     for table in range(request.member_count):
         member = item(request.members, MEMBER, table)
@@ -52,9 +54,9 @@ def acquire(call_at: int, request_at: int, threads: int) -> int:
     parallel_for(least(threads, request.member_count), request.member_count, _pin_table, (call_at, request_at))
     for table in range(request.member_count):
         member = item(request.members, MEMBER, table)
-        _close_up(request.hits + 4, 4, request.hit_count, member.start, member.hits)
-        _close_up(request.missed, 8, request.miss_count, member.start, member.misses)
-        _close_up(request.keys, 8, request.miss_count, member.start, member.misses)
+        _compact(request.hits + 4, 4, request.hit_count, member.start, member.hits)
+        _compact(request.missed, 8, request.miss_count, member.start, member.misses)
+        _compact(request.keys, 8, request.miss_count, member.start, member.misses)
         request.hit_count, request.miss_count = request.hit_count + member.hits, request.miss_count + member.misses
     pointer(request.hits, np.int32)[0] = request.hit_count
     return bad
@@ -63,13 +65,8 @@ def acquire(call_at: int, request_at: int, threads: int) -> int:
 @helper
 def _find_share(task: int, share: int, call_at: int, request_at: int) -> int:
     call, request = item(call_at, CALL, 0), item(request_at, REQUEST, 0)
-    ids, wide, slots, index, buckets = (
-        call.ids,
-        call.wide_ids,
-        pointer(call.values, np.int64),
-        request.index,
-        request.buckets,
-    )
+    ids, wide, slots = call.ids, call.wide_ids, pointer(call.values, np.int64)
+    index, buckets = request.index, request.buckets
     low, bad = task * share, 0  # from the start of the current segment
     for number in range(call.segment_count):
         segment = item(call.segments, SEGMENT, number)
@@ -97,14 +94,10 @@ def _find_share(task: int, share: int, call_at: int, request_at: int) -> int:
 
 @helper
 def _pin_table(table: int, call_at: int, request_at: int) -> int:
-    """One task owns all of a table's slots, so nothing here is atomic."""
+    """Pins one table's slots, and lists its misses. One task owns a table, so nothing here is atomic."""
     call, request = item(call_at, CALL, 0), item(request_at, REQUEST, 0)
-    member, slots, states, stamp = (
-        item(request.members, MEMBER, table),
-        pointer(call.values, np.int64),
-        request.slots,
-        request.stamp,
-    )
+    member, slots = item(request.members, MEMBER, table), pointer(call.values, np.int64)
+    states, stamp = request.slots, request.stamp
     hits, count, misses = pointer(request.hits + 4 + 4 * member.start, np.int32), 0, member.start
     for number in range(member.first_segment, member.end_segment):
         first, end = id_range(call, item(call.segments, SEGMENT, number))
@@ -127,7 +120,7 @@ def _pin_table(table: int, call_at: int, request_at: int) -> int:
 
 
 @helper
-def _close_up(array: int, size: int, to: int, start: int, count: int) -> None:
+def _compact(array: int, size: int, to: int, start: int, count: int) -> None:
     """Moves `count` elements of `size` bytes from index `start` down to `to`."""
     while count and to < start:
         piece = least(count, start - to)  # so that the two do not overlap

@@ -1,4 +1,12 @@
-"""The first half of an update: list where each id's gradient lies, and group that list by row."""
+"""The kernels that write rows: the fused optimizer step, and initialization.
+
+A step lists each id's *occurrence* (its row, and where its gradient lies), groups those into a *run* per row, and then
+sums each run and applies the rule in one pass.
+
+A task owns all occurrences of its rows, so there are no locks. A table with a small part of the work is one task. A
+larger one is first split into buckets by row, and a hot row gets a bucket that all threads share. None of this shows in
+the result: a row's gradient is always summed in chunks of `CHUNK` of its own occurrences, and then the chunks in order.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -25,7 +33,7 @@ from embank.kernels.cpu.intrinsics import (
 )
 from embank.kernels.cpu.jit import address_of, entry, helper
 from embank.kernels.cpu.lookup import CALL, bag_factor, first_bag_from, first_segment, id_range, weight_at
-from embank.kernels.cpu.rules import id_of, name_of, prefetch_columns, run_rule, settle
+from embank.kernels.cpu.rules import id_of, load_table, name_of, prefetch_columns, run_rule
 from embank.kernels.cpu.simd import FP32, ITEM_SIZE, LANES, add, clear, new_row, prefetch, put
 from embank.kernels.rules import Program
 
@@ -119,9 +127,9 @@ def group(occurrences: int, count: int, scratch: int, runs: int, out: int) -> in
         run.row, run.start, run.end = item(occurrences, OCCURRENCE, at).row, start, end
     for at in range(count):
         leader = leaders[at]
-        place = np.int64(sizes[leader])
-        copy(out + place * OCCURRENCE_SIZE, occurrences + at * OCCURRENCE_SIZE, OCCURRENCE_SIZE)
-        sizes[leader] = place + 1
+        target = np.int64(sizes[leader])
+        copy(out + target * OCCURRENCE_SIZE, occurrences + at * OCCURRENCE_SIZE, OCCURRENCE_SIZE)
+        sizes[leader] = target + 1
     return found
 
 
@@ -143,32 +151,33 @@ _ROW_COST = 32  # the fixed cost of an occurrence, in elements
 _PARALLEL_COST = 1 << 16  # less is not worth another thread
 _CACHED = 1 << 16  # occurrences that one task can group inside its core's cache
 _BUCKET, _MAX_BUCKETS = 8192, 1024  # occurrences in a bucket, and buckets in a table
-_SLICE = 4096  # occurrences that one task deals
+_SLICE = 4096  # occurrences that one task puts into buckets
 _SAMPLES, _MAX_HOT = 64, 8  # a row is hot if it is an eighth of a sample
 
-# One table's part of the step. `dealt` has its occurrences, slice after slice, each slice ordered by bucket,
+# One table's part of the step. `bucketed` has its occurrences, slice after slice, each slice ordered by bucket,
 # and `bounds` has where each bucket starts within each slice. The hot rows' buckets come last.
-_PLAN = record("count", "first_task", "buckets", "hot_count", "slices", "dealt", "bounds", hot=_MAX_HOT)
+_PLAN = record("count", "first_task", "buckets", "hot_count", "slices", "bucketed", "bounds", hot=_MAX_HOT)
 _PLAN_SIZE = _PLAN.itemsize
 
 
 @cache
 def apply_kernel(program: Program, dim: int) -> int:
-    """Sums runs and applies the rule to them. With `sums`, it writes the sums there instead.
+    """Compiles the update for one rule and dim, and returns its address.
 
-    Columns are indexed by row or, unless `first_slot` is negative, by `first_slot` plus the run's number.
+    The kernel sums runs and applies the rule to them or, with `sums`, writes the sums there instead. Columns are
+    indexed by row or, unless `first_slot` is negative, by `first_slot` plus the run's number.
     """
     name, row_bytes, random = name_of(program), 4 * dim, program.is_random()
     ahead = max(2, min(32, 8192 // row_bytes))  # rows to prefetch
 
     def apply(table: int, base: int, occurrences: int, runs: int, count: int, first_slot: int, sums: int) -> int:
-        settled, total, record = settle(name, table, base), new_row(dim), item(table, TABLE, 0)
+        loaded, total, record = load_table(name, table, base), new_row(dim), item(table, TABLE, 0)
         final, by_row = np.int64(item(runs, RUN, count - 1).end) - 1, first_slot < 0 and not sums
         index, changed = -ahead, record.changed if by_row else 0
         while index < count:
             if by_row and index + ahead < count:
                 coming = np.int64(item(runs, RUN, index + ahead).row)
-                prefetch_columns(name, total, settled, coming)
+                prefetch_columns(name, total, loaded, coming)
                 if random and record.ids:
                     prefetch(record.ids + 8 * coming, 8)
                 if changed:
@@ -186,7 +195,7 @@ def apply_kernel(program: Program, dim: int) -> int:
                     put(total, sums + index * row_bytes, FP32, np.float32(1))
                 else:
                     slot = row if by_row else first_slot + index
-                    run_rule(name, total, settled, slot, id_of(record, row) if random else row, 0)
+                    run_rule(name, total, loaded, slot, id_of(record, row) if random else row, 0)
                     if changed:
                         pointer(changed, np.uint8)[row] = 1
             index += 1
@@ -231,7 +240,7 @@ def update(calls: int, call_count: int, tables: int, table_count: int, base: int
         plan.first_task, plan.buckets = tasks, plan.count > 0
         unbalanced = threads > 1 and plan.count * (table.dim + _ROW_COST) * threads > cost * 0.6
         if plan.count > _CACHED or (unbalanced and plan.count > CHUNK):
-            failed += _deal(calls, call_count, index, table.rows, address(plan), threads)
+            failed += _bucketize(calls, call_count, index, table.rows, address(plan), threads)
         tasks += plan.buckets
     if not failed:
         arguments = (calls, call_count, tables, table_count, plans, base)
@@ -240,47 +249,48 @@ def update(calls: int, call_count: int, tables: int, table_count: int, base: int
         plan = item(plans, _PLAN, index)
         for hot in range(0 if failed else plan.hot_count):
             failed += _update_bucket(calls, call_count, tables, index, plans, base, plan.buckets + hot, threads)
-        free(plan.dealt)
+        free(plan.bucketed)
     free(plans)
     return failed
 
 
 @helper
-def _deal(calls: int, call_count: int, table: int, rows: int, plan_at: int, threads: int) -> int:
-    """Picks a large table's hot rows from a sample, and deals its occurrences into buckets."""
+def _bucketize(calls: int, call_count: int, table: int, rows: int, plan_at: int, threads: int) -> int:
+    """Picks a large table's hot rows from a sample, and splits its occurrences into buckets."""
     plan = item(plan_at, _PLAN, 0)
     plan.slices = most(threads, least(plan.count // _SLICE, _MAX_BUCKETS))
     while plan.buckets < _MAX_BUCKETS and (plan.buckets * _BUCKET < plan.count or plan.buckets < 2 * threads):
         plan.buckets *= 2
     size = plan.count * OCCURRENCE_SIZE
-    plan.dealt = malloc(size + plan.slices * (plan.buckets + _MAX_HOT + 2) * 8)
-    if not plan.dealt:
+    plan.bucketed = malloc(size + plan.slices * (plan.buckets + _MAX_HOT + 2) * 8)
+    if not plan.bucketed:
         return 1
-    plan.bounds = plan.dealt + size
+    plan.bounds = plan.bucketed + size
     sampled = 0
     for sample in range(_SAMPLES):
         at = (scramble(sample + 1) & 0x7FFFFFFFFFFF) % plan.count
-        sampled += list_occurrences(calls, call_count, table, rows, at, at + 1, plan.dealt + sampled * OCCURRENCE_SIZE)
+        out = plan.bucketed + sampled * OCCURRENCE_SIZE
+        sampled += list_occurrences(calls, call_count, table, rows, at, at + 1, out)
     for sample in range(sampled):
-        row, seen = item(plan.dealt, OCCURRENCE, sample).row, 0
+        row, seen = item(plan.bucketed, OCCURRENCE, sample).row, 0
         for earlier in range(sample + 1):
-            seen += item(plan.dealt, OCCURRENCE, earlier).row == row
+            seen += item(plan.bucketed, OCCURRENCE, earlier).row == row
         if seen == _SAMPLES // _MAX_HOT:
             plan.hot[plan.hot_count] = row
             plan.hot_count += 1
-    return parallel_for(threads, plan.slices, _deal_slice, (calls, call_count, table, rows, plan_at))
+    return parallel_for(threads, plan.slices, _bucketize_slice, (calls, call_count, table, rows, plan_at))
 
 
 @helper
-def _deal_slice(number: int, calls: int, call_count: int, table: int, rows: int, plan_at: int) -> int:
+def _bucketize_slice(number: int, calls: int, call_count: int, table: int, rows: int, plan_at: int) -> int:
     plan = item(plan_at, _PLAN, 0)
     low, high = number * plan.count // plan.slices, (number + 1) * plan.count // plan.slices
     listed = malloc((high - low + 1) * (OCCURRENCE_SIZE + 2))
     if not listed:
         return 1
-    homes = pointer(listed + (high - low) * OCCURRENCE_SIZE, np.int16)
+    bucket_of = pointer(listed + (high - low) * OCCURRENCE_SIZE, np.int16)
     count = list_occurrences(calls, call_count, table, rows, low, high, listed)
-    buckets, hot_count, dealt = plan.buckets, plan.hot_count, plan.dealt
+    buckets, hot_count, bucketed = plan.buckets, plan.hot_count, plan.bucketed
     bounds = pointer(plan.bounds + number * (buckets + _MAX_HOT + 2) * 8, np.int64)
     for bucket in range(buckets + _MAX_HOT + 2):
         bounds[bucket] = 0
@@ -289,14 +299,14 @@ def _deal_slice(number: int, calls: int, call_count: int, table: int, rows: int,
         bucket = (scramble(row) >> 24) & (buckets - 1)
         for hot in range(hot_count):
             bucket = buckets + hot if row == plan.hot[hot] else bucket
-        homes[at] = bucket
+        bucket_of[at] = bucket
         bounds[bucket + 2] += 1
     bounds[0] = bounds[1] = low
     for bucket in range(buckets + hot_count):
         bounds[bucket + 2] += bounds[bucket + 1]
     for at in range(count):
-        copy(dealt + bounds[homes[at] + 1] * OCCURRENCE_SIZE, listed + at * OCCURRENCE_SIZE, OCCURRENCE_SIZE)
-        bounds[homes[at] + 1] += 1
+        copy(bucketed + bounds[bucket_of[at] + 1] * OCCURRENCE_SIZE, listed + at * OCCURRENCE_SIZE, OCCURRENCE_SIZE)
+        bounds[bucket_of[at] + 1] += 1
     free(listed)
     return 0
 
@@ -318,9 +328,9 @@ def _update_task(task: int, calls: int, call_count: int, tables: int, table_coun
 def _update_bucket(
     calls: int, call_count: int, tables: int, index: int, plans: int, base: int, bucket: int, threads: int
 ) -> int:
-    """Groups one bucket's occurrences by row, and applies the rule. A table that was not dealt is one bucket."""
+    """Groups one bucket's occurrences by row, and applies the rule. A table that was not split is one bucket."""
     table, plan = item(tables, TABLE, index), item(plans, _PLAN, index)
-    count, before, width = 0 if plan.dealt else plan.count, 0, plan.buckets + _MAX_HOT + 2
+    count, before, width = 0 if plan.bucketed else plan.count, 0, plan.buckets + _MAX_HOT + 2
     bounds = pointer(plan.bounds, np.int64)
     for number in range(plan.slices):
         count += bounds[number * width + bucket + 1] - bounds[number * width + bucket]
@@ -332,7 +342,7 @@ def _update_bucket(
     filled = 0
     for number in range(plan.slices):
         start, end = bounds[number * width + bucket], bounds[number * width + bucket + 1]
-        copy(listed + filled, plan.dealt + start * OCCURRENCE_SIZE, (end - start) * OCCURRENCE_SIZE)
+        copy(listed + filled, plan.bucketed + start * OCCURRENCE_SIZE, (end - start) * OCCURRENCE_SIZE)
         filled += (end - start) * OCCURRENCE_SIZE
     if hot:
         grouped, runs, found = listed, listed + size, 1
@@ -341,7 +351,7 @@ def _update_bucket(
     else:
         grouped, runs = listed + size, listed + 2 * size
         scratch = runs + count * RUN_SIZE
-        if not plan.dealt:
+        if not plan.bucketed:
             count = list_occurrences(calls, call_count, index, table.rows, np.int64(0), count, listed)
         found = group(listed, count, scratch, runs, grouped)
     for number in range(found if table.seen else 0):
@@ -389,7 +399,10 @@ def _sum_chunk(number: int, table_at: int, occurrences: int, chunks: int, sums: 
 
 
 def sum_exactly(values: int, starts: int, count: int, totals: int) -> int:
-    """Sums `count` stretches of float32. Those that share an exponent add up exactly in float64."""
+    """Sums `count` ranges of float32, whatever the order of their terms, which depends on the thread count.
+
+    Terms that share an exponent add up exactly in float64.
+    """
     memory = new_row(1024)
     bins, bounds = pointer(address(memory), np.float64), pointer(starts, np.int64)
     bits, floats = pointer(values, np.uint32), pointer(values, np.float32)
@@ -416,8 +429,9 @@ def fill(tables: np.ndarray, programs: Sequence[Program]) -> None:
 
 
 def reinitializer(tables: np.ndarray, programs: Sequence[Program]) -> Callable[[], Any]:
+    """`Backend.reinitializer` on a CPU."""
     tables = _with_kernels(tables, programs)
-    return lambda: entry(_restart_tables)(tables.ctypes.data, len(tables), thread_count())
+    return lambda: entry(_reinitialize_tables)(tables.ctypes.data, len(tables), thread_count())
 
 
 def _with_kernels(tables: np.ndarray, programs: Sequence[Program]) -> np.ndarray:
@@ -430,20 +444,21 @@ def _with_kernels(tables: np.ndarray, programs: Sequence[Program]) -> np.ndarray
 
 @cache
 def _fill_kernel(name: str, dtype: int) -> int:
-    """Fills rows `first` to `last`. It works a vector at a time, so that one kernel serves every dim.
+    """Compiles the kernel that initializes rows `first` to `last`, and returns its address.
 
-    Each row gets the values of its id with the bits of `flip` inverted.
+    It works a vector at a time, so that one kernel serves every dim. Each row gets the values of its id with the bits
+    of `flip` inverted.
     """
     size = ITEM_SIZE[dtype]
 
     def fill(table_at: int, first: int, last: int, flip: int) -> int:
         table, piece = item(table_at, TABLE, 0), new_row(LANES)
         rows, stride, dim = table.columns[0], table.strides[0], table.dim
-        settled = settle(name, table_at, address(piece) - rows)  # so that the rule writes to `piece`
+        loaded = load_table(name, table_at, address(piece) - rows)  # so that the rule writes to `piece`
         while first < last:
             column, row = 0, id_of(table, first) ^ flip
             while column < dim:
-                run_rule(name, piece, settled, 0, row, column)
+                run_rule(name, piece, loaded, 0, row, column)
                 copy(rows + first * stride + column * size, address(piece), least(LANES, dim - column) * size)
                 column += LANES
             first += 1
@@ -465,20 +480,20 @@ def _fill_rows(task: int, share: int, table_at: int, kernel: int) -> int:
     return invoke(kernel, (table_at, task * share, least((task + 1) * share, item(table_at, TABLE, 0).rows), 0))
 
 
-def _restart_tables(tables: int, count: int, threads: int) -> int:
+def _reinitialize_tables(tables: int, count: int, threads: int) -> int:
     for index in range(count):
         table = item(tables, TABLE, index)
         record = item(table.map, MAP, 0)
         rows = record.taken - record.initialized
         tasks = rows * table.dim * _SCATTERED // _TASK_ELEMENTS + (rows > 0)
         if tasks:
-            parallel_for(least(threads, tasks), tasks, _restart_rows, (rows // tasks + 1, address(table)))
+            parallel_for(least(threads, tasks), tasks, _reinitialize_rows, (rows // tasks + 1, address(table)))
         record.initialized = record.taken
     return 0
 
 
 @helper
-def _restart_rows(task: int, share: int, table_at: int) -> int:
+def _reinitialize_rows(task: int, share: int, table_at: int) -> int:
     table = item(table_at, TABLE, 0)
     record = item(table.map, MAP, 0)
     first = record.initialized + task * share

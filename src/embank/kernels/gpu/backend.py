@@ -1,4 +1,4 @@
-"""The GPU back end: Triton kernels. Nothing in a training step waits for the device."""
+"""The Python side of the GPU back end: it plans and launches the Triton kernels that read a batch."""
 
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embank.kernels.arrays import MEAN, SEGMENT, UNPOOLED, BadInput, Gradient, Layout, Problem
+from embank.kernels.arrays import MEAN, SEGMENT, UNPOOLED, BadInput, Gradient, Layout, Problem, Shape
 from embank.kernels.gpu import id_maps, lookup
-from embank.kernels.gpu.common import Faults, Tile, alignment, blocks, top_step
+from embank.kernels.gpu.common import BadInputReport, Tile, alignment, blocks, top_step
 from embank.kernels.gpu.id_maps import GpuReinitializer, GpuRowIndex
-from embank.kernels.gpu.lookup import inspect_batch
-from embank.kernels.gpu.sorting import Group, Inspected, Keys, Occurrences, sort
+from embank.kernels.gpu.sorting import GpuBatch, Occurrences, SortKeys, TableGroup, sort
 from embank.kernels.gpu.streams import OnDevice, Streams, Upload, allocate_pinned
-from embank.kernels.gpu.update import GpuUpdater, Squarer, detached, fill, functions_for, per_row_sums, settle
+from embank.kernels.gpu.update import GpuUpdater, NormKernels, detached, fill, functions_for, per_row_sums, prepare_step
 from embank.kernels.precisions import BITS
 from embank.kernels.rules import Program
 
@@ -28,10 +27,10 @@ class GpuBackend:
     def __init__(self, device: torch.device, features: int) -> None:
         self.skip_counts = torch.zeros(features, dtype=torch.int64, device=device)
         self.device = self.skip_counts.device
-        self.faults, self.streams = Faults(self.device), Streams(self.device)
+        self.bad_input, self.streams = BadInputReport(self.device), Streams(self.device)
         self.sort_early = True  # unless the last step joined several batches, and so had to sort them again
 
-    def allocate(self, shapes: Sequence[tuple[tuple[int, ...], torch.dtype]], on_host: bool = False) -> list[Tensor]:
+    def allocate(self, shapes: Sequence[Shape], on_host: bool = False) -> list[Tensor]:
         if on_host and shapes:
             return allocate_pinned(shapes, self.device)
         return [self.empty(shape, dtype) for shape, dtype in shapes]
@@ -47,7 +46,7 @@ class GpuBackend:
             table = detached(tables[index : index + 1])
             tile, upload = Tile.of(int(table["dim"][0]), 16, 4), Upload(self.device, table, np.ones(1, np.int64))
             with OnDevice(self.streams, upload):
-                arrays = upload.parts[0], settle(program, 1, upload.parts[0], upload.parts[1], None, None)
+                arrays = upload.parts[0], prepare_step(program, 1, upload.parts[0], upload.parts[1], None, None)
                 constants = *functions_for(program, table, exact=True), tile.rows, tile.width
                 fill(blocks(int(table["rows"][0]), tile.rows), arrays, (), *constants, warps=tile.warps)
 
@@ -63,7 +62,7 @@ class GpuBackend:
         return GpuKernels(self, tables, on_bad_id, memory)
 
     def take_bad_input(self, wait: bool = False) -> BadInput | None:
-        return self.faults.take(wait)
+        return self.bad_input.take(wait)
 
     def skipped(self) -> list[int]:
         return self.skip_counts.tolist()
@@ -76,9 +75,9 @@ _UNPOOLED = (16, 4, 0)
 
 
 class Launch(NamedTuple):
-    """A stretch of `Plan.by_group`: one group's pooled, or unpooled, segments."""
+    """One launch of `lookup`: a group's pooled, or unpooled, segments, as a range of `DeviceLayout.by_group`."""
 
-    group: Group
+    group: TableGroup
     unroll: int
     first: int
     end: int
@@ -86,10 +85,10 @@ class Launch(NamedTuple):
     tiles: int | None  # None where only the device knows how many ids each segment has
 
 
-class Plan:
-    """A layout on the device. `sparse` tunes it for bags of about one id, which changes no result."""
+class DeviceLayout:
+    """A `Layout` uploaded to the device, with its launches. `sparse` tunes those for bags of about one id."""
 
-    def __init__(self, layout: Layout, keys: Keys, device: torch.device, sparse: bool) -> None:
+    def __init__(self, layout: Layout, keys: SortKeys, device: torch.device, sparse: bool) -> None:
         segments = layout.segments
         by_bag = segments[np.lexsort((segments["bags"], segments["first_bag"]))]
         kinds = keys.group_of[by_bag["table"]] * 2 + (by_bag["pooling"] == UNPOOLED)
@@ -118,7 +117,7 @@ class Plan:
         self.spacing = layout.shape[1] if layout.shape[0] < 0 else 0  # where id i simply goes to row i
 
 
-_INSPECTED = 128  # ids for one program
+_BLOCK = 128  # ids for one program
 
 _Batch = tuple[Tensor, Tensor, Tensor | None]  # ids, offsets and weights
 
@@ -127,7 +126,7 @@ class GpuKernels:
     """`Kernels` on a GPU."""
 
     def __init__(self, backend: GpuBackend, tables: np.ndarray, on_bad_id: Problem | None, memory: object) -> None:
-        self.backend, self.keys, self._on_bad_id = backend, Keys(tables, backend.device), on_bad_id
+        self.backend, self.keys, self._on_bad_id = backend, SortKeys(tables, backend.device), on_bad_id
         self._memory = memory
         backend.streams.share(self.keys.upload)
 
@@ -142,7 +141,7 @@ class GpuKernels:
         base: int = 0,
         addresses: Tensor | None = None,
         private: bool = False,
-    ) -> Inspected | None:
+    ) -> GpuBatch | None:
         plan, streams = self._plan(layout, ids), self.backend.streams
         with OnDevice(streams, self.keys.upload, plan.upload, keep=offsets) as here:
             if save:
@@ -183,41 +182,40 @@ class GpuKernels:
         plan, tables, count = self._plan(layout, ids), self.keys.tables, ids.numel()
         if not count:
             return
-        programs, batch, segments = (
-            blocks(count, _INSPECTED),
-            (ids, offsets, rows, copies),
-            (plan.by_bag, plan.first_bags),
-        )
-        integers, new = (count, plan.count, top_step(plan.count)), partial(torch.empty, device=ids.device)
+        programs, new = blocks(count, _BLOCK), partial(torch.empty, device=ids.device)
+        batch, segments = (ids, offsets, rows, copies), (plan.by_bag, plan.first_bags)
+        integers = count, plan.count, top_step(plan.count)
         with OnDevice(self.backend.streams, self.keys.upload, plan.upload):
-            askers = new(count, dtype=torch.int32) if admits else None
-            arrays = *batch, askers, tables, chosen, *segments, self.backend.faults.status
-            id_maps.count_uses(programs, arrays, integers, _INSPECTED)
+            missing = new(count, dtype=torch.int32) if admits else None
+            arrays = *batch, missing, tables, chosen, *segments, self.backend.bad_input.status
+            id_maps.count_uses(programs, arrays, integers, _BLOCK)
             if admits:
                 leaders, firsts = new(count, dtype=torch.int32), new(count + 1, dtype=torch.int32)
-                ballots = new(2 * count, dtype=torch.int32).fill_(id_maps.NOBODY.value)
-                id_maps.stand(programs, (ids, askers, leaders, ballots, tables), (count, 2 * count), _INSPECTED)
-                id_maps.elect(programs, (ids, askers, leaders, ballots, firsts), (count, 2 * count), _INSPECTED)
+                cells = new(2 * count, dtype=torch.int32).fill_(id_maps.NO_POSITION.value)
+                id_maps.insert_positions(programs, (ids, missing, leaders, cells, tables), (count, 2 * count), _BLOCK)
+                id_maps.find_leaders(programs, (ids, missing, leaders, cells, firsts), (count, 2 * count), _BLOCK)
                 ranks = firsts.cumsum(0, dtype=torch.int32), new(plan.count, dtype=torch.int64)
-                id_maps.allot(self.keys.count, (offsets, *ranks, tables, chosen, plan.by_bag), integers[:2], 128)
-                id_maps.give_rows(programs, (*batch, leaders, *ranks, tables, *segments), integers, _INSPECTED)
+                id_maps.reserve_rows(self.keys.count, (offsets, *ranks, tables, chosen, plan.by_bag), integers[:2], 128)
+                id_maps.assign_rows(programs, (*batch, leaders, *ranks, tables, *segments), integers, _BLOCK)
 
     def end_step(self, chosen: Tensor) -> None:
         with OnDevice(self.backend.streams, self.keys.upload):
             id_maps.end_step(self.keys.count, (self.keys.tables, chosen), (), 4096, warps=16)
 
-    def save(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Inspected:
+    def save(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> GpuBatch:
         plan = self._plan(layout, ids)
         with OnDevice(self.backend.streams, self.keys.upload, plan.upload):
             return self._save(plan, layout, (ids, offsets, weights), check=False)
 
-    def weight_gradient(self, batch: Inspected, values: Tensor) -> Tensor:
+    def weight_gradient(self, batch: GpuBatch, values: Tensor) -> Tensor:
         keys, (ids, sources, _) = self.keys, batch.occurrences
         values, result = values.contiguous(), torch.zeros_like(ids, dtype=torch.float32)
         align = alignment(values.data_ptr(), batch.align * values.itemsize)
         arrays = result, values, ids, sources, batch.bag_factors, keys.tables, keys.ranked, keys.first_keys
+        if not ids.numel():
+            return result
         with OnDevice(self.backend.streams, keys.upload):
-            for group in keys.groups if ids.numel() else ():
+            for group in keys.groups:
                 rows, width, warps = Tile.of(group.dim, 16, 4)
                 integers = ids.numel(), group.first_rank, group.end_rank, top_step(len(group.members))
                 constants = *group.shape, group.cached, align, rows, width
@@ -228,24 +226,25 @@ class GpuKernels:
         return GpuUpdater(self.backend, self.keys, programs)
 
     def squares(self, gradients: Sequence[Gradient]) -> Tensor:
-        return self._squarer.squares(gradients)
+        return self._norms.squares(gradients)
 
     @cached_property
-    def _squarer(self) -> Squarer:
-        return Squarer(self.backend, self.keys)
+    def _norms(self) -> NormKernels:
+        return NormKernels(self.backend, self.keys)
 
     def sums(self, gradients: Sequence[Gradient], tables: frozenset[int]) -> dict[int, tuple[Tensor, Tensor]]:
         return per_row_sums(self.backend, self.keys, gradients, tables)
 
-    def _plan(self, layout: Layout, ids: Tensor) -> Plan:
+    def _plan(self, layout: Layout, ids: Tensor) -> DeviceLayout:
         plans = layout.prepared = layout.prepared or {}
-        if (sparse := ids.numel() < 2 * layout.bags) not in plans:
-            plans[sparse] = Plan(layout, self.keys, self.backend.device, sparse)
+        sparse = ids.numel() < 2 * layout.bags
+        if sparse not in plans:
+            plans[sparse] = DeviceLayout(layout, self.keys, self.backend.device, sparse)
         return plans[sparse]
 
     def _look_up(
         self,
-        plan: Plan,
+        plan: DeviceLayout,
         ids: Tensor,
         offsets: Tensor,
         weights: Tensor | None,
@@ -254,38 +253,34 @@ class GpuKernels:
         addresses: Tensor | None,
     ) -> None:
         count, align = ids.numel(), min(plan.align * out.itemsize, 16)
-        keys, status = self.keys, self.backend.faults.status
+        keys, status = self.keys, self.backend.bad_input.status
         for group, unroll, first, end, (rows, width, warps), tiles in plan.launches:
             if tiles != 0:
                 dim, kind, stride, row_align = group.shape
-                named, tables, stride = (addresses, keys.everywhere, 1) if group.cached else (ids, keys.tables, stride)
-                arrays = (
-                    out,
-                    named,
-                    offsets,
-                    weights,
-                    status,
-                    tables,
-                    plan.by_group,
-                    plan.first_tiles if tiles else None,
-                )
+                indices: Tensor | None = ids
+                tables = keys.tables
+                if group.cached:
+                    indices, tables, stride = addresses, keys.by_address, 1
+                first_tiles = plan.first_tiles if tiles else None
+                arrays = out, indices, offsets, weights, status, tables, plan.by_group, first_tiles
                 integers = base, count, first, end, top_step(end - first)
                 constants = dim, kind, stride, row_align, group.precision, align, rows, width, unroll
                 lookup.lookup(tiles or count // rows + end - first, arrays, integers, *constants, warps=warps)
 
-    def _save(self, plan: Plan, layout: Layout, batch: _Batch, check: bool) -> Inspected:
-        (ids, _, weights), dropped = batch, None
+    def _save(self, plan: DeviceLayout, layout: Layout, batch: _Batch, check: bool) -> GpuBatch:
+        ids, _, weights = batch
+        dropped = None
         if plan.has_mean and not self._on_bad_id:
             dropped = torch.zeros(layout.bags, dtype=torch.int32, device=ids.device)
             self._inspect(plan, layout, batch, False, dropped)
         occurrences = Occurrences.empty(self.keys, ids.numel(), ids.device, plan.has_mean or weights is not None)
         bag_factors = None if weights is None else torch.empty_like(weights)
         self._inspect(plan, layout, batch, check, dropped, (*occurrences, bag_factors))
-        return Inspected(occurrences, bag_factors, plan.align)
+        return GpuBatch(occurrences, bag_factors, plan.align)
 
     def _inspect(
         self,
-        plan: Plan,
+        plan: DeviceLayout,
         layout: Layout,
         batch: _Batch,
         check: bool,
@@ -294,8 +289,8 @@ class GpuKernels:
         rows: Tensor | None = None,
     ) -> None:
         backend, count = self.backend, batch[0].numel()
-        faults = backend.faults.status if check else None, backend.faults.alarm, backend.skip_counts
-        arrays = *batch, self.keys.tables, plan.by_bag, plan.first_bags, *faults, dropped, *results, rows
+        reports = backend.bad_input.status if check else None, backend.bad_input.host_flag, backend.skip_counts
+        arrays = *batch, self.keys.tables, plan.by_bag, plan.first_bags, *reports, dropped, *results, rows
         integers = count, layout.bags, plan.count, top_step(plan.count), plan.bag_step, self.keys.no_key
-        programs = max(count, layout.bags, plan.count) // _INSPECTED + 1
-        inspect_batch(programs, arrays, integers, int(self._on_bad_id or 0), _INSPECTED, warps=2)
+        programs = max(count, layout.bags, plan.count) // _BLOCK + 1
+        lookup.inspect_batch(programs, arrays, integers, int(self._on_bad_id or 0), _BLOCK, warps=2)

@@ -1,7 +1,11 @@
-"""Where a GPU cache keeps a row: in one of the `WAYS` slots of the set that its key hashes to.
+"""The kernels of a set-associative GPU cache over host memory.
 
-A pool's directory is `PLANES` arrays with an int64 per slot: its key or -1, the number of the last claim that used it,
-how many claims have, and whether it is dirty.
+A key is a table's index and a row's number, and a row lies in one of the `WAYS` slots of the set that its key hashes
+to. A pool's directory is `PLANES` arrays with an int64 per slot: its key or -1, the number of the last lease that used
+it, how many leases have, and whether it is dirty.
+
+A fetch is four launches: `probe` finds a batch's cached rows, `admit` picks slots for the others, `move` copies them,
+and `resolve` gives their ids addresses.
 """
 
 import triton
@@ -69,6 +73,7 @@ def find(table: tl.tensor, key: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def slot_of(table: tl.tensor, row: tl.tensor, live: tl.tensor, TO_WRITE: tl.constexpr) -> tl.tensor:
+    """A row's slot, or -1. With `TO_WRITE`, it marks the slot dirty."""
     slot, entry, plane = find(table, tl.load(table + CACHE_KEY, live, other=0) + row, live)
     if TO_WRITE:
         tl.store(entry + DIRTY * plane, 1, slot >= 0)
@@ -79,7 +84,7 @@ MOVE = tl.constexpr(3)  # words of a listed move: the slot, the key to fetch and
 
 
 @triton.jit
-def note_move(
+def list_move(
     moves: tl.tensor, at: tl.tensor, slot: tl.tensor, coming: tl.tensor, leaving: tl.tensor, live: tl.tensor
 ) -> None:
     tl.store(moves + at * MOVE, slot, live)
@@ -89,7 +94,11 @@ def note_move(
 
 @Kernel
 def move(moves: tl.tensor, length: tl.tensor, tables: tl.tensor, traffic: tl.tensor) -> None:
-    """Carries out the first `length` moves, and adds the bytes read and written to `traffic`."""
+    """Copies rows between host memory and slots: the first `length` of `moves`. It adds their bytes to `traffic`.
+
+    This is the one kernel of a fetch that waits for the link to the host. It runs beside the model for milliseconds, so
+    it must stay small: a program is one warp with one row, and all its addresses are scalars.
+    """
     at, end = tl.program_id(0).to(tl.int64), tl.load(length)
     read, written = tl.zeros_like(at), tl.zeros_like(at)
     while at < end:
@@ -230,7 +239,7 @@ def admit(
     BY_USES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Gives each listed key the coldest slot of its set that no claim from `oldest` on has used, if there is one."""
+    """Gives each listed key the coldest slot of its set that no lease from `oldest` on has used, if there is one."""
     low, misses = tl.program_id(0).to(tl.int64) * TILE, tl.load(counts + MISSES)
     way = tl.arange(0, WAYS)[None, :]
     conflicts, evictions = tl.zeros([TILE, 1], tl.int32), tl.zeros([TILE, 1], tl.int32)
@@ -255,7 +264,7 @@ def admit(
         placed, entry = slot >= 0, directory + slot
         victim = tl.load(entry, placed, other=-1)
         dirty = tl.load(entry + DIRTY * plane, placed, other=0) != 0
-        note_move(moves, at, slot, tl.where(placed, key, -1), tl.where(dirty, victim, -1), live)
+        list_move(moves, at, slot, tl.where(placed, key, -1), tl.where(dirty, victim, -1), live)
         tl.debug_barrier()
         tl.store(entry, key, placed)
         tl.store(entry + USES * plane, 1, placed)
@@ -306,7 +315,7 @@ def select(
     slot, entry, plane = find(table_of(tables, key), key, key >= 0)
     if TO_HOST:
         dirty = tl.load(entry + DIRTY * plane, slot >= 0, other=0) != 0
-        note_move(moves, _append(length, dirty), slot, -1, key, dirty)
+        list_move(moves, _append(length, dirty), slot, -1, key, dirty)
         tl.store(entry + DIRTY * plane, 0, dirty)
     else:
-        note_move(moves, _append(length, slot >= 0), slot, key, -1, slot >= 0)
+        list_move(moves, _append(length, slot >= 0), slot, key, -1, slot >= 0)

@@ -1,4 +1,4 @@
-"""What all Triton kernels share: launching, records, searches and tile shapes.
+"""What all Triton kernels share: the launcher, records' field offsets, tile shapes, searches and error reports.
 
 Loops with a bound known at run time are `while` loops, since Triton's interpreter cannot run `range` on one.
 """
@@ -20,21 +20,22 @@ from embank.kernels.arrays import BadInput, Problem
 TYPES = ("float32", "float16", "bfloat16", "uint8", "uint8", "uint8", "uint8")  # as in PRECISIONS
 
 
-def place_in(record: Any, name: str) -> Any:
+def field_index(record: Any, name: str) -> Any:
+    """Returns a field's offset within a record, in int64 words."""
     return tl.constexpr(record.fields[name][1] // 8)
 
 
 TABLE, SEGMENT = (tl.constexpr(record.itemsize // 8) for record in (arrays.TABLE, arrays.SEGMENT))
 ROWS, DIM, KEY, STEP, OPTIONS, FIRST_KEY, COLUMNS = (
-    place_in(arrays.TABLE, name) for name in ("rows", "dim", "key", "step", "options", "backend", "columns")
+    field_index(arrays.TABLE, name) for name in ("rows", "dim", "key", "step", "options", "backend", "columns")
 )
-CHANGED, ID_ORIGIN, ID_GAP = (place_in(arrays.TABLE, name) for name in ("changed", "first_id", "id_gap"))
+CHANGED, ID_ORIGIN, ID_GAP = (field_index(arrays.TABLE, name) for name in ("changed", "first_id", "id_gap"))
 SLOT_IDS, CACHE_KEY, DIRECTORY, SETS, STRIDES, CACHED = (
-    place_in(arrays.TABLE, name) for name in ("ids", "first_key", "directory", "sets", "strides", "cached")
+    field_index(arrays.TABLE, name) for name in ("ids", "first_key", "directory", "sets", "strides", "cached")
 )
-ID_SPACE, REMAP, MAP = (place_in(arrays.TABLE, name) for name in ("id_space", "remap", "map"))
+ID_SPACE, REMAP, MAP = (field_index(arrays.TABLE, name) for name in ("id_space", "remap", "map"))
 OF_TABLE, FEATURE, POOLING, FIRST_BAG, BAGS, FIRST_ID, IDS, START, STRIDE = (
-    place_in(arrays.SEGMENT, name) for name in arrays.SEGMENT.names or ()
+    field_index(arrays.SEGMENT, name) for name in arrays.SEGMENT.names or ()
 )
 MAX_COLUMNS = tl.constexpr(arrays.MAX_COLUMNS)
 MEAN, UNPOOLED = tl.constexpr(arrays.MEAN), tl.constexpr(arrays.UNPOOLED)
@@ -82,7 +83,7 @@ def blocks(count: Any, size: int) -> Any:
 
 
 def top_step(count: int) -> int:
-    """The first step of a search among `count` entries."""
+    """The first step of a binary search among `count` entries."""
     return 1 << max(count - 1, 0).bit_length() >> 1
 
 
@@ -94,7 +95,7 @@ def alignment(*byte_counts: Any) -> int:
 
 
 class Tile(NamedTuple):
-    """A program works on `rows` rows of `width` lanes at once."""
+    """The shape of one Triton program's work: `rows` rows of `width` lanes, on `warps` warps."""
 
     rows: int
     width: int
@@ -143,35 +144,37 @@ def segment_at(
 
 
 @triton.jit
-def across(starts: tl.tensor, column: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+def row_pointers(starts: tl.tensor, column: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
     """Pointers to whole rows, which start on `ALIGN` bytes. Without the hint, each element is its own load."""
     return tl.multiple_of(starts + column, [1, ALIGN])
 
 
-# Word 0 of the status withholds all steps, and word 1 says that some lookup has met a bad id.
-# After the first four, each problem has four: claimed, feature, position and value.
+# Word 0 of the status blocks all updates, and word 1 says that some lookup has met a bad id.
+# After the first four, each problem has four: whether it was seen, feature, position and value.
 SAW_BAD_ID = tl.constexpr(1)
 _WORDS = tl.constexpr(4)
 _CAUSES_FIRST = (Problem.OFFSET, Problem.ID_COUNT, Problem.ID, Problem.INVERSE)
 
 
-class Faults:
+class BadInputReport:
+    """The buffer in which kernels report bad input. The host can poll it without synchronizing."""
+
     def __init__(self, device: torch.device) -> None:
         self.status = torch.zeros(1 + len(Problem), _WORDS.value, dtype=torch.int64, device=device)
         # Kernels write this word of host memory directly, so checking it costs one read, even after a graph replay.
-        self.alarm = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
-        self._alarm = self.alarm.numpy()
+        self.host_flag = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+        self._host_flag = self.host_flag.numpy()
 
     def take(self, wait: bool) -> BadInput | None:
-        if not (wait or self._alarm[0]) or (self.status.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if not (wait or self._host_flag[0]) or (self.status.is_cuda and torch.cuda.is_current_stream_capturing()):
             return None
         self._wait()
-        if not self._alarm[0]:
+        if not self._host_flag[0]:
             return None
         status = self.status.tolist()
         self.status.zero_()
         self._wait()
-        self._alarm[0] = 0
+        self._host_flag[0] = 0
         return next((BadInput(problem, *status[problem][1:]) for problem in _CAUSES_FIRST if status[problem][0]), None)
 
     def _wait(self) -> None:
@@ -182,7 +185,7 @@ class Faults:
 @triton.jit
 def report(
     status: tl.tensor,
-    alarm: tl.tensor,
+    host_flag: tl.tensor,
     PROBLEM: tl.constexpr,
     bad: tl.tensor,
     feature: tl.tensor,
@@ -199,4 +202,4 @@ def report(
             tl.store(slot + 2 + 0 * lane, position, lane == first)
             tl.store(slot + 3 + 0 * lane, value, lane == first)
         tl.store(status, 1)
-        tl.store(alarm, 1)
+        tl.store(host_flag, 1)

@@ -1,7 +1,8 @@
-"""Finds the row of any int64 id.
+"""The id-map kernels: finding an id's row, observing a batch, and reinitializing the rows of new ids.
 
-A cell holds just a row, or -1, and a search compares that row's owner. So one 32-bit atomic inserts it, and the cell
-of a row that was freed is harmless: such cells stay until they are many. Their order shows in no result.
+Rows go to new ids in the order of their first positions in the batch, as on a CPU, whatever the order of atomics. So
+`count_uses` marks the missing ids, `insert_positions` and `find_leaders` find each one's first position (its *leader*),
+a running sum ranks the leaders, and `reserve_rows` and `assign_rows` give out free rows by rank.
 """
 
 from collections import defaultdict
@@ -36,15 +37,15 @@ from embank.kernels.gpu.common import (
     Kernel,
     Tile,
     blocks,
-    place_in,
+    field_index,
     segment_at,
 )
 from embank.kernels.gpu.streams import OnDevice, Streams, Upload
-from embank.kernels.gpu.update import functions_for, settle
+from embank.kernels.gpu.update import functions_for, prepare_step
 from embank.kernels.rules import Program
 
 KIND, MAP_ROWS, ROW_IDS, INDEX, STATES = (
-    place_in(arrays.MAP, n) for n in ("kind", "rows", "row_ids", "index", "states")
+    field_index(arrays.MAP, n) for n in ("kind", "rows", "row_ids", "index", "states")
 )
 DYNAMIC, FREE = tl.constexpr(arrays.DYNAMIC), tl.constexpr(arrays.FREE)
 
@@ -53,6 +54,12 @@ _BLOCK = 128
 
 
 class GpuRowIndex:
+    """`RowIndex` on a GPU: an open-addressing hash table from any int64 id to its row.
+
+    A cell holds just a row, or -1, and a search compares that row's id. So one 32-bit atomic inserts it, and the cell
+    of a freed row is harmless: such cells stay until they are many. Their order shows in no result.
+    """
+
     def __init__(self, row_ids: Tensor, states: Tensor, streams: Streams) -> None:
         self._row_ids, self._states, self._streams = row_ids, states, streams
         self._cells = torch.empty(_CELLS.value * len(row_ids), dtype=torch.int32, device=row_ids.device)
@@ -79,7 +86,7 @@ class GpuRowIndex:
 
 @triton.jit
 def spread(key: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """A number below `size` that depends on all of `key`. It is the same as on a CPU."""
+    """Hashes `key` to a number below `size`, the same one as on a CPU."""
     mixed = key.to(tl.uint64)
     mixed = (mixed ^ (mixed >> 30)) * tl.full([], 0xBF58476D1CE4E5B9, tl.uint64)
     mixed = (mixed ^ (mixed >> 27)) * tl.full([], 0x94D049BB133111EB, tl.uint64)
@@ -99,7 +106,7 @@ def next_cell(cell: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def row_of(record: tl.tensor, key: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """For a hashed or a dynamic map."""
+    """Each id's row in a hashed or a dynamic map, or `NO_ROW`."""
     rows = tl.load(record + MAP_ROWS, live, other=1)
     live &= tl.load(record + KIND, live, other=0) == DYNAMIC
     cells, row_ids = array_of(record, INDEX, tl.int32, live), array_of(record, ROW_IDS, tl.int64, live)
@@ -115,7 +122,7 @@ def row_of(record: tl.tensor, key: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def insert(cells: tl.tensor, rows: tl.tensor, key: tl.tensor, row: tl.tensor) -> None:
-    """Where `row` is not negative. A cell keeps the greatest row that comes, and passes the other on."""
+    """Inserts the rows that are not negative. A cell keeps the greatest row that comes, and passes the other on."""
     cell = spread(key, rows * _CELLS)
     while tl.max(row) >= 0:
         old = tl.where(row >= 0, tl.atomic_max(cells + cell, row, row >= 0, sem="relaxed"), -1)
@@ -132,20 +139,20 @@ def put_rows(
 
 
 LISTED, ROOM, TAKEN, INITIALIZED, _STEPPED = (
-    place_in(arrays.MAP, name) for name in ("listed", "room", "taken", "initialized", "stepped")
+    field_index(arrays.MAP, name) for name in ("listed", "room", "taken", "initialized", "stepped")
 )
 _USES, _STAMPS, _CLOCK, _SEEN, _FOUND, _REFUSED = (
-    place_in(arrays.MAP, name) for name in ("uses", "stamps", "clock", "seen", "found", "refused")
+    field_index(arrays.MAP, name) for name in ("uses", "stamps", "clock", "seen", "found", "refused")
 )
-_SKETCH, _COUNTERS, _ADMIT_AFTER = (place_in(arrays.MAP, name) for name in ("sketch", "counters", "admit_after"))
+_SKETCH, _COUNTERS, _ADMIT_AFTER = (field_index(arrays.MAP, name) for name in ("sketch", "counters", "admit_after"))
 _ONE_USE, _MOST_USES, _SECOND_HASH = map(tl.constexpr, (arrays.ONE_USE, arrays.MOST_USES, arrays.SECOND_HASH))
 _IS_NEW, _IS_USED = tl.constexpr(arrays.NEW), tl.constexpr(arrays.USED)
-NOBODY = tl.constexpr(2**31 - 1)  # in place of a position
+NO_POSITION = tl.constexpr(2**31 - 1)  # in place of a position
 
 
 @triton.jit
 def _add(counter: tl.tensor, amount: tl.tensor, live: tl.tensor, INVERTED: tl.constexpr) -> None:
-    """Whoever takes a count past its limit puts it back, so it ends at the limit in any order."""
+    """A saturating add. Whoever takes a count past its limit puts it back, so the order does not matter."""
     limit = tl.full(amount.shape, _MOST_USES, tl.int32)
     if INVERTED:
         old = tl.atomic_add(counter, -amount, live, sem="relaxed")
@@ -189,7 +196,7 @@ def _fixed_point(amount: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _counters_of(record: tl.tensor, key: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """The id's two counters of sketch, and whether the map has any."""
+    """The id's two counters in the sketch, and whether the map has a sketch."""
     sketch, size = array_of(record, _SKETCH, tl.int32, live), tl.load(record + _COUNTERS, live, other=0)
     return sketch + spread(key, size), sketch + spread(key ^ _SECOND_HASH, size), size > 0
 
@@ -200,7 +207,7 @@ def count_uses(
     offsets: tl.tensor,
     rows: tl.tensor,
     copies: tl.tensor,
-    askers: tl.tensor,
+    missing: tl.tensor,
     tables: tl.tensor,
     chosen: tl.tensor,
     segments: tl.tensor,
@@ -211,7 +218,10 @@ def count_uses(
     segment_step: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`askers` gets the table of each id that a dynamic map lacks, and else -1. After a fault nothing counts."""
+    """Counts and stamps a batch's ids, unless there was bad input.
+
+    `missing` gets the table of each id that a dynamic map lacks, and else -1.
+    """
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     index, live = segment_at(offsets, segments, first_bags, at, id_count, segment_count, segment_step)
     which = tl.load(segments + index * SEGMENT + OF_TABLE)
@@ -226,84 +236,86 @@ def count_uses(
     _add(entries.to(tl.pointer_type(tl.int32)) + key, _fixed_point(amount), entries != 0, True)
     _tally(address, _SEEN, amount, live)
     _tally(address, _FOUND, amount, found)
-    if askers is not None:
+    if missing is not None:
         missed &= entries == 0
         one, other, sketched = _counters_of(record, key, missed)
         _add(one, amount, sketched, False)
         _add(other, amount, sketched, False)
-        tl.store(askers + at, tl.where(missed, which, -1), at < id_count)
+        tl.store(missing + at, tl.where(missed, which, -1), at < id_count)
 
 
 @triton.jit
-def _same(ids: tl.tensor, askers: tl.tensor, at: tl.tensor, other: tl.tensor, live: tl.tensor) -> tl.tensor:
+def _same(ids: tl.tensor, missing: tl.tensor, at: tl.tensor, other: tl.tensor, live: tl.tensor) -> tl.tensor:
     same_id = tl.load(ids + at, live, other=0) == tl.load(ids + other, live, other=0)
-    return live & same_id & (tl.load(askers + at, live, other=0) == tl.load(askers + other, live, other=0))
+    return live & same_id & (tl.load(missing + at, live, other=0) == tl.load(missing + other, live, other=0))
 
 
 @triton.jit
-def _first_ballot(key: tl.tensor, which: tl.tensor, size: tl.tensor) -> tl.tensor:
+def _first_cell(key: tl.tensor, which: tl.tensor, size: tl.tensor) -> tl.tensor:
     return spread(key ^ (which.to(tl.int64) << 40), size)
 
 
 @Kernel
-def stand(
+def insert_positions(
     ids: tl.tensor,
-    askers: tl.tensor,
+    missing: tl.tensor,
     leaders: tl.tensor,
-    ballots: tl.tensor,
+    cells: tl.tensor,
     tables: tl.tensor,
     id_count: tl.int32,
     size: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Enters the position of each id that has been seen often enough in `ballots`, and marks it in `leaders`.
+    """Inserts the position of each id that was seen often enough in the hash table `cells`, and in `leaders`.
 
-    A cell keeps the least position that comes and passes the other on, unless both have one id. So all cells before
-    an id's first position hold lesser ones, which belong to other ids, and a search meets that position first.
+    A cell keeps the least position that comes and passes the other on, unless both have one id. So all cells before an
+    id's first position hold lesser ones, which belong to other ids, and a search meets that position first.
     """
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    which = tl.load(askers + at, at < id_count, other=-1)
+    which = tl.load(missing + at, at < id_count, other=-1)
     live = which >= 0
     record = array_of(tables + which * TABLE, MAP, tl.int64, live)
     key = tl.load(ids + at, live, other=0).to(tl.int64)
     one, other, sketched = _counters_of(record, key, live)
     seen = tl.minimum(tl.load(one, sketched, other=1), tl.load(other, sketched, other=1))
-    mine = tl.where(live & (seen >= tl.load(record + _ADMIT_AFTER, live, other=0)), at, NOBODY)
+    mine = tl.where(live & (seen >= tl.load(record + _ADMIT_AFTER, live, other=0)), at, NO_POSITION)
     tl.store(leaders + at, mine, at < id_count)
-    cell = _first_ballot(key, which, size)
-    while tl.min(mine) < NOBODY:
-        old = tl.where(mine < NOBODY, tl.atomic_min(ballots + cell, mine, mine < NOBODY, sem="relaxed"), NOBODY)
-        same = _same(ids, askers, mine, old, old < NOBODY)
-        mine, cell = tl.where(same, NOBODY, tl.maximum(old, mine)), next_cell(cell, size)
+    cell = _first_cell(key, which, size)
+    while tl.min(mine) < NO_POSITION:
+        old = tl.where(
+            mine < NO_POSITION, tl.atomic_min(cells + cell, mine, mine < NO_POSITION, sem="relaxed"), NO_POSITION
+        )
+        same = _same(ids, missing, mine, old, old < NO_POSITION)
+        mine, cell = tl.where(same, NO_POSITION, tl.maximum(old, mine)), next_cell(cell, size)
 
 
 @Kernel
-def elect(
+def find_leaders(
     ids: tl.tensor,
-    askers: tl.tensor,
+    missing: tl.tensor,
     leaders: tl.tensor,
-    ballots: tl.tensor,
+    cells: tl.tensor,
     firsts: tl.tensor,
     id_count: tl.int32,
     size: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Gives each id that stood its first position as leader. `firsts` is 1 just after each of those, and else 0."""
+    """Sets each inserted id's leader to its first position. `firsts` is 1 just after each of those, and else 0."""
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    leader = tl.load(leaders + at, at < id_count, other=NOBODY)
-    live = leader < NOBODY
-    cell = _first_ballot(tl.load(ids + at, live, other=0).to(tl.int64), tl.load(askers + at, live, other=0), size)
+    leader = tl.load(leaders + at, at < id_count, other=NO_POSITION)
+    live = leader < NO_POSITION
+    cell = _first_cell(tl.load(ids + at, live, other=0).to(tl.int64), tl.load(missing + at, live, other=0), size)
     while tl.max(live.to(tl.int32)) > 0:
-        held = tl.load(ballots + cell, live, other=NOBODY)
-        same = _same(ids, askers, at, held, held < NOBODY)
-        leader, live, cell = tl.where(same, held, leader), (held < NOBODY) & ~same, next_cell(cell, size)
+        held = tl.load(cells + cell, live, other=NO_POSITION)
+        same = _same(ids, missing, at, held, held < NO_POSITION)
+        leader, live, cell = tl.where(same, held, leader), (held < NO_POSITION) & ~same, next_cell(cell, size)
     tl.store(leaders + at, leader, at < id_count)
     tl.store(firsts + at + 1, (leader == at).to(tl.int32), at < id_count)
     tl.store(firsts + at, 0, at == 0)
 
 
 @Kernel
-def allot(
+def reserve_rows(
     offsets: tl.tensor,
     ranks: tl.tensor,
     bases: tl.tensor,
@@ -314,7 +326,7 @@ def allot(
     segment_count: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program takes one table's rows. A leader's place in the list is its segment's base plus its rank."""
+    """Takes free rows for one table per program. A leader's index in the list is its segment's base plus its rank."""
     which = tl.program_id(0)
     if tl.load(chosen + which) != 0:
         record = tl.load(tables + which * TABLE + MAP).to(tl.pointer_type(tl.int64))
@@ -333,7 +345,7 @@ def allot(
 
 
 @Kernel
-def give_rows(
+def assign_rows(
     ids: tl.tensor,
     offsets: tl.tensor,
     rows: tl.tensor,
@@ -349,9 +361,10 @@ def give_rows(
     segment_step: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Gives each admitted id its leader's row, and enters that row in the map."""
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    leader = tl.load(leaders + at, at < id_count, other=NOBODY)
-    if tl.min(leader) < NOBODY:
+    leader = tl.load(leaders + at, at < id_count, other=NO_POSITION)
+    if tl.min(leader) < NO_POSITION:
         index, live = segment_at(offsets, segments, first_bags, leader, id_count, segment_count, segment_step)
         address = tl.load(tables + tl.load(segments + index * SEGMENT + OF_TABLE) * TABLE + MAP, live, other=0)
         record, amount = address.to(tl.pointer_type(tl.int64)), _copies_of(copies, at, live)
@@ -371,7 +384,7 @@ def give_rows(
 
 @Kernel
 def end_step(tables: tl.tensor, chosen: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """A program takes one table."""
+    """`Kernels.end_step`, with a program for each table."""
     table = tables + tl.program_id(0) * TABLE
     address, changed = tl.load(table + MAP), tl.load(table + CHANGED)
     record = address.to(tl.pointer_type(tl.int64))
@@ -405,22 +418,24 @@ class GpuReinitializer:
         self._streams, self._upload = streams, Upload(streams.device, tables, np.ones(len(tables), np.int64), *parts)
         self._count, self._launches = len(tables), list[Any]()
         with OnDevice(streams, self._upload):
-            for (program, dim, cached), own, there in zip(alike, parts, self._upload.parts[2:], strict=True):
-                constants = settle(program, len(own), there, self._upload.parts[1], None, None)
+            for (program, dim, cached), own, uploaded in zip(alike, parts, self._upload.parts[2:], strict=True):
+                constants = prepare_step(program, len(own), uploaded, self._upload.parts[1], None, None)
                 tile, each = Tile.of(dim, 16, 4), max(_LEAST_PROGRAMS, _PROGRAMS // len(own))
                 shape = *functions_for(program, own, exact=True), constants.shape[1], cached, tile.rows, tile.width
-                launch = partial(restart, each * len(own), (there, constants), (each,), *shape, warps=tile.warps)
+                launch = partial(
+                    reinitialize, each * len(own), (uploaded, constants), (each,), *shape, warps=tile.warps
+                )
                 self._launches.append(launch)
 
     def __call__(self) -> None:
         with OnDevice(self._streams, self._upload):
             for launch in self._launches:
                 launch()
-            mark_started(self._count, (self._upload.parts[0],), (), warps=1)
+            mark_initialized(self._count, (self._upload.parts[0],), (), warps=1)
 
 
 @partial(Kernel, enable_fp_fusion=False)  # so that first values have the same bits as on a CPU
-def restart(
+def reinitialize(
     tables: tl.tensor,
     constants: tl.tensor,
     programs: tl.int32,
@@ -431,7 +446,7 @@ def restart(
     TILE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Each table has `programs`, which stride over its list."""
+    """Resets the rows that have new ids. Only the device knows how many, so `programs` per table stride over them."""
     which, column = tl.program_id(0) // programs, tl.arange(0, WIDTH)[None, :]
     table = tables + which * TABLE
     record = tl.load(table + MAP).to(tl.pointer_type(tl.int64))
@@ -441,10 +456,10 @@ def restart(
         live, same, wide = at < end, tl.zeros_like(at), tl.load(record + KIND) == DYNAMIC
         row = tl.load(tl.load(record + LISTED).to(tl.pointer_type(tl.int32)) + at, live, other=0).to(tl.int64)
         row_ids, mask = tl.load(record + ROW_IDS), live & (column < tl.load(table + DIM))
-        owner = tl.load(row_ids.to(tl.pointer_type(tl.int64)) + row, live & wide, other=0)
-        owner += tl.load(row_ids.to(tl.pointer_type(tl.int32)) + row, live & ~wide, other=0)
+        row_id = tl.load(row_ids.to(tl.pointer_type(tl.int64)) + row, live & wide, other=0)
+        row_id += tl.load(row_ids.to(tl.pointer_type(tl.int32)) + row, live & ~wide, other=0)
         fetched = FETCH(table + same, 0, row, column, live, mask)
-        FINISH(fetched, table + same, constants + which * CONSTANTS + same, owner, column, mask, 0.0)
+        FINISH(fetched, table + same, constants + which * CONSTANTS + same, row_id, column, mask, 0.0)
         starts = table + COLUMNS + same
         if IS_CACHED:
             slot = slot_of(table + same, row, live, False)
@@ -459,6 +474,6 @@ def restart(
 
 
 @Kernel
-def mark_started(tables: tl.tensor) -> None:
+def mark_initialized(tables: tl.tensor) -> None:
     record = tl.load(tables + tl.program_id(0) * TABLE + MAP).to(tl.pointer_type(tl.int64))
     tl.store(record + INITIALIZED, tl.load(record + TAKEN))

@@ -1,4 +1,7 @@
-"""Reads rows of fp8 values or of integer codes."""
+"""The kernels that read a batch: the lookup, the gradient of per-sample weights, and the check of its ids.
+
+Whatever a batch holds, `lookup` and `weight_gradient` stay inside their arrays. `inspect_batch` reports bad input.
+"""
 
 import triton
 import triton.language as tl
@@ -32,9 +35,9 @@ from embank.kernels.gpu.common import (
     TABLE,
     UNPOOLED,
     Kernel,
-    across,
     last_at_most,
     report,
+    row_pointers,
     segment_at,
 )
 from embank.kernels.gpu.id_maps import array_of, row_of
@@ -52,11 +55,11 @@ def decode(
     PRECISION: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> tl.tensor:
-    """The float32 values of the rows at addresses `starts`, and zeros where they are not `good`."""
+    """Dequantizes the fp8 or integer rows at addresses `starts` to float32. Rows that are not `good` give zeros."""
     row = starts.to(tl.pointer_type(tl.uint8))
     if PRECISION == FP8:
         column = tl.arange(0, WIDTH)[None, :]
-        byte = tl.load(across(row, column, ALIGN), good & (column < DIM), other=0).to(tl.uint32)
+        byte = tl.load(row_pointers(row, column, ALIGN), good & (column < DIM), other=0).to(tl.uint32)
         # The same bits in an fp16, whose exponent's bias is 8 more.
         values = _half((byte & 0x80) << 8 | (byte & 0x7F) << 7) * 256.0
     else:
@@ -68,7 +71,7 @@ def decode(
             for k in tl.static_range(1, _HEADER):
                 header |= tl.load(row + k, good, other=0).to(tl.uint32) << 8 * k
         column = tl.arange(0, WIDTH // PLANES)[None, :]
-        pointers = across(row + _HEADER, column, 4 if ALIGN > 4 else ALIGN)
+        pointers = row_pointers(row + _HEADER, column, 4 if ALIGN > 4 else ALIGN)
         codes = tl.load(pointers, good & (column < (DIM + PLANES - 1) // PLANES), other=0).to(tl.uint32)
         if PLANES >= 2:
             codes = tl.interleave(codes & 15, codes >> 4)
@@ -110,7 +113,10 @@ def lookup(
     WIDTH: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
-    """A program takes `TILE` bags of one segment, `UNROLL` ids of each at a time; or `TILE` ids if `UNROLL` is 0."""
+    """Looks up and pools the bags of one `TableGroup`.
+
+    A program takes `TILE` bags of one segment, `UNROLL` ids of each at a time; or `TILE` ids if `UNROLL` is 0.
+    """
     tile = tl.program_id(0)
     if first_tiles is None:
         # The host does not know how many ids each feature has. This numbering leaves each enough tiles.
@@ -167,7 +173,7 @@ def lookup(
         else:
             live = place < tl.load(segment + IDS)
     tl.store(status + SAW_BAD_ID + 0 * place, 1, bad)
-    target = across(out + (tl.load(segment + START) + place * tl.load(segment + STRIDE)), column, OUT_ALIGN)
+    target = row_pointers(out + (tl.load(segment + START) + place * tl.load(segment + STRIDE)), column, OUT_ALIGN)
     tl.store(target, total, live & (column < DIM), eviction_policy="evict_first")
 
 
@@ -202,7 +208,7 @@ def _rows(
     row = tl.load(ids + at, live, other=BAD_ROW).to(tl.int64)
     good, starts = row.to(tl.uint64) < count.to(tl.uint64), first + row * ROW_STRIDE
     if PRECISION < FP8:
-        pointers = across(starts.to(tl.pointer_type(TYPE)), column, ALIGN)
+        pointers = row_pointers(starts.to(tl.pointer_type(TYPE)), column, ALIGN)
         values = tl.load(pointers, good & (column < DIM), other=0.0).to(tl.float32)
     else:
         values = decode(starts, good, DIM, column.shape[1], PRECISION, ALIGN)
@@ -243,8 +249,8 @@ def weight_gradient(
     if IS_CACHED:
         slot = slot_of(table, row, live, False)
         rows, row = tl.where(slot < 0, rows, tl.load(table + CACHED)), tl.where(slot < 0, row, slot)
-    pointers = across((rows + row * ROW_STRIDE).to(tl.pointer_type(TYPE)), column, ALIGN)
-    source, mask = across(values + tl.load(sources + at, live), column, OUT_ALIGN), live & (column < DIM)
+    pointers = row_pointers((rows + row * ROW_STRIDE).to(tl.pointer_type(TYPE)), column, ALIGN)
+    source, mask = row_pointers(values + tl.load(sources + at, live), column, OUT_ALIGN), live & (column < DIM)
     products = tl.load(pointers, mask, other=0.0).to(tl.float32) * tl.load(source, mask, other=0.0)
     tl.store(result + at, tl.sum(products, 1, keep_dims=True) * tl.load(bag_factors + at, live), live)
 
@@ -261,7 +267,7 @@ def inspect_batch(
     segments: tl.tensor,
     first_bags: tl.tensor,
     status: tl.tensor,
-    alarm: tl.tensor,
+    host_flag: tl.tensor,
     skipped: tl.tensor,
     dropped: tl.tensor,
     keys: tl.tensor,
@@ -278,17 +284,19 @@ def inspect_batch(
     ON_BAD_ID: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`segments` are in the batch's order. Arrays that are None switch their part off.
+    """Checks a batch, maps its ids to rows, and saves what backward needs, in one pass over the ids.
 
-    With `status`, it reports faults, or counts bad ids in `skipped`. With `keys`, it writes per id: its row's
-    number among all tables' rows, where its gradient lies in the output, and what to multiply that by. `dropped`
-    holds each bag's bad ids: a launch without `keys` counts them, and one with `keys` leaves them out of a mean.
-    With `rows`, it maps ids to rows.
+    `segments` are in the batch's order. An array that is None switches its part off:
+
+    - With `status`, it reports bad input, or counts bad ids in `skipped`.
+    - With `rows`, it maps ids to rows.
+    - With `keys`, it writes per id: its row's sort key, where its gradient lies in the output, and a factor.
+    - `dropped` counts each bag's bad ids. A launch without `keys` fills it, and one with them corrects a mean by it.
     """
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     if status is not None:
         _check_offsets(
-            offsets, segments, first_bags, status, alarm, at, id_count, bag_count, segment_count, segment_step
+            offsets, segments, first_bags, status, host_flag, at, id_count, bag_count, segment_count, segment_step
         )
     if keys is None and dropped is None and rows is None:  # noqa: SIM102 (the outer test is decided when compiling)
         if tl.load(status + SAW_BAD_ID) == 0:
@@ -310,7 +318,7 @@ def inspect_batch(
         tl.store(rows + at, tl.where(bad, BAD_ROW, mapped), at < id_count)
     if status is not None:
         if ON_BAD_ID:
-            report(status, alarm, ON_BAD_ID, bad, tl.load(segment + FEATURE), at, row)
+            report(status, host_flag, ON_BAD_ID, bad, tl.load(segment + FEATURE), at, row)
         elif rows is None:  # or else the lookup will count them
             tl.atomic_add(skipped + tl.load(segment + FEATURE), 1, bad, sem="relaxed")
     if keys is not None or dropped is not None:
@@ -342,7 +350,7 @@ def _check_offsets(
     segments: tl.tensor,
     first_bags: tl.tensor,
     status: tl.tensor,
-    alarm: tl.tensor,
+    host_flag: tl.tensor,
     at: tl.tensor,
     id_count: tl.tensor,
     bag_count: tl.tensor,
@@ -355,14 +363,14 @@ def _check_offsets(
     bad = inside & (bad | ((at == 0) & (offset != 0)) | ((at == bag_count) & (offset != id_count)))
     if tl.max(bad.to(tl.int32)) > 0:
         bag = tl.maximum(at - 1, 0)
-        owner = segments + last_at_most(first_bags, bag, tl.zeros_like(at), segment_count, segment_step) * SEGMENT
-        place = bag - tl.load(owner + FIRST_BAG)
-        feature = tl.where((place >= 0) & (place < tl.load(owner + BAGS)), tl.load(owner + FEATURE), -1)
-        report(status, alarm, _OFFSET, bad, feature, at, offset)
+        holder = segments + last_at_most(first_bags, bag, tl.zeros_like(at), segment_count, segment_step) * SEGMENT
+        place = bag - tl.load(holder + FIRST_BAG)
+        feature = tl.where((place >= 0) & (place < tl.load(holder + BAGS)), tl.load(holder + FEATURE), -1)
+        report(status, host_flag, _OFFSET, bad, feature, at, offset)
     if tl.program_id(0) * at.shape[0] < segment_count:
         segment = segments + tl.minimum(at, segment_count - 1) * SEGMENT
         first_bag, room = tl.load(segment + FIRST_BAG), tl.load(segment + IDS)
         first = tl.load(offsets + first_bag)
         count = tl.load(offsets + first_bag + tl.load(segment + BAGS)) - first
         wrong = (room >= 0) & ((first != tl.load(segment + FIRST_ID)) | (count != room))
-        report(status, alarm, _ID_COUNT, wrong, tl.load(segment + FEATURE), first, count)
+        report(status, host_flag, _ID_COUNT, wrong, tl.load(segment + FEATURE), first, count)

@@ -1,4 +1,4 @@
-"""Turns a rule's program into Triton functions, which the kernels take as compile-time arguments."""
+"""The GPU's rule compiler: it turns a `Program` into Triton functions, which kernels take as constexpr arguments."""
 
 import hashlib
 import linecache
@@ -56,7 +56,7 @@ class RowFunctions(NamedTuple):
     finish: Any
 
 
-class Uses(NamedTuple):
+class UsedFields(NamedTuple):
     """Which of the `TABLE` fields of these names any of the tables has. Code for the others is left out."""
 
     sets: bool
@@ -68,7 +68,10 @@ class Uses(NamedTuple):
 
 @cache
 def table_function(program: Program) -> tuple[Any, int]:
-    """Works out one table's constants for this step, in float64. Also how many there are, the go-ahead included."""
+    """Returns the function that computes a table's constants for one step, in float64, and their number.
+
+    That includes the first, which says whether the table is updated.
+    """
     lines = ["options = tl.load(table + OPTIONS).to(tl.pointer_type(tl.float64))"]
     for index, node in enumerate(program.nodes):
         if node.level <= Level.TABLE and not node.integer:
@@ -79,9 +82,9 @@ def table_function(program: Program) -> tuple[Any, int]:
 
 @cache
 def row_functions(
-    program: Program, strides: tuple[int, ...], aligns: tuple[int, ...], uses: Uses, exact: bool
+    program: Program, strides: tuple[int, ...], aligns: tuple[int, ...], uses: UsedFields, exact: bool
 ) -> RowFunctions:
-    """The rule for a tile of rows, whose columns have these strides and alignments in bytes."""
+    """Returns the rule for a tile of rows, whose columns have these strides and alignments in bytes."""
     nodes = list(enumerate(program.nodes))
     loads = [(index, node) for index, node in nodes if node.op == "load"]
     per_row = {node.detail: node.level == Level.ROW for _, node in loads} | {c: one for c, one, _ in program.stores}
@@ -95,7 +98,7 @@ def row_functions(
         address = f"tl.load(table + {columns} + {column}, live) + base + slot * {strides[column]}"
         fetch.append(f"p{column} = ({address}).to(tl.pointer_type({types[column]}))")
         if not one:
-            fetch.append(f"p{column} = across(p{column}, column, {aligns[column]})")
+            fetch.append(f"p{column} = row_pointers(p{column}, column, {aligns[column]})")
     fetch += [f"v{index} = tl.load(p{node.detail}, {masks[node.detail]}, other=0.0)" for index, node in loads]
 
     finish = [f"{fetched}, = fetched", *(f"v{index} = v{index}.to(tl.float32)" for index, _ in loads)]

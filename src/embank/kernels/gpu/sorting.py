@@ -1,8 +1,8 @@
-"""The first half of an update: sort a step's ids by row, and list each row's run by its length.
+"""The first half of an update: it sorts a step's ids by row, and lists each row's *run* of ids by its length.
 
 A key is a row's number among the rows of all tables. Tables of one dim and dtype form a group, and their keys are
-adjacent, so a group's sorted ids are too. Its runs are listed over that same stretch: short ones from the front
-and long ones from the back. The order within a list is left to chance, as no result depends on it.
+adjacent, so a group's sorted ids are too. Its runs are listed over that same range: short ones from the front and long
+ones from the back. The order within a list is left to chance, as no result depends on it.
 """
 
 from collections.abc import Sequence
@@ -93,10 +93,11 @@ def find_runs(
     SPACING: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`directory` starts as zeros. It gets an entry per group, and after those the chunks.
+    """Lists the runs of equal sorted `keys`, and puts `sources` and `factors` in the same order.
 
-    A group's entry counts its short and its long runs, and says where its stretch starts and ends.
-    `SPACING`, unless 0, says that each source is that multiple of its position, which saves gathering them.
+    `directory` starts as zeros. It gets an entry per group, and after those the chunks. A group's entry counts its
+    short and its long runs, and says where its range starts and ends. `SPACING`, unless 0, says that each source is
+    that multiple of its position, which saves gathering them.
     """
     block = tl.program_id(0) * BLOCK
     at, stop = block + tl.arange(0, BLOCK), tl.minimum(block + BLOCK, count)
@@ -232,8 +233,8 @@ def sum_per_table(
 _BLOCK = 256  # ids for one program, in kernels that work on ids alone
 
 
-class Group(NamedTuple):
-    """Tables that one launch serves, so that narrow ones do not pay for wide ones. They have adjacent ranks."""
+class TableGroup(NamedTuple):
+    """Tables of one dim, dtype, stride and caching, which share a launch. They have adjacent ranks."""
 
     members: np.ndarray
     first_rank: int
@@ -252,19 +253,19 @@ class Group(NamedTuple):
         return self.first_rank + len(self.members)
 
 
-class Keys:
-    """Ranks tables by group, and numbers all their rows in that order."""
+class SortKeys:
+    """The tables' records on the device, and a sort key for every row: tables are ranked by group, rows in order."""
 
     def __init__(self, tables: np.ndarray, device: torch.device) -> None:
         kinds = np.stack([tables["dim"], tables["dtype"], tables["strides"][:, 0], tables["sets"] > 0], 1).tolist()
         self.group_of = np.zeros(len(tables), np.int64)
-        self.groups: list[Group] = []
+        self.groups: list[TableGroup] = []
         for number, (dim, dtype, stride, cached) in enumerate(sorted(set(map(tuple, kinds)))):
             members = np.flatnonzero([kind == [dim, dtype, stride, cached] for kind in kinds])
             align = alignment(tables["columns"][members, 0], stride)
             shape = dim, getattr(tl, TYPES[dtype]), stride, align
             first_rank = self.groups[-1].end_rank if self.groups else 0
-            self.groups.append(Group(members, first_rank, dim, bool(cached), shape, dtype))
+            self.groups.append(TableGroup(members, first_rank, dim, bool(cached), shape, dtype))
             self.group_of[members] = number
         self.order = np.concatenate([group.members for group in self.groups])
         first_keys = prefix_sums(tables["rows"][self.order])
@@ -274,11 +275,11 @@ class Keys:
         # A radix sort takes a pass per byte of its keys.
         self.dtype = next(t for t in (torch.int16, torch.int32, torch.int64) if self.no_key <= torch.iinfo(t).max)
         group_keys = first_keys[[0, *(group.end_rank for group in self.groups)]]
-        # Under a cache, a lookup is given addresses. They are ids of a table that is all memory, byte by byte.
-        everywhere = tables.copy()
-        everywhere["columns"], everywhere["rows"] = 0, 2**62
-        self.upload = Upload(device, self.records, everywhere, self.order, first_keys, group_keys)
-        self.tables, self.everywhere, self.ranked, first_keys_there, self.group_keys = self.upload.parts
+        # Under a cache, a lookup is given addresses. It takes them as ids of a table at 0, with a stride of 1.
+        by_address = tables.copy()
+        by_address["columns"], by_address["rows"] = 0, 2**62
+        self.upload = Upload(device, self.records, by_address, self.order, first_keys, group_keys)
+        self.tables, self.by_address, self.ranked, first_keys_there, self.group_keys = self.upload.parts
         self.count, self.first_keys = len(tables), first_keys_there[: len(first_keys)]
         self.step = top_step(self.count)
 
@@ -298,7 +299,7 @@ class Occurrences(NamedTuple):
     factors: Tensor | None
 
     @classmethod
-    def empty(cls, keys: Keys, count: int, device: torch.device, weighted: bool) -> "Occurrences":
+    def empty(cls, keys: SortKeys, count: int, device: torch.device, weighted: bool) -> "Occurrences":
         dtypes = (keys.dtype, torch.int64, torch.float32)[: 2 + weighted]
         arrays = [torch.empty(count, dtype=dtype, device=device) for dtype in dtypes]
         return cls(arrays[0], arrays[1], arrays[2] if weighted else None)
@@ -313,8 +314,8 @@ class Runs(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Inspected:
-    """A batch after its forward pass. `runs` can be read once the event `sorted` has passed."""
+class GpuBatch:
+    """A batch, as a GPU saves it for backward. `runs` can be read once the event `sorted` has passed."""
 
     occurrences: Occurrences
     bag_factors: Tensor | None
@@ -323,8 +324,8 @@ class Inspected:
     sorted: Any = None
 
 
-class Arranged(NamedTuple):
-    """Runs whose sources count from the start of `values`."""
+class SortedGradients(NamedTuple):
+    """All of a step's gradients, sorted into runs whose sources count from the start of `values`."""
 
     runs: Runs
     values: Tensor
@@ -332,32 +333,25 @@ class Arranged(NamedTuple):
     held: list[Tensor]  # other gradients that the sources reach
 
 
-def sort(keys: Keys, occurrences: Occurrences, spacing: int = 0) -> Runs:
+def sort(keys: SortKeys, occurrences: Occurrences, spacing: int = 0) -> Runs:
+    """Sorts occurrences by row, and lists their runs."""
     count, device, groups = occurrences.keys.numel(), occurrences.keys.device, len(keys.groups)
     in_order, order = occurrences.keys.sort(stable=True)
     sources = torch.empty_like(occurrences.sources)
     factors = None if occurrences.factors is None else torch.empty_like(occurrences.factors)
     runs = torch.empty(count * RUN.value, dtype=torch.int32, device=device)
     directory = torch.zeros((groups + 2 * blocks(count, CHUNK.value)) * RUN.value, dtype=torch.int32, device=device)
-    arrays = (
-        in_order,
-        order,
-        *occurrences[1:],
-        sources,
-        factors,
-        keys.ranked,
-        keys.first_keys,
-        keys.group_keys,
-        runs,
-        directory,
-    )
+    tables = keys.ranked, keys.first_keys, keys.group_keys
+    arrays = in_order, order, *occurrences[1:], sources, factors, *tables, runs, directory
     integers = count, keys.count, keys.step, groups
     find_runs(blocks(count, _BLOCK), arrays, integers, spacing, _BLOCK)
     return Runs(Occurrences(in_order, sources, factors), runs, directory)
 
 
-def arrange(keys: Keys, gradients: Sequence[Gradient], tables: frozenset[int], here: OnDevice) -> Arranged | None:
-    """The runs of all `gradients` together, or None if they have no ids."""
+def sort_gradients(
+    keys: SortKeys, gradients: Sequence[Gradient], tables: frozenset[int], here: OnDevice
+) -> SortedGradients | None:
+    """Sorts all `gradients` together, or reuses the forward pass's sort. Returns None if they have no ids."""
     present = [gradient for gradient in gradients if gradient.batch.occurrences.keys.numel()]
     if not present:
         return None
@@ -396,4 +390,4 @@ def arrange(keys: Keys, gradients: Sequence[Gradient], tables: frozenset[int], h
             write(gradient, values, gradient.batch.occurrences, part)
             start += count
         runs = sort(keys, joined)
-    return Arranged(runs, held[0], align, held)
+    return SortedGradients(runs, held[0], align, held)

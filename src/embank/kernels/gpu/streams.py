@@ -1,4 +1,4 @@
-"""Streams, uploads and CUDA graphs. In Triton's interpreter the device is the CPU, and all of this does little."""
+"""Streams, uploads and page-locked memory, safe under CUDA graphs. In Triton's interpreter they do little."""
 
 import contextlib
 import mmap
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from embank.errors import UsageError
-from embank.kernels.arrays import allocate_host, zeros
+from embank.kernels.arrays import Shape, allocate_host, zeros
 
 
 class Upload:
@@ -54,7 +54,8 @@ class OnDevice:
         self.stream, self.capturing = torch.accelerator.current_stream(index), torch.cuda.is_current_stream_capturing()
         if self.capturing:
             streams.captured.append((uploads, keep))
-        for upload in () if self.capturing else uploads:
+            return
+        for upload in uploads:
             if upload.stream != self.stream:
                 self.stream.wait_event(upload.ready)
                 upload.whole.record_stream(self.stream)
@@ -83,7 +84,7 @@ class Streams:
         self._side = torch.Stream(device, priority=-1) if device.type == "cuda" else None
 
     def share(self, upload: Upload) -> None:
-        """`lend` for an upload that a sort reads. If the sort's output is dropped, nothing else waits for it."""
+        """`lend` for an upload that the side stream reads, since nothing else may wait for that work."""
         self.lend(upload.whole)
 
     def lend(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -103,7 +104,7 @@ class Streams:
             torch.accelerator.set_stream(stream or self._side)
 
     def mark(self) -> Any:
-        """An event after the side stream's work so far."""
+        """Records an event after the side stream's work so far."""
         return self._side.record_event() if self._side else None
 
 
@@ -111,7 +112,8 @@ _FOR_EVERY_DEVICE, _MAPPED = 1, 2
 _LINE = 512  # a GPU sends a request for each 128-byte line that a row touches, and translates each page
 
 
-def allocate_pinned(shapes: Sequence[tuple[tuple[int, ...], torch.dtype]], device: torch.device) -> list[Tensor]:
+def allocate_pinned(shapes: Sequence[Shape], device: torch.device) -> list[Tensor]:
+    """Allocates host tensors that a GPU reads in place. PyTorch's own pinned memory rounds up to a power of two."""
     return allocate_host(shapes, partial(_pinned, device) if device.type == "cuda" else zeros, _LINE)
 
 

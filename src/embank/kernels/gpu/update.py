@@ -1,4 +1,7 @@
-"""The update: each listed run's gradient is summed in order and its rule applied. No float is added atomically."""
+"""The kernels that write rows, and their launchers: the fused optimizer step, gradient norms, and initialization.
+
+Each run's gradient is summed in order, and then its rule is applied. No float is added atomically.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -12,9 +15,19 @@ from torch import Tensor
 
 from embank.kernels.arrays import Gradient
 from embank.kernels.gpu.common import DIM as DIM_FIELD
-from embank.kernels.gpu.common import ROWS, STEP, TABLE, Kernel, Tile, across, alignment, blocks
-from embank.kernels.gpu.rules import RowFunctions, Uses, row_functions, table_function
-from embank.kernels.gpu.sorting import BINS, CHUNK, RUN, SHORT, Arranged, Keys, arrange, chunk_slot, sum_per_table
+from embank.kernels.gpu.common import ROWS, STEP, TABLE, Kernel, Tile, alignment, blocks, row_pointers
+from embank.kernels.gpu.rules import RowFunctions, UsedFields, row_functions, table_function
+from embank.kernels.gpu.sorting import (
+    BINS,
+    CHUNK,
+    RUN,
+    SHORT,
+    SortedGradients,
+    SortKeys,
+    chunk_slot,
+    sort_gradients,
+    sum_per_table,
+)
 from embank.kernels.gpu.streams import OnDevice, Upload
 from embank.kernels.rules import GRADIENT, SQUARE, Program
 
@@ -29,10 +42,10 @@ def prepare(
     constants: tl.tensor,
     skip: tl.tensor,
     status: tl.tensor,
-    SETTLE: tl.constexpr,
+    COMPUTE_CONSTANTS: tl.constexpr,
     CONSTANTS: tl.constexpr,
 ) -> None:
-    """Decides whether a table goes ahead. If so, counts its step and works out its rule's constants."""
+    """Decides whether each table is updated. If so, it counts the step and computes the rule's constants."""
     index = tl.program_id(0)
     table, own, go = tables + index * TABLE, constants + index * CONSTANTS, tl.load(members + index) != 0
     if skip is not None:
@@ -43,7 +56,7 @@ def prepare(
     if go:
         counter = tl.load(table + STEP)
         step = tl.atomic_add(counter.to(tl.pointer_type(tl.int64)), 1, counter != 0, sem="relaxed") + 1
-        SETTLE(table, step, own)
+        COMPUTE_CONSTANTS(table, step, own)
 
 
 @partial(Kernel, enable_fp_fusion=False)  # so that first values have the same bits as on a CPU
@@ -167,7 +180,7 @@ def _work(
                     source = chunk_slot(start, done + k).to(tl.int64) * DIM
                     total += tl.load(partials + source + column, more & (column < DIM), other=0.0)
                 else:
-                    source = across(values + tl.load(sources + start + done + k, more), column, ALIGN)
+                    source = row_pointers(values + tl.load(sources + start + done + k, more), column, ALIGN)
                     term = tl.load(source, more & (column < DIM), other=0.0).to(tl.float32)
                     if factors is not None:
                         term *= tl.load(factors + start + done + k, more, other=0.0)
@@ -188,10 +201,10 @@ _PARTS = 64  # programs that sum one table's squares
 
 
 def functions_for(program: Program, tables: np.ndarray, exact: bool = False) -> RowFunctions:
-    """The rule for `TABLE` records that have the same dim, and so the same strides."""
+    """Returns the rule's functions for `TABLE` records that have the same dim, and so the same strides."""
     strides = tables["strides"][0].tolist()
     aligns = (alignment(tables["columns"][:, column], stride) for column, stride in enumerate(strides))
-    uses = Uses(*(bool(tables[field].any()) for field in Uses._fields))
+    uses = UsedFields(*(bool(tables[field].any()) for field in UsedFields._fields))
     return row_functions(program, tuple(strides), tuple(aligns), uses, exact)
 
 
@@ -202,17 +215,17 @@ def detached(tables: np.ndarray) -> np.ndarray:
     return tables
 
 
-def settle(
+def prepare_step(
     program: Program, count: int, tables: Tensor, members: Tensor, skip: Tensor | None, status: Tensor | None
 ) -> Tensor:
-    """Counts a step for the tables that are `members`, and gives their rule's constants for it."""
+    """Counts a step for the tables that are `members`, and returns their rule's constants for it."""
     function, width = table_function(program)
     constants = torch.empty(count, width, dtype=torch.float32, device=tables.device)
     prepare(count, (tables, members, constants, skip, status), (), function, width, warps=1)
     return constants
 
 
-class _Pass(NamedTuple):
+class _RuleTables(NamedTuple):
     """The tables that share one program."""
 
     program: Program
@@ -221,10 +234,14 @@ class _Pass(NamedTuple):
 
 
 class GpuUpdater:
-    """Applies each table's program. `records` replaces the tables' own, to send the results elsewhere."""
+    """`Updater` on a GPU. `records` replaces the tables' own, to send the results elsewhere."""
 
     def __init__(
-        self, backend: "GpuBackend", keys: Keys, programs: Sequence[Program | None], records: np.ndarray | None = None
+        self,
+        backend: "GpuBackend",
+        keys: SortKeys,
+        programs: Sequence[Program | None],
+        records: np.ndarray | None = None,
     ) -> None:
         self._backend, self._keys = backend, keys
         self._tables = frozenset(index for index, program in enumerate(programs) if program)
@@ -232,39 +249,47 @@ class GpuUpdater:
         distinct = list({id(program): program for program in programs if program}.values())
         masks = [np.array([program is wanted for program in programs], np.int64) for wanted in distinct]
         self._upload = Upload(backend.device, records, *masks)
-        self._passes = []
+        self._rules = []
         for program, mask, members in zip(distinct, masks, self._upload.parts[1:], strict=True):
             chosen = [group.members[mask[group.members] != 0] for group in keys.groups]
             groups = [(n, functions_for(program, records[own])) for n, own in enumerate(chosen) if len(own)]
-            self._passes.append(_Pass(program, members, groups))
+            self._rules.append(_RuleTables(program, members, groups))
 
     def __call__(self, gradients: Sequence[Gradient], skip: Tensor | None = None, base: int = 0) -> None:
         backend = self._backend
         with OnDevice(backend.streams, self._keys.upload, self._upload) as here:
             if not base:  # a step, and not the sum over the copies that `inverse` made
                 backend.sort_early = len(gradients) == 1
-            self.run(arrange(self._keys, gradients, self._tables, here), skip, backend.faults.status, base, None)
+            self.run(
+                sort_gradients(self._keys, gradients, self._tables, here), skip, backend.bad_input.status, base, None
+            )
 
     def run(
-        self, arranged: Arranged | None, skip: Tensor | None, status: Tensor | None, base: int, slots: Tensor | None
+        self,
+        grouped: SortedGradients | None,
+        skip: Tensor | None,
+        status: Tensor | None,
+        base: int,
+        slots: Tensor | None,
     ) -> None:
         tables = self._upload.parts[0]
-        for program, members, groups in self._passes:
-            constants = settle(program, self._keys.count, tables, members, skip, status)
-            for number, functions in groups if arranged else ():
-                assert arranged
-                self._launch(arranged, number, functions, constants, base, slots)
+        for program, members, groups in self._rules:
+            constants = prepare_step(program, self._keys.count, tables, members, skip, status)
+            if grouped:
+                for number, functions in groups:
+                    self._launch(grouped, number, functions, constants, base, slots)
 
     def _launch(
         self,
-        arranged: Arranged,
+        grouped: SortedGradients,
         number: int,
         functions: RowFunctions,
         constants: Tensor,
         base: int,
         slots: Tensor | None,
     ) -> None:
-        groups, ((keys, sources, factors), *lists) = self._keys.groups, arranged.runs
+        groups = self._keys.groups
+        (keys, sources, factors), *lists = grouped.runs
         count, dim = keys.numel(), groups[number].dim
         short = Tile.of(dim, 8, 1)
         long = Tile.of(dim, 4, short.warps)
@@ -274,19 +299,19 @@ class GpuUpdater:
             min(_PROGRAMS, blocks(most, tile.rows))
             for most, tile in ((chunks, long), (count // SHORT.value + 1, long), (count, short), (chunks // 2, long))
         )
-        arrays = arranged.values, sources, factors, partials, slots, self._upload.parts[0], constants, *lists
+        arrays = grouped.values, sources, factors, partials, slots, self._upload.parts[0], constants, *lists
         integers = base, number, len(groups), for_chunks, for_long
         in_flight = 8 if long.width <= 2048 else 2  # gradients of a long run; a very wide row lacks the registers
-        shape = *functions, constants.shape[1], dim, arranged.align, short.width, short.rows, 2, long.rows, in_flight
+        shape = *functions, constants.shape[1], dim, grouped.align, short.width, short.rows, 2, long.rows, in_flight
         update(for_chunks + for_long + for_short, arrays, integers, *shape, False, warps=long.warps)
         if count > CHUNK.value:
             update(for_hot, arrays, integers, *shape, True, warps=long.warps)
 
 
-class Squarer(GpuUpdater):
-    """Measures the gradient with the update's own kernels."""
+class NormKernels(GpuUpdater):
+    """An updater that computes the gradients' squared norms in place of changing rows."""
 
-    def __init__(self, backend: "GpuBackend", keys: Keys) -> None:
+    def __init__(self, backend: "GpuBackend", keys: SortKeys) -> None:
         records = detached(keys.records)
         records["columns"], records["strides"] = 0, 4
         super().__init__(backend, keys, [SQUARE] * keys.count, records)
@@ -298,23 +323,24 @@ class Squarer(GpuUpdater):
         bins = torch.zeros(keys.count, BINS.value, dtype=torch.int64, device=device)
         beyond = torch.zeros(keys.count, _PARTS, dtype=torch.float32, device=device)
         with OnDevice(self._backend.streams, keys.upload, self._upload) as here:
-            if arranged := arrange(keys, gradients, tables, here):
-                count = len(in_order := arranged.runs.occurrences.keys)
+            if grouped := sort_gradients(keys, gradients, tables, here):
+                in_order = grouped.runs.occurrences.keys
+                count = len(in_order)
                 squares = torch.zeros(count, dtype=torch.float32, device=device)
-                self.run(arranged, None, None, squares.data_ptr(), torch.arange(count, device=device))
+                self.run(grouped, None, None, squares.data_ptr(), torch.arange(count, device=device))
                 starts = torch.searchsorted(in_order, keys.first_keys.to(keys.dtype), out_int32=True)
                 sum_per_table(beyond.numel(), (squares, starts, keys.ranked, bins, beyond), (), _PARTS, 128)
         return (bins * self._units).sum(1) + beyond.sum(1)
 
 
 def per_row_sums(
-    backend: "GpuBackend", keys: Keys, gradients: Sequence[Gradient], tables: frozenset[int]
+    backend: "GpuBackend", keys: SortKeys, gradients: Sequence[Gradient], tables: frozenset[int]
 ) -> dict[int, tuple[Tensor, Tensor]]:
-    """Waits for the device, since the results' sizes depend on the ids."""
+    """`Kernels.sums` on a GPU. It synchronizes, since the results' sizes depend on the ids."""
     records, result = detached(keys.records), {}
     with OnDevice(backend.streams, keys.upload) as here:
-        arranged = arrange(keys, gradients, tables, here)
-        in_order = arranged.runs.occurrences.keys if arranged else keys.first_keys[:0]
+        grouped = sort_gradients(keys, gradients, tables, here)
+        in_order = grouped.runs.occurrences.keys if grouped else keys.first_keys[:0]
         distinct, slots = in_order.unique_consecutive(return_inverse=True)
         bounds = torch.searchsorted(distinct, keys.first_keys.to(distinct.dtype)).tolist()
         for rank, table in enumerate(keys.order.tolist()):
@@ -323,10 +349,8 @@ def per_row_sums(
                 values = torch.zeros(len(rows), dim, dtype=torch.float32, device=backend.device)
                 result[table] = rows - int(records["backend"][table]), values
                 # Slots count through all tables.
-                records["columns"][table, 0], records["strides"][table, 0] = (
-                    values.data_ptr() - bounds[rank] * 4 * dim,
-                    4 * dim,
-                )
+                records["columns"][table, 0] = values.data_ptr() - bounds[rank] * 4 * dim
+                records["strides"][table, 0] = 4 * dim
         programs = [GRADIENT if table in tables else None for table in range(keys.count)]
-        GpuUpdater(backend, keys, programs, records).run(arranged, None, None, 0, slots)
+        GpuUpdater(backend, keys, programs, records).run(grouped, None, None, 0, slots)
     return result
