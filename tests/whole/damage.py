@@ -4,6 +4,7 @@ import base64
 import json
 import struct
 
+import numpy as np
 import torch
 import xxhash
 
@@ -19,16 +20,28 @@ def places(tree, path=()):
         yield from places(item, (*path, key))
 
 
-def change(tree, path, value):
-    """Returns what was there."""
-    for key in path[:-1]:
+def value_at(tree, path):
+    for key in path:
         tree = tree[key]
-    old = tree[path[-1]]
+    return tree
+
+
+def lookalikes(value):
+    """Other values of the same type, which no check of types or of sizes refuses."""
+    if isinstance(value, bool):
+        return [not value]
+    if isinstance(value, int | float):
+        return [value + 1, value - 1]
+    if isinstance(value, list) and value != value[::-1]:
+        return [value[::-1]]
+    return [value + "0"] if isinstance(value, str) else []
+
+
+def change(tree, path, value):
     if value is DELETE:
-        del tree[path[-1]]
+        del value_at(tree, path[:-1])[path[-1]]
     else:
-        tree[path[-1]] = value
-    return old
+        value_at(tree, path[:-1])[path[-1]] = value
 
 
 class Manifest:
@@ -102,12 +115,18 @@ class RedisState:
 
     def read(self):
         items = iter(map(bytes.decode, self.call("HGETALL", self.key)))
-        return {name: text if name == "writer" else json.loads(text) for name, text in zip(items, items, strict=True)}
+        fields = sorted(zip(items, items, strict=True))  # each server has its own order
+        tree = {name: text if name == "writer" else json.loads(text) for name, text in fields}
+        self.checksum = tree["checksum"]
+        return tree
 
     def write(self, tree):
+        texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in tree.items()}
+        if "note" in tree and tree.get("checksum") == self.checksum:
+            texts["checksum"] = xxhash.xxh3_64_intdigest(texts["note"].encode())
         self.call("DEL", self.key)
-        for name, value in tree.items():
-            self.call("HSET", self.key, name, value if isinstance(value, str) else json.dumps(value))
+        for name, text in texts.items():
+            self.call("HSET", self.key, name, text)
 
 
 class RedisRows:
@@ -128,21 +147,45 @@ class RedisRows:
 
 
 class Maps:
-    """The arrays of a module's id maps. `keep` puts them away while they stand in for the real ones."""
+    """The arrays of a module's id maps, by table. `keep` is given the changed ones, to put them away."""
 
     def __init__(self, bags, keep):
-        self.maps, self.keep = bags.engine.rows.maps, keep
-        self.states = {table: one.state() for table, one in self.maps.items()}
+        self.keep, self.states = keep, {}
+        for key, array in bags.state_dict().items():
+            if not key.endswith(".weight"):
+                table, _, name = key.split(".")
+                self.states.setdefault(table, {})[name] = array.clone()
 
     def read(self):
         return {table: {name: array.tolist() for name, array in one.items()} for table, one in self.states.items()}
 
     def write(self, tree):
+        changed = {}
         for table, state in self.states.items():
             arrays = tree[table] if isinstance(tree.get(table), dict) else {}
-            arrays = {name: array_of(one, state.get(name, torch.zeros(0))) for name, one in arrays.items()}
-            self.maps[table].state = lambda arrays=arrays: arrays
-        self.keep()
+            changed[table] = {name: array_of(one, state.get(name, torch.zeros(0))) for name, one in arrays.items()}
+        self.keep(changed)
+
+
+def put_in_state_dict(state, maps):
+    for table, arrays in maps.items():
+        keys = [key for key in state if key.startswith(f"{table}.") and not key.endswith(".weight")]
+        for key in keys:
+            del state[key]
+        state.update({f"{keys[0].rpartition('.')[0]}.{name}": array for name, array in arrays.items()})
+
+
+def put_in_store(records, maps):
+    """Each array here is small enough for one record."""
+    note = json.loads(records.note())
+    for table, arrays in maps.items():
+        if entry := note["tables"].get(f"{table}\0ids"):
+            entry["ids"] = {name: array.nbytes for name, array in arrays.items()}
+            for row, array in enumerate(array for array in arrays.values() if len(array)):
+                record = np.zeros((1, 4 + 1024), np.uint8)
+                record[0, 4 : 4 + array.nbytes] = array.view(torch.uint8).numpy()
+                records.write(np.array([(entry["number"] << 47) + row]), record)
+    records.commit(json.dumps(note).encode())
 
 
 def array_of(values, original):
