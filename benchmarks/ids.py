@@ -15,7 +15,8 @@ import torch
 from benchmarks.timing import Timing, looker, output_gradients, print_header, print_row, race, stepper
 from benchmarks.workloads import Shape
 from embank import Batch, EmbeddingBags, Embeddings, Table, optim
-from embank.ids import Dynamic, Hashed, Pruned, finder_for, remap, torchrec_schedule
+from embank.ids import Dynamic, Hashed, Pruned, remap, torchrec_schedule
+from embank.ids.index import KeyIndex
 
 SHAPES = [Shape("Criteo", 26, 200_000, (64,), 2048, 1), Shape("bags", 8, 500_000, (64,), 2048, 20)]
 
@@ -68,7 +69,7 @@ def steps(shape, device, interval, rounds):
 def pruning_pass(id_space, device, rounds):
     """The step that ends in a pass, after new traffic that has a tenth as many ids as there are."""
     bags = Embeddings([Table("t", id_space // 10, 16, ids=Pruned(id_space, interval=1))], device=device)
-    optimizer, pruner, seconds, moved = optim.RowwiseAdagrad(bags, lr=0.01), bags.engine.rows.maps[0], [], []
+    optimizer, pruner, seconds, moved = optim.RowwiseAdagrad(bags, lr=0.01), bags.engine.tables.index(0), [], []
     for _ in range(rounds + 1):
         ids = (torch.rand(id_space // 10, dtype=torch.float64, device=device) ** 3 * id_space).long()
         remap(ids := ids * 2654435761 % id_space, pruner, update_util=True)
@@ -101,7 +102,7 @@ def finding(count, batch, device, rounds):
         "stride 2^32": lambda: torch.arange(count) << 32,
     }
     for pattern, make in patterns.items():
-        keys, finder = make().to(device), finder_for(Dynamic().describe(count), device)
+        keys, finder = make().to(device), KeyIndex(Dynamic().describe(count), device, None)
         finder.assign(torch.arange(count), keys, torch.ones(count, dtype=torch.bool))
         finders = {"embank": finder.find, "TorchRec": torchrec_finder(keys) if find_spec("torchrec") else None}
         chosen = [torch.randint(count, (batch,), device=device) for _ in range(8)]

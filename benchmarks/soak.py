@@ -91,7 +91,7 @@ def run_replica(folder, log, shared):
 class Soak:
     def __init__(self, folder, server):
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(["embank.engine.storage", "tests.support.servers", "torch._dynamo"])
+        self.context.set_forkserver_preload(["embank.kernels.cpu.backend", "tests.support.servers", "torch._dynamo"])
         self.folder, self.server, self.log = folder, server, server.url if server else folder / "log"
         self.shared = {name: self.context.RawValue("d") for name in ("finish", "ended", "reached", "lookups")}
         self.processes = {}

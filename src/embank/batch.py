@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embank import origins
 from embank.errors import BatchError
+from embank.prefetch_token import pass_token_on
 
 BatchSizes = tuple[tuple[int, ...], ...]
 INDEX_DTYPES = (torch.int64, torch.int32)
 
 
 class Batch:
-    """Bags of ids: all bags of the first feature, then all of the second, and so on.
+    """The sparse input of a lookup: bags of ids, with all bags of the first feature, then all of the second.
 
     Args:
         ids: Every id, int32 or int64.
@@ -28,6 +28,11 @@ class Batch:
         inverse: Features x samples: the bag that each sample uses, counted within its feature.
         id_counts: Ids per feature. On a GPU they spare a module with unpooled features a wait for
             `offsets`. `from_dict` and `to` fill them in.
+
+    Example:
+        >>> batch = embank.Batch.from_dict({"user": [3, 7], "history": [[1, 2, 5], []]})
+        >>> batch.offsets.tolist()
+        [0, 1, 2, 5, 5]
     """
 
     __slots__ = ("__weakref__", "batch_sizes", "features", "id_counts", "ids", "inverse", "offsets", "weights")
@@ -137,7 +142,7 @@ class Batch:
                 raise BatchError(f"id_counts {self.id_counts} do not split {total} ids in {features} features")
             return self.id_counts
         bounds = self.offsets[[0, *accumulate(self.bags_per_feature(features))]]
-        # Bad offsets still give sound counts, so that the lookup can go on to name the fault.
+        # Bad offsets still give sound counts, so that the lookup can go on to name the bad one.
         inner = bounds[1:-1].clamp(0, total).cummax(0).values.tolist()
         return tuple(end - start for start, end in pairwise([0, *inner, total]))
 
@@ -155,7 +160,7 @@ class Batch:
             id_counts=self.id_counts,
         )
         if not torch.compiler.is_compiling():
-            origins.pass_on(self.ids, self.offsets, batch.ids, batch.offsets)
+            pass_token_on(self.ids, self.offsets, batch.ids, batch.offsets)
         return batch
 
     def __repr__(self) -> str:

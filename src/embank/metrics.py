@@ -14,9 +14,7 @@ from torch import nn
 
 from embank.cache.settings import Counters
 from embank.errors import ConfigError, UsageError
-from embank.ids import IdStats
-from embank.modules.base import TableModule
-from embank.modules.lookup import LookupModule
+from embank.modules.base import LookupModule
 from embank.serving import QuantizedBags
 from embank.stream import Publisher, Replica
 from embank.stream.replica import Lag
@@ -220,9 +218,10 @@ def _groups(subject: _Subject) -> Iterator[tuple[list[MetricSpec], object, dict[
     for store in _store_stats(subject):
         seen[store.kind] += 1
         yield _STORE, store, {"store": store.kind if seen[store.kind] == 1 else f"{store.kind}-{seen[store.kind]}"}
-    for feature, count in _skipped_ids(subject).items():
-        yield _SKIPPED, count, {"feature": feature}
-    for table, stats in _id_stats(subject).items():
+    if not subject.engine.tables.settings.strict:
+        for feature, count in subject.skipped_ids().items():
+            yield _SKIPPED, count, {"feature": feature}
+    for table, stats in subject.engine.tables.id_stats().items():
         yield _ID_MAP, stats, {"table": table}
     if isinstance(subject, Replica):
         yield _REPLICA, _ReplicaStats(subject, subject.lag), {}
@@ -230,24 +229,11 @@ def _groups(subject: _Subject) -> Iterator[tuple[list[MetricSpec], object, dict[
 
 def cache_counters(module: LookupModule) -> Counters | None:
     """Returns `cache_stats().total` without waiting for prefetches, or None if every table is on the device."""
-    storage = getattr(module.reader.rows, "storage", None)
-    return storage.total_so_far() if storage else None
+    return module.engine.tables.cache_totals()
 
 
 def _store_stats(module: LookupModule) -> Iterator[_StoreStats]:
     """A store goes by its class, as its path or URL may be a secret."""
-    if storage := getattr(module.reader.rows, "storage", None):
-        for shelf in dict.fromkeys(storage.shelf_of.values()):
-            rows, size = shelf.records.size() if hasattr(shelf.records, "size") else (None, None)
-            yield _StoreStats(type(shelf.store).__name__.lower(), shelf.rows_read, shelf.rows_written, rows, size)
-
-
-def _skipped_ids(module: LookupModule) -> dict[str, int]:
-    return {} if module.reader.strict else module.skipped_ids()
-
-
-def _id_stats(module: LookupModule) -> dict[str, IdStats]:
-    """The stats of a training module's `Pruned` and `Dynamic` tables, by name."""
-    if not isinstance(module, TableModule):
-        return {}
-    return {module.tables[table].name: index.stats() for table, index in module.engine.rows.learners().items()}
+    for store in module.engine.tables.stores_in_use():
+        rows, size = store.records.size() if hasattr(store.records, "size") else (None, None)
+        yield _StoreStats(type(store.store).__name__.lower(), store.rows_read, store.rows_written, rows, size)

@@ -1,8 +1,8 @@
-"""What a table needs of its `storage` and of its `ids`. The classes that provide it come from higher packages."""
+"""The interface of a store: what a table needs of its `storage`. The stores themselves are in `embank.stores`."""
 
 import os
 from collections.abc import Iterator
-from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -56,17 +56,6 @@ class Size(NamedTuple):
 
     records: int | None
     bytes: int | None
-
-
-class IdScheme(Protocol):
-    """A value of `Table(ids=...)`: one of the subclasses of `embank.ids.IdMap`, which documents these members."""
-
-    kind: ClassVar[str]
-    max_rows: ClassVar[int]
-
-    def describe(self, rows: int) -> dict[str, Any]: ...
-
-    def build(self, rows: int, device: Any = "cpu", backend: Any = None) -> Any: ...
 
 
 def is_store(value: object) -> bool:

@@ -3,13 +3,13 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 
 from embank.errors import ConfigError
 from embank.init import Constant, Init, Normal, Uniform
-from embank.protocols import IdScheme, Store, is_store
+from embank.protocols import Store, is_store
 
 Pooling = Literal["sum", "mean"] | None
 
@@ -19,9 +19,25 @@ MAX_STORED_ROWS = 2**47  # a store's key is a table's number and an id
 MAX_DIM = 16_384  # a kernel holds one row on the stack, or in one GPU block's registers
 
 
+class IdMap:
+    """The base of the values of `Table(ids=...)`: `Hashed`, `Pruned` and `Dynamic` in `embank.ids`."""
+
+    kind: ClassVar[str]
+    version: ClassVar[int] = 1  # of the hashes, and of the maps' saved state
+    max_rows: ClassVar[int] = 2**31 - 1
+
+    def describe(self, rows: int) -> dict[str, Any]:
+        """The map's kind and sizes, as they are stored in JSON."""
+        return {"kind": self.kind, "version": self.version, "rows": rows, "id_space": getattr(self, "id_space", None)}
+
+    def build(self, rows: int, device: Any = "cpu", backend: Any = None) -> Any:
+        """A new `IdIndex` onto `rows` rows. A module builds its own."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
 class Table:
-    """`rows` vectors of `dim` numbers, read by one or more features.
+    """The declaration of an embedding table: `rows` vectors of `dim` numbers, read by one or more features.
 
     Args:
         features: The features that read this table; by default one, named as the table. A dict gives each
@@ -31,6 +47,9 @@ class Table:
         init: A value from `embank.init`; by default uniform in ±0.01.
         storage: A value from `embank.stores`, or your own store; by default the compute device's memory.
         ids: A value from `embank.ids`, which maps ids to the `rows`; by default an id is its row's number.
+
+    Example:
+        >>> table = embank.Table("item", rows=50_000, dim=32, features=["clicked", "bought"], pooling="mean")
     """
 
     name: str
@@ -42,7 +61,7 @@ class Table:
     dtype: torch.dtype = torch.float32
     init: Init | None = None
     storage: Store | None = None
-    ids: IdScheme | None = None
+    ids: IdMap | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -61,7 +80,7 @@ class Table:
         if self.storage is not None and not is_store(self.storage):
             raise self._error("storage must be embank.stores.Host(), Disk(path), Redis(url) or a Store of your own")
         if self.ids is not None:
-            if isinstance(self.ids, type) or not hasattr(self.ids, "max_rows"):
+            if not isinstance(self.ids, IdMap):
                 raise self._error("ids must be embank.ids.Hashed(), Pruned(id_space), Dynamic() or None")
             self._size("rows", self.ids.max_rows)
 

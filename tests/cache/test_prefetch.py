@@ -222,10 +222,10 @@ def test_hits_do_not_wait_for_a_store_and_misses_share_its_failure():
 def test_scratch_rows_are_freed():
     twins = Twins(DictStore(), Cache(8 * ROW), "cpu", ONE).optimize(optim.Adagrad)
     twins.train(batch_of(range(1000)))
-    (pool,) = twins.cached.reader.rows.caches.stored.pools
-    assert pool.columns.slots >= 1000
+    (pool,) = twins.cached.engine.tables.caches.over_stores._pools
+    assert pool.memory.slots >= 1000
     twins.train(*[batch_of([5])] * 70)
-    assert pool.columns.slots == 4
+    assert pool.memory.slots == 4
     twins.check()
 
 
@@ -253,7 +253,7 @@ def test_ctrl_c_at_any_instant_of_a_lookup_harms_no_row(tmp_path):
 @pytest.mark.parametrize("kernel", ["admit", "select"])
 def test_ctrl_c_between_a_gpu_caches_directory_and_its_rows_harms_none(device, monkeypatch, kernel):
     twins = Twins(Host(), Cache(4 * ROW), device, [Table("t", 8, 8)]).optimize(optim.SGD)
-    if not twins.cached.engine.rows.caches.on_device:
+    if twins.cached.engine.tables.stores:
         pytest.skip("Numba's cache has no such kernels")
     from embank.kernels.gpu import cache
 

@@ -76,7 +76,7 @@ def test_a_save_holds_the_dirty_rows_and_a_load_drops_the_cached_ones(place, sav
 def test_host_tables_move_between_a_gpu_and_a_cpu(device, saved, monkeypatch):
     run = Run(Host(), optim.RowwiseAdagrad, device=device, tables=TABLES[1:2]).train(0, 2)
     embank.save(saved, *run.both)
-    assert checkpoint.describe(saved)["version"] == (1 if run.bags.engine.rows.pinned else 2)
+    assert checkpoint.describe(saved)["version"] == (2 if run.bags.engine.tables.stores else 1)
     with monkeypatch.context() as patch:
         patch.setitem(BACKENDS, "cpu", CPU_BACKEND)
         on_cpu = Run(Host(), optim.RowwiseAdagrad, tables=TABLES[1:2], seed=1)

@@ -17,7 +17,7 @@ from embank.checkpoint import describe, verify
 from embank.distributed import ShardedBags
 from embank.errors import CheckpointError, ConfigError, StoreError, UsageError
 from embank.ids import Dynamic, Pruned
-from embank.serving.converting import quantize_checkpoint
+from embank.serving.quantizing import quantize_checkpoint
 from embank.stores import Disk, Host, Redis
 from tests.support.ranks import on_ranks, run
 from tests.support.reference import assert_near, assert_same_bits, random_batch, train, weights_of

@@ -15,9 +15,9 @@ from torch.distributed.fsdp import fully_shard
 import embank
 from embank import Batch, Cache, EmbeddingBags, optim
 from embank.distributed import ShardedBags
-from embank.engine.parts import is_spread
 from embank.optim import TableOptimizer
 from embank.stores import Disk, Host, Redis
+from embank.tables.sharding import is_spread
 from tests.support.ranks import on_ranks, run
 from tests.support.reference import assert_near, assert_same_bits, random_batch, train, weights_of
 from tests.support.sharding import assert_same_rows, plans, tables, train_both, twins

@@ -5,15 +5,15 @@ import torch
 
 import embank
 from embank import Batch, Cache, EmbeddingBags, Table, optim
-from embank.engine.changes import Cursor
 from embank.stores import Host
+from embank.tables.changes import Cursor
 from tests.support.stores import DictStore
 
 
 def watched(bags, log=None):
-    log, rows = [] if log is None else log, bags.engine.rows
+    log, rows = [] if log is None else log, bags.engine.tables
     rows.watch(cursor := Cursor(lambda: log.append("before"), lambda: log.append("after")))
-    return lambda: {table: None if ids is None else ids.tolist() for table, ids in rows.changes.take(cursor).items()}
+    return lambda: {table: None if ids is None else ids.tolist() for table, ids in rows.take_changes(cursor).items()}
 
 
 @pytest.mark.parametrize("store", [type(None), Host, DictStore])

@@ -1,45 +1,45 @@
 """Maps without a module, and as serving and streaming see them."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
 
 from embank import Batch, Cache, EmbeddingBags, Table, optim
-from embank.engine.changes import Cursor
 from embank.errors import ConfigError, IdError, StoreError
-from embank.ids import Dynamic, Hashed, Pruned, finder_for, remap, torchrec_schedule
-from embank.ids.ranking import smallest
+from embank.ids import Dynamic, Hashed, Pruned, remap, torchrec_schedule
+from embank.ids.declarations import declaration_of
+from embank.ids.index import KeyIndex, RemapIndex
+from embank.ids.trainable import smallest
 from embank.stores import Disk, Host
+from embank.tables.changes import Cursor
 from tests.support.id_maps import EXTREMES, draw, first_values, mixed_tables, raw_id, spread, step
 from tests.support.reference import assert_same_bits
 
 
 def backend_on(device):
     """The one that the `device` fixture has chosen."""
-    return EmbeddingBags([Table("t", 1, 1)], device=device).engine.rows.backend
+    return EmbeddingBags([Table("t", 1, 1)], device=device).engine.tables.backend
 
 
 def follow(bags, steps):
     """Keeps lookup-only maps up to date from the record of changes, which it reads during the next forward pass."""
-    rows, optimizer, cursor = bags.engine.rows, optim.Adagrad(bags, lr=0.1), Cursor(lambda: None, lambda: None)
-    descriptions = json.loads(json.dumps({table: one.description for table, one in rows.maps.items()}))
-    copies = {int(table): finder_for(one, bags.device, rows.backend) for table, one in descriptions.items()}
-    for table, finder in copies.items():
-        finder.assign(range(finder.rows), *rows.maps[table].owners())
+    rows, optimizer, cursor = bags.engine.tables, optim.Adagrad(bags, lr=0.1), Cursor(lambda: None, lambda: None)
+    kinds, maps = {"pruned": RemapIndex, "dynamic": KeyIndex}, rows.mapper.indexes
+    copies = {n: kinds[one.description["kind"]](one.description, bags.device, rows.backend) for n, one in maps.items()}
+    for table, index in copies.items():
+        index.assign(range(index.rows), *maps[table].row_ids())
     rows.watch(cursor)
     ids, expected = [*range(40), *map(raw_id, range(40))], None
     for number in range(steps):
         pooled = bags(draw(bags, number).to(bags.device))[0]
-        for table, changed in rows.changes.take(cursor).items():
+        for table, changed in rows.take_changes(cursor).items():
             for part in np.array_split(changed[::-1].copy(), 2) if table in copies else ():
-                copies[table].assign(part, *rows.maps[table].owners(part))
+                copies[table].assign(part, *maps[table].row_ids(part))
         if expected:
-            assert_same_bits({table: finder.find(ids) for table, finder in copies.items()}, expected)
+            assert_same_bits({table: index.find(ids) for table, index in copies.items()}, expected)
         pooled.sum().backward()
         optimizer.step()
-        expected = {table: one.find(ids) for table, one in rows.maps.items()}
+        expected = {table: one.find(ids) for table, one in maps.items()}
     assert bags.id_stats()["lru"].moved
 
 
@@ -56,13 +56,13 @@ def test_a_copy_follows_a_long_run(device, stored, tmp_path):
 
 def test_an_admission_is_recorded_even_if_its_row_is_never_trained(device):
     bags = EmbeddingBags([Table("t", 4, 4, ids=Dynamic())], device=device)
-    optimizer, rows, calls = optim.SGD(bags, lr=0.1), bags.engine.rows, []
+    optimizer, rows, calls = optim.SGD(bags, lr=0.1), bags.engine.tables, []
     rows.watch(cursor := Cursor(lambda: calls.append("before"), lambda: calls.append("after")))
     bags(Batch.from_dict({"t": [[7, 8]]}).to(device))
     assert not calls
-    assert [rows.maps[0].owners(latest=latest)[0].tolist() for latest in (False, True)] == [[0] * 4, [7, 8, 0, 0]]
+    assert [rows.index(0).row_ids(latest=latest)[0].tolist() for latest in (False, True)] == [[0] * 4, [7, 8, 0, 0]]
     step(bags, optimizer, Batch.from_dict({"t": [[8]]}))
-    assert (calls, rows.changes.take(cursor)[0].tolist()) == (["before", "after"], [0, 1])
+    assert (calls, rows.take_changes(cursor)[0].tolist()) == (["before", "after"], [0, 1])
 
 
 def test_rows_that_a_failing_store_left_unstarted_are_started_later():
@@ -143,4 +143,4 @@ def test_selection_is_that_of_a_stable_sort(size):
 @pytest.mark.parametrize("change", [{"kind": "other"}, {"version": 2}, {"rows": 0}, {"id_space": None}])
 def test_a_bad_description_is_refused(change):
     with pytest.raises(ConfigError):
-        finder_for(Pruned(9).describe(4) | change)
+        Table("t", (Pruned(9).describe(4) | change)["rows"], 4, ids=declaration_of(Pruned(9).describe(4) | change))

@@ -14,7 +14,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from embank import Cache, EmbeddingBags, Table, optim, quantize
-from embank.ids import Dynamic, Pruned, finder_for
+from embank.ids import Dynamic, Pruned
+from embank.ids.index import KeyIndex
 from embank.kernels import BACKENDS
 from embank.kernels.gpu import GpuBackend
 from embank.stores import Host
@@ -108,7 +109,7 @@ def main():
     backward(mapped, weighted=False)
     backward(mapped, weighted=False, inverse=torch.zeros(2, 9, dtype=torch.int64))
     optimizer.step()
-    finder_for(Dynamic().describe(9), backend=GpuBackend(mapped.device, 1)).assign([0], [5], [True])
+    KeyIndex(Dynamic().describe(9), mapped.device, GpuBackend(mapped.device, 1)).assign([0], [5], [True])
     serve()
     for kernel in compiled.values():
         print(json.dumps(describe(kernel)))

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from embank import Batch, EmbeddingBags, Table, optim
+from embank._util import torch_internals
 from embank.errors import ConfigError, UsageError
 from embank.init import Constant, Normal
 from tests.support.reference import Model, assert_near, assert_same_bits, random_batch, run_python, train, weights_of
@@ -32,14 +33,37 @@ def adagrads(model, twin):
     return optim.Combined(dense, optim.Adagrad(model, lr=0.1)), torch.optim.Adagrad(twin.parameters(), lr=0.1)
 
 
+@pytest.mark.parametrize("dispatches", sorted({False, torch_internals.BACKWARD_DISPATCHES_INPUTS}))
 @pytest.mark.parametrize("chosen", ["a", "b"])
-def test_a_loop_that_turns_to_some_tables_late_is_followed_from_the_second_time(chosen):
+def test_backward_to_some_tables_reaches_only_those_at_every_step(chosen, dispatches, monkeypatch):
+    monkeypatch.setattr(torch_internals, "BACKWARD_DISPATCHES_INPUTS", dispatches)  # False is for older torch
     model = Model("cpu")
     optimizer = optim.SGD(model)
     for step in range(1, 61):
-        model(model.inputs()).backward(inputs=None if step % 20 else [getattr(model.bags, f"{chosen}_handle")])
-        assert step == 20 or list(model.bags.gradients()) == (["a", "b"] if step % 20 else [chosen])
+        inputs, before = model.inputs(), weights_of(model.bags)
+        model(inputs).backward(inputs=None if step % 20 else [getattr(model.bags, f"{chosen}_handle")])
         optimizer.step()
+        changed = [name for name, rows in weights_of(model.bags).items() if not torch.equal(rows, before[name])]
+        assert changed == (["a", "b"] if step % 20 else [chosen])
+
+
+def test_an_auxiliary_loss_for_one_table_adds_to_its_gradient_only():
+    model = Model("cpu")
+    optimizer = optim.SGD(model)
+    for _ in range(20):
+        model(model.inputs()).backward()
+        optimizer.step()
+    inputs = model.inputs()
+    model(inputs).backward()
+    once = {name: gradient.to_dense() for name, gradient in model.bags.gradients().items()}
+    torch.autograd.backward(model(inputs), inputs=model.bags.b_handle)
+    assert_near(model.bags.gradients()["a"].to_dense(), once["a"])
+    assert_near(model.bags.gradients()["b"].to_dense(), 2 * once["b"])
+
+
+def test_a_handles_gradient_edge_is_refused():
+    with pytest.raises(UsageError, match="the handle"):
+        torch.autograd.graph.get_gradient_edge(Model("cpu").bags.b_handle)
 
 
 def steps_of(optimizer):
@@ -356,9 +380,8 @@ def test_what_a_handles_gradient_cannot_do_is_refused():
     for misuse in (lambda: nn.utils.clip_grad_value_(model.parameters(), 1.0), lambda: handle.grad / 2):
         with pytest.raises(UsageError, match="clip_value"):
             misuse()
-    handle.grad = torch.ones(1)
     with pytest.raises(UsageError, match="replaced"):
-        optim.SGD(model).step()
+        handle.grad = torch.ones(1)
 
 
 def test_never_stepping_warns_and_keeps_memory_bounded():
@@ -444,7 +467,7 @@ def test_memory_is_freed_without_the_garbage_collector():
     model = Model("cpu")
     optimizer = optim.Adam(model)
     train(model.bags, optimizer, random_batch(model.bags))
-    rows = weakref.ref(model.bags.engine.rows)
+    rows = weakref.ref(model.bags.engine.tables)
     gc.disable()
     try:
         del model, optimizer

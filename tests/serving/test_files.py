@@ -90,7 +90,7 @@ def test_lookups_come_to_verify_rows_that_they_never_read(large, tmp_path):
     sound = QuantizedBags.open(tmp_path)
     for _ in range(5):
         one_id(sound, 0)
-    assert sound.reader.rows.mapped is None
+    assert sound.engine.tables.files is None
     flip(file_of(tmp_path, "rows"), 4 * MIB)
     damaged = QuantizedBags.open(tmp_path)
     with pytest.raises(CheckpointError):

@@ -108,7 +108,7 @@ def test_bad_ids(device, name, bad):
     served.prefetch(batch)
     message = f"id {bad} .* outside table '{name}', which has {'100 ids' if name == 'pruned' else '24 rows'}"
     with pytest.raises(IdError, match=message):
-        served(batch), served.reader.settle()
+        served(batch), served.check()
     with pytest.raises(IdError, match=message):
         served.read(name, [bad])
     assert not quantize(bags, "fp32", device=device, out_of_range="skip")(batch).any()
@@ -143,7 +143,7 @@ def test_an_inconsistent_map_is_refused(tmp_path, name, part, value, message):
     with pytest.raises(RuntimeError, match=message):
         served.load_state_dict(served.state_dict() | bad.tensors)
     assert_serves(served, bags)
-    files.save(tmp_path, list(stored.values()), served.reader.settings)
+    files.save(tmp_path, list(stored.values()), served.engine.tables.settings)
     with pytest.raises(CheckpointError, match=message):
         QuantizedBags.open(tmp_path)
 

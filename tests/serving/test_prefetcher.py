@@ -14,7 +14,7 @@ import torch
 import embank
 from embank import Batch, Cache, EmbeddingBags, Prefetcher, QuantizedBags, Table, optim, quantize
 from embank.errors import CheckpointError, ConfigError, IdError, StoreError, UsageError
-from embank.serving.converting import quantize_checkpoint
+from embank.serving.quantizing import quantize_checkpoint
 from embank.stores import Disk, Host, Redis
 from tests.support.reference import assert_same_bits, random_batch, run_python, tensors_of
 from tests.support.serving import MIXED, PRECISIONS, float_bags, holding, served

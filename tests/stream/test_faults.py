@@ -135,7 +135,7 @@ def test_a_table_that_fits_no_memory_is_named(start, tmp_path, ids):
     for described in filter(None, [vast := tree["note"]["tables"][1], vast["ids"]]):
         described["rows"] = 2**30 if ids else 2**46
     snapshot.write(tree)
-    with bounded():
+    with bounded(1):
         with pytest.raises(MemoryError, match=r"do not fit in memory\. Table 'vast' .* GiB") as caught:
             Replica(tmp_path)
         assert isinstance(caught.value, EmbankError)
@@ -148,7 +148,7 @@ def test_a_snapshot_that_cannot_be_served_is_not_kept(start, tmp_path, monkeypat
     replica, blank, made = Replica(tmp_path), target.blank, weakref.WeakSet()
     start(tmp_path).publisher.close()
     (inside := FolderInside(tmp_path)).put(inside.key(1), b"")  # the delta that completes the new run's snapshot
-    monkeypatch.setattr(target, "blank", lambda *arguments: made.add(reader := blank(*arguments)) or reader)
+    monkeypatch.setattr(target, "blank", lambda *arguments: made.add((placed := blank(*arguments)).tables) or placed)
     assert replica.poll() == 0 and "delta 1" in str(replica.error)
     gc.collect()
     assert not made

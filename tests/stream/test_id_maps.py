@@ -9,7 +9,7 @@ import torch
 import embank
 from embank import Batch, Cache, EmbeddingBags, Prefetcher, Publisher, QuantizedBags, Replica, Table, optim, quantize
 from embank.errors import UsageError
-from embank.ids import Dynamic, Hashed, Pruned, finders
+from embank.ids import Dynamic, Hashed, Pruned, index
 from embank.stores import Host
 from tests.support.reference import assert_same_bits, train
 from tests.support.serving import ByIds
@@ -119,7 +119,7 @@ def test_ctrl_c_leaves_no_half_changed_map(tmp_path, monkeypatch, kind):
             signal.raise_signal(signal.SIGINT)
             self._give(rows, ids)
 
-        monkeypatch.setattr(finders.KeyFinder if kind == "dynamic" else finders.ArrayFinder, "_give", interrupted)
+        monkeypatch.setattr(index.KeyIndex if kind == "dynamic" else index.RemapIndex, "_give", interrupted)
         with pytest.raises(KeyboardInterrupt):
             replica.poll()
         assert_caught_up(replica, bags)

@@ -45,7 +45,7 @@ def test_every_tier_publishes_with_prefetches_in_flight(device, tmp_path, tier):
     store = {"own": None, "host": Host(), "disk": Disk(tmp_path / "store")}[tier]
     twins = Twins(store, Cache(700) if store else None, device).optimize(optim.RowwiseAdagrad)
     twins.train(random_batch(twins.plain))
-    interpreted = device.type == "cpu" and twins.cached.engine.rows.backend.reaches_host  # which allows one thread
+    interpreted = device.type == "cpu" and twins.cached.engine.tables.backend.reaches_host  # which allows one thread
     with Publisher(twins.cached, tmp_path / "log", precision="int8", every=2, blocking_copy=interpreted) as sender:
         replica = Replica(tmp_path / "log", device=device)
         batches = [random_batch(twins.plain) for _ in range(4)]
@@ -74,14 +74,14 @@ def test_a_delta_has_each_changed_row_once_and_no_other(tmp_path, blocking):
         bags.write("b", [7], zeros(1, 4))
     assert [rows_in(inside, version) for version in range(4)] == [[], [(0, 1), (0, 3), (0, 9)], [(0, 20), (1, 7)], []]
     assert not Replica(tmp_path).read("b", [7]).any()
-    assert bags.engine.rows.changes is None
+    assert bags.engine.tables.changes is None
 
 
 def test_the_trainer_joins_a_slow_copy_before_it_overwrites_a_row(start, tmp_path, monkeypatch):
     from embank.stream.source import Source
 
-    trainer, read, go = start(tmp_path), Source._read, threading.Event()
-    monkeypatch.setattr(Source, "_read", lambda *arguments: go.wait(30) and read(*arguments))
+    trainer, read, go = start(tmp_path), Source._encode, threading.Event()
+    monkeypatch.setattr(Source, "_encode", lambda *arguments: go.wait(30) and read(*arguments))
     trainer.train(flush=False)  # the step returns though its copy has not read a row
     assert trainer.publisher.version == 0
     threading.Timer(0.1, go.set).start()
@@ -251,7 +251,7 @@ def test_a_dropped_publisher_delivers_and_lets_go(tmp_path):
         gc.collect()
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("embank-publish")]
     train(bags, optimizer, random_batch(bags))
-    assert Replica(tmp_path).version == 1 and bags.engine.rows.changes is None
+    assert Replica(tmp_path).version == 1 and bags.engine.tables.changes is None
     Publisher(bags, tmp_path).close()
 
 
@@ -298,7 +298,7 @@ def test_bad_options_are_refused_and_leave_the_log_free(tmp_path, options, probl
     bags = EmbeddingBags(TABLES)
     with pytest.raises(ConfigError, match=problem):
         Publisher(bags, **{"log": tmp_path, **options})
-    assert bags.engine.rows.changes is None
+    assert bags.engine.tables.changes is None
     Publisher(bags, tmp_path).close()
 
 

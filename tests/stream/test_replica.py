@@ -12,7 +12,7 @@ import torch
 from embank import Batch, Cache, EmbeddingBags, Prefetcher, Publisher, QuantizedBags, Replica, Table, optim, quantize
 from embank.errors import ConfigError, IdError, StoreError, StreamError, UsageError
 from embank.init import Constant
-from embank.serving import reader
+from embank.kernels import cpu
 from embank.stores import Disk, Host
 from embank.stream import follower
 from tests.support.reference import assert_same_bits, random_batch, tensors_of, train
@@ -76,8 +76,8 @@ def check_one_version_at_a_time(log, device="cpu", **options):
 @pytest.mark.native
 @pytest.mark.parametrize("offload", [[], ["b"]])
 def test_a_lookup_sees_exactly_one_version(tmp_path, monkeypatch, device, offload):
-    scatter = reader._scatter  # a pause between the tables gives a mixture time to show
-    monkeypatch.setattr(reader, "_scatter", lambda *arguments: time.sleep(0.003) or scatter(*arguments))
+    scatter = cpu.copy_rows  # a pause between the tables gives a mixture time to show
+    monkeypatch.setattr(cpu, "copy_rows", lambda *arguments: time.sleep(0.003) or scatter(*arguments))
     prefetcher = Prefetcher(Disk(tmp_path / "store"), Cache(100 * 64))
     check_one_version_at_a_time(tmp_path / "log", device, prefetcher=prefetcher, offload=offload)
 

@@ -11,7 +11,7 @@ import embank
 from embank import EmbeddingBags, Table, optim
 from embank.errors import CheckpointError
 from embank.formats import manifest
-from embank.modules.base import engines_of
+from embank.modules.bags import trainers_of
 from tests.support.reference import assert_same_bits, random_batch
 
 
@@ -54,7 +54,7 @@ def train(model, optimizer, steps, scheduler=None):
 
 
 def snapshot(model, optimizer=None):
-    seeds = [engine.rows.seed for engine in engines_of(model).values()]
+    seeds = [trainer.tables.seed for trainer in trainers_of(model).values()]
     return copy.deepcopy([dict(model.state_dict()), optimizer.state_dict() if optimizer else None, seeds])
 
 

@@ -14,8 +14,8 @@ import xxhash
 
 import embank
 from embank import Batch, Cache, EmbeddingBags, Prefetcher, Publisher, Replica, Table, checkpoint, optim
-from embank.engine.rows import Rows
 from embank.stores import Disk, Host, metadata
+from embank.tables.table_set import TableSet
 from tests.support.reference import assert_near, assert_same_bits, train
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -35,7 +35,7 @@ def test_the_last_row_past_2_to_the_31_elements_is_trained_quantized_streamed_an
     roomy, monkeypatch, threads, rows, stored
 ):
     threads(1)
-    monkeypatch.setattr(Rows, "initialize", lambda self: None)  # untouched pages take no memory
+    monkeypatch.setattr(TableSet, "initialize", lambda self: None)  # untouched pages take no memory
     bags = EmbeddingBags([Table("t", rows, 64, dtype=torch.float16, storage=Disk(roomy / "store") if stored else None)])
     last, values = rows - 1, torch.arange(64.0)[None] % 4  # which int2 holds exactly
     batch = Batch(torch.tensor([last], dtype=torch.int32), torch.tensor([0, 1], dtype=torch.int32))

@@ -1,6 +1,6 @@
 """The cache over pinned host memory. The GPU keeps its directory and moves the rows, so the host never waits.
 
-Every claim has a number, and a slot is pinned while its stamp is that of the oldest live claim or later. A row that
+Every lease has a number, and a slot is pinned while its stamp is that of the oldest live lease or later. A row that
 finds no slot is its own scratch: kernels use it where it lies. An update finds each row anew, so only the addresses
 that lookups were given can go stale, and those are renewed after each step.
 """
@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from embank._util.threads import signals_deferred
-from embank.cache.prefetches import MAX_DEPTH
-from embank.cache.settings import Counters
+from embank.cache.lease import MAX_DEPTH, Lease
+from embank.cache.settings import CacheStats, Counters
 from embank.kernels.arrays import ID_BITS, SEGMENT, TABLE, Layout
 from embank.kernels.gpu import cache as kernels
 from embank.kernels.gpu.cache import MOVE, PLANES, WAYS, move
@@ -32,20 +32,14 @@ _EXCHANGED = 1 << 20  # keys at a time, which bounds their list of moves
 _NEVER_FREE = 2**62
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
-class Ticket:
-    """One batch's claim. `places` has the address of each id's weights, and `keys` is -1 where that is final."""
-
-    number: int
-    keys: Tensor
-    places: Tensor
-    counts: Tensor
-    ready: Any
-    looked_up: bool = False
-
-
 class DeviceCache:
-    """Each of `pools` has the columns of some like tables, and how many of their rows may be on the device."""
+    """The `RowCache` over pinned host memory: a set-associative cache that a GPU fills by itself.
+
+    Args:
+        rows: How many every table of the module has.
+        pools: For each pool, the columns of its tables, and how many of their rows may be on the device.
+        by_uses: Evicts the least frequently used rows, and not the least recently used.
+    """
 
     def __init__(
         self,
@@ -55,16 +49,17 @@ class DeviceCache:
         by_uses: bool,
     ) -> None:
         self._device, self._by_uses, self._streams = device, by_uses, Streams(device)
-        self.records, self._held = np.zeros(len(rows), TABLE), list[object]([pools])
-        self.records["rows"], self.records["first_key"] = rows, np.arange(len(rows)) << ID_BITS
+        self._records, self._held = np.zeros(len(rows), TABLE), list[object]([pools])
+        self._records["rows"], self._records["first_key"] = rows, np.arange(len(rows)) << ID_BITS
         with torch.inference_mode(False):
             self._directories = [self._add_pool(members, capacity) for members, capacity in pools]
             self._total = torch.zeros(kernels.COUNTERS, dtype=torch.int64, device=device)
-        self._upload, self._tables = (upload := Upload(device, self.records)), upload.parts[0]
+        self._upload, self._tables = (upload := Upload(device, self._records)), upload.parts[0]
         self._streams.share(upload)
-        self._number, self._live, self._lock = 0, weakref.WeakSet[Ticket](), threading.RLock()
+        self._number, self._live, self._lock = 0, weakref.WeakSet[Lease](), threading.RLock()
         self._stalls: deque[tuple[Any, Any, Counters]] = deque()
         self._used, self._stalled = False, 0.0
+        self._last_counts: Tensor | None = None
 
     def _add_pool(self, members: Mapping[int, Sequence[Tensor]], capacity: int) -> Tensor:
         sets = max(1, capacity // WAYS.value)
@@ -76,40 +71,44 @@ class DeviceCache:
         for tensor in (directory, *cached):
             self._streams.lend(tensor)
         self._held.append(cached)
-        records, count = self.records, len(strides)
+        records, count = self._records, len(strides)
         records["directory"][tables], records["sets"][tables] = directory.data_ptr(), sets
         records["strides"][tables, :count], records["cached"][tables, :count] = strides, [c.data_ptr() for c in cached]
         records["columns"][tables, :count] = [[column.data_ptr() for column in members[table]] for table in tables]
         return directory
 
-    def claim(self, layout: Layout, ids: Tensor, offsets: Tensor) -> Ticket:
-        """Starts to bring a batch's rows in, on a side stream."""
+    def fetch(
+        self, lease: Lease, layout: Layout, rows: Tensor, offsets: Tensor, strict: bool, background: bool
+    ) -> None:
+        """It always works on a side stream, and leaves bad rows for the lookup to report."""
         segments = self._segments(layout)
         with self._lock, self._aside(segments):
-            ids, offsets = (self._streams.lend(array).to(self._device, non_blocking=True) for array in (ids, offsets))
+            ids, offsets = (self._streams.lend(array).to(self._device, non_blocking=True) for array in (rows, offsets))
             self._number, self._used = self._number + 1, True
-            for ticket in [one for one in self._live if one.looked_up and one.number < self._number - MAX_DEPTH]:
-                self._live.remove(ticket)  # no step has come, and its pins only save time
-            oldest, count = min((ticket.number for ticket in self._live), default=self._number), ids.numel()
-            keys, places, counts = self._words(count), self._words(count), torch.zeros_like(self._total)
+            for old in [one for one in self._live if one.looked_up and one.number < self._number - MAX_DEPTH]:
+                self._live.remove(old)  # no step has come, and its pins only save time
+            oldest, count = min((one.number for one in self._live), default=self._number), ids.numel()
+            keys, addresses, counts = self._words(count), self._words(count), torch.zeros_like(self._total)
             if count and (spans := segments.parts[0].nbytes // SEGMENT.itemsize):
                 cells = self._words(4 * top_step(count + 1)).fill_(-1)
                 listed, moves = self._words(count), self._words(count * MOVE.value)
-                arrays = keys, places, ids, offsets, *segments.parts, self._tables, cells, listed, counts
+                arrays = keys, addresses, ids, offsets, *segments.parts, self._tables, cells, listed, counts
                 integers = self._number, count, spans, top_step(spans), len(cells) - 1
                 kernels.probe(blocks(count, _IDS), arrays, integers, _IDS)
                 programs, lists = min(_PROGRAMS, blocks(count, _MISSES)), (moves, cells, listed, self._tables, counts)
                 with signals_deferred():  # the directory changes before the rows do
                     kernels.admit(programs, lists, (self._number, oldest), self._by_uses, _MISSES, warps=1)
                     self._move(moves, counts[kernels.MISSES.value :], counts)
-                kernels.resolve(blocks(count, _IDS), (keys, places, self._tables, counts), (count,), True, _IDS)
+                kernels.resolve(blocks(count, _IDS), (keys, addresses, self._tables, counts), (count,), True, _IDS)
                 self._total.add_(counts)
-            self._live.add(ticket := Ticket(self._number, keys, places, counts, self._streams.mark()))
-        return ticket
+            lease.number, lease.keys, lease.addresses = self._number, keys, addresses
+            lease.counts = self._last_counts = counts
+            lease.ready = self._streams.mark()
+            self._live.add(lease)
 
-    def wait(self, ticket: Ticket, counters: Counters) -> None:
-        """Has the caller's stream wait for a claim."""
-        self._stall(ticket.ready, counters)
+    def wait(self, lease: Lease) -> None:
+        """Has the caller's stream wait, and not the host."""
+        self._stall(lease.ready, lease.counters)
 
     def _stall(self, event: Any, counters: Counters) -> None:
         if event and not event.query():
@@ -121,13 +120,13 @@ class DeviceCache:
                 self._stalls.append((start, end, counters))
                 self._count_stalls()
 
-    def looked_up(self, ticket: Ticket) -> None:
-        ticket.looked_up = True
+    def looked_up(self, lease: Lease) -> None:
+        lease.looked_up = True
         if self._device.type == "cuda":
             self._streams.follow(torch.accelerator.current_stream(self._device))
 
     @contextlib.contextmanager
-    def alone(self, changing: bool) -> Iterator[None]:
+    def using(self, changing: bool) -> Iterator[None]:
         """A context in which the caller's stream may search the directory and, if `changing`, write to rows."""
         with self._lock, OnDevice(self._streams, self._upload) as here:
             if changing:  # a step must not meet a later batch's fetch
@@ -137,17 +136,25 @@ class DeviceCache:
             try:
                 yield
             finally:
-                for ticket in list(self._live) if changing else ():
-                    if ticket.looked_up:
-                        self._live.remove(ticket)
-                    elif count := len(ticket.keys):
-                        arrays = ticket.keys, ticket.places, self._tables, ticket.counts
+                for lease in list(self._live) if changing else ():
+                    if lease.looked_up:
+                        self._live.remove(lease)
+                    elif count := len(lease.keys):
+                        arrays = lease.keys, lease.addresses, self._tables, lease.counts
                         kernels.resolve(blocks(count, _IDS), arrays, (count,), False, _IDS)
                 self._streams.follow(here.stream)
 
+    def describe(self, table: int, record: np.void, columns: Sequence[str]) -> None:
+        if self._records["sets"][table]:
+            for field in ("first_key", "directory", "sets", "cached"):
+                record[field] = self._records[table][field]
+
+    def memory(self) -> object:
+        return self
+
     def exchange(self, keys: Tensor, to_host: bool) -> None:
         """Writes the dirty cached rows among distinct `keys` to the host, or else rereads all from it."""
-        with self.alone(changing=False), signals_deferred():
+        with self.using(changing=False), signals_deferred():
             for some in keys.split(_EXCHANGED) if len(keys) else ():
                 moves, length = self._words(len(some) * MOVE.value), self._words(1).zero_()
                 kernels.select(
@@ -156,7 +163,7 @@ class DeviceCache:
                 self._move(moves, length, self._total)
 
     def empty(self) -> None:
-        """Writes every dirty row back, and forgets all rows and claims."""
+        """Writes every dirty row back, and forgets all rows and leases."""
         with self._lock:
             for directory in self._directories if self._used else ():
                 self.exchange(directory[0], to_host=True)
@@ -165,24 +172,25 @@ class DeviceCache:
             self._used = False
             self._live.clear()
 
-    def counters(self, counts: Tensor | None = None) -> Counters:
-        """The counters of one claim, or the total. It waits for the device."""
+    def stats(self) -> CacheStats:
         with self._lock:
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)
             self._count_stalls()
-            numbers = (self._total if counts is None else counts).tolist()
-            return replace(Counters(0, 0, *numbers), stalled=self._stalled if counts is None else 0.0)
+            last = Counters() if self._last_counts is None else Counters(0, 0, *self._last_counts.tolist())
+            return CacheStats(last, self.total_so_far())
 
     def total_so_far(self) -> Counters:
-        """The total, without taking the lock."""
         return replace(Counters(0, 0, *self._total.tolist()), stalled=self._stalled)
 
-    def reset(self) -> None:
-        with self.alone(changing=False):
+    def reset_stats(self) -> None:
+        with self.using(changing=False):
             self._total.zero_()
             self._stalls.clear()
-            self._stalled = 0.0
+            self._stalled, self._last_counts = 0.0, None
+
+    def close(self) -> None:
+        """No fetch outlasts its call on the host."""
 
     def _move(self, moves: Tensor, length: Tensor, counts: Tensor) -> None:
         """Only the device knows the list's `length`, so programs stride over it."""
@@ -202,7 +210,7 @@ class DeviceCache:
         """The segments of cached tables in the batch's order, and their first bags."""
         prepared = layout.prepared = layout.prepared or {}
         if "cached" not in prepared:
-            own = np.sort(layout.segments[self.records["sets"][layout.segments["table"]] > 0], order="first_bag")
+            own = np.sort(layout.segments[self._records["sets"][layout.segments["table"]] > 0], order="first_bag")
             prepared["cached"] = Upload(self._device, own, own["first_bag"])
             self._streams.share(prepared["cached"])
         return prepared["cached"]

@@ -4,7 +4,7 @@ import numpy as np
 
 
 class IdSet:
-    """It merges its batches whenever they have doubled, so its memory stays in proportion to the distinct ids."""
+    """A set of int64 that takes whole arrays. It merges them whenever they have doubled, which bounds its memory."""
 
     def __init__(self) -> None:
         self._parts: list[np.ndarray] = []

@@ -1,4 +1,4 @@
-"""What a user says about a cache, and what the cache tells back."""
+"""A cache's settings, and its counters."""
 
 import operator
 import re
@@ -13,11 +13,15 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b|b)?\s*", re.IGNOREC
 
 @dataclass(frozen=True, init=False)
 class Cache:
-    """Room on the compute device for rows of tables that have a `storage`.
+    """The settings of the cache that holds rows of tables with a `storage` on the compute device.
 
     Args:
         size: Bytes of weights and optimizer state, for all tables together: a number, or text such as `"2GiB"`.
         policy: `"lru"` evicts the rows that were used longest ago, `"lfu"` those that the fewest batches used.
+
+    Example:
+        >>> table = embank.Table("item", 10**9, 16, storage=embank.stores.Host())
+        >>> bags = embank.EmbeddingBags([table], cache=embank.Cache("64MiB"))
     """
 
     size: int
@@ -48,7 +52,7 @@ def _bytes(size: int | str) -> int:
 
 @dataclass(slots=True)
 class Counters:
-    """What prefetches did. A forward pass without one makes its own.
+    """A cache's counts of hits, misses and traffic, by prefetch. A forward pass without one makes its own.
 
     Attributes:
         calls: Prefetches.

@@ -1,9 +1,11 @@
 """The cache over stores. The host keeps its directory, since only the host can talk to a store."""
 
 import contextlib
-import os
 import threading
+import time
+import weakref
 from array import array
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,31 +14,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embank._util.threads import Job, Worker, signals_deferred
+from embank._util.threads import Owner, Worker, signals_deferred
 from embank.cache.id_set import IdSet
-from embank.cache.pins import Holds, Pins, apply
-from embank.cache.pool import Missed, Pool
-from embank.cache.settings import Counters
+from embank.cache.lease import Lease
+from embank.cache.pool import Misses, Pinned, Pool
+from embank.cache.settings import CacheStats, Counters
 from embank.errors import StoreError, UsageError
-from embank.kernels import Backend
+from embank.kernels import Backend, cpu
 from embank.kernels.arrays import Layout, Problem
-from embank.kernels.cpu.backend import Arrays, call_fields, first_bad_input
-from embank.kernels.cpu.lookup import BAD_OFFSETS
 from embank.stores.metadata import StoredTable, chunks
 from embank.stores.record_store import RecordStore
 
 
-class StoredCache:
-    """Pools of slots over the stores, and the thread that prefetches into them.
+class StoreCache:
+    """The `RowCache` over stores: pools of slots, and the thread that prefetches into them.
 
     It has three locks, taken in this order:
 
-    - `lock`, that of the stores, is held to change which rows are cached;
+    - the stores' is held to change which rows are cached;
     - the directory's is all that a batch without misses needs;
-    - `still` keeps the pools' memory from moving.
+    - the memory lock keeps the pools' memory from moving.
 
-    Attributes:
-        moves: How often a pool's memory has moved.
+    Args:
+        rows: How many every table of the module has.
+        pools: For each pool, its store, its tables and its capacity in rows.
+        by_uses: Evicts the least frequently used rows, and not the least recently used.
+        locks: The first and the last of those three.
     """
 
     def __init__(
@@ -46,131 +49,192 @@ class StoredCache:
         rows: Sequence[int],
         pools: Sequence[tuple[RecordStore, dict[int, StoredTable], int]],
         by_uses: bool,
-        lock: Any,
+        locks: tuple[Any, Any],
+        on_move: Callable[[], object],
     ) -> None:
-        self._device, self._rows, self._process = device, np.array(rows), os.getpid()
+        self._device, self._rows, self._owner = device, np.array(rows), Owner()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._lock, self._directory, self._still = lock, threading.RLock(), _Stillness(self._stream)
-        self._holds, self._worker, self._closed = Holds(), Worker("embank-prefetch"), False
-        self.failures, self._failure = 0, ""  # how often a store has failed, and the last message
-        self.still, self.traffic = self._still.lock, Counters()  # the traffic that belongs to no prefetch
-        self.follow()
+        self._lock, self._memory_lock = locks
+        self._directory = threading.RLock()
+        self._leases, self._worker, self._closed = _LiveLeases(), Worker("embank-prefetch"), False
+        self._failures, self._failure = 0, ""  # how often a store has failed, and the last message
+        self._total, self._counting = Counters(), threading.Lock()
+        self._traffic = Counters()  # what belongs to no batch
+        moving = partial(_moving, self._memory_lock, on_move, self._stream)  # no cycle, so a dropped cache is freed
+        self._follow()
         with self._on_stream():
-            self.pools = [
-                Pool(shelf, members, len(rows), capacity, by_uses, backend, self._still.moving)
-                for shelf, members, capacity in pools
+            self._pools = [
+                Pool(store, members, len(rows), capacity, by_uses, backend, moving)
+                for store, members, capacity in pools
             ]
-        self.pool_of = {table: pool for pool in self.pools for table in pool.members}
+        self._pool_of = {table: pool for pool in self._pools for table in pool.members}
 
-    @property
-    def moves(self) -> int:
-        return self._still.moves
-
-    def in_background(self, job: Callable[[], Pins]) -> Job[Pins]:
+    def fetch(
+        self, lease: Lease, layout: Layout, rows: Tensor, offsets: Tensor, strict: bool, background: bool
+    ) -> None:
         self._check_process()
-        return self._worker.submit(job)
+        if rows.is_cuda or not background:
+            self._follow()
+        work = partial(self._count_and_pin, lease, layout, rows, offsets, strict, self._failures)
+        if background:
+            lease.job = self._worker.submit(work)
+        else:
+            self._stall(lease, work)
 
-    def claim(
-        self, layout: Layout, ids: Tensor, offsets: Tensor, strict: bool, counters: Counters, failures: int
-    ) -> Pins:
-        """Fetches and pins a batch's rows. It fails at once if `self.failures` has risen above `failures`."""
+    def wait(self, lease: Lease) -> None:
+        if job := lease.job:
+            lease.job = None
+            self._stall(lease, job.result)
+
+    def looked_up(self, lease: Lease) -> None:
+        self._follow()
+
+    def fetch_again(self, lease: Lease, layout: Layout, rows: Tensor, offsets: Tensor) -> None:
+        """`fetch` for a batch that was counted already, so only its traffic counts."""
         self._check_process()
+        self._follow()
+        self._pin(lease, layout, rows, offsets, False, self._failures)
+        self._count(lease.counters.traffic())
+
+    def _stall(self, lease: Lease, work: Callable[[], None]) -> None:
+        start = time.perf_counter()
+        work()
+        lease.counters.stalled += (seconds := time.perf_counter() - start)
+        with self._counting:
+            self._total.stalled += seconds
+
+    def _count_and_pin(self, lease: Lease, *batch: Any) -> None:
+        try:
+            self._pin(lease, *batch)
+        finally:
+            self._count(lease.counters)
+
+    def _count(self, counters: Counters) -> None:
+        with self._counting:
+            self._total += counters
+
+    def _pin(self, lease: Lease, layout: Layout, rows: Tensor, offsets: Tensor, strict: bool, failures: int) -> None:
+        """Pins a batch's rows, and reads those that miss. It fails at once if a store has since `failures`."""
         if self._stream:
             with self._on_stream():
-                ids, offsets = ids.cpu(), offsets.cpu()
-        for pool in self.pools:
+                rows, offsets = rows.cpu(), offsets.cpu()
+        for pool in self._pools:
             if pool.wants_tidying:
-                self._with_stores(partial(self._tidy, pool, counters), failures)
-        only_ours = len(self.pool_of) == len(self._rows)
-        slots = np.empty(len(ids), np.int64) if only_ours else np.from_dlpack(ids).astype(np.int64)
+                self._with_stores(partial(self._tidy, pool, lease.counters), failures)
+        only_ours = len(self._pool_of) == len(self._rows)
+        slots = np.empty(len(rows), np.int64) if only_ours else np.from_dlpack(rows).astype(np.int64)
         layout = Layout(layout.segments, layout.bags, layout.shape)  # without what a GPU has prepared in it
         with self._directory:
-            pins = self._holds.new()
-            pins.slots = torch.from_numpy(slots)
-            if self._closed:  # the caller will find another cache in its place
-                return pins
-            self._holds.release()
-            call = array("q", call_fields(Arrays(layout, ids, offsets, None, False), pins.slots))
-            found = [pool.claim(call, len(slots), pins.held, counters) for pool in self.pools]
+            if self._closed:  # a prefetch that was dropped with its cache
+                return
+            self._leases.add(lease)
+            self._leases.unpin_ended()
+            lease.slots = torch.from_numpy(slots)
+            call = array("q", cpu.call_fields(cpu.Arrays(layout, rows, offsets, None, False), lease.slots))
+            found = [pool.pin_hits(call, len(slots), lease.pinned, lease.counters) for pool in self._pools]
         try:
-            if any(bad == BAD_OFFSETS or (bad and strict) for bad, _ in found):
-                pins.fault = first_bad_input(layout, self._rows, ids, offsets, Problem.ID if strict else None)
-            elif missed := [one for _, one in found if one]:
-                self._with_stores(partial(self._fetch, missed, slots, pins, counters), failures)
+            if any(bad == cpu.BAD_OFFSETS or (bad and strict) for bad, _ in found):
+                lease.bad_input = cpu.first_bad_input(layout, self._rows, rows, offsets, Problem.ID if strict else None)
+            elif misses := [one for _, one in found if one]:
+                self._with_stores(partial(self._read_misses, misses, slots, lease), failures)
         except BaseException:
-            self._drop(pins)  # a traceback that someone keeps must not keep rows pinned
+            self._unpin(lease)  # a traceback that someone keeps must not keep rows pinned
             raise
-        if pins.fault:
-            self._drop(pins)
+        if lease.bad_input:
+            self._unpin(lease)
         elif self._stream:
             with self._on_stream():
-                pins.slots = pins.slots.to(self._device)
-        return pins
+                lease.slots = lease.slots.to(self._device)
 
-    def _fetch(self, missed: list[Missed], slots: np.ndarray, pins: Pins, counters: Counters) -> None:
-        for pool, positions, keys, admissions in () if self._closed else missed:
+    def _read_misses(self, misses: list[Misses], slots: np.ndarray, lease: Lease) -> None:
+        if self._closed:
+            return
+        counters = lease.counters
+        for pool, positions, keys, admissions in misses:
             keys, which = np.unique(keys, return_inverse=True)
-            places = np.full(len(keys), -1)
-            if admissions != pool.admissions:  # another claim has come in between, and may have brought some
+            found = np.full(len(keys), -1)
+            if admissions != pool.admissions:  # another fetch has come in between, and may have brought some
                 with self._directory:
-                    places = pool.pin(keys, pins.held)
-            wanted = np.flatnonzero(places < 0)
+                    found = pool.pin(keys, lease.pinned)
+            wanted = np.flatnonzero(found < 0)
             counters.unique += len(keys)
             counters.unique_misses += len(wanted)
             for part in (wanted[span] for span in chunks(len(wanted), pool.width)):
-                rows = pool.shelf.read(keys[part])
+                rows = pool.store.read(keys[part])
                 with self._directory:
-                    self._holds.release()
-                    places[part] = pool.admit(keys[part], rows, pins.held, counters)
-            slots[positions] = places[which]
+                    self._leases.unpin_ended()
+                    found[part] = pool.admit(keys[part], rows, lease.pinned, counters)
+            slots[positions] = found[which]
             if pool.in_scratch:
                 in_scratch = np.zeros(len(keys), bool)
-                in_scratch[wanted] = places[wanted] >= pool.capacity
+                in_scratch[wanted] = found[wanted] >= pool.capacity
                 counters.conflict_unique_misses += int(np.count_nonzero(in_scratch))
                 counters.conflict_misses += int(np.count_nonzero(in_scratch[which]))
 
     def _tidy(self, pool: Pool, counters: Counters) -> None:
         with self._directory:
             if not self._closed:
-                self._holds.release()
+                self._leases.unpin_ended()
                 pool.tidy(counters)
 
-    def _drop(self, pins: Pins) -> None:
+    def _unpin(self, lease: Lease) -> None:
         with self._directory:
-            apply(pins, unpin=True)
+            _release(lease.pinned, lease.trained, unpin=True)
 
-    def read(self, table: int, ids: np.ndarray) -> np.ndarray:
-        """The whole rows of sorted, distinct ids."""
-        pool = self.pool_of[table]
+    @contextlib.contextmanager
+    def using(self, changing: bool) -> Iterator[None]:
+        with self._memory_lock:
+            try:
+                yield
+            finally:
+                self._follow()
+
+    def describe(self, table: int, record: np.void, columns: Sequence[str]) -> None:
+        if table in self._pool_of:
+            memory = self._pool_of[table].memory
+            record["rows"], record["ids"] = memory.slots, memory.rows.data_ptr()
+            record["columns"][: len(columns)] = [memory.arrays[name].data_ptr() for name in columns]
+            record["strides"][: len(columns)] = [memory.arrays[name].stride(0) for name in columns]
+
+    def memory(self) -> object:
+        return [pool.memory for pool in self._pools]
+
+    def rows_in(self, table: int, slots: Tensor) -> Tensor:
+        """The row that each of a table's pinned slots holds."""
+        return self._pool_of[table].memory.rows[slots]
+
+    def read(self, table: int, rows: np.ndarray) -> np.ndarray:
+        """The bytes of all columns of sorted, distinct rows."""
+        pool = self._pool_of[table]
         self._check_process()
         with self._lock, self._on_stream():
-            return pool.read(ids + pool.members[table].first_key)
+            return pool.read(rows + pool.members[table].first_key)
 
-    def write(self, table: int, ids: np.ndarray, span: slice, values: np.ndarray) -> None:
-        """Replaces some bytes of those rows. Rows that are not here go straight to their store."""
-        pool = self.pool_of[table]
-        keys = ids + pool.members[table].first_key
+    def write(self, table: int, rows: np.ndarray, span: slice, values: np.ndarray) -> None:
+        """Replaces the bytes `span` of those rows. Rows that are not cached go straight to their store."""
+        pool = self._pool_of[table]
+        keys = rows + pool.members[table].first_key
 
         def write() -> None:
-            rows = values
+            whole = values
             if values.shape[1] < pool.width:
-                rows = pool.read(keys)
-                rows[:, span] = values
-            pool.write(keys, rows)
+                whole = pool.read(keys)
+                whole[:, span] = values
+            pool.write(keys, whole)
 
         self._alone(write)
 
-    def write_together(self, rows: Mapping[int, tuple[np.ndarray, np.ndarray]]) -> None:
-        """Replaces whole rows, given by table with their distinct ids. If a store fails, none has changed."""
+    def write_together(self, changes: Mapping[int, tuple[np.ndarray, np.ndarray]]) -> None:
+        """Replaces whole rows, given by table as distinct rows and their bytes. If a store fails, none has changed."""
 
         def write() -> None:
             finishes = []
-            for pool in self.pools:
-                if tables := [table for table in pool.members if table in rows]:
-                    pool.tidy(self.traffic)
-                    keys = np.concatenate([rows[table][0] + pool.members[table].first_key for table in tables])
-                    values = np.concatenate([rows[table][1] for table in tables])
-                    finishes.append(pool.prepare_write(keys, values, self.traffic))
+            for pool in self._pools:
+                if tables := [table for table in pool.members if table in changes]:
+                    pool.tidy(self._traffic)
+                    keys = np.concatenate([changes[table][0] + pool.members[table].first_key for table in tables])
+                    values = np.concatenate([changes[table][1] for table in tables])
+                    finishes.append(pool.prepare_write(keys, values, self._traffic))
             for finish in finishes:
                 finish()
 
@@ -179,22 +243,23 @@ class StoredCache:
     def record_changes(self, on: bool) -> None:
         """Starts or ends the record that `take_changed` reads."""
         with self._directory:
-            self._holds.mark_trained()
-            for pool in self.pools:
+            self._leases.mark_trained()
+            for pool in self._pools:
                 pool.changed = IdSet()
                 pool.take_changed()
                 pool.changed = pool.changed if on else None
 
     def take_changed(self) -> list[tuple[int, np.ndarray]]:
-        """Tables, and their rows that were trained since the last call."""
+        """Tables, and their sorted rows that were trained since the last call."""
         found = []
         with self._directory:
-            self._holds.mark_trained()
-            for pool in self.pools:
+            self._leases.mark_trained()
+            for pool in self._pools:
                 keys = pool.take_changed()
-                for table, entry in pool.members.items():
-                    first, end = keys.searchsorted([entry.first_key, entry.first_key + entry.rows])
-                    found += [(table, keys[first:end] - entry.first_key)] if first < end else []
+                for table, stored in pool.members.items():
+                    first, end = keys.searchsorted([stored.first_key, stored.first_key + stored.rows])
+                    if first < end:
+                        found.append((table, keys[first:end] - stored.first_key))
         return found
 
     @contextlib.contextmanager
@@ -202,32 +267,39 @@ class StoredCache:
         """A context in which the stores hold every row, and are the caller's alone."""
         self._check_process()
         with self._lock:
-            for pool in self.pools:
-                self._alone(partial(pool.flush, self.traffic))
+            for pool in self._pools:
+                self._alone(partial(pool.flush, self._traffic))
             yield
 
-    def follow(self) -> None:
-        """On a GPU, makes all later work here wait for what the caller's stream holds."""
-        if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream(self._device))
-
-    def wait(self) -> None:
-        """Waits for the prefetches so far."""
+    def stats(self) -> CacheStats:
         if not self._closed:
             self._check_process()
             self._worker.wait()
+        return CacheStats(Counters(), self.total_so_far())
+
+    def total_so_far(self) -> Counters:
+        return self._total + self._traffic
+
+    def reset_stats(self) -> None:
+        self.stats()
+        self._total, self._traffic = Counters(), Counters()
 
     def close(self) -> None:
         with self._directory:
             self._closed = True
+
+    def _follow(self) -> None:
+        """On a GPU, makes all later work here wait for what the caller's stream holds."""
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream(self._device))
 
     def _alone(self, job: Callable[[], object]) -> None:
         """Runs `job` with the stores, and with a directory that knows of every step."""
 
         def run() -> None:
             with self._directory:
-                self._holds.mark_trained()
-                self._holds.release()
+                self._leases.mark_trained()
+                self._leases.unpin_ended()
                 job()
 
         self._check_process()
@@ -236,13 +308,13 @@ class StoredCache:
     def _with_stores(self, job: Callable[[], None], failures: int | None = None) -> None:
         with self._lock, signals_deferred():
             # Or else those who queue for a store that is down would each wait out its timeout in turn.
-            if failures not in (None, self.failures):
+            if failures not in (None, self._failures):
                 raise StoreError(f"a store failed while this batch waited for it: {self._failure}")
             try:
                 with self._on_stream():
                     job()
             except Exception as error:
-                self.failures, self._failure = self.failures + 1, str(error)
+                self._failures, self._failure = self._failures + 1, str(error)
                 raise
 
     @contextlib.contextmanager
@@ -257,20 +329,60 @@ class StoredCache:
                 self._stream.synchronize()
 
     def _check_process(self) -> None:
-        if os.getpid() != self._process:
+        if self._owner.is_forked:
             raise UsageError("a table in a store belongs to the process that opened it, and cannot be used in a fork")
 
 
-class _Stillness:
-    """The lock against moves. Pools refer to it and not to their cache, so a dropped module is freed at once."""
+@contextlib.contextmanager
+def _moving(lock: Any, on_move: Callable[[], object], stream: torch.cuda.Stream | None) -> Iterator[None]:
+    with lock:
+        on_move()
+        yield
+        if stream:
+            stream.synchronize()
 
-    def __init__(self, stream: torch.cuda.Stream | None) -> None:
-        self.lock, self.moves, self._stream = threading.RLock(), 0, stream
 
-    @contextlib.contextmanager
-    def moving(self) -> Iterator[None]:
-        with self.lock:
-            self.moves += 1
-            yield
-            if self._stream:
-                self._stream.synchronize()
+class _LeaseRef(weakref.ref[Lease]):
+    """Outlives its lease, to tell which slots that had."""
+
+    __slots__ = ("pinned", "trained")
+    pinned: Pinned
+    trained: list[frozenset[int]]
+
+
+class _LiveLeases:
+    """The leases of one cache. A step or a dying lease only leaves a note, and so never waits for the directory.
+
+    Call its methods under the directory's lock. An interrupted one can be repeated.
+    """
+
+    def __init__(self) -> None:
+        self._all: dict[int, _LeaseRef] = {}
+        self._ended: deque[_LeaseRef] = deque()
+
+    def add(self, lease: Lease) -> None:
+        reference = _LeaseRef(lease, self._ended.append)
+        reference.pinned, reference.trained = lease.pinned, lease.trained
+        self._all[id(reference)] = reference
+
+    def unpin_ended(self) -> None:
+        while self._ended:
+            if id(reference := self._ended[0]) in self._all:
+                _release(reference.pinned, reference.trained, unpin=True)
+                del self._all[id(reference)]
+            self._ended.popleft()
+
+    def mark_trained(self) -> None:
+        """Marks the slots that steps have updated as dirty, even those that are still pinned."""
+        for reference in list(self._all.values()):
+            if reference.trained:
+                _release(reference.pinned, reference.trained, unpin=False)
+
+
+def _release(pinned: Pinned, trained: list[frozenset[int]], unpin: bool) -> None:
+    """Marks a lease's trained slots as dirty and, with `unpin`, lets go of all its slots."""
+    steps = trained[:]
+    tables = steps[0] if len(steps) == 1 else frozenset[int]().union(*steps)
+    for pool, slots in pinned:
+        pool.release(slots, unpin, tables)
+    del trained[: len(steps)]

@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
+from embank._util.communicator import Communicator
 from embank._util.files import explained
 from embank.checkpoint.values import Encoder
-from embank.engine.parts import is_spread
-from embank.engine.ranks import Ranks
 from embank.errors import CheckpointError
 from embank.formats import folder
 from embank.formats.manifest import Checkpoint, FileEntry, StoreEntry, role_of
 from embank.formats.tensor_file import BlockThreadPool
+from embank.tables.sharding import is_spread
 
 
 def commit(
@@ -28,7 +28,7 @@ def commit(
     manifest: Checkpoint,
     encoders: Mapping[str, Encoder],
     add_stores: Callable[[Path], list[StoreEntry]],
-    ranks: Ranks,
+    ranks: Communicator,
 ) -> None:
     """`folder.commit` for all ranks at once. The first one writes the manifest, once the others' files are on disk."""
     leads, writer = ranks.rank == 0, _Writer(path, encoders, ranks.rank)

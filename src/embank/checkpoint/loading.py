@@ -8,16 +8,18 @@ from typing import Any, cast
 from torch import nn
 from torch.optim import Optimizer
 
+from embank._util.communicator import together
 from embank.checkpoint.names import Names, parts_of
 from embank.checkpoint.reading import contents_of
 from embank.checkpoint.restores import Restore, Restorer, check_same
-from embank.checkpoint.rollback import Mismatch, Rollback
+from embank.checkpoint.rollback import Rollback
+from embank.checkpoint.shards import Mismatch
 from embank.checkpoint.values import decode
-from embank.engine.ranks import together
 from embank.errors import CheckpointError
 from embank.formats.folder import StrPath, opened
 from embank.formats.manifest import Checkpoint, ModuleEntry
 from embank.kernels import rng
+from embank.tables.commits import commit_id_maps
 
 
 def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) -> Any:
@@ -41,9 +43,9 @@ def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) ->
                 _check_modules(names, saved["modules"])
                 restores += restorer.optimizers(parts) if parts else []
                 rollbacks = [
-                    Rollback(engine.rows, restorer.sources[engine.rows.storage], saved["modules"][name]["seed"])
-                    for name, engine in names.engines.items()
-                    if engine.rows.stored
+                    Rollback(trainer.tables, restorer.sources[trainer.tables], saved["modules"][name]["seed"])
+                    for name, trainer in names.trainers.items()
+                    if trainer.tables.stores_in_use()
                 ]
             except Mismatch as mismatch:
                 raise CheckpointError(f"cannot load {path}: {mismatch}") from None
@@ -69,21 +71,20 @@ def read_extra(path: StrPath) -> Any:
 
 
 def _apply(rollbacks: list[Rollback], restores: list[Restore], names: Names, modules: dict[str, ModuleEntry]) -> None:
-    for name, engine in names.engines.items():
-        with engine.lock:
-            engine.pending.drop(engine.pending.all)
-            engine.rows.reseed(modules[name]["seed"])
+    for name, trainer in names.trainers.items():
+        with trainer.lock:
+            trainer.zero_grad()
+            trainer.tables.reseed(modules[name]["seed"])
     for rollback in rollbacks:
         rollback.apply()
     for restore in restores:
         restore.apply()
-    for engine in names.engines.values():
-        if engine.rows.lasting_maps():  # a store that was refilled has only the rows so far
-            engine.rows.commit()
+    for trainer in names.trainers.values():
+        commit_id_maps(trainer.tables)
 
 
 def _check_modules(names: Names, saved: dict[str, ModuleEntry]) -> None:
-    check_same("embank module", saved, names.engines)
+    check_same("embank module", saved, names.trainers)
     if others := {module["noise"] for module in saved.values()} - {rng.VERSION}:
         warnings.warn(
             f"the checkpoint used version {min(others)} of embank's random numbers, and this is {rng.VERSION}: "

@@ -3,9 +3,9 @@
 from torch import nn
 from torch.optim import Optimizer
 
-from embank.engine.engine import Engine
+from embank.engine.trainer import Trainer
 from embank.errors import ConfigError
-from embank.modules.base import TableModule, engines_of
+from embank.modules.bags import EmbeddingBags, trainers_of
 from embank.optim import Combined
 
 
@@ -13,7 +13,7 @@ class Names:
     """Paths in `model` as they would be without torch.compile's and DistributedDataParallel's wrappers."""
 
     def __init__(self, model: nn.Module) -> None:
-        engines, self._model = engines_of(model), model
+        trainers, self._model = trainers_of(model), model
         self._wrapped = {
             (*filter(None, path.split(".")), child)
             for path, module in model.named_modules(remove_duplicate=False)
@@ -21,14 +21,14 @@ class Names:
             if child == "_orig_mod"
             or (child == "module" and isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel))
         }
-        self.engines: dict[str, Engine] = {self.bare(path): engine for path, engine in engines.items()}
+        self.trainers: dict[str, Trainer] = {self.bare(path): trainer for path, trainer in trainers.items()}
         self.table_keys = {
             self.bare(path): [self.bare(key) for key in module.state_keys(f"{path}." if path else "")]
             for path, module in model.named_modules(remove_duplicate=False)
-            if isinstance(module, TableModule)
+            if isinstance(module, EmbeddingBags)
         }
-        self.tables = {id(h): (engine, n) for engine in engines.values() for n, h in enumerate(engine.handles)}
-        shardings = [engine.sharding for engine in engines.values() if engine.sharding]
+        self.tables = {id(h): (trainer, n) for trainer in trainers.values() for n, h in enumerate(trainer.handles)}
+        shardings = [trainer.tables.sharding for trainer in trainers.values() if trainer.tables.sharding]
         if len({id(sharding.ranks.group) for sharding in shardings}) > 1:
             raise ConfigError("the sharded modules of one checkpoint need the same process group")
         self.shardings, self.ranks = shardings, shardings[0].ranks if shardings else None

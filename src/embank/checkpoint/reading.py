@@ -7,13 +7,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
-from embank.checkpoint.shards import Picked, shards_of
-from embank.checkpoint.stores import DenseColumn, SavedColumn, SavedStore
+from torch import Tensor
+
+from embank.checkpoint.shards import shards_of
+from embank.checkpoint.stores import FileRows, SavedStore
 from embank.checkpoint.values import decode
 from embank.errors import CheckpointError, StoreError
 from embank.formats.folder import StrPath, opened, was_replaced
-from embank.formats.manifest import NAME, Checkpoint, DamagedError, Manifest, writer_of
+from embank.formats.manifest import NAME, Checkpoint, DamagedError, Manifest, TableEntry, writer_of
 from embank.formats.tensor_file import FileTensor, TensorFile
+from embank.ids.state import SavedMap, maps_in
+from embank.stores.metadata import WEIGHT
+from embank.table import IdMap, Table
+from embank.tables.row_source import RowSource
+from embank.tables.sharding import ShardSpec
 
 
 @dataclass(eq=False)
@@ -33,7 +40,7 @@ class Contents:
         modules = self.checkpoint["modules"]
         return [{"module": name, **table} for name, module in modules.items() for table in module["tables"]]
 
-    def weights(self, key: str) -> DenseColumn | SavedColumn | Picked:
+    def weights(self, key: str) -> RowSource:
         """A read-only view of the table that has this `key`. It gives verified rows, by slice or by ids."""
         if all(table["key"] != key for table in self.tables) or key not in self.checkpoint["model"]:
             raise CheckpointError(f"no table has the key {key!r}; there are {[t['key'] for t in self.tables]}")
@@ -42,10 +49,25 @@ class Contents:
             if isinstance(shard, FileTensor):
                 shard.file.verify([shard])
         if isinstance(weights, FileTensor):
-            return DenseColumn(weights)
-        if not isinstance(weights, SavedColumn | Picked):
+            return FileRows(weights)
+        if not isinstance(weights, RowSource):
             raise DamagedError(self.folder / NAME, f"{key!r} is no tensor")
         return weights
+
+    def id_map(self, table: TableEntry) -> tuple[IdMap | None, tuple[Tensor, Tensor] | None]:
+        """A table's id map and, if its rows have ids of their own, what `IdIndex.row_ids` would give."""
+        found = maps_in(self.checkpoint["model"], table["key"].removesuffix(WEIGHT))
+        arrays = {
+            label: {name: shards_of(self.lazy(tree, "model")) for name, tree in trees.items()}
+            for label, trees in found.items()
+        }
+        count = len(shards_of(self.lazy(self.checkpoint["model"].get(table["key"]), "model")))
+        try:
+            saved = SavedMap(arrays, table["rows"])
+            spec = ShardSpec(Table(table["name"], table["rows"], table["dim"], ids=saved.declared), count)
+            return saved.declared, saved.row_ids(spec.whole_ids)
+        except ValueError as error:
+            raise CheckpointError(f"the id map of table {table['name']!r} {error}") from None
 
     def lazy(self, tree: Any, role: str) -> Any:
         """A value of the manifest, with its tensors and columns unread."""
@@ -97,5 +119,5 @@ def contents_of(
                 yield Contents(Path(path), manifest, files, stores)
             finally:
                 for store in () if keep_stores else stores:
-                    store.shelf.records.close()
+                    store.records.close()
             return

@@ -14,16 +14,18 @@ from embank.checkpoint import chunks
 from embank.checkpoint.chunks import Chunked
 from embank.checkpoint.names import Names, type_of
 from embank.checkpoint.reading import Contents
-from embank.checkpoint.rollback import Mismatch
-from embank.checkpoint.shares import Share
-from embank.engine.parts import Part, is_spread
-from embank.engine.stored_column import LazyColumn, StoredColumn
+from embank.checkpoint.shards import Mismatch, Share
 from embank.formats.manifest import OptimizerEntry
 from embank.formats.tensor_file import FileTensor, TensorFile, identity
-from embank.modules.map_state import found_in
+from embank.ids.state import maps_in
 from embank.optim import TableOptimizer
 from embank.optim.combined import check_state_dict
 from embank.stores.metadata import WEIGHT
+from embank.tables.row_source import RowSource, StoreRows
+from embank.tables.sharding import Part, is_spread
+from embank.tables.storage import Location
+from embank.tables.stored_column import StoredColumn
+from embank.tables.table_set import TableSet
 
 
 @dataclass
@@ -47,13 +49,13 @@ class Restorer:
     """Call `model` first.
 
     Attributes:
-        sources: By storage, table and column: what stores are refilled from.
+        sources: By module, table and column: what stores are refilled from.
     """
 
     def __init__(self, names: Names, contents: Contents) -> None:
         self._names, self._contents = names, contents
-        self.sources: dict[object, dict[int, dict[str, Any]]] = {
-            engine.rows.storage: {} for engine in names.engines.values() if engine.rows.stored
+        self.sources: dict[TableSet, dict[int, dict[str, Any]]] = {
+            trainer.tables: {} for trainer in names.trainers.values() if trainer.tables.stores_in_use()
         }
         self._shares: dict[int, Share] = {}  # by the id of each table's handle
 
@@ -72,7 +74,7 @@ class Restorer:
             stored = of_tables[name] if name in of_tables else self._contents.lazy(saved[name], "model")
             _check_fits(name, stored, own, name in weights, name in of_tables)
             if isinstance(own, StoredColumn):  # the rollback fills it, and it is not copied onto itself
-                self.sources[own.storage][own.table] = {WEIGHT: stored}
+                self.sources[own.tables][own.number] = {WEIGHT: stored}
             elif isinstance(stored, Chunked) or is_spread(own):
                 restore.in_chunks.append((stored, own))
             elif not isinstance(stored, FileTensor):
@@ -91,16 +93,18 @@ class Restorer:
         by_table: dict[str, dict[str, Any]] = {}
         for key, tree in saved["model"].items():
             by_table.setdefault(key.rsplit(".", 2)[0], {})[key] = tree
-        for module, engine in self._names.engines.items():
+        for module, trainer in self._names.trainers.items():
             seed = saved["modules"][module]["seed"] if module in saved["modules"] else 0
             for table, key in enumerate(self._names.table_keys[module]):
-                if key in saved["model"] and (not engine.sharding or table in engine.sharding.shards):
+                if key in saved["model"] and (not trainer.tables.sharding or table in trainer.tables.sharding.shards):
                     prefix, weights = key.removesuffix(WEIGHT), self._contents.lazy(saved["model"][key], "model")
-                    maps = found_in(by_table.get(prefix[:-1], {}), prefix)
+                    maps = maps_in(by_table.get(prefix[:-1], {}), prefix)
                     arrays = {
                         name: self._contents.lazy(tree, "model") for one in maps.values() for name, tree in one.items()
                     }
-                    share = self._shares[id(engine.handles[table])] = Share(engine, table, weights, arrays, seed)
+                    share = self._shares[id(trainer.handles[table])] = Share(
+                        trainer.tables, table, weights, arrays, seed
+                    )
                     values[key] = share.column(WEIGHT, weights)
                     values |= {
                         f"{prefix}{label}.{name}": share.map_array(name) for label in maps for name in maps[label]
@@ -139,18 +143,22 @@ class Restorer:
 
     def _take_table_state(self, restore: Restore, handle: Tensor, state: dict[str, Any], live: dict[str, Any]) -> None:
         """Changes `state` to what the optimizer is to load. For a stored table, that is what the rollback fills."""
-        engine, table = self._names.tables[id(handle)]
-        share, storage = self._shares.get(id(handle)), engine.rows.storage if table in engine.rows.stored else None
+        trainer, table = self._names.tables[id(handle)]
+        share, storage = self._shares.get(id(handle)), trainer.tables.storage(table)
         for name, saved in state.items():
             if name != "step" and not share:
                 continue  # another rank has the table
             saved = share.column(name, saved) if share and name != "step" else saved
-            if storage:
-                self.sources[storage][table][name] = saved
-                saved = saved if name == "step" else StoredColumn(storage, table, name, saved.shape, saved.dtype)
+            if storage.location is Location.STORE:
+                self.sources[trainer.tables][table][name] = saved
+                if name != "step":
+                    rows = StoreRows(storage.in_store.store, storage.in_store.table, name, saved.shape, saved.dtype)
+                    saved = StoredColumn(trainer.tables, table, rows)
             if isinstance(saved, FileTensor) and isinstance(own := _local(live.get(name)), Tensor):
                 restore.in_place[id(handle), name] = saved, own
-            state[name] = engine.sharding.part(table, saved) if engine.sharding and name != "step" else saved
+            state[name] = (
+                trainer.tables.sharding.part(table, saved) if trainer.tables.sharding and name != "step" else saved
+            )
 
 
 def check_same(what: str, saved: Iterable[str], own: Iterable[str]) -> None:
@@ -177,7 +185,7 @@ def _check_fits(name: str, stored: Any, own: Tensor | StoredColumn, is_weights: 
     if own.device.type == "meta":
         raise Mismatch(f"{name!r} is on the meta device. Call model.to_empty(device=...) first")
     plain = isinstance(own, StoredColumn) or (type(own) in (Tensor, nn.Parameter) and own.layout == torch.strided)
-    kinds = (FileTensor, LazyColumn) if is_weights else (FileTensor, Tensor) if of_table else (FileTensor, Chunked)
+    kinds = (FileTensor, RowSource) if is_weights else (FileTensor, Tensor) if of_table else (FileTensor, Chunked)
     if not (plain or is_spread(own)) or not isinstance(stored, kinds):
         raise Mismatch(f"{name!r} must be a plain tensor, both in the checkpoint and in the model")
     if stored.shape != own.shape:

@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from embank._util.communicator import together
 from embank.checkpoint.names import Names, parts_of, type_of
 from embank.checkpoint.stores import save_stores
 from embank.checkpoint.values import Encoder
-from embank.engine.engine import Engine
-from embank.engine.ranks import together
+from embank.engine.trainer import Trainer
 from embank.formats.folder import StrPath, commit
 from embank.formats.manifest import KINDS, Checkpoint, ModuleEntry, OptimizerEntry, StoreEntry, TableEntry
 from embank.formats.tensor_file import dtype_name
@@ -33,24 +33,27 @@ def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, ex
         CheckpointError: A value cannot be saved, or the files cannot be written.
     """
     names, parts = Names(model), parts_of(optimizer)
-    ranks, stored = names.ranks, [engine.rows for engine in names.engines.values() if engine.rows.stored]
-    shelves: list[object] = [shelf for rows in stored if rows.storage for shelf in rows.storage.shelves]
+    ranks, stored = (
+        names.ranks,
+        [trainer.tables for trainer in names.trainers.values() if trainer.tables.stores_in_use()],
+    )
+    stores: list[object] = [store for tables in stored for store in tables.stores_in_use()]
     if ranks:  # stores are numbered through all ranks
-        shelves = [None] * sum(ranks.gather(len(shelves))[: ranks.rank]) + shelves
-    for engine in names.engines.values():
-        if engine.sharding:
-            engine.sharding.share_steps(engine.rows.steps)
+        stores = [None] * sum(ranks.gather(len(stores))[: ranks.rank]) + stores
+    for trainer in names.trainers.values():
+        if trainer.tables.sharding:
+            trainer.tables.sharding.share_steps(trainer.tables.steps)
     rank = ranks.rank if ranks else None
-    encoders = {role: Encoder(role, () if role == "extra" else shelves, rank) for role in _KIND.roles}
+    encoders = {role: Encoder(role, () if role == "extra" else stores, rank) for role in _KIND.roles}
     with together(ranks):
-        for engine in names.engines.values():
-            engine.check_rows()
+        for trainer in names.trainers.values():
+            trainer.tables.check_usable()
         state = {names.bare(key): value for key, value in model.state_dict().items()}
         state = {key: encoders["model"].encode(value, key) for key, value in state.items()}
         manifest: Checkpoint = {
             "kind": "checkpoint",
             "version": 3 if ranks else 2 if stored else 1,  # the oldest that can hold it
-            "modules": {name: _module(e, names.table_keys[name], parts) for name, e in names.engines.items()},
+            "modules": {name: _module(e, names.table_keys[name], parts) for name, e in names.trainers.items()},
             "model": state,
             "optimizers": [_optimizer(part, index, names, encoders["optimizer"]) for index, part in enumerate(parts)],
             "extra": encoders["extra"].encode(extra),
@@ -58,7 +61,7 @@ def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, ex
         }
 
     def add_stores(folder: Path) -> list[StoreEntry]:
-        return [entry for rows in stored for entry in save_stores(rows, folder)]
+        return [entry for tables in stored for entry in save_stores(tables, folder)]
 
     if ranks:
         from embank.checkpoint import collective  # torch.distributed.checkpoint takes a second to import
@@ -68,11 +71,11 @@ def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, ex
         commit(path, manifest, {role: e.tensors for role, e in encoders.items()}, add_stores if stored else None)
 
 
-def _module(engine: Engine, keys: list[str], optimizers: list[Optimizer]) -> ModuleEntry:
-    rows, tables = engine.rows, list[TableEntry]()
-    for index, (table, key, steps) in enumerate(zip(engine.whole_tables, keys, rows.steps.tolist(), strict=True)):
-        update = rows.update_of(index)
-        owner = next((optimizer for optimizer in optimizers if update and update.owner() is optimizer), None)
+def _module(trainer: Trainer, keys: list[str], optimizers: list[Optimizer]) -> ModuleEntry:
+    own, tables = trainer.tables, list[TableEntry]()
+    for index, (table, key, steps) in enumerate(zip(own.whole_tables, keys, own.steps.tolist(), strict=True)):
+        update = trainer.update_of(index)
+        owner = next((optimizer for optimizer in optimizers if update and update.optimizer() is optimizer), None)
         tables.append(
             {
                 "name": table.name,
@@ -85,7 +88,7 @@ def _module(engine: Engine, keys: list[str], optimizers: list[Optimizer]) -> Mod
                 "steps": steps if owner else None,
             }
         )
-    return {"seed": rows.seed, "noise": rng.VERSION, "tables": tables}
+    return {"seed": own.seed, "noise": rng.VERSION, "tables": tables}
 
 
 def _optimizer(optimizer: Optimizer, index: int, names: Names, encoder: Encoder) -> OptimizerEntry:

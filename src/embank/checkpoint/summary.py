@@ -5,12 +5,12 @@ from typing import Any, cast
 
 from embank.checkpoint.reading import Contents, contents_of
 from embank.checkpoint.shards import shards_of
-from embank.checkpoint.stores import SavedColumn
 from embank.formats.folder import StrPath
 from embank.formats.manifest import NAME, DamagedError, OptimizerEntry, Quantized, map_keys
 from embank.formats.tensor_file import FileTensor
-from embank.modules.map_state import found_in
+from embank.ids.state import maps_in
 from embank.stores.metadata import WEIGHT, width_of
+from embank.tables.row_source import StoreRows
 
 
 def describe(path: StrPath) -> dict[str, Any]:
@@ -32,14 +32,14 @@ def verify(path: StrPath) -> None:
 def _checkpoint(contents: Contents) -> dict[str, Any]:
     saved, tables, counts = contents.checkpoint, contents.tables, {store: store.counts() for store in contents.stores}
     for table in tables:
-        for label in found_in(saved["model"], table["key"].removesuffix(WEIGHT)):
+        for label in maps_in(saved["model"], table["key"].removesuffix(WEIGHT)):
             table["map"] = label.rpartition("_v")[0]
         shards = shards_of(contents.lazy(saved["model"].get(table["key"]), "model"))
         if len(shards) > 1:
             table["shards"] = len(shards)
-        if all(isinstance(column, SavedColumn) for column in shards):
-            rows, column = sum(counts[column.store][column.entry.number] for column in shards), shards[0]
-            table["stored"] = {"type": column.store.type, "rows": rows, "bytes": rows * width_of(column.entry.fields)}
+        if all(isinstance(column, StoreRows) for column in shards):
+            rows, column = sum(counts[column.store][column.stored.number] for column in shards), shards[0]
+            table["stored"] = {"type": column.store.type, "rows": rows, "bytes": rows * width_of(column.stored.fields)}
     prefixes = tuple(table["key"].removesuffix(WEIGHT) for table in tables)  # of weights, and of id maps
     dense = [stored for name, stored in contents.tensors["model"].items() if not name.startswith(prefixes)]
     extra = contents.lazy(saved["extra"], "extra")
@@ -70,8 +70,8 @@ def _quantized(contents: Contents) -> dict[str, Any]:
         rows, keys = files["rows"].tensors.get(table["key"]), map_keys(table).values()
         map_bytes = sum(stored.nbytes for key, stored in files["remaps"].tensors.items() if key in keys)
         kind = ids.get("kind") if isinstance(ids := table.get("ids"), dict) else "pruned" if table["remap"] else None
-        if store := next((store for store in contents.stores if table["name"] in store.shelf.tables), None):
-            entry = store.shelf.tables[table["name"]]
+        if store := next((store for store in contents.stores if table["name"] in store.tables), None):
+            entry = store.tables[table["name"]]
             count, width = store.counts()[entry.number], width_of(entry.fields)
         elif rows is None or len(rows.shape) != 2:
             raise DamagedError(files["rows"].path.with_name(NAME), f"table {table['name']!r} has no rows")

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from embank.checkpoint.chunks import Chunked
-from embank.checkpoint.shards import picked
+from embank.checkpoint.shards import ShardedRows
 from embank.checkpoint.stores import SavedStore
-from embank.engine.parts import Part, is_spread
-from embank.engine.stored_column import StoredColumn
 from embank.errors import CheckpointError
 from embank.formats.manifest import NAME, DamagedError, role_of
 from embank.formats.tensor_file import DTYPES, FileTensor, dtype_name, identity
+from embank.tables.sharding import Part, is_spread
+from embank.tables.stored_column import StoredColumn
 
 MALFORMED = ValueError, TypeError, LookupError, OverflowError, RecursionError  # what `rebuild` may raise
 
@@ -32,7 +32,7 @@ _EXACT_IN_JSON = 2**53
 class Encoder:
     """Collects one file's tensors, without copying them, from the values that it encodes.
 
-    A column on one of `shelves` leaves only its place, as its rows are saved with its store. With a `rank`, it also
+    A column on one of `stores` leaves only its place, as its rows are saved with its store. With a `rank`, it also
     takes sharded values, and leaves lists in their place that are completed once all ranks have encoded theirs.
 
     Attributes:
@@ -40,10 +40,10 @@ class Encoder:
         chunks: For each DTensor, by name, an empty list.
     """
 
-    def __init__(self, role: str, shelves: Sequence[object] = (), rank: int | None = None) -> None:
+    def __init__(self, role: str, stores: Sequence[object] = (), rank: int | None = None) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.shards, self.chunks = list[list[Any]](), dict[str, list[Any]]()
-        self._role, self._shelves, self._rank = role, shelves, rank
+        self._role, self._stores, self._rank = role, stores, rank
         self._names: dict[tuple[Any, ...], str] = {}
 
     def encode(self, value: Any, *keys: Any) -> Any:
@@ -71,10 +71,9 @@ class Encoder:
         if is_spread(value) and self._rank is not None and self._role != "extra" and value.numel():
             return {"chunks": [list(value.shape), self.chunks.setdefault(self._add(value, keys), [])]}
         if kind is StoredColumn:
-            if (shelf := value.storage.shelf_of[value.table]) not in self._shelves:
+            if value.store not in self._stores:
                 raise self._refusal(keys, "a table in a store can only be saved as part of the model")
-            table = value.storage.tables[value.table].name
-            return {"column": [self._shelves.index(shelf), table, value.name, list(value.shape)]}
+            return {"column": [self._stores.index(value.store), value.table, value.name, list(value.shape)]}
         if kind is bytes:
             return {"bytes": self._add_bytes(np.frombuffer(value, np.uint8), keys)}
         if kind is np.ndarray or isinstance(value, np.generic):
@@ -130,7 +129,7 @@ def rebuild(
             case "shards", [whole]:
                 return value_of(whole)
             case "shards", list() if lazy:
-                return picked(value_of(body))
+                return ShardedRows(value_of(body))
             case "chunks", [list(shape), list(chunks)]:
                 chunked = Chunked(tuple(shape), {tuple(offsets): tensor(name, True) for offsets, name in chunks})
                 return chunked if lazy else chunked.read()

@@ -182,7 +182,7 @@ def _last_commit(folder: Path) -> StoreEntry:
 
 def _committed_tables(folder: Path, commit: StoreEntry, verify: bool) -> list[dict[str, Any]]:
     store = SavedStore(folder / SEGMENTS, commit)
-    with closing(store.shelf.records):
+    with closing(store.records):
         if verify:
             store.verify()
         counts = store.counts()
@@ -196,7 +196,7 @@ def _committed_tables(folder: Path, commit: StoreEntry, verify: bool) -> list[di
             "stored_rows": counts[entry.number],
             "bytes": counts[entry.number] * width_of(entry.fields),
         }
-        for name, entry in store.shelf.tables.items()
+        for name, entry in store.tables.items()
         if not name.endswith(map_name(""))  # that entry holds a table's id map
     ]
 

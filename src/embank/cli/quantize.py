@@ -11,7 +11,7 @@ from rich.console import Console
 from embank.cli.options import folder
 from embank.cli.terminal import listing
 from embank.kernels.precisions import PRECISIONS
-from embank.serving.converting import Report, quantize_checkpoint
+from embank.serving.quantizing import Report, quantize_checkpoint
 
 
 def quantize(

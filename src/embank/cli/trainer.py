@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from embank import optim, prefetching
+from embank._util.communicator import Communicator, together
 from embank.cache.settings import Counters
 from embank.cli.clicklog.log import ClickLog, Samples, epoch_batches
 from embank.cli.model import OPTIMIZERS, ClickModel, Hyperparameters
 from embank.cli.options import StorageOptions
-from embank.engine.ranks import Ranks, together
 from embank.errors import UsageError
 from embank.ids import Hashed
 
@@ -31,7 +31,7 @@ _RANGE = 8.0  # of asinh(logit), which gives the finest bins to the logits that 
 class World:
     """The processes that train one model: those that torchrun started, or this one alone. Methods are collective."""
 
-    ranks: Ranks | None = None
+    ranks: Communicator | None = None
 
     @property
     def rank(self) -> int:
@@ -72,7 +72,7 @@ def join_world(device: torch.device) -> Iterator[World]:
         torch.cuda.set_device(device)
     with _stdout_to_stderr():
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-        world = World(Ranks())
+        world = World(Communicator())
     yield world
     dist.destroy_process_group()  # not after an error: it would wait for calls that the others never join
 

@@ -1,28 +1,29 @@
 """`ShardedBags`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import torch
 import xxhash
 from torch import Tensor
 
+from embank._util.communicator import Communicator
 from embank._util.torch_internals import eager
 from embank.batch import Batch
 from embank.cache.settings import Cache
 from embank.distributed import by_id, state
 from embank.distributed.plan import Placement, Plan
 from embank.distributed.stores import Parts
-from embank.engine.ranks import Ranks
 from embank.engine.schema import Schema
-from embank.engine.sharding import Sharding
-from embank.engine.splits import Split
-from embank.errors import ConfigError, UsageError
-from embank.modules.bags import EmbeddingBags, checked_engine
-from embank.modules.base import TableModule
+from embank.engine.trainer import Trainer
+from embank.errors import CheckpointError, ConfigError, UsageError
+from embank.modules.bags import EmbeddingBags
+from embank.modules.base import settings_with
 from embank.modules.outputs import unpack
 from embank.table import Table
+from embank.tables.sharding import Sharding, ShardSpec
+from embank.tables.storage import Settings
 
 if TYPE_CHECKING:
     from embank.distributed.exchange import Exchange
@@ -32,7 +33,7 @@ class ShardedBags(EmbeddingBags):
     """`EmbeddingBags` whose tables are spread over the ranks of a process group. Each rank looks up its own batch.
 
     Every rank makes the same calls in the same order: the constructor, lookups and their backward passes,
-    prefetches, `read`, `write`, gradient norms, saving, loading and publishing.
+    prefetches, `read`, `write`, gradient norms, saving, loading and publishing. `gradients` gives this rank's part.
 
     Args:
         group: By default, all processes.
@@ -56,30 +57,30 @@ class ShardedBags(EmbeddingBags):
         out_of_range: Literal["raise", "skip"] = "raise",
         output_dtype: torch.dtype = torch.float32,
     ) -> None:
-        ranks = Ranks(group)
+        ranks = Communicator(group)
         with ranks.together():
             tables = self._declared(tables, cache)
-            schema = Schema(tables, joined=False)
+            schema = Schema(tables, sequence_output=False)
             if wire_dtype not in (torch.float32, torch.bfloat16):
                 raise ConfigError(f"wire_dtype must be torch.float32 or bfloat16, not {wire_dtype!r}")
             plan = _plan_for(tables, ranks.size, plan)
         holders = tuple(plan[table.name] for table in tables)
         options = dict(seed=seed, wire_dtype=wire_dtype, average_gradients=average_gradients)
         _check_same(ranks, tables=[*map(_essence, tables)], plan=holders, **options)
-        splits = tuple(Split(table, len(own)) for table, own in zip(tables, holders, strict=True))
+        splits = tuple(ShardSpec(table, len(own)) for table, own in zip(tables, holders, strict=True))
         parts, scale = Parts(ranks, splits, holders), 1 / ranks.size if average_gradients else 1
-        sharding = Sharding(ranks, splits, holders, wire_dtype, scale, parts.unclaimed)
+        self._sharding = sharding = Sharding(ranks, splits, holders, output_dtype, scale, parts.unclaimed)
         with ranks.together():
+            settings_with(Settings(), out_of_range, output_dtype)
             own = [_own_table(split, sharding.shards.get(n), parts) for n, split in enumerate(splits)]
             cache = cache if any(table.storage is not None for table in own) else None
-            engine = checked_engine(own, device, seed, out_of_range, output_dtype, False, cache, sharding)
-        TableModule.__init__(self, engine)
-        self.plan, self._sharding, self._whole_schema = plan, sharding, schema
+            super().__init__(
+                own, device=device, cache=cache, seed=seed, out_of_range=out_of_range, output_dtype=wire_dtype
+            )
+        self.plan, self._whole_schema = plan, schema
 
-    @property
-    def tables(self) -> tuple[Table, ...]:
-        """As they were declared, whole."""
-        return self._sharding.tables
+    def _new_trainer(self, tables: list[Table], device: torch.device, settings: Settings, **options: Any) -> Trainer:
+        return super()._new_trainer(tables, device, settings, sharding=self._sharding, **options)
 
     @property
     def _schema(self) -> Schema:
@@ -99,7 +100,7 @@ class ShardedBags(EmbeddingBags):
     def forward(self, batch: Batch) -> Any:
         self._sharding.check_stores()
         out, form = self._exchange.look_up(batch, self._look_up)
-        return unpack(self._schema, out, form, self.engine.rows) if self._schema.unpooled else out
+        return unpack(self._schema, out, form, self.engine) if self._schema.unpooled else out
 
     @eager
     def prefetch(self, batch: Batch) -> None:
@@ -116,7 +117,7 @@ class ShardedBags(EmbeddingBags):
 
     def read(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
         """As for `EmbeddingBags`. Each rank asks for ids of its own choice, or for none."""
-        return by_id.read(self.engine, self._sharding, name, ids)
+        return by_id.read(self.engine, self._sharding, name, ids, super().read)
 
     def write(self, name: str, ids: Tensor | Sequence[int], values: Tensor) -> None:
         """As for `EmbeddingBags`. Each rank gives ids of its own choice, or none. The highest rank's value counts."""
@@ -124,15 +125,11 @@ class ShardedBags(EmbeddingBags):
 
     def rows_of(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
         """Each id's row in the whole table, or -1. Each rank asks for ids of its own choice, or for none."""
-        return by_id.rows_of(self.engine, self._sharding, name, ids)
+        return by_id.rows_of(self.engine, self._sharding, name, ids, super().rows_of)
 
     def ids_of(self, name: str) -> Tensor:
         """The ids that have a row on this rank."""
         return by_id.ids_of(self.engine, self._sharding, name, super().ids_of)
-
-    def gradients(self) -> dict[str, Tensor]:
-        """The part of each table's gradient that lies on this rank. The parts add up to the whole."""
-        return by_id.gradients(self.engine, self._sharding)
 
     def reset_parameters(self) -> None:
         with self._sharding.ranks.together():
@@ -143,17 +140,19 @@ class ShardedBags(EmbeddingBags):
         # DDP and FSDP ask each module for its own parameters, to reduce or shard them, and must leave handles alone.
         return super().named_parameters(prefix, recurse, remove_duplicate) if recurse else iter(())
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        self._sharding.follow_dtypes(self.engine.rows.tables)
-        return self
+    def _state(self, keep_vars: bool) -> dict[str, Any]:
+        return state.as_parts(self._sharding, self.state_keys(), super()._state(keep_vars))
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(own := dict[str, Any](), prefix, keep_vars)
-        destination.update(state.as_parts(self._sharding, self.state_keys(prefix), own))
+    def _state_keys(self, given: Collection[str]) -> tuple[Collection[str], Collection[str]]:
+        needed, _ = super()._state_keys(given)
+        return needed, state.map_keys(self._sharding, self.state_keys())
 
-    def _own_state(self, state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
-        return state.from_parts(self.engine, self._sharding, self.state_keys(prefix), state_dict)
+    def _load_state(self, given: dict[str, Any], prefix: str, assign: bool) -> None:
+        try:
+            own = state.from_parts(self.engine.tables, self._sharding, self.state_keys(), given)
+        except ValueError as error:
+            raise CheckpointError(f"{error}.") from None
+        super()._load_state(own, prefix, assign)
 
     def __getstate__(self) -> NoReturn:
         raise UsageError("a ShardedBags cannot be copied or pickled: use embank.save")
@@ -180,7 +179,7 @@ def _essence(table: Table) -> tuple[Any, ...]:
     )
 
 
-def _check_same(ranks: Ranks, **arguments: Any) -> None:
+def _check_same(ranks: Communicator, **arguments: Any) -> None:
     digests = {name: xxhash.xxh3_64_intdigest(ascii(value).encode()) for name, value in arguments.items()}
     first, *others = ranks.gather(digests)
     for rank, own in enumerate(others, 1):
@@ -188,7 +187,7 @@ def _check_same(ranks: Ranks, **arguments: Any) -> None:
             raise ConfigError(f"every rank needs the same {different[0]}, but ranks 0 and {rank} differ")
 
 
-def _own_table(split: Split, shard: int | None, parts: Parts) -> Table:
+def _own_table(split: ShardSpec, shard: int | None, parts: Parts) -> Table:
     """A shard only sums parcels. The rank that asked does the rest of the pooling."""
     table, summed = split.table, dict.fromkeys(split.table.poolings, "sum")
     if shard is None:

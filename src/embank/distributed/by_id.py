@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from embank.engine import by_id
 from embank.engine.engine import Engine
-from embank.engine.inputs import checked_ids, checked_values
-from embank.engine.sharding import Sharding
 from embank.errors import UsageError
 from embank.kernels.arrays import CONTIGUOUS
+from embank.tables.inputs import checked_ids, checked_values
+from embank.tables.sharding import Sharding
 
 
 class _Request:
@@ -25,9 +24,9 @@ class _Request:
         sharding.check_stores()
         self._ranks = ranks = sharding.ranks
         with ranks.together():
-            self.table = table = engine.rows.index(name)
+            self.table = table = engine.tables.number(name)
             split = sharding.splits[table]
-            shards, ids = split.locate(checked_ids(split.table, ids, split.table.id_limit, torch.device("cpu")))
+            shards, ids = split.locate(checked_ids(split.table, ids, torch.device("cpu")))
             if values is not None:
                 values = checked_values(split.table, len(ids), values).to("cpu", split.table.dtype)
         if len(names := set(ranks.gather(name))) > 1:
@@ -49,44 +48,33 @@ class _Request:
         return self._ranks.swap(values[self._order].split(self._sent))
 
 
-def read(engine: Engine, sharding: Sharding, name: str, ids: Any) -> Tensor:
-    return (
-        _Request(engine, sharding, name, ids).answer(lambda own: by_id.read(engine, name, own)).to(engine.rows.device)
-    )
+def read(engine: Engine, sharding: Sharding, name: str, ids: Any, of_shard: Callable[[str, Tensor], Tensor]) -> Tensor:
+    return _Request(engine, sharding, name, ids).answer(lambda own: of_shard(name, own)).to(engine.tables.device)
 
 
 def write(engine: Engine, sharding: Sharding, name: str, ids: Any, values: Any) -> None:
     request = _Request(engine, sharding, name, ids, values)
-    with sharding.ranks.together():
-        by_id.write(engine, name, request.ids, request.values)
+    assert request.values is not None
+    with sharding.ranks.together(), engine.lock:
+        engine.tables.write(request.table, request.ids, request.values)
 
 
-def rows_of(engine: Engine, sharding: Sharding, name: str, ids: Any) -> Tensor:
+def rows_of(
+    engine: Engine, sharding: Sharding, name: str, ids: Any, of_shard: Callable[[str, Tensor], Tensor]
+) -> Tensor:
     request = _Request(engine, sharding, name, ids)
     first = sharding.splits[request.table].rows(sharding.shards.get(request.table, 0)).start
 
     def find(own: Tensor) -> Tensor:
-        rows = by_id.rows_of(engine, name, own)
+        rows = of_shard(name, own)
         return rows.where(rows < 0, rows + first)
 
-    return request.answer(find).to(engine.rows.device)
+    return request.answer(find).to(engine.tables.device)
 
 
 def ids_of(engine: Engine, sharding: Sharding, name: str, of_shard: Callable[[str], Tensor]) -> Tensor:
-    table = engine.rows.index(name)
+    table = engine.tables.number(name)
     if table not in sharding.shards and sharding.splits[table].rule != CONTIGUOUS:
-        return torch.empty(0, dtype=torch.int64, device=engine.rows.device)
-    first, step = engine.rows.tables[table].numbering
+        return torch.empty(0, dtype=torch.int64, device=engine.tables.device)
+    first, step = engine.tables.declared[table].numbering
     return first + step * of_shard(name)
-
-
-def gradients(engine: Engine, sharding: Sharding) -> dict[str, Tensor]:
-    result = {}
-    for name, own in by_id.gradients(engine).items():
-        index = engine.rows.index(name)
-        (first, step), table = engine.rows.tables[index].numbering, sharding.tables[index]
-        size = by_id.sparse_rows(table)
-        result[name] = torch.sparse_coo_tensor(
-            first + step * own.indices(), own.values(), (size, table.dim), is_coalesced=True, check_invariants=False
-        )
-    return result

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank._util.communicator import Communicator
 from embank.distributed.routing import Route
-from embank.engine.ranks import Ranks
-from embank.engine.schema import Form
+from embank.engine.schema import BatchShape
 from embank.errors import UsageError
 
 # A header. From `_PARCELS` on, it has their number for each feature.
@@ -32,7 +32,7 @@ class Delivery:
     """
 
     def __init__(
-        self, ranks: Ranks, device: torch.device, features: int, route: Route | None, says: tuple[int, int, int]
+        self, ranks: Communicator, device: torch.device, features: int, route: Route | None, says: tuple[int, int, int]
     ) -> None:
         self._ranks, self._device, self._route = ranks, device, route
         self._headers = sent, arriving = torch.zeros(
@@ -80,7 +80,7 @@ class Delivery:
         return self._wire
 
     @cached_property
-    def batch(self) -> tuple[Form, Tensor, Tensor]:
+    def batch(self) -> tuple[BatchShape, Tensor, Tensor]:
         """What this rank's shards are to look up: a variable batch with a bag for each parcel, rank after rank.
 
         Its own parcels come last, and then the output has room for the vectors that will arrive. So those that are
@@ -93,5 +93,5 @@ class Delivery:
         order = [*range(own), *range(own + 1, self._ranks.size), own]
         offsets = torch.cat([wire.new_zeros(1), *(parts[2 * rank] for rank in order)]).cumsum(0, dtype=wire.dtype)
         sizes, room = tuple(self.parcels[order].T.ravel().tolist()), sum(route.returning)
-        form = Form(self.parcels.shape[1], (), len(order), sizes, (), (), room)
+        form = BatchShape(self.parcels.shape[1], (), len(order), sizes, (), (), room)
         return form, torch.cat([parts[2 * rank + 1] for rank in order]), offsets

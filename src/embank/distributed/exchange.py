@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embank import origins
-from embank.cache.prefetches import MAX_DEPTH
+from embank.cache.lease import MAX_DEPTH
 from embank.distributed.delivery import ID_COUNT, REFUSED, TICKET, WEIGHTS, Call, Delivery, Weights
 from embank.distributed.returns import Returns, Sizes
 from embank.distributed.routing import Route, Router
 from embank.engine.engine import Engine
-from embank.engine.schema import Form, Schema
-from embank.engine.sharding import Sharding
-from embank.modules.lookup import as_batch
+from embank.engine.schema import BatchShape, Schema
+from embank.modules.base import as_batch
+from embank.prefetch_token import PrefetchToken, token_for, token_of
+from embank.tables.sharding import Sharding
 
 
 class _Ahead(NamedTuple):
@@ -26,22 +26,21 @@ class _Ahead(NamedTuple):
     ticket: int
     delivery: Delivery
     route: Route | None
-    origin: origins.Origin | None
-    snapshot: origins.Snapshot | None  # which keeps the origin valid
+    token: PrefetchToken | None
 
 
 class Exchange:
     """Valid while the engine stays on one device. Whatever their batches, all ranks make the same collective calls."""
 
     def __init__(self, engine: Engine, sharding: Sharding, schema: Schema) -> None:
-        self._engine, self._ranks, self._device = engine, sharding.ranks, engine.rows.device
-        self.router = router = Router(sharding, schema, engine.strict, self._device.type == "cuda")
-        self._returns = Returns(self._ranks, self._device, router.dims, router.unit, engine.rows.backend.empty)
+        self._engine, self._ranks, self._device = engine, sharding.ranks, engine.tables.device
+        self.router = router = Router(sharding, schema, engine.tables.settings.strict, self._device.type == "cuda")
+        self._returns = Returns(self._ranks, self._device, router.dims, router.unit, engine.tables.backend.empty)
         self._ahead: deque[_Ahead] = deque(maxlen=MAX_DEPTH)
         self._tickets = self._fetched = 0
         self.skipped = np.zeros(len(schema.names), np.int64)
 
-    def look_up(self, batch: Any, shards: Callable[..., Tensor]) -> tuple[Tensor, Form]:
+    def look_up(self, batch: Any, shards: Callable[..., Tensor]) -> tuple[Tensor, BatchShape]:
         """The output buffer, and its form. `shards` looks up what has arrived here."""
         route = ahead = weights = error = None
         try:
@@ -67,31 +66,31 @@ class Exchange:
         if headers[:, WEIGHTS].any():
             weights = self._send_weights(route, weights, headers)
         vectors = shards(*arrived, weights, None)
-        out = self._returns.output(vectors, route, delivery.parcels, self._engine.output_dtype)
+        out = self._returns.output(vectors, route, delivery.parcels, self._engine.tables.whole_settings.output_dtype)
         if route.skipped is not None:
             self.skipped += route.skipped
         self._advance()
         return out, route.form
 
     def prefetch(self, batch: Any) -> None:
-        route = origin = snapshot = None
+        route = token = None
         with contextlib.suppress(Exception), torch.inference_mode(False):  # the batch's lookup says what is wrong
             batch = as_batch(batch)
             form, inverse = self.router.form(batch)
             route = self.router.route(batch, form, inverse)
-            origin, snapshot = origins.remember(batch.ids, batch.offsets, for_gpu=False)
+            token = token_for(batch.ids, batch.offsets, for_gpu=False)
         delivery = self._announce(route, Call.PREFETCH)  # every call starts with that, so a wrong one shows
         self._advance()
         self._tickets += 1
-        self._ahead.append(_Ahead(self._tickets, delivery, route, origin, snapshot))
+        self._ahead.append(_Ahead(self._tickets, delivery, route, token))
 
     def _announce(self, route: Route | None, call: Call, ticket: int = 0, weights: int = Weights.NONE) -> Delivery:
         return Delivery(self._ranks, self._device, len(self.skipped), route, (call, ticket, weights))
 
-    def _ahead_of(self, batch: Any, form: Form) -> _Ahead | None:
-        origin = origins.origin_of(batch.ids, batch.offsets) if self._ahead else None
-        fitting = (one for one in self._ahead if one.origin is origin and one.route and one.route.fits(batch, form))
-        return next(fitting, None) if origin else None
+    def _ahead_of(self, batch: Any, form: BatchShape) -> _Ahead | None:
+        token = token_of(batch.ids, batch.offsets) if self._ahead else None
+        fitting = (one for one in self._ahead if one.token is token and one.route and one.route.fits(batch, form))
+        return next(fitting, None) if token else None
 
     def _due(self) -> list[_Ahead]:
         """The prefetches that have a stage left. It raises if another rank met one of them with a lookup."""

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from embank.engine.placement import outlasts_module
-from embank.engine.ranks import MAX_RANKS
+from embank._util.communicator import MAX_RANKS
 from embank.errors import ConfigError
 from embank.table import Table
+from embank.tables.storage import outlasts_module
 
 _FAIR = 1.15  # the most that a rank may have of memory, storage or load, against the mean
 _NEGLIGIBLE = 64 << 20  # bytes on a rank that are not worth dividing a table for

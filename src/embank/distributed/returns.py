@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from embank._util.communicator import Communicator
 from embank.distributed.routing import Gathering, Route
-from embank.engine.inputs import in_memory
-from embank.engine.ranks import Ranks
+from embank.engine.engine import in_memory
 from embank.kernels import Kernels, backend_for
 from embank.kernels.arrays import TABLE, Layout, Problem
 from embank.modules.autograd import take_call
@@ -39,7 +39,7 @@ class Returns:
     """`empty` gives memory of the size of the shards' output."""
 
     def __init__(
-        self, ranks: Ranks, device: torch.device, dims: np.ndarray, unit: int, empty: Callable[..., Tensor]
+        self, ranks: Communicator, device: torch.device, dims: np.ndarray, unit: int, empty: Callable[..., Tensor]
     ) -> None:
         self._ranks, self._device, self._dims, self._unit, self._for_shards = ranks, device, dims, unit, empty
         self._backend = backend_for(device, len(dims))  # of its own, since one recycles memory of about one size

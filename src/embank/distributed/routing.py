@@ -11,11 +11,8 @@ from torch import Tensor
 from embank._util.threads import thread_count
 from embank.batch import Batch
 from embank.distributed.shapes import Shape, shape_of
-from embank.engine.faults import explain
-from embank.engine.inputs import checked_batch
-from embank.engine.memory import Memory
-from embank.engine.schema import Form, Schema
-from embank.engine.sharding import Sharding
+from embank.engine.engine import checked_batch
+from embank.engine.schema import BatchShape, Schema
 from embank.errors import BatchError
 from embank.kernels.arrays import (
     BAD_ROW,
@@ -33,6 +30,8 @@ from embank.kernels.arrays import (
 from embank.kernels.cpu import CpuBackend
 from embank.kernels.cpu.bucketize import BUCKET, FEATURE, JOB, NO_MEMORY, count_partial_bags, fill_partial_bags
 from embank.kernels.cpu.jit import entry
+from embank.tables.inputs import batch_error
+from embank.tables.sharding import Sharding
 
 _HOST = torch.device("cpu")
 
@@ -60,7 +59,7 @@ class Route(NamedTuple):
         skipped: The bad ids of each feature, where they are no error.
     """
 
-    form: Form
+    form: BatchShape
     inverse: Tensor | None
     parcels: np.ndarray
     id_counts: np.ndarray
@@ -71,14 +70,14 @@ class Route(NamedTuple):
     gradient: Gathering
     skipped: np.ndarray | None
 
-    def fits(self, batch: Batch, form: Form) -> bool:
+    def fits(self, batch: Batch, form: BatchShape) -> bool:
         """Whether it holds for a batch that has the same ids and offsets as its own."""
         if form != self.form or (batch.weights is None) != (self.positions is None):
             return False
         return self.inverse is None or batch.inverse is None or torch.equal(self.inverse, batch.inverse.cpu())
 
 
-class Router(Memory):
+class Router:
     """Holds no rows. It checks ids against the whole tables."""
 
     def __init__(self, sharding: Sharding, schema: Schema, strict: bool, for_gpu: bool) -> None:
@@ -112,21 +111,21 @@ class Router(Memory):
         self._home_of = self._own_first.argsort()[self._rank_of] * len(features) + self._feature_of  # in that order
         self._shape = lru_cache(256)(partial(shape_of, schema, features))
 
-    def form(self, batch: Batch) -> tuple[Form, Tensor | None]:
+    def form(self, batch: Batch) -> tuple[BatchShape, Tensor | None]:
         """The form of the output, and what `Schema.expand` makes of `inverse`."""
-        form = self.schema.form(batch)
+        form = self.schema.shape_of(batch)
         if batch.weights is not None and batch.weights.shape != batch.ids.shape:
             raise BatchError(f"weights has shape {tuple(batch.weights.shape)}, but there are {len(batch.ids)} ids")
         if self.schema.unpooled and not form.id_counts:
             form = form._replace(id_counts=batch.ids_per_feature(form.features))
         return (form, None) if batch.inverse is None else self.schema.expand(batch, form)
 
-    def route(self, batch: Batch, form: Form, inverse: Tensor | None) -> Route:
+    def route(self, batch: Batch, form: BatchShape, inverse: Tensor | None) -> Route:
         shape, weighted = self._shape(form), batch.weights is not None
         ids, offsets, _ = checked_batch(shape.batch, batch.ids.cpu(), batch.offsets.cpu(), None, _HOST)
         numbers = self._checker.rows_of(shape.batch, ids, offsets)
-        if fault := self.backend.take_bad_input():
-            raise explain(fault, self.schema, self, is_late=False)
+        if fault := self._backend.take_bad_input():
+            raise batch_error(fault, self.tables, is_late=False)
         features, pieces = shape.features.copy(), np.zeros(len(self._cell_of), BUCKET)
         if inverse is not None:
             inverse = inverse.to(_HOST, torch.int64).contiguous()
@@ -196,7 +195,7 @@ class Router(Memory):
         if (row := int(features["bad_row"][feature])) == NO_MEMORY:
             return MemoryError("out of memory while dealing a batch out")
         fault = BadInput(Problem.INVERSE, feature, int(shape.inverse_at[feature]) + row, 0)
-        return explain(fault, self.schema, self, is_late=False)
+        return batch_error(fault, self.tables, is_late=False)
 
 
 def _skipped(shape: Shape, numbers: np.ndarray, offsets: np.ndarray) -> np.ndarray:

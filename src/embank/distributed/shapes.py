@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embank.engine.schema import Form, Schema
+from embank.engine.schema import BatchShape, Schema
 from embank.kernels.arrays import SUM, UNPOOLED, Layout, prefix_sums
 
 
@@ -24,7 +24,7 @@ class Shape(NamedTuple):
     inverse_at: np.ndarray
 
 
-def shape_of(schema: Schema, template: np.ndarray, form: Form) -> Shape:
+def shape_of(schema: Schema, template: np.ndarray, form: BatchShape) -> Shape:
     batch, features = schema.layout(form), template.copy()
     sources = batch.segments[::-1]  # so that a feature's first segment is the last to be assigned
     unpooled = sources["pooling"] == UNPOOLED

@@ -3,13 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from embank.engine.engine import Engine
-from embank.engine.parts import Part
-from embank.engine.sharding import Sharding
-from embank.engine.splits import Split
+from embank.ids.state import state_dict_of
 from embank.kernels.arrays import CONTIGUOUS
-from embank.modules import map_state
 from embank.stores.metadata import WEIGHT
+from embank.tables.sharding import Part, Sharding, ShardSpec
+from embank.tables.table_set import TableSet
 
 
 def as_parts(sharding: Sharding, keys: Sequence[str], own: Mapping[str, Any]) -> dict[str, Any]:
@@ -23,12 +21,12 @@ def as_parts(sharding: Sharding, keys: Sequence[str], own: Mapping[str, Any]) ->
     return result
 
 
-def from_parts(engine: Engine, sharding: Sharding, keys: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
+def from_parts(tables: TableSet, sharding: Sharding, keys: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
     """The reverse. It also takes whole tensors, and raises ValueError for what does not fit."""
     result = dict(given)
     for table, (key, split) in enumerate(zip(keys, sharding.splits, strict=True)):
         if key in given:
-            result[key] = sharding.own(table, given[key], engine.rows.weight(table))
+            result[key] = sharding.own(table, given[key], tables.column(table))
         for name, whole in _whole_map(split, key).items():
             value = result.pop(name, None)
             if split.rule == CONTIGUOUS:
@@ -39,7 +37,12 @@ def from_parts(engine: Engine, sharding: Sharding, keys: Sequence[str], given: M
     return result
 
 
-def _whole_map(split: Split, key: str) -> dict[str, Any]:
+def map_keys(sharding: Sharding, keys: Sequence[str]) -> list[str]:
+    """Those of all id maps, also of tables that this rank has no shard of."""
+    return [name for key, split in zip(keys, sharding.splits, strict=True) for name in _whole_map(split, key)]
+
+
+def _whole_map(split: ShardSpec, key: str) -> dict[str, Any]:
     """The state of the table's id map if it were not divided. It has no values, unless it is a hash's."""
     ids, device = split.table.ids, "cpu" if split.rule == CONTIGUOUS else "meta"
-    return map_state.state_of(ids.build(split.table.rows, device) if ids else None, key.removesuffix(WEIGHT))
+    return state_dict_of(ids.build(split.table.rows, device) if ids else None, key.removesuffix(WEIGHT))

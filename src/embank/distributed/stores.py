@@ -9,12 +9,12 @@ from typing import Any
 
 import xxhash
 
-from embank.engine.ranks import Ranks
-from embank.engine.splits import Split
+from embank._util.communicator import Communicator
 from embank.errors import ConfigError, LostRowsError, StoreError
 from embank.stores import Host, Redis, Store, metadata
 from embank.stores.metadata import holders, part
 from embank.stores.record_store import empty, opened
+from embank.tables.sharding import ShardSpec
 
 Note = dict[str, Any]
 
@@ -26,7 +26,7 @@ class Parts:
         unclaimed: As in `Sharding`.
     """
 
-    def __init__(self, ranks: Ranks, splits: Sequence[Split], placed: Sequence[tuple[int, ...]]) -> None:
+    def __init__(self, ranks: Communicator, splits: Sequence[ShardSpec], placed: Sequence[tuple[int, ...]]) -> None:
         self._ranks, self._stores, divisions = ranks, list[Any](), list[dict[str, Any]]()
         for split, own in zip(splits, placed, strict=True):
             if _is_shared(store := split.table.storage):

@@ -1,1 +1,1 @@
-"""The path from a batch to updated rows. It knows nothing of `nn.Module` or `Optimizer`."""
+"""Lookups and training steps over a `TableSet`. Nothing here knows of `nn.Module`."""

@@ -1,273 +1,312 @@
-"""One module's tables at work: lookups, kept gradients and steps."""
+"""`Engine`: the way from a batch to its output, for training and serving alike. Start reading at `Engine.forward`."""
 
 import contextlib
-import copy
-import threading
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
-from embank.cache.settings import Cache
-from embank.engine import claims
-from embank.engine.anchors import Anchors
-from embank.engine.inputs import in_memory
-from embank.engine.pending import NO_TABLES, Pending
-from embank.engine.placement import outlasts_module
-from embank.engine.reader import Kept, Reader
-from embank.engine.rows import Rows
-from embank.engine.schema import Form, Schema
-from embank.engine.sharding import Sharding
-from embank.errors import UsageError
-from embank.kernels.arrays import Gradient
-from embank.table import Table
+from embank.batch import INDEX_DTYPES
+from embank.engine.schema import BatchShape, Schema, check_declared
+from embank.errors import BatchError
+from embank.kernels import Backend, Kernels
+from embank.kernels.arrays import MAX_IDS, NO_ROW, UNPOOLED, Gradient, Layout, Problem
+from embank.kernels.rules import GRADIENT
+from embank.prefetch_token import token_for
+from embank.tables.table_set import NO_TABLES, TableSet
 
-_FOLD_FROM = 32  # backward passes that are kept as they came
-_WARN_AFTER = 256  # backward passes without a step
+_MAX_LAYOUTS = 256  # that are kept
 
 
-class Engine(Reader):
-    """A `Reader` whose rows are trained. With a `sharding`, its tables are one rank's shards."""
+@dataclass(eq=False, slots=True)
+class SavedBatch:
+    """What a forward pass leaves for its backward pass and its step.
 
-    rows: Rows
-    anchors_kind = Anchors
-    rows_kind = Rows  # a subclass may lay the memory out in its own way
+    Attributes:
+        batch: The back end's private copy of the batch, with slots for ids. `inverse` is that of the second lookup.
+        generation: That of the tables when `batch` was made.
+        rows: With `offsets` and `weights`, private copies to make it again. None if it cannot go out of date.
+        ids: Likewise, if an id may lose its row meanwhile.
+        lease: Keeps its slots.
+    """
 
-    def __init__(
+    backend: Backend
+    layout: Layout
+    id_count: int
+    batch: Any = None
+    generation: int = -1
+    lease: Any = None
+    ids: Tensor | None = None
+    rows: Tensor | None = None
+    offsets: Any = None
+    weights: Tensor | None = None
+    expansion: "Expansion | None" = None
+    inverse: Any = None
+
+
+class Engine:
+    """Looks batches up in a module's tables, from any number of threads at once.
+
+    Args:
+        by_rank: Says that a batch has all bags of one rank before those of the next, as after an all-to-all.
+
+    Attributes:
+        tables: `use` replaces them, so hold `lock`, or take them from `reading`.
+        lock: `TableSet.lock`, which stays the same.
+    """
+
+    def __init__(self, tables: TableSet, by_rank: bool = False) -> None:
+        check_declared(tables.declared, tables.settings.sequence_output)
+        self.schema = Schema(tables.declared, tables.settings.sequence_output, by_rank)
+        self.tables, self.lock, self._lookup_lock = tables, tables.lock, tables.lookup_lock
+        self._layouts: dict[BatchShape, tuple[Layout, Expansion | None]] = {}
+
+    def forward(
         self,
-        tables: Sequence[Table],
-        device: torch.device,
-        seed: int,
-        strict: bool,
-        output_dtype: torch.dtype,
-        joined: bool,
-        handles: list[Parameter] | None = None,
-        weights: list[Tensor] | None = None,
-        cache: Cache | None = None,
-        sharding: Sharding | None = None,
-    ) -> None:
-        schema, self.sharding = Schema(tables, joined, by_rank=bool(sharding)), sharding
-        self.rows = self.rows_kind(tables, device, seed, weights, cache)
-        self.handles = handles or [self._new_handle() for _ in tables]
-        self.anchors = self.anchors_kind(self.handles)
-        self.in_backward = NO_TABLES  # tables that step after each backward pass
-        self.lock = threading.RLock()
-        self._passes, self._stepped = 0, NO_TABLES  # backward passes so far, and the tables that were ever stepped
-        self._held, self._unannounced = 0, False  # open `one_step` contexts, and whether `_announce` has a step due
-        self._pickled: list[Tensor] = []  # see `__reduce__`
-        super().__init__(schema, self.rows, strict, output_dtype)
+        shape: BatchShape,
+        ids: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None,
+        inverse: Tensor | None,
+        save: bool = False,
+        observe: frozenset[int] = NO_TABLES,
+    ) -> tuple[Tensor, SavedBatch | None]:
+        """The output buffer and, with `save`, what the backward pass needs.
 
-    def _new_handle(self, requires_grad: bool = True) -> Parameter:
-        with torch.inference_mode(False):
-            return Parameter(torch.zeros(1, dtype=torch.float32, device=self.rows.device), requires_grad)
+        Args:
+            inverse: The tensor from `Schema.expand`.
+            observe: The tables whose id maps are to learn from the batch.
+        """
+        with self._lookup_lock:
+            tables, given = self.tables, (shape, ids, offsets)
+            backend = tables.backend
+            layout, expansion = self._layouts.get(shape) or self._lay_out(shape)
+            ids, offsets, weights = checked_batch(layout, ids, offsets, weights, tables.device)
+            repeats = partial(expansion.repeats, tables, layout, ids, offsets, inverse) if expansion else None
+            private = save and tables.is_indirect
+            if private:  # the caller may overwrite its tensors before the backward pass
+                ids = ids.clone() if tables.mapper or not tables.is_mapped else ids
+                offsets, weights = _private_copies(offsets, weights)
+            dtype, size = torch.float32 if expansion else tables.settings.output_dtype, layout.shape
+            out = backend.empty(size if size[0] >= 0 else (ids.shape[0], size[1]), dtype)
 
-    def _bind(self, output_dtype: torch.dtype) -> None:
-        super()._bind(self.sharding.wire_dtype if self.sharding else output_dtype)
-        self.output_dtype, self.pending = output_dtype, Pending(self.rows, self._plans, self.handles, self.sharding)
+            rows = tables.map_ids(layout, ids, offsets, observe, repeats)  # id -> row
+            slots, lease = tables.acquire(layout, rows, offsets, given)  # row -> slot
+            generation, addresses = tables.generation, lease.addresses if lease else None
+            batch = tables.kernels[dtype].lookup(layout, slots, offsets, weights, out, save, 0, addresses, private)
 
-    @property
-    def whole_tables(self) -> tuple[Table, ...]:
-        """The tables as the user declared them, and not this rank's shards."""
-        return self.sharding.tables if self.sharding else self.rows.tables
-
-    def check_rows(self) -> None:
-        """Raises if a store's rows cannot be used until a checkpoint is loaded."""
-        self.rows.check_maps()
-        if self.sharding:
-            self.sharding.check_stores()
-
-    def keep(self, form: Form, ids: Tensor, offsets: Tensor, weights: Tensor | None, inverse: Tensor | None) -> Kept:
-        """What `forward` would have kept of a batch that it accepted."""
-        layout, expansion = self._plans.route(form)
-        second = None
-        if expansion:
-            arrays = self._checked(expansion.layout, inverse, expansion.offsets, None)
-            second = expansion.kernels.save(expansion.layout, *arrays)
-        batch, claim = claims.keep(self._plans, layout, *self._checked(layout, ids, offsets, weights))
-        return Kept(self._plans.kernels(), batch, layout, ids.numel(), expansion, second, claim)
-
-    def backward(self, kept: Kept, values: Tensor, tables: frozenset[int], for_weights: bool) -> Tensor | None:
-        """Keeps the output's gradient for `tables`. Returns that of the per-sample weights, if asked."""
-        if kept.kernels.backend is not self.rows.backend:
-            raise UsageError("the tables were moved between the forward pass and its backward pass")
-        values = in_memory(values)
-        # A slice of a wider matrix, as `torch.cat` hands back, is read where it lies.
-        if not values.is_contiguous() and (values.ndim != 2 or values.stride(1) != 1 or not values.stride(0)):
-            values = values.contiguous()
-        if kept.expansion:
-            features, expanded = len(self.schema.names), values
-            values = self.rows.backend.empty(kept.layout.shape, torch.float32).zero_()
-            gradient = Gradient(kept.inverse, expanded, frozenset(range(features)))
-            kept.expansion.sum_copies([gradient], None, values.data_ptr())
-        gradient, result = Gradient(kept.batch, values, tables, None, values._version, kept.id_count, kept.claim), None
-        if for_weights:
-            with claims.steady(self._plans, [gradient]):
-                result = self._plans.kernels().weight_gradient(gradient.batch, values)
-        if tables:
-            with self.lock:
-                if (trainable := self.pending.trainable()) is not tables:
-                    gradient.tables &= trainable
-                if gradient.tables:
-                    self.pending.add(gradient)
-        return result
-
-    def end_backward(self) -> None:
-        """Runs at the end of each backward pass that reached the tables."""
-        with self.lock:
-            if self.in_backward:
-                for update in {self.rows.update_of(table) for table in self.in_backward}:
-                    if update and update.in_backward:
-                        update.in_backward()
-                self.step(self.in_backward)
-            self.pending.secure()
-            self._bound_memory()
-            self._warn_if_never_stepped()
-
-    def step(self, tables: frozenset[int], skip: Tensor | None = None) -> None:
-        """Updates those of `tables` that have a gradient, unless `skip` is non-zero, and consumes it."""
-        with self.lock:
-            pending = self.pending
-            pending.refresh()
-            if pending.lost and (lost := pending.lost & tables):
-                pending.lost -= tables
-                raise UsageError(
-                    f"the gradient of table {pending.names[min(lost)]!r} was cleared by a dense optimizer's "
-                    "zero_grad() before this step. Step both optimizers first, join them with "
-                    "embank.optim.Combined, or give the dense one embank.optim.dense_parameters(model)"
+            if lease:
+                tables.looked_up(lease)
+            tables.check()
+            saved = SavedBatch(backend, layout, ids.shape[0], batch, generation, lease) if save else None
+            if saved and private:
+                saved.ids, saved.rows, saved.offsets, saved.weights = (
+                    ids if tables.mapper else None,
+                    rows,
+                    offsets,
+                    weights,
                 )
-            if tables is not pending.tables:
-                self.anchors.selective |= not pending.trainable().isdisjoint(tables - pending.tables - self.in_backward)
-                tables = tables & pending.tables
-            if not tables:
-                return
-            self.check()
-            gradients = pending.of(tables)
-            self.rows.will_change()
-            if self.rows.caches:
-                self._update_cached(gradients, tables, skip)
-            else:
-                self._plans.updater(tables, self.rows.program_of)(gradients, skip)
-            pending.drop(tables)
-            self._pickled = []
-            if self._stepped is not tables:
-                self._stepped = tables if self._stepped <= tables else self._stepped | tables
-            self._end_step(tables)
-            if self.rows.changes:
-                self._unannounced = True
-                self._announce()
+            if expansion:
+                out = expansion.lookup(tables, out, inverse, saved)
+        return out, saved
 
-    def _end_step(self, tables: frozenset[int]) -> None:
-        """For subclasses. It runs after `tables` were updated, when none of them has a gradient."""
+    def prefetch(self, shape: BatchShape, ids: Tensor, offsets: Tensor) -> None:
+        """Starts to bring a batch's rows into the caches, if there are any. The batch may be on the CPU still."""
+        with self.reading() as tables:
+            if tables.caches:
+                layout = self._layout(shape)[0]
+                checked = partial(
+                    checked_batch, layout, ids, offsets, None, ids.device if ids.is_cpu else tables.device
+                )
+                tables.prefetch(token_for(ids, offsets, tables.device.type == "cuda", checked), shape, layout)
 
-    def settle_owners(self) -> None:
-        """For engines with id maps: records the rows that ids were given since the last step as changed."""
+    def save(
+        self,
+        shape: BatchShape,
+        ids: Tensor,
+        rows: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None,
+        inverse: Tensor | None,
+    ) -> SavedBatch:
+        """What `forward` would have saved of a batch that it accepted. With id maps, its ids had `rows` then."""
+        with self.lock:
+            tables, (layout, expansion) = self.tables, self._layout(shape)
+            ids, offsets, weights = checked_batch(layout, ids, offsets, weights, tables.device)
+            rows = rows.contiguous() if tables.is_mapped else ids
+            saved = self.save_rows(layout, rows, offsets, weights, ids.clone() if tables.mapper else None)
+            if expansion:
+                saved.expansion = expansion
+                saved.inverse = expansion.kernels.save(expansion.layout, *expansion.checked(tables, inverse))
+        return saved
+
+    def save_rows(
+        self, layout: Layout, rows: Tensor, offsets: Tensor, weights: Tensor | None, ids: Tensor | None = None
+    ) -> SavedBatch:
+        """The same for checked arrays. Hold `lock`."""
+        tables = self.tables
+        saved = SavedBatch(tables.backend, layout, len(rows))
+        if tables.is_indirect:
+            saved.ids, saved.rows = ids, rows.clone()
+            saved.offsets, saved.weights = _private_copies(offsets, weights)
+            self.resolve(saved)
+        else:
+            saved.batch = tables.kernels.default.save(layout, rows, offsets, weights)
+        return saved
+
+    def resolve(self, saved: SavedBatch) -> None:
+        """Finds a saved batch's rows and slots again, if they may have changed. Hold `lock`.
+
+        An id that has lost its row since the lookup gets no gradient.
+        """
+        tables, layout = self.tables, saved.layout
+        if saved.rows is None or saved.generation == tables.generation:
+            return
+        if saved.ids is not None:
+            now = tables.kernels.default.rows_of(layout, saved.ids, saved.offsets, check=False)
+            saved.rows = saved.rows.masked_fill(now != saved.rows, NO_ROW)
+        slots = saved.rows
+        if tables.caches:
+            saved.lease = tables.caches.acquire_again(layout, saved.rows, saved.offsets)
+            slots = saved.lease.slots
+        generation = tables.generation
+        saved.batch = tables.kernels.default.save(layout, slots, saved.offsets, saved.weights)
+        saved.generation = generation
 
     @contextlib.contextmanager
-    def one_step(self) -> Iterator[None]:
-        """A context whose steps, those of dense optimizers too, reach the followers of changes as one."""
-        self._held += 1
-        try:
-            yield
-        finally:
-            self._held -= 1
-        self._announce()
-
-    def _announce(self) -> None:
-        """Tells the followers of changes that a step is done, once no optimizer has a gradient left to apply."""
-        pending = self.pending
-        if self._unannounced and not self._held and not any(map(pending.has_optimizer, pending.tables)):
-            self._unannounced = False
-            for cursor in self.rows.changes.cursors if self.rows.changes else ():
-                cursor.after_step()
-
-    def _update_cached(self, gradients: list[Gradient], tables: frozenset[int], skip: Tensor | None) -> None:
-        with claims.steady(self._plans, gradients, changing=True):
-            for gradient in gradients:
-                if gradient.saved.pins and (skip is None or not skip.is_cpu or not skip.item()):
-                    gradient.saved.pins.trained.append(gradient.tables & tables)
-            self._plans.updater(tables, self.rows.program_of)(gradients, skip)
-
-    def _on_fault(self) -> None:
-        if self.rows.device.type != "cpu":
-            with self.lock:
-                self.pending.drop(self.pending.all)
-
-    def move(self, device: torch.device, dtypes: Mapping[torch.dtype, torch.dtype], keep_values: bool) -> None:
-        """Moves the tables to `device`, and converts weights and output by `dtypes`."""
+    def resolved(self, gradients: Sequence[Gradient], changing: bool = False) -> Iterator[Kernels]:
+        """A context in which the slots of `gradients` are current and stay so. `changing` lets kernels update them."""
         with self.lock:
-            self.settle()
-            self.pending.refresh()
-            if self.pending.tables:
-                raise UsageError("tables cannot move while they have a gradient: call step() or zero_grad() first")
-            self.rows.move(device, dtypes, keep_values)
-            self._pickled = []
-            for handle in self.handles:
-                # Optimizers hold the handles, so each must stay the same object.
-                if handle.device != self.rows.device:
-                    if "meta" in (handle.device.type, device.type):
-                        # torch.utils.swap_tensors would refuse a handle that torch.compile has seen.
-                        torch._C._swap_tensor_impl(handle, self._new_handle(handle.requires_grad))
-                    else:
-                        handle.grad, handle.data = None, self._new_handle().data
-            self._bind(dtypes[self.output_dtype])
+            tables = self.tables
+            while True:
+                for gradient in gradients:
+                    self.resolve(gradient.saved)
+                    gradient.batch = gradient.saved.batch
+                with tables.caches.using(changing) if tables.caches else contextlib.nullcontext():
+                    # Or else a prefetch has moved the cache's memory just now.
+                    if all(g.saved.rows is None or g.saved.generation == tables.generation for g in gradients):
+                        yield tables.kernels.default
+                        return
 
-    def _bound_memory(self) -> None:
-        gradients = self.pending.gradients
-        # Folding only once the newer gradients outweigh the first keeps the total work linear.
-        if len(gradients) >= _FOLD_FROM and sum(g.values.numel() for g in gradients) >= 2 * gradients[0].values.numel():
-            self._fold()
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[TableSet]:
+        """A context that gives the tables, under their `lookup_lock`. No lookup may be made inside it."""
+        with self._lookup_lock:
+            yield self.tables
 
-    def _warn_if_never_stepped(self) -> None:
-        self._passes += 1
-        if self._passes == _WARN_AFTER and (idle := self.pending.tables - self._stepped):
-            warnings.warn(
-                f"tables {[self.pending.names[table] for table in sorted(idle)]} have had no update in "
-                f"{_WARN_AFTER} backward passes. Step an optimizer from embank.optim on them, or freeze them",
-                stacklevel=2,
-            )
+    def use(self, tables: TableSet) -> None:
+        """Replaces the tables by others with the same features, once the lookups under way have ended."""
+        with self.lock:
+            old = self.tables
+            tables.use_locks(old.lock, old.readers)
+            with old.no_lookups():
+                old.wait_for_device()
+                self.tables, self._layouts = tables, {}
+            if tables is not old:
+                old.close(successor=tables)
 
-    def _fold(self) -> None:
-        """Replaces the kept gradients by their sums, so that they never take much more memory than the tables."""
-        pending = self.pending
-        sums = pending.sums(pending.tables)
-        layout, offsets = self.schema.rows_layout({table: len(rows) for table, (rows, _) in sums.items()})
-        ids, values = (torch.cat([sums[table][part].flatten() for table in sorted(sums)]) for part in (0, 1))
-        batch, claim = claims.keep(self._plans, layout, ids, self.rows.backend.upload(offsets), None)
-        pending.gradients = [Gradient(batch, values, pending.tables, id_count=len(ids), saved=claim)]
+    def set_output_dtype(self, dtype: torch.dtype) -> None:
+        with self.lock, self.tables.no_lookups():
+            self.tables.settings, self._layouts = self.tables.settings._replace(output_dtype=dtype), {}
+            self.tables.invalidate()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        self.settle()
-        rows, settings = self.rows, (self.rows.seed, self.strict, self.output_dtype, self.schema.joined)
-        if lasting := [table.name for table in rows.tables if outlasts_module(table)]:
-            raise UsageError(f"table {lasting[0]!r} is in a store, so its module cannot be copied: use embank.save")
-        weights = [rows.weight(table) for table in range(len(self.handles))]
-        # torch.multiprocessing moves these to shared memory, which must last until the other process has it.
-        self._pickled = [weight if isinstance(weight, Tensor) else copy.deepcopy(weight) for weight in weights]
-        maps = {table: {key: array.clone() for key, array in one.state().items()} for table, one in rows.maps.items()}
-        weights, self._pickled = self._pickled, [*self._pickled, *(a for one in maps.values() for a in one.values())]
-        return _restore, (rows.tables, settings, self.handles, weights, rows.cache, type(self), maps)
+    def _layout(self, shape: BatchShape) -> tuple[Layout, "Expansion | None"]:
+        return self._layouts.get(shape) or self._lay_out(shape)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
-        tables, settings, handles, *rest = self.__reduce__()[1]
-        return _restore(tables, settings, copy.deepcopy(handles, memo), *rest)
+    def _lay_out(self, shape: BatchShape) -> tuple[Layout, "Expansion | None"]:
+        layout, expansion = self.schema.layout(shape), None
+        if shape.expanded:
+            expansion = Expansion(self.tables, *self.schema.expansion(shape, layout))
+        if len(self._layouts) >= _MAX_LAYOUTS:
+            self._layouts.clear()
+        self._layouts[shape] = layout, expansion
+        return layout, expansion
 
 
-def _restore(
-    tables: Sequence[Table],
-    settings: tuple[int, bool, torch.dtype, bool],
-    handles: list[Parameter],
-    weights: list[Tensor],
-    cache: Cache | None = None,
-    kind: type[Engine] = Engine,
-    maps: Mapping[int, Mapping[str, Tensor]] | None = None,
-) -> Engine:
-    """Builds a copy from the weights and id maps. As in PyTorch, an optimizer's state goes with the optimizer."""
-    engine = kind(tables, handles[0].device, *settings, handles, cache=cache)
-    for table, weight in enumerate(weights):
-        engine.rows.weight(table).copy_(weight)
-    for table, state in (maps or {}).items():
-        engine.rows.maps[table].load(state)
-    return engine
+class Expansion:
+    """The second lookup of a de-duplicated batch, which applies `inverse` to the output of the first.
+
+    Its tables are the blocks of that output, and its update sums the gradients of each bag's copies.
+    """
+
+    def __init__(self, tables: TableSet, blocks: np.ndarray, layout: Layout, offsets: np.ndarray) -> None:
+        self._backend, self._blocks, self._dtype = tables.backend, blocks, tables.settings.output_dtype
+        self.layout, self._offsets = layout, self._backend.upload(offsets)
+        self.kernels = self._backend.bind(blocks, self._dtype, Problem.INVERSE)
+        self._sum_copies = self.kernels.updater([GRADIENT] * len(blocks))
+
+    def checked(self, tables: TableSet, inverse: Tensor | None) -> tuple[Tensor, Tensor, None]:
+        return *checked_batch(self.layout, inverse, self._offsets, None, tables.device)[:2], None
+
+    def lookup(self, tables: TableSet, bags: Tensor, inverse: Tensor | None, saved: SavedBatch | None) -> Tensor:
+        out = self._backend.empty(self.layout.shape, self._dtype)
+        if len(self.layout.segments) < len(self._blocks):
+            out.zero_()  # a feature without bags
+        batch = self.kernels.lookup(self.layout, *self.checked(tables, inverse), out, bool(saved), bags.data_ptr())
+        tables.check()
+        if saved:
+            saved.expansion, saved.inverse = self, batch
+        return out
+
+    def backward(self, saved: SavedBatch, values: Tensor) -> Tensor:
+        """The gradient of the first lookup's output."""
+        sums = self._backend.empty(saved.layout.shape, torch.float32).zero_()
+        self._sum_copies([Gradient(saved.inverse, values, frozenset(range(len(self._blocks))))], None, sums.data_ptr())
+        return sums
+
+    def repeats(self, tables: TableSet, first: Layout, ids: Tensor, offsets: Tensor, inverse: Tensor | None) -> Tensor:
+        """How often each id of the de-duplicated batch occurs in the full one, as int32."""
+        inverse = self.checked(tables, inverse)[0]
+        self._checker.rows_of(self.layout, inverse, self._offsets)
+        # `inverse` names bags, or ids if they are unpooled. Both are tallied in one array, which ends in a spare cell.
+        blocks, spare = first.segments, first.bags + len(ids)
+        starts = np.full(self.layout.bags, spare)
+        is_unpooled = blocks["pooling"] == UNPOOLED
+        starts[self.layout.segments["first_bag"]] = np.where(
+            is_unpooled, first.bags + blocks["first_id"], blocks["first_bag"]
+        )
+        cells = self._backend.upload(starts).repeat_interleave(self._offsets.diff(), output_size=len(inverse)) + inverse
+        tally = torch.zeros(spare + 1, dtype=torch.int32, device=inverse.device)
+        tally.index_add_(0, cells.clamp_(0, spare), tally.new_ones(len(cells)))
+        positions = torch.arange(len(ids), dtype=offsets.dtype, device=offsets.device)
+        bags = torch.searchsorted(offsets, positions, right=True).sub_(1).clamp_(0, spare)
+        tables.check()
+        return tally[first.bags : spare] + tally[bags]
+
+    @cached_property
+    def _checker(self) -> Kernels:
+        """Kernels whose `rows_of` finds what is wrong with `inverse`, without looking anything up."""
+        blocks = self._blocks.copy()
+        blocks["id_space"] = blocks["rows"]
+        return self._backend.bind(blocks, torch.float32, Problem.INVERSE)
+
+
+def checked_batch(
+    layout: Layout, ids: Any, offsets: Tensor, weights: Any, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A batch's arrays, contiguous and on `device`. The kernels check their values."""
+    for array in (ids, offsets) if weights is None else (ids, offsets, weights):
+        if array.device != device:
+            raise BatchError(f"the batch is on {array.device}, but the tables are on {device}: use batch.to(...)")
+    if ids.numel() > MAX_IDS or layout.bags > MAX_IDS:
+        raise BatchError(f"a batch can have at most {MAX_IDS:,} ids and as many bags")
+    sized = offsets.numel() == layout.bags + 1 and (weights is None or weights.numel() == ids.numel())
+    if not sized or ids.dtype not in INDEX_DTYPES or offsets.dtype not in INDEX_DTYPES:
+        raise BatchError("the batch's tensors changed their size or dtype after it was made")
+    weights = None if weights is None else in_memory(weights).float().contiguous()
+    return in_memory(ids).contiguous(), in_memory(offsets).contiguous(), weights
+
+
+def _private_copies(offsets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return offsets.clone(), None if weights is None else weights.detach().clone()
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    """`tensor` with its values at its address. Autograd's lazy zeros and tensor subclasses have none there."""
+    if type(tensor) is Tensor and tensor.layout is torch.strided and tensor.data_ptr() and not tensor.is_neg():
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach().to_dense())

@@ -1,45 +1,134 @@
-"""What a handle's `.grad` is: a stand-in that passes PyTorch's usual calls on to the table's real gradient."""
+"""The one-element Parameter that stands for a table in `parameters()` and in autograd, and its `.grad`."""
 
 import math
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from embank._util.torch_internals import subclasses_off, unscale_and_check
 from embank.errors import UsageError
 
 if TYPE_CHECKING:
-    from embank.engine.pending import Pending
+    from embank.engine.gradients import PendingGradients
+
+OWN_HOOKS = 2  # that `hook_dense_optimizers` registers
+
+_listing = threading.RLock()  # held by the backward pass that `PendingGradients.listed` is about
 
 
-class PendingGradient(Tensor):
-    """It passes norms, scaling and clearing on to the table's real gradient, and refuses all other operations."""
+class Handle(nn.Parameter):
+    """A table's proxy parameter. Its value means nothing, its `requires_grad` freezes the table, and its `.grad` is
+    a `HandleGradient` for as long as the table has a gradient.
 
-    _pending: weakref.ref["Pending"]
+    Each handle in an autograd graph would cost a step 2 µs, so a lookup has one anchor there for them all. A backward
+    pass that lists a handle in its `inputs` gets that anchor added, and so reaches the lookup.
+    """
+
+    _pending: "Callable[[], PendingGradients | None]" = staticmethod(lambda: None)
+    _gradient: "HandleGradient | None" = None
+    table = 0
+
+    @classmethod
+    def on(cls, device: torch.device, requires_grad: bool = True) -> "Handle":
+        with torch.inference_mode(False):
+            return cls(torch.zeros(1, dtype=torch.float32, device=device), requires_grad)
+
+    def stand_for(self, pending: "PendingGradients", table: int) -> None:
+        self._pending, self.table, self._gradient = weakref.ref(pending), table, None
+
+    @property
+    def grad(self) -> "HandleGradient | None":
+        pending = self._pending()
+        if pending is None or self.table not in pending.tables or self.table in pending.hidden:
+            return None
+        if self._gradient is None:
+            self._gradient = HandleGradient.of(pending, self.table)
+        return self._gradient
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if (pending := self._pending()) is None or self.grad is None or value is self._gradient:
+            return
+        if value is not None:
+            raise UsageError(
+                f"the .grad of table {pending.names[self.table]!r} cannot be replaced. It only stands for the table's "
+                "gradient: scale it in place, or read bags.gradients()"
+            )
+        pending.clear(frozenset([self.table]))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Handle, (self.data, self.requires_grad)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.autograd.backward and kwargs.get("inputs") is not None:
+            return _backward_to(args, **kwargs)
+        if func is torch.autograd.grad:
+            raise UsageError(
+                "torch.autograd.grad cannot return the gradient of a table. Call backward() and read bags.gradients(), "
+                "or leave tables out with embank.optim.dense_parameters(model)"
+            )
+        if func is Tensor.view_as and args[0].requires_grad and torch.is_grad_enabled():  # as `get_gradient_edge` does
+            raise UsageError("a table's handle has no gradient edge of its own: give backward(inputs=...) the handle")
+        if HandleGradient in types:
+            return NotImplemented
+        with subclasses_off():
+            return func(*args, **kwargs)
+
+
+def _backward_to(args: tuple[Any, ...], inputs: Sequence[Any], **options: Any) -> None:
+    """`torch.autograd.backward` with handles among its `inputs`. It adds their anchors, and notes which they are."""
+    listed: dict[PendingGradients, set[int]] = defaultdict(set)
+    for handle in inputs:
+        if isinstance(handle, Handle) and (pending := handle._pending()):
+            listed[pending].add(handle.table)
+    with subclasses_off():
+        edges = [get_gradient_edge(one) if isinstance(one, Handle) else one for one in inputs]
+    with _listing:
+        try:
+            for pending, tables in listed.items():
+                pending.listed = frozenset(tables)
+            torch.autograd.backward(*args, **{**options, "inputs": [*edges, *(one.anchor for one in listed)]})
+        finally:
+            for pending in listed:
+                pending.listed = frozenset()
+
+
+class HandleGradient(Tensor):
+    """A handle's `.grad`. It passes norms, scaling and clearing on to the real gradient, and refuses the rest."""
+
+    _pending: weakref.ref["PendingGradients"]
     table: int
 
     @classmethod
-    def of(cls, pending: "Pending", table: int) -> "PendingGradient":
-        marker = torch.zeros_like(pending.handles[table]).as_subclass(cls)
-        marker._pending, marker.table = weakref.ref(pending), table
-        return marker
+    def of(cls, pending: "PendingGradients", table: int) -> "HandleGradient":
+        with torch.inference_mode(False):
+            gradient = torch.zeros_like(pending.anchor).as_subclass(cls)
+        gradient._pending, gradient.table = weakref.ref(pending), table
+        return gradient
 
     def is_current(self) -> bool:
         pending = self._pending()
         return pending is not None and self.table in pending.tables
 
     @property
-    def pending(self) -> "Pending":
+    def pending(self) -> "PendingGradients":
         pending = self._pending()
         if pending is None or not self.is_current():
             raise UsageError("this gradient is gone: optimizer.step() and zero_grad() consume it")
         return pending
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return f"PendingGradient(table {self.table})"
+        return f"HandleGradient(table {self.table})"
 
     def __deepcopy__(self, memo: Any) -> None:
         return None
@@ -49,7 +138,7 @@ class PendingGradient(Tensor):
         name = func.__name__
         if name == "__get__":
             name = func.__self__.__name__
-        with torch._C.DisableTorchFunctionSubclass():
+        with subclasses_off():
             if name in _OPERATIONS:
                 return _OPERATIONS[name](*args, **(kwargs or {}))
             result = func(*args, **(kwargs or {})) if name.startswith(_DESCRIPTIONS) else NotImplemented
@@ -61,11 +150,11 @@ class PendingGradient(Tensor):
         return result
 
 
-def by_module(tensors: Iterable[Any]) -> tuple[dict["Pending", list[int]], list[Any]]:
+def by_module(tensors: Iterable[Any]) -> tuple[dict["PendingGradients", list[int]], list[Any]]:
     """Sorts `.grad` values into ordinary tensors and, by module, the tables that the others stand for."""
     tables, others = defaultdict(list), []
     for tensor in tensors:
-        if type(tensor) is PendingGradient:
+        if type(tensor) is HandleGradient:
             tables[tensor.pending].append(tensor.table)
         else:
             others.append(tensor)
@@ -74,22 +163,22 @@ def by_module(tensors: Iterable[Any]) -> tuple[dict["Pending", list[int]], list[
 
 def _norm(gradient: Tensor, ord: Any = 2, *_: Any, p: Any = None, dtype: Any = None, **__: Any) -> Tensor:
     order = ord if p is None else p
-    if not isinstance(gradient, PendingGradient):
+    if not isinstance(gradient, HandleGradient):
         return torch.linalg.vector_norm(gradient, order, dtype=dtype)
     return gradient.pending.norms([gradient.table], 2.0 if order == "fro" else float(order))[0].to(dtype)
 
 
 def _multiply(gradient: Tensor, other: Any) -> Tensor:
-    if isinstance(other, PendingGradient) or (isinstance(other, Tensor) and other.numel() > 1):
+    if isinstance(other, HandleGradient) or (isinstance(other, Tensor) and other.numel() > 1):
         raise UsageError("the gradient of an embank table can only be multiplied by one number")
-    if not isinstance(gradient, PendingGradient):
+    if not isinstance(gradient, HandleGradient):
         return gradient.mul_(other)
     gradient.pending.scale([gradient.table], other)
     return gradient
 
 
 def _zero(gradient: Tensor) -> Tensor:
-    if not isinstance(gradient, PendingGradient):
+    if not isinstance(gradient, HandleGradient):
         return gradient.zero_()
     if (pending := gradient._pending()) is not None:
         pending.clear(frozenset([gradient.table]))
@@ -99,7 +188,7 @@ def _zero(gradient: Tensor) -> Tensor:
 def _unscale(gradients: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
     modules, others = by_module(gradients)
     if others:
-        torch._amp_foreach_non_finite_check_and_unscale_(others, found_inf, inverse_scale)
+        unscale_and_check(others, found_inf, inverse_scale)
     for pending, tables in modules.items():
         pending.unscale(tables, inverse_scale)
         found_inf.masked_fill_(~(pending.norms(tables).max() < math.inf), 1)
@@ -110,7 +199,7 @@ def _each(operation: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
 
 
 def _divide(gradient: Tensor, other: Any) -> Tensor:
-    return _multiply(gradient, 1 / other) if isinstance(gradient, PendingGradient) else gradient.div_(other)
+    return _multiply(gradient, 1 / other) if isinstance(gradient, HandleGradient) else gradient.div_(other)
 
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -133,3 +222,53 @@ _DESCRIPTIONS = (
     *("dtype", "device", "layout", "shape", "size", "stride", "dim", "ndim", "numel", "element_size", "names"),
     *("requires_grad", "grad", "is_", "_is_", "_base", "_version", "storage_offset", "untyped_storage", "__len__"),
 )
+
+
+@cache
+def hook_dense_optimizers() -> None:
+    """Makes it harmless to give `model.parameters()` to one of torch's optimizers: it sees no gradient on a handle."""
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_show_gradients)
+
+
+_hidden: weakref.WeakKeyDictionary[Any, list["PendingGradients"]] = weakref.WeakKeyDictionary()
+
+
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_compiling() or getattr(optimizer, "trains_tables", False):
+        return None
+    _hide_gradients(optimizer)
+    closure = kwargs.get("closure", args[1] if len(args) == 2 else None)
+    if not callable(closure):
+        return None
+
+    def with_gradients() -> Any:
+        _show_gradients(optimizer)
+        loss = closure()
+        _hide_gradients(optimizer)
+        return loss
+
+    if "closure" in kwargs:
+        return args, {**kwargs, "closure": with_gradients}
+    return (args[0], with_gradients), kwargs
+
+
+def _hide_gradients(optimizer: Any) -> None:
+    modules, _ = by_module(p.grad for group in optimizer.param_groups for p in group["params"] if type(p) is Handle)
+    for pending, tables in modules.items():
+        if untrained := [table for table in tables if not pending.has_optimizer(table)]:
+            raise UsageError(
+                f"{type(optimizer).__name__} cannot train table {pending.names[untrained[0]]!r}. Add an optimizer "
+                "from embank.optim, such as embank.optim.RowwiseAdagrad(model, lr=0.05), or freeze the table"
+            )
+    for pending, tables in modules.items():
+        pending.hidden = frozenset(tables)
+        pending.passed_over |= pending.hidden
+    if modules:
+        _hidden[optimizer] = list(modules)
+
+
+def _show_gradients(optimizer: Any, *_: Any) -> None:
+    if not torch.compiler.is_compiling() and _hidden:
+        for pending in _hidden.pop(optimizer, ()):
+            pending.hidden = frozenset()

@@ -22,8 +22,8 @@ from embank.table import Table
 _NOTHING: tuple[int, ...] = ()
 
 
-class Form(NamedTuple):
-    """All that decides a batch's layout. Sequences follow the batch's order of features.
+class BatchShape(NamedTuple):
+    """A batch's features and sizes: all that decides its layout. Sequences follow the batch's order of features.
 
     Attributes:
         features: How many the batch has. The module may read only some.
@@ -49,27 +49,24 @@ class Form(NamedTuple):
         return [*lengths, self.features, self.ranks, *self.order, *self.sizes, *self.id_counts, *self.expanded]
 
     @classmethod
-    def unpacked(cls, packed: list[int]) -> "Form":
+    def unpacked(cls, packed: list[int]) -> "BatchShape":
         numbers = iter(packed[6:])
         order, sizes, id_counts, expanded = (tuple(islice(numbers, length)) for length in packed[:4])
         return cls(packed[4], order, packed[5], sizes, id_counts, expanded)
 
 
 class Schema:
-    """The features of a module's tables.
+    """The features of a module's tables, from which a batch's shape and its layout in the output follow.
 
     Args:
-        joined: Asks for the output of `Embeddings`: all ids' rows as one matrix.
+        sequence_output: Asks for the output of `Embeddings`: all ids' rows as one matrix.
         by_rank: Says that a batch has all bags of one rank before those of the next, as after an all-to-all.
     """
 
-    def __init__(self, tables: Sequence[Table], joined: bool, by_rank: bool = False) -> None:
+    def __init__(self, tables: Sequence[Table], sequence_output: bool, by_rank: bool = False) -> None:
         features = [(index, *entry) for index, table in enumerate(tables) for entry in table.poolings.items()]
         self.names = tuple(name for _, name, _ in features)
-        for kind, names in (("tables", [table.name for table in tables]), ("features", self.names)):
-            if repeated := [name for name, count in Counter(names).items() if count > 1]:
-                raise ConfigError(f"two {kind} are named {repeated[0]!r}")
-        self.joined, self._by_rank = joined, by_rank
+        self.sequence_output, self._by_rank = sequence_output, by_rank
         self.tables = tuple(index for index, _, _ in features)
         self.dims = tuple(tables[index].dim for index in self.tables)
         self.pooled = tuple(index for index, feature in enumerate(features) if feature[2])
@@ -86,114 +83,118 @@ class Schema:
         template["start"] = prefix_sums(self._pooled_dims)[:-1]
         template["stride"] = np.where(self._pooled_dims, self.width, self._dims)
 
-    def form(self, batch: Batch) -> Form:
-        """The form of a batch, before any `inverse` is applied."""
+    def shape_of(self, batch: Batch) -> BatchShape:
+        """The shape of a batch, before any `inverse` is applied."""
         names, order = batch.features or self.names, _NOTHING
         if names != self.names:
             order = self._order(names)
         bags = batch.bags_per_feature(len(names))
         counts = _NOTHING
-        if self.unpooled and not (self.joined and len(names) == len(self.names) and batch.inverse is None):
+        if self.unpooled and not (self.sequence_output and len(names) == len(self.names) and batch.inverse is None):
             counts = batch.ids_per_feature(len(names))
         if batch.inverse is not None:
-            return Form(len(names), order, 1, bags, counts, ())
+            return BatchShape(len(names), order, 1, bags, counts, ())
         if batch.batch_sizes is None:
-            return Form(len(names), order, 0, bags[:1], counts, ())
+            return BatchShape(len(names), order, 0, bags[:1], counts, ())
         sizes = tuple(size for ranks in batch.batch_sizes for size in ranks)
-        return Form(len(names), order, len(batch.batch_sizes[0]), sizes, counts, ())
+        return BatchShape(len(names), order, len(batch.batch_sizes[0]), sizes, counts, ())
 
     def _order(self, names: tuple[str, ...]) -> tuple[int, ...]:
-        places = {name: place for place, name in enumerate(names)}
-        if len(places) < len(names):
+        positions = {name: position for position, name in enumerate(names)}
+        if len(positions) < len(names):
             raise BatchError(f"the batch names a feature twice: {list(names)}")
-        if missing := [name for name in self.names if name not in places]:
+        if missing := [name for name in self.names if name not in positions]:
             raise BatchError(f"the batch lacks the features {missing}; it has {list(names)}")
-        return tuple(places[name] for name in self.names)
+        return tuple(positions[name] for name in self.names)
 
-    def expand(self, batch: Batch, form: Form) -> tuple[Form, Tensor]:
-        """The form after `inverse`, and for each output row the de-duplicated bag or unpooled id that it copies."""
+    def expand(self, batch: Batch, shape: BatchShape) -> tuple[BatchShape, Tensor]:
+        """The shape after `inverse`, and for each output row the de-duplicated bag or unpooled id that it copies."""
         inverse, offsets = batch.inverse, batch.offsets
         assert inverse is not None
-        if inverse.shape[0] != form.features:
-            raise BatchError(f"inverse has shape {tuple(inverse.shape)}, but needs {form.features} features x samples")
-        rows = [inverse.shape[1]] * form.features
+        if inverse.shape[0] != shape.features:
+            raise BatchError(f"inverse has shape {tuple(inverse.shape)}, but needs {shape.features} features x samples")
+        rows = [inverse.shape[1]] * shape.features
         if not self.unpooled:
-            return Form(*form[:5], tuple(rows)), inverse.reshape(-1)
+            return BatchShape(*shape[:5], tuple(rows)), inverse.reshape(-1)
         parts = list(inverse.long())
         for feature in self.unpooled:
-            place = form.order[feature] if form.order else feature
-            bounds = offsets[sum(form.sizes[:place]) :][: form.sizes[place] + 1]
-            parts[place] = _ids_of_bags(parts[place], bounds.long().clamp(0, batch.ids.shape[0]))
-            rows[place] = parts[place].shape[0]
-        return Form(*form[:5], tuple(rows)), torch.cat(parts)
+            position = shape.order[feature] if shape.order else feature
+            bounds = offsets[sum(shape.sizes[:position]) :][: shape.sizes[position] + 1]
+            parts[position] = _ids_of_bags(parts[position], bounds.long().clamp(0, batch.ids.shape[0]))
+            rows[position] = parts[position].shape[0]
+        return BatchShape(*shape[:5], tuple(rows)), torch.cat(parts)
 
-    def shapes(self, form: Form) -> tuple[tuple[int, ...], list[tuple[int, int]]]:
+    def output_parts(self, shape: BatchShape) -> tuple[tuple[int, ...], list[tuple[int, int]]]:
         """The shape of the pooled output, and each unpooled feature with its rows, in the output's order."""
-        order = form.order or tuple(range(form.features))
-        if form.expanded:
-            pooled: tuple[int, ...] = (form.expanded[order[self.pooled[0]]] if self.pooled else 0, self.width)
-        elif form.ranks:
-            bags = [sum(form.sizes[place * form.ranks :][: form.ranks]) for place in order]
+        order = shape.order or tuple(range(shape.features))
+        if shape.expanded:
+            pooled: tuple[int, ...] = (shape.expanded[order[self.pooled[0]]] if self.pooled else 0, self.width)
+        elif shape.ranks:
+            bags = [sum(shape.sizes[position * shape.ranks :][: shape.ranks]) for position in order]
             pooled = (sum(bags[feature] * self.dims[feature] for feature in self.pooled),)
         else:
-            pooled = (form.sizes[0], self.width)
-        rows = form.expanded or form.id_counts
+            pooled = (shape.sizes[0], self.width)
+        rows = shape.expanded or shape.id_counts
         unpooled = sorted(self.unpooled, key=lambda feature: order[feature]) if rows else []
         return pooled, [(feature, rows[order[feature]]) for feature in unpooled]
 
-    def output_shape(self, form: Form) -> tuple[int, ...]:
+    def output_shape(self, shape: BatchShape) -> tuple[int, ...]:
         """The shape of the whole buffer. -1 stands for the number of ids."""
-        if self.joined and not form.id_counts:
+        if self.sequence_output and not shape.id_counts:
             return (-1, self.dims[0])
-        pooled, unpooled = self.shapes(form)
+        pooled, unpooled = self.output_parts(shape)
         if not unpooled:
             return pooled
         size = pooled[0] * (self.width if len(pooled) == 2 else 1)
         return (size + sum(rows * self.dims[feature] for feature, rows in unpooled),)
 
-    def result_shape(self, form: Form, ids: Tensor) -> list[int]:
+    def result_shape(self, shape: BatchShape, ids: Tensor) -> list[int]:
         """`output_shape` with the number of ids filled in."""
-        return [ids.shape[0], self.dims[0]] if self.joined and not form.id_counts else list(self.output_shape(form))
+        return (
+            [ids.shape[0], self.dims[0]]
+            if self.sequence_output and not shape.id_counts
+            else list(self.output_shape(shape))
+        )
 
-    def layout(self, form: Form) -> Layout:
+    def layout(self, shape: BatchShape) -> Layout:
         """Where the lookup puts every bag, before any `inverse` is applied."""
-        order = np.array(form.order or range(form.features))
-        sizes = np.array(form.sizes if form.ranks else form.sizes * form.features).reshape(form.features, -1)
+        order = np.array(shape.order or range(shape.features))
+        sizes = np.array(shape.sizes if shape.ranks else shape.sizes * shape.features).reshape(shape.features, -1)
         first_bags = prefix_sums(sizes.T if self._by_rank else sizes)
         starts = first_bags[:-1].reshape(sizes.shape, order="F" if self._by_rank else "C")
         sizes, ranks = sizes[order], sizes.shape[1]
         segments = self._template.repeat(ranks).reshape(sizes.shape)
         segments["first_bag"], segments["bags"] = starts[order], sizes
-        if form.ranks:
+        if shape.ranks:
             blocks = block_offsets(sizes, self._pooled_dims)
             segments["start"], segments["stride"] = blocks[:-1].reshape(ranks, -1).T, self._dims[:, None]
         used = sizes > 0
-        if form.ranks and not self.unpooled:
-            return Layout(segments[used], int(first_bags[-1]), (int(blocks[-1]) + form.room,))
+        if shape.ranks and not self.unpooled:
+            return Layout(segments[used], int(first_bags[-1]), (int(blocks[-1]) + shape.room,))
         if self.unpooled:
             # An unpooled feature is one block, whatever its ranks.
             unpooled = list(self.unpooled)
             used[unpooled], segments["bags"][:, 0][unpooled] = np.arange(ranks) == 0, sizes[unpooled].sum(1)
-            self._place_unpooled(segments[:, 0], order, form.id_counts, int(sizes.sum(1) @ self._pooled_dims))
-        return Layout(segments[used], int(first_bags[-1]), self.output_shape(form._replace(expanded=())))
+            self._place_unpooled(segments[:, 0], order, shape.id_counts, int(sizes.sum(1) @ self._pooled_dims))
+        return Layout(segments[used], int(first_bags[-1]), self.output_shape(shape._replace(expanded=())))
 
-    def expansion(self, form: Form, layout: Layout) -> tuple[np.ndarray, Layout, np.ndarray]:
+    def expansion(self, shape: BatchShape, layout: Layout) -> tuple[np.ndarray, Layout, np.ndarray]:
         """`inverse` as a second, unpooled lookup, whose tables are the blocks of the first one's output.
 
         Returns those tables, addressed from the output's start, the second layout, and its offsets.
         """
-        order, blocks = np.array(form.order or range(form.features)), layout.segments
+        order, blocks = np.array(shape.order or range(shape.features)), layout.segments
         tables = np.zeros(len(self.names), TABLE)
         tables["dim"], tables["strides"][:, 0] = self._dims, 4 * self._dims
         tables["rows"][blocks["feature"]] = np.where(blocks["pooling"] == UNPOOLED, blocks["ids"], blocks["bags"])
         tables["columns"][blocks["feature"], 0] = 4 * blocks["start"]
-        offsets = prefix_sums(np.array(form.expanded))
+        offsets = prefix_sums(np.array(shape.expanded))
         segments = self._template.copy()
         segments["table"], segments["pooling"] = segments["feature"], UNPOOLED
         segments["first_bag"], segments["bags"] = order, 1
-        segments["first_id"], segments["ids"] = offsets[order], np.array(form.expanded)[order]
-        self._place_unpooled(segments, order, form.expanded, int(segments["ids"] @ self._pooled_dims))
-        return tables, Layout(segments[blocks["feature"]], form.features, self.output_shape(form)), offsets
+        segments["first_id"], segments["ids"] = offsets[order], np.array(shape.expanded)[order]
+        self._place_unpooled(segments, order, shape.expanded, int(segments["ids"] @ self._pooled_dims))
+        return tables, Layout(segments[blocks["feature"]], shape.features, self.output_shape(shape)), offsets
 
     def rows_layout(self, counts: Mapping[int, int]) -> tuple[Layout, np.ndarray]:
         """The layout and offsets of an unpooled batch that has `counts[table]` ids for some tables, in order."""
@@ -208,11 +209,24 @@ class Schema:
     def _place_unpooled(self, segments: np.ndarray, order: np.ndarray, rows: tuple[int, ...], start: int) -> None:
         if rows:
             features, counts = np.array(sorted(self.unpooled, key=order.__getitem__), int), np.array(rows)
-            places = order[features]
-            segments["first_id"][features], segments["ids"][features] = prefix_sums(counts)[places], counts[places]
-            segments["start"][features] = start + prefix_sums(counts[places] * self._dims[features])[:-1]
+            positions = order[features]
+            segments["first_id"][features], segments["ids"][features] = (
+                prefix_sums(counts)[positions],
+                counts[positions],
+            )
+            segments["start"][features] = start + prefix_sums(counts[positions] * self._dims[features])[:-1]
         else:
             segments["start"] = 0
+
+
+def check_declared(tables: Sequence[Table], sequence_output: bool = False) -> None:
+    """Refuses tables that cannot be in one module."""
+    features = [name for table in tables for name in table.poolings]
+    for kind, names in (("tables", [table.name for table in tables]), ("features", features)):
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            raise ConfigError(f"two {kind} are named {repeated[0]!r}")
+    if sequence_output and (len({table.dim for table in tables}) > 1 or any(any(t.poolings.values()) for t in tables)):
+        raise ConfigError("an output with one row per id needs unpooled tables of one dim")
 
 
 def _ids_of_bags(bags: Tensor, bounds: Tensor) -> Tensor:

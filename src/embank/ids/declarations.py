@@ -3,64 +3,44 @@
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
-from typing import Any, ClassVar, Literal
-
-import torch
+from typing import Any, Literal
 
 from embank.errors import ConfigError
-from embank.ids.admitter import Admitter
-from embank.ids.finders import MAX_INT32, VERSION, ArrayFinder, Finder, HashFinder, KeyFinder
-from embank.ids.pruner import Pruner
+from embank.ids.dynamic import DynamicIndex
+from embank.ids.index import MAX_INT32, Device, HashIndex
+from embank.ids.pruned import PrunedIndex
 from embank.kernels import Backend
 from embank.kernels.arrays import MOST_USES
-from embank.table import MAX_STORED_ROWS, checked_size
-
-Device = torch.device | str | int
-
-
-class IdMap:
-    """The base of `Hashed`, `Pruned` and `Dynamic`."""
-
-    kind: ClassVar[str]
-    max_rows: ClassVar[int] = MAX_INT32
-
-    def describe(self, rows: int) -> dict[str, Any]:
-        """The map's kind and sizes, ready for JSON and for `finder_for`. The rows' owners are not part of it."""
-        return {"kind": self.kind, "version": VERSION, "rows": rows, "id_space": getattr(self, "id_space", None)}
-
-    def build(self, rows: int, device: Device = "cpu", backend: Backend | None = None) -> Finder:
-        """A new map onto `rows` rows. A module builds its own."""
-        raise NotImplementedError
-
-    def _check_integer(self, name: str, most: int = MAX_INT32) -> None:
-        object.__setattr__(self, name, checked_size(name, getattr(self, name), most))
-
-    def _check_share(self, name: str) -> None:
-        value = getattr(self, name)
-        if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= 1:
-            raise ConfigError(f"{name} must be above 0 and at most 1, not {value!r}")
+from embank.table import MAX_STORED_ROWS, IdMap, checked_size
 
 
 @dataclass(frozen=True)
 class Hashed(IdMap):
-    """Any int64 reads the row that it hashes to. It takes no memory, and ids that collide share a row."""
+    """An id map in which any int64 reads the row that it hashes to. It takes no memory, and ids may share a row.
+
+    Example:
+        >>> table = embank.Table("user", rows=1_000_000, dim=16, ids=embank.ids.Hashed())
+    """
 
     kind, max_rows = "hashed", MAX_STORED_ROWS
 
-    def build(self, rows: int, device: Device = "cpu", backend: Backend | None = None) -> HashFinder:
-        return HashFinder(self.describe(checked_size("rows", rows, self.max_rows)), device, backend)
+    def build(self, rows: int, device: Device = "cpu", backend: Backend | None = None) -> HashIndex:
+        return HashIndex(self.describe(checked_size("rows", rows, self.max_rows)), device, backend)
 
 
 @dataclass(frozen=True)
 class Pruned(IdMap):
-    """In-training pruning: of the ids below `id_space`, those used most have rows, and the others read zeros.
+    """An id map that prunes in training: of the ids below `id_space`, the most used have rows. Others read zeros.
 
     Args:
-        interval: Steps between passes that hand the rows of cold ids to hot ones. Before the first, there are
-            passes after steps 1, 2, 4, 8 and so on.
+        interval: Steps between sweeps that hand the rows of cold ids to hot ones. Before the first, there are
+            sweeps after steps 1, 2, 4, 8 and so on.
         decay: What every count is multiplied by, once in an interval.
         counting: Ids are counted in one step of this many, or in the steps, from 0, for which this function is true.
             By default in every step of the first interval, and in about 128 of each later one.
+
+    Example:
+        >>> table = embank.Table("item", rows=100_000, dim=16, ids=embank.ids.Pruned(id_space=5_000_000))
     """
 
     kind = "pruned"
@@ -72,27 +52,30 @@ class Pruned(IdMap):
     counting: int | Callable[[int], bool] | None = None
 
     def __post_init__(self) -> None:
-        self._check_integer("id_space")
-        self._check_integer("interval")
+        _check_integer(self, "id_space")
+        _check_integer(self, "interval")
         if not (self.counting is None or callable(self.counting)):
-            self._check_integer("counting")
-        self._check_share("decay")
+            _check_integer(self, "counting")
+        _check_share(self, "decay")
 
-    def build(self, rows: int, device: Device = "cpu", backend: Backend | None = None) -> Pruner:
-        return Pruner(self, self.describe(checked_size("rows", rows, self.max_rows)), device, backend)
+    def build(self, rows: int, device: Device = "cpu", backend: Backend | None = None) -> PrunedIndex:
+        return PrunedIndex(self, self.describe(checked_size("rows", rows, self.max_rows)), device, backend)
 
 
 @dataclass(frozen=True)
 class Dynamic(IdMap):
-    """Any int64 gets a row of its own while there is room. An id without one reads zeros.
+    """An id map in which any int64 gets a row of its own while there is room. An id without one reads zeros.
 
     Args:
         admit_after: How often training must have seen an id before it gets a row.
         evict: Who makes room: the ids used least recently (`"lru"`), or least often (`"lfu"`).
         max_age: An id that has gone this many steps without use loses its row, whether or not room is short.
-        interval: Steps between passes that evict. By default 16, or 1 for a table of under 64 rows.
-        spare: The share of rows that a pass frees, once the table has had to turn an id away.
+        interval: Steps between sweeps that evict. By default 16, or 1 for a table of under 64 rows.
+        spare: The share of rows that a sweep frees, once the table has had to turn an id away.
         sightings: How many counters track the ids that await admission. By default 2 per row, and at least 65,536.
+
+    Example:
+        >>> table = embank.Table("user", rows=100_000, dim=16, ids=embank.ids.Dynamic(admit_after=2))
     """
 
     kind = "dynamic"
@@ -106,18 +89,18 @@ class Dynamic(IdMap):
     sightings: int | None = None
 
     def __post_init__(self) -> None:
-        self._check_integer("admit_after", MOST_USES)
+        _check_integer(self, "admit_after", MOST_USES)
         for name in ("interval", "max_age", "sightings"):
             if getattr(self, name) is not None:
-                self._check_integer(name)
-        self._check_share("spare")
+                _check_integer(self, name)
+        _check_share(self, "spare")
         if self.evict not in ("lru", "lfu"):
             raise ConfigError(f"evict must be 'lru' or 'lfu', not {self.evict!r}. For eviction by age, set max_age")
         if self.sightings and self.admit_after == 1:
             raise ConfigError("sightings are counted only if admit_after is above 1")
 
-    def build(self, rows: int, device: Device = "cpu", backend: Backend | None = None) -> Admitter:
-        return Admitter(self, self.describe(checked_size("rows", rows, self.max_rows)), device, backend)
+    def build(self, rows: int, device: Device = "cpu", backend: Backend | None = None) -> DynamicIndex:
+        return DynamicIndex(self, self.describe(checked_size("rows", rows, self.max_rows)), device, backend)
 
 
 def torchrec_schedule(step: int) -> bool:
@@ -130,14 +113,19 @@ def declaration_of(description: Any) -> IdMap:
     kinds: dict[str, type[IdMap]] = {kind.kind: kind for kind in (Hashed, Pruned, Dynamic)}
     if not isinstance(description, Mapping) or str(description.get("kind")) not in kinds:
         raise ConfigError(f"{description!r} does not describe an id map")
-    if description.get("version") != VERSION:
-        raise ConfigError(f"this id map has version {description.get('version')!r}, not {VERSION}: upgrade embank")
+    if description.get("version") != IdMap.version:
+        raise ConfigError(
+            f"this id map has version {description.get('version')!r}, not {IdMap.version}: upgrade embank"
+        )
     kind = kinds[description["kind"]]
     return Pruned(description.get("id_space", 0)) if kind is Pruned else kind()
 
 
-def finder_for(description: Any, device: Device = "cpu", backend: Backend | None = None) -> Finder:
-    """A map that only looks up, from another's `description`. No id has a row until `assign`, unless it is hashed."""
-    declared = declaration_of(description)
-    finder = {"hashed": HashFinder, "pruned": ArrayFinder, "dynamic": KeyFinder}[declared.kind]
-    return finder(declared.describe(checked_size("rows", description.get("rows"), declared.max_rows)), device, backend)
+def _check_integer(declared: IdMap, name: str, most: int = MAX_INT32) -> None:
+    object.__setattr__(declared, name, checked_size(name, getattr(declared, name), most))
+
+
+def _check_share(declared: IdMap, name: str) -> None:
+    value = getattr(declared, name)
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= 1:
+        raise ConfigError(f"{name} must be above 0 and at most 1, not {value!r}")

@@ -5,108 +5,96 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Variable
-from torch.nn.parallel import DistributedDataParallel
 
-from embank.engine.engine import Engine
-from embank.engine.mapped import MappedEngine
-from embank.engine.reader import Kept
-from embank.engine.schema import Form
+from embank._util import torch_internals as internals
+from embank.engine.engine import SavedBatch
+from embank.engine.handles import Handle
+from embank.engine.schema import BatchShape
+from embank.engine.trainer import Trainer
 from embank.errors import UsageError
+from embank.tables.table_set import NO_TABLES
 
 
 def lookup(
-    engine: Engine,
+    trainer: Trainer,
     training: bool,
-    form: Form,
+    shape: BatchShape,
     ids: Tensor,
     offsets: Tensor,
     weights: Tensor | None,
     inverse: Tensor | None,
 ) -> Tensor:
     """The output buffer, attached to the graph if a table or the per-sample weights need a gradient."""
+    if trainer.policy:
+        trainer.policy.on_lookup()
     if torch.is_grad_enabled():
-        tables = engine.pending.trainable()
+        tables = trainer.trainable()
         if tables or (weights is not None and weights.requires_grad):
-            anchors, mapped = _anchors(engine, tables), None
-            if isinstance(engine, MappedEngine) and training and is_first_run():
-                mapped = engine.learn(form, ids, offsets, weights, inverse, tables)
-            return _Lookup.apply((engine, tables, form, ids, offsets, inverse, mapped), weights, *anchors)
-    return engine.forward(form, ids, offsets, weights, inverse, False)[0]
+            observe = tables if training and not internals.is_recomputing() else NO_TABLES
+            call = trainer, tables, shape, ids, offsets, inverse, observe
+            return _Lookup.apply(call, weights, *(_graph_inputs(trainer) if tables else ()))
+    return trainer.engine.forward(shape, ids, offsets, weights, inverse)[0]
 
 
-def is_first_run() -> bool:
-    """False while activation checkpointing repeats a forward pass, unless that had gradients off at first."""
-    node = torch._C._current_autograd_node()
-    return node is None or "Checkpoint" in node.name()  # the reentrant kind, whose first run had none
-
-
-def _anchors(engine: Engine, tables: frozenset[int]) -> Sequence[Tensor]:
-    if not tables:
-        return ()
-    return engine.handles if under_ddp(engine) else engine.anchors.of(tables)
+def _graph_inputs(trainer: Trainer) -> Sequence[Tensor]:
+    """The leaves that put a lookup in the graph. See `Handle`."""
+    if is_under_ddp(trainer):
+        return trainer.handles
+    if internals.BACKWARD_DISPATCHES_INPUTS:
+        return (trainer.anchor,)
+    return (trainer.anchor, trainer.handles[0]) if trainer.policy else trainer.handles
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], weights: Tensor | None, *handles: Tensor) -> Tensor:
-        engine, tables, form, ids, offsets, inverse, mapped = call
-        out, kept = engine.forward(form, ids, offsets, weights, inverse, True, mapped)
-        ctx.call = engine, kept, tables, len(handles)
+    def forward(ctx: Any, call: tuple[Any, ...], weights: Tensor | None, *leaves: Tensor) -> Tensor:
+        trainer, tables, shape, ids, offsets, inverse, observe = call
+        out, saved = trainer.engine.forward(shape, ids, offsets, weights, inverse, True, observe)
+        ctx.call = trainer, saved, tables, len(leaves)
         return out
 
     @staticmethod
     def backward(ctx: Any, values: Tensor) -> tuple[Any, ...]:
-        engine, kept, tables, handles = take_call(ctx)
+        trainer, saved, tables, leaves = take_call(ctx)
         for_weights = ctx.needs_input_grad[1]
         if for_weights and torch.is_grad_enabled():
             raise UsageError("the gradient of per-sample weights cannot be differentiated again")
-        if not torch.autograd._is_checkpoint_valid():  # the pass was given `inputs`
-            nodes = [node for node, _ in ctx.next_functions[-handles:]]
-            listed = frozenset(table for table in tables if accumulates(nodes[table if handles > 1 else 0]))
-            tables = engine.anchors.meant(listed)
-            engine.anchors.selective |= bool(tables)
-        engine.anchors.passes += bool(tables)
+        if not internals.is_full_backward():
+            tables &= tables_reached(trainer, ctx)
         values = values.detach() if values.requires_grad else values
-        return None, backward(engine, kept, values, tables, for_weights), *(None,) * handles
+        return None, backward(trainer, saved, values, tables, for_weights), *(None,) * leaves
 
 
 def take_call(ctx: Any) -> Any:
     """What the forward pass left in `ctx.call`. It is released, unless the graph is retained."""
     if (call := ctx.call) is None:
         raise UsageError("trying to backward through a lookup a second time: pass retain_graph=True the first time")
-    if not torch._C._autograd._get_current_graph_task_keep_graph():
+    if not internals.retains_graph():
         ctx.call = None  # a loss that is kept for logging must not keep its batch
     return call
 
 
-def backward(engine: Engine, kept: Kept, values: Tensor, tables: frozenset[int], for_weights: bool) -> Tensor | None:
+def backward(
+    trainer: Trainer, saved: SavedBatch, values: Tensor, tables: frozenset[int], for_weights: bool
+) -> Tensor | None:
     if tables:
-        Variable._execution_engine.queue_callback(engine.end_backward)
-    return engine.backward(kept, values, tables, for_weights)
+        internals.after_backward(trainer.end_backward)
+    return trainer.backward(saved, values, tables, for_weights)
 
 
-def accumulates(handle_node: Any) -> bool:
-    """Whether the running backward pass is one that adds to a handle's `.grad`.
-
-    `torch.autograd.grad` on the per-sample weights runs the same node, and must not queue an update.
-    """
-    try:
-        return torch._C._will_engine_execute_node(handle_node)
-    except RuntimeError as error:
-        raise UsageError(
-            "torch.autograd.grad cannot return the gradient of a table. Call backward() and read bags.gradients(), "
-            "or leave tables out with embank.optim.dense_parameters(model)"
-        ) from error
+def tables_reached(trainer: Trainer, node: Any) -> frozenset[int]:
+    """The tables that the running backward pass is for, among those behind a node of its graph."""
+    edges = [edge for edge, _ in node.next_functions if hasattr(edge, "variable")]
+    own = (edge for edge in edges if edge.variable is trainer.anchor or isinstance(edge.variable, Handle))
+    return trainer.tables_behind(edge.variable for edge in own if internals.will_execute(edge))
 
 
-def under_ddp(engine: Engine) -> bool:
+def is_under_ddp(trainer: Trainer) -> bool:
     """Whether DistributedDataParallel is waiting for these tables' handles. It may do so on one rank only."""
-    ddp: Any = DistributedDataParallel._active_ddp_module
-    if ddp is None or engine.sharding:
+    if (ddp := internals.running_ddp()) is None or trainer.tables.sharding:
         return False
-    trained = {id(handle) for handle in engine.handles if handle.requires_grad}
-    if not any(id(parameter) in trained for parameter in ddp._module_parameters):
+    trained = {id(trainer.handles[table]) for table in trainer.trainable()}
+    if not any(id(parameter) in trained for parameter in internals.ddp_parameters(ddp)):
         return False
     if ddp.process_group.size() > 1:
         raise UsageError(

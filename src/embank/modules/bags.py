@@ -1,28 +1,42 @@
-"""`EmbeddingBags` and `Embeddings`."""
+"""`EmbeddingBags` and `Embeddings`, the modules that train."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from embank._util.torch_internals import is_exporting, running_ddp, version_of
 from embank.cache.settings import Cache, check_cache
-from embank.engine import by_id
-from embank.engine.engine import Engine
-from embank.engine.mapped import MappedEngine
-from embank.engine.sharding import Sharding
-from embank.errors import ConfigError, UsageError
-from embank.ids.learner import IdStats, Learner
-from embank.modules.base import TableModule
-from embank.modules.from_torch import TorchModules, tables_like
-from embank.modules.lookup import check_output_dtype, is_strict
+from embank.engine.schema import BatchShape, check_declared
+from embank.engine.trainer import Trainer
+from embank.errors import CheckpointError, ConfigError, UsageError
+from embank.ids.state import maps_in, misfit, state_dict_of
+from embank.ids.trainable import IdStats, TrainableIdIndex
+from embank.init import Constant
+from embank.modules import autograd, ops
+from embank.modules.base import LookupModule, TorchModules, by_name, check_assigns, escape, settings_with
 from embank.table import Table
+from embank.tables.inputs import checked_values
+from embank.tables.placement import new_tables
+from embank.tables.storage import Settings, alias
+from embank.tables.stored_column import load_column
 
 
-class EmbeddingBags(TableModule):
-    """Many embedding tables, looked up in one call.
+class _AnyAttribute:
+    """Has every attribute. torch's `get_model_state_dict` follows each key of a state dict as a path of them."""
+
+    def __getattr__(self, name: str) -> Self:
+        if name == "_fqn_modifiers":
+            raise AttributeError(name)
+        return self
+
+
+class EmbeddingBags(LookupModule):
+    """A module of many embedding tables, looked up in one call.
 
     Calling it with a `Batch` gives the pooled features side by side, as (samples, sum of their dims). A variable
     batch without `inverse` gives FBGEMM's flat layout. With unpooled features the result is a pair: that tensor,
@@ -34,9 +48,15 @@ class EmbeddingBags(TableModule):
         cache: For tables with a `storage`. Without it, host tables are read in place and others get 256 MiB.
         seed: Decides the first values of the rows, and the noise that rounds fp16 and bf16 updates.
         out_of_range: `"raise"` refuses a batch with a bad id. `"skip"` drops such ids and counts them.
+
+    Example:
+        >>> bags = embank.EmbeddingBags([embank.Table("user", 1000, 8), embank.Table("item", 500, 4)])
+        >>> bags(embank.Batch.from_dict({"user": [3, 7], "item": [[1, 2], [5]]})).shape
+        torch.Size([2, 12])
     """
 
-    _joined = False
+    trainer: Trainer  # like `engine`, it is for embank's own packages only
+    _sequence_output = False
 
     def __init__(
         self,
@@ -48,8 +68,15 @@ class EmbeddingBags(TableModule):
         out_of_range: Literal["raise", "skip"] = "raise",
         output_dtype: torch.dtype = torch.float32,
     ) -> None:
+        super().__init__()
         tables = self._declared(tables, cache)
-        super().__init__(checked_engine(tables, device, seed, out_of_range, output_dtype, self._joined, cache))
+        if not hasattr(seed, "__index__"):
+            raise ConfigError(f"seed must be an integer, not {seed!r}")
+        place = torch.get_default_device() if device is None else torch.device(device)
+        settings = settings_with(Settings(sequence_output=self._sequence_output), out_of_range, output_dtype)
+        self.trainer = self._new_trainer(tables, place, settings, seed=operator.index(seed), cache=cache)
+        self.trainer.tables.initialize()
+        self._connect()
 
     def _declared(self, tables: Iterable[Table], cache: Cache | None) -> list[Table]:
         tables = list(tables) if isinstance(tables, Iterable) else []
@@ -58,87 +85,200 @@ class EmbeddingBags(TableModule):
         check_cache(cache)
         if cache and all(table.storage is None for table in tables):
             raise ConfigError("a cache is for tables with a storage=, and these all lie in the device's own memory")
+        check_declared(tables)
         return tables
+
+    def _new_trainer(self, tables: list[Table], device: torch.device, settings: Settings, **options: Any) -> Trainer:
+        return Trainer(new_tables(tables, device, settings, **options))
+
+    def _connect(self) -> None:
+        self.engine, self._key = self.trainer.engine, ops.register(self.trainer)
+        for table, handle in zip(self.tables, self.trainer.handles, strict=True):
+            self._parameters[f"{escape(table.name)}_handle"] = handle
+        self._first_handle = self.trainer.handles[0].detach()  # a plain tensor that shares its count of changes
+        self._handle_version = version_of(self._first_handle)
+
+    def __getstate__(self) -> dict[str, Any]:
+        derived = "engine", "_key", "_first_handle"
+        return {name: value for name, value in super().__getstate__().items() if name not in derived}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._connect()
 
     @classmethod
     def from_torch(cls, modules: TorchModules, **options: Any) -> Self:
         """Tables with the weights of torch's modules, given by name. Those of a list are named "0", "1" and so on."""
-        tables, weights = tables_like(modules)
+        tables, weights = _tables_like(by_name(modules))
         bags = cls(tables, **{"device": weights[0].device if weights else None, **options})
         if bags.device.type != "meta":
             bags.load_state_dict(dict(zip(bags.state_keys(), weights, strict=True)))
-        for handle, weight in zip(bags.engine.handles, weights, strict=True):
+        for handle, weight in zip(bags.trainer.handles, weights, strict=True):
             handle.requires_grad_(weight.requires_grad)
         return bags
 
+    def _look_up(
+        self, shape: BatchShape, ids: Tensor, offsets: Tensor, weights: Tensor | None, inverse: Tensor | None
+    ) -> Tensor:
+        if not torch.compiler.is_compiling():
+            if version_of(self._first_handle) != self._handle_version:
+                self._warn_of_write()
+            return autograd.lookup(self.trainer, self.training, shape, ids, offsets, weights, inverse)
+        if is_exporting():
+            return ops.export_lookup(self.engine, shape, ids, offsets, weights, inverse)
+        return ops.lookup(self.trainer, self._key, self.training, shape, ids, offsets, weights, inverse)
+
+    def _warn_of_write(self) -> None:
+        self._handle_version = version_of(self._first_handle)
+        if running_ddp() is None:  # its broadcast writes to handles too
+            warnings.warn(
+                "a table's handle in parameters() was written to, as nn.init and AveragedModel do. That changes no "
+                "row: use Table(init=...), write(), or the tensors in state_dict()",
+                stacklevel=2,
+            )
+
     def read(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
         """A copy of the current rows `ids` of table `name`, in the table's dtype. An id without a row reads zeros."""
-        return by_id.read(self.engine, name, ids)
+        with self.engine.reading() as tables:
+            return tables.read(tables.number(name), ids)
 
     def write(self, name: str, ids: Tensor | Sequence[int], values: Tensor) -> None:
         """Replaces rows, and leaves their optimizer state. If an id repeats, its last value counts.
 
         An id without a row gets one in a `Dynamic` table, and is refused by a `Pruned` one.
         """
-        by_id.write(self.engine, name, ids, values)
+        with self.engine.lock:
+            tables = self.engine.tables
+            ids = tables.checked_ids(table := tables.number(name), ids)
+            tables.write(table, ids, checked_values(self.tables[table], len(ids), values))
 
     def gradients(self) -> dict[str, Tensor]:
         """A copy of the gradient of each table that has one, as a coalesced fp32 sparse tensor.
 
         Its indices are ids, except that a `Hashed` table's are rows. Those of a `Dynamic` table may exceed its shape.
         """
-        return by_id.gradients(self.engine)
+        return self.trainer.gradients()
 
     def rows_of(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
         """Each id's row in the table's weights and optimizer state, or -1 if it has none."""
-        return by_id.rows_of(self.engine, name, ids)
+        with self.engine.reading() as tables:
+            return tables.rows_of(tables.number(name), ids)
 
     def ids_of(self, name: str) -> Tensor:
         """The ids that have a row in a `Pruned` or `Dynamic` table, in the order of their rows."""
-        with self.engine.lock:
-            if not isinstance(finder := self.engine.rows.maps.get(self.engine.rows.index(name)), Learner):
+        with self.engine.reading() as tables:
+            if not isinstance(index := tables.index(tables.number(name)), TrainableIdIndex):
                 raise UsageError(f"table {name!r} is neither Pruned nor Dynamic, so every id has a row")
-            ids, used = finder.owners(latest=True)
+            ids, used = index.row_ids(latest=True)
         return ids[used]
 
     def id_stats(self) -> dict[str, IdStats]:
         """For each `Pruned` or `Dynamic` table: rows in use and moved, traffic and memory. It waits for a GPU."""
-        with self.engine.lock:
-            return {self.tables[table].name: one.stats() for table, one in self.engine.rows.learners().items()}
+        with self.engine.reading() as tables:
+            return tables.id_stats()
 
     def freeze(self, name: str) -> None:
         """Stops training a table, and drops any gradient that it has. Its optimizer state is kept."""
-        index = self.engine.rows.index(name)
+        table = self.engine.tables.number(name)
         with self.engine.lock:
-            self.engine.handles[index].requires_grad_(False)
-            self.engine.pending.drop(frozenset([index]))
+            self.trainer.handles[table].requires_grad_(False)
+            self.trainer.zero_grad(frozenset([table]))
 
     def unfreeze(self, name: str) -> None:
-        self.engine.handles[self.engine.rows.index(name)].requires_grad_(True)
+        self.trainer.handles[self.engine.tables.number(name)].requires_grad_(True)
 
     def reset_parameters(self) -> None:
         """Gives every row its first value again, in a store too, and has the id maps start afresh."""
         with self.engine.lock:
-            self.engine.pending.drop(frozenset(self.engine.rows.maps))
-            self.engine.rows.initialize(stored_too=True)
+            self.trainer.zero_grad(frozenset(n for n, table in enumerate(self.tables) if table.ids))
+            self.engine.tables.initialize(everything=True)
 
     def close(self, commit: bool = True) -> None:
         """Commits and closes the tables' stores, and frees their memory by moving them to the meta device.
 
         With `commit=False`, what was trained since the last commit is lost, and a store that has failed is no obstacle.
         """
-        self.engine.pending.drop(self.engine.pending.all)
+        self.trainer.zero_grad()
         if not commit:
-            with self.engine.lock:
-                self.engine.settle()
-                self.engine.rows.abandon()
+            self.trainer.abandon()
         self.to("meta")
+
+    def extra_repr(self) -> str:
+        return "\n".join(
+            f"{t.name}: {t.rows} x {t.dim}, {t.dtype}, {t.poolings}" + f", {t.ids}" * bool(t.ids) for t in self.tables
+        )
+
+    def _dtypes(self) -> set[torch.dtype]:
+        return {self._output_dtype, *(table.dtype for table in self.tables)}
+
+    def _move(self, device: torch.device, dtypes: Mapping[torch.dtype, torch.dtype]) -> None:
+        self.trainer.move(device, dtypes)
+        self._connect()
+
+    def state_keys(self, prefix: str = "") -> list[str]:
+        """The key of each table's weights in a state dict."""
+        return [f"{prefix}{escape(table.name)}.weight" for table in self.tables]
+
+    def _fqn_modifiers(self) -> dict[str, str]:
+        return {escape(table.name): "_any_attribute" for table in self.tables}
+
+    _any_attribute = _AnyAttribute()
+
+    def _state(self, keep_vars: bool) -> dict[str, Any]:
+        tables, state = self.engine.tables, {}
+        tables.synchronize()
+        for table, key in enumerate(self.state_keys()):
+            state[key] = tables.column(table)
+            arrays = state_dict_of(tables.index(table), key.removesuffix("weight"))
+            state.update({name: alias(array) for name, array in arrays.items()})
+        return state
+
+    def _state_keys(self, given: Collection[str]) -> tuple[Collection[str], Collection[str]]:
+        tables, keys = self.engine.tables, self.state_keys()
+        maps = [state_dict_of(tables.index(table), key.removesuffix("weight")) for table, key in enumerate(keys)]
+        return [*keys, *(key for arrays in maps for key in arrays)], ()
+
+    def _load_state(self, given: dict[str, Any], prefix: str, assign: bool) -> None:
+        tables, keys = self.engine.tables, self.state_keys()
+        weights = {table: given[key] for table, key in enumerate(keys) if key in given}
+        by_table: dict[str, dict[str, Any]] = {}
+        for key, value in given.items():
+            by_table.setdefault(key.partition(".")[0], {})[key] = value
+        maps = [maps_in(by_table.get(name, {}), f"{name}.") for name in (escape(table.name) for table in self.tables)]
+        errors = []
+        for table, declared in enumerate(tables.declared):
+            shape, wanted = tuple(getattr(weights.get(table), "shape", ())), (declared.rows, declared.dim)
+            if table in weights and shape != wanted:
+                errors.append(f"size mismatch for {prefix}{keys[table]}: the table is {wanted}, and got {shape}.")
+            if problem := misfit(tables.index(table), maps[table], table in weights):
+                errors.append(f"table {declared.name!r}: {problem}.")
+        if errors:
+            raise CheckpointError("\n\t".join(errors))
+        if weights and self.device.type == "meta":
+            check_assigns(assign)
+            dtypes = {self.tables[table].dtype: value.dtype for table, value in weights.items()}
+            device = next(iter(weights.values())).device
+            self._apply(lambda tensor: torch.empty_like(tensor, dtype=dtypes.get(tensor.dtype), device=device))
+        with self.engine.lock:
+            tables = self.engine.tables
+            tables.before_change(weights)
+            for table, value in weights.items():
+                load_column(tables.column(table), value)
+                for state in maps[table].values():
+                    self.trainer.zero_grad(frozenset([table]))  # the gradient is for the rows' old ids
+                    tables.load_index(table, state)
 
 
 class Embeddings(EmbeddingBags):
-    """Tables of one dim without pooling. The result is (ids, dim): each id's row, in the batch's order."""
+    """A module of tables of one dim, without pooling. The result is (ids, dim): each id's row, in the batch's order.
 
-    _joined = True
+    Example:
+        >>> embeddings = embank.Embeddings([embank.Table("item", 500, 4)])
+        >>> embeddings(embank.Batch.from_dict({"item": [[1, 2], [5]]})).shape
+        torch.Size([3, 4])
+    """
+
+    _sequence_output = True
 
     def _declared(self, tables: Iterable[Table], cache: Cache | None) -> list[Table]:
         tables = super()._declared(tables, cache)
@@ -150,22 +290,43 @@ class Embeddings(EmbeddingBags):
         return [replace(table, pooling=None) for table in tables]
 
 
-def checked_engine(
-    tables: list[Table],
-    device: torch.device | str | int | None,
-    seed: int,
-    out_of_range: str,
-    output_dtype: torch.dtype,
-    joined: bool,
-    cache: Cache | None,
-    sharding: Sharding | None = None,
-) -> Engine:
-    """A module's engine, with its first rows."""
-    if not hasattr(seed, "__index__"):
-        raise ConfigError(f"seed must be an integer, not {seed!r}")
-    place, strict = torch.get_default_device() if device is None else torch.device(device), is_strict(out_of_range)
-    check_output_dtype(output_dtype)
-    kind = MappedEngine if any(table.ids for table in tables) else Engine
-    engine = kind(tables, place, operator.index(seed), strict, output_dtype, joined, cache=cache, sharding=sharding)
-    engine.rows.initialize()
-    return engine
+def trainers_of(model: nn.Module) -> dict[str, Trainer]:
+    """The trainer of every embank module in `model`, by the module's path."""
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"expected the model itself, an nn.Module, not {type(model).__name__}")
+    return {path: module.trainer for path, module in model.named_modules() if isinstance(module, EmbeddingBags)}
+
+
+def dense_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """The parameters for one of torch's optimizers: `model.parameters()` without the tables' handles.
+
+    Example:
+        >>> model = torch.nn.Sequential(embank.EmbeddingBags([embank.Table("item", 500, 4)]), torch.nn.Linear(4, 1))
+        >>> dense = torch.optim.Adam(embank.optim.dense_parameters(model))
+    """
+    handles = {id(handle) for trainer in trainers_of(model).values() for handle in trainer.handles}
+    return [parameter for parameter in model.parameters() if id(parameter) not in handles]
+
+
+def _tables_like(named: Any) -> tuple[list[Table], list[Tensor]]:
+    """Tables that match torch's modules, and the weight of each."""
+    tables: dict[int, Table] = {}  # modules that share their weight share a table
+    for name, module in named.items():
+        table = _table_like(name, module)
+        if (shared := tables.get(id(module.weight))) is not None:
+            table = replace(shared, features={**shared.poolings, **table.poolings})
+        tables[id(module.weight)] = table
+    if [feature for table in tables.values() for feature in table.poolings] != [name for name, _ in named.items()]:
+        raise ConfigError("modules that share a weight must be next to each other, as their outputs will be")
+    return list(tables.values()), [named[table.name].weight for table in tables.values()]
+
+
+def _table_like(name: str, module: nn.Module) -> Table:
+    if not isinstance(module, nn.EmbeddingBag | nn.Embedding):
+        raise ConfigError(f"{name!r} must be an nn.EmbeddingBag or nn.Embedding, not {type(module).__name__}")
+    for option in ("padding_idx", "max_norm", "scale_grad_by_freq"):
+        if (value := getattr(module, option)) is not None and value is not False:
+            raise ConfigError(f"{name!r} has {option}={value}, which a Table cannot honour")
+    pooling: Any = getattr(module, "mode", None)
+    rows, dim = module.weight.shape
+    return Table(name, rows, dim, pooling=pooling, dtype=module.weight.dtype, init=Constant())

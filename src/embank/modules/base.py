@@ -1,112 +1,41 @@
-"""An engine as an `nn.Module`: its handles, its place in the graph, its moves and its state dict."""
+"""What all of embank's modules share: a batch goes to an engine, and its buffer comes back as the output."""
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from embank.engine.columns import load_column
+from embank._util.torch_internals import eager, load_pre_hooks
+from embank.batch import Batch
+from embank.cache.settings import CacheStats
 from embank.engine.engine import Engine
-from embank.engine.schema import Form
-from embank.errors import ConfigError, UsageError
-from embank.modules import autograd, dense_optimizers, export, map_state, operators
-from embank.modules.lookup import LookupModule, escape
-from embank.modules.registry import register
-from embank.table import DTYPES
+from embank.engine.schema import BatchShape, Schema
+from embank.errors import BatchError, CheckpointError, ConfigError, RangeError, UsageError
+from embank.modules.outputs import split_bags, split_sequence, unpack
+from embank.table import DTYPES, Table
+from embank.tables.storage import Settings
+
+TorchModules = Mapping[str, nn.Module] | nn.ModuleDict | Iterable[nn.Module]
 
 
-class _Keys:
-    """Has every attribute. torch's `get_model_state_dict` follows each key of a state dict as a path of them."""
+class OwnStateDict(nn.Module):
+    """A module whose state is not Parameters and buffers. The keys in its three methods lack the module's prefix."""
 
-    def __getattr__(self, name: str) -> Self:
-        if name == "_fqn_modifiers":
-            raise AttributeError(name)
-        return self
+    def _state(self, keep_vars: bool) -> dict[str, Any]:
+        """Its entries in a state dict."""
+        raise NotImplementedError
 
+    def _state_keys(self, given: Collection[str]) -> tuple[Collection[str], Collection[str]]:
+        """The keys that a load needs, and further ones that it accepts."""
+        raise NotImplementedError
 
-class TableModule(LookupModule):
-    """The base of the modules that train. `engine` is their `reader`, and is likewise not for users."""
-
-    def __init__(self, engine: Engine) -> None:
-        super().__init__()
-        self.engine = engine
-        self._connect()
-
-    def _connect(self) -> None:
-        self.reader, self._key = self.engine, register(self.engine)
-        for table, handle in zip(self.engine.rows.tables, self.engine.handles, strict=True):
-            self._parameters[f"{escape(table.name)}_handle"] = handle
-        self._handle_version = self.engine.handles[0]._version
-        dense_optimizers.watch()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._connect()
-
-    def _look_up(self, form: Form, *arrays: Any) -> Tensor:
-        engine = self.engine
-        if not torch.compiler.is_compiling():
-            if engine.handles[0]._version != self._handle_version:
-                self._warn_of_write()
-            return autograd.lookup(engine, self.training, form, *arrays)
-        if torch.compiler._is_exporting_flag:  # torch 2.11 traces is_exporting() as always true
-            if engine.rows.storage:
-                raise UsageError("an exported program holds its rows, so tables with a storage= cannot be exported")
-            if engine.rows.maps:
-                raise UsageError("tables with ids= cannot be exported as they are: use embank.quantize")
-            return export.lookup(engine, form, *arrays)
-        return operators.lookup(engine, self._key, self.training, form, *arrays)
-
-    def _warn_of_write(self) -> None:
-        self._handle_version = self.engine.handles[0]._version
-        if nn.parallel.DistributedDataParallel._active_ddp_module is None:  # its broadcast writes to handles too
-            warnings.warn(
-                "a table's handle in parameters() was written to, as nn.init and AveragedModel do. That changes no "
-                "row: use Table(init=...), write(), or the tensors in state_dict()",
-                stacklevel=2,
-            )
-
-    def extra_repr(self) -> str:
-        return "\n".join(
-            f"{t.name}: {t.rows} x {t.dim}, {t.dtype}, {t.poolings}" + f", {t.ids}" * bool(t.ids) for t in self.tables
-        )
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # What `fn` does to small tensors shows what it asks for. It must not move the real ones behind the kernels.
-        dtypes = {self.engine.output_dtype, *(table.dtype for table in self.tables)}
-        was_meta = self.device.type == "meta"
-        results = {dtype: fn(torch.empty(1, dtype=dtype, device=self.device)) for dtype in dtypes}
-        example = results[self.engine.output_dtype]
-        if example.dtype not in DTYPES:
-            raise ConfigError(f"tables can be float32, float16 or bfloat16, not {example.dtype}")
-        if example.is_cpu and example.is_shared():
-            raise UsageError("tables cannot be moved to shared memory. Forked processes can read them as they are")
-        if example.device != self.device or any(result.dtype != dtype for dtype, result in results.items()):
-            changes = {dtype: result.dtype for dtype, result in results.items()}
-            self.engine.move(example.device, changes, keep_values=not was_meta)
-            self._connect()
-        return self
-
-    def state_keys(self, prefix: str = "") -> list[str]:
-        """The key of each table's weights in a state dict."""
-        return [f"{prefix}{escape(table.name)}.weight" for table in self.tables]
-
-    def _fqn_modifiers(self) -> dict[str, str]:
-        return {escape(table.name): "_keys" for table in self.tables}
-
-    _keys = _Keys()
+    def _load_state(self, given: dict[str, Any], prefix: str, assign: bool) -> None:
+        """Takes the entries that are there. It changes nothing unless all of them fit. `prefix` is for messages."""
+        raise NotImplementedError
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        self.engine.settle()
-        for index, key in enumerate(self.state_keys(prefix)):
-            destination[key] = self.engine.rows.weight(index)
-            destination.update(map_state.state_of(self.engine.rows.maps.get(index), key.removesuffix("weight")))
-
-    def _own_state(self, state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
-        """What this process's tables are to take from a state dict."""
-        return state_dict
+        destination.update({prefix + key: value for key, value in self._state(keep_vars).items()})
 
     def _load_from_state_dict(
         self,
@@ -118,55 +47,140 @@ class TableModule(LookupModule):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        for hook in self._load_state_dict_pre_hooks.values():
+        for hook in load_pre_hooks(self):
             hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        needed, accepted = self._state_keys(given)
+        known = {*needed, *accepted}
+        missing_keys += [prefix + key for key in needed if key not in given]
+        unexpected_keys += [prefix + key for key in given if key not in known]
         try:
-            state_dict = self._own_state(state_dict, prefix)
-        except ValueError as error:
-            error_msgs.append(f"{error}.")
-            return
-        keys = {key: index for index, key in enumerate(self.state_keys(prefix))}
-        prefixes, maps = [key.removesuffix("weight") for key in keys], self.engine.rows.maps
-        own = keys | {key: n for n, one in maps.items() for key in map_state.state_of(one, prefixes[n])}
-        missing_keys += [key for key in own if key not in state_dict]
-        others = {key: value for key, value in state_dict.items() if key.startswith(prefix) and key not in keys}
-        unexpected_keys += [key for key in others if key not in own]
-        saved_maps = [map_state.found_in(others, one) for one in prefixes]
-        found = {key: state_dict[key] for key in keys if key in state_dict}
-        errors = []
-        for key, value in found.items():
-            table, shape = self.engine.rows.tables[keys[key]], tuple(getattr(value, "shape", ()))
-            if shape != (table.rows, table.dim):
-                errors.append(f"size mismatch for {key}: the table is {table.rows} x {table.dim}, and got {shape}.")
-        for key, index in keys.items():
-            if problem := map_state.misfit(maps.get(index), saved_maps[index], key in found):
-                errors.append(f"table {self.tables[index].name!r}: {problem}.")
-        if found and self.device.type == "meta" and not errors:
-            if local_metadata.get("assign_to_params_buffers"):
-                dtypes = {self.tables[keys[key]].dtype: value.dtype for key, value in found.items()}
-                device = next(iter(found.values())).device
-                self._apply(lambda tensor: torch.empty_like(tensor, dtype=dtypes.get(tensor.dtype), device=device))
-            else:
-                errors.append("the tables are on the meta device: call to_empty(device=...), or pass assign=True.")
-        error_msgs += errors
-        if not errors:
-            self.engine.rows.will_change(keys[key] for key in found)
-            for key, value in found.items():
-                load_column(self.engine.rows.weight(keys[key]), value)
-                for state in saved_maps[keys[key]].values():
-                    with self.engine.lock:
-                        self.engine.pending.drop(frozenset([keys[key]]))  # it is for the rows' old owners
-                        self.engine.rows.maps[keys[key]].load(state)
+            self._load_state(given, prefix, local_metadata.get("assign_to_params_buffers", False))
+        except (CheckpointError, ConfigError, BatchError, RangeError) as error:
+            error_msgs.append(str(error) if prefix in str(error) else f"{prefix[:-1]}: {error}")
 
 
-def engines_of(model: nn.Module) -> dict[str, Engine]:
-    """The engine of every embank module in `model`, by the module's path."""
-    if not isinstance(model, nn.Module):
-        raise ConfigError(f"expected the model itself, an nn.Module, not {type(model).__name__}")
-    return {path: module.engine for path, module in model.named_modules() if isinstance(module, TableModule)}
+def check_assigns(assign: bool) -> None:
+    """For a load into tables on the meta device."""
+    if not assign:
+        raise CheckpointError("the tables are on the meta device: call to_empty(device=...), or pass assign=True.")
 
 
-def dense_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """`model.parameters()` without the tables' handles."""
-    handles = {id(handle) for engine in engines_of(model).values() for handle in engine.handles}
-    return [parameter for parameter in model.parameters() if id(parameter) not in handles]
+class LookupModule(OwnStateDict):
+    """The base of the modules that train and of those that serve. `engine` is for embank's own packages only."""
+
+    engine: Engine
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        return self.engine.tables.whole_tables
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """All features' names, in the order that an unnamed batch and the pooled output follow."""
+        return self.engine.schema.names
+
+    @property
+    def device(self) -> torch.device:
+        return self.engine.tables.device
+
+    @property
+    def _output_dtype(self) -> torch.dtype:
+        return self.engine.tables.whole_settings.output_dtype
+
+    @property
+    def _schema(self) -> Schema:
+        """The schema of the caller's batches. A sharded module's engine has another."""
+        return self.engine.schema
+
+    def forward(self, batch: Batch) -> Any:
+        schema, batch = self.engine.schema, batch if type(batch) is Batch else as_batch(batch)
+        shape, inverse = schema.shape_of(batch), None
+        if batch.inverse is not None:
+            shape, inverse = schema.expand(batch, shape)
+        out = self._look_up(shape, batch.ids, batch.offsets, batch.weights, inverse)
+        return unpack(schema, out, shape, self.engine) if schema.unpooled else out
+
+    def _look_up(
+        self, shape: BatchShape, ids: Tensor, offsets: Tensor, weights: Tensor | None, inverse: Tensor | None
+    ) -> Tensor:
+        """The output buffer, from `Engine.forward` by way of autograd or an operator."""
+        raise NotImplementedError
+
+    def split(self, output: Any, batch: Batch) -> dict[str, Tensor]:
+        """A (bags, dim) or (ids, dim) view of `output` for each feature, by name.
+
+        With several ranks a feature's bags are not adjacent, so they are copied together, rank after rank.
+        """
+        schema = self._schema
+        found = (split_sequence if schema.sequence_output else split_bags)(schema, output, as_batch(batch))
+        return {name: found[name] for name in schema.names}
+
+    @eager
+    def prefetch(self, batch: Batch) -> None:
+        """Starts to fetch the rows of a later batch into the cache, and returns at once.
+
+        It is a hint, and changes no result. The batch may then be moved with `to` or `pin_memory`.
+        """
+        engine, batch = self.engine, as_batch(batch)
+        if engine.tables.is_cached:
+            engine.prefetch(engine.schema.shape_of(batch), batch.ids, batch.offsets)
+
+    def cache_stats(self) -> CacheStats:
+        """The counters of the latest prefetch, and of all so far. It waits for those that are under way."""
+        return self.engine.tables.cache_stats()
+
+    def reset_cache_stats(self) -> None:
+        self.engine.tables.reset_cache_stats()
+
+    def skipped_ids(self) -> dict[str, int]:
+        """How many ids of each feature `out_of_range="skip"` has dropped on this device."""
+        return dict(zip(self.features, self.engine.tables.backend.skipped(), strict=True))
+
+    def check(self) -> None:
+        """Waits for the GPU, and raises if a batch so far had a bad id or offset."""
+        self.engine.tables.synchronize()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # What `fn` does to small tensors shows what it asks for. It must not move the real ones behind the kernels.
+        with self.engine.lock:
+            results = {dtype: fn(torch.empty(1, dtype=dtype, device=self.device)) for dtype in self._dtypes()}
+            example = results[self._output_dtype]
+            if example.dtype not in DTYPES:
+                raise ConfigError(f"tables and their output can be float32, float16 or bfloat16, not {example.dtype}")
+            if example.is_cpu and example.is_shared():
+                raise UsageError("tables cannot be moved to shared memory. Forked processes can read them as they are")
+            if example.device != self.device or any(result.dtype != dtype for dtype, result in results.items()):
+                self._move(example.device, {dtype: result.dtype for dtype, result in results.items()})
+        return self
+
+    def _dtypes(self) -> set[torch.dtype]:
+        """Those that `to` may convert."""
+        return {self._output_dtype}
+
+    def _move(self, device: torch.device, dtypes: Mapping[torch.dtype, torch.dtype]) -> None:
+        raise NotImplementedError
+
+
+def as_batch(batch: Any) -> Batch:
+    return batch if isinstance(batch, Batch) else Batch.from_keyed_jagged(batch)
+
+
+def settings_with(settings: Settings, out_of_range: str | None, output_dtype: torch.dtype | None) -> Settings:
+    """`settings`, with the options that the user gave in place of its own."""
+    if out_of_range not in ("raise", "skip", None):
+        raise ConfigError(f"out_of_range must be 'raise' or 'skip', not {out_of_range!r}")
+    if output_dtype is not None and output_dtype not in DTYPES:
+        raise ConfigError(f"output_dtype must be torch.float32, float16 or bfloat16, not {output_dtype!r}")
+    strict = settings.strict if out_of_range is None else out_of_range == "raise"
+    return Settings(strict, output_dtype or settings.output_dtype, settings.sequence_output)
+
+
+def by_name(modules: TorchModules) -> Any:
+    """A mapping. The modules of a list are named "0", "1" and so on."""
+    return modules if hasattr(modules, "items") else {str(i): module for i, module in enumerate(modules)}
+
+
+def escape(name: str) -> str:
+    """A table's name as one part of a dotted key."""
+    return name.replace("%", "%25").replace(".", "%2E")

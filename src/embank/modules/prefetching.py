@@ -8,19 +8,25 @@ from typing import Any, Generic, TypeVar
 from torch import nn
 
 from embank.batch import Batch
-from embank.cache.prefetches import MAX_DEPTH
+from embank.cache.lease import MAX_DEPTH
 from embank.errors import BatchError, ConfigError
-from embank.modules.lookup import LookupModule
+from embank.modules.base import LookupModule
 
 Item = TypeVar("Item")
 _MAX_NESTING = 8
 
 
 class prefetching(Generic[Item]):
-    """Yields the items of `loader`, having prefetched the batches in each `depth` items earlier.
+    """A wrapper for a data loader. It yields the loader's items, having prefetched their batches `depth` items earlier.
 
     Batches and `KeyedJaggedTensor`s are found inside lists, tuples, dicts and the attributes of objects. Each goes to
     every module in `bags` that it fits. Like a `DataLoader`, the result has a length and can be iterated again.
+
+    Example:
+        >>> table = embank.Table("item", 10**9, 4, storage=embank.stores.Host())
+        >>> bags = embank.EmbeddingBags([table], cache=embank.Cache("1MiB"))
+        >>> loader = [embank.Batch.from_dict({"item": [step]}) for step in range(3)]
+        >>> outputs = [bags(batch) for batch in embank.prefetching(loader, bags)]
     """
 
     def __init__(self, loader: Iterable[Item], bags: nn.Module, depth: int = 2) -> None:

@@ -2,10 +2,9 @@
 
 from embank.kernels.rules import Row
 from embank.kernels.symbolic import exp, log, maximum, mean, minimum, norm, sign, sqrt, total, where
-from embank.modules.base import dense_parameters
+from embank.modules.bags import dense_parameters
 from embank.optim.base import TableOptimizer
-from embank.optim.clipping import clip_grad_norm_
-from embank.optim.combined import Combined
+from embank.optim.combined import Combined, clip_grad_norm_
 from embank.optim.rules import SGD, Adagrad, Adam, AdamW, Ftrl, Lamb, Lars, RowwiseAdagrad, RowwiseAdam, RowwiseLamb
 
 __all__ = [

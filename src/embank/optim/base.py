@@ -1,4 +1,4 @@
-"""The base of all table optimizers: `torch.optim.Optimizer`'s interface over the engine's fused step."""
+"""The base of all table optimizers: `torch.optim.Optimizer`'s interface over the trainer's fused step."""
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -7,18 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from embank._util.torch_internals import eager
-from embank.engine.columns import load_column
-from embank.engine.engine import Engine
-from embank.engine.parts import Part
+from embank._util.torch_internals import eager, is_step_observed, optimizer_load_hooks, plain_state_dict, unhooked
+from embank.engine.handles import OWN_HOOKS
+from embank.engine.trainer import Trainer
 from embank.errors import ConfigError, UsageError
 from embank.kernels.rules import Row
 from embank.kernels.symbolic import maximum, minimum, norm, where
-from embank.modules.base import engines_of
-from embank.modules.dense_optimizers import is_watched
-from embank.optim.groups import Group
-from embank.optim.options import check_options
-from embank.optim.selection import check_free, find_tables
+from embank.modules.bags import trainers_of
+from embank.optim.groups import Group, check_free, check_options, find_tables
+from embank.tables.placement import trim
+from embank.tables.sharding import Part
+from embank.tables.stored_column import load_column
 
 Tables = Iterable[str] | Iterable[Mapping[str, Any]] | None
 
@@ -26,9 +25,9 @@ _LABELS = {"tables", "params", "name", "initial_lr"}  # keys of a group that are
 
 
 class TableOptimizer(torch.optim.Optimizer):
-    """Updates each row that has a gradient once per `step()`. Other rows are not touched, not even by decay.
+    """The base of the optimizers for tables. A `step()` updates each row that has a gradient once.
 
-    A subclass passes its options as `defaults` and defines `rule`.
+    Other rows are not touched, not even by decay. A subclass passes its options as `defaults` and defines `rule`.
 
     Args:
         model: An `EmbeddingBags`, or any module that holds some.
@@ -52,8 +51,8 @@ class TableOptimizer(torch.optim.Optimizer):
         maximize: bool = False,
         in_backward: bool = False,
     ) -> None:
-        engines = engines_of(model)
-        if not engines:
+        trainers = trainers_of(model)
+        if not trainers:
             raise ConfigError(f"{type(model).__name__} holds no embank tables")
         if isinstance(tables, str | Mapping):
             raise ConfigError(f"tables must be a list of names or of groups, not {tables!r}")
@@ -61,15 +60,14 @@ class TableOptimizer(torch.optim.Optimizer):
         if not entries or not all(isinstance(entry, Mapping) for entry in entries):
             entries = [{"tables": None if tables is None else entries}]
         shared = {"clip_value": clip_value, "max_norm": max_norm, "maximize": maximize}
-        self._set_up(engines, {**defaults, **shared}, entries, in_backward)
+        self._set_up(trainers, {**defaults, **shared}, entries, in_backward)
 
     def _set_up(
-        self, engines: dict[str, Engine], defaults: dict[str, Any], groups: list[Any], in_backward: bool
+        self, trainers: dict[str, Trainer], defaults: dict[str, Any], groups: list[Any], in_backward: bool
     ) -> None:
-        self._engines, self.in_backward, self.has_stepped = engines, in_backward, in_backward
+        self._trainers, self.in_backward, self.has_stepped = trainers, in_backward, in_backward
         self._groups: list[Group] = []
-        self.members: dict[Engine, frozenset[int]] = {}  # its tables, by engine
-        self._versions: list[int] = []
+        self.members: dict[Trainer, frozenset[int]] = {}  # its tables, by trainer
         # With in_backward, training goes on even if the caller keeps no reference to the optimizer.
         if not in_backward:
             weakref.finalize(self, _detach, self._groups).atexit = False
@@ -106,15 +104,15 @@ class TableOptimizer(torch.optim.Optimizer):
             raise ConfigError(f"{type(self).__name__} has no option {unknown[0]!r}; it has {list(self.defaults)}")
         options = {name: param_group.get(name, default) for name, default in self.defaults.items()}
         self.check(options)
-        found = find_tables(self._engines, param_group)
+        found = find_tables(self._trainers, param_group)
         members = {
-            engine: frozenset(t for e, t in found if e is engine) for engine in dict.fromkeys(e for e, _ in found)
+            trainer: frozenset(t for e, t in found if e is trainer) for trainer in dict.fromkeys(e for e, _ in found)
         }
-        for engine, tables in members.items():
-            check_free(engine, tables, [*self._groups, *(self._checked or ())])
+        for trainer, tables in members.items():
+            check_free(trainer, tables, [*self._groups, *(self._checked or ())])
         labels = {
-            "params": [engine.handles[table] for engine, table in found],
-            "tables": [engine.rows.tables[table].name for engine, table in found],
+            "params": [trainer.handles[table] for trainer, table in found],
+            "tables": [trainer.tables.declared[table].name for trainer, table in found],
         }
         group = Group({**param_group, **options, **labels}, members, self)
         if self._checked is None:
@@ -126,9 +124,9 @@ class TableOptimizer(torch.optim.Optimizer):
         group.attach(self.in_backward)
         self._groups.append(group)
         self.param_groups.append(group)
-        for engine, tables in group.members.items():
-            tables |= self.members.get(engine, frozenset())
-            self.members[engine] = engine.pending.all if tables == engine.pending.all else tables
+        for trainer, tables in group.members.items():
+            tables |= self.members.get(trainer, frozenset())
+            self.members[trainer] = trainer.all_tables if tables == trainer.all_tables else tables
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -137,14 +135,13 @@ class TableOptimizer(torch.optim.Optimizer):
             raise UsageError("in_backward=True applies gradients while they are still scaled: drop it or GradScaler")
         return True
 
+    @unhooked
     @eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Applies the gradients so far, and consumes them."""
-        if is_watched(self):
-            return _watched_step(self, closure)
+        if is_step_observed(self, OWN_HOOKS):
+            return _observed_step(self, closure)
         return self._step(closure)
-
-    step.hooked = True  # type: ignore[attr-defined]
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -154,14 +151,9 @@ class TableOptimizer(torch.optim.Optimizer):
         self._check_groups()
         self.has_stepped = True
         found_inf, scale = self.__dict__.get("found_inf"), self.__dict__.get("grad_scale")
-        for engine, tables in self.members.items():
-            # GradScaler gives a plain 0 when there was no gradient to check.
-            skip = found_inf.to(engine.rows.device) if isinstance(found_inf, Tensor) else None
-            if scale is not None and engine.pending.tables:
-                engine.pending.unscale(
-                    tables & engine.pending.tables, scale.double().reciprocal().to(engine.handles[0])
-                )
-            engine.step(tables, skip)
+        skip = found_inf if isinstance(found_inf, Tensor) else None  # it is a plain 0 if there was no gradient to check
+        for trainer, tables in self.members.items():
+            trainer.step(tables, skip, scale)
         return loss
 
     def _check_groups(self) -> None:
@@ -173,28 +165,22 @@ class TableOptimizer(torch.optim.Optimizer):
                 self.param_groups[index] = group
             elif group.has_tensors:
                 group.send()
-        if self._versions != (versions := [engine.rows.version for engine in self.members]):
-            for group in self._groups:
-                group.check_attached()
-            self._versions = versions
+            group.check_attached()
 
     @eager
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the tables' gradients."""
-        for engine, tables in self.members.items():
-            if engine.pending.tables or engine.pending.lost:
-                with engine.lock:
-                    engine.pending.drop(tables)
-                    engine.pending.lost -= tables
+        for trainer, tables in self.members.items():
+            trainer.zero_grad(tables)
 
     def close(self) -> None:
         """Frees the optimizer's state, and leaves its tables free for another optimizer."""
         _detach(self._groups)
-        for engine in self.members:
-            engine.rows.trim()
+        for trainer in self.members:
+            trim(trainer.tables)
 
-    def _tables(self) -> list[tuple[Engine, int]]:
-        places = {id(h): (engine, table) for engine in self.members for table, h in enumerate(engine.handles)}
+    def _tables(self) -> list[tuple[Trainer, int]]:
+        places = {id(h): (trainer, table) for trainer in self.members for table, h in enumerate(trainer.handles)}
         return [places[id(handle)] for group in self._groups for handle in group["params"]]
 
     @property  # type: ignore[override]
@@ -219,21 +205,21 @@ class TableOptimizer(torch.optim.Optimizer):
                     f"the saved optimizer is {saved_group.get('rule')}, and this one {type(self).__name__}"
                 )
             columns = group.trace({**group, **saved_group}).columns[1:]
-            for number, (engine, index) in zip(saved_group["params"], tables, strict=False):
-                table, state = engine.whole_tables[index], state_dict["state"].get(number, {})
-                column_of = {column.name: column.shape(engine.rows.tables[index]) for column in columns}
+            for number, (trainer, index) in zip(saved_group["params"], tables, strict=False):
+                table, state = trainer.tables.whole_tables[index], state_dict["state"].get(number, {})
+                column_of = {column.name: column.shape(trainer.tables.declared[index]) for column in columns}
                 for name, shape in {"step": (), **{column.name: column.shape(table) for column in columns}}.items():
                     if isinstance(state.get(name), Part) and name in column_of:
-                        _own_column(engine, index, state[name], torch.empty(column_of[name], device="meta"))
+                        _own_column(trainer, index, state[name], torch.empty(column_of[name], device="meta"))
                     elif (found := getattr(state.get(name), "shape", None)) != shape:
                         raise ConfigError(f"table {table.name!r} needs state {name!r} of shape {shape}, not {found}")
 
     def state_dict(self) -> dict[str, Any]:
-        for engine in self.members:
-            engine.settle()
-        state_dict = super().state_dict.__wrapped__(self)  # type: ignore[attr-defined]
-        for number, (engine, table) in enumerate(self._tables()):
-            if sharding := engine.sharding:
+        for trainer in self.members:
+            trainer.tables.synchronize()
+        state_dict = plain_state_dict(self)
+        for number, (trainer, table) in enumerate(self._tables()):
+            if sharding := trainer.tables.sharding:
                 state = state_dict["state"][number]
                 state_dict["state"][number] = {
                     k: v if k == "step" else sharding.part(table, v) for k, v in state.items()
@@ -244,7 +230,8 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies options and state in. Nothing changes unless all of it fits."""
-        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+        before, after = optimizer_load_hooks(self)
+        for hook in before:
             state_dict = hook(self, state_dict) or state_dict
         self.check_state_dict(state_dict)
         for group, saved in zip(self._groups, state_dict["param_groups"], strict=True):
@@ -252,11 +239,11 @@ class TableOptimizer(torch.optim.Optimizer):
                 {key: _own(value, group.get(key)) for key, value in saved.items() if key not in ("params", "rule")}
             )
         numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
-        for number, (engine, table) in zip(numbers, self._tables(), strict=True):
-            for name, column in engine.rows.state(table).items():
+        for number, (trainer, table) in zip(numbers, self._tables(), strict=True):
+            for name, column in trainer.tables.optimizer_state(table).items():
                 if (saved := state_dict["state"][number].get(name)) is not None:
-                    load_column(column, saved if name == "step" else _own_column(engine, table, saved, column))
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+                    load_column(column, saved if name == "step" else _own_column(trainer, table, saved, column))
+        for post_hook in after:
             post_hook(self)
 
     def __copy__(self) -> "TableOptimizer":
@@ -264,16 +251,16 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         groups = [{**self.defaults, "params": group["params"]} for group in self._groups]
-        return {"set_up": (self._engines, self.defaults, groups, self.in_backward), "state_dict": self.state_dict()}
+        return {"set_up": (self._trainers, self.defaults, groups, self.in_backward), "state_dict": self.state_dict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._set_up(*state["set_up"])
         self.load_state_dict(state["state_dict"])
 
 
-# torch wraps every step to run hooks and mark the profile. That takes longer than a small step, so `hooked` turns
-# it off, and it is used only when someone is there to see it.
-_watched_step = torch.optim.Optimizer.profile_hook_step(TableOptimizer._step)
+# torch wraps every step to run hooks and mark the profile. That adds over 5% to a small step, so it is used only
+# when someone is there to see it.
+_observed_step = torch.optim.Optimizer.profile_hook_step(TableOptimizer._step)
 
 
 def _detach(groups: list[Group]) -> None:
@@ -281,9 +268,9 @@ def _detach(groups: list[Group]) -> None:
         group.detach()
 
 
-def _own_column(engine: Engine, table: int, saved: Any, column: Any) -> Any:
+def _own_column(trainer: Trainer, table: int, saved: Any, column: Any) -> Any:
     try:
-        return engine.sharding.own(table, saved, column) if engine.sharding else saved
+        return trainer.tables.sharding.own(table, saved, column) if trainer.tables.sharding else saved
     except ValueError as error:
         raise ConfigError(str(error)) from None
 

@@ -5,13 +5,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from embank._util.torch_internals import eager
-from embank.engine.engine import Engine
+from embank.engine.handles import by_module
+from embank.engine.trainer import Trainer
 from embank.errors import ConfigError, UsageError
+from embank.modules.bags import dense_parameters, trainers_of
 from embank.optim.base import TableOptimizer
+from embank.tables.sharding import is_spread
 
 
 class Combined(Optimizer):
@@ -54,9 +57,9 @@ class Combined(Optimizer):
                 loss = closure()
         scaling: dict[str, Any] = {name: vars(self)[name] for name in ("grad_scale", "found_inf") if name in vars(self)}
         with contextlib.ExitStack() as stack:
-            for engine in _engines(self):
-                if engine.rows.changes:
-                    stack.enter_context(engine.one_step())
+            for trainer in _trainers(self):
+                if trainer.tables.cursors:
+                    stack.enter_context(trainer.one_step())
             # Tables go first, since only their step can refuse a batch.
             for optimizer in sorted(self.optimizers, key=lambda part: not getattr(part, "trains_tables", False)):
                 vars(optimizer).update(scaling)
@@ -93,9 +96,9 @@ class Combined(Optimizer):
         return f"Combined({', '.join(map(repr, self.optimizers))})"
 
 
-def _engines(optimizer: Optimizer) -> list[Engine]:
+def _trainers(optimizer: Optimizer) -> list[Trainer]:
     if isinstance(optimizer, Combined):
-        return [engine for part in optimizer.optimizers for engine in _engines(part)]
+        return [trainer for part in optimizer.optimizers for trainer in _trainers(part)]
     return list(optimizer.members) if isinstance(optimizer, TableOptimizer) else []
 
 
@@ -109,3 +112,43 @@ def check_state_dict(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> Non
     )
     if saved != own:
         raise ConfigError(f"the saved optimizer has groups of {saved} parameters, and {type(optimizer).__name__} {own}")
+
+
+@eager
+@torch.no_grad()
+def clip_grad_norm_(
+    model: nn.Module, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+) -> Tensor:
+    """Scales dense and table gradients so that their joint norm is at most `max_norm`. Returns the norm before.
+
+    The gradients of an id that repeats are summed first, as in a dense table.
+
+    Example:
+        >>> bags = embank.EmbeddingBags([embank.Table("item", 500, 4)])
+        >>> bags(embank.Batch.from_dict({"item": [7]})).sum().backward()
+        >>> float(embank.optim.clip_grad_norm_(bags, max_norm=1.0))
+        2.0
+    """
+    if any(trainer.in_backward for trainer in trainers_of(model).values()):
+        raise UsageError("with in_backward=True rows are updated before they can be clipped: use clip_value=")
+    if not max_norm >= 0:
+        raise ConfigError(f"max_norm must not be negative, but it is {max_norm}")
+    modules, dense = by_module(p.grad for p in model.parameters() if p.grad is not None)
+    norms = [pending.norms(tables, float(norm_type)) for pending, tables in modules.items()]
+    kinds = [[gradient for gradient in dense if is_spread(gradient) == spread] for spread in (False, True)]
+    for alike in filter(None, kinds):  # torch takes no list that mixes plain tensors with those of FSDP
+        values = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in alike]
+        norm: Any = nn.utils.get_total_norm(values, norm_type)
+        norms.append((norm.full_tensor() if is_spread(norm) else norm).reshape(1))
+    if not norms:
+        return torch.zeros(())
+    total = torch.linalg.vector_norm(torch.cat([norm.to(norms[0]) for norm in norms]), float(norm_type))
+    if error_if_nonfinite and not total.isfinite():
+        raise UsageError(f"the gradient norm is {float(total)}, so it cannot be clipped")
+    factor = (max_norm / (total + 1e-6)).clamp(max=1)
+    for pending, tables in modules.items():
+        pending.scale(tables, factor.to(pending.anchor.device))
+    parameters = dense_parameters(model)
+    for spread in (False, True):
+        nn.utils.clip_grads_with_norm_([p for p in parameters if is_spread(p) == spread], max_norm, total)
+    return total

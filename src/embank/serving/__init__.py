@@ -2,7 +2,7 @@
 
 from embank.serving.bags import QuantizedBags
 from embank.serving.interop import from_prepacked
-from embank.serving.prefetcher import Prefetcher
+from embank.serving.placement import Prefetcher
 from embank.serving.quantizing import quantize
 from embank.serving.table import QuantizedTable
 

@@ -1,39 +1,58 @@
-"""`QuantizedBags`."""
+"""`QuantizedBags`, the module that serves."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from embank.engine.inputs import checked_ids
-from embank.engine.memory import check_has_rows
+from embank._util.torch_internals import constant_result, is_exporting
+from embank.engine.engine import Engine
+from embank.engine.schema import BatchShape, check_declared
 from embank.errors import BatchError, ConfigError, UsageError
 from embank.formats.folder import StrPath
-from embank.modules.from_torch import TorchModules
-from embank.modules.lookup import check_output_dtype, is_strict
+from embank.ids import Dynamic
+from embank.ids.declarations import declaration_of
+from embank.kernels.precisions import PRECISIONS
+from embank.modules import ops
+from embank.modules.base import LookupModule, TorchModules, check_assigns, settings_with
 from embank.serving import files, interop
-from embank.serving.codec import Ids, check_finite, encode
-from embank.serving.module import ServingModule
-from embank.serving.placing import place
-from embank.serving.prefetcher import Offloading, Prefetcher
-from embank.serving.reader import QuantizedReader, Settings
-from embank.serving.table import QuantizedTable
+from embank.serving.codec import Ids, check_finite, decode, encode
+from embank.serving.placement import Offloading, Prefetcher, blank_like, place, serve_in_place
+from embank.serving.table import QuantizedTable, tables_in, views_of
+from embank.stores.metadata import chunks
+from embank.table import Table
+from embank.tables.storage import Location, Settings
+from embank.tables.table_set import TableSet
 
 Device = torch.device | str | int | None
 OutOfRange = Literal["raise", "skip"]
 
 
-class QuantizedBags(ServingModule):
-    """Embedding tables for inference. It takes the batches of `EmbeddingBags` and gives the same layout.
+class Placed(NamedTuple):
+    """Tables that are ready to serve. `QuantizedBags` takes them as they are, without its checks and copy."""
+
+    tables: TableSet
+    offloading: Offloading = Offloading()
+
+
+class QuantizedBags(LookupModule):
+    """A module of embedding tables for inference. It takes the batches of `EmbeddingBags` and gives the same layout.
 
     Get one from `embank.quantize`, `open`, `from_fbgemm` or `from_torch`. The constructor checks and copies rows that
     are already encoded. Any number of threads may look up at once. The output has no gradient.
+
+    Example:
+        >>> served = embank.quantize(embank.EmbeddingBags([embank.Table("item", 500, 4)]), "int8")
+        >>> served(embank.Batch.from_dict({"item": [[1, 2], [5]]})).shape
+        torch.Size([2, 4])
     """
+
+    _maps_change = False
 
     def __init__(
         self,
-        tables: Iterable[QuantizedTable],
+        tables: Iterable[QuantizedTable] | Placed,
         *,
         device: Device = None,
         out_of_range: OutOfRange = "raise",
@@ -41,15 +60,22 @@ class QuantizedBags(ServingModule):
         prefetcher: Prefetcher | None = None,
         offload: Iterable[str] | None = None,
     ) -> None:
-        settings = settings_with(Settings(True, output_dtype, False), out_of_range, output_dtype)
-        super().__init__(_copied(tables, device, settings, prefetcher, offload))
+        super().__init__()
+        if not isinstance(tables, Placed):
+            tables = _copied(tables, device, settings_with(Settings(), out_of_range, output_dtype), prefetcher, offload)
+        self.offloading, self._served = tables.offloading, _Served(Engine(tables.tables))
+        self._connect()
 
-    @classmethod
-    def _over(cls, reader: QuantizedReader) -> Self:
-        """A module around `reader`, without the constructor's checks and copy."""
-        bags = cls.__new__(cls)
-        ServingModule.__init__(bags, reader)
-        return bags
+    def _connect(self) -> None:
+        self.engine = self._served.engine
+        self._key = ops.register(self.engine)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in ("engine", "_key")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._connect()
 
     @classmethod
     def open(
@@ -70,9 +96,9 @@ class QuantizedBags(ServingModule):
             CheckpointError: The folder is missing or damaged. A later call may raise it too, instead of serving damage.
         """
         saved, target = files.open_mapped(path), torch.get_default_device() if device is None else torch.device(device)
-        saved = QuantizedReader(saved.rows, settings_with(saved.settings, out_of_range, output_dtype))
-        offloading = Offloading().extended(saved.rows.tables, prefetcher, offload)
-        return cls._over(saved.placed(saved.rows.stored, target, offloading))
+        settings = settings_with(saved.settings, out_of_range, output_dtype)
+        offloading = Offloading().extended(saved.declared, prefetcher, offload)
+        return cls(Placed(place(tables_in(saved), target, settings, offloading, saved), offloading))
 
     @classmethod
     def from_fbgemm(
@@ -86,7 +112,7 @@ class QuantizedBags(ServingModule):
     ) -> Self:
         """A copy of an `IntNBitTableBatchedEmbeddingBagsCodegen`, which gives the same output for the same arrays."""
         tables, theirs = interop.from_fbgemm(module, features, output_dtype)
-        return cls._over(_copied(tables, device, settings_with(theirs, out_of_range, output_dtype)))
+        return cls(_copied(tables, device, settings_with(theirs, out_of_range, output_dtype)))
 
     @classmethod
     def from_torch(cls, modules: TorchModules, **options: Any) -> Self:
@@ -114,40 +140,67 @@ class QuantizedBags(ServingModule):
     @property
     def offloaded(self) -> tuple[str, ...]:
         """The tables that are not in memory."""
-        return tuple(one.table.name for one in self.reader.rows.stored if not isinstance(one.rows, Tensor))
+        return tuple(one.table.name for one in tables_in(self.engine.tables) if not isinstance(one.rows, Tensor))
 
-    def _place(self, prefetcher: Prefetcher | None, tables: Iterable[str] | None) -> None:
-        with self.reader_lock:
-            reader, rows = self.reader, self.reader.rows
-            offloading = rows.offloading.extended(rows.tables, prefetcher, tables)
+    def _place(self, prefetcher: Prefetcher | None, names: Iterable[str] | None) -> None:
+        with self.engine.lock:
+            offloading = self.offloading.extended(self.tables, prefetcher, names)
             if offloading.prefetcher:
-                self.use_reader(reader.placed(rows.stored, rows.device, offloading))
-            else:
-                rows.offloading = offloading
+                self._replace(tables_in(self.engine.tables), self.device, offloading)
+            self.offloading = offloading
+
+    def _replace(self, sources: Sequence[QuantizedTable], device: torch.device, offloading: Offloading) -> None:
+        """New memory takes the place of the old, so lookups go on meanwhile and never see a mixture."""
+        current = self.engine.tables
+        self.engine.use(place(sources, device, current.settings, offloading, current))
+
+    def _look_up(
+        self, shape: BatchShape, ids: Tensor, offsets: Tensor, weights: Tensor | None, inverse: Tensor | None
+    ) -> Tensor:
+        engine = self.engine
+        if not torch.compiler.is_compiling():
+            return engine.forward(shape, ids, offsets, weights, inverse)[0]
+        arrays = ids, offsets, None if weights is None else weights.detach(), inverse
+        call = *arrays, shape.packed(), engine.schema.result_shape(shape, ids), self._output_dtype
+        if not is_exporting():
+            return torch.ops.embank.serve(self._key, *call)
+        self._served.refuse_offloaded("exported")
+        tensors = []
+        for number, table in enumerate(self.tables):
+            if self._maps_change and isinstance(table.ids, Dynamic):  # the program would have an index of its own
+                raise UsageError(f"table {table.name!r} is dynamic, so a replica cannot be exported: use save and open")
+            index = engine.tables.index(number)
+            tensors += [engine.tables.own_column(number), *(index.served_arrays().values() if index else ())]
+        return torch.ops.embank.serve_rows(tensors, self._served.verified_description(), *call)
 
     def save(self, path: StrPath) -> None:
         """Saves to the folder `path`, atomically. Lookups go on meanwhile, and writes wait."""
-        with self.reader_lock:
+        with self.engine.lock:
             if self.device.type == "meta":
                 raise UsageError("these tables are on the meta device, so there is nothing to save")
-            files.save(path, self.reader.rows.views(), self.reader.settings)
+            files.save(path, views_of(self.engine.tables), self.engine.tables.settings)
 
     def verify(self) -> None:
         """Verifies, and so loads, all of an opened file now. No lookup has to wait for that afterwards."""
-        self.reader.rows.verify_all()
+        self.engine.tables.verify_all()
 
     def stored(self) -> dict[str, QuantizedTable]:
         """Each table's precision, bytes and id map, by name. The tensors are the module's own memory."""
-        return {one.table.name: one for one in self.reader.rows.views()}
+        return {one.table.name: one for one in views_of(self.engine.tables)}
 
     def fbgemm_weights(self) -> list[tuple[Tensor, Tensor | None]]:
         """The rows as FBGEMM's `weight_lists` and `assign_embedding_weights` take them."""
-        return [interop.for_fbgemm(one) for one in self.reader.rows.views()]
+        return [interop.for_fbgemm(one) for one in views_of(self.engine.tables)]
 
     def read(self, name: str, ids: Ids) -> Tensor:
         """The float32 values that `ids` of table `name` are served as. An id without a row has zeros."""
-        reader = self.reader
-        return reader.read(*_located(reader, name, ids))
+        with self.engine.reading() as tables:
+            rows = tables.read(table := tables.number(name), ids)
+        dim, precision = tables.declared[table].dim, PRECISIONS[tables.storage(table).precision]
+        values = tables.new_result((len(rows), dim), torch.float32)
+        for span in chunks(len(rows), 16 * dim):  # small, so that their temporaries stay in cache
+            values[span] = decode(rows[span], dim, precision)
+        return values
 
     def write(self, name: str, ids: Ids, values: Tensor) -> None:
         """Replaces rows in place. A lookup sees all of the new rows or none, and after an error none has changed.
@@ -156,27 +209,115 @@ class QuantizedBags(ServingModule):
             ids: Each must have a row. If a row repeats, its last value counts.
             values: (ids, dim) numbers, or a uint8 tensor of rows that are already encoded.
         """
-        with self.reader_lock:
-            reader, values = self.reader, torch.as_tensor(values)
-            (table, ids), encoded = _located(reader, name, ids), values.dtype == torch.uint8
-            stored = reader.rows.stored[table]
-            if values.shape != (shape := (len(ids), stored.rows.shape[1] if encoded else stored.table.dim)):
-                what = "encoded rows" if encoded else "values"
+        with self.engine.lock:
+            tables, values = self.engine.tables, torch.as_tensor(values)
+            ids, is_encoded = tables.checked_ids(table := tables.number(name), ids), values.dtype == torch.uint8
+            storage = tables.storage(table)
+            if values.shape != (shape := (len(ids), storage.weight.shape[1] if is_encoded else storage.table.dim)):
+                what = "encoded rows" if is_encoded else "values"
                 raise BatchError(f"table {name!r} needs {what} of shape {shape}, not {tuple(values.shape)}")
-            if encoded:
-                check_finite(values, stored.precision, name, ids)
-            reader.write(table, ids, values if encoded else encode(values, stored.precision, name, ids))
+            precision = PRECISIONS[storage.precision]
+            if is_encoded:
+                check_finite(values, precision, name, ids)
+            tables.write(table, ids, values if is_encoded else encode(values, precision, name, ids))
 
     def close(self) -> None:
         """Closes the prefetcher's store, and frees the tables' memory by moving them to the meta device."""
         self.to("meta")
 
+    def extra_repr(self) -> str:
+        return "\n".join(
+            f"{t.table.name}: {len(t.rows)}{'' if t.remap is None else f' of {t.table.rows}'} x {t.table.dim}, "
+            f"{t.precision}, {t.table.poolings}{f', {t.kind}' if t.table.ids else ''}"
+            f"{'' if isinstance(t.rows, Tensor) else ', offloaded'}"
+            for t in tables_in(self.engine.tables)
+        )
 
-def settings_with(settings: Settings, out_of_range: str | None, output_dtype: torch.dtype | None) -> Settings:
-    """`settings`, overridden by the options that the user gave."""
-    strict = settings.strict if out_of_range is None else is_strict(out_of_range)
-    check_output_dtype(dtype := settings.output_dtype if output_dtype is None else output_dtype)
-    return Settings(strict, dtype, settings.joined)
+    def _move(self, device: torch.device, dtypes: Mapping[torch.dtype, torch.dtype]) -> None:
+        """A new dtype is the output's: rows keep their precision."""
+        tables = self.engine.tables
+        if device != tables.device:
+            tables.synchronize()
+            if tables.device.type == "meta":
+                self.engine.use(blank_like(tables_in(tables), device, tables.settings))
+            else:
+                self._replace(tables_in(tables), device, self.offloading)
+        self.engine.set_output_dtype(dtypes[self._output_dtype])
+
+    def _state(self, keep_vars: bool) -> dict[str, Any]:
+        return {key: part for one in views_of(self.engine.tables) for key, part in one.tensors.items()}
+
+    def _state_keys(self, given: Collection[str]) -> tuple[Collection[str], Collection[str]]:
+        return [key for one in tables_in(self.engine.tables) for key in one.tensors], ()
+
+    def _load_state(self, given: dict[str, Any], prefix: str, assign: bool) -> None:
+        with self.engine.lock:
+            own = tables_in(self.engine.tables)
+            if any(key in given for one in own for key in one.tensors):
+                self._load(own, [_loaded(one, given) for one in own], assign)
+
+    def _load(self, own: list[QuantizedTable], given: list[QuantizedTable], assign: bool) -> None:
+        device = self.device
+        if device.type == "meta":
+            check_assigns(assign)
+            device = given[0].rows.device
+        for new, old in zip(given, own, strict=True):
+            if new is not old:
+                new.check()
+        self._replace(given, device, self.offloading)
+
+
+class _Served:
+    """A module's engine, with what copying, pickling and exporting it take."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._pickled: list[QuantizedTable] = []
+
+    def refuse_offloaded(self, what: str) -> None:
+        tables = self.engine.tables
+        for number, table in enumerate(tables.declared):
+            if tables.storage(number).location is Location.STORE:
+                raise UsageError(
+                    f"table {table.name!r} is not in memory, so its module cannot be {what}: use save and open"
+                )
+
+    @constant_result  # on a method, because torch 2.10 cannot pass an engine to such a function
+    def verified_description(self) -> str:
+        """Verifies all rows, and describes the tables for an exported program."""
+        self.engine.tables.verify_all()
+        formats = [
+            [t.table.rows, t.table.dim, t.precision, t.table.ids and t.table.ids.describe(t.table.rows), list(t.parts)]
+            for t in tables_in(self.engine.tables)
+        ]
+        return ops.encode_description(self.engine.tables, formats=formats)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Served":
+        self.refuse_offloaded("copied")
+        with self.engine.reading() as tables:
+            return _restore(views_of(tables), tables.settings)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.refuse_offloaded("pickled")
+        # torch.multiprocessing moves these to shared memory, which must last until the other process has it.
+        self._pickled = views_of(self.engine.tables)
+        return _restore, (self._pickled, self.engine.tables.settings)
+
+
+def _restore(sources: list[QuantizedTable], settings: Settings) -> _Served:
+    return _Served(Engine(place(sources, sources[0].rows.device, settings, Offloading())))
+
+
+def _exported_tables(tensors: list[Tensor], description: dict[str, Any], settings: Settings) -> TableSet:
+    sources, rest = [], iter(tensors)
+    for (name, features), listed in zip(description["tables"], description["formats"], strict=True):
+        rows, dim, precision, ids, parts = listed
+        table = Table(name, rows, dim, features=features, ids=ids and declaration_of(ids))
+        sources.append(QuantizedTable(table, precision, **{part: next(rest) for part in parts}))
+    return serve_in_place(sources, tensors[0].device, settings)
+
+
+ops.define_exported("embank::serve_rows", _exported_tables)
 
 
 def _copied(
@@ -185,19 +326,21 @@ def _copied(
     settings: Settings,
     prefetcher: Prefetcher | None = None,
     offload: Iterable[str] | None = None,
-) -> QuantizedReader:
+) -> Placed:
     tables = list(tables) if isinstance(tables, Iterable) else []
     if not tables or not all(isinstance(table, QuantizedTable) for table in tables):
         raise ConfigError("tables must be a non-empty list of embank.serving.QuantizedTable: see embank.quantize")
+    check_declared([one.table for one in tables])
     for table in tables:
         table.check()
     offloading = Offloading().extended([one.table for one in tables], prefetcher, offload)
-    return QuantizedReader(
-        place(tables, tables[0].rows.device if device is None else torch.device(device), offloading), settings
-    )
+    target = tables[0].rows.device if device is None else torch.device(device)
+    return Placed(place(tables, target, settings, offloading), offloading)
 
 
-def _located(reader: QuantizedReader, name: str, ids: Ids) -> tuple[int, Tensor]:
-    check_has_rows(reader.rows.device)
-    table = reader.rows.tables[index := reader.rows.index(name)]
-    return index, checked_ids(table, ids, table.id_limit, reader.rows.device, index in reader.rows.remapped)
+def _loaded(own: QuantizedTable, given: dict[str, Any]) -> QuantizedTable:
+    """The table as a state dict has it. If it does not, the table stays as it is."""
+    found = [given[key] for key in own.tensors if key in given]
+    if found and len(found) < len(own.tensors):
+        raise ConfigError(f"{' and '.join(own.tensors)} must be loaded together.")
+    return own.over(found) if found else own

@@ -16,19 +16,21 @@ import torch
 from torch import Tensor
 
 from embank.checkpoint.reading import Contents, contents_of
+from embank.engine.schema import check_declared
 from embank.errors import BatchError, CheckpointError, ConfigError
 from embank.formats.folder import StrPath, commit
 from embank.formats.manifest import KINDS, NAME, DamagedError, Quantized, QuantizedEntry, StoreEntry, map_keys
 from embank.formats.mapped import MappedFiles, digests_of, map_file
 from embank.formats.tensor_file import TABLE_DTYPES, dtype_name
 from embank.ids.declarations import declaration_of
-from embank.serving.lazy import LazyRows, Offloaded, pieces
-from embank.serving.reader import QuantizedReader, Settings
-from embank.serving.rows import QuantizedRows
+from embank.serving.placement import serve_in_place
 from embank.serving.table import PARTS, QuantizedTable
 from embank.stores import metadata
-from embank.stores.metadata import WEIGHT, Field, QuantizedSpec, StoredTable, packed
+from embank.stores.metadata import WEIGHT, Field, InitSpec, QuantizedSpec, StoredTable, packed
 from embank.table import Table
+from embank.tables.row_source import RowSource, StoreRows, as_source
+from embank.tables.storage import Settings
+from embank.tables.table_set import TableSet
 
 SPARSE_FROM = 1 << 30  # bytes
 _KIND = "quantized"
@@ -36,17 +38,17 @@ _KIND = "quantized"
 
 def save(path: StrPath, stored: Sequence[QuantizedTable], settings: Settings) -> None:
     sparse = {one.table.name: one for one in stored if _is_sparse(one.rows)}
-    lazy = [one for one in stored if isinstance(one.rows, LazyRows) and one.table.name not in sparse]
+    lazy = [one for one in stored if isinstance(one.rows, RowSource) and one.table.name not in sparse]
     with _spooled(lazy, Path(path)) as tensors:
         dense = [replace(one, rows=tensors.get(one.table.name, one.rows)) for one in stored]
         _commit(path, dense, settings, partial(_save_sparse, sparse) if sparse else None)
 
 
-def _is_sparse(rows: Tensor | LazyRows) -> bool:
-    """Whether the written rows and the recipe are so much smaller as to be worth serving through a cache."""
-    if not isinstance(rows, LazyRows) or not rows.recipe or math.prod(rows.shape) <= SPARSE_FROM:
+def _is_sparse(rows: Tensor | RowSource) -> bool:
+    """Whether the written rows are so much smaller as to be worth serving through a cache."""
+    if not isinstance(rows, RowSource) or rows.start is None or math.prod(rows.shape) <= SPARSE_FROM:
         return False
-    return 2 * sum(len(ids) for ids in rows.written()) < len(rows)
+    return 2 * sum(len(ids) for ids in rows.written_rows()) < len(rows)
 
 
 @contextlib.contextmanager
@@ -60,7 +62,8 @@ def _spooled(stored: Sequence[QuantizedTable], path: Path) -> Iterator[dict[str,
         raise CheckpointError(f"cannot save to {path}: that takes {2 * sum(sizes) / 2**30:,.1f} GiB of free disk")
     with tempfile.TemporaryFile(dir=beside) as file:
         for one in stored:
-            for _, piece in pieces(one.rows, all_rows=True):
+            source = as_source(one.rows)
+            for _, piece in source.chunks(source.all_rows()):
                 file.write(np.ascontiguousarray(piece).data)
         file.flush()
         parts = torch.from_numpy(map_file(file.fileno())).split(sizes)
@@ -73,10 +76,14 @@ def _save_sparse(stored: dict[str, QuantizedTable], folder: Path) -> list[StoreE
     entries = {}
     for number, (name, one) in enumerate(stored.items()):
         rows = one.rows
-        assert isinstance(rows, LazyRows) and rows.recipe
+        assert isinstance(rows, RowSource) and isinstance(rows.start, InitSpec)
         served = QuantizedSpec(one.precision, False, rows.content or os.urandom(8).hex())
-        entries[name] = StoredTable(number, len(rows), rows.recipe, [(Field(WEIGHT, rows.shape[1]),)], quantized=served)
-    batches = (packed(entries[name], ids, [piece]) for name, one in stored.items() for ids, piece in pieces(one.rows))
+        entries[name] = StoredTable(number, len(rows), rows.start, [(Field(WEIGHT, rows.shape[1]),)], quantized=served)
+    batches = (
+        packed(entries[name], ids, [piece])
+        for name, one in stored.items()
+        for ids, piece in as_source(one.rows).chunks()
+    )
     segments = write_segments(folder, batches)
     return [{"type": "Disk", "note": metadata.encode(entries).decode(), "segments": segments}]
 
@@ -88,7 +95,7 @@ def _commit(path: StrPath, stored: Sequence[QuantizedTable], settings: Settings,
         "tables": [_entry(one) for one in stored],
         "strict": settings.strict,
         "output_dtype": dtype_name(settings.output_dtype),
-        "joined": settings.joined,
+        "joined": settings.sequence_output,
         "files": {},
     }
     files: dict[str, dict[str, Tensor]] = {role: {} for role in KINDS[_KIND].roles}
@@ -117,17 +124,15 @@ def _entry(stored: QuantizedTable) -> QuantizedEntry:
     }
 
 
-def open_mapped(path: StrPath) -> QuantizedReader:
+def open_mapped(path: StrPath) -> TableSet:
     """Reads the manifest, the digests and the id maps, but no row."""
     with contents_of(path, _KIND, keep_stores=True) as contents, torch.inference_mode(False):
         saved, mapped, checksums = cast(Quantized, contents.manifest), MappedFiles(), dict[int, str]()
         try:
             stored = [_table(entry, contents, mapped, checksums) for entry in saved["tables"]]
-            rows = QuantizedRows(stored)
-            rows.in_file, rows.mapped, rows.checksums = True, mapped, checksums
-            return QuantizedReader(
-                rows, Settings(saved["strict"], TABLE_DTYPES[saved["output_dtype"]], saved["joined"])
-            )
+            settings = Settings(saved["strict"], TABLE_DTYPES[saved["output_dtype"]], saved["joined"])
+            check_declared([one.table for one in stored], settings.sequence_output)
+            return serve_in_place(stored, torch.device("cpu"), settings, files=mapped, checksums=checksums)
         except (LookupError, ConfigError, BatchError) as error:
             raise DamagedError(Path(path) / NAME, f"its tables do not fit its files ({error!r})") from error
 
@@ -153,10 +158,11 @@ def _table(entry: QuantizedEntry, contents: Contents, mapped: MappedFiles, check
     return stored
 
 
-def _written(entry: QuantizedEntry, contents: Contents) -> Offloaded | None:
-    """The table's rows, if it was saved as written rows and a recipe."""
-    for shelf in (store.shelf for store in contents.stores if entry["name"] in store.shelf.tables):
-        if not (sparse := shelf.tables[entry["name"]]).quantized or sparse.quantized.precision != entry["precision"]:
+def _written(entry: QuantizedEntry, contents: Contents) -> StoreRows | None:
+    """The table's rows, if it was saved as its written rows."""
+    for store in (store for store in contents.stores if entry["name"] in store.tables):
+        stored = store.tables[entry["name"]]
+        if not stored.quantized or stored.quantized.precision != entry["precision"]:
             raise ConfigError(f"the written rows of table {entry['name']!r} are of another precision")
-        return Offloaded(shelf, sparse, in_folder=True)
+        return StoreRows(store, entry["name"], WEIGHT, (stored.rows, stored.fields[0].size), torch.uint8)
     return None

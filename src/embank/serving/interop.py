@@ -9,11 +9,11 @@ from torch import Tensor
 
 from embank.errors import ConfigError
 from embank.kernels.precisions import HEADER, has_codes
-from embank.modules.from_torch import TorchModules, by_name
+from embank.modules.base import TorchModules, by_name
 from embank.serving.codec import as_floats, code_of, width_of
-from embank.serving.reader import Settings
 from embank.serving.table import QuantizedTable
 from embank.table import Pooling, Table
+from embank.tables.storage import Settings
 
 # By FBGEMM's numbers.
 _POOLINGS: tuple[Pooling, ...] = ("sum", "mean", None)

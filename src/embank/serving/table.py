@@ -1,4 +1,4 @@
-"""One table in its stored form."""
+"""`QuantizedTable`: one served table as a value."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -10,19 +10,22 @@ from torch import Tensor
 from embank.batch import as_indices
 from embank.errors import ConfigError
 from embank.ids import Dynamic, Pruned
-from embank.ids.finders import MAX_INT32, VERSION
-from embank.kernels.arrays import FREE, NO_ROW, USED
-from embank.modules.lookup import escape
+from embank.ids.index import MAX_INT32, label_of
+from embank.ids.state import SERVED_DTYPES, flaw_in_served, served_arrays
+from embank.kernels.precisions import PRECISIONS
+from embank.modules.base import escape
 from embank.serving.codec import check_finite, width_of
-from embank.serving.lazy import LazyRows
 from embank.table import Table
+from embank.tables.row_source import RowSource
+from embank.tables.storage import alias
+from embank.tables.table_set import TableSet
 
-PARTS = {"rows": torch.uint8, "remap": torch.int32, "owners": torch.int64, "used": torch.uint8}
+PARTS = {"rows": torch.uint8, **SERVED_DTYPES}
 
 
 @dataclass(frozen=True, eq=False)
 class QuantizedTable:
-    """A table's declaration and its bytes.
+    """A quantized table's declaration, rows and id map, from which `QuantizedBags` is built.
 
     Attributes:
         table: Gives the name, dim, features and poolings. Its `rows` is the number of ids, pruned ones included,
@@ -31,12 +34,12 @@ class QuantizedTable:
             a store, it is a stand-in that can be indexed.
         remap: For a pruned table, each id's stored row, or -1.
         owners: For a `Dynamic` table, each row's int64 id, or 0.
-        used: And for each row a uint8: 1 if it has an owner, or else 0.
+        used: And for each row a uint8: 1 if it has an id, or else 0.
     """
 
     table: Table
     precision: str
-    rows: Tensor | LazyRows
+    rows: Tensor | RowSource
     remap: Tensor | None = None
     owners: Tensor | None = None
     used: Tensor | None = None
@@ -47,7 +50,7 @@ class QuantizedTable:
             raise ConfigError(f"expected an embank.Table, not {type(table).__name__}")
         object.__setattr__(self, "table", table := _declared(table))
         width = width_of(table.dim, self.precision)
-        if not isinstance(rows, Tensor | LazyRows) or rows.dtype != torch.uint8 or rows.shape[1:] != (width,):
+        if not isinstance(rows, Tensor | RowSource) or rows.dtype != torch.uint8 or rows.shape[1:] != (width,):
             found = f"{rows.dtype} of shape {tuple(rows.shape)}" if isinstance(rows, Tensor) else type(rows).__name__
             raise self._error(f"{self.precision} rows of dim {table.dim} are {width} uint8 each, not {found}")
         if remap is None and len(rows) != table.rows:
@@ -73,9 +76,14 @@ class QuantizedTable:
         return {name: getattr(self, name) for name in PARTS if getattr(self, name) is not None}
 
     @property
+    def map_arrays(self) -> dict[str, Tensor]:
+        return {name: part for name, part in self.parts.items() if name != "rows"}
+
+    @property
     def tensors(self) -> dict[str, Any]:
         """`parts` by their keys in a state dict. Those name the precision and id map, so no others can load."""
-        prefix = escape(self.table.name) + (f".{self.table.ids.kind}_v{VERSION}" if self.table.ids else "")
+        table = self.table
+        prefix = escape(table.name) + (f".{label_of(table.ids.describe(table.rows))}" if table.ids else "")
         return {f"{prefix}.{self.precision if name == 'rows' else name}": part for name, part in self.parts.items()}
 
     @property
@@ -97,28 +105,35 @@ class QuantizedTable:
 
     def check_map(self) -> None:
         """Checks the map's values. An id that owns two rows is found later, when the map is indexed."""
-        if self.used is not None and ((self.used != FREE) & (self.used != USED)).any():
-            raise self._error("its `used` must be 0 or 1 for each row")
-        for entry in () if self.remap is None else map(int, self.remap.aminmax()):
-            if not NO_ROW <= entry < len(self.rows):
-                raise self._error(f"its remap names row {entry}, but it stores {len(self.rows)} rows")
+        if problem := flaw_in_served(self.map_arrays, len(self.rows)):
+            raise self._error(problem)
 
     def _error(self, problem: str) -> ConfigError:
         return ConfigError(f"table {self.table.name!r}: {problem}")
 
 
-def owned(table: Table, precision: str, rows: LazyRows, ids: Tensor, used: Tensor) -> QuantizedTable:
-    """A `Pruned` or `Dynamic` table, from what a map's `owners` gives for all rows."""
-    ids, used = ids.cpu(), used.cpu()
-    if not isinstance(table.ids, Pruned):
-        return QuantizedTable(table, precision, rows, owners=ids * used, used=used.byte() * USED)
-    return QuantizedTable(table, precision, rows, remap_of(table.ids.id_space, ids[used], used.nonzero()[:, 0]))
+def with_row_ids(table: Table, precision: str, rows: RowSource, ids: Tensor, used: Tensor) -> QuantizedTable:
+    """A `Pruned` or `Dynamic` table, from what its index's `row_ids` gives for all rows."""
+    return QuantizedTable(table, precision, rows, **served_arrays(table.id_limit, ids, used))
 
 
-def remap_of(id_space: int, ids: Tensor, rows: Tensor) -> Tensor:
-    remap = torch.full((id_space,), NO_ROW, dtype=torch.int32, device="cpu")
-    remap[ids] = rows.int()
-    return remap
+def tables_in(tables: TableSet) -> list[QuantizedTable]:
+    """The served tables, over their own memory as it lies. Nobody may change it."""
+    result = []
+    for number, table in enumerate(tables.declared):
+        index, precision = tables.index(number), PRECISIONS[tables.storage(number).precision]
+        result.append(
+            QuantizedTable(table, precision, tables.own_column(number), **(index.served_arrays() if index else {}))
+        )
+    return result
+
+
+def views_of(tables: TableSet) -> list[QuantizedTable]:
+    """The same, verified, as tensors that can be handed to a user."""
+    tables.verify_all()
+    return [
+        one.over([tables.column(n), *map(alias, one.map_arrays.values())]) for n, one in enumerate(tables_in(tables))
+    ]
 
 
 def _declared(table: Table) -> Table:

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from embank.errors import ConfigError, LostRowsError, StoreError
 from embank.kernels import cpu
 from embank.kernels.arrays import ID_BITS, ID_MASK
-from embank.protocols import Records
+from embank.protocols import Records, is_store
 from embank.stores import Disk, Redis, metadata
 from embank.stores.metadata import (
     TAG,
@@ -180,6 +180,28 @@ class RecordStore:
             self._rewritten[:] = False
             self.records.commit(self.metadata())
         self.changed = False
+
+    @property
+    def is_read_only(self) -> bool:
+        """Whether it is a copy in a saved folder, and not a store that was opened."""
+        return not is_store(self.store)
+
+    def forget_content(self, tables: Iterable[StoredTable]) -> None:
+        """Commits that quantized tables no longer have their `content`, so that no other module adopts their rows."""
+        if named := [(stored, stored.quantized) for stored in tables if stored.quantized and stored.quantized.content]:
+            try:
+                for stored, quantized in named:
+                    stored.quantized = quantized._replace(content=None)
+                self.commit()
+            except BaseException:
+                for stored, quantized in named:
+                    stored.quantized = quantized
+                raise
+
+    def close(self) -> None:
+        """Closes it without a commit of its rows. The next module copies quantized tables anew if they were damaged."""
+        with contextlib.closing(self.records), contextlib.suppress(StoreError):
+            self.forget_content(stored for stored in self.tables.values() if stored.number in self.suspects)
 
     def _check(self) -> None:
         if self._poison:

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 from embank._util.threads import Condition, reset_after_fork
 from embank.errors import StreamError
-from embank.serving.module import ServingModule
-from embank.serving.reader import QuantizedReader
+from embank.serving.bags import Placed, QuantizedBags
 from embank.stream import target
 from embank.stream.log_reader import LogReader, RowIds, ShardCursor, align, newest_consistent, read_snapshot
 from embank.stream.logs import StreamLog
 from embank.stream.message import CommitPointer, DamagedMessageError, Label, RowBlock, Servable
 from embank.stream.metadata import Description
+from embank.tables.table_set import TableSet
 
-Allocate = Callable[[Description], QuantizedReader]  # makes the empty tables for a snapshot
+Allocate = Callable[[Description], Placed]  # makes the empty tables for a snapshot
 
 PIN_TIMEOUT = 1.0  # seconds for which a change of version waits for pins
 _BRIEF_PIN = 0.25  # seconds: a new pin lets a waiting change go first, unless that waits for a pin older than this
@@ -93,10 +93,10 @@ class ServedVersion(NamedTuple):
 class _LoadedSnapshot(NamedTuple):
     """A snapshot that is loaded but not served yet. It takes the place of `replaces` once no pin is held."""
 
-    reader: QuantizedReader
+    placed: Placed
     version: ServedVersion
     cursors: list[ShardCursor]
-    replaces: QuantizedReader | None
+    replaces: TableSet | None
 
 
 class Follower:
@@ -123,7 +123,7 @@ class Follower:
         self._loaded: _LoadedSnapshot | None = None
         self._failed: tuple[list[Label], float, str] = [], 0, ""  # snapshots, until when to leave them, and why
 
-    def join(self, allocate: Allocate, timeout: float | None) -> QuantizedReader:
+    def join(self, allocate: Allocate, timeout: float | None) -> Placed:
         """Waits for the log to have a snapshot, and loads it."""
         start = time.monotonic()
         while True:
@@ -131,13 +131,13 @@ class Follower:
                 with self._one_try():
                     loaded = self._load_snapshot(allocate, None)
                 self.served, self._cursors = loaded.version, loaded.cursors
-                return loaded.reader
+                return loaded.placed
             except StreamError as error:
                 if timeout is not None and time.monotonic() - start >= timeout:
                     raise StreamError(f"found no version to serve in {timeout:g} s: {error}") from None
             time.sleep(_JOIN_PAUSE)
 
-    def catch_up(self, module: ServingModule) -> Iterator[None]:
+    def catch_up(self, module: QuantizedBags) -> Iterator[None]:
         """Yields after each change of version. Raises `StreamError` if it cannot go on, or `PinTimeout`."""
         while True:
             try:
@@ -148,10 +148,10 @@ class Follower:
                 if not self._was_trimmed():
                     raise
 
-    def drop_loaded(self, serving: QuantizedReader) -> None:
+    def drop_loaded(self, serving: TableSet) -> None:
         """Frees a snapshot that is still waiting to be served, if there is one."""
         if self._loaded:
-            target.discard(self._loaded.reader, serving)
+            self._loaded.placed.tables.close(successor=serving)
             self._loaded = None
 
     def close_logs(self) -> None:
@@ -193,7 +193,7 @@ class Follower:
         """Whether a new snapshot has come during this try. If so, a missing message was trimmed, not lost."""
         return bool(self._goal) and _snapshots(self._newest()) != _snapshots(self._goal)
 
-    def _reach_goal(self, module: ServingModule) -> Iterator[None]:
+    def _reach_goal(self, module: QuantizedBags) -> Iterator[None]:
         """Applies deltas, or first loads a snapshot if the run is new or a delta is missing."""
         cursors = self._cursors
         if [servable.run for servable in self._goal] == [cursor.label.run for cursor in cursors] and not self._loaded:
@@ -209,7 +209,7 @@ class Follower:
         yield
         yield from self._reach_goal(module)
 
-    def _apply_deltas(self, module: ServingModule) -> Iterator[None]:
+    def _apply_deltas(self, module: QuantizedBags) -> Iterator[None]:
         first = self._cursors[0]
         description = self.served.description
         while not self.stopped and (first.label != self.served.label or first.has_more):
@@ -219,70 +219,73 @@ class Follower:
                 return
             blocks = [block for cursor in self._cursors for block in cursor.blocks]
             row_ids = target.row_ids_in(blocks)
-            target.warm(module.reader, blocks)
-            with module.reader_lock, self.gate.change():
-                self._write(module.reader, blocks, row_ids)
+            target.warm(module.engine.tables, blocks)
+            with module.engine.lock, self.gate.change():
+                self._write(module.engine.tables, blocks, row_ids)
                 self.served = ServedVersion(first.label, first.extra, description)
                 for cursor in self._cursors:
                     cursor.blocks = []
             yield
 
-    def _switch_to_snapshot(self, module: ServingModule) -> None:
-        with module.reader_lock:
-            old = module.reader
-            if self._loaded and self._loaded.replaces is not old:
+    def _switch_to_snapshot(self, module: QuantizedBags) -> None:
+        with module.engine.lock:
+            old = module.engine.tables
+            if self._loaded and (
+                self._loaded.replaces is not old or self._loaded.placed.tables.settings != old.settings
+            ):
                 self.drop_loaded(old)
             if not self._loaded:
-                self._loaded = self._load_snapshot(partial(target.successor, old), old)
-            reader, version, cursors, _ = self._loaded
+                self._loaded = self._load_snapshot(partial(target.successor, old, module.offloading), old)
+            (tables, _), version, cursors, _ = self._loaded
             with self.gate.change():
                 self.past_runs |= {one.label.run for one in self._cursors} - {one.label.run for one in cursors}
-                module.use_reader(reader)
+                module.engine.use(tables)
                 self.served, self._cursors, self._loaded = version, cursors, None  # one statement, against Ctrl-C
 
-    def _load_snapshot(self, allocate: Allocate, old: QuantizedReader | None) -> _LoadedSnapshot:
+    def _load_snapshot(self, allocate: Allocate, old: TableSet | None) -> _LoadedSnapshot:
         """Fills new tables from a snapshot, and from the deltas that make it one consistent version."""
         start = time.monotonic()
         failed_snapshots, until, why = self._failed
         if start < until and _snapshots(self._goal) == failed_snapshots:
             raise DamagedMessageError(why)
-        reader = None
+        tables = None
         try:
             cursors = [ShardCursor(*pair) for pair in zip(self._log_readers, self._goal, strict=False)]
             description, snapshot = read_snapshot(cursors)
-            reader = allocate(description)
-            row_ids = target.blank_row_ids(description, reader)
+            tables, offloading = allocate(description)
+            row_ids = target.blank_row_ids(description, offloading)
             for blocks in snapshot:
-                self._fill(reader, blocks, row_ids)
+                self._fill(tables, blocks, row_ids)
             for cursor in cursors:
                 while cursor.label.version < cursor.servable.first:
                     cursor.advance(description)
-                    self._fill(reader, cursor.take_blocks(), row_ids)
+                    self._fill(tables, cursor.take_blocks(), row_ids)
             if not align(cursors, description):
                 raise self._no_common_version()
             for cursor in cursors:
-                self._fill(reader, cursor.take_blocks(), row_ids)
-            target.write(reader, [], row_ids)
+                self._fill(tables, cursor.take_blocks(), row_ids)
+            target.write(tables, [], row_ids)
         except BaseException as error:
-            if reader:
-                target.discard(reader, old)
+            if tables:
+                tables.close(successor=old)
             spent = time.monotonic() - start
             if isinstance(error, DamagedMessageError) and spent > _BRIEF_TRY:
                 self._failed = _snapshots(self._goal), time.monotonic() + _BACKOFF * spent, str(error)
             raise
-        return _LoadedSnapshot(reader, ServedVersion(cursors[0].label, cursors[0].extra, description), cursors, old)
+        version = ServedVersion(cursors[0].label, cursors[0].extra, description)
+        return _LoadedSnapshot(Placed(tables, offloading), version, cursors, old)
 
-    def _fill(self, reader: QuantizedReader, blocks: list[RowBlock], row_ids: dict[int, RowIds]) -> None:
+    def _fill(self, tables: TableSet, blocks: list[RowBlock], row_ids: dict[int, RowIds]) -> None:
         """Writes rows to tables that are not served yet, and collects their ids in `row_ids`."""
         if self.stopped:
             raise StreamError("the replica is being closed")
-        self._write(reader, blocks, {})
+        self._write(tables, blocks, {})
         for block in blocks:
             if block.table in row_ids:
                 row_ids[block.table].update(block)
 
-    def _write(self, reader: QuantizedReader, blocks: list[RowBlock], row_ids: dict[int, RowIds]) -> None:
-        target.write(reader, blocks, row_ids)
+    def _write(self, tables: TableSet, blocks: list[RowBlock], row_ids: dict[int, RowIds]) -> None:
+        target.write(tables, blocks, row_ids)
         self.rows_applied += sum(len(block.rows) + len(block.deletes) for block in blocks)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from embank.engine.ranks import MAX_RANKS
+from embank._util.communicator import MAX_RANKS
 from embank.errors import StreamError
 
 FORMAT = 1

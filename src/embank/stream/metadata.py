@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank._util.communicator import MAX_RANKS
 from embank.checkpoint.values import MALFORMED, Encoder, rebuild
-from embank.engine.ranks import MAX_RANKS
 from embank.errors import CheckpointError, ConfigError
 from embank.formats.tensor_file import DTYPES, TABLE_DTYPES, dtype_name
 from embank.ids import Hashed
 from embank.ids.declarations import declaration_of
 from embank.kernels import rng
 from embank.serving.codec import width_of
-from embank.serving.reader import Settings
 from embank.stores.metadata import InitSpec
 from embank.stream.message import DamagedMessageError, RowBlock, is_count, padded
 from embank.table import Table
+from embank.tables.storage import Settings
 
 
 class StreamedTable(NamedTuple):
@@ -104,7 +104,7 @@ class Description(NamedTuple):
             "noise": rng.VERSION,
             "strict": self.settings.strict,
             "output_dtype": dtype_name(self.settings.output_dtype),
-            "joined": self.settings.joined,
+            "joined": self.settings.sequence_output,
         }
         if self.ranks > 1:
             contents["parts"] = self.ranks

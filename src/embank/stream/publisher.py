@@ -13,11 +13,9 @@ import numpy as np
 import torch
 from torch.profiler import record_function
 
+from embank._util.communicator import together
 from embank._util.threads import Owner, start_thread, weakly
-from embank.engine.changes import Cursor
 from embank.engine.engine import Engine
-from embank.engine.memory import check_has_rows
-from embank.engine.ranks import together
 from embank.errors import ConfigError, StreamError, UsageError
 from embank.modules.bags import EmbeddingBags
 from embank.serving.codec import code_of
@@ -28,6 +26,8 @@ from embank.stream.message import Label, MessageKind, PublishSequence
 from embank.stream.metadata import Extra
 from embank.stream.publisher_state import Cancelled, CopyRequest, PublisherState, Scan, StagedDelta
 from embank.stream.source import Source
+from embank.tables.changes import Cursor
+from embank.tables.table_set import TableSet, check_has_rows
 
 _AWAITED_BYTES = 256 << 20  # of the first snapshot: the constructor waits for this much
 _LAST_SECONDS = 3.0  # for which a publisher that nobody has closed still tries
@@ -90,13 +90,13 @@ class Publisher:
         self._owner = Owner()
 
         engine = self._engine = bags.engine
-        ranks = self._ranks = engine.sharding.ranks if engine.sharding else None
+        ranks = self._ranks = engine.tables.sharding.ranks if engine.tables.sharding else None
         self._rank = ranks.rank if ranks else 0
         self._sequence = PublishSequence(ranks.first(uuid.uuid4().hex[:16])) if ranks else None
         with contextlib.ExitStack() as undo:
             with together(ranks):
                 bags.check()
-                engine.check_rows()
+                engine.tables.check_usable()
                 first_log = open_log(log)
                 own_log = first_log.of_rank(self._rank) if self._rank else first_log
                 self._state = PublisherState(str(own_log), timeout, snapshot_after)
@@ -149,7 +149,7 @@ class Publisher:
         With `whole`, replicas load all rows anew. That is for changes made through the tensors of a state dict.
         """
         self._check_open()
-        self._engine.settle_owners()
+        self._engine.tables.record_new_rows()
         if whole:
             self._copier.mark_all_changed()
         if self._sequence:
@@ -168,7 +168,7 @@ class Publisher:
     def flush(self) -> None:
         """Publishes any change that is left, and waits until replicas can have it. A folder is synced to its disk."""
         self._check_open()
-        self._engine.settle_owners()
+        self._engine.tables.record_new_rows()
         with record_function("embank.publish.flush"):
             is_stale = self._state.begin_flush()
             if self._ranks:
@@ -197,7 +197,8 @@ class Publisher:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self.close()
-        elif self._finalizer.alive:  # the step may be half done, so what it changed is not published
+        elif self._finalizer.alive and not self._owner.is_forked:
+            # The step may be half done, so what it changed is not published.
             self._state.drain(_LAST_SECONDS)
             self._stop()
 
@@ -269,11 +270,14 @@ class Copier:
         before_close: Callable[[], Any],
     ) -> None:
         self._engine, self._precisions, self.state = engine, precisions, state
-        self._tables = engine.rows
         self._cursor = Cursor(self._before_change, after_step, before_close)
         self._owner = Owner()
         self._source: Source | None = None  # of the current run
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
+
+    @property
+    def _tables(self) -> TableSet:
+        return self._engine.tables
 
     def watch(self) -> None:
         self._tables.watch(self._cursor)
@@ -285,7 +289,7 @@ class Copier:
         self._cursor.after_step = self.unwatch
 
     def mark_all_changed(self) -> None:
-        self._tables.will_change(range(len(self._tables.tables)))
+        self._tables.before_change(range(len(self._tables.declared)))
 
     def submit(self, extra: Extra, sequence: PublishSequence | None, blocking: bool) -> None:
         device = self._tables.device
@@ -324,15 +328,14 @@ class Copier:
 
     def _stage(self, request: CopyRequest) -> None:
         """Takes the changed rows, and queues their delta. If encoding fails, they are marked as changed again."""
-        changes = self._tables.changes
-        assert changes
+        tables = self._tables
         source, self._source = self._source, None  # a failure from here on may lose changes, so it means a new run
-        taken = changes.take(self._cursor)
+        taken = tables.take_changes(self._cursor)
         changed = {table: rows for table, rows in taken.items() if rows is not None}  # None: the table was replaced
         run = self.state.run
         starts_run = not (source and run and len(changed) == len(taken))
         if starts_run:
-            source = Source(self._engine, self._precisions)
+            source = Source(tables, self._precisions)
             run = uuid.uuid4().hex
             changed = {}
         assert source and run
@@ -347,7 +350,7 @@ class Copier:
                 scan = Scan(snapshot, self._until_replaced(source.snapshot(snapshot), request.event))
         except BaseException:
             for table, rows in changed.items():
-                changes.note(table, rows)
+                tables.note_changed(table, rows)
             self._source = None if starts_run else source
             raise
         self.state.enqueue(request, delta, scan, starts_run)

@@ -13,15 +13,15 @@ from torch import Tensor
 from embank._util.threads import Owner, start_thread, weakly
 from embank.batch import Batch
 from embank.errors import ConfigError, StreamError, UsageError
-from embank.serving.bags import Device, OutOfRange, QuantizedBags, settings_with
+from embank.modules.base import settings_with
+from embank.serving.bags import Device, OutOfRange, Placed, QuantizedBags
 from embank.serving.codec import Ids
-from embank.serving.module import ServingModule
-from embank.serving.prefetcher import Offloading, Prefetcher
-from embank.serving.reader import QuantizedReader, Settings
+from embank.serving.placement import Offloading, Prefetcher
 from embank.stream import target
 from embank.stream.follower import Follower, PinTimeout, ServedVersion
 from embank.stream.logs import LogLocation, StreamLog, open_log
 from embank.stream.metadata import Description
+from embank.tables.storage import Settings
 
 _logger = logging.getLogger("embank.stream")
 
@@ -94,20 +94,20 @@ class Replica(QuantizedBags):
     ) -> None:
         if not (timeout is None or (isinstance(timeout, int | float) and timeout >= 0)):
             raise ConfigError(f"timeout must be 0 or more seconds, or None, not {timeout!r}")
-        settings_with(Settings(True, torch.float32, False), out_of_range, output_dtype)
+        settings_with(Settings(), out_of_range, output_dtype)
         place = torch.get_default_device() if device is None else torch.device(device)
         if place.type == "meta":
             raise ConfigError("a replica needs a device that has memory, not the meta device")
         names = list(offload) if isinstance(offload, Iterator) else offload  # joining may take several tries
 
-        def allocate(description: Description) -> QuantizedReader:
+        def allocate(description: Description) -> Placed:
             offloading = Offloading().extended([table.declared for table in description.tables], prefetcher, names)
             settings = settings_with(description.settings, out_of_range, output_dtype)
             return target.blank(description, place, settings, offloading)
 
         follower = Follower(open_log(log))
         try:
-            ServingModule.__init__(self, follower.join(allocate, timeout))
+            super().__init__(follower.join(allocate, timeout))
         except BaseException:
             follower.close_logs()
             raise
@@ -194,7 +194,7 @@ class Replica(QuantizedBags):
         _stop(self._follower, self._poll_thread)
         with self._polling:
             self._follower.close_logs()
-            self._follower.drop_loaded(self.reader)
+            self._follower.drop_loaded(self.engine.tables)
             super().close()
 
     def __enter__(self) -> Self:

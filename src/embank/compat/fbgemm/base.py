@@ -19,7 +19,7 @@ from embank.compat.fbgemm.tables import table_map
 from embank.compat.fbgemm.vbe import block_sizes
 from embank.errors import BatchError, UsageError
 from embank.kernels import Backend
-from embank.modules.lookup import LookupModule
+from embank.modules.base import LookupModule
 
 _GPU_CHECKS_EVERY = 1024  # calls, since asking a GPU for its count of bad ids waits for it
 # Only the constructor reads these, so assigning to one would change nothing.
@@ -70,7 +70,7 @@ class Adapter(nn.Module):
 
     @property
     def output_dtype(self) -> int:
-        return SparseType.from_dtype(self.bags.reader.output_dtype).as_int()
+        return SparseType.from_dtype(self.bags.engine.tables.settings.output_dtype).as_int()
 
     @property
     def feature_dims(self) -> Tensor:
@@ -84,7 +84,7 @@ class Adapter(nn.Module):
     def bounds_check_warning(self) -> Tensor:
         """The bad ids in the latest batch. On a GPU, those since they were last counted."""
         if self._bad_ids and self.current_device.type == "cuda":
-            self._bad_ids.count(self.bags.reader.rows.backend)
+            self._bad_ids.count(self.bags.engine.tables.backend)
         return torch.tensor([self._bad_ids.latest if self._bad_ids else 0], device=self.current_device)
 
     def _batch(self, indices: Tensor, offsets: Tensor, weights: Tensor | None = None, sizes: Any = None) -> Batch:
@@ -95,7 +95,7 @@ class Adapter(nn.Module):
     def _finish(self, out: Tensor, batch: Batch) -> Tensor:
         """Counts a lookup's bad ids, and puts its output's features in FBGEMM's order."""
         if self._bad_ids and not torch.compiler.is_compiling():
-            self._bad_ids.after_lookup(self.bags.reader.rows.backend, out.is_cpu)
+            self._bad_ids.after_lookup(self.bags.engine.tables.backend, out.is_cpu)
         if self._names is None or self.is_nobag:
             return out
         dims, features = [self._feature_dims[feature] for feature in self._order], len(self._order)

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from embank._util.torch_internals import base_of
 from embank.compat.fbgemm.enums import EmbeddingLocation
 from embank.compat.fbgemm.tables import Spec, buffer_of
-from embank.engine.columns import alias
 from embank.errors import CheckpointError
 from embank.table import Table
+from embank.tables.storage import alias
 
 PLACES = ("dev", "host", "uvm")
 
@@ -42,7 +43,7 @@ def as_one(columns: Sequence[Tensor]) -> Tensor | None:
     """Columns as one live, flat tensor, if they lie back to back."""
     columns = [column for column in columns if column.numel()] or columns[:1]
     first, size = columns[0], sum(column.numel() for column in columns)
-    if any(type(column) is not Tensor or column._base is not first._base for column in columns):
+    if any(type(column) is not Tensor or base_of(column) is not base_of(first) for column in columns):
         return None
     if any(one.storage_offset() + one.numel() != after.storage_offset() for one, after in pairwise(columns)):
         return None

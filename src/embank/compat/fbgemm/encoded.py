@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from embank.compat.fbgemm.views import StoredTensor, as_ids
+from embank.compat.fbgemm.views import StoredTensor
 from embank.errors import BatchError, ConfigError
 from embank.kernels.arrays import NO_ROW
 from embank.serving import QuantizedBags, QuantizedTable
-from embank.serving.codec import encode, width_of
-from embank.serving.lazy import Unwritten
-from embank.serving.placing import place
-from embank.serving.prefetcher import Offloading
-from embank.serving.reader import QuantizedReader, Settings
+from embank.serving.bags import Placed
+from embank.serving.codec import InitialRows, encode, width_of
+from embank.serving.placement import Offloading, place, serve_in_place
+from embank.serving.table import tables_in
 from embank.stores.metadata import chunks
 from embank.table import Table
+from embank.tables.storage import Settings
 
 
 def blank(
@@ -33,10 +33,10 @@ def blank(
         table = Table(**{**one, "rows": one["rows"] or 1})
         rows: Any = torch.zeros((), dtype=torch.uint8, device="cpu").expand(one["rows"], width_of(table.dim, precision))
         if offloading.covers(table.name) and one["rows"]:
-            rows = Unwritten(table.rows, table.dim, precision)
+            rows = InitialRows(table.rows, table.dim, precision)
         # A table whose rows were all pruned has one id, without a row, until its remapping is set.
         tables.append(QuantizedTable(table, precision, rows, None if one["rows"] else torch.tensor([-1], device="cpu")))
-    return QuantizedBags._over(QuantizedReader(place(tables, device, offloading), settings))
+    return QuantizedBags(Placed(place(tables, device, settings, offloading), offloading))
 
 
 def remapped(stored: QuantizedTable, remap: Tensor | None, device: torch.device) -> QuantizedTable:
@@ -55,9 +55,10 @@ def remapped(stored: QuantizedTable, remap: Tensor | None, device: torch.device)
 def set_remaps(bags: QuantizedBags, remaps: Sequence[Tensor | None]) -> None:
     if len(remaps) != len(bags.tables):
         raise ConfigError(f"index_remapping has {len(remaps)} entries for {len(bags.tables)} tables")
-    with bags.reader_lock:
-        stored = [remapped(*pair, bags.device) for pair in zip(bags.reader.rows.stored, remaps, strict=True)]
-        bags.use_reader(bags.reader.with_maps(stored))
+    with bags.engine.lock:
+        current = bags.engine.tables
+        stored = [remapped(*pair, bags.device) for pair in zip(tables_in(current), remaps, strict=True)]
+        bags.engine.use(serve_in_place(stored, bags.device, current.settings, bags.offloading, current))
 
 
 def views(bags: QuantizedBags) -> list[Tensor]:
@@ -95,17 +96,17 @@ def fill_randomly(bags: QuantizedBags) -> None:
 
 
 class _Offloaded:
-    """A table in a prefetcher's store. Writes go through its cache."""
+    """A table in a prefetcher's store. Unlike a `StoredColumn`, it follows the module when its tables are replaced."""
 
     dtype = torch.uint8
 
     def __init__(self, bags: QuantizedBags, table: int) -> None:
         self._bags, self._table = bags, table
-        self.shape = bags.reader.rows.stored[table].rows.shape
+        self.shape = bags.engine.tables.own_column(table).shape
 
     def __getitem__(self, rows: Any) -> Tensor:
-        return self._bags.reader.rows.stored[self._table].rows[rows]
+        return self._bags.engine.tables.own_column(self._table)[rows]
 
     def __setitem__(self, rows: Any, values: Tensor) -> None:
-        with self._bags.reader_lock, (reader := self._bags.reader).writing():
-            reader.replace({self._table: (as_ids(rows), values)})
+        with self._bags.engine.lock:
+            self._bags.engine.tables.own_column(self._table)[rows] = values

@@ -11,7 +11,7 @@ from torch import Tensor
 from embank.compat.fbgemm.buffers import PLACES, BufferLayout, as_one, cached_rows, description, saved_columns
 from embank.compat.fbgemm.fused import PLACEHOLDER, Fused
 from embank.compat.fbgemm.optimizers import State
-from embank.compat.fbgemm.state import OwnStateDict
+from embank.compat.fbgemm.state import DescribedState
 from embank.compat.fbgemm.views import Joined, StoredTensor, in_memory, spans
 from embank.errors import CheckpointError, UsageError
 from embank.stores.metadata import WEIGHT
@@ -25,7 +25,7 @@ _PASSING = re.compile(r"(lxu_|cache_|total_cache_|uvm_cache_|local_uvm_cache_|ta
 _latest_views = WeakValueDictionary[tuple[int, str], Tensor]()  # by a module's id and a buffer's name
 
 
-class Flat(Fused, OwnStateDict):
+class Flat(Fused, DescribedState):
     """FBGEMM keeps the weights, and each piece of state, in five parts: three buffers, offsets and placements."""
 
     def __getattr__(self, name: str) -> Any:
@@ -55,7 +55,7 @@ class Flat(Fused, OwnStateDict):
 
     def _part(self, state: State, part: str) -> Any:
         """FBGEMM's attribute `<state.prefix>_<part>`. A physical part is by table, and the others by feature."""
-        layout = BufferLayout.of(self.bags.engine.rows.tables, state is _WEIGHTS, state.per_row)
+        layout = BufferLayout.of(self.bags.specs, state is _WEIGHTS, state.per_row)
         if part not in PLACES:
             values = getattr(layout, part.removeprefix("physical_"))
             if part.startswith("physical_"):
@@ -87,7 +87,7 @@ class Flat(Fused, OwnStateDict):
         return buffer
 
     def _description(self) -> dict[str, Tensor]:
-        return description(self.bags.engine.rows.tables, self.feature_table_map)
+        return description(self.bags.tables, self.feature_table_map)
 
     def _extras(self) -> dict[str, Tensor]:
         """The rest of FBGEMM's state dict. Only `iter` has a meaning here."""
@@ -115,7 +115,7 @@ class Flat(Fused, OwnStateDict):
     def _load(self, given: dict[str, Any], assign: bool) -> None:
         states = [state for state in self._all_states() if _is_saved(given, _keys_of(state))]
         saved = [saved_columns(given, one.prefix, self._columns(one.column), self.feature_table_map) for one in states]
-        tables = self.bags.engine.rows.tables
+        tables = self.bags.specs
         cached = cached_rows(given, tables, self.feature_table_map) if _WEIGHTS in states else {}
         if saved:
             if self.current_device.type == "meta":

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from embank._util.torch_internals import eager
+from embank._util.torch_internals import eager, subclasses_off
 from embank.batch import Batch
 from embank.cache.settings import Cache
 from embank.compat.fbgemm import vbe
@@ -18,6 +18,7 @@ from embank.compat.fbgemm.trained import Trained
 from embank.errors import UsageError
 from embank.optim import TableOptimizer
 from embank.stream import Publisher
+from embank.tables.commits import commit
 
 PLACEHOLDER = "placeholder_autograd_tensor"
 
@@ -55,14 +56,17 @@ class Fused(Trained):
             except BaseException:
                 self.bags.close(commit=False)  # or else the traceback would keep a store locked
                 raise
-            self._parameters[PLACEHOLDER] = self.bags.engine.handles[0]
-        self._configure()
+            self._parameters[PLACEHOLDER] = self.bags.trainer.handles[0]
+        self._step_in_backward()
 
-    def _configure(self) -> None:
-        super()._configure()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._step_in_backward()
+
+    def _step_in_backward(self) -> None:
         # The optimizer's own in_backward=True would make a cycle, which keeps the tables until a garbage collection.
         if self.table_optimizer:
-            self.bags.engine.in_backward = self.bags.engine.pending.all
+            self.bags.trainer.step_in_backward()
 
     def _run(self, batch: Batch, feature_requires_grad: Tensor | None, vbe_output: Any, vbe_offsets: Any) -> Tensor:
         """A forward pass, with FBGEMM's further arguments."""
@@ -76,8 +80,10 @@ class Fused(Trained):
         return vbe.place(out, batch.batch_sizes, self._feature_dims, vbe_output, vbe_offsets)
 
     def _look_up(self, batch: Batch) -> Tensor:
-        handles = self.bags.engine.handles
-        if (trains := handles[0].requires_grad) != self._trains:  # the one in parameters() speaks for all
+        handles = self.bags.trainer.handles
+        with subclasses_off():
+            trains = handles[0].requires_grad
+        if trains != self._trains:  # the one in parameters() speaks for all
             self._trains = trains
             if any(handle.requires_grad != trains for handle in handles):
                 self._freeze_or_unfreeze()
@@ -108,26 +114,25 @@ class Fused(Trained):
 
     def flush(self) -> None:
         """Writes cached rows back, commits a store, and waits until all that was trained has been streamed."""
-        engine = self.bags.engine
-        with engine.lock:
-            engine.settle()
-            if engine.rows.storage:
-                engine.rows.storage.expose()
-            engine.rows.commit()
+        with self.bags.engine.lock:
+            tables = self.bags.engine.tables
+            tables.synchronize()
+            if not tables.is_on_device:
+                tables.write_back_to_host()
+            commit(tables)
         if self._publisher:
             self._publisher.flush()
 
     def reset_cache_states(self) -> None:
         """Empties the cache, after weights were written through views. Call `flush` before writing them."""
-        engine = self.bags.engine
-        with engine.lock:
-            engine.settle()
+        with self.bags.engine.lock:
+            tables = self.bags.engine.tables
+            tables.synchronize()
             self._will_replace_weights()
             # A GPU's cache may hold older values than the views do. Views of a store write through their cache.
-            if storage := engine.rows.storage:
-                if self.current_device.type == "cuda":
-                    torch.cuda.synchronize(self.current_device)
-                with storage.rearranging(write_back=bool(engine.rows.stored)):
+            if not tables.is_on_device:
+                tables.wait_for_device()
+                with tables.without_caches(write_back=bool(tables.stores_in_use())):
                     pass
 
     def _group(self) -> dict[str, Any]:
@@ -145,7 +150,7 @@ class Fused(Trained):
 
     def set_learning_rate(self, lr: float) -> None:
         if (group := self._group())["lr"] != (lr := float(lr)):  # TorchRec sets it twice in every step
-            self.bags.engine.will_change_options()
+            self.bags.policy.before_options_change(self.bags.trainer)
             group["lr"] = lr
 
     def update_hyper_parameters(self, params_dict: dict[str, float]) -> None:
@@ -160,19 +165,19 @@ class Fused(Trained):
         check_decay(self.optimizer, self.weight_decay_mode, params_dict.get("weight_decay", 0))
         if "betas" in group:
             changes["betas"] = tuple(params_dict.get(f"beta{n}", beta) for n, beta in enumerate(group["betas"], 1))
-        self.bags.engine.will_change_options()
+        self.bags.policy.before_options_change(self.bags.trainer)
         group.update(changes)
 
     @property
     def iter(self) -> Tensor:
         """A copy of the number of updates so far."""
-        return self.bags.engine.rows.steps[:1].clone()
+        return self.bags.engine.tables.steps[:1].clone()
 
     def set_optimizer_step(self, step: int) -> None:
         self._group()
         if step < 0:
             refuse("step", step, "it cannot be negative")
-        self.bags.engine.rows.steps.fill_(step)
+        self.bags.engine.tables.steps.fill_(step)
 
 
 def _streaming(arguments: Arguments) -> dict[str, Any]:

@@ -127,8 +127,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(Served):
     def reset_cache_states(self) -> None:
         """Empties the cache. No write needs that, as views write through it."""
         if self.bags.offloaded:
-            with self.bags.reader_lock:
-                self.bags.use_reader(self.bags.reader.with_maps(self.bags.reader.rows.stored))
+            with self.bags.engine.lock, self.bags.engine.tables.without_caches():
+                pass
 
     def get_feature_num_per_table(self) -> list[int]:
         return [len(names) for names in self.feature_names_per_table or ()]

@@ -12,22 +12,23 @@ from embank.compat.fbgemm.arguments import Arguments, refuse
 from embank.compat.fbgemm.base import Adapter
 from embank.compat.fbgemm.buffers import dim_offsets
 from embank.compat.fbgemm.enums import EmbeddingLocation, SparseType, member
-from embank.compat.fbgemm.state import OwnStateDict
+from embank.compat.fbgemm.state import DescribedState
 from embank.compat.fbgemm.tables import MANAGED, cache_for, declare, device_of, fields_of, locations_of
 from embank.compat.fbgemm.views import StoredTensor
-from embank.engine.stored_column import LazyColumn
 from embank.errors import CheckpointError, UsageError
 from embank.kernels.precisions import PRECISIONS
 from embank.serving import Prefetcher, QuantizedBags
 from embank.serving.codec import check_finite, width_of
-from embank.serving.prefetcher import Offloading
-from embank.serving.reader import Settings
+from embank.serving.placement import Offloading
+from embank.serving.table import tables_in
 from embank.stores import Host
+from embank.tables.row_source import RowSource
+from embank.tables.storage import Settings
 
 _ARRAY, _BOUNDS = "index_remappings_array", "index_remappings_array_offsets"
 
 
-class Served(Adapter, OwnStateDict):
+class Served(Adapter, DescribedState):
     """Until its weights are initialized, `bags` is on the meta device.
 
     While it is there, `_device`, `_remaps` and `_offloading` keep what the real tables will be built with.
@@ -79,7 +80,7 @@ class Served(Adapter, OwnStateDict):
             self._build()
 
     def _build(self) -> None:
-        bags = self._blank(self._device, self.bags.reader.output_dtype, self._offloading)
+        bags = self._blank(self._device, self.bags.engine.tables.settings.output_dtype, self._offloading)
         if any(remap is not None for remap in self._remaps):
             encoded.set_remaps(bags, self._remaps)
         self._hold(bags)
@@ -113,9 +114,11 @@ class Served(Adapter, OwnStateDict):
         if self._has_memory:
             self.bags._apply(fn)
             if not self._has_memory:
-                self._remaps = [one.remap for one in self.bags.reader.rows.stored]
+                self._remaps = [one.remap for one in tables_in(self.bags.engine.tables)]
         else:
-            example = fn(torch.empty(1, dtype=self.bags.reader.output_dtype, device=self.current_device))
+            example = fn(
+                torch.empty(1, dtype=self.bags.engine.tables.settings.output_dtype, device=self.current_device)
+            )
             self.bags.to(example.dtype)
             self._device = example.device
             if self.weight_initialized:
@@ -127,7 +130,7 @@ class Served(Adapter, OwnStateDict):
         self.to("meta")
 
     def _current_remaps(self) -> list[Tensor | None]:
-        return [one.remap for one in self.bags.reader.rows.stored] if self.weight_initialized else [*self._remaps]
+        return [one.remap for one in tables_in(self.bags.engine.tables)] if self.weight_initialized else [*self._remaps]
 
     def _description(self) -> dict[str, Tensor]:
         tables = self.feature_table_map
@@ -159,9 +162,9 @@ class Served(Adapter, OwnStateDict):
         if ids and not bounds and ids != [self.bags.tables[table].rows for table in self.feature_table_map]:
             raise CheckpointError("FBGEMM's hash map of pruned rows cannot be read: call set_index_remappings first.")
         found = {table: given[key] for table, key in enumerate(self._row_keys()) if key in given}
-        found = {table: StoredTensor(one) if isinstance(one, LazyColumn) else one for table, one in found.items()}
+        found = {table: StoredTensor(one) if isinstance(one, RowSource) else one for table, one in found.items()}
         for table, rows in found.items():
-            stored = self.bags.reader.rows.stored[table]
+            stored = tables_in(self.bags.engine.tables)[table]
             encoded.unpadded(stored, rows, len(stored.rows), 1)
             check_finite(rows, stored.precision, stored.table.name, range(len(rows)))
         if found and self.current_device.type == "meta":

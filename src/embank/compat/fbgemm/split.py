@@ -24,10 +24,10 @@ from embank.compat.fbgemm.fused import names_of
 from embank.compat.fbgemm.optimizers import Choice, choose
 from embank.compat.fbgemm.tables import MANAGED, Spec, cache_for, declare, device_of, fields_of, locations_of
 from embank.compat.fbgemm.views import spans
-from embank.engine.inputs import checked_ids
 from embank.errors import BatchError, ConfigError
 from embank.init import Constant
 from embank.stores import Host
+from embank.tables.inputs import checked_ids
 
 _REFUSED = """
     ensemble_mode emainplace_mode counter_based_regularization cowclip_regularization global_weight_decay
@@ -180,7 +180,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Flat):
                     f"{len(tables)} tables and {len(bounds) - 1} runs"
                 )
             ids = pruned_indices[bounds[run] : bounds[run + 1]]
-            pruned.append((table, checked_ids(tables[table], ids, tables[table].rows, torch.device("cpu"))))
+            pruned.append((table, checked_ids(tables[table], ids, torch.device("cpu"))))
         self._follow_parameter()
         states = [self._views(state.column) for state in self._states]
         for table, ids in pruned:

@@ -22,7 +22,7 @@ from embank.compat.fbgemm.optimizers import choose
 from embank.compat.fbgemm.tables import DEFAULT_ASSOC, Spec, declare, device_of, fields_of
 from embank.errors import ConfigError
 from embank.init import Uniform
-from embank.modules.lookup import LookupModule
+from embank.modules.base import LookupModule
 from embank.stores import Disk, Host, Store
 
 _REFUSED = """

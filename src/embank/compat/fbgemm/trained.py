@@ -12,10 +12,10 @@ from embank.cache.settings import Cache
 from embank.compat.fbgemm import gradients
 from embank.compat.fbgemm.arguments import Arguments
 from embank.compat.fbgemm.base import Adapter
-from embank.compat.fbgemm.engine import FusedBags
+from embank.compat.fbgemm.engine import FusedBags, FusedPolicy
 from embank.compat.fbgemm.enums import SparseType
 from embank.compat.fbgemm.tables import Spec
-from embank.compat.fbgemm.views import StoredTensor, as_ids, handed_out
+from embank.compat.fbgemm.views import StoredTensor, handed_out
 from embank.errors import BatchError, ConfigError
 from embank.stores.metadata import WEIGHT
 
@@ -40,13 +40,11 @@ class Trained(Adapter):
             raise ConfigError(f"max_gradient={self._max_gradient!r} is out of range")
         # Reading the seed draws nothing, so a model's other weights start as they would beside FBGEMM.
         seed = torch.initial_seed() if seed is None else seed
-        self._hold(FusedBags(tables, device, cache, seed, self._strict, arguments.dtype("output_dtype")))
-        self._configure()
-
-    def _configure(self) -> None:
-        """Sets what a copy of the engine would not have."""
-        engine = self.bags.engine
-        engine.max_gradient, engine.rows.stochastic_rounding = self._max_gradient, self.stochastic_rounding
+        policy, output_dtype = (
+            FusedPolicy(self._max_gradient, self.stochastic_rounding),
+            arguments.dtype("output_dtype"),
+        )
+        self._hold(FusedBags(tables, policy, cache, self._strict, device=device, seed=seed, output_dtype=output_dtype))
 
     def __getstate__(self) -> dict[str, Any]:
         # torch.multiprocessing frees a parameter's memory as it pickles it. The tables may lie there, so they go first.
@@ -56,7 +54,6 @@ class Trained(Adapter):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._configure()
         self._follow_parameter()
 
     def _as_parameter(self) -> Tensor | None:
@@ -81,17 +78,12 @@ class Trained(Adapter):
     def _columns(self, name: str = WEIGHT) -> list[Tensor]:
         """One column of each table, up to date. Tensors that lie back to back show it by sharing their storage."""
         self._follow_parameter()
-        engine = self.bags.engine
-        engine.settle()
-        if engine.rows.storage:
-            engine.rows.storage.expose()
-        if name != WEIGHT:
-            states = [columns.state[name] for columns in engine.rows.columns]
-            return [state if isinstance(state, Tensor) else StoredTensor(state) for state in states]
-        return [
-            columns.weight if isinstance(columns.weight, Tensor) else StoredTensor(_StoredWeights(self.bags, table))
-            for table, columns in enumerate(engine.rows.columns)
-        ]
+        tables = self.bags.engine.tables
+        tables.synchronize()
+        if not tables.is_on_device:
+            tables.write_back_to_host()
+        columns = [tables.own_column(table, name) for table in range(len(self.dims))]
+        return [column if isinstance(column, Tensor) else StoredTensor(column) for column in columns]
 
     def _views(self, name: str = WEIGHT) -> list[Tensor]:
         return [self._hand_out(column) for column in self._columns(name)]
@@ -101,7 +93,7 @@ class Trained(Adapter):
 
     def _will_replace_weights(self) -> None:
         """Tells a publisher that any row may change without an update."""
-        self.bags.engine.rows.will_change(range(len(self.dims)))
+        self.bags.engine.tables.before_change(range(len(self.dims)))
 
     def _limit_gradient(self, batch: Batch, feature_requires_grad: Tensor) -> None:
         """Leaves a gradient only to the per-sample weights of the features that ask for one."""
@@ -112,17 +104,3 @@ class Trained(Adapter):
             feature = torch.bucketize(torch.arange(len(weights), device=weights.device), starts, right=True)
             wanted = feature_requires_grad.to(weights.device, torch.bool)[feature.clamp(max=features - 1)]
             batch.weights = torch.where(wanted, weights, weights.detach())
-
-
-class _StoredWeights:
-    """A table in a store. Its writes are recorded, so that they are streamed."""
-
-    def __init__(self, bags: FusedBags, table: int) -> None:
-        self._bags, self._name, self._column = bags, bags.tables[table].name, bags.engine.rows.columns[table].weight
-        self.shape, self.dtype = self._column.shape, self._column.dtype
-
-    def __getitem__(self, rows: Any) -> Tensor:
-        return self._column[rows]
-
-    def __setitem__(self, rows: Any, values: Tensor) -> None:
-        self._bags.write(self._name, as_ids(rows), values)

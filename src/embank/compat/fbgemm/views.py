@@ -10,12 +10,12 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from embank._util.torch_internals import make_wrapper_subclass, no_torch_function, tree_leaves, tree_map_only
 from embank.batch import INDEX_DTYPES
-from embank.engine.columns import alias
 from embank.errors import UsageError
 from embank.stores.metadata import chunks
+from embank.tables.storage import alias
 
 aten = torch.ops.aten
 
@@ -24,7 +24,7 @@ _MAX_BYTES = 4 << 30  # that one operation may bring into memory
 _GATHERS = (aten.index.Tensor, aten.index_put_.default)
 
 
-class Column(Protocol):
+class IndexableRows(Protocol):
     """Whole rows by a slice or by sorted ids, as copies on the CPU."""
 
     shape: torch.Size
@@ -35,20 +35,20 @@ class Column(Protocol):
 
 
 class StoredTensor(Tensor):
-    """A tensor without memory, over a `Column`.
+    """A tensor without memory, over a `IndexableRows`.
 
     Its views are lazy too. Any other operation reads the rows that it spans and, if it changes them, writes them back.
     """
 
-    _column: Column
+    _column: IndexableRows
     _layout: Tensor  # on the meta device: where its elements would be if the column were one tensor
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @staticmethod
     def __new__(cls, column: Any, layout: Tensor | None = None) -> "StoredTensor":
         layout = torch.empty(column.shape, dtype=column.dtype, device="meta") if layout is None else layout
-        tensor = Tensor._make_wrapper_subclass(
+        tensor = make_wrapper_subclass(
             cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=_CPU
         )
         tensor._column, tensor._layout = column, layout
@@ -199,11 +199,6 @@ def _has_stored(tensors: Any) -> bool:
 def _reach(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How far the last element lies from the first."""
     return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-
-
-def as_ids(rows: slice | Tensor) -> Tensor:
-    """What a `StoredTensor` has indexed its column by."""
-    return torch.arange(rows.start, rows.stop, device=_CPU) if isinstance(rows, slice) else rows
 
 
 def spans(tensor: Tensor) -> Iterator[slice]:

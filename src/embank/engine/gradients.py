@@ -1,0 +1,214 @@
+"""The gradients of a module's tables between `backward` and `step`.
+
+They are kept as they arrived: a saved batch and the output's gradient. Clearing, scaling and measuring them work
+through PyTorch's usual calls on the `.grad` of each table's `Handle`.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+
+from embank._util.torch_internals import shares_memory, subclasses_off, version_of
+from embank.engine.engine import Engine
+from embank.engine.handles import Handle
+from embank.errors import UsageError
+from embank.kernels.arrays import MAX_IDS, Gradient
+from embank.tables.storage import Location
+from embank.tables.table_set import NO_TABLES
+
+_FOLD_FROM = 32  # backward passes that are kept as they came
+_requires_grad = attrgetter("requires_grad")
+
+
+class PendingGradients:
+    """The gradients that await a step. Change them under the engine's `lock`.
+
+    Attributes:
+        tables: Those that have a gradient.
+        hidden: Those whose gradient does not show, while a dense optimizer that holds their handles steps.
+        passed_over: Those that a dense optimizer has passed over since their gradient came.
+        lost: Those that were then cleared, with no step of their own.
+        listed: Those whose handles are in the `inputs` of a running backward pass.
+        anchor: A leaf tensor that stands for all handles in the autograd graph. See `Handle`.
+    """
+
+    def __init__(self, engine: Engine, handles: Sequence[Handle]) -> None:
+        self._engine, self.handles = engine, handles
+        self.names = [table.name for table in engine.tables.declared]
+        self.all = frozenset(range(len(handles)))
+        self.tables = self.hidden = self.passed_over = self.lost = self.listed = NO_TABLES
+        self._gradients: list[Gradient] = []
+        self._squares: Tensor | None = None
+        self._unscaled: Tensor | None = None
+        sharding = engine.tables.sharding
+        self._ranks = sharding.ranks if sharding else None
+        self._scale = sharding.gradient_scale if sharding else 1
+        self.follow_handles()
+
+    def follow_handles(self) -> None:
+        """Call it when the handles are new, or on another device."""
+        for table, handle in enumerate(self.handles):
+            handle.stand_for(self, table)
+        with torch.inference_mode(False):
+            self.anchor = torch.zeros(1, dtype=torch.float32, device=self.handles[0].device, requires_grad=True)
+
+    def trainable(self) -> frozenset[int]:
+        """The tables that are not frozen."""
+        with subclasses_off():
+            if all(map(_requires_grad, self.handles)):
+                return self.all
+            return frozenset(table for table, handle in enumerate(self.handles) if handle.requires_grad)
+
+    def has_optimizer(self, table: int) -> bool:
+        return self._engine.tables.storages[table].update is not None
+
+    def add(self, gradient: Gradient) -> None:
+        if (trainable := self.trainable()) is not gradient.tables:
+            gradient.tables &= trainable
+        if not gradient.tables:
+            return
+        if self.tables and self.refresh():
+            if sum(kept.id_count for kept in self._gradients) + gradient.id_count > MAX_IDS:
+                raise UsageError(f"one step can hold at most {MAX_IDS:,} ids: step more often")
+            self.tables |= gradient.tables
+        else:
+            self.tables = gradient.tables
+        if self._scale != 1:
+            gradient.scales = self._ones().mul_(self._scale)
+        self._gradients.append(gradient)
+        self._squares = None
+
+    def refresh(self) -> frozenset[int]:
+        """`tables`, without any that a dense optimizer has left hidden by raising: `zero_grad` did not see those."""
+        if self.hidden:
+            self.clear(self.hidden)
+        return self.tables
+
+    def check_lost(self, tables: frozenset[int]) -> None:
+        self.refresh()
+        if lost := self.lost & tables:
+            self.lost -= tables
+            raise UsageError(
+                f"the gradient of table {self.names[min(lost)]!r} was cleared by a dense optimizer's "
+                "zero_grad() before this step. Step both optimizers first, join them with "
+                "embank.optim.Combined, or give the dense one embank.optim.dense_parameters(model)"
+            )
+
+    def end_backward(self) -> None:
+        """Copies each new gradient that shares its memory, as autograd may have made it a dense parameter's too."""
+        gradients = self._gradients
+        for gradient in reversed(gradients):
+            if gradient.private:
+                break
+            values, gradient.private = gradient.values, True
+            if shares_memory(values):
+                unchanged = version_of(values) == gradient.version
+                gradient.values = values.clone(memory_format=torch.contiguous_format)
+                gradient.version = version_of(gradient.values) if unchanged else -1
+        # Folding only once the newer gradients outweigh the first keeps the total work linear.
+        if len(gradients) >= _FOLD_FROM and sum(g.values.numel() for g in gradients) >= 2 * gradients[0].values.numel():
+            self._fold()
+
+    def _fold(self) -> None:
+        """Replaces the gradients by their sums, so that they never take much more memory than the tables."""
+        engine, sums = self._engine, self.sums(self.tables)
+        layout, offsets = engine.schema.rows_layout({table: len(rows) for table, (rows, _) in sums.items()})
+        rows, values = (torch.cat([sums[table][part].flatten() for table in sorted(sums)]) for part in (0, 1))
+        saved = engine.save_rows(layout, rows, engine.tables.backend.upload(offsets), None)
+        self._gradients = [Gradient(saved.batch, values, self.tables, id_count=len(rows), saved=saved)]
+
+    def clear(self, tables: frozenset[int]) -> None:
+        """Drops gradients for someone other than their optimizer, and notes those that missed their step."""
+        self.lost |= tables & self.passed_over
+        self.drop(tables)
+
+    def drop_all(self) -> None:
+        self.drop(self.all)
+
+    def drop(self, tables: frozenset[int]) -> None:
+        if tables is self.tables or tables >= self.tables:
+            self.tables = self.hidden = self.passed_over = NO_TABLES
+            self._gradients, self._squares, self._unscaled = [], None, None
+            return
+        self.tables, self.hidden, self.passed_over = (
+            self.tables - tables,
+            self.hidden - tables,
+            self.passed_over - tables,
+        )
+        for gradient in self._gradients:
+            gradient.tables -= tables
+        self._gradients, self._squares = [gradient for gradient in self._gradients if gradient.tables], None
+        if self._unscaled is not None:
+            for span in _spans(tables):
+                self._unscaled[span].fill_(1)
+
+    def of(self, tables: frozenset[int]) -> list[Gradient]:
+        """The gradients that count for any of `tables`."""
+        gradients = [gradient for gradient in self._gradients if not gradient.tables.isdisjoint(tables)]
+        for gradient in gradients:
+            if version_of(gradient.values) != gradient.version:
+                raise UsageError(
+                    "a tensor that was given to backward() was changed in place before optimizer.step(), which "
+                    "reads it. Call optimizer.zero_grad(), and give backward() a clone"
+                )
+        return gradients
+
+    def sums(self, tables: frozenset[int]) -> dict[int, tuple[Tensor, Tensor]]:
+        """For each of `tables` that has a gradient: its distinct rows in order, and their gradients."""
+        tables &= self.refresh()
+        if not tables:
+            return {}
+        with self._engine.resolved(gradients := self.of(tables)) as kernels:
+            sums, own = kernels.sums(gradients, tables), self._engine.tables
+            for table, (slots, values) in sums.items():
+                if own.caches and own.storages[table].location is Location.STORE:
+                    rows, order = own.caches.store_cache().rows_in(table, slots).sort()
+                    sums[table] = rows, values[order]
+        return sums
+
+    def norms(self, tables: Iterable[int], order: float = 2.0) -> Tensor:
+        """The norm of each table's gradient, in float32. For sharded tables it is collective, and of the whole."""
+        ranks = self._ranks
+        if order != 2:
+            sums = self.sums(frozenset(tables := list(tables)))
+            flat = [sums[table][1] if len(sums[table][1]) else sums[table][1].new_zeros(1) for table in tables]
+            norms = torch.stack([torch.linalg.vector_norm(values, order) for values in flat])
+            return torch.linalg.vector_norm(ranks.stack(norms), order or 1, 0) if ranks else norms
+        if self._squares is None:
+            with self._engine.resolved(gradients := self.of(self.tables)) as kernels:
+                squares = kernels.squares(gradients)
+            self._squares = ranks.stack(squares).sum(0) if ranks else squares
+        return torch.cat([self._squares[span] for span in _spans(tables, keep_order=True)]).sqrt().float()
+
+    def scale(self, tables: Iterable[int], factor: Tensor | float) -> None:
+        """Multiplies the gradient so far by a number, or by one number per table."""
+        for span in _spans(tables):
+            part = factor[span] if isinstance(factor, Tensor) and factor.numel() > 1 else factor
+            for gradient in self._gradients:
+                if gradient.scales is None:
+                    gradient.scales = self._ones()
+                gradient.scales[span].mul_(part)
+            if self._squares is not None:
+                self._squares[span].mul_(part).mul_(part)
+
+    def unscale(self, tables: Iterable[int], inverse_scale: Tensor) -> None:
+        """Undoes loss scaling once, however many optimizers hold the handles. A scale of 1 is only a probe."""
+        if self._unscaled is None:
+            self._unscaled = self._ones()
+        wanted = torch.where(inverse_scale == 1, self._unscaled, inverse_scale)
+        self.scale(tables := list(tables), wanted / self._unscaled)
+        for span in _spans(tables):
+            self._unscaled[span] = wanted[span]
+
+    def _ones(self) -> Tensor:
+        return torch.ones(len(self.handles), dtype=torch.float32, device=self.anchor.device)
+
+
+def _spans(tables: Iterable[int], keep_order: bool = False) -> list[slice]:
+    """Runs of consecutive tables. Indexing by a list would copy it to the device, and wait for that."""
+    numbered = enumerate(tables if keep_order else sorted(set(tables)))
+    runs = [[table for _, table in run] for _, run in groupby(numbered, lambda pair: pair[1] - pair[0])]
+    return [slice(run[0], run[-1] + 1) for run in runs]

@@ -1,0 +1,308 @@
+"""`Trainer`: what turns an engine's output gradients into updated rows."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from embank._util.threads import weakly
+from embank._util.torch_internals import swap_contents, version_of
+from embank.engine.engine import Engine, SavedBatch, in_memory
+from embank.engine.gradients import PendingGradients
+from embank.engine.handles import Handle, hook_dense_optimizers
+from embank.errors import UsageError
+from embank.ids import Dynamic
+from embank.ids.trainable import TrainableIdIndex
+from embank.kernels.arrays import Gradient
+from embank.table import Table
+from embank.tables import commits, placement
+from embank.tables.storage import Location, Update, outlasts_module
+from embank.tables.table_set import NO_TABLES, TableSet
+
+_WARN_AFTER = 256  # backward passes without a step
+
+
+class StepPolicy(Protocol):
+    """Another system's way of applying gradients, for an adapter. Its first handle then stands for all tables."""
+
+    stochastic_rounding: bool
+
+    def on_lookup(self) -> None: ...
+
+    def before_backward(self, values: Tensor) -> Tensor:
+        """The output gradient to keep, in place of `values`."""
+
+    def after_backward(self, trainer: "Trainer") -> None:
+        """Follows each lookup's backward, and may step."""
+
+
+class Trainer:
+    """Keeps the gradients of a module's lookups until `step`, which updates each row once.
+
+    Attributes:
+        handles: The Parameter that stands for each table.
+        in_backward: The tables that step after each backward pass.
+    """
+
+    def __init__(self, tables: TableSet, policy: StepPolicy | None = None, handles: Sequence[Handle] = ()) -> None:
+        self.engine, self.policy = Engine(tables, by_rank=bool(tables.sharding)), policy
+        self.lock = self.engine.lock
+        self.handles = list(handles) or [Handle.on(tables.device) for _ in tables.declared]
+        self.pending = PendingGradients(self.engine, self.handles)
+        self.all_tables, self.in_backward = self.pending.all, NO_TABLES
+        self._passes, self._stepped = 0, NO_TABLES  # backward passes so far, and the tables that were ever stepped
+        self._held, self._unannounced = 0, False  # open `one_step` contexts, and whether `_announce` has a step due
+        self._pickled: list[Tensor] = []  # see `__reduce__`
+        tables.on_bad_input = weakly(self.pending.drop_all)
+        hook_dense_optimizers()
+
+    @property
+    def tables(self) -> TableSet:
+        return self.engine.tables
+
+    @property
+    def anchor(self) -> Tensor:
+        """The leaf that stands for all handles in an autograd graph."""
+        return self.pending.anchor
+
+    def trainable(self) -> frozenset[int]:
+        """The tables that are not frozen."""
+        return self.pending.trainable()
+
+    def tables_behind(self, leaves: Iterable[Tensor]) -> frozenset[int]:
+        """The tables that a backward pass is for, given the leaves of a lookup that it accumulates into."""
+        reached = {id(leaf) for leaf in leaves}
+        tables = frozenset(table for table, handle in enumerate(self.handles) if id(handle) in reached)
+        if id(self.anchor) in reached:
+            tables |= self.pending.listed
+        return self.all_tables if self.policy and 0 in tables else tables
+
+    def backward(self, saved: SavedBatch, values: Tensor, tables: frozenset[int], for_weights: bool) -> Tensor | None:
+        """Keeps the output's gradient for `tables`. Returns that of the per-sample weights, if asked."""
+        engine, policy, result = self.engine, self.policy, None
+        values = in_memory(policy.before_backward(values) if policy else values)
+        # A slice of a wider matrix, as `torch.cat` hands back, is read where it lies.
+        if not values.is_contiguous() and (values.ndim != 2 or values.stride(1) != 1 or not values.stride(0)):
+            values = values.contiguous()
+        with self.lock:
+            own = engine.tables
+            if saved.backend is not own.backend:
+                raise UsageError("the tables were moved between the forward pass and its backward pass")
+            if own.mapper:
+                engine.resolve(saved)
+                own.mapper.on_backward(tables)
+            if saved.expansion:
+                values = saved.expansion.backward(saved, values)
+            gradient = Gradient(saved.batch, values, tables, None, version_of(values), saved.id_count, saved)
+            if for_weights:
+                with engine.resolved([gradient]) as kernels:
+                    result = kernels.weight_gradient(gradient.batch, values)
+            if tables:
+                self.pending.add(gradient)
+        if policy:
+            policy.after_backward(self)
+        return result
+
+    def end_backward(self) -> None:
+        """Runs at the end of each backward pass that reached the tables."""
+        pending = self.pending
+        with self.lock:
+            if self.in_backward and pending.tables:
+                for update in {self.update_of(table) for table in self.in_backward}:
+                    if update and update.in_backward:
+                        update.in_backward()
+                self.step(self.in_backward)
+            pending.end_backward()
+            self._passes += 1
+            if self._passes == _WARN_AFTER and (idle := pending.tables - self._stepped):
+                warnings.warn(
+                    f"tables {[pending.names[table] for table in sorted(idle)]} have had no update in "
+                    f"{_WARN_AFTER} backward passes. Step an optimizer from embank.optim on them, or freeze them",
+                    stacklevel=2,
+                )
+
+    def step(self, tables: frozenset[int], skip: Tensor | None = None, loss_scale: Tensor | None = None) -> None:
+        """Updates those of `tables` that have a gradient, unless `skip` is non-zero, and consumes it."""
+        with self.lock:
+            own, pending = self.engine.tables, self.pending
+            if pending.hidden or pending.lost:
+                pending.check_lost(tables)
+            if tables is not pending.tables:
+                tables = tables & pending.tables
+            if not tables:
+                return
+            if loss_scale is not None:
+                pending.unscale(tables, loss_scale.double().reciprocal().to(own.device, torch.float32))
+            skip = None if skip is None else skip.to(own.device)
+            own.check()
+            gradients = pending.of(tables)
+            own.before_change()
+            if own.caches:
+                self._update_cached(gradients, tables, skip)
+            else:
+                (own.kernels.updaters.get(tables) or own.kernels.updater(tables))(gradients, skip)
+            pending.drop(tables)
+            self._pickled = []
+            if self._stepped is not tables:
+                self._stepped = tables if self._stepped <= tables else self._stepped | tables
+            if own.mapper:
+                own.end_step(tables)
+            if own.changes:
+                self._unannounced = True
+                self._announce()
+
+    def _update_cached(self, gradients: list[Gradient], tables: frozenset[int], skip: Tensor | None) -> None:
+        with self.engine.resolved(gradients, changing=True):
+            if skip is None or not skip.is_cpu or not skip.item():
+                for gradient in gradients:
+                    if gradient.saved.lease:
+                        gradient.saved.lease.trained.append(gradient.tables & tables)
+            self.engine.tables.kernels.updater(tables)(gradients, skip)
+
+    def zero_grad(self, tables: frozenset[int] | None = None) -> None:
+        """Drops the gradients of some tables, or of all."""
+        pending = self.pending
+        if pending.tables or pending.lost:
+            with self.lock:
+                pending.drop(tables := pending.all if tables is None else tables)
+                pending.lost -= tables
+
+    @contextlib.contextmanager
+    def one_step(self) -> Iterator[None]:
+        """A context whose steps, those of dense optimizers too, reach the followers of changes as one."""
+        self._held += 1
+        try:
+            yield
+        finally:
+            self._held -= 1
+        self._announce()
+
+    def _announce(self) -> None:
+        """Tells the followers of changes that a step is done, once no optimizer has a gradient left to apply."""
+        if self._unannounced and not self._held and not any(map(self.update_of, self.pending.tables)):
+            self._unannounced = False
+            for cursor in self.tables.cursors:
+                cursor.after_step()
+
+    def take_sums(self) -> dict[int, tuple[Tensor, Tensor]]:
+        """Consumes the gradients, and returns each table's distinct rows in order, with their sums."""
+        with self.lock:
+            sums = self.pending.sums(self.all_tables)
+            self.pending.drop_all()
+        return sums
+
+    def gradients(self) -> dict[str, Tensor]:
+        """Each table's gradient as a sparse tensor. Its indices are ids, or rows where ids do not own one."""
+        tables, result = self.tables, {}
+        tables.synchronize()
+        with self.lock:
+            for number, (ids, values) in sorted(self.pending.sums(self.pending.all).items()):
+                if isinstance(index := tables.index(number), TrainableIdIndex):
+                    ids, order = index.row_ids(ids, latest=True)[0].sort()
+                    values = values[order]
+                first_id, id_step = tables.declared[number].numbering
+                table = tables.whole_tables[number]
+                result[table.name] = torch.sparse_coo_tensor(
+                    first_id + id_step * ids[None],
+                    values,
+                    _sparse_shape(table),
+                    is_coalesced=True,
+                    check_invariants=False,
+                )
+        return result
+
+    # Optimizers
+
+    def update_of(self, table: int) -> Update | None:
+        return self.engine.tables.storages[table].update
+
+    def attach(self, tables: frozenset[int], update: Update) -> None:
+        """Has `update` train `tables` from fresh state. An earlier optimizer keeps a view of the state that it had."""
+        with self.lock:
+            own = self.tables
+            for table in tables:
+                if (older := self.update_of(table)) and older.optimizer():
+                    state = {} if own.storages[table].location is Location.STORE else own.optimizer_state(table)
+                    older.retired[table] = {**state, "step": own.steps[table].clone()}
+            update.stochastic_rounding = self.policy.stochastic_rounding if self.policy else True
+            placement.release(own, tables)
+            placement.assign(own, tables, update)
+            self.in_backward = self.in_backward | tables if update.in_backward else self.in_backward - tables
+
+    def step_in_backward(self) -> None:
+        """Has all tables step after each backward pass, until another optimizer takes them."""
+        self.in_backward = self.all_tables
+
+    def detach(self, update: Update) -> None:
+        """Frees the state of the tables that `update` still trains. A finalizer may call it."""
+        tables = frozenset(table for table in self.pending.all if self.update_of(table) is update)
+        placement.release(self.tables, tables)
+        self.in_backward -= tables
+
+    # The module's life
+
+    def move(self, device: torch.device, dtypes: Mapping[torch.dtype, torch.dtype]) -> None:
+        """Moves the tables to `device`, and converts weights and output by `dtypes`."""
+        with self.lock:
+            old = self.tables
+            old.synchronize()
+            if self.pending.refresh():
+                raise UsageError("tables cannot move while they have a gradient: call step() or zero_grad() first")
+            new = placement.moved(old, device, dtypes)
+            new.on_bad_input, self._pickled = old.on_bad_input, []
+            for handle in self.handles:  # optimizers hold them, so each must stay the same object
+                if handle.device != new.device:
+                    swap_contents(handle, Handle.on(new.device, handle.requires_grad))
+            self.pending.follow_handles()
+            self.engine.use(new)
+
+    def abandon(self) -> None:
+        """Gives up all that the stores have not committed."""
+        with self.lock:
+            self.tables.synchronize()
+            commits.abandon(self.tables)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the weights and id maps. As in PyTorch, an optimizer's state goes with the optimizer."""
+        tables = self.tables
+        tables.synchronize()
+        if lasting := [storage.table.name for storage in tables.storages if outlasts_module(storage.table)]:
+            raise UsageError(f"table {lasting[0]!r} is in a store, so its module cannot be copied: use embank.save")
+        columns = [tables.column(table) for table in range(len(self.handles))]
+        weights = [column if isinstance(column, Tensor) else copy.deepcopy(column) for column in columns]
+        indexes = {table: storage.index for table, storage in enumerate(tables.storages) if storage.index}
+        maps = {table: {key: array.clone() for key, array in one.state().items()} for table, one in indexes.items()}
+        # torch.multiprocessing moves these to shared memory, which must last until the other process has it.
+        self._pickled = [*weights, *(array for state in maps.values() for array in state.values())]
+        options = dict(settings=tables.settings, seed=tables.seed, cache=tables.cache, allocator=tables.allocator)
+        return _restore, (self.handles, self.policy, tables.declared, options, weights, maps)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Trainer":
+        handles, policy, *rest = self.__reduce__()[1]
+        return _restore(copy.deepcopy(handles, memo), copy.deepcopy(policy, memo), *rest)
+
+
+def _restore(
+    handles: list[Handle],
+    policy: StepPolicy | None,
+    declared: Sequence[Table],
+    options: dict[str, Any],
+    weights: list[Tensor],
+    maps: Mapping[int, Mapping[str, Tensor]],
+) -> Trainer:
+    tables = placement.new_tables(declared, handles[0].device, **options)
+    for table, weight in enumerate(weights):
+        tables.column(table).copy_(weight)
+    for table, state in maps.items():
+        tables.load_index(table, state)
+    return Trainer(tables, policy, handles)
+
+
+def _sparse_shape(table: Table) -> tuple[int, int]:
+    """No sparse tensor is large enough for all of int64, which a `Dynamic` table's ids can be."""
+    ids = torch.iinfo(torch.int64).max // table.dim if isinstance(table.ids, Dynamic) else table.id_limit or table.rows
+    return ids, table.dim

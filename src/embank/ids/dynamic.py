@@ -1,0 +1,132 @@
+"""The index of a `Dynamic` table in training. Kernels give free rows to new ids, and sweeps free more."""
+
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank.errors import UsageError
+from embank.ids.index import MAX_INT32, Device, KeyIndex, State
+from embank.ids.trainable import Localize, Progress, TrainableIdIndex, decayed, highest, smallest
+from embank.kernels import Backend
+
+if TYPE_CHECKING:
+    from embank.ids.declarations import Dynamic
+
+_INTERVAL = 16  # by default
+_TINY = 64  # rows. A sweep frees so few of a smaller table that by default it has one in every step
+_LEAST_COUNTERS = 1 << 16
+_FULLEST_SKETCH = 1 / 4  # then a new id meets two used counters once in 16 times
+
+
+class DynamicIndex(TrainableIdIndex, KeyIndex):
+    """A hash table that admits new ids while it has free rows, and evicts by last use, frequency or age.
+
+    Its free rows are listed in rising order, so the list need not be saved.
+    """
+
+    admits, optional = True, frozenset(["uses", "sightings"])
+
+    def __init__(
+        self, options: "Dynamic", description: dict[str, Any], device: Device, backend: Backend | None
+    ) -> None:
+        super().__init__(description, device, backend)
+        self._options, self._stamps = options, self._new(self.rows, torch.int32)
+        self._is_tiny = options.interval is None and self.rows < _TINY
+        self._uses = self._new(self.rows, torch.int32) if options.evict == "lfu" else None
+        counters = (options.sightings or max(2 * self.rows, _LEAST_COUNTERS)) if options.admit_after > 1 else 0
+        self._sketch = self._new(counters, torch.int32) if counters else None
+        arrays = {"stamps": self._stamps, "uses": self._uses, "sketch": self._sketch}
+        self._set(**{field: array.data_ptr() for field, array in arrays.items() if array is not None})
+        self._set(counters=counters, admit_after=options.admit_after)
+        self.reset()
+
+    def admit(self, ids: Tensor, table: str) -> None:
+        distinct, firsts = np.unique(ids.cpu().numpy(), return_index=True)
+        ids = torch.from_numpy(distinct[firsts.argsort()]).to(self.device)
+        taken, room = self._get("taken", "room")
+        if len(ids) > room - taken:
+            raise UsageError(f"table {table!r} has {room - taken} free rows, too few for {len(ids)} new ids")
+        rows = self._listed[taken : taken + len(ids)].long()
+        self._give(rows, ids)
+        self._stamps[rows] = self._progress.steps + 1
+        self._set(taken=taken + len(ids))
+
+    def flaw_in(self, state: State) -> str | None:
+        negative = [name for name in self._saved() if name != "owners" and state[name].min() < 0]
+        if negative:
+            return f"it has negative {negative[0]}"
+        if Progress.decode(state["counters"])[0].steps >= MAX_INT32:
+            return "it has more steps than its stamps can hold"
+        ids = state["owners"][state["stamps"] != 0].cpu().numpy()
+        ids.sort()
+        return "an id owns two rows" if (ids[1:] == ids[:-1]).any() else super().flaw_in(state)
+
+    def _saved(self) -> dict[str, Tensor]:
+        arrays = {"owners": self._row_ids, "stamps": self._stamps, "uses": self._uses, "sightings": self._sketch}
+        return {name: array for name, array in arrays.items() if array is not None}
+
+    def _begin(self, progress: Progress, traffic: list[int]) -> None:
+        super()._begin(progress, traffic)
+        if self._backend:
+            self._states.zero_()
+            self._hash_table.clear()
+            rows = self._stamps.nonzero()[:, 0]
+            self._give(rows, self._row_ids[rows])
+            self._set(clock=progress.steps + 1)
+            self._list_free()
+
+    def _list_free(self) -> None:
+        self._list((self._stamps == 0).nonzero()[:, 0], taken=0)
+
+    def _used(self) -> int:
+        taken, room = self._get("taken", "room")
+        return self.rows - room + taken
+
+    def _sweeps_after(self, step: int) -> bool:
+        return step % (1 if self._is_tiny else self._options.interval or _INTERVAL) == 0
+
+    def _sweep(self) -> Tensor:
+        options, stamps, sketch = self._options, self._stamps, self._sketch
+        if sketch is not None and int(torch.count_nonzero(sketch)) > _FULLEST_SKETCH * len(sketch):
+            sketch >>= 1
+        rows = self._listed.new_empty(0, dtype=torch.int64)
+        free, spare = self.rows - self._used(), math.ceil(options.spare * self.rows)
+        if options.max_age and self._progress.steps > options.max_age:
+            rows = self._evict(((stamps > 0) & (stamps <= self._progress.steps - options.max_age)).nonzero()[:, 0])
+        # Waiting until half of the spare rows are gone spreads the cost of a sweep over many new ids.
+        if 2 * (free := free + len(rows)) < spare and self._get("refused")[0]:
+            ranks = (stamps if self._uses is None else self._uses).masked_fill(stamps == 0, MAX_INT32)
+            losers = smallest([ranks], spare - free)[0]
+            if self._is_tiny:  # or else an id could lose its row in every step that trains it
+                losers = losers[stamps[losers] < self._progress.steps]
+            rows = torch.cat([rows, self._evict(losers)])
+            if self._uses is not None:  # so that old favourites leave too, as the table turns over
+                self._uses.copy_(decayed(self._uses, 1 - options.spare))
+        if len(rows):
+            self._list_free()
+        return rows
+
+    def _evict(self, rows: Tensor) -> Tensor:
+        self._free(rows)
+        self._stamps[rows] = 0
+        if self._uses is not None:
+            self._uses[rows] = 0
+        return rows
+
+    def _reshard(self, saved: Iterable[tuple[int, State]], localize: Localize, state: State) -> Tensor:
+        names = [name for name in ("owners", "stamps", "uses") if name in state]  # the last one ranks the ids
+        found, first = [], 0
+        for shard, arrays in saved:
+            ids = arrays["owners"]
+            rows = ((arrays["stamps"] > 0) & localize(shard, ids)[0]).nonzero()[:, 0]
+            found.append([rows + first, *(arrays[name][rows] for name in names)])
+            first += len(ids)
+        rows, *columns = map(torch.cat, zip(*found, strict=True))
+        kept = highest(columns[-1], self.rows)
+        for name, column in zip(names, columns, strict=True):
+            state[name][: len(kept)] = column[kept]
+        return rows[kept]

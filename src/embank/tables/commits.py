@@ -1,0 +1,61 @@
+"""What is committed, and when.
+
+A store opens at its last commit. That has the table's rows, optimizer state, count of steps and id map, all from one
+step. A commit is made by `embank.save`, by `embank.load`, and when a module is closed or moved to the meta device.
+A step commits nothing: what a cache writes back meanwhile lasts only from the next commit.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+from embank.tables.storage import Location
+from embank.tables.table_set import TableSet
+
+
+def commit(tables: TableSet) -> None:
+    """Writes the caches back, and commits every store that has changed."""
+    if tables.stores:
+        with tables.flushed():
+            record_steps(tables)
+            if tables.mapper:
+                tables.mapper.write_to_stores()
+            for store in tables.stores:
+                if store.changed:
+                    store.commit()
+
+
+def record_steps(tables: TableSet) -> None:
+    """Copies the counts of steps to the stores' metadata, for the next commit."""
+    trained = [n for n, one in enumerate(tables.storages) if one.location is Location.STORE and one.update]
+    steps = tables.steps.tolist() if trained else []
+    for table in trained:
+        rows = tables.storages[table].in_store
+        rows.store.changed |= rows.stored.step != steps[table]
+        rows.stored.step = steps[table]
+
+
+def abandon(tables: TableSet) -> None:
+    """Makes the stores take no more rows and commit nothing. Followers of the changes can first read once more."""
+    for cursor in tables.cursors:
+        cursor.before_close()
+    with tables.without_caches(write_back=False):
+        for store in tables.stores:
+            store.poison("these tables were closed without a commit")
+
+
+@contextlib.contextmanager
+def rolling_back(tables: TableSet) -> Iterator[None]:
+    """A context in which the caller commits other rows to every store, and has each `adopt` its new metadata."""
+    with tables.without_caches(write_back=False):
+        for store in tables.stores:  # without the cache's rows, theirs are of mixed steps
+            store.poison(f"a load into {store.store} did not finish")
+        yield
+        for table, storage in enumerate(tables.storages):
+            if storage.location is Location.STORE:
+                tables.steps[table].fill_(storage.in_store.stored.step)
+
+
+def commit_id_maps(tables: TableSet) -> None:
+    """Follows a load, since a store that was rolled back has only the rows so far."""
+    if tables.mapper and tables.mapper.lasting:
+        commit(tables)

@@ -1,0 +1,186 @@
+"""Trains a module's id maps: they observe ids in a forward pass, and evict cold ones at the end of a step."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank._util.threads import signals_deferred
+from embank.cache.caches import CacheSet
+from embank.errors import UsageError
+from embank.ids.state import read_from_store, write_to_store
+from embank.ids.trainable import TrainableIdIndex
+from embank.kernels import Backend
+from embank.kernels.arrays import MAX_COLUMNS, Layout
+from embank.kernels.rules import initializer
+from embank.stores.metadata import chunks, fresh_state, width_of
+from embank.tables.changes import ChangeLog
+from embank.tables.storage import KernelCache, Location, TableStorage, outlasts_module
+
+
+class IdMapper:
+    """Drives the `Pruned` and `Dynamic` indexes of a `TableSet`, under its `lock`.
+
+    A row that gets a new id also gets that id's first weights and a fresh optimizer state, wherever it lives.
+
+    Attributes:
+        indexes: By table.
+        admits: Whether any of them gives rows to new ids in a forward pass.
+    """
+
+    def __init__(self, storages: Sequence[TableStorage], backend: Backend | None, caches: CacheSet | None) -> None:
+        self._storages, self._backend, self._caches = storages, backend, caches
+        self.indexes = {n: one.index for n, one in enumerate(storages) if isinstance(one.index, TrainableIdIndex)}
+        self.admits = any(index.admits for index in self.indexes.values())
+        self._in_stores = [table for table in self.indexes if storages[table].location is Location.STORE]
+        self._in_memory = [table for table in self.indexes if table not in self._in_stores]
+        self.lasting = [table for table in self._in_stores if outlasts_module(storages[table].table)]
+        self._unread: dict[int, str] = {}  # by table, why its store could not give the index back
+        self._mask = cache(partial(_mask_of, backend, len(storages)))
+        # These two spare asking a GPU. The first is set before rows are given out, so an error cannot skip the work.
+        self._has_uninitialized = self._has_unstepped = False
+
+    def observe(
+        self,
+        kernels: KernelCache,
+        tables: frozenset[int],
+        layout: Layout,
+        ids: Tensor,
+        offsets: Tensor,
+        rows: Tensor,
+        repeats: Callable[[], Tensor] | None,
+    ) -> bool:
+        """Counts a batch's ids in `tables` and admits new ones, which changes `rows`. Returns whether it may have."""
+        observing = {table: index for table, index in self.indexes.items() if table in tables}
+        if observing and ids.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise UsageError("a CUDA graph cannot train a Pruned or Dynamic table, whose schedule the host keeps")
+        counting = frozenset(table for table, index in observing.items() if index.is_counting())
+        copies = repeats() if counting and repeats else None
+        for index in observing.values():
+            index.on_forward()
+        if not counting:
+            return False
+        self._has_uninitialized = admits = any(observing[table].admits for table in counting)
+        self._has_unstepped |= admits
+        kernels.default.observe(layout, ids, offsets, rows, copies, self._mask(counting), admits)
+        self.initialize_new_rows(kernels)
+        return admits
+
+    def admit(self, kernels: KernelCache, table: int, ids: Tensor) -> None:
+        """Gives rows to ids that are being written."""
+        self._has_uninitialized = True
+        with signals_deferred():
+            self.indexes[table].admit(ids, self._storages[table].table.name)
+        self.initialize_new_rows(kernels)
+
+    def on_backward(self, tables: frozenset[int]) -> None:
+        for table in tables & self.indexes.keys():
+            self.indexes[table].on_backward()
+
+    def has_unstepped_rows(self) -> bool:
+        return self._has_unstepped and any(len(index.unstepped_rows()) for index in self.indexes.values())
+
+    def record_new_rows(self, kernels: KernelCache, changes: ChangeLog | None, stepped: frozenset[int]) -> None:
+        """Makes the rows that were given out since the last step visible to followers of the changes."""
+        self.initialize_new_rows(kernels)
+        if changes:
+            for table in self._in_stores:  # the kernel below flags the others
+                _note(changes, table, self.indexes[table].unstepped_rows())
+        kernels.default.end_step(self._mask(stepped))
+        self._has_unstepped = False
+
+    def end_step(self, kernels: KernelCache, changes: ChangeLog | None, tables: frozenset[int]) -> list[int]:
+        """Follows an update of `tables`. Returns those that are due a sweep."""
+        stepped = {table: index for table, index in self.indexes.items() if table in tables}
+        if self.admits:
+            self.record_new_rows(kernels, changes, frozenset(t for t, index in stepped.items() if index.has_observed))
+        return [table for table, index in stepped.items() if index.on_step()]
+
+    def sweep(self, kernels: KernelCache, changes: ChangeLog | None, table: int, on_evict: Callable[[], None]) -> None:
+        index, storage = self.indexes[table], self._storages[table]
+        self._has_uninitialized = not index.admits
+        with signals_deferred():
+            if len(rows := index.sweep()):
+                on_evict()
+                if changes:
+                    _note(changes, table, rows)
+                # Kernels do not see the state of an option that is off for now, such as momentum.
+                for name in storage.state.keys() - storage.used_columns().keys():
+                    if isinstance(column := storage.state[name], Tensor):
+                        column.index_fill_(0, rows.to(column.device), storage.initials[name])
+        self.initialize_new_rows(kernels)
+        index.end_sweep()
+
+    def initialize_new_rows(self, kernels: KernelCache) -> None:
+        if not self._has_uninitialized:
+            return
+        if self._in_memory:
+            with self._caches.using(changing=False) if self._caches else contextlib.nullcontext():
+                kernels.reinitializer = kernels.reinitializer or self._bind_reinitializer(kernels)
+                kernels.reinitializer()
+        for table in self._in_stores:
+            self._initialize_in_store(table)
+        self._has_uninitialized = False
+
+    def _bind_reinitializer(self, kernels: KernelCache) -> Callable[[], object]:
+        assert self._backend
+        programs, options = [], np.zeros((len(self._in_memory), 1 + MAX_COLUMNS))
+        for table, own in zip(self._in_memory, options, strict=True):
+            storage = self._storages[table]
+            rule, values = initializer(storage.table.init)
+            values += [storage.initials[name] for name in list(storage.used_columns())[1:]]
+            programs.append(rule.program(storage.precision))
+            own[: len(values)] = values
+        uploaded, records = self._backend.upload(options.ravel()), kernels.records()[self._in_memory]
+        records["options"] = uploaded.data_ptr() + options.strides[0] * np.arange(len(options))
+        reinitialize = self._backend.reinitializer(records, programs)
+        return lambda _options=uploaded: reinitialize()  # type: ignore[misc]  # which keeps them alive
+
+    def _initialize_in_store(self, table: int) -> None:
+        assert self._caches
+        index, storage = self.indexes[table], self._storages[table]
+        if len(listed := index.uninitialized_rows()):
+            rows, ids = listed.cpu().numpy(), index.row_ids(listed, latest=True)[0].cpu().numpy()
+            fields, init = storage.in_store.stored.fields, storage.init
+            for span in chunks(len(rows), width_of(fields)):
+                values = np.empty((len(rows[span]), width_of(fields)), np.uint8)
+                values[:, : fields[0].size], values[:, fields[0].size :] = init.weights(ids[span]), fresh_state(fields)
+                self._caches.store_cache().write(table, rows[span], slice(None), values)
+            index.mark_initialized()
+
+    def write_to_stores(self) -> None:
+        """Puts each index whose table outlasts the module into that table's store, for the next commit."""
+        for table in self.lasting:
+            rows = self._storages[table].in_store
+            write_to_store(self.indexes[table], rows.store, rows.table)
+
+    def read_from_stores(self, tables: Iterable[int]) -> None:
+        """The reverse, for `tables` that their stores held already."""
+        for table in set(tables).intersection(self.lasting):
+            rows = self._storages[table].in_store
+            if problem := read_from_store(self.indexes[table], rows.store, rows.table):
+                self._unread[table] = problem
+                self.indexes[table].orphan()
+
+    def check(self) -> None:
+        """Raises if a store has a table's rows, but could not give its index back."""
+        for table in self._in_stores:
+            if self.indexes[table].is_orphaned:
+                raise UsageError(
+                    f"table {self._storages[table].table.name!r} was reopened without its id map "
+                    f"({self._unread.get(table, 'it was saved so')}). Use embank.load to bring back rows and map, or "
+                    "reset_parameters() to start afresh"
+                )
+
+
+def _note(changes: ChangeLog, table: int, rows: Tensor) -> None:
+    if len(rows):
+        changes.note(table, rows.cpu().numpy())
+
+
+def _mask_of(backend: Any, count: int, tables: frozenset[int]) -> Tensor:
+    return backend.upload(np.array([table in tables for table in range(count)], np.int64))

@@ -1,0 +1,262 @@
+"""Where one table's columns live, and the kernels that are bound to those addresses."""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank.cache.caches import CacheSet
+from embank.errors import UsageError
+from embank.ids.index import IdIndex
+from embank.kernels import Backend, Kernels, Updater, allocate, rng
+from embank.kernels.arrays import TABLE, Problem
+from embank.kernels.precisions import FP32
+from embank.kernels.rules import Program, Rule
+from embank.stores import Host
+from embank.stores.metadata import WEIGHT, Field, InitSpec
+from embank.table import Table
+from embank.tables.row_source import StoreRows
+
+ON_META = "these tables are on the meta device: call module.to_empty(device=...) first"
+
+_MAX_UPDATERS = 256
+
+
+class Settings(NamedTuple):
+    """A module's options, apart from its tables.
+
+    Attributes:
+        strict: Whether a bad id is an error. If not, it is skipped and counted.
+        sequence_output: Whether the output is that of `Embeddings`: one matrix with a row for each id.
+    """
+
+    strict: bool = True
+    output_dtype: torch.dtype = torch.float32
+    sequence_output: bool = False
+
+
+class Location(Enum):
+    DEVICE = auto()  # the compute device's own memory
+    FILE = auto()  # a file that is mapped into it
+    HOST = auto()  # pinned host memory that a GPU reads, with or without a cache
+    STORE = auto()  # a store, behind a cache
+
+
+@dataclass(eq=False)
+class Update:
+    """How an optimizer's group trains some tables of one module.
+
+    Attributes:
+        options: The rule's options as float64, on the tables' device, where a CUDA graph can follow them.
+        optimizer: Its optimizer, and `kind` the name of that one's class.
+        in_backward: If each backward pass ends in a step: a call that first brings the options up to date.
+        retired: The state of tables that a newer optimizer took over. It lasts as long as the older one.
+    """
+
+    rule: Rule
+    options: Tensor
+    optimizer: weakref.ref[Any]
+    kind: str
+    in_backward: Callable[[], None] | None = None
+    stochastic_rounding: bool = True
+    retired: dict[int, dict[str, Any]] = field(default_factory=dict)
+
+
+class ColumnRequest(NamedTuple):
+    """A column that needs memory, on the device or else pinned on the host."""
+
+    table: Table
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    on_host: bool
+
+
+Allocator = Callable[[Backend | None, Sequence[ColumnRequest]], list[Tensor]]
+
+
+def allocate_columns(backend: Backend | None, requests: Sequence[ColumnRequest]) -> list[Tensor]:
+    """The default `Allocator`. Without a back end, the columns are on the meta device."""
+    memory = {
+        on_host: iter(allocate(backend, [(r.shape, r.dtype) for r in requests if r.on_host == on_host], on_host))
+        for on_host in (False, True)
+    }
+    return [next(memory[request.on_host]) for request in requests]
+
+
+@dataclass(eq=False)
+class TableStorage:
+    """One table's columns, all in one `location`: its weights, and its optimizer's state by name.
+
+    Attributes:
+        precision: Of the weights, as an index into `PRECISIONS`. A quantized table's weights are uint8.
+        index: From ids to rows, if the table has an id map.
+        initials: The first value of each state.
+        resumable: Whether its next optimizer may go on from the state that its store has.
+        changed: While changes are recorded, a byte per row that an update sets. In a store, the cache has those.
+        checksum: That of the file which the weights are mapped from, until they may have changed.
+    """
+
+    table: Table
+    location: Location
+    weight: Tensor | StoreRows
+    precision: int
+    index: IdIndex | None = None
+    seed: int = 0
+    state: dict[str, Tensor | StoreRows] = field(default_factory=dict)
+    initials: dict[str, float] = field(default_factory=dict)
+    update: Update | None = None
+    resumable: bool = True
+    changed: Tensor | None = None
+    checksum: str | None = None
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.weight.dtype == torch.uint8
+
+    @property
+    def in_store(self) -> StoreRows:
+        assert isinstance(self.weight, StoreRows)
+        return self.weight
+
+    @property
+    def init(self) -> InitSpec:
+        return InitSpec.of(self.table, self.seed)
+
+    def column(self, name: str) -> Tensor | StoreRows:
+        return self.weight if name == WEIGHT else self.state[name]
+
+    def used_columns(self) -> dict[str, Any]:
+        """The weights and the state that the current rule uses, in the order that kernels expect."""
+        names = [column.name for column in self.update.rule.columns[1:]] if self.update else []
+        return {WEIGHT: self.weight, **{name: self.state[name] for name in names}}
+
+    def program(self) -> Program | None:
+        """Its update, as the kernels take it."""
+        if self.update is None:
+            return None
+        if self.update.stochastic_rounding:
+            return self.update.rule.program(self.precision)
+        # An fp32 program has no rounding, so a narrower store takes the nearest value.
+        return self.update.rule.program(FP32)._replace(dtype=self.precision)
+
+    def describe(self, record: np.void) -> None:
+        """Fills in a `TABLE` record, but for what a cache or an id map adds."""
+        table, arrays = self.table, [array for array in self.used_columns().values() if isinstance(array, Tensor)]
+        record["rows"], record["dim"], record["dtype"] = len(self.weight), table.dim, self.precision
+        record["columns"][: len(arrays)] = [array.data_ptr() for array in arrays]
+        record["strides"][: len(arrays)] = [math.prod(array.shape[1:]) * array.itemsize for array in arrays]
+        if not self.is_quantized:
+            first_id, id_step = table.numbering
+            record["key"], record["first_id"], record["id_gap"] = (
+                rng.table_key(self.seed, table.name),
+                first_id,
+                id_step - 1,
+            )
+            record["options"] = self.update.options.data_ptr() if self.update else 0
+            record["changed"] = 0 if self.changed is None else self.changed.data_ptr()
+
+    def lay_out(self, update: Update) -> int | None:
+        """Gives its store the columns of `update`. If that is a new one, returns the count of steps to go on from."""
+        stored, step = self.in_store.stored, None
+        kept = stored.fields
+        if self.update is not update:
+            if not self.resumable or stored.optimizer != update.kind:
+                stored.step, kept = 0, kept[:1]
+            stored.optimizer, step, self.resumable = update.kind, stored.step, False
+        state = [Field(c.name, 4 if c.per_row else 4 * self.table.dim, c.initial) for c in update.rule.columns[1:]]
+        kept = tuple(old for old in kept if all(new.name != old.name or new.size == old.size for new in state))
+        added = [new for new in state if all(new.name != old.name for old in kept)]
+        self.in_store.store.lay_out(stored, (*kept, *added), frozenset(str(new.name) for new in added))
+        return step
+
+    def restart_in_store(self, name: str, start: InitSpec | float) -> None:
+        """Has every row of one column read as `start` until it is written again. No cache may hold the table."""
+        store, stored = self.in_store.store, self.in_store.stored
+        if isinstance(start, InitSpec):
+            store.reinitialize(stored, start)
+        else:
+            fields = tuple(one._replace(initial=start) if one.name == name else one for one in stored.fields)
+            store.lay_out(stored, fields, frozenset([name]))
+            store.changed = True
+
+
+class KernelCache(dict[torch.dtype, Kernels]):
+    """The kernels over some tables, by output dtype, each bound at first use.
+
+    It is valid until a column, a cache or an update rule changes. Then its `TableSet` makes a new one.
+
+    Attributes:
+        updaters: What `updater` has made, by the tables that it updates.
+        reinitializer: What `IdMapper` has bound to these addresses.
+    """
+
+    def __init__(
+        self,
+        storages: Sequence[TableStorage],
+        backend: Backend | None,
+        caches: CacheSet | None,
+        steps: Tensor,
+        settings: Settings,
+    ) -> None:
+        self._storages, self._backend, self._caches, self._steps = storages, backend, caches, steps
+        self._settings = settings
+        self.updaters: dict[frozenset[int], Updater] = {}
+        self.reinitializer: Callable[[], object] | None = None
+
+    def __missing__(self, dtype: torch.dtype) -> Kernels:
+        if self._backend is None:
+            raise UsageError(ON_META)
+        caches = self._caches.built() if self._caches else []
+        with self._caches.memory_lock if self._caches else contextlib.nullcontext():
+            # The kernels keep this alive, so that a saved batch never points to freed memory.
+            memory = [(one.weight, one.index, one.changed) for one in self._storages], [c.memory() for c in caches]
+            on_bad_id = Problem.ID if self._settings.strict else None
+            kernels = self[dtype] = self._backend.bind(self.records(), dtype, on_bad_id, memory)
+        return kernels
+
+    @property
+    def default(self) -> Kernels:
+        """Those for the module's own output dtype. They also serve all work that has no output."""
+        return self[self._settings.output_dtype]
+
+    def updater(self, tables: frozenset[int]) -> Updater:
+        if (updater := self.updaters.get(tables)) is None:
+            programs = [one.program() if table in tables else None for table, one in enumerate(self._storages)]
+            if len(self.updaters) >= _MAX_UPDATERS:
+                self.updaters.clear()
+            updater = self.updaters[tables] = self.default.updater(programs)
+        return updater
+
+    def records(self) -> np.ndarray:
+        """A `TABLE` record for each table."""
+        records = np.zeros(len(self._storages), TABLE)
+        is_mapped = any(storage.index for storage in self._storages)
+        for table, (storage, record) in enumerate(zip(self._storages, records, strict=True)):
+            storage.describe(record)
+            for cache in self._caches.built() if self._caches else ():
+                cache.describe(table, record, list(storage.used_columns()))
+            if not storage.is_quantized:
+                record["step"] = self._steps.data_ptr() + 8 * table
+            if is_mapped:  # then every table's ids pass through `rows_of`
+                record["id_space"] = storage.table.rows
+            if storage.index:
+                storage.index.describe(record)
+        return records
+
+
+def outlasts_module(table: Table) -> bool:
+    """Whether its rows are in a store that is still there after the module has gone."""
+    return not isinstance(table.storage, Host | None)
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """The same memory under a storage of its own, so that nothing a caller does can move the original."""
+    return tensor if tensor.is_meta else torch.from_dlpack(torch.utils.dlpack.to_dlpack(tensor))

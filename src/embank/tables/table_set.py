@@ -1,0 +1,664 @@
+"""`TableSet`, the one owner of a module's tables."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank._util.threads import SharedLock, signals_deferred, weakly
+from embank.cache.caches import CacheSet, PrefetchedBatch
+from embank.cache.lease import MAX_DEPTH, Lease
+from embank.cache.settings import Cache, CacheStats, Counters
+from embank.errors import ConfigError, IdError, UsageError
+from embank.formats.mapped import MappedFiles
+from embank.ids.index import IdIndex, State
+from embank.ids.trainable import IdStats
+from embank.init import Constant
+from embank.kernels import Backend, cpu
+from embank.kernels.arrays import ID_BITS, NO_ROW, TABLE, BadInput, Layout
+from embank.kernels.rules import initializer
+from embank.prefetch_token import PrefetchToken, token_of
+from embank.stores.metadata import WEIGHT, chunks, width_of
+from embank.stores.record_store import RecordStore
+from embank.table import Table
+from embank.tables.changes import ChangeLog, Cursor
+from embank.tables.id_mapper import IdMapper
+from embank.tables.inputs import batch_error, checked_ids, last_values
+from embank.tables.row_source import StoreRows, TensorRows, bytes_of
+from embank.tables.sharding import Sharding
+from embank.tables.storage import (
+    ON_META,
+    Allocator,
+    KernelCache,
+    Location,
+    Settings,
+    TableStorage,
+    alias,
+    allocate_columns,
+)
+from embank.tables.stored_column import StoredColumn
+
+NO_TABLES = frozenset[int]()
+LARGE = 32 << 20  # bytes. glibc recycles no larger block, so torch's CPU allocator gets fresh small pages for each
+
+_DEFAULT_CACHE = Cache("256MiB")  # rows in a store can only be used through a cache
+
+
+class TableSet:
+    """A module's tables on one device: their storage, id maps, caches and change log. Tables are given by number.
+
+    Which tables it has, and where, never changes: `tables.placement` builds a new set, and `Engine.use` swaps it in.
+
+    There is one rule for locks. Whoever reads by id holds `lookup_lock`, and whoever changes anything holds `lock`.
+    With a `Pruned` or `Dynamic` map in training the two are the same, since a lookup may change the map. Otherwise
+    lookups share theirs and run beside steps, and only a change that they must not see half done waits for them.
+
+    Args:
+        stores: The open stores that are its own to close.
+        files: The mapped files that some weights lie in, if any part of them is not yet verified.
+        previous: The set that it is to replace. The two may share stores.
+
+    Attributes:
+        declared: The tables as this process holds them. With a `sharding`, they are one rank's shards.
+        steps: How many updates each table has had, on the device.
+        is_on_device: Whether all weights lie in the device's own memory.
+        is_mapped: Whether any table has an id map.
+        is_indirect: Whether kernels take rows or slots in place of the ids, which can then go out of date.
+        generation: Rises whenever the rows or slots that a saved batch has may be out of date.
+    """
+
+    def __init__(
+        self,
+        storages: Sequence[TableStorage],
+        device: torch.device,
+        backend: Backend | None,
+        settings: Settings,
+        *,
+        cache: Cache | None = None,
+        stores: Sequence[RecordStore] = (),
+        files: MappedFiles | None = None,
+        sharding: Sharding | None = None,
+        allocator: Allocator = allocate_columns,
+        previous: "TableSet | None" = None,
+    ) -> None:
+        self.storages, self.declared = tuple(storages), tuple(storage.table for storage in storages)
+        self.device, self._backend, self.settings, self.sharding = device, backend, settings, sharding
+        self.cache, self.stores, self.allocator = cache, tuple(stores), allocator
+        self.generation: int = previous.generation if previous else 0
+        self.changes: ChangeLog | None = None
+        self.on_bad_input: Callable[[], object] | None = None
+        self._store_lock: Any = previous._store_lock if previous else threading.RLock()
+        files = files or (previous.files if previous else None)
+        in_files = [one.weight for one in storages if one.location is Location.FILE and isinstance(one.weight, Tensor)]
+        self.files: MappedFiles | None = files.only(in_files) if files and in_files else None
+        with torch.inference_mode(False):
+            self.steps = torch.zeros(len(storages), dtype=torch.int64, device=device)
+
+        self.caches: CacheSet | None = None
+        stored = {n: (storages[n].in_store.store, storages[n].in_store.table) for n in self._at(Location.STORE)}
+        if backend and (stored or (cache and self._at(Location.HOST))):
+            sizes = [(max(len(one.weight), 1), len(one.table.poolings)) for one in storages]
+            stats = previous.cache_stats() if previous else None
+            shared = self._store_lock, weakly(self.invalidate), stats
+            self.caches = CacheSet(cache or _DEFAULT_CACHE, backend, device, sizes, stored, *shared)
+            self._show_pinned()
+
+        self.is_mapped = any(storage.index for storage in storages)
+        mapper = IdMapper(self.storages, backend, self.caches)
+        self.mapper = mapper if mapper.indexes else None
+        self.is_on_device = not stored and not self._at(Location.HOST)
+        self.is_indirect = self.is_mapped or bool(stored)
+        self.use_locks(threading.RLock(), SharedLock())
+        self.invalidate()
+
+    def use_locks(self, lock: Any, readers: SharedLock) -> None:
+        self.lock, self.readers = lock, readers
+        self.lookup_lock: Any = lock if self.mapper else readers
+
+    @cached_property
+    def backend(self) -> Backend:
+        if self._backend is None:
+            raise UsageError(ON_META)
+        return self._backend
+
+    # A batch's way: id -> row -> slot
+
+    def map_ids(
+        self,
+        layout: Layout,
+        ids: Tensor,
+        offsets: Tensor,
+        observe: frozenset[int] = NO_TABLES,
+        repeats: Callable[[], Tensor] | None = None,
+    ) -> Tensor:
+        """Each id's row, or `NO_ROW`. The maps of the tables in `observe` count the ids, and may admit new ones.
+
+        `repeats` gives how often each id counts, if the batch is de-duplicated.
+        """
+        if not self.is_mapped:
+            return ids
+        if mapper := self.mapper:
+            mapper.check()
+            mapper.initialize_new_rows(self.kernels)
+        rows = self.kernels.default.rows_of(layout, ids, offsets)
+        self.check()
+        if observe and mapper and mapper.observe(self.kernels, observe, layout, ids, offsets, rows, repeats):
+            self._outdate_prefetches()
+        return rows
+
+    def acquire(
+        self, layout: Layout, rows: Tensor, offsets: Tensor, given: tuple[Any, Tensor, Tensor]
+    ) -> tuple[Tensor, Lease | None]:
+        """Each row's slot, and the lease that keeps it there. A row that no cache holds is its own slot.
+
+        `given` finds the batch's prefetch: its `BatchShape`, and the caller's own ids and offsets.
+        """
+        if self.files:
+            self._verify_batch(self.files, layout, rows, offsets)
+        if not (caches := self.caches):
+            return rows, None
+        token = token_of(*given[1:]) if caches.prefetches.waiting else None
+        lease = caches.acquire(token, given[0][:4], layout, rows, offsets, self.settings.strict and not self.is_mapped)
+        if lease.bad_input:
+            raise self._error(lease.bad_input, is_late=False)
+        return lease.slots, lease
+
+    def looked_up(self, lease: Lease) -> None:
+        """Follows the launch of a lease's lookup."""
+        assert self.caches
+        self.caches.looked_up(lease)
+        for prefetch in self.caches.prefetches.waiting:
+            if prefetch.token and not prefetch.work.lease:
+                self._start_prefetch(prefetch.token, prefetch.work)
+
+    def prefetch(self, token: PrefetchToken, shape: Any, layout: Layout) -> None:
+        """Starts to bring a batch's rows into the caches."""
+        assert self.caches
+        self.caches.trim_prefetches(MAX_DEPTH - 1)
+        prefetched = PrefetchedBatch(layout)
+        # A forward pass that admits ids needs the cache, so a fetch that began just before it would hold it up.
+        if not (self.mapper and self.mapper.admits and self.caches.prefetches.waiting):
+            self._start_prefetch(token, prefetched)
+        self.caches.prefetches.add(token, shape[:4], prefetched)
+
+    def _start_prefetch(self, token: PrefetchToken, prefetched: PrefetchedBatch) -> None:
+        assert self.caches
+        rows, offsets, strict = token.ids, token.offsets, self.settings.strict and not self.is_mapped
+        if self.is_mapped:  # bad input is left for the batch's own lookup to report
+            ids, offsets = (array.to(self.device, non_blocking=True) for array in (rows, offsets))
+            rows = self.kernels.default.rows_of(prefetched.layout, ids, offsets, check=False)
+        prefetched.is_current = True
+        prefetched.lease = self.caches.fetch(prefetched.layout, rows, offsets, strict, background=True)
+
+    def check(self, wait: bool = False) -> None:
+        """Raises if a batch had a bad id or offset. A GPU reports one late, unless `wait` is set."""
+        if bad := self.backend.take_bad_input(wait):
+            is_late = self.device.type != "cpu"
+            if is_late and self.on_bad_input:
+                self.on_bad_input()
+            raise self._error(bad, is_late)
+
+    def synchronize(self) -> None:
+        """Waits until all batches so far are checked, and their new rows initialized."""
+        if self._backend:
+            self.check(wait=True)
+            if self.mapper:
+                with self.lock:
+                    self.mapper.initialize_new_rows(self.kernels)
+
+    def end_step(self, tables: frozenset[int]) -> None:
+        """Follows an update of `tables`, once none has a gradient: their id maps may now evict."""
+        assert self.mapper
+        for table in self.mapper.end_step(self.kernels, self.changes, tables):
+            self.synchronize()
+            self.mapper.sweep(self.kernels, self.changes, table, self._on_evict)
+
+    # Rows by id
+
+    def number(self, name: str) -> int:
+        if name not in self._numbers:
+            raise ConfigError(f"there is no table {name!r}; the tables are {list(self._numbers)}")
+        return self._numbers[name]
+
+    def checked_ids(self, table: int, ids: Any) -> Tensor:
+        check_has_rows(self.device)
+        return checked_ids(self.declared[table], ids, self.device, self.index(table) is not None)
+
+    def rows_of(self, table: int, ids: Any) -> Tensor:
+        """Each id's row, or -1."""
+        ids, index = self.checked_ids(table, ids), self.index(table)
+        if index is None:
+            return ids.clone()
+        self.check_usable()
+        return index.find(ids)
+
+    def read(self, table: int, ids: Any) -> Tensor:
+        """A copy of the ids' rows as they are stored. An id without a row reads zero bytes."""
+        self.synchronize()
+        if self.index(table) is None:
+            return self._gather(table, self.checked_ids(table, ids))
+        rows = self.rows_of(table, ids)
+        if len(found := (rows != NO_ROW).nonzero()[:, 0]) == len(rows):
+            return self._gather(table, rows)
+        values = self._gather(table, rows[found])
+        return self.new_result((len(rows), values.shape[1]), values.dtype).zero_().index_copy_(0, found, values)
+
+    def write(self, table: int, ids: Any, values: Tensor) -> None:
+        """Replaces the ids' rows. If an id repeats, its last value counts. A `Dynamic` map in training admits it."""
+        self.synchronize()
+        storage, ids = self.storages[table], self.checked_ids(table, ids)
+        rows = self.rows_of(table, ids)
+        if storage.index and (missing := rows == NO_ROW).any():
+            if not (self.mapper and table in self.mapper.indexes and self.mapper.indexes[table].admits):
+                at, lack = int(missing.nonzero()[0]), "has no row in" if storage.table.ids else "was pruned from"
+                raise IdError(f"id {int(ids[at])} at position {at} {lack} table {storage.table.name!r}")
+            self.before_change()
+            self._outdate_prefetches()
+            self.mapper.admit(self.kernels, table, ids[missing])
+            rows = self.rows_of(table, ids)
+        device = storage.weight.device
+        rows, values = last_values(rows.to(device), values.to(device, storage.weight.dtype, copy=storage.is_quantized))
+        self.write_rows(table, rows, values)
+
+    # Rows by number
+
+    def read_bytes(self, table: int, rows: np.ndarray, state: StoreRows | None = None) -> np.ndarray:
+        """As `RowSource.read`, for the weights wherever they live, or for stored `state`. It needs no lock held."""
+        column = self.storages[table].weight if state is None else state
+        if isinstance(column, StoreRows):
+            assert self.caches
+            with self._store_lock:
+                return self.caches.store_cache().read(table, rows)[:, column.span]
+        if self.storages[table].location is not Location.HOST:
+            return TensorRows(column).read(rows)
+        with self._store_lock, self._on_host(table, torch.from_numpy(rows), changing=False):
+            return TensorRows(column).read(rows).copy()
+
+    def written_rows(self) -> dict[int, np.ndarray]:
+        """Every stored table's written rows, sorted, from one pass over each store."""
+        stored = {table: self.storages[table].in_store for table in self._at(Location.STORE)}
+        with self.flushed():
+            keys = {store: store.keys() for store in {rows.store for rows in stored.values()}}
+        found = {}
+        for table, rows in stored.items():
+            first_key = rows.stored.first_key
+            first, end = keys[rows.store].searchsorted([first_key, first_key + rows.stored.rows])
+            found[table] = keys[rows.store][first:end] - first_key
+        return found
+
+    def write_rows(self, table: int, rows: Tensor, values: Tensor, state: StoreRows | None = None) -> None:
+        """Replaces sorted, distinct rows of the weights, or of stored `state`. All is on the column's device."""
+        storage = self.storages[table]
+        column = storage.weight if state is None else state
+        if storage.is_quantized:
+            return self.replace_rows([{table: (rows, values)}])
+        if self.changes and (state is None or state.name == WEIGHT):
+            self.before_change()
+            self.changes.note(table, rows.cpu().numpy().copy())
+        if isinstance(column, Tensor):
+            with self._on_host(table, rows, changing=True):
+                column.index_copy_(0, rows, values)
+        else:
+            assert self.caches
+            for span in chunks(len(rows), width_of(column.stored.fields)):
+                piece = bytes_of(values[span].contiguous())
+                self.caches.store_cache().write(table, rows[span].numpy(), column.span, piece)
+
+    def replace_rows(
+        self, rounds: Iterable[Mapping[int, tuple[Tensor, Tensor]]], row_ids: Mapping[int, Any] | None = None
+    ) -> None:
+        """Changes served tables as one: a lookup sees all of it or none, on any stream.
+
+        Args:
+            rounds: Each has distinct rows and their bytes, by table. If a store fails, no row of that round changes.
+            row_ids: By table, the arguments of `IdIndex.assign`.
+        """
+        for changes in (rounds := list(rounds)):
+            for table, (rows, _) in changes.items():
+                self._verify(table, rows)  # afterwards their blocks no longer match the file's digests
+        with self.no_lookups(), signals_deferred():
+            self.wait_for_device()
+            for changes in rounds:
+                self._replace(changes)
+            for table, assignment in (row_ids or {}).items():
+                self._outdate_prefetches()
+                self.storages[table].index.assign(*assignment)  # type: ignore[union-attr]
+            self.wait_for_device()
+
+    def _replace(self, changes: Mapping[int, tuple[Tensor, Tensor]]) -> None:
+        stored = {}
+        for table, (rows, values) in changes.items():
+            if isinstance(weight := self.storages[table].weight, StoreRows) and len(rows):
+                if weight.store.is_read_only:
+                    raise UsageError(
+                        f"table {self.declared[table].name!r} needs a prefetcher before it can be written to"
+                    )
+                stored[table] = np.from_dlpack(rows.cpu()), np.from_dlpack(values.cpu())
+        if stored and self.caches:
+            with self._store_lock:
+                self.stores[0].forget_content(self.storages[table].in_store.stored for table in stored)
+            self.caches.store_cache().write_together(stored)
+        for table, (rows, values) in changes.items():
+            if isinstance(weight := self.storages[table].weight, Tensor):
+                self.storages[table].checksum = None
+                rows, values = rows.to(weight.device), values.to(weight.device)
+                if weight.is_cpu:  # `index_copy_` goes byte by byte, and starts a team of threads
+                    cpu.copy_rows(weight.numpy(), rows.numpy(), values.contiguous().numpy(), None)
+                else:
+                    weight.index_copy_(0, rows, values)
+
+    def _gather(self, table: int, rows: Tensor) -> Tensor:
+        self._verify(table, rows)
+        weight = self.own_column(table)
+        if self.storages[table].location in (Location.HOST, Location.STORE):
+            with self._on_host(table, rows, changing=False):
+                return weight[rows.cpu()].to(self.device)
+        return torch.index_select(weight, 0, rows, out=self.new_result((len(rows), weight.shape[1]), weight.dtype))
+
+    def new_result(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Memory for rows that a caller asks for now and then. On a CPU, a large one lies on huge pages."""
+        if math.prod(shape) * dtype.itemsize < LARGE:
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        return self.backend.allocate([(shape, dtype)])[0].data
+
+    # Whole columns
+
+    def own_column(self, table: int, name: str = WEIGHT) -> Any:
+        """A column's own tensor, as it lies, or a `StoredColumn`. Nobody may resize it or move its storage."""
+        column = self.storages[table].column(name)
+        return StoredColumn(self, table, column) if isinstance(column, StoreRows) else column
+
+    def column(self, table: int, name: str = WEIGHT) -> Any:
+        """A live, verified view of a column, to hand to a user. If a GPU caches the table, that cache is emptied."""
+        if self.storages[table].location is Location.HOST:
+            self.write_back_to_host()
+        self.storages[table].checksum = None
+        column = self.verified(self.own_column(table, name))
+        return alias(column) if isinstance(column, Tensor) else column
+
+    def optimizer_state(self, table: int) -> dict[str, Any]:
+        """Live views of the table's count of applied steps, and of its optimizer's columns."""
+        return {"step": alias(self.steps[table]), **{n: self.column(table, n) for n in self.storages[table].state}}
+
+    def index(self, table: int) -> IdIndex | None:
+        """The table's id map, to read. Hold `lookup_lock`."""
+        return self.storages[table].index
+
+    def storage(self, table: int) -> TableStorage:
+        """Where the table lives and how it is trained, to read."""
+        return self.storages[table]
+
+    def id_stats(self) -> dict[str, IdStats]:
+        """Of each id map that is trained, by its table's name. It waits for a GPU, and takes no lock."""
+        indexes = self.mapper.indexes if self.mapper else {}
+        return {self.declared[table].name: index.stats() for table, index in indexes.items()}
+
+    def load_index(self, table: int, state: State | None) -> None:
+        """Replaces the state of a table's id map, or with None resets it."""
+        if index := self.index(table):
+            self._on_evict()
+            if state is None:
+                index.reset()
+            else:
+                index.load(state)
+
+    def adopt_weights(self, weights: Sequence[Tensor]) -> None:
+        """Makes a caller's memory the weights of all tables."""
+        for storage, weight in zip(self.storages, weights, strict=True):
+            storage.weight = weight
+        self.invalidate()
+
+    def initialize(self, everything: bool = False) -> None:
+        """Gives the weights in memory their first values. With `everything`, also stored tables and id maps."""
+        self.before_change(range(len(self.storages)))
+        for table, storage in enumerate(self.storages if self._backend else ()):
+            if isinstance(storage.weight, Tensor):
+                self._fill(table)
+            elif everything:
+                with self.without_caches():
+                    storage.restart_in_store(WEIGHT, storage.init)
+            if everything:
+                self.load_index(table, None)
+
+    def _fill(self, table: int) -> None:
+        storage, weight = self.storages[table], self.column(table)
+        if storage.table.init == Constant() and math.copysign(1, storage.init.values[0]) > 0:
+            weight.zero_()  # which needs no kernel to be compiled
+            return
+        rule, values = initializer(storage.table.init)
+        record, options = np.zeros(1, TABLE), torch.tensor(values, dtype=torch.float64, device=self.device)
+        storage.describe(record[0])
+        record["options"], record["step"] = options.data_ptr(), self.steps.data_ptr() + 8 * table
+        self.backend.fill(record, rule.program(storage.precision))
+
+    @property
+    def seed(self) -> int:
+        return self.storages[0].seed
+
+    def reseed(self, seed: int) -> None:
+        self.before_change()
+        for storage in self.storages:
+            storage.seed = seed
+        self.invalidate()
+
+    @property
+    def whole_tables(self) -> tuple[Table, ...]:
+        """The tables as the user declared them, and not this rank's shards."""
+        return self.sharding.tables if self.sharding else self.declared
+
+    @property
+    def whole_settings(self) -> Settings:
+        """Likewise the module's settings. Shards give their vectors in the dtype in which those travel."""
+        return self.settings._replace(output_dtype=self.sharding.output_dtype) if self.sharding else self.settings
+
+    def check_usable(self) -> None:
+        """Raises if a store's rows cannot be used until a checkpoint is loaded."""
+        if self.mapper:
+            self.mapper.check()
+        if self.sharding:
+            self.sharding.check_stores()
+
+    # Mapped files, which are verified block by block as they are first used
+
+    def verified(self, tensor: Any) -> Any:
+        if (files := self.files) and isinstance(tensor, Tensor):
+            files.verify_whole(tensor)
+        return tensor
+
+    def verify_all(self) -> None:
+        if files := self.files:
+            files.verify_all()
+            self.files = None
+
+    def _verify(self, table: int, rows: Tensor) -> None:
+        if (files := self.files) and isinstance(weight := self.storages[table].weight, Tensor):
+            files.verify_rows(weight, np.from_dlpack(rows))
+
+    def _verify_batch(self, files: MappedFiles, layout: Layout, rows: Tensor, offsets: Tensor) -> None:
+        # Bad offsets only give odd slices here. The lookup then refuses them, before it reads a row.
+        segments, bounds = layout.segments, np.from_dlpack(offsets)
+        starts, ends = bounds[segments["first_bag"]], bounds[segments["first_bag"] + segments["bags"]]
+        for table, start, end in zip(segments["table"].tolist(), starts.tolist(), ends.tolist(), strict=True):
+            self._verify(table, rows[start:end])
+        # One block more each time, so that these checks come to an end even if some rows are never read.
+        if not files.verify_next():
+            self.files = None
+
+    # The change log
+
+    def watch(self, cursor: Cursor) -> None:
+        """Has `cursor` follow all changes from now on. A GPU must have finished its steps."""
+        self.before_change()
+        if self.changes:
+            self.changes.collect()
+        else:
+            self.changes = ChangeLog(self.storages, self._backend, self.caches)
+            self.invalidate()
+        self.changes.cursors = [*self.changes.cursors, cursor]
+
+    def unwatch(self, cursor: Cursor) -> None:
+        if changes := self.changes:
+            changes.cursors = [other for other in changes.cursors if other is not cursor]
+            if not changes.cursors:
+                self.changes = None
+                changes.close()
+                self.invalidate()
+
+    @property
+    def cursors(self) -> list[Cursor]:
+        return self.changes.cursors if self.changes else []
+
+    def take_changes(self, cursor: Cursor) -> dict[int, np.ndarray | None]:
+        """See `ChangeLog.take`."""
+        return self.changes.take(cursor) if self.changes else {}
+
+    def note_changed(self, table: int, rows: np.ndarray, rising: bool = False) -> None:
+        """See `ChangeLog.note`."""
+        if changes := self.changes:
+            changes.note(table, rows, rising)
+
+    def before_change(self, replaced: Iterable[int] = ()) -> None:
+        """Call it before every change to rows. In the tables `replaced`, any row may change unrecorded."""
+        if changes := self.changes:
+            for cursor in changes.cursors:
+                cursor.before_change()
+            for table in replaced:
+                changes.note(table, None)
+
+    def record_new_rows(self) -> None:
+        """Records the rows that ids were given since the last step as changed."""
+        with self.lock:
+            if self.mapper and self.mapper.has_unstepped_rows():
+                self.before_change()
+                self.mapper.record_new_rows(self.kernels, self.changes, NO_TABLES)
+
+    # Caches and stores
+
+    @property
+    def is_cached(self) -> bool:
+        return self.caches is not None
+
+    def build_caches(self) -> None:
+        """Builds them now and not at first use, so that a lack of memory shows."""
+        if self.caches:
+            self.caches.built()
+
+    def cache_stats(self) -> CacheStats:
+        return self.caches.stats() if self.caches else CacheStats(Counters(), Counters())
+
+    def cache_totals(self) -> Counters | None:
+        """The total so far, from any thread and without waiting. None if there is no cache."""
+        return self.caches.total_so_far() if self.caches else None
+
+    def reset_cache_stats(self) -> None:
+        if self.caches:
+            self.caches.reset_stats()
+
+    def stores_in_use(self) -> list[RecordStore]:
+        """`stores`, and those of a saved folder that it serves from."""
+        return list(dict.fromkeys(self.storages[table].in_store.store for table in self._at(Location.STORE)))
+
+    def flushed(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which the stores hold every row, and nothing else uses them."""
+        return self.caches.flushed() if self.caches else self._store_lock
+
+    def stores_locked(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which nothing else uses the stores."""
+        return self._store_lock
+
+    def write_back_to_host(self) -> None:
+        """Empties a GPU's cache, so that the host can read or change the pinned columns."""
+        if self.caches:
+            self.caches.empty_device()
+        self.wait_for_device()
+
+    def wait_for_device(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    @contextlib.contextmanager
+    def no_lookups(self) -> Iterator[None]:
+        """A context that holds `lock`, and in which no other thread looks up."""
+        with self.lock, self.readers.exclusive():
+            yield
+
+    @contextlib.contextmanager
+    def without_caches(self, write_back: bool = True) -> Iterator[None]:
+        """A context in which columns may change, as no cache holds rows. If a store refuses them, the cache stays."""
+        if write_back and self.changes:
+            self.before_change()
+            self.changes.collect()  # the cache has some of the flags
+        with self.no_lookups(), self._store_lock:
+            if write_back:
+                self.write_back_to_host()
+                with self.flushed():
+                    pass
+            if self.caches:
+                self.caches.discard()
+            try:
+                yield
+            finally:
+                self._show_pinned()
+                self.invalidate()
+
+    def close(self, successor: "TableSet | None" = None) -> None:
+        """Closes the caches, and the stores that `successor` does not share, without a commit."""
+        with self._store_lock, contextlib.ExitStack() as stack:
+            for store in self.stores:
+                if not successor or store not in successor.stores:
+                    stack.callback(store.close)
+            if self.caches:
+                self.caches.discard(for_good=True)
+            self.invalidate()
+
+    @contextlib.contextmanager
+    def _on_host(self, table: int, rows: Tensor, changing: bool) -> Iterator[None]:
+        """A context in which the host can read, or if `changing` write, some pinned rows. The cache keeps them."""
+        cache = None
+        if self.storages[table].location is Location.HOST:
+            if cache := self.caches and self.caches.over_host:
+                keys = (rows.unique() + (table << ID_BITS)).to(self.device)
+                cache.exchange(keys, to_host=True)
+            self.wait_for_device()
+        yield
+        if cache and changing:
+            cache.exchange(keys, to_host=False)
+
+    def _show_pinned(self) -> None:
+        if self.caches and self.cache:
+            self.caches.pinned = {n: [*self.storages[n].used_columns().values()] for n in self._at(Location.HOST)}
+
+    def invalidate(self) -> None:
+        """Follows a change to a column's address, to a cache or to an update rule."""
+        self.generation += 1
+        self.kernels = KernelCache(self.storages, self._backend, self.caches, self.steps, self.settings)
+
+    def _on_evict(self) -> None:
+        self.generation += 1
+        self._outdate_prefetches()
+
+    def _outdate_prefetches(self) -> None:
+        if self.caches:
+            self.caches.outdate_prefetches()
+
+    def _at(self, location: Location) -> list[int]:
+        return [table for table, storage in enumerate(self.storages) if storage.location is location]
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {table.name: number for number, table in enumerate(self.declared)}
+
+    def _error(self, bad: BadInput, is_late: bool) -> Exception:
+        remapped = [table for table, storage in enumerate(self.storages) if storage.index]
+        return batch_error(bad, self.declared, is_late, remapped)
+
+
+def check_has_rows(device: torch.device) -> None:
+    if device.type == "meta":
+        raise UsageError("these tables are on the meta device, so they have no rows")
