@@ -42,16 +42,19 @@ class Contents:
 
     def weights(self, key: str) -> RowSource:
         """A read-only view of the table that has this `key`. It gives verified rows, by slice or by ids."""
-        if all(table["key"] != key for table in self.tables) or key not in self.checkpoint["model"]:
-            raise CheckpointError(f"no table has the key {key!r}; there are {[t['key'] for t in self.tables]}")
+        shapes = {table["key"]: (table["rows"], table["dim"]) for table in self.tables}
+        if key not in shapes or key not in self.checkpoint["model"]:
+            raise CheckpointError(f"no table has the key {key!r}; there are {list(shapes)}")
         weights = self.lazy(self.checkpoint["model"][key], "model")
         for shard in shards_of(weights):
             if isinstance(shard, FileTensor):
                 shard.file.verify([shard])
         if isinstance(weights, FileTensor):
-            return FileRows(weights)
+            weights = FileRows(weights)
         if not isinstance(weights, RowSource):
             raise DamagedError(self.folder / NAME, f"{key!r} is no tensor")
+        if tuple(weights.shape) != shapes[key]:
+            raise DamagedError(self.folder / NAME, f"{key!r} has shape {tuple(weights.shape)}, not {shapes[key]}")
         return weights
 
     def id_map(self, table: TableEntry) -> tuple[IdMap | None, tuple[Tensor, Tensor] | None]:
