@@ -6,12 +6,6 @@ import pytest
 
 from tests.support.reference import ROOT
 
-# These still take the fuzzer from the file of its tests.
-EXCEPTIONS = {
-    "tests/distributed/test_formats.py imports tests.whole.test_fuzz",
-    "tests/stream/test_faults.py imports tests.whole.test_fuzz",
-}
-
 
 def imported_test_files(source):
     """The test files and conftests that some code imports, as dotted names."""
@@ -47,4 +41,4 @@ def test_nothing_imports_a_test_file_or_a_conftest():
         for path in (ROOT / folder).rglob("*.py")
         for module in imported_test_files(path.read_text())
     }
-    assert not found - EXCEPTIONS, "move what they share to tests/support/"
+    assert not found, "move what they share to tests/support/"

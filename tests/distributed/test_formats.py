@@ -17,9 +17,9 @@ from embank.errors import CheckpointError
 from embank.ids import Dynamic, Pruned
 from embank.init import Constant
 from embank.stores import Host
+from tests.support import damage
+from tests.support.fuzzing import fuzz, restorer
 from tests.support.ranks import on_ranks
-from tests.whole import damage
-from tests.whole.test_fuzz import fuzz, restorer
 
 CHECKPOINT, LOG = Path(__file__).parent / "version_3", Path(__file__).parent / "sharded_log"
 IDS, DENSE = [0, 1, 2, 3], torch.arange(6.0).view(3, 2)
@@ -30,6 +30,8 @@ TABLES = [
     Table("raw", 8, 16, init=Constant(4), ids=Dynamic()),
     Table("pruned", 4, 16, init=Constant(5), ids=Pruned(6)),
 ]
+
+TRUE_ROWS = {(table.name, "stored"): torch.full((len(IDS), 16), table.init.value - 0.5) for table in TABLES}
 
 
 def built(bags):
@@ -93,7 +95,7 @@ def test_a_sharded_log_still_opens(tmp_path):
 
 
 def all_rows(bags):
-    return torch.cat([bags.read(table.name, IDS) for table in TABLES])
+    return {(table.name, "stored"): bags.read(table.name, IDS) for table in TABLES}
 
 
 def test_nonsense_in_a_manifest_is_refused_by_name(tmp_path):
@@ -102,16 +104,19 @@ def test_nonsense_in_a_manifest_is_refused_by_name(tmp_path):
     def loaded():
         model, optimizer = built(EmbeddingBags(TABLES))
         embank.load(folder, model, optimizer)
-        return torch.cat([all_rows(model.bags).flatten(), model.dense.weight.flatten()])
+        return all_rows(model.bags) | {("dense", "stored"): model.dense.weight}
 
     def without_a_model():
         describe(folder), verify(folder)
         with open_tables(folder) as opened:
-            return torch.cat([DENSE[:0, 0], *(opened.weights(table["key"])[:4].flatten() for table in opened.tables)])
+            return {(table["key"].split(".")[1], "stored"): opened.weights(table["key"])[:] for table in opened.tables}
 
     known = [(("model", "bags.divided.weight", "shards", 1), damage.DELETE), (("extras",), [])]
     known += [(("model", "dense.weight", "chunks", 1, 1, 0, 0), 2**70)]
-    fuzz([damage.Manifest(folder / "embank.json")], [loaded, without_a_model], restorer(folder), known)
+    # Half of "raw" is unused, and of the others every row was trained.
+    weights = {key: rows for key, rows in TRUE_ROWS.items() if key[0] != "raw"}
+    uses = {loaded: TRUE_ROWS | {("dense", "stored"): DENSE}, without_a_model: weights}
+    fuzz([damage.Manifest(folder / "embank.json")], uses, restorer(folder), known)
 
 
 def test_nonsense_in_a_log_is_refused_by_name(tmp_path):
@@ -125,4 +130,10 @@ def test_nonsense_in_a_log_is_refused_by_name(tmp_path):
 
     messages = [damage.Message(path) for path in sorted(folder.rglob("*")) if path.is_file()]
     known = [(("header", "stamp", 0), "x"), (("header", "servable", 4, 1), 2**40), (("note", "parts"), 3)]
-    fuzz(messages, [served], restorer(folder), known, [value for value in damage.NONSENSE if value != 2**31 - 1])
+    fuzz(
+        messages,
+        {served: TRUE_ROWS},
+        restorer(folder),
+        known,
+        [value for value in damage.NONSENSE if value != 2**31 - 1],
+    )

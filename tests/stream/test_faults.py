@@ -14,10 +14,10 @@ from embank.ids import Dynamic
 from embank.stores import Redis
 from embank.stream import target
 from embank.stream.logs.folder import FolderLog
+from tests.support.damage import Message
+from tests.support.fuzzing import bounded
 from tests.support.streams import FolderInside, eventually
 from tests.support.twins import TABLES
-from tests.whole.damage import Message
-from tests.whole.test_fuzz import bounded
 
 
 def flipped(data, at):
