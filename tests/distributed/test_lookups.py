@@ -95,7 +95,7 @@ def test_id_maps_work_in_every_shard(group):
             assert_near(sharded.read(name, ids), single.read(name, ids))
             assert torch.equal(sharded.rows_of(name, ids) < 0, single.rows_of(name, ids) < 0)
         for name in ("raw", "pruned"):
-            owned = sharded._sharding.ranks.gather(sharded.ids_of(name).tolist())
+            owned = sharded._sharding.communicator.gather(sharded.ids_of(name).tolist())
             assert sorted(id for own in owned for id in own) == sorted(single.ids_of(name).tolist())
 
 
@@ -164,7 +164,9 @@ def test_rows_and_gradients_go_by_the_whole_tables_ids(group):
     batches = [random_batch(single) for _ in range(3)]
     train_both(group, sharded, single, [], batches)
     for name, gradient in single.gradients().items():
-        assert_near(sharded._sharding.ranks.stack(sharded.gradients()[name].to_dense()).sum(0), gradient.to_dense())
+        assert_near(
+            sharded._sharding.communicator.stack(sharded.gradients()[name].to_dense()).sum(0), gradient.to_dense()
+        )
     with pytest.raises(UsageError, match="same table"):
         sharded.read("ad"[group.rank() % 2], [1])
 

@@ -60,7 +60,7 @@ def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) ->
             except Exception as error:  # such as from the model's own hooks
                 raise CheckpointError(f"{path} was only partly loaded, so do not use the model: {error!r}") from error
     for sharding in names.shardings:
-        sharding.claim_stores()
+        sharding.switch_stores()
     return extra
 
 

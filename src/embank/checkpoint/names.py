@@ -29,9 +29,9 @@ class Names:
         }
         self.tables = {id(h): (trainer, n) for trainer in trainers.values() for n, h in enumerate(trainer.handles)}
         shardings = [trainer.tables.sharding for trainer in trainers.values() if trainer.tables.sharding]
-        if len({id(sharding.ranks.group) for sharding in shardings}) > 1:
+        if len({id(sharding.communicator.group) for sharding in shardings}) > 1:
             raise ConfigError("the sharded modules of one checkpoint need the same process group")
-        self.shardings, self.ranks = shardings, shardings[0].ranks if shardings else None
+        self.shardings, self.ranks = shardings, shardings[0].communicator if shardings else None
 
     def bare(self, path: str) -> str:
         parts = tuple(path.split("."))

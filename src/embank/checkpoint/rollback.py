@@ -18,10 +18,10 @@ from embank.stores.metadata import (
     Field,
     InitSpec,
     StoredTable,
-    holders,
     map_name,
     packed,
     part,
+    ranks_with_parts,
     spans,
 )
 from embank.stores.record_store import RecordStore, empty
@@ -122,7 +122,7 @@ class _Refill:
         target = self._target
         earlier, target.parts = target.parts, None
         if earlier:
-            for rank in holders(earlier):
+            for rank in ranks_with_parts(earlier):
                 with contextlib.suppress(StoreError):  # a part that is in use only takes room
                     empty(part(target.store, earlier, rank))
 

@@ -98,7 +98,7 @@ class Share:
     def __init__(self, tables: TableSet, table: int, weights: Any, saved_map: Mapping[str, Any], seed: int) -> None:
         self._storage, self._saved_map, self._seed = tables.storage(table), saved_map, seed
         sharding, self._own = tables.sharding, tables.declared[table]
-        self._split = sharding.splits[table] if sharding else ShardSpec(self._own, 1)
+        self._split = sharding.specs[table] if sharding else ShardSpec(self._own, 1)
         self._shard, self._count = sharding.shards[table] if sharding else 0, len(shards_of(weights))
 
     def column(self, name: str, saved: Any) -> Any:

@@ -21,7 +21,7 @@ from embank.formats.manifest import StoreEntry
 from embank.formats.tensor_file import dtype_name
 from embank.stores import metadata
 from embank.stores.disk import MANIFEST, VERSION, Commit, Disk, damaged, read_commit
-from embank.stores.metadata import holders, map_name, part, width_of
+from embank.stores.metadata import map_name, part, ranks_with_parts, width_of
 from embank.stream.log_reader import LogReader, ShardCursor, newest_consistent, read_snapshot
 from embank.stream.logs.folder import HEAD, PREFIX, FolderLog
 from embank.stream.message import FORMAT
@@ -157,7 +157,7 @@ def _describe_store(path: Path, verify: bool) -> dict[str, Any]:
     summary: dict[str, Any] = {"path": str(path), "kind": "store", "version": VERSION}
     commits, division = {path: _last_commit(path)}, {}
     if parts := json.loads(commits[path]["note"]).get(metadata.PARTS):
-        division, ranks = parts["tables"], holders(parts)
+        division, ranks = parts["tables"], ranks_with_parts(parts)
         folders = [part(Disk(path), parts, rank).path for rank in ranks]
         commits = {folder: _last_commit(folder) for folder in folders if (folder / MANIFEST).exists()}
         summary["parts"] = {"ranks": len(ranks), "here": len(commits)}

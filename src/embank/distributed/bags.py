@@ -132,9 +132,9 @@ class ShardedBags(EmbeddingBags):
         return by_id.ids_of(self.engine, self._sharding, name, super().ids_of)
 
     def reset_parameters(self) -> None:
-        with self._sharding.ranks.together():
+        with self._sharding.communicator.together():
             super().reset_parameters()
-        self._sharding.claim_stores()
+        self._sharding.switch_stores()
 
     def named_parameters(self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> Iterator[Any]:
         # DDP and FSDP ask each module for its own parameters, to reduce or shard them, and must leave handles alone.

@@ -22,16 +22,16 @@ class _Request:
 
     def __init__(self, engine: Engine, sharding: Sharding, name: str, ids: Any, values: Any = None) -> None:
         sharding.check_stores()
-        self._ranks = ranks = sharding.ranks
+        self._ranks = ranks = sharding.communicator
         with ranks.together():
             self.table = table = engine.tables.number(name)
-            split = sharding.splits[table]
+            split = sharding.specs[table]
             shards, ids = split.locate(checked_ids(split.table, ids, torch.device("cpu")))
             if values is not None:
                 values = checked_values(split.table, len(ids), values).to("cpu", split.table.dtype)
         if len(names := set(ranks.gather(name))) > 1:
             raise UsageError(f"all ranks must name the same table, and they have named {sorted(names)}")
-        holders, self._order = shards.new_tensor(sharding.holders[table])[shards].sort(stable=True)
+        holders, self._order = shards.new_tensor(sharding.shard_ranks[table])[shards].sort(stable=True)
         self._sent = holders.bincount(minlength=ranks.size).tolist()
         arrived = self._send(ids)
         self.ids, self._arrived = torch.cat(arrived), [len(part) for part in arrived]
@@ -55,7 +55,7 @@ def read(engine: Engine, sharding: Sharding, name: str, ids: Any, of_shard: Call
 def write(engine: Engine, sharding: Sharding, name: str, ids: Any, values: Any) -> None:
     request = _Request(engine, sharding, name, ids, values)
     assert request.values is not None
-    with sharding.ranks.together(), engine.lock:
+    with sharding.communicator.together(), engine.lock:
         engine.tables.write(request.table, request.ids, request.values)
 
 
@@ -63,7 +63,7 @@ def rows_of(
     engine: Engine, sharding: Sharding, name: str, ids: Any, of_shard: Callable[[str, Tensor], Tensor]
 ) -> Tensor:
     request = _Request(engine, sharding, name, ids)
-    first = sharding.splits[request.table].rows(sharding.shards.get(request.table, 0)).start
+    first = sharding.specs[request.table].rows(sharding.shards.get(request.table, 0)).start
 
     def find(own: Tensor) -> Tensor:
         rows = of_shard(name, own)
@@ -74,7 +74,7 @@ def rows_of(
 
 def ids_of(engine: Engine, sharding: Sharding, name: str, of_shard: Callable[[str], Tensor]) -> Tensor:
     table = engine.tables.number(name)
-    if table not in sharding.shards and sharding.splits[table].rule != CONTIGUOUS:
+    if table not in sharding.shards and sharding.specs[table].rule != CONTIGUOUS:
         return torch.empty(0, dtype=torch.int64, device=engine.tables.device)
     first, step = engine.tables.declared[table].numbering
     return first + step * of_shard(name)

@@ -33,7 +33,7 @@ class Exchange:
     """Valid while the engine stays on one device. Whatever their batches, all ranks make the same collective calls."""
 
     def __init__(self, engine: Engine, sharding: Sharding, schema: Schema) -> None:
-        self._engine, self._ranks, self._device = engine, sharding.ranks, engine.tables.device
+        self._engine, self._ranks, self._device = engine, sharding.communicator, engine.tables.device
         self.router = router = Router(sharding, schema, engine.tables.settings.strict, self._device.type == "cuda")
         self._returns = Returns(self._ranks, self._device, router.dims, router.unit, engine.tables.backend.empty)
         self._ahead: deque[_Ahead] = deque(maxlen=MAX_DEPTH)

@@ -82,7 +82,7 @@ class Router:
 
     def __init__(self, sharding: Sharding, schema: Schema, strict: bool, for_gpu: bool) -> None:
         self.tables, self.schema, self._strict, self._pins = sharding.tables, schema, strict, for_gpu
-        self._splits = splits = sharding.splits  # the records below point into them
+        self._splits = splits = sharding.specs  # the records below point into them
         self.dims, self.unit = np.array(schema.dims), math.gcd(*schema.dims)
         self._backend = CpuBackend(len(schema.names))
         records = np.zeros(len(splits), TABLE)
@@ -103,8 +103,12 @@ class Router:
             features["sharding"] == CONTIGUOUS,
             prefix_sums(features["shards"])[:-1],
         )
-        self._has_mean, self._rank, self._ranks = MEAN in schema.poolings, sharding.ranks.rank, sharding.ranks.size
-        self._rank_of = np.concatenate([sharding.holders[table] for table in schema.tables])
+        self._has_mean, self._rank, self._ranks = (
+            MEAN in schema.poolings,
+            sharding.communicator.rank,
+            sharding.communicator.size,
+        )
+        self._rank_of = np.concatenate([sharding.shard_ranks[table] for table in schema.tables])
         self._feature_of = np.arange(len(features)).repeat(features["shards"])
         self._cell_of = self._rank_of * len(features) + self._feature_of  # in a matrix of ranks x features
         self._own_first = np.argsort(np.arange(self._ranks) != self._rank, kind="stable")

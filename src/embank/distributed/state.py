@@ -13,7 +13,7 @@ from embank.tables.table_set import TableSet
 def as_parts(sharding: Sharding, keys: Sequence[str], own: Mapping[str, Any]) -> dict[str, Any]:
     """From the state dict of this rank's shards and stand-ins, whose weights have `keys`."""
     result: dict[str, Any] = {}
-    for table, (key, split) in enumerate(zip(keys, sharding.splits, strict=True)):
+    for table, (key, split) in enumerate(zip(keys, sharding.specs, strict=True)):
         result[key] = sharding.part(table, own[key])
         for name, whole in _whole_map(split, key).items():
             is_hash = split.rule == CONTIGUOUS  # which has no state to divide
@@ -24,7 +24,7 @@ def as_parts(sharding: Sharding, keys: Sequence[str], own: Mapping[str, Any]) ->
 def from_parts(tables: TableSet, sharding: Sharding, keys: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
     """The reverse. It also takes whole tensors, and raises ValueError for what does not fit."""
     result = dict(given)
-    for table, (key, split) in enumerate(zip(keys, sharding.splits, strict=True)):
+    for table, (key, split) in enumerate(zip(keys, sharding.specs, strict=True)):
         if key in given:
             result[key] = sharding.own(table, given[key], tables.column(table))
         for name, whole in _whole_map(split, key).items():
@@ -39,7 +39,7 @@ def from_parts(tables: TableSet, sharding: Sharding, keys: Sequence[str], given:
 
 def map_keys(sharding: Sharding, keys: Sequence[str]) -> list[str]:
     """Those of all id maps, also of tables that this rank has no shard of."""
-    return [name for key, split in zip(keys, sharding.splits, strict=True) for name in _whole_map(split, key)]
+    return [name for key, split in zip(keys, sharding.specs, strict=True) for name in _whole_map(split, key)]
 
 
 def _whole_map(split: ShardSpec, key: str) -> dict[str, Any]:

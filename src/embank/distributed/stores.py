@@ -12,7 +12,7 @@ import xxhash
 from embank._util.communicator import Communicator
 from embank.errors import ConfigError, LostRowsError, StoreError
 from embank.stores import Host, Redis, Store, metadata
-from embank.stores.metadata import holders, part
+from embank.stores.metadata import part, ranks_with_parts
 from embank.stores.record_store import empty, opened
 from embank.tables.sharding import ShardSpec
 
@@ -47,7 +47,7 @@ class Parts:
         self._wanted = [*map(_wanted, found, divisions, problems)]
         with ranks.together():
             for store, note, wanted in zip(self._stores, found, self._wanted, strict=True):
-                if wanted != note.get(metadata.PARTS) and ranks.rank in holders(wanted):
+                if wanted != note.get(metadata.PARTS) and ranks.rank in ranks_with_parts(wanted):
                     _has_note(self.of(store), make_one=True)
         with ranks.together():
             for store, note, wanted, problem in zip(self._stores, found, self._wanted, problems, strict=True):
@@ -72,7 +72,7 @@ class Parts:
         with self._ranks.together():
             for store, old, new in zip(self._stores, replaced, self._wanted, strict=True):
                 if old and old["name"] != new["name"]:
-                    for rank in holders(old):
+                    for rank in ranks_with_parts(old):
                         if rank % self._ranks.size == self._ranks.rank:
                             empty(part(store, old, rank))
 
@@ -89,7 +89,7 @@ def _is_shared(store: Any) -> bool:
 def _lacks_part(store: Any, note: Note, rank: int) -> bool:
     """Whether the rank's part is gone, as it is when a rank with a local disk has come to another machine."""
     parts = note.get(metadata.PARTS)
-    return parts is not None and rank in holders(parts) and not _has_note(part(store, parts, rank))
+    return parts is not None and rank in ranks_with_parts(parts) and not _has_note(part(store, parts, rank))
 
 
 def _problem(store: Any, note: Note, division: Note, lacking: list[int]) -> str | None:

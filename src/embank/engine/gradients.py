@@ -44,7 +44,7 @@ class PendingGradients:
         self._squares: Tensor | None = None
         self._unscaled: Tensor | None = None
         sharding = engine.tables.sharding
-        self._ranks = sharding.ranks if sharding else None
+        self._ranks = sharding.communicator if sharding else None
         self._scale = sharding.gradient_scale if sharding else 1
         self.follow_handles()
 

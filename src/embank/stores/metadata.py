@@ -237,7 +237,7 @@ def quantize_weights(weights: np.ndarray, spec: InitSpec, precision: str) -> np.
     return rows
 
 
-def holders(parts: Mapping[str, Any]) -> list[int]:
+def ranks_with_parts(parts: Mapping[str, Any]) -> list[int]:
     """The ranks that have a part of a sharded store. `parts` is the value of `PARTS` in its metadata."""
     return sorted({rank for ranks, _ in parts["tables"].values() for rank in ranks})
 

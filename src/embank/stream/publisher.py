@@ -90,7 +90,7 @@ class Publisher:
         self._owner = Owner()
 
         engine = self._engine = bags.engine
-        ranks = self._ranks = engine.tables.sharding.ranks if engine.tables.sharding else None
+        ranks = self._ranks = engine.tables.sharding.communicator if engine.tables.sharding else None
         self._rank = ranks.rank if ranks else 0
         self._sequence = PublishSequence(ranks.first(uuid.uuid4().hex[:16])) if ranks else None
         with contextlib.ExitStack() as undo:

@@ -42,14 +42,16 @@ class Source:
         # Where each table that has rows here starts in the whole one.
         self._firsts = dict.fromkeys(range(len(tables.declared)), 0)
         if sharding:
-            self._firsts = {table: sharding.splits[table].rows(shard).start for table, shard in sharding.shards.items()}
+            self._firsts = {table: sharding.specs[table].rows(shard).start for table, shard in sharding.shards.items()}
         for number, (table, precision) in enumerate(zip(tables.whole_tables, precisions, strict=True)):
             ids, storage = table.ids.describe(table.rows) if table.ids else None, tables.storage(number)
             streamed = StreamedTable(table.name, table.rows, table.dim, table.poolings, precision, ids=ids)
             if storage.location is Location.STORE and not streamed.has_row_ids:  # a row with an id is sent anyway
                 streamed = streamed._replace(start=storage.in_store.stored.init._replace(first_id=0, id_step=1))
             self._tables.append(streamed)
-        self._description = Description(self._tables, tables.whole_settings, sharding.ranks.size if sharding else 1)
+        self._description = Description(
+            self._tables, tables.whole_settings, sharding.communicator.size if sharding else 1
+        )
 
     def delta(
         self, label: Label, changed: Mapping[int, RowList], extra: np.ndarray, sequence: PublishSequence | None
