@@ -3,7 +3,8 @@
 Threads
     Any number of threads may look up at once. A module's locks are taken in one order: `TableSet.lock`, its
     `SharedLock`, the stores' lock, and then a cache's own. Background threads are daemons that `start_thread` makes.
-    They never take `TableSet.lock` while a caller waits for them, and run their kernels on one core.
+    They run their kernels on one core. Those that a step may wait for, to prefetch or to publish, never take the
+    first two locks.
 
 Signals
     Python runs handlers on the main thread, between any two bytecodes, and any handler may raise. So a change that

@@ -22,7 +22,7 @@ from embank.cache.settings import CacheStats, Counters
 from embank.errors import StoreError, UsageError
 from embank.kernels import Backend, cpu
 from embank.kernels.arrays import Layout, Problem
-from embank.stores.metadata import StoredTable, chunks
+from embank.stores.metadata import Field, StoredTable, chunks
 from embank.stores.record_store import RecordStore
 
 
@@ -198,6 +198,9 @@ class StoreCache:
 
     def memory(self) -> object:
         return [pool.memory for pool in self._pools]
+
+    def fields_of(self, table: int) -> tuple[Field, ...]:
+        return self._pool_of[table].fields
 
     def rows_in(self, table: int, slots: Tensor) -> Tensor:
         """The row that each of a table's pinned slots holds."""

@@ -19,6 +19,9 @@ from embank.kernels.rules import GRADIENT
 from embank.prefetch_token import token_for
 from embank.tables.table_set import NO_TABLES, TableSet
 
+# Ids, offsets, per-sample weights, and the tensor that `Schema.expand` makes of `inverse`.
+BatchArrays = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
+
 _MAX_LAYOUTS = 256  # that are kept
 
 
@@ -66,21 +69,10 @@ class Engine:
         self._layouts: dict[BatchShape, tuple[Layout, Expansion | None]] = {}
 
     def forward(
-        self,
-        shape: BatchShape,
-        ids: Tensor,
-        offsets: Tensor,
-        weights: Tensor | None,
-        inverse: Tensor | None,
-        save: bool = False,
-        observe: frozenset[int] = NO_TABLES,
+        self, shape: BatchShape, arrays: BatchArrays, save: bool = False, observe: frozenset[int] = NO_TABLES
     ) -> tuple[Tensor, SavedBatch | None]:
-        """The output buffer and, with `save`, what the backward pass needs.
-
-        Args:
-            inverse: The tensor from `Schema.expand`.
-            observe: The tables whose id maps are to learn from the batch.
-        """
+        """The output buffer and, with `save`, what the backward pass needs. The id maps of `observe` learn from it."""
+        ids, offsets, weights, inverse = arrays
         with self._lookup_lock:
             tables, given = self.tables, (shape, ids, offsets)
             backend = tables.backend
@@ -124,16 +116,9 @@ class Engine:
                 )
                 tables.prefetch(token_for(ids, offsets, tables.device.type == "cuda", checked), shape, layout)
 
-    def save(
-        self,
-        shape: BatchShape,
-        ids: Tensor,
-        rows: Tensor,
-        offsets: Tensor,
-        weights: Tensor | None,
-        inverse: Tensor | None,
-    ) -> SavedBatch:
+    def save(self, shape: BatchShape, arrays: BatchArrays, rows: Tensor) -> SavedBatch:
         """What `forward` would have saved of a batch that it accepted. With id maps, its ids had `rows` then."""
+        ids, offsets, weights, inverse = arrays
         with self.lock:
             tables, (layout, expansion) = self.tables, self._layout(shape)
             ids, offsets, weights = checked_batch(layout, ids, offsets, weights, tables.device)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from embank._util import torch_internals as internals
-from embank.engine.engine import SavedBatch
+from embank.engine.engine import BatchArrays, SavedBatch
 from embank.engine.handles import Handle
 from embank.engine.schema import BatchShape
 from embank.engine.trainer import Trainer
@@ -15,25 +15,17 @@ from embank.errors import UsageError
 from embank.tables.table_set import NO_TABLES
 
 
-def lookup(
-    trainer: Trainer,
-    training: bool,
-    shape: BatchShape,
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    inverse: Tensor | None,
-) -> Tensor:
+def lookup(trainer: Trainer, training: bool, shape: BatchShape, arrays: BatchArrays) -> Tensor:
     """The output buffer, attached to the graph if a table or the per-sample weights need a gradient."""
     if trainer.policy:
         trainer.policy.on_lookup()
     if torch.is_grad_enabled():
-        tables = trainer.trainable()
+        tables, weights = trainer.trainable(), arrays[2]
         if tables or (weights is not None and weights.requires_grad):
             observe = tables if training and not internals.is_recomputing() else NO_TABLES
-            call = trainer, tables, shape, ids, offsets, inverse, observe
+            call = trainer, tables, shape, arrays, observe
             return _Lookup.apply(call, weights, *(_graph_inputs(trainer) if tables else ()))
-    return trainer.engine.forward(shape, ids, offsets, weights, inverse)[0]
+    return trainer.engine.forward(shape, arrays)[0]
 
 
 def _graph_inputs(trainer: Trainer) -> Sequence[Tensor]:
@@ -48,8 +40,8 @@ def _graph_inputs(trainer: Trainer) -> Sequence[Tensor]:
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], weights: Tensor | None, *leaves: Tensor) -> Tensor:
-        trainer, tables, shape, ids, offsets, inverse, observe = call
-        out, saved = trainer.engine.forward(shape, ids, offsets, weights, inverse, True, observe)
+        trainer, tables, shape, arrays, observe = call
+        out, saved = trainer.engine.forward(shape, arrays, True, observe)
         ctx.call = trainer, saved, tables, len(leaves)
         return out
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from embank._util.torch_internals import is_exporting, running_ddp, version_of
 from embank.cache.settings import Cache, check_cache
+from embank.engine.engine import BatchArrays
 from embank.engine.schema import BatchShape, check_declared
 from embank.engine.trainer import Trainer
 from embank.errors import CheckpointError, ConfigError, UsageError
@@ -117,16 +118,14 @@ class EmbeddingBags(LookupModule):
             handle.requires_grad_(weight.requires_grad)
         return bags
 
-    def _look_up(
-        self, shape: BatchShape, ids: Tensor, offsets: Tensor, weights: Tensor | None, inverse: Tensor | None
-    ) -> Tensor:
+    def _look_up(self, shape: BatchShape, arrays: BatchArrays) -> Tensor:
         if not torch.compiler.is_compiling():
             if version_of(self._first_handle) != self._handle_version:
                 self._warn_of_write()
-            return autograd.lookup(self.trainer, self.training, shape, ids, offsets, weights, inverse)
+            return autograd.lookup(self.trainer, self.training, shape, arrays)
         if is_exporting():
-            return ops.export_lookup(self.engine, shape, ids, offsets, weights, inverse)
-        return ops.lookup(self.trainer, self._key, self.training, shape, ids, offsets, weights, inverse)
+            return ops.export_lookup(self.engine, shape, arrays)
+        return ops.lookup(self.trainer, self._key, self.training, shape, arrays)
 
     def _warn_of_write(self) -> None:
         self._handle_version = version_of(self._first_handle)

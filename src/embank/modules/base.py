@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from embank._util.torch_internals import eager, load_pre_hooks
 from embank.batch import Batch
 from embank.cache.settings import CacheStats
-from embank.engine.engine import Engine
+from embank.engine.engine import BatchArrays, Engine
 from embank.engine.schema import BatchShape, Schema
 from embank.errors import BatchError, CheckpointError, ConfigError, RangeError, UsageError
 from embank.modules.outputs import split_bags, split_sequence, unpack
@@ -98,12 +98,10 @@ class LookupModule(OwnStateDict):
         shape, inverse = schema.shape_of(batch), None
         if batch.inverse is not None:
             shape, inverse = schema.expand(batch, shape)
-        out = self._look_up(shape, batch.ids, batch.offsets, batch.weights, inverse)
+        out = self._look_up(shape, (batch.ids, batch.offsets, batch.weights, inverse))
         return unpack(schema, out, shape, self.engine) if schema.unpooled else out
 
-    def _look_up(
-        self, shape: BatchShape, ids: Tensor, offsets: Tensor, weights: Tensor | None, inverse: Tensor | None
-    ) -> Tensor:
+    def _look_up(self, shape: BatchShape, arrays: BatchArrays) -> Tensor:
         """The output buffer, from `Engine.forward` by way of autograd or an operator."""
         raise NotImplementedError
 

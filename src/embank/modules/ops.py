@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from embank._util.torch_internals import current_node, is_recomputing
-from embank.engine.engine import Engine
+from embank.engine.engine import BatchArrays, Engine
 from embank.engine.schema import BatchShape
 from embank.engine.trainer import Trainer
 from embank.errors import UsageError
@@ -47,16 +47,8 @@ def _output_like(ids: Tensor, *arguments: Any) -> Tensor:
 # Training under torch.compile
 
 
-def lookup(
-    trainer: Trainer,
-    key: Tensor,
-    training: bool,
-    shape: BatchShape,
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    inverse: Tensor | None,
-) -> Tensor:
+def lookup(trainer: Trainer, key: Tensor, training: bool, shape: BatchShape, arrays: BatchArrays) -> Tensor:
+    ids, offsets, weights, inverse = arrays
     trained = [handle for handle in trainer.handles if handle.requires_grad and torch.is_grad_enabled()]
     save = len(trained) > 0 or (weights is not None and weights.requires_grad and torch.is_grad_enabled())
     arrays = ids, offsets, None if weights is None else weights.float(), inverse
@@ -96,7 +88,7 @@ def _lookup(
     if handles:
         is_under_ddp(trainer)
     observe = trainer.trainable() if handles and training and not is_recomputing() else NO_TABLES
-    out, saved = trainer.engine.forward(BatchShape.unpacked(form), ids, offsets, weights, inverse, keep_rows, observe)
+    out, saved = trainer.engine.forward(BatchShape.unpacked(form), (ids, offsets, weights, inverse), keep_rows, observe)
     rows = saved.rows if saved else ids.new_empty(0, dtype=torch.int64)
     return out, *_copies(keep, ids, offsets, weights, inverse), rows  # type: ignore[return-value]
 
@@ -126,7 +118,7 @@ def _lookup_backward(
     """Returns zeros for the handles, which keeps the compiler from dropping it, and the weights' gradient."""
     trainer: Trainer = _registered[int(key)]
     tables = tables_reached(trainer, node) if (node := current_node()) else NO_TABLES
-    saved = trainer.engine.save(BatchShape.unpacked(form), ids, rows, offsets, weights, inverse)
+    saved = trainer.engine.save(BatchShape.unpacked(form), (ids, offsets, weights, inverse), rows)
     # The compiler reuses the gradient's buffer once this call returns.
     result = backward(trainer, saved, values.clone(memory_format=torch.contiguous_format), tables, for_weights)
     return _zeros(values, handles), _zeros(values, 0) if result is None else result
@@ -175,7 +167,7 @@ def serve(
     shape: list[int],
     dtype: torch.dtype,
 ) -> Tensor:
-    return _registered[int(key)].forward(BatchShape.unpacked(form), ids, offsets, weights, inverse)[0]
+    return _registered[int(key)].forward(BatchShape.unpacked(form), (ids, offsets, weights, inverse))[0]
 
 
 serve.register_fake(lambda key, *rest: _output_like(*rest))
@@ -184,9 +176,7 @@ serve.register_fake(lambda key, *rest: _output_like(*rest))
 # torch.export
 
 
-def export_lookup(
-    engine: Engine, shape: BatchShape, ids: Tensor, offsets: Tensor, weights: Tensor | None, inverse: Tensor | None
-) -> Tensor:
+def export_lookup(engine: Engine, shape: BatchShape, arrays: BatchArrays) -> Tensor:
     """The lookup of a module that trains, without its gradient."""
     tables = engine.tables
     if not tables.is_on_device:
@@ -194,8 +184,8 @@ def export_lookup(
     if tables.is_mapped:
         raise UsageError("tables with ids= cannot be exported as they are: use embank.quantize")
     rows = [alias(tables.own_column(table)) for table in range(len(tables.declared))]
-    output = engine.schema.result_shape(shape, ids), tables.settings.output_dtype
-    return _lookup_rows(rows, encode_description(tables), ids, offsets, weights, inverse, shape.packed(), *output)
+    output = engine.schema.result_shape(shape, arrays[0]), tables.settings.output_dtype
+    return _lookup_rows(rows, encode_description(tables), *arrays, shape.packed(), *output)
 
 
 def encode_description(tables: TableSet, **more: Any) -> str:
@@ -234,7 +224,7 @@ def define_exported(name: str, tables_over: Callable[[list[Tensor], dict[str, An
                 tables_over(own, fields, Settings(fields["strict"], dtype, fields["joined"]))
             )
             weakref.finalize(rows[0], engines.pop, key, None)
-        return engine.forward(BatchShape.unpacked(form), ids, offsets, weights, inverse)[0]
+        return engine.forward(BatchShape.unpacked(form), (ids, offsets, weights, inverse))[0]
 
     operator.register_fake(lambda rows, description, *rest: _output_like(*rest))
     return operator

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from embank.tables.stored_column import load_column
 Tables = Iterable[str] | Iterable[Mapping[str, Any]] | None
 
 _LABELS = {"tables", "params", "name", "initial_lr"}  # keys of a group that are not options
+_retired = attrgetter("retired")
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -165,7 +167,8 @@ class TableOptimizer(torch.optim.Optimizer):
                 self.param_groups[index] = group
             elif group.has_tensors:
                 group.send()
-            group.check_attached()
+            if not group.updates or any(map(_retired, group.updates.values())):
+                group.check_attached()
 
     @eager
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -23,7 +23,7 @@ class Group(dict[str, Any]):
         super().__init__(entries)
         self.members, self._owner = members, weakref.ref(owner)
         self._names = tuple(owner.defaults)
-        self._updates: dict[Trainer, Update] = {}
+        self.updates: dict[Trainer, Update] = {}
         self._rule, self._traced = self.trace(self), flatten(self, self._names)[1]
         self._sent: list[Any] = []
         self.has_tensors = False
@@ -60,26 +60,26 @@ class Group(dict[str, Any]):
             options, kind = new_options(trainer.tables, count), type(self._owner()).__name__
             update = Update(self._rule, options, self._owner, kind, self.send if in_backward else None)
             trainer.attach(tables, update)
-            self._updates[trainer] = update
+            self.updates[trainer] = update
         self._sent = [None] * count
         self.send()
 
     def state(self) -> dict[Tensor, dict[str, Tensor]]:
         return {
             trainer.handles[table]: update.retired.get(table) or trainer.tables.optimizer_state(table)
-            for trainer, update in self._updates.items()
+            for trainer, update in self.updates.items()
             for table in sorted(self.members[trainer])
         }
 
     def detach(self) -> None:
         """Frees the state of the tables that are still this group's."""
-        for trainer, update in self._updates.items():
+        for trainer, update in self.updates.items():
             trainer.detach(update)
-        self._updates = {}
+        self.updates = {}
 
     def check_attached(self) -> None:
         for trainer, tables in self.members.items():
-            if (update := self._updates.get(trainer)) is None or update.retired:
+            if (update := self.updates.get(trainer)) is None or update.retired:
                 name = trainer.tables.declared[min(update.retired if update else tables)].name
                 raise UsageError(f"this optimizer was closed, or a newer one has taken over table {name!r}")
 
@@ -97,13 +97,13 @@ class Group(dict[str, Any]):
 
     def send(self) -> None:
         """Brings the kernels' options up to date. An option that turns on or off changes the rule."""
-        if not self._updates:
+        if not self.updates:
             return
         values, shape = flatten(self, self._names)
         if shape != self._traced and self._owner():
             self.check_attached()
             rule = self.trace(self)
-            for trainer, update in self._updates.items():
+            for trainer, update in self.updates.items():
                 with trainer.lock:
                     update.rule = rule
                     if len(update.options) != len(values):
@@ -114,11 +114,11 @@ class Group(dict[str, Any]):
         for index, value in enumerate(values):
             self.has_tensors |= isinstance(value, Tensor)
             if isinstance(value, Tensor) and not value.is_cpu:
-                for update in self._updates.values():
+                for update in self.updates.values():
                     update.options[index].copy_(value.detach().reshape(()))
                 self._sent[index] = None
             elif (number := float(value)) != self._sent[index]:
-                for update in self._updates.values():
+                for update in self.updates.values():
                     update.options[index].fill_(number)
                 self._sent[index] = number
 

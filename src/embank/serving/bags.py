@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from embank._util.torch_internals import constant_result, is_exporting
-from embank.engine.engine import Engine
+from embank.engine.engine import BatchArrays, Engine
 from embank.engine.schema import BatchShape, check_declared
 from embank.errors import BatchError, ConfigError, UsageError
 from embank.formats.folder import StrPath
@@ -154,12 +154,11 @@ class QuantizedBags(LookupModule):
         current = self.engine.tables
         self.engine.use(place(sources, device, current.settings, offloading, current))
 
-    def _look_up(
-        self, shape: BatchShape, ids: Tensor, offsets: Tensor, weights: Tensor | None, inverse: Tensor | None
-    ) -> Tensor:
+    def _look_up(self, shape: BatchShape, arrays: BatchArrays) -> Tensor:
         engine = self.engine
         if not torch.compiler.is_compiling():
-            return engine.forward(shape, ids, offsets, weights, inverse)[0]
+            return engine.forward(shape, arrays)[0]
+        ids, offsets, weights, inverse = arrays
         arrays = ids, offsets, None if weights is None else weights.detach(), inverse
         call = *arrays, shape.packed(), engine.schema.result_shape(shape, ids), self._output_dtype
         if not is_exporting():

@@ -94,9 +94,10 @@ def place(
     # An opened table that was saved as its written rows may fit no memory.
     saved = [t for t, one in enumerate(sources) if isinstance(one.rows, StoreRows) and one.rows.store.is_read_only]
     placed = _in_memory(sources, {*offloaded, *saved}, device, current)
+    open_stores = current.stores_in_use() if current else []
     with contextlib.ExitStack() as undo:
         if offloaded and (prefetcher := offloading.prefetcher):
-            store = next((one for one in current.stores if one.store == prefetcher.store), None) if current else None
+            store = next((one for one in open_stores if one.store == prefetcher.store), None)
             if store is None:
                 undo.callback((store := _open(prefetcher.store)).close)
             for table in offloaded:

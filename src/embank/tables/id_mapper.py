@@ -145,7 +145,7 @@ class IdMapper:
         index, storage = self.indexes[table], self._storages[table]
         if len(listed := index.uninitialized_rows()):
             rows, ids = listed.cpu().numpy(), index.row_ids(listed, latest=True)[0].cpu().numpy()
-            fields, init = storage.in_store.stored.fields, storage.init
+            fields, init = self._caches.store_cache().fields_of(table), storage.init
             for span in chunks(len(rows), width_of(fields)):
                 values = np.empty((len(rows[span]), width_of(fields)), np.uint8)
                 values[:, : fields[0].size], values[:, fields[0].size :] = init.weights(ids[span]), fresh_state(fields)

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +16,11 @@ from torch import Tensor
 from embank.cache.caches import CacheSet
 from embank.errors import UsageError
 from embank.ids.index import IdIndex
-from embank.kernels import Backend, Kernels, Updater, allocate, rng
+from embank.init import Constant
+from embank.kernels import Backend, Kernels, Updater, allocate
 from embank.kernels.arrays import TABLE, Problem
 from embank.kernels.precisions import FP32
-from embank.kernels.rules import Program, Rule
+from embank.kernels.rules import Program, Rule, initializer
 from embank.stores import Host
 from embank.stores.metadata import WEIGHT, Field, InitSpec
 from embank.table import Table
@@ -126,9 +128,13 @@ class TableStorage:
         assert isinstance(self.weight, StoreRows)
         return self.weight
 
-    @property
+    @cached_property
     def init(self) -> InitSpec:
         return InitSpec.of(self.table, self.seed)
+
+    def reseed(self, seed: int) -> None:
+        self.seed = seed
+        vars(self).pop("init", None)
 
     def column(self, name: str) -> Tensor | StoreRows:
         return self.weight if name == WEIGHT else self.state[name]
@@ -156,12 +162,24 @@ class TableStorage:
         if not self.is_quantized:
             first_id, id_step = table.numbering
             record["key"], record["first_id"], record["id_gap"] = (
-                rng.table_key(self.seed, table.name),
+                self.init.key,
                 first_id,
                 id_step - 1,
             )
             record["options"] = self.update.options.data_ptr() if self.update else 0
             record["changed"] = 0 if self.changed is None else self.changed.data_ptr()
+
+    def fill(self, backend: Backend, device: torch.device) -> None:
+        """Gives weights that are in memory their first values."""
+        assert isinstance(self.weight, Tensor)
+        if self.table.init == Constant() and math.copysign(1, self.init.values[0]) > 0:
+            self.weight.zero_()  # which needs no kernel to be compiled
+            return
+        rule, values = initializer(self.table.init)
+        record, options = np.zeros(1, TABLE), torch.tensor(values, dtype=torch.float64, device=device)
+        self.describe(record[0])
+        record["options"] = options.data_ptr()
+        backend.fill(record, rule.program(self.precision))
 
     def lay_out(self, update: Update) -> int | None:
         """Gives its store the columns of `update`. If that is a new one, returns the count of steps to go on from."""

@@ -19,10 +19,8 @@ from embank.errors import ConfigError, IdError, UsageError
 from embank.formats.mapped import MappedFiles
 from embank.ids.index import IdIndex, State
 from embank.ids.trainable import IdStats
-from embank.init import Constant
 from embank.kernels import Backend, cpu
-from embank.kernels.arrays import ID_BITS, NO_ROW, TABLE, BadInput, Layout
-from embank.kernels.rules import initializer
+from embank.kernels.arrays import ID_BITS, NO_ROW, BadInput, Layout
 from embank.prefetch_token import PrefetchToken, token_of
 from embank.stores.metadata import WEIGHT, chunks, width_of
 from embank.stores.record_store import RecordStore
@@ -419,23 +417,14 @@ class TableSet:
         self.before_change(range(len(self.storages)))
         for table, storage in enumerate(self.storages if self._backend else ()):
             if isinstance(storage.weight, Tensor):
-                self._fill(table)
+                if storage.location is Location.HOST:
+                    self.write_back_to_host()
+                storage.fill(self.backend, self.device)
             elif everything:
                 with self.without_caches():
                     storage.restart_in_store(WEIGHT, storage.init)
             if everything:
                 self.load_index(table, None)
-
-    def _fill(self, table: int) -> None:
-        storage, weight = self.storages[table], self.column(table)
-        if storage.table.init == Constant() and math.copysign(1, storage.init.values[0]) > 0:
-            weight.zero_()  # which needs no kernel to be compiled
-            return
-        rule, values = initializer(storage.table.init)
-        record, options = np.zeros(1, TABLE), torch.tensor(values, dtype=torch.float64, device=self.device)
-        storage.describe(record[0])
-        record["options"], record["step"] = options.data_ptr(), self.steps.data_ptr() + 8 * table
-        self.backend.fill(record, rule.program(storage.precision))
 
     @property
     def seed(self) -> int:
@@ -444,7 +433,7 @@ class TableSet:
     def reseed(self, seed: int) -> None:
         self.before_change()
         for storage in self.storages:
-            storage.seed = seed
+            storage.reseed(seed)
         self.invalidate()
 
     @property
