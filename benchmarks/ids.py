@@ -1,4 +1,4 @@
-"""What id maps cost: pruning in a step, a pruning pass, and finding raw ids beside TorchRec's collision module.
+"""What id maps cost: pruning in a step, a pruning sweep, and finding raw ids beside TorchRec's collision module.
 
 Run it as `python -m benchmarks.ids`, with `--device cuda` for a GPU. Every result is checked before it is timed.
 """
@@ -37,7 +37,7 @@ def timed(call, device, times=1):
 
 
 def steps(shape, device, interval, rounds):
-    """A turn is a whole interval, so it has one pruning pass.
+    """A turn is a whole interval, so it has one pruning sweep.
 
     The maps get ids from a space of ten times their rows, but no more distinct ones than fit. So none saves work
     over the plain table by reading zeros.
@@ -66,8 +66,8 @@ def steps(shape, device, interval, rounds):
         print_row(shape.name, name, timing, f"{timing.median / timings['plain'].median - 1:+.0%}")
 
 
-def pruning_pass(id_space, device, rounds):
-    """The step that ends in a pass, after new traffic that has a tenth as many ids as there are."""
+def pruning_sweep(id_space, device, rounds):
+    """The step that ends in a sweep, after new traffic that has a tenth as many ids as there are."""
     bags = Embeddings([Table("t", id_space // 10, 16, ids=Pruned(id_space, interval=1))], device=device)
     optimizer, pruner, seconds, moved = optim.RowwiseAdagrad(bags, lr=0.01), bags.engine.tables.index(0), [], []
     for _ in range(rounds + 1):
@@ -121,8 +121,8 @@ def main():
     parser.add_argument("--only", choices=["steps", "pass", "find"])
     parser.add_argument("--rows", type=int, help="in each table of a step")
     parser.add_argument("--step-batch", type=int, help="samples in a step")
-    parser.add_argument("--interval", type=int, default=1000, help="steps between pruning passes")
-    parser.add_argument("--id-space", type=int, default=100_000_000, help="of the pruning pass")
+    parser.add_argument("--interval", type=int, default=1000, help="steps between pruning sweepes")
+    parser.add_argument("--id-space", type=int, default=100_000_000, help="of the pruning sweep")
     parser.add_argument("--keys", type=int, default=10_000_000, help="to find ids among")
     parser.add_argument("--batch", type=int, default=1_000_000, help="ids to find at once")
     parser.add_argument("--rounds", type=int, default=3)
@@ -135,8 +135,8 @@ def main():
             shape = replace(shape, rows=options.rows or shape.rows, batch=options.step_batch or shape.batch)
             steps(shape, device, options.interval, options.rounds)
     if options.only in (None, "pass"):
-        print_header("Ids", "Rows", "Rows moved", "Pruning pass, ms")
-        pruning_pass(options.id_space, device, options.rounds)
+        print_header("Ids", "Rows", "Rows moved", "Pruning sweep, ms")
+        pruning_sweep(options.id_space, device, options.rounds)
     if options.only in (None, "find"):
         print_header(f"Among {options.keys:,} ids", "embank, M ids/s", "TorchRec, M ids/s", "Ratio")
         finding(options.keys, options.batch, device, options.rounds)

@@ -65,7 +65,7 @@ class Exchange:
         arrived = delivery.batch
         if headers[:, WEIGHTS].any():
             weights = self._send_weights(route, weights, headers)
-        vectors = shards(*arrived, weights, None)
+        vectors = shards(arrived[0], (*arrived[1:], weights, None))
         out = self._returns.output(vectors, route, delivery.parcels, self._engine.tables.whole_settings.output_dtype)
         if route.skipped is not None:
             self.skipped += route.skipped
