@@ -60,7 +60,7 @@ def test_imports_point_down_the_table():
 READABLE = {
     "tables": {"declared", "device", "backend", "settings", "sharding", "steps", "lock"}
     | {"is_mapped", "is_on_device"},
-    "engine": {"tables", "schema", "lock"},
+    "engine": {"tables", "schema", "lock", "lookup_lock"},
     "trainer": {"engine", "handles", "policy", "lock", "all_tables", "in_backward"},
 }
 
@@ -84,7 +84,7 @@ def intrusions(trees, fields):
             node.attr not in READABLE[owner] or not isinstance(node.ctx, ast.Load)
         ):
             yield f"{path}:{node.lineno} uses {owner}.{node.attr}"
-        elif node.attr in ("storages", "mapper", "caches", "lookup_lock", "_store_lock") and not is_own:
+        elif node.attr in ("storages", "mapper", "caches", "_store_lock") and not is_own:
             yield f"{path}:{node.lineno} uses {node.attr}"
 
 

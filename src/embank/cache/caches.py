@@ -75,8 +75,9 @@ class CacheSet:
         self.over_host: DeviceCache | None = None
         self._caches: list[RowCache] | None = None
         self._closed = self._recording = False
-        # The total has all requests, and what discarded caches counted. The latest fetch is the sum of `_last`.
-        self._total, self._last = (stats.total + Counters(), [stats.last]) if stats else (Counters(), [])
+        # The total has all requests, and what discarded caches counted. `_last` lacks its request, of `_last_ids` ids.
+        self._last, self._total = stats or (Counters(), Counters())
+        self._last_ids: int | None = None
         self._counting = threading.Lock()
 
     def built(self) -> list[RowCache]:
@@ -129,11 +130,11 @@ class CacheSet:
         """Starts to bring a batch's rows in. With `background`, nobody may change `rows` and `offsets` afterwards."""
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise UsageError("a CUDA graph cannot hold a lookup through a cache")
-        caches, lease, request = self.built(), Lease(rows), Counters(1, rows.numel())
+        caches, lease = self._caches or self.built(), Lease(rows)
         with self._counting:
             self._total.calls += 1
-            self._total.requested += request.requested
-            self._last = [request, lease.counters]
+            self._total.requested += rows.numel()
+            self._last, self._last_ids = lease.counters, rows.numel()
         for cache in caches:
             cache.fetch(lease, layout, rows, offsets, strict, background)
         return lease
@@ -155,11 +156,11 @@ class CacheSet:
         return lease
 
     def _wait(self, lease: Lease) -> None:
-        for cache in reversed(self.built()):  # the host first, or a GPU would count that wait as its own stall
+        for cache in reversed(self._caches or ()):  # the host first, or a GPU would count that wait as its own stall
             cache.wait(lease)
 
     def looked_up(self, lease: Lease) -> None:
-        for cache in self.built():
+        for cache in self._caches or ():
             cache.looked_up(lease)
 
     def acquire_again(self, layout: Layout, rows: Tensor, offsets: Tensor) -> Lease:
@@ -210,15 +211,16 @@ class CacheSet:
         self.trim_prefetches(0)
         for cache in self._caches or ():
             cache.close()
-        last, self._total = self.stats()
-        self._last, self._caches, self.over_stores, self.over_host = [last], None, None, None
+        self._last, self._total = self.stats()
+        self._last_ids = self._caches = self.over_stores = self.over_host = None
         if for_good:
             self._closed, self.pinned = True, {}
 
     def stats(self) -> CacheStats:
         """The counters, once the prefetches so far have ended."""
         own = [cache.stats() for cache in self._caches or ()]
-        last = sum([*self._last, *(one.last for one in own)], Counters())
+        request = Counters() if self._last_ids is None else Counters(1, self._last_ids)
+        last = sum((one.last for one in own), self._last + request)
         return CacheStats(last, sum((one.total for one in own), self._total + Counters()))
 
     def total_so_far(self) -> Counters:
@@ -228,7 +230,7 @@ class CacheSet:
     def reset_stats(self) -> None:
         for cache in self._caches or ():
             cache.reset_stats()
-        self._total, self._last = Counters(), []
+        self._total, self._last, self._last_ids = Counters(), Counters(), None
 
 
 @contextlib.contextmanager

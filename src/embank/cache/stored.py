@@ -75,16 +75,31 @@ class StoreCache:
         self._check_process()
         if rows.is_cuda or not background:
             self._follow()
-        work = partial(self._count_and_pin, lease, layout, rows, offsets, strict, self._failures)
         if background:
-            lease.job = self._worker.submit(work)
-        else:
-            self._stall(lease, work)
+            lease.job = self._worker.submit(
+                partial(self._prefetch, lease, layout, rows, offsets, strict, self._failures)
+            )
+            return
+        start = time.perf_counter()
+        try:
+            self._pin(lease, layout, rows, offsets, strict, self._failures)
+        finally:
+            lease.counters.stalled = time.perf_counter() - start
+            self._count(lease.counters)
+
+    def _prefetch(self, lease: Lease, *batch: Any) -> None:
+        try:
+            self._pin(lease, *batch)
+        finally:
+            self._count(lease.counters)
 
     def wait(self, lease: Lease) -> None:
         if job := lease.job:
-            lease.job = None
-            self._stall(lease, job.result)
+            lease.job, start = None, time.perf_counter()
+            job.result()
+            lease.counters.stalled = time.perf_counter() - start
+            with self._counting:
+                self._total.stalled += lease.counters.stalled
 
     def looked_up(self, lease: Lease) -> None:
         self._follow()
@@ -95,19 +110,6 @@ class StoreCache:
         self._follow()
         self._pin(lease, layout, rows, offsets, False, self._failures)
         self._count(lease.counters.traffic())
-
-    def _stall(self, lease: Lease, work: Callable[[], None]) -> None:
-        start = time.perf_counter()
-        work()
-        lease.counters.stalled += (seconds := time.perf_counter() - start)
-        with self._counting:
-            self._total.stalled += seconds
-
-    def _count_and_pin(self, lease: Lease, *batch: Any) -> None:
-        try:
-            self._pin(lease, *batch)
-        finally:
-            self._count(lease.counters)
 
     def _count(self, counters: Counters) -> None:
         with self._counting:

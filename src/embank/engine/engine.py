@@ -58,14 +58,14 @@ class Engine:
         by_rank: Says that a batch has all bags of one rank before those of the next, as after an all-to-all.
 
     Attributes:
-        tables: `use` replaces them, so hold `lock`, or take them from `reading`.
-        lock: `TableSet.lock`, which stays the same.
+        tables: `use` replaces them, so hold one of the two locks.
+        lock: That of the tables, as is `lookup_lock`. Both stay the same. No lookup may be made inside the second.
     """
 
     def __init__(self, tables: TableSet, by_rank: bool = False) -> None:
         check_declared(tables.declared, tables.settings.sequence_output)
         self.schema = Schema(tables.declared, tables.settings.sequence_output, by_rank)
-        self.tables, self.lock, self._lookup_lock = tables, tables.lock, tables.lookup_lock
+        self.tables, self.lock, self.lookup_lock = tables, tables.lock, tables.lookup_lock
         self._layouts: dict[BatchShape, tuple[Layout, Expansion | None]] = {}
 
     def forward(
@@ -73,7 +73,7 @@ class Engine:
     ) -> tuple[Tensor, SavedBatch | None]:
         """The output buffer and, with `save`, what the backward pass needs. The id maps of `observe` learn from it."""
         ids, offsets, weights, inverse = arrays
-        with self._lookup_lock:
+        with self.lookup_lock:
             tables, given = self.tables, (shape, ids, offsets)
             backend = tables.backend
             layout, expansion = self._layouts.get(shape) or self._lay_out(shape)
@@ -108,8 +108,8 @@ class Engine:
 
     def prefetch(self, shape: BatchShape, ids: Tensor, offsets: Tensor) -> None:
         """Starts to bring a batch's rows into the caches, if there are any. The batch may be on the CPU still."""
-        with self.reading() as tables:
-            if tables.caches:
+        with self.lookup_lock:
+            if (tables := self.tables).caches:
                 layout = self._layout(shape)[0]
                 checked = partial(
                     checked_batch, layout, ids, offsets, None, ids.device if ids.is_cpu else tables.device
@@ -176,12 +176,6 @@ class Engine:
                     if all(g.saved.rows is None or g.saved.generation == tables.generation for g in gradients):
                         yield tables.kernels.default
                         return
-
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[TableSet]:
-        """A context that gives the tables, under their `lookup_lock`. No lookup may be made inside it."""
-        with self._lookup_lock:
-            yield self.tables
 
     def use(self, tables: TableSet) -> None:
         """Replaces the tables by others with the same features, once the lookups under way have ended."""

@@ -138,7 +138,8 @@ class EmbeddingBags(LookupModule):
 
     def read(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
         """A copy of the current rows `ids` of table `name`, in the table's dtype. An id without a row reads zeros."""
-        with self.engine.reading() as tables:
+        with self.engine.lookup_lock:
+            tables = self.engine.tables
             return tables.read(tables.number(name), ids)
 
     def write(self, name: str, ids: Tensor | Sequence[int], values: Tensor) -> None:
@@ -160,12 +161,14 @@ class EmbeddingBags(LookupModule):
 
     def rows_of(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
         """Each id's row in the table's weights and optimizer state, or -1 if it has none."""
-        with self.engine.reading() as tables:
+        with self.engine.lookup_lock:
+            tables = self.engine.tables
             return tables.rows_of(tables.number(name), ids)
 
     def ids_of(self, name: str) -> Tensor:
         """The ids that have a row in a `Pruned` or `Dynamic` table, in the order of their rows."""
-        with self.engine.reading() as tables:
+        with self.engine.lookup_lock:
+            tables = self.engine.tables
             if not isinstance(index := tables.index(tables.number(name)), TrainableIdIndex):
                 raise UsageError(f"table {name!r} is neither Pruned nor Dynamic, so every id has a row")
             ids, used = index.row_ids(latest=True)
@@ -173,7 +176,8 @@ class EmbeddingBags(LookupModule):
 
     def id_stats(self) -> dict[str, IdStats]:
         """For each `Pruned` or `Dynamic` table: rows in use and moved, traffic and memory. It waits for a GPU."""
-        with self.engine.reading() as tables:
+        with self.engine.lookup_lock:
+            tables = self.engine.tables
             return tables.id_stats()
 
     def freeze(self, name: str) -> None:
@@ -228,8 +232,9 @@ class EmbeddingBags(LookupModule):
         tables.synchronize()
         for table, key in enumerate(self.state_keys()):
             state[key] = tables.column(table)
-            arrays = state_dict_of(tables.index(table), key.removesuffix("weight"))
-            state.update({name: alias(array) for name, array in arrays.items()})
+            if index := tables.index(table):
+                arrays = state_dict_of(index, key.removesuffix("weight"))
+                state.update({name: alias(array) for name, array in arrays.items()})
         return state
 
     def _state_keys(self, given: Collection[str]) -> tuple[Collection[str], Collection[str]]:

@@ -19,7 +19,7 @@ from embank.modules.base import LookupModule, TorchModules, check_assigns, setti
 from embank.serving import files, interop
 from embank.serving.codec import Ids, check_finite, decode, encode
 from embank.serving.placement import Offloading, Prefetcher, blank_like, place, serve_in_place
-from embank.serving.table import QuantizedTable, tables_in, views_of
+from embank.serving.table import QuantizedTable, tables_in
 from embank.stores.metadata import chunks
 from embank.table import Table
 from embank.tables.storage import Location, Settings
@@ -177,7 +177,7 @@ class QuantizedBags(LookupModule):
         with self.engine.lock:
             if self.device.type == "meta":
                 raise UsageError("these tables are on the meta device, so there is nothing to save")
-            files.save(path, views_of(self.engine.tables), self.engine.tables.settings)
+            files.save(path, tables_in(self.engine.tables, for_user=True), self.engine.tables.settings)
 
     def verify(self) -> None:
         """Verifies, and so loads, all of an opened file now. No lookup has to wait for that afterwards."""
@@ -185,15 +185,16 @@ class QuantizedBags(LookupModule):
 
     def stored(self) -> dict[str, QuantizedTable]:
         """Each table's precision, bytes and id map, by name. The tensors are the module's own memory."""
-        return {one.table.name: one for one in views_of(self.engine.tables)}
+        return {one.table.name: one for one in tables_in(self.engine.tables, for_user=True)}
 
     def fbgemm_weights(self) -> list[tuple[Tensor, Tensor | None]]:
         """The rows as FBGEMM's `weight_lists` and `assign_embedding_weights` take them."""
-        return [interop.for_fbgemm(one) for one in views_of(self.engine.tables)]
+        return [interop.for_fbgemm(one) for one in tables_in(self.engine.tables, for_user=True)]
 
     def read(self, name: str, ids: Ids) -> Tensor:
         """The float32 values that `ids` of table `name` are served as. An id without a row has zeros."""
-        with self.engine.reading() as tables:
+        with self.engine.lookup_lock:
+            tables = self.engine.tables
             rows = tables.read(table := tables.number(name), ids)
         dim, precision = tables.declared[table].dim, PRECISIONS[tables.storage(table).precision]
         values = tables.new_result((len(rows), dim), torch.float32)
@@ -244,7 +245,7 @@ class QuantizedBags(LookupModule):
         self.engine.set_output_dtype(dtypes[self._output_dtype])
 
     def _state(self, keep_vars: bool) -> dict[str, Any]:
-        return {key: part for one in views_of(self.engine.tables) for key, part in one.tensors.items()}
+        return {key: part for one in tables_in(self.engine.tables, for_user=True) for key, part in one.tensors.items()}
 
     def _state_keys(self, given: Collection[str]) -> tuple[Collection[str], Collection[str]]:
         return [key for one in tables_in(self.engine.tables) for key in one.tensors], ()
@@ -293,13 +294,14 @@ class _Served:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Served":
         self.refuse_offloaded("copied")
-        with self.engine.reading() as tables:
-            return _restore(views_of(tables), tables.settings)
+        with self.engine.lookup_lock:
+            tables = self.engine.tables
+            return _restore(tables_in(tables, for_user=True), tables.settings)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.refuse_offloaded("pickled")
         # torch.multiprocessing moves these to shared memory, which must last until the other process has it.
-        self._pickled = views_of(self.engine.tables)
+        self._pickled = tables_in(self.engine.tables, for_user=True)
         return _restore, (self._pickled, self.engine.tables.settings)
 
 

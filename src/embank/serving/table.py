@@ -117,23 +117,17 @@ def with_row_ids(table: Table, precision: str, rows: RowSource, ids: Tensor, use
     return QuantizedTable(table, precision, rows, **served_arrays(table.id_limit, ids, used))
 
 
-def tables_in(tables: TableSet) -> list[QuantizedTable]:
-    """The served tables, over their own memory as it lies. Nobody may change it."""
+def tables_in(tables: TableSet, for_user: bool = False) -> list[QuantizedTable]:
+    """The served tables over their own memory. Only those `for_user` are verified, and may be changed or resized."""
+    if for_user:
+        tables.verify_all()
     result = []
     for number, table in enumerate(tables.declared):
-        index, precision = tables.index(number), PRECISIONS[tables.storage(number).precision]
-        result.append(
-            QuantizedTable(table, precision, tables.own_column(number), **(index.served_arrays() if index else {}))
-        )
+        rows, arrays = tables.own_column(number), index.served_arrays() if (index := tables.index(number)) else {}
+        if for_user:
+            rows, arrays = tables.column(number), {name: alias(array) for name, array in arrays.items()}
+        result.append(QuantizedTable(table, PRECISIONS[tables.storage(number).precision], rows, **arrays))
     return result
-
-
-def views_of(tables: TableSet) -> list[QuantizedTable]:
-    """The same, verified, as tensors that can be handed to a user."""
-    tables.verify_all()
-    return [
-        one.over([tables.column(n), *map(alias, one.map_arrays.values())]) for n, one in enumerate(tables_in(tables))
-    ]
 
 
 def _declared(table: Table) -> Table:

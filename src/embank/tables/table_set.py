@@ -45,6 +45,7 @@ from embank.tables.stored_column import StoredColumn
 NO_TABLES = frozenset[int]()
 LARGE = 32 << 20  # bytes. glibc recycles no larger block, so torch's CPU allocator gets fresh small pages for each
 
+_NOTHING = contextlib.nullcontext()
 _DEFAULT_CACHE = Cache("256MiB")  # rows in a store can only be used through a cache
 
 
@@ -230,28 +231,21 @@ class TableSet:
 
     def rows_of(self, table: int, ids: Any) -> Tensor:
         """Each id's row, or -1."""
-        ids, index = self.checked_ids(table, ids), self.index(table)
-        if index is None:
-            return ids.clone()
-        self.check_usable()
-        return index.find(ids)
+        return self._find(table, self.checked_ids(table, ids).clone())
 
     def read(self, table: int, ids: Any) -> Tensor:
         """A copy of the ids' rows as they are stored. An id without a row reads zero bytes."""
         self.synchronize()
-        if self.index(table) is None:
-            return self._gather(table, self.checked_ids(table, ids))
-        rows = self.rows_of(table, ids)
-        if len(found := (rows != NO_ROW).nonzero()[:, 0]) == len(rows):
+        rows = self._find(table, ids := self.checked_ids(table, ids))
+        if rows is ids or len(found := (rows != NO_ROW).nonzero()[:, 0]) == len(rows):
             return self._gather(table, rows)
         values = self._gather(table, rows[found])
         return self.new_result((len(rows), values.shape[1]), values.dtype).zero_().index_copy_(0, found, values)
 
-    def write(self, table: int, ids: Any, values: Tensor) -> None:
-        """Replaces the ids' rows. If an id repeats, its last value counts. A `Dynamic` map in training admits it."""
+    def write(self, table: int, ids: Tensor, values: Tensor) -> None:
+        """Replaces the rows of `checked_ids`. If an id repeats, its last value counts. A `Dynamic` map admits it."""
         self.synchronize()
-        storage, ids = self.storages[table], self.checked_ids(table, ids)
-        rows = self.rows_of(table, ids)
+        storage, rows = self.storages[table], self._find(table, ids)
         if storage.index and (missing := rows == NO_ROW).any():
             if not (self.mapper and table in self.mapper.indexes and self.mapper.indexes[table].admits):
                 at, lack = int(missing.nonzero()[0]), "has no row in" if storage.table.ids else "was pruned from"
@@ -259,10 +253,16 @@ class TableSet:
             self.before_change()
             self._outdate_prefetches()
             self.mapper.admit(self.kernels, table, ids[missing])
-            rows = self.rows_of(table, ids)
-        device = storage.weight.device
-        rows, values = last_values(rows.to(device), values.to(device, storage.weight.dtype, copy=storage.is_quantized))
-        self.write_rows(table, rows, values)
+            rows = self._find(table, ids)
+        weight = storage.weight
+        values = values.to(weight.device, weight.dtype, copy=storage.is_quantized)  # they may be the table's own
+        self.write_rows(table, *last_values(rows.to(weight.device), values))
+
+    def _find(self, table: int, ids: Tensor) -> Tensor:
+        if (index := self.storages[table].index) is None:
+            return ids
+        self.check_usable()
+        return index.find(ids)
 
     # Rows by number
 
@@ -300,7 +300,7 @@ class TableSet:
             self.before_change()
             self.changes.note(table, rows.cpu().numpy().copy())
         if isinstance(column, Tensor):
-            with self._on_host(table, rows, changing=True):
+            with self._on_host(table, rows, changing=True) if storage.location is Location.HOST else _NOTHING:
                 column.index_copy_(0, rows, values)
         else:
             assert self.caches
@@ -317,10 +317,7 @@ class TableSet:
             rounds: Each has distinct rows and their bytes, by table. If a store fails, no row of that round changes.
             row_ids: By table, the arguments of `IdIndex.assign`.
         """
-        for changes in (rounds := list(rounds)):
-            for table, (rows, _) in changes.items():
-                self._verify(table, rows)  # afterwards their blocks no longer match the file's digests
-        with self.no_lookups(), signals_deferred():
+        with self.lock, self.readers.exclusive(), signals_deferred():
             self.wait_for_device()
             for changes in rounds:
                 self._replace(changes)
@@ -332,6 +329,7 @@ class TableSet:
     def _replace(self, changes: Mapping[int, tuple[Tensor, Tensor]]) -> None:
         stored = {}
         for table, (rows, values) in changes.items():
+            self._verify(table, rows)  # afterwards their blocks no longer match the file's digests
             if isinstance(weight := self.storages[table].weight, StoreRows) and len(rows):
                 if weight.store.is_read_only:
                     raise UsageError(
@@ -354,7 +352,9 @@ class TableSet:
     def _gather(self, table: int, rows: Tensor) -> Tensor:
         self._verify(table, rows)
         weight = self.own_column(table)
-        if self.storages[table].location in (Location.HOST, Location.STORE):
+        if isinstance(weight, StoredColumn):
+            return weight[rows].to(self.device)
+        if self.storages[table].location is Location.HOST:
             with self._on_host(table, rows, changing=False):
                 return weight[rows.cpu()].to(self.device)
         return torch.index_select(weight, 0, rows, out=self.new_result((len(rows), weight.shape[1]), weight.dtype))
@@ -374,11 +374,13 @@ class TableSet:
 
     def column(self, table: int, name: str = WEIGHT) -> Any:
         """A live, verified view of a column, to hand to a user. If a GPU caches the table, that cache is emptied."""
-        if self.storages[table].location is Location.HOST:
+        storage = self.storages[table]
+        if storage.location is Location.HOST:
             self.write_back_to_host()
-        self.storages[table].checksum = None
-        column = self.verified(self.own_column(table, name))
-        return alias(column) if isinstance(column, Tensor) else column
+        if isinstance(column := storage.column(name), StoreRows):
+            return StoredColumn(self, table, column)
+        storage.checksum = None
+        return alias(self.verified(column) if self.files else column)
 
     def optimizer_state(self, table: int) -> dict[str, Any]:
         """Live views of the table's count of applied steps, and of its optimizer's columns."""
@@ -609,12 +611,10 @@ class TableSet:
     @contextlib.contextmanager
     def _on_host(self, table: int, rows: Tensor, changing: bool) -> Iterator[None]:
         """A context in which the host can read, or if `changing` write, some pinned rows. The cache keeps them."""
-        cache = None
-        if self.storages[table].location is Location.HOST:
-            if cache := self.caches and self.caches.over_host:
-                keys = (rows.unique() + (table << ID_BITS)).to(self.device)
-                cache.exchange(keys, to_host=True)
-            self.wait_for_device()
+        if cache := self.caches and self.caches.over_host:
+            keys = (rows.unique() + (table << ID_BITS)).to(self.device)
+            cache.exchange(keys, to_host=True)
+        self.wait_for_device()
         yield
         if cache and changing:
             cache.exchange(keys, to_host=False)
