@@ -22,7 +22,7 @@ from embank.formats.tensor_file import dtype_name
 from embank.stores import metadata
 from embank.stores.disk import MANIFEST, VERSION, Commit, Disk, damaged, read_commit
 from embank.stores.metadata import map_name, part, ranks_with_parts, width_of
-from embank.stream.log_reader import LogReader, ShardCursor, newest_consistent, read_snapshot
+from embank.stream.log_reader import LogReader, RunReader, newest_consistent
 from embank.stream.logs.folder import HEAD, PREFIX, FolderLog
 from embank.stream.message import FORMAT
 from embank.table import DTYPES
@@ -212,19 +212,17 @@ def _describe_log(path: Path, verify: bool) -> dict[str, Any]:
     if ranges:
         newest = ranges[0]
         servable = {"run": newest.run, "base": newest.base, "first": newest.first, "last": newest.last}
-        cursors = [ShardCursor(LogReader(one), versions) for one, versions in zip(logs, ranges, strict=True)]
-        tables = _published_tables(cursors, verify)
+        tables = _published_tables(RunReader([LogReader(one) for one in logs], ranges), verify)
     return {"path": str(path), "kind": "log", "version": FORMAT, "bytes": size, "servable": servable, "tables": tables}
 
 
-def _published_tables(cursors: list[ShardCursor], verify: bool) -> list[dict[str, Any]]:
-    description, parts = read_snapshot(cursors)
-    if verify:  # a log reader checks all that it reads
-        for _ in parts:
+def _published_tables(reader: RunReader, verify: bool) -> list[dict[str, Any]]:
+    if verify:  # a reader checks all that it reads
+        for _ in reader.snapshot():
             pass
-        for cursor in cursors:
+        for cursor in reader.cursors:
             while cursor.has_more:
-                cursor.advance(description)
+                cursor.advance(reader.description)
                 cursor.blocks = []
     return [
         {
@@ -235,5 +233,5 @@ def _published_tables(cursors: list[ShardCursor], verify: bool) -> list[dict[str
             "map": table.ids and table.ids["kind"],
             "features": table.features,
         }
-        for table in description.tables
+        for table in reader.description.tables
     ]

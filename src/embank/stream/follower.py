@@ -5,16 +5,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from embank._util.threads import Condition, reset_after_fork
 from embank.errors import StreamError
 from embank.serving.bags import Placed, QuantizedBags
 from embank.stream import target
-from embank.stream.log_reader import LogReader, RowIds, ShardCursor, align, newest_consistent, read_snapshot
+from embank.stream.log_reader import LogReader, RunReader, Version, newest_consistent
 from embank.stream.logs import StreamLog
 from embank.stream.message import CommitPointer, DamagedMessageError, Label, RowBlock, Servable
 from embank.stream.metadata import Description
+from embank.stream.target import RowIds
 from embank.tables.table_set import TableSet
 
 Allocate = Callable[[Description], Placed]  # makes the empty tables for a snapshot
@@ -84,18 +85,11 @@ class VersionGate:
         return all(time.monotonic() - start < _BRIEF_PIN for _, start in self._pins.values())
 
 
-class ServedVersion(NamedTuple):
-    label: Label
-    extra: Any
-    description: Description
-
-
 class _LoadedSnapshot(NamedTuple):
     """A snapshot that is loaded but not served yet. It takes the place of `replaces` once no pin is held."""
 
     placed: Placed
-    version: ServedVersion
-    cursors: list[ShardCursor]
+    reader: RunReader
     replaces: TableSet | None
 
 
@@ -109,7 +103,8 @@ class Follower:
         past_runs: Those that it has served and left. It never goes back, even if an old copy of the log turns up.
     """
 
-    served: ServedVersion
+    served: Version
+    _reader: RunReader
 
     def __init__(self, log: StreamLog) -> None:
         self.log_reader = LogReader(log)
@@ -117,8 +112,7 @@ class Follower:
         self.past_runs: set[str] = set()
         self.rows_applied = 0
         self.stopped = False
-        self._log_readers = [self.log_reader]  # by rank, as are the next two
-        self._cursors: list[ShardCursor] = []
+        self._log_readers = [self.log_reader]  # by rank, as is the next
         self._goal: list[Servable] = []  # what the logs could serve as this try began
         self._loaded: _LoadedSnapshot | None = None
         self._failed: tuple[list[Label], float, str] = [], 0, ""  # snapshots, until when to leave them, and why
@@ -129,9 +123,9 @@ class Follower:
         while True:
             try:
                 with self._one_try():
-                    loaded = self._load_snapshot(allocate, None)
-                self.served, self._cursors = loaded.version, loaded.cursors
-                return loaded.placed
+                    placed, self._reader, _ = self._load_snapshot(allocate, None)
+                self.served = self._reader.cursors[0].at
+                return placed
             except StreamError as error:
                 if timeout is not None and time.monotonic() - start >= timeout:
                     raise StreamError(f"found no version to serve in {timeout:g} s: {error}") from None
@@ -195,52 +189,50 @@ class Follower:
 
     def _reach_goal(self, module: QuantizedBags) -> Iterator[None]:
         """Applies deltas, or first loads a snapshot if the run is new or a delta is missing."""
-        cursors = self._cursors
-        if [servable.run for servable in self._goal] == [cursor.label.run for cursor in cursors] and not self._loaded:
+        cursors = self._reader.cursors
+        if [servable.run for servable in self._goal] == self._reader.runs and not self._loaded:
             for cursor, servable in zip(cursors, self._goal, strict=True):
                 cursor.servable = servable
             try:
                 yield from self._apply_deltas(module)
                 return
             except DamagedMessageError:
-                if all(cursor.servable.base <= cursor.label.version + 1 for cursor in cursors):
+                if all(cursor.servable.base <= cursor.at.label.version + 1 for cursor in cursors):
                     raise  # the snapshot needs that delta too
         self._switch_to_snapshot(module)
         yield
         yield from self._reach_goal(module)
 
     def _apply_deltas(self, module: QuantizedBags) -> Iterator[None]:
-        first = self._cursors[0]
-        description = self.served.description
-        while not self.stopped and (first.label != self.served.label or first.has_more):
-            if first.label == self.served.label:
-                first.advance(description)
-            if not align(self._cursors, description):
+        cursors = self._reader.cursors
+        first = cursors[0]
+        while not self.stopped and (first.at is not self.served or first.has_more):
+            if first.at is self.served:
+                first.advance(self._reader.description)
+            if not self._reader.align():
                 return
-            blocks = [block for cursor in self._cursors for block in cursor.blocks]
+            blocks = [block for cursor in cursors for block in cursor.blocks]
             row_ids = target.row_ids_in(blocks)
             target.warm(module.engine.tables, blocks)
             with module.engine.lock, self.gate.change():
                 self._write(module.engine.tables, blocks, row_ids)
-                self.served = ServedVersion(first.label, first.extra, description)
-                for cursor in self._cursors:
+                self.served = first.at
+                for cursor in cursors:
                     cursor.blocks = []
             yield
 
     def _switch_to_snapshot(self, module: QuantizedBags) -> None:
         with module.engine.lock:
             old = module.engine.tables
-            if self._loaded and (
-                self._loaded.replaces is not old or self._loaded.placed.tables.settings != old.settings
-            ):
+            loaded = self._loaded
+            if not (loaded and loaded.replaces is old and loaded.placed.tables.settings == old.settings):
                 self.drop_loaded(old)
-            if not self._loaded:
-                self._loaded = self._load_snapshot(partial(target.successor, old, module.offloading), old)
-            (tables, _), version, cursors, _ = self._loaded
+                loaded = self._loaded = self._load_snapshot(partial(target.successor, old, module.offloading), old)
+            reader = loaded.reader
             with self.gate.change():
-                self.past_runs |= {one.label.run for one in self._cursors} - {one.label.run for one in cursors}
-                module.engine.use(tables)
-                self.served, self._cursors, self._loaded = version, cursors, None  # one statement, against Ctrl-C
+                self.past_runs |= {*self._reader.runs} - {*reader.runs}
+                module.engine.use(loaded.placed.tables)
+                self.served, self._reader, self._loaded = reader.cursors[0].at, reader, None  # at once, against Ctrl-C
 
     def _load_snapshot(self, allocate: Allocate, old: TableSet | None) -> _LoadedSnapshot:
         """Fills new tables from a snapshot, and from the deltas that make it one consistent version."""
@@ -250,19 +242,14 @@ class Follower:
             raise DamagedMessageError(why)
         tables = None
         try:
-            cursors = [ShardCursor(*pair) for pair in zip(self._log_readers, self._goal, strict=False)]
-            description, snapshot = read_snapshot(cursors)
-            tables, offloading = allocate(description)
-            row_ids = target.blank_row_ids(description, offloading)
-            for blocks in snapshot:
+            reader = RunReader(self._log_readers, self._goal)
+            tables, offloading = allocate(reader.description)
+            row_ids = target.blank_row_ids(reader.description, offloading)
+            for blocks in reader.snapshot():
                 self._fill(tables, blocks, row_ids)
-            for cursor in cursors:
-                while cursor.label.version < cursor.servable.first:
-                    cursor.advance(description)
-                    self._fill(tables, cursor.take_blocks(), row_ids)
-            if not align(cursors, description):
+            if not reader.align():
                 raise self._no_common_version()
-            for cursor in cursors:
+            for cursor in reader.cursors:
                 self._fill(tables, cursor.take_blocks(), row_ids)
             target.write(tables, [], row_ids)
         except BaseException as error:
@@ -272,8 +259,7 @@ class Follower:
             if isinstance(error, DamagedMessageError) and spent > _BRIEF_TRY:
                 self._failed = _snapshots(self._goal), time.monotonic() + _BACKOFF * spent, str(error)
             raise
-        version = ServedVersion(cursors[0].label, cursors[0].extra, description)
-        return _LoadedSnapshot(Placed(tables, offloading), version, cursors, old)
+        return _LoadedSnapshot(Placed(tables, offloading), reader, old)
 
     def _fill(self, tables: TableSet, blocks: list[RowBlock], row_ids: dict[int, RowIds]) -> None:
         """Writes rows to tables that are not served yet, and collects their ids in `row_ids`."""
@@ -281,8 +267,9 @@ class Follower:
             raise StreamError("the replica is being closed")
         self._write(tables, blocks, {})
         for block in blocks:
-            if block.table in row_ids:
-                row_ids[block.table].update(block)
+            if own := row_ids.get(block.table):
+                own.ids[block.rows], own.used[block.rows] = block.row_ids, True
+                own.ids[block.deletes], own.used[block.deletes] = 0, False
 
     def _write(self, tables: TableSet, blocks: list[RowBlock], row_ids: dict[int, RowIds]) -> None:
         target.write(tables, blocks, row_ids)

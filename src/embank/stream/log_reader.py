@@ -9,7 +9,7 @@ import functools
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,11 +32,12 @@ _POINTER_READS = 3  # a read that overlaps a write looks damaged
 _REQUEST_EVERY = 1.0  # seconds
 
 
-class Delta(NamedTuple):
+class Version(NamedTuple):
+    """What a delta has besides its rows."""
+
     label: Label
-    sequence: PublishSequence
-    extra: Any
-    blocks: list[RowBlock]
+    sequence: PublishSequence = PublishSequence()
+    extra: Any = None
 
 
 class LogReader:
@@ -69,13 +70,13 @@ class LogReader:
                         raise
         return self.pointer
 
-    def delta(self, label: Label, description: Description) -> Delta:
+    def delta(self, label: Label, description: Description) -> tuple[Version, list[RowBlock]]:
         with self._reading(label):
             parts = list(self._parts(label))
             blocks = [block for part in parts for block in part.blocks]
             description.check(blocks)
             extra = Extra.decode(np.concatenate([part.metadata for part in parts]))
-            return Delta(parts[0].label, PublishSequence.decode(parts[0].header), extra, blocks)
+            return Version(parts[0].label, PublishSequence.decode(parts[0].header), extra), blocks
 
     def snapshot(self, label: Label) -> tuple[Description, Iterator[list[RowBlock]]]:
         """A snapshot's tables, and an iterator that reads their rows a message at a time."""
@@ -126,36 +127,78 @@ class LogReader:
 
 
 class ShardCursor:
-    """A position in one rank's log. `label`, `sequence` and `extra` are those of the last delta read.
+    """A position in one rank's log.
 
     Attributes:
+        at: The last delta read.
         blocks: The changes that are read but not applied, since other ranks have yet to reach the same sequence.
     """
 
     def __init__(self, log_reader: LogReader, servable: Servable) -> None:
         self.log_reader, self.servable = log_reader, servable
-        self.label = servable.delta(servable.base - 1)
-        self.sequence = PublishSequence()
-        self.extra: Any = None
+        self.at = Version(servable.delta(servable.base - 1))
         self.blocks: list[RowBlock] = []
 
     @property
     def has_more(self) -> bool:
-        return self.label.version < self.servable.last
+        return self.at.label.version < self.servable.last
 
     def advance(self, description: Description) -> None:
         """Reads the next delta, and merges its changes into `blocks`."""
-        delta = self.log_reader.delta(self.servable.delta(self.label.version + 1), description)
+        new, blocks = self.log_reader.delta(self.servable.delta(self.at.label.version + 1), description)
         allowed = self.servable.sequences or SequenceRange("", 1, 0, 0)
-        if delta.sequence.job != allowed.job or not self.sequence.number <= delta.sequence.number <= allowed.last:
+        if new.sequence.job != allowed.job or not self.at.sequence.number <= new.sequence.number <= allowed.last:
             where = self.log_reader.log
-            raise DamagedMessageError(f"cannot use {delta.label} in {where}: its stamp does not fit the others")
-        self.blocks = [*_without(self.blocks, delta.blocks), *delta.blocks]
-        self.label, self.sequence, self.extra = delta.label, delta.sequence, delta.extra
+            raise DamagedMessageError(f"cannot use {new.label} in {where}: its stamp does not fit the others")
+        self.blocks = [*_without(self.blocks, blocks), *blocks]
+        self.at = new
 
     def take_blocks(self) -> list[RowBlock]:
         blocks, self.blocks = self.blocks, []
         return blocks
+
+
+class RunReader:
+    """Reads a run from all ranks' logs: first a snapshot, and then one consistent version after another."""
+
+    def __init__(self, log_readers: Sequence[LogReader], servables: Sequence[Servable]) -> None:
+        self.cursors = [ShardCursor(*pair) for pair in zip(log_readers, servables, strict=False)]
+        snapshots = [cursor.log_reader.snapshot(cursor.servable.snapshot) for cursor in self.cursors]
+        descriptions, self._snapshot_parts = zip(*snapshots, strict=True)
+        self.description: Description = functools.reduce(Description.merged, descriptions)
+        self._log = log_readers[0].log
+        if (ranks := self.description.ranks) != len(servables):
+            raise DamagedMessageError(f"the snapshot in {self._log} has {ranks} parts, and the head {len(servables)}")
+
+    @property
+    def runs(self) -> list[str]:
+        return [cursor.servable.run for cursor in self.cursors]
+
+    def snapshot(self) -> Iterator[list[RowBlock]]:
+        """The rows of all ranks' snapshots, a message at a time, and then the deltas from during their scans."""
+        counts = [0] * len(self.description.tables)
+        for blocks in itertools.chain(*self._snapshot_parts):
+            for block in blocks:
+                counts[block.table] += len(block.rows)
+            yield blocks
+        for table, count in zip(self.description.tables, counts, strict=True):
+            if table.is_sent_whole and count != table.rows:  # the others would be whatever memory held
+                raise DamagedMessageError(f"{self._log} has {count} of the {table.rows} rows of table {table.name!r}")
+        for cursor in self.cursors:
+            while cursor.at.label.version < cursor.servable.first:
+                cursor.advance(self.description)
+                yield cursor.take_blocks()
+
+    def align(self) -> bool:
+        """Advances the cursors that are behind. Returns whether all have come to the same publish sequence."""
+        while len(sequences := {cursor.at.sequence for cursor in self.cursors}) > 1:
+            newest = max(sequences)
+            for cursor in self.cursors:
+                while cursor.at.sequence < newest:
+                    if not cursor.has_more:
+                        return False
+                    cursor.advance(self.description)
+        return True
 
 
 def newest_consistent(pointer_of: Callable[[int], CommitPointer | None]) -> list[Servable]:
@@ -186,40 +229,6 @@ def newest_consistent(pointer_of: Callable[[int], CommitPointer | None]) -> list
     return []
 
 
-def read_snapshot(cursors: Sequence[ShardCursor]) -> tuple[Description, Iterator[list[RowBlock]]]:
-    """The tables, and the rows that all cursors start from, a message at a time."""
-    snapshots = [cursor.log_reader.snapshot(cursor.servable.snapshot) for cursor in cursors]
-    descriptions, parts = zip(*snapshots, strict=True)
-    description = functools.reduce(Description.merged, descriptions)
-    log = cursors[0].log_reader.log
-    if description.ranks != len(cursors):
-        raise DamagedMessageError(f"the snapshot in {log} has {description.ranks} parts, and the head {len(cursors)}")
-
-    def rows() -> Iterator[list[RowBlock]]:
-        counts = [0] * len(description.tables)
-        for blocks in itertools.chain(*parts):
-            for block in blocks:
-                counts[block.table] += len(block.rows)
-            yield blocks
-        for table, count in zip(description.tables, counts, strict=True):
-            if table.is_sent_whole and count != table.rows:  # the others would be whatever memory held
-                raise DamagedMessageError(f"{log} has {count} of the {table.rows} rows of table {table.name!r}")
-
-    return description, rows()
-
-
-def align(cursors: Sequence[ShardCursor], description: Description) -> bool:
-    """Advances the cursors that are behind. Returns whether all have come to the same publish sequence."""
-    while len(sequences := {cursor.sequence for cursor in cursors}) > 1:
-        newest = max(sequences)
-        for cursor in cursors:
-            while cursor.sequence < newest:
-                if not cursor.has_more:
-                    return False
-                cursor.advance(description)
-    return True
-
-
 def _without(blocks: list[RowBlock], later: list[RowBlock]) -> list[RowBlock]:
     """`blocks` without the rows that `later` ones change or delete."""
     result = []
@@ -231,33 +240,3 @@ def _without(blocks: list[RowBlock], later: list[RowBlock]) -> list[RowBlock]:
             ids = None if row_ids is None else row_ids[stays]
             result.append(RowBlock(table, rows[stays], values[stays], ids, still_free))
     return result
-
-
-class RowIds(NamedTuple):
-    """The changes that blocks make to one id map: distinct rows, each one's id, and whether it has an id at all."""
-
-    rows: np.ndarray
-    ids: np.ndarray
-    used: np.ndarray
-
-    @classmethod
-    def of(cls, blocks: Iterable[RowBlock]) -> "RowIds":
-        """From one table's blocks in one delta. They must be assigned together, as an id may move between them."""
-        runs = []
-        for block in blocks:
-            assert block.row_ids is not None
-            runs.append((block.rows, block.row_ids, np.ones(len(block.rows), bool)))
-            runs.append((block.deletes, np.zeros_like(block.deletes), np.zeros(len(block.deletes), bool)))
-        return cls(*map(np.concatenate, zip(*runs, strict=True)))
-
-    @classmethod
-    def none(cls, rows: int) -> "RowIds":
-        """All rows of a table, without ids. `update` then enters the blocks of a snapshot and its deltas.
-
-        An id that moves during a scan can show in two rows, which no map can hold, until the deltas put that right.
-        """
-        return cls(np.arange(rows), np.zeros(rows, np.int64), np.zeros(rows, bool))
-
-    def update(self, block: RowBlock) -> None:
-        self.ids[block.rows], self.used[block.rows] = block.row_ids, True
-        self.ids[block.deletes], self.used[block.deletes] = 0, False

@@ -33,7 +33,7 @@ class LogWriter:
     """
 
     def __init__(self, state: PublisherState, log: StreamLog, first_log: StreamLog, rank: int, ranks: int) -> None:
-        self._state, self.log, self._first_log = state, log, first_log
+        self.state, self.log, self._first_log = state, log, first_log
         self._rank, self._ranks = rank, ranks
         self._committing = threading.Lock()  # taken before the state's lock; it guards the next two
         self._encoded_pointer = b""  # as the log has it
@@ -42,7 +42,6 @@ class LogWriter:
             log.acquire()
             self._restart_from(log.pointer())
         except OSError as error:
-            log.close()
             raise StreamError(f"cannot publish to {log}: {error}") from None
 
     def start(self) -> list[threading.Thread]:
@@ -51,8 +50,8 @@ class LogWriter:
 
         def send_then_close() -> None:
             try:
-                while not self._state.stopped:
-                    self._send_or_check(self._state.begin_send())
+                while not self.state.stopped:
+                    self._send_or_check(self.state.begin_send())
             finally:
                 scanner.join()
                 self.log.close()
@@ -68,9 +67,9 @@ class LogWriter:
         except Cancelled:
             pass
         except Exception as error:
-            self._state.fail_send(error)
-            self._state.pause(_LONGEST_PAUSE)
-        self._state.end_send(delta)
+            self.state.fail_send(error)
+            self.state.pause(_LONGEST_PAUSE)
+        self.state.end_send(delta)
 
     def _write_delta(self, delta: StagedDelta) -> None:
         label, sequence = delta.label, delta.sequence
@@ -78,7 +77,7 @@ class LogWriter:
         def append() -> None:  # all of it each time: a server that has restarted may lack the earlier parts
             for part, data in enumerate(delta):
                 self.log.append(label.partition, label.version, part, data)
-                self._state.attempting(time.monotonic())
+                self.state.attempting(time.monotonic())
 
         def with_delta(pointer: CommitPointer | None) -> CommitPointer:
             if sequence:
@@ -91,19 +90,18 @@ class LogWriter:
             self._commit(with_delta)
 
     def _write_snapshots(self) -> None:
-        while scan := self._state.begin_scan():
+        while scan := self.state.begin_scan():
             try:
                 with record_function("embank.publish.snapshot"), contextlib.suppress(Cancelled):
                     self._write_snapshot(scan)
+                self.state.end_scan(scan)
             except Exception as error:
-                self._state.end_scan(scan, error)
-            else:
-                self._state.end_scan(scan)
+                self.state.end_scan(scan, error)
             del scan  # it holds the tables' memory
 
     def _write_snapshot(self, scan: Scan) -> None:
         """Makes room, appends the parts, waits for the deltas that cover the scan, commits the snapshot, and trims."""
-        state, log = self._state, self.log
+        state, log = self.state, self.log
         run, base, partition = scan.label.run, scan.label.version, scan.label.partition
 
         pointer = state.pointer
@@ -144,7 +142,7 @@ class LogWriter:
 
     def _needed_snapshot(self) -> Label | None:
         """This rank's snapshot that must stay: that of the newest version which all ranks have, or else its oldest."""
-        pointer = self._state.pointer
+        pointer = self.state.pointer
         if not (pointer and pointer.servables):
             return None
         by_rank = self._retry(partial(newest_consistent, self._pointer_of), may_be_slow=True)
@@ -157,15 +155,15 @@ class LogWriter:
     def _remove_dead_partitions(self) -> None:
         """Removes what no replica can use: older runs and snapshots, and those that were left unfinished."""
         partitions = set(self._retry(self.log.partitions))  # listed first, so that a newer one cannot count as dead
-        if dead := partitions - self._state.live_partitions():
-            self._sync(self._state.next_version)  # or a power cut could leave a pointer that names them
+        if dead := partitions - self.state.live_partitions():
+            self._sync(self.state.next_version)  # or a power cut could leave a pointer that names them
             for partition in dead:
                 self._retry(partial(self.log.trim, partition), may_be_slow=True)
 
     def _commit(self, change: Callable[[CommitPointer | None], CommitPointer | None]) -> None:
         """Replaces the pointer by `change(pointer)`. If the log has lost ours, ends the run and raises `Cancelled`."""
         with self._committing:
-            old = self._state.pointer
+            old = self.state.pointer
             new = change(old)
             if new is None:
                 return
@@ -175,18 +173,18 @@ class LogWriter:
                 self._restart_from(self._retry(self.log.pointer))
                 raise Cancelled
             self._encoded_pointer = encoded
-            self._state.committed(new, result.snapshot_requested)
+            self.state.committed(new, result.snapshot_requested)
 
     def _restart_from(self, encoded_pointer: bytes) -> None:
         self._encoded_pointer = encoded_pointer
-        self._state.restart_from(_decode_if_sound(encoded_pointer))
+        self.state.restart_from(_decode_if_sound(encoded_pointer))
 
     def _sync(self, since: int) -> None:
         self._retry(partial(self.log.sync, since), may_be_slow=True)
 
     def _retry(self, call: Callable[[], R], may_be_slow: bool = False) -> R:
         """Repeats a call to the log until it works. With `may_be_slow`, only errors count towards the timeout."""
-        state = self._state
+        state = self.state
         since = time.monotonic()
         pause = _FIRST_PAUSE
         if not may_be_slow:

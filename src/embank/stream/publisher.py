@@ -14,6 +14,7 @@ import torch
 from torch.profiler import record_function
 
 from embank._util.communicator import together
+from embank._util.files import explained
 from embank._util.threads import Owner, start_thread, weakly
 from embank.engine.engine import Engine
 from embank.errors import ConfigError, StreamError, UsageError
@@ -26,8 +27,8 @@ from embank.stream.message import Label, MessageKind, PublishSequence
 from embank.stream.metadata import Extra
 from embank.stream.publisher_state import Cancelled, CopyRequest, PublisherState, Scan, StagedDelta
 from embank.stream.source import Source
-from embank.tables.changes import Cursor
-from embank.tables.table_set import TableSet, check_has_rows
+from embank.tables.changes import Cursor, Hook
+from embank.tables.table_set import check_has_rows
 
 _AWAITED_BYTES = 256 << 20  # of the first snapshot: the constructor waits for this much
 _LAST_SECONDS = 3.0  # for which a publisher that nobody has closed still tries
@@ -87,7 +88,6 @@ class Publisher:
             code_of(one)
         self._every, self._blocking, self._extra = every, blocking_copy, extra
         self._steps = 0
-        self._owner = Owner()
 
         engine = self._engine = bags.engine
         ranks = self._ranks = engine.tables.sharding.communicator if engine.tables.sharding else None
@@ -98,18 +98,17 @@ class Publisher:
                 bags.check()
                 engine.tables.check_usable()
                 first_log = open_log(log)
-                own_log = first_log.of_rank(self._rank) if self._rank else first_log
+                own_log = undo.enter_context(contextlib.closing(first_log.of_rank(self._rank)))
                 self._state = PublisherState(str(own_log), timeout, snapshot_after)
                 self._writer = LogWriter(self._state, own_log, first_log, self._rank, ranks.size if ranks else 1)
-                undo.callback(own_log.close)
             undo.pop_all()
 
-        self._copier = Copier(engine, precisions, self._state, weakly(self._after_step), weakly(self.close))
-        self._threads = [start_thread("embank-publish-copy", self._copier.run), *self._writer.start()]
-        self._finalizer = weakref.finalize(self, _abandon, self._owner, self._copier, self._threads)
+        self._copier = Copier(engine, precisions, self._writer, weakly(self._after_step), weakly(self.close))
+        self._owner = self._copier.owner
+        self._finalizer = weakref.finalize(self, self._copier.abandon)
         try:
             with together(ranks):
-                self._copier.watch()
+                engine.tables.watch(self._copier.cursor)
                 self.publish()
                 self._state.wait_for_delivery(or_scanned_bytes=_AWAITED_BYTES)
         except BaseException:
@@ -149,14 +148,17 @@ class Publisher:
         With `whole`, replicas load all rows anew. That is for changes made through the tensors of a state dict.
         """
         self._check_open()
-        self._engine.tables.record_new_rows()
+        tables = self._engine.tables
+        tables.record_new_rows()
         if whole:
-            self._copier.mark_all_changed()
+            tables.before_change(replaced=range(len(tables.declared)))
         if self._sequence:
             self._sequence = self._sequence._replace(number=self._sequence.number + 1)
         with record_function("embank.publish"):
             extra = self._extra() if self._extra else None  # on all ranks, as it may gather from them
-            self._copier.submit(Extra(None if self._rank else extra), self._sequence, self._blocking)
+            request = CopyRequest(Extra(None if self._rank else extra), self._sequence, _event_on(tables.device))
+            if self._state.submit(request, self._blocking):
+                self._copier.copy(request)
         self._state.raise_failure()
 
     def sync(self) -> None:
@@ -178,10 +180,8 @@ class Publisher:
                     self.publish()
                 self._state.wait_for_delivery()
                 servable = self._state.servable
-                try:
+                with explained(f"cannot sync {self._writer.log}", StreamError):
                     self._writer.log.sync(servable.base if servable else 0)
-                except OSError as error:
-                    raise StreamError(f"cannot sync {self._writer.log}: {error}") from None
 
     def close(self) -> None:
         """Flushes, stops tracking and lets go of the log. It is closed even if that raises."""
@@ -229,123 +229,95 @@ class Publisher:
 
     def _stop(self) -> None:
         self._finalizer.detach()
-        _stop_threads(self._copier, self._threads)
-        self._copier.unwatch()
+        self._copier.stop()
+        self._engine.tables.unwatch(self._copier.cursor)
 
 
-def _abandon(owner: Owner, copier: "Copier", threads: list[threading.Thread]) -> None:
-    """Stops a publisher that is dropped, or open at exit. That may be in mid-step, so tracking ends after a step."""
-    if owner.is_forked:
-        return
-    if threading.current_thread() in threads:  # the garbage collector runs in any thread, and none can join itself
-        start_thread("embank-publish-end", lambda: _abandon(owner, copier, threads))
-        return
-    copier.state.drain(_LAST_SECONDS)
-    _stop_threads(copier, threads)
-    copier.unwatch_after_step()
-    warnings.warn(f"the Publisher to {copier.state.log_name} was never closed, and publishes no more", stacklevel=1)
-
-
-def _stop_threads(copier: "Copier", threads: list[threading.Thread]) -> None:
-    """Ends the threads, and lets go of the log and the tables. It waits only a while for a thread that hangs."""
-    copier.state.stop()
-    deadline = time.monotonic() + _LAST_SECONDS
-    for thread in threads:
-        thread.join(max(0, deadline - time.monotonic()))
-    copier.release()
+def _event_on(device: torch.device) -> Any:
+    return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
 
 class Copier:
     """Tracks a module's changed rows and copies them into deltas, while the trainer goes on to its next forward pass.
 
     The next change to any row waits for the copy. One thread at a time copies: the one that the state has chosen.
+    It also starts and stops all threads, none of which may keep the `Publisher` alive.
     """
 
     def __init__(
-        self,
-        engine: Engine,
-        precisions: Sequence[str],
-        state: PublisherState,
-        after_step: Callable[[], Any],
-        before_close: Callable[[], Any],
+        self, engine: Engine, precisions: Sequence[str], writer: LogWriter, after_step: Hook, before_close: Hook
     ) -> None:
-        self._engine, self._precisions, self.state = engine, precisions, state
-        self._cursor = Cursor(self._before_change, after_step, before_close)
-        self._owner = Owner()
+        self._engine, self._precisions, self._state = engine, precisions, writer.state
+        self.cursor = Cursor(self._before_change, after_step, before_close)
+        self.owner = Owner()
         self._source: Source | None = None  # of the current run
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._threads = [start_thread("embank-publish-copy", self._copy_requests), *writer.start()]
 
-    @property
-    def _tables(self) -> TableSet:
-        return self._engine.tables
-
-    def watch(self) -> None:
-        self._tables.watch(self._cursor)
-
-    def unwatch(self) -> None:
-        self._tables.unwatch(self._cursor)
-
-    def unwatch_after_step(self) -> None:
-        self._cursor.after_step = self.unwatch
-
-    def mark_all_changed(self) -> None:
-        self._tables.before_change(range(len(self._tables.declared)))
-
-    def submit(self, extra: Extra, sequence: PublishSequence | None, blocking: bool) -> None:
-        device = self._tables.device
-        event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
-        request = CopyRequest(extra, sequence, event)
-        if self.state.submit(request, blocking):
-            self._copy(request)
-
-    def run(self) -> None:
-        """The copy thread."""
-        while request := self.state.begin_copy():
-            self._copy(request)
-
-    def release(self) -> None:
-        self.state.release()
+    def stop(self) -> None:
+        """Ends the threads, and lets go of the log and the tables. It waits only a while for a thread that hangs."""
+        self._state.stop()
+        deadline = time.monotonic() + _LAST_SECONDS
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
         self._source = None
 
-    def _before_change(self) -> None:
-        if self._owner.is_forked:
+    def abandon(self) -> None:
+        """Stops for a publisher that is dropped, or open at exit. In case that is mid-step, a step ends tracking."""
+        if self.owner.is_forked:
             return
-        if self._tables.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise UsageError("a CUDA graph cannot hold a step that is published: its replays would go unnoticed")
-        if self.state.request:  # without one, no copy runs or can start
-            self.state.withdraw_request()
+        if threading.current_thread() in self._threads:  # garbage is collected in any thread, and none can join itself
+            start_thread("embank-publish-end", self.abandon)
+            return
+        self._state.drain(_LAST_SECONDS)
+        self.stop()
+        self.cursor.after_step = lambda: self._engine.tables.unwatch(self.cursor)
+        warnings.warn(f"the Publisher to {self._state.log_name} was never closed, and publishes no more", stacklevel=1)
 
-    def _copy(self, request: CopyRequest) -> None:
+    def copy(self, request: CopyRequest) -> None:
+        """Makes the copy that the state has let this thread begin."""
         try:
             with record_function("embank.publish.copy"), self._on_side_stream(request.event):
                 self._stage(request)
         except BaseException as error:
-            self.state.fail_copy(request, error)
+            self._state.fail_copy(request, error)
             if not isinstance(error, Exception):
                 raise
         finally:
-            self.state.end_copy()
+            self._state.end_copy()
+
+    def _copy_requests(self) -> None:
+        while request := self._state.begin_copy():
+            self.copy(request)
+
+    def _before_change(self) -> None:
+        if self.owner.is_forked:
+            return
+        if self._engine.tables.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise UsageError("a CUDA graph cannot hold a step that is published: its replays would go unnoticed")
+        if self._state.request:  # without one, no copy runs or can start
+            self._state.withdraw_request()
 
     def _stage(self, request: CopyRequest) -> None:
         """Takes the changed rows, and queues their delta. If encoding fails, they are marked as changed again."""
-        tables = self._tables
+        tables = self._engine.tables
         source, self._source = self._source, None  # a failure from here on may lose changes, so it means a new run
-        taken = tables.take_changes(self._cursor)
+        taken = tables.take_changes(self.cursor)
         changed = {table: rows for table, rows in taken.items() if rows is not None}  # None: the table was replaced
-        run = self.state.run
+        run = self._state.run
         starts_run = not (source and run and len(changed) == len(taken))
         if starts_run:
             source = Source(tables, self._precisions)
             run = uuid.uuid4().hex
             changed = {}
         assert source and run
-        label = Label(MessageKind.DELTA, run, self.state.next_version, request.time)
+        label = Label(MessageKind.DELTA, run, self._state.next_version, request.time)
         delta = StagedDelta(label, request.sequence)
         scan = None
         try:
-            for part in source.delta(label, changed, request.extra.encode(), request.sequence):
+            for part in source.parts(label, request.extra.encode(), changed, request.sequence):
                 delta.add(part)
-            if starts_run or self.state.wants_snapshot:
+            if starts_run or self._state.wants_snapshot:
                 snapshot = label._replace(kind=MessageKind.SNAPSHOT)
                 scan = Scan(snapshot, self._until_replaced(source.snapshot(snapshot), request.event))
         except BaseException:
@@ -353,7 +325,7 @@ class Copier:
                 tables.note_changed(table, rows)
             self._source = None if starts_run else source
             raise
-        self.state.enqueue(request, delta, scan, starts_run)
+        self._state.enqueue(request, delta, scan, starts_run)
         self._source = source
 
     def _until_replaced(self, parts: Iterator[np.ndarray], event: Any) -> Iterator[np.ndarray]:
@@ -372,7 +344,7 @@ class Copier:
         raise Cancelled
 
     def _is_any_replaced(self) -> bool:
-        return any(rows is None for rows in list(self._cursor.rows.values()))
+        return any(rows is None for rows in list(self.cursor.rows.values()))
 
     @contextlib.contextmanager
     def _on_side_stream(self, event: Any) -> Iterator[None]:

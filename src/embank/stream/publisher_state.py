@@ -275,14 +275,11 @@ class PublisherState:
                 )
 
     def stop(self) -> None:
+        """Tells the threads to end, and lets go of the tables and the extra."""
         with self._changed:
             self.stopped = True
-            self._changed.notify_all()
-
-    def release(self) -> None:
-        """Lets go of the tables and the extra, once the threads have ended."""
-        with self._changed:
             self.request = self.scan = None
+            self._changed.notify_all()
 
     # The copy thread
 
@@ -302,7 +299,7 @@ class PublisherState:
                 self.run, self.next_version = delta.label.run, delta.label.version + 1
                 self._queue.append(delta)
                 self._bytes_since_snapshot += max(delta.size, _LEAST_DELTA)
-                if scan:
+                if scan and not self.stopped:
                     self.scan = scan
                     self._bytes_since_snapshot = 0
             request.copied = True
@@ -346,10 +343,10 @@ class PublisherState:
         """Waits for a snapshot to make. Returns None once stopped."""
         with self._changed:
             self._changed.wait_for(lambda: self.stopped or self.scan)
-            return None if self.stopped else self.scan
+            return self.scan
 
     def check_scan(self, scan: Scan) -> None:
-        if self.stopped or self.scan is not scan:
+        if self.scan is not scan:
             raise Cancelled
 
     def advance_scan(self, scan: Scan, size: int) -> None:

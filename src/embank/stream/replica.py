@@ -5,12 +5,13 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor
 
-from embank._util.threads import Owner, start_thread, weakly
+from embank._util.threads import start_thread, weakly
 from embank.batch import Batch
 from embank.errors import ConfigError, StreamError, UsageError
 from embank.modules.base import settings_with
@@ -18,7 +19,8 @@ from embank.serving.bags import Device, OutOfRange, Placed, QuantizedBags
 from embank.serving.codec import Ids
 from embank.serving.placement import Offloading, Prefetcher
 from embank.stream import target
-from embank.stream.follower import Follower, PinTimeout, ServedVersion
+from embank.stream.follower import Follower, PinTimeout
+from embank.stream.log_reader import Version
 from embank.stream.logs import LogLocation, StreamLog, open_log
 from embank.stream.metadata import Description
 from embank.tables.storage import Settings
@@ -38,7 +40,7 @@ class Lag(NamedTuple):
 class Pinned:
     """One version of a replica, for as long as its `with` block lasts."""
 
-    def __init__(self, replica: "Replica", version: ServedVersion) -> None:
+    def __init__(self, replica: "Replica", version: Version) -> None:
         self._replica: Replica | None = replica
         self.version, self.extra, self.run = version.label.version, version.extra, version.label.run
 
@@ -113,7 +115,8 @@ class Replica(QuantizedBags):
             raise
         self._follower = follower
         self._polling = threading.Lock()
-        self._poll_thread: _PollThread | None = None
+        self._poll_thread: threading.Thread | None = None
+        self._stop_thread: Callable[[], object] = lambda: None
         self.error: Exception | None = None
         self.poll()
 
@@ -145,7 +148,7 @@ class Replica(QuantizedBags):
     def lag(self) -> Lag:
         """How far it is behind the log, as of the log's last answer. If that is long ago, `error` says why."""
         follower = self._follower
-        if not (follower.stopped or (self._poll_thread and self._poll_thread.is_alive)):
+        if not (follower.stopped or (self._poll_thread and self._poll_thread.is_alive())):
             with contextlib.suppress(StreamError):
                 follower.log_reader.refresh()
         own, newest = follower.served.label, follower.log_reader.pointer
@@ -174,9 +177,11 @@ class Replica(QuantizedBags):
     def follow(self) -> Self:
         """Has a thread poll as soon as a version arrives, until `close`. Any failure of it goes to `error`."""
         self._check_open()
-        if not (self._poll_thread and self._poll_thread.is_alive):
-            self._poll_thread = _PollThread(weakly(self._poll_in_background), self._follower.log_reader.log.clone())
-            weakref.finalize(self, _stop, self._follower, self._poll_thread)
+        if not (self._poll_thread and self._poll_thread.is_alive()):
+            stopping, log = threading.Event(), self._follower.log_reader.log.of_rank(0)
+            work = partial(_keep_polling, weakly(self._poll_in_background), log, stopping)
+            self._poll_thread = start_thread("embank-follow", work)
+            self._stop_thread = weakref.finalize(self, _stop, self._follower, self._poll_thread, stopping)
         return self
 
     @contextlib.contextmanager
@@ -191,7 +196,8 @@ class Replica(QuantizedBags):
 
     def close(self) -> None:
         """Stops following, closes the prefetcher's store and frees the tables' memory."""
-        _stop(self._follower, self._poll_thread)
+        self._follower.stopped = True
+        self._stop_thread()
         with self._polling:
             self._follower.close_logs()
             self._follower.drop_loaded(self.engine.tables)
@@ -237,43 +243,27 @@ class Replica(QuantizedBags):
             raise UsageError("this replica is closed")
 
 
-class _PollThread:
-    """The thread behind `Replica.follow`. It calls `poll` whenever the log's commit pointer changes, until `stop`.
+def _keep_polling(poll: Callable[[], object], log: StreamLog, stopping: threading.Event) -> None:
+    """The thread behind `Replica.follow`. It calls `poll` whenever the log's commit pointer changes.
 
     `poll` returns the bytes of the pointer that it has caught up with. After None, it is tried again with pauses.
     """
-
-    def __init__(self, poll: Callable[[], object], log: StreamLog) -> None:
-        self._poll, self._log = poll, log
-        self._owner = Owner()
-        self._stopped = threading.Event()
-        self._thread = start_thread("embank-follow", self._run)
-
-    @property
-    def is_alive(self) -> bool:
-        return self._thread.is_alive()
-
-    def stop(self) -> None:
-        if not self._owner.is_forked:
-            self._stopped.set()
-            if threading.current_thread() is not self._thread:
-                self._thread.join(_LAST_WAIT)
-
-    def _run(self) -> None:
-        pause = _FIRST_PAUSE
-        with contextlib.closing(self._log):
-            while not self._stopped.is_set():
-                pointer = self._poll()
-                with contextlib.suppress(OSError):  # the next poll reports it
-                    if isinstance(pointer, bytes):
-                        self._log.wait(pointer, _WAIT)
-                        pause = _FIRST_PAUSE
-                        continue
-                self._stopped.wait(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)
+    pause = _FIRST_PAUSE
+    with contextlib.closing(log):
+        while not stopping.is_set():
+            pointer = poll()
+            with contextlib.suppress(OSError):  # the next poll reports it
+                if isinstance(pointer, bytes):
+                    log.wait(pointer, _WAIT)
+                    pause = _FIRST_PAUSE
+                    continue
+            stopping.wait(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-def _stop(follower: Follower, poll_thread: _PollThread | None) -> None:
+def _stop(follower: Follower, thread: threading.Thread, stopping: threading.Event) -> None:
     follower.stopped = True
-    if poll_thread:
-        poll_thread.stop()
+    if thread.is_alive():  # in a forked child it is not, and the event may be locked for ever
+        stopping.set()
+        if threading.current_thread() is not thread:
+            thread.join(_LAST_WAIT)

@@ -23,8 +23,10 @@ _READ_BYTES = 512 << 10  # rows are encoded while they are still in the core's c
 
 
 class _Piece(NamedTuple):
+    """A block that is not yet encoded. `rows` are numbered within this rank's shard."""
+
     shape: BlockShape
-    rows: RowList
+    rows: np.ndarray
     row_ids: np.ndarray | None = None
     deletes: np.ndarray | None = None
 
@@ -53,12 +55,6 @@ class Source:
             self._tables, tables.whole_settings, sharding.communicator.size if sharding else 1
         )
 
-    def delta(
-        self, label: Label, changed: Mapping[int, RowList], extra: np.ndarray, sequence: PublishSequence | None
-    ) -> Iterator[np.ndarray]:
-        """The messages of a delta, made as they are asked for. No row may change until the last one is made."""
-        return self._parts(label, extra, changed, sequence.encode() if sequence else {})
-
     def snapshot(self, label: Label) -> Iterator[np.ndarray]:
         """The messages of a snapshot, made as they are asked for.
 
@@ -66,12 +62,14 @@ class Source:
         """
         written = self._own.written_rows() if any(t.start for t in self._tables) else {}
         rows = {n: written[n] if self._tables[n].start else range(self._own.declared[n].rows) for n in self._firsts}
-        return self._parts(label, self._description.encode(), rows, {})
+        return self.parts(label, self._description.encode(), rows)
 
-    def _parts(
-        self, label: Label, metadata: np.ndarray, rows: Mapping[int, RowList], more: dict[str, Any]
+    def parts(
+        self, label: Label, metadata: np.ndarray, rows: Mapping[int, RowList], sequence: PublishSequence | None = None
     ) -> Iterator[np.ndarray]:
-        part, limit, make = 0, message.PART_BYTES, partial(self._part, label, more)
+        """The messages that hold these rows, made on demand. For a delta, no row may change until the last one."""
+        make = partial(self._part, label, sequence.encode() if sequence else {})
+        part, limit = 0, message.PART_BYTES
         while len(metadata) > limit:
             yield make(part, False, metadata[:limit], [])
             part, metadata = part + 1, metadata[limit:]
@@ -86,26 +84,20 @@ class Source:
 
     def _pieces(self, rows: Mapping[int, RowList], with_deletes: bool) -> Iterator[_Piece]:
         for table, listed in rows.items():
-            width, first, (first_id, id_step) = (
-                self._tables[table].width,
-                self._firsts.get(table, 0),
-                self._own.declared[table].numbering,
-            )
+            width, first = self._tables[table].width, self._firsts.get(table, 0)
             step = max(1, message.PART_BYTES // (width + 16))
             for start in range(0, len(listed), step):
-                own = listed[start : start + step]
-                if not self._tables[table].has_row_ids:
-                    yield _Piece(
-                        BlockShape(table, len(own), width, first + own.start if isinstance(own, range) else None), own
-                    )
-                    continue
-                own = np.arange(own.start, own.stop) if isinstance(own, range) else own
-                index = self._own.index(table)
-                assert index
-                ids, used = (array.cpu().numpy() for array in index.row_ids(own))
-                kept, freed = own[used], own[~used] if with_deletes else own[:0]
-                shape = BlockShape(table, len(kept), width, None, True, len(freed))
-                yield _Piece(shape, kept, first_id + id_step * ids[used], first + freed)
+                own, first_row = listed[start : start + step], None
+                if isinstance(own, range):
+                    first_row, own = first + own.start, np.arange(own.start, own.stop)
+                if self._tables[table].has_row_ids and (index := self._own.index(table)):
+                    ids, used = (array.cpu().numpy() for array in index.row_ids(own))
+                    kept, freed = own[used], own[~used] if with_deletes else own[:0]
+                    first_id, id_step = self._own.declared[table].numbering
+                    shape = BlockShape(table, len(kept), width, None, True, len(freed))
+                    yield _Piece(shape, kept, first_id + id_step * ids[used], first + freed)
+                else:
+                    yield _Piece(BlockShape(table, len(own), width, first_row), own)
 
     def _part(
         self, label: Label, more: dict[str, Any], part: int, last: bool, metadata: np.ndarray, pieces: list[_Piece]
@@ -113,12 +105,11 @@ class Source:
         draft = Message.allocate(label, part, last, len(metadata), [piece.shape for piece in pieces], **more)
         draft.metadata[:] = metadata
         for piece, block in zip(pieces, draft.blocks, strict=True):
-            own = block.rows - self._firsts[block.table] if isinstance(piece.rows, range) else piece.rows
             if piece.shape.first is None:
-                np.add(own, self._firsts[block.table], out=block.rows)
+                np.add(piece.rows, self._firsts[block.table], out=block.rows)
             if block.row_ids is not None:
                 block.row_ids[:], block.deletes[:] = piece.row_ids, piece.deletes
-            self._encode(block.table, own, block.values)
+            self._encode(block.table, piece.rows, block.values)
         return draft.encode()
 
     def _encode(self, number: int, rows: np.ndarray, out: np.ndarray) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,6 @@ from embank.serving.bags import Placed
 from embank.serving.codec import InitialRows, encode
 from embank.serving.placement import Offloading, place
 from embank.serving.table import QuantizedTable, tables_in, with_row_ids
-from embank.stream.log_reader import RowIds
 from embank.stream.message import RowBlock
 from embank.stream.metadata import Description, StreamedTable
 from embank.tables.storage import Settings
@@ -29,6 +29,14 @@ _CACHED_BYTES = 4 << 20  # that a processor's caches can be expected to keep
 
 class TooLargeError(EmbankError, MemoryError):
     """A log's tables do not fit in the replica's memory."""
+
+
+class RowIds(NamedTuple):
+    """Changes to one id map: distinct rows, each one's id, and whether it has an id at all."""
+
+    rows: np.ndarray
+    ids: np.ndarray
+    used: np.ndarray
 
 
 class _Awaited(InitialRows):
@@ -57,9 +65,13 @@ def blank(
 
 
 def blank_row_ids(description: Description, offloading: Offloading) -> dict[int, RowIds]:
-    """For each table whose rows change hands, by its number: its rows, of which none has an id yet."""
+    """All rows of each table that has row ids, and no ids yet. They collect those of a snapshot and its deltas.
+
+    An id that moves during a scan can show in two rows, which no map can hold, until the deltas put that right.
+    """
+    sizes = {number: table.rows for number, table in enumerate(description.tables) if table.has_row_ids}
     with _allocating(description, offloading):
-        return {number: RowIds.none(table.rows) for number, table in enumerate(description.tables) if table.has_row_ids}
+        return {n: RowIds(np.arange(rows), np.zeros(rows, np.int64), np.zeros(rows, bool)) for n, rows in sizes.items()}
 
 
 @contextlib.contextmanager
@@ -101,15 +113,21 @@ def successor(current: TableSet, offloading: Offloading, description: Descriptio
 
 def warm(tables: TableSet, blocks: list[RowBlock]) -> None:
     """Reads the rows that `write` will replace, so that lookups do not have to wait for its cache misses."""
-    for table, rows, values, *_ in blocks if sum(block.values.nbytes for block in blocks) <= _CACHED_BYTES else ():
+    if sum(block.values.nbytes for block in blocks) > _CACHED_BYTES:
+        return
+    for table, rows, values, *_ in blocks:
         if isinstance(column := tables.storage(table).weight, Tensor) and column.is_cpu:
             cpu.copy_rows(np.empty_like(values[:1]), np.zeros_like(rows), column.numpy(), rows)
 
 
 def row_ids_in(blocks: list[RowBlock]) -> dict[int, RowIds]:
-    """What a delta does to the id maps, by table."""
-    tables = {block.table for block in blocks if block.row_ids is not None}
-    return {table: RowIds.of(block for block in blocks if block.table == table) for table in tables}
+    """What a delta does to each id map. That must be assigned at once, as an id may move between blocks."""
+    pieces = defaultdict[int, list[RowIds]](list)
+    for table, rows, _, ids, deletes in blocks:
+        if ids is not None:
+            pieces[table].append(RowIds(rows, ids, np.ones(len(rows), bool)))
+            pieces[table].append(RowIds(deletes, np.zeros_like(deletes), np.zeros(len(deletes), bool)))
+    return {table: RowIds(*map(np.concatenate, zip(*own, strict=True))) for table, own in sorted(pieces.items())}
 
 
 def write(tables: TableSet, blocks: list[RowBlock], row_ids: dict[int, RowIds]) -> None:

@@ -27,11 +27,8 @@ class StreamLog(Protocol):
     docs/formats.md calls them the head and the lanes. Any thread may call, and failures are OSError.
     """
 
-    def clone(self) -> "StreamLog":
-        """The same log with a connection of its own, for a thread that blocks in `wait`."""
-
     def of_rank(self, rank: int) -> "StreamLog":
-        """The log to which a sharded trainer's rank publishes. The first rank's is a clone of this one."""
+        """The log to which a trainer's rank publishes, with a connection of its own. Rank 0's is this same log."""
 
     def pointer(self) -> bytes:
         """The commit pointer's bytes, which are empty if there is none."""

@@ -37,9 +37,6 @@ class FolderLog:
     def __str__(self) -> str:
         return str(self._path)
 
-    def clone(self) -> "FolderLog":
-        return FolderLog(self._path)
-
     def of_rank(self, rank: int) -> "FolderLog":
         return FolderLog(self._path / f"{PREFIX}rank-{rank}" if rank else self._path)
 

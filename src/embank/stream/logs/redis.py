@@ -54,9 +54,6 @@ class RedisLog:
     def __str__(self) -> str:
         return f"{self._name!r} at {self._connection.address}" if self._name else str(self._connection.address)
 
-    def clone(self) -> "RedisLog":
-        return RedisLog(self._server)
-
     def of_rank(self, rank: int) -> "RedisLog":
         return RedisLog(self._server.part(f"rank-{rank}") if rank else self._server)
 
