@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import re
 import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import xxhash
 from torch import nn
@@ -32,45 +31,13 @@ _OWNER = "embank-train.owner"  # in a store's folder. It names the run that comm
 _BEFORE_ID_MAPS = {"id_map": "hashed", "id_space": None}  # what a checkpoint that lacks these options was trained with
 
 
-class SavedRun(NamedTuple):
-    """The `extra` of a checkpoint that `embank train` wrote.
-
-    Attributes:
-        digests: Of each input file's content.
-        options: All that decides the result, except `--epochs`, so that a finished run can be continued.
-        spelling: The version of how ids are written as text, as in `LogFile.spelling`.
-    """
-
-    digests: list[str]
-    options: dict[str, Any]
-    position: TrainingPosition
-    spelling: int
-
-    def encode(self) -> dict[str, Any]:
-        position = {
-            "samples": self.position.samples,
-            "timed_samples": self.position.timed_samples,
-            "seconds": self.position.seconds,
-        }
-        return {"digests": self.digests, "options": self.options, "position": position, "spelling": self.spelling}
-
-    @classmethod
-    def decode(cls, extra: Any) -> Self | None:
-        """Returns None for a checkpoint that another program wrote."""
-        if not isinstance(extra, dict) or not extra.keys() >= {"digests", "options", "position"}:
-            return None
-        saved = extra["position"]
-        position = TrainingPosition(saved["samples"], saved["timed_samples"], saved["seconds"])
-        return cls(extra["digests"], extra["options"], position, extra.get("spelling", 1))
-
-
 class Checkpointer:
     """Saves a run to the `--checkpoint` folder, and resumes it from there.
 
     The constructor writes nothing, and refuses another run's checkpoint.
 
     Attributes:
-        run: A digest of the data and the options.
+        owner: What the file `_OWNER` holds for this run: the format's version, and a digest of the data and options.
     """
 
     def __init__(self, folder: Path, interval: float, log: ClickLog, hparams: Hyperparameters, epochs: int) -> None:
@@ -79,20 +46,23 @@ class Checkpointer:
         self._log = log
         self._goal = epochs * log.train_rows
         self._digests = [_digest(path) for path in log.paths]
+        # All that decides the result, except `--epochs`, so that a finished run can be continued.
         self._options = {"holdout": log.holdout, **log.columns.encode(), **hparams.encode()}
-        self.run = xxhash.xxh3_128_hexdigest(json.dumps([self._digests, self._options], sort_keys=True).encode())
+        run = xxhash.xxh3_128_hexdigest(json.dumps([self._digests, self._options], sort_keys=True).encode())
+        self.owner = f"1 {run}\n".encode()
         self.can_resume = (folder / manifest.NAME).exists()
         if self.can_resume:
-            saved = self._decode(read_extra(folder))
-            self._has_maps = "id_map" in saved.options
-            log.spelling = saved.spelling
+            self._decode(extra := read_extra(folder))
+            self._has_maps = "id_map" in extra["options"]
+            for file in log.files:
+                file.spelling = extra.get("spelling", 1)
         self._saved_at: float | None = None
         self._signals = signals_deferred([signal.SIGINT, *TERMINATING_SIGNALS], only_first=True)
         self._deferral = ExitStack()
 
     def resume(self, trainer: ClickTrainer) -> None:
         with nullcontext() if self._has_maps else _hashes_hidden(trainer.model):
-            trainer.position = self._decode(embank.load(self.folder, trainer.model, trainer.optimizer)).position
+            trainer.position = self._decode(embank.load(self.folder, trainer.model, trainer.optimizer))
 
     def after_step(self, trainer: ClickTrainer) -> None:
         """Saves when it is due, after the last step, and before a signal stops the run. Every rank must call it.
@@ -105,8 +75,7 @@ class Checkpointer:
         any_due, stopping = trainer.world.totals(due, bool(self._signals.pending))
         last = trainer.position.samples == self._goal
         if any_due or stopping or last:
-            saved = SavedRun(self._digests, self._options, trainer.position, self._log.spelling)
-            embank.save(self.folder, trainer.model, trainer.optimizer, saved.encode())
+            embank.save(self.folder, trainer.model, trainer.optimizer, self._encode(trainer.position))
             self._saved_at = time.monotonic()
         if stopping:
             stderr.print(f"Saved {self.folder} after {trainer.position.samples:,} samples")
@@ -117,24 +86,31 @@ class Checkpointer:
         self._signals.pending.clear()  # raising for it would hide an error that is on its way out
         self._deferral.close()
 
-    def _decode(self, extra: Any) -> SavedRun:
-        """Decodes a checkpoint's `extra`, and refuses it unless it is this run's."""
-        if not (saved := SavedRun.decode(extra)):
+    def _encode(self, position: TrainingPosition) -> dict[str, Any]:
+        """The checkpoint's `extra`."""
+        at = {"samples": position.samples, "timed_samples": position.timed_samples, "seconds": position.seconds}
+        spelling = self._log.files[0].spelling
+        return {"digests": self._digests, "options": self._options, "position": at, "spelling": spelling}
+
+    def _decode(self, extra: Any) -> TrainingPosition:
+        """Refuses a checkpoint's `extra` unless it is this run's."""
+        if not isinstance(extra, dict) or not extra.keys() >= {"digests", "options", "position"}:
             raise self._refusal("was not written by `embank train`")
-        if len(saved.digests) != len(self._digests):
-            raise self._refusal(f"was trained on {len(saved.digests)} file(s), not {len(self._digests)}")
-        for path, then, now in zip(self._log.paths, saved.digests, self._digests, strict=True):
+        digests, at = extra["digests"], extra["position"]
+        if len(digests) != len(self._digests):
+            raise self._refusal(f"was trained on {len(digests)} file(s), not {len(self._digests)}")
+        for path, then, now in zip(self._log.paths, digests, self._digests, strict=True):
             if then != now:
                 raise self._refusal(f"was trained on other data than {path}")
-        options = _BEFORE_ID_MAPS | saved.options
+        options = _BEFORE_ID_MAPS | extra["options"]
         for name, value in self._options.items():
             if options.get(name) != value:
                 option = "ids" if name == "id_map" else name.replace("_", "-")
                 raise self._refusal(f"was trained {_difference(f'--{option}', options.get(name), value)}")
-        if saved.position.samples > self._goal:
-            epochs = saved.position.samples / self._log.train_rows
+        if at["samples"] > self._goal:
+            epochs = at["samples"] / self._log.train_rows
             raise self._refusal(f"has trained for {epochs:.3g} epochs, more than --epochs")
-        return saved
+        return TrainingPosition(at["samples"], at["timed_samples"], at["seconds"])
 
     def _refusal(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.folder}: this checkpoint {problem}. To start afresh, name another folder")
@@ -147,7 +123,7 @@ def reserve_store(store: Disk, checkpointer: Checkpointer | None) -> None:
     """
     owner = store.path / _OWNER
     resuming = checkpointer is not None and checkpointer.can_resume
-    if checkpointer and resuming and owner.exists() and _decode_owner(owner.read_bytes()) == checkpointer.run:
+    if checkpointer and resuming and owner.exists() and owner.read_bytes() == checkpointer.owner:
         return
     with closing(store.open()) as records:
         note = records.note()
@@ -158,19 +134,9 @@ def reserve_store(store: Disk, checkpointer: Checkpointer | None) -> None:
         if note:  # it only says how a sharded run would have divided the tables
             records.commit(metadata.encode({}))
         if checkpointer:
-            owner.write_bytes(_encode_owner(checkpointer.run))
+            owner.write_bytes(checkpointer.owner)
         else:
             owner.unlink(missing_ok=True)
-
-
-def _encode_owner(run: str) -> bytes:
-    """One line: the format's version, and the run."""
-    return f"1 {run}\n".encode()
-
-
-def _decode_owner(line: bytes) -> str | None:
-    match = re.fullmatch(rb"1 (\w+)\n", line)
-    return match[1].decode() if match else None
 
 
 def _difference(option: str, saved: Any, found: Any) -> str:

@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.live import Live
+from rich.text import Text
 
 from embank import Replica
 from embank.cli.options import MetricsHost, MetricsPort, location, metrics_server
@@ -19,34 +20,6 @@ from embank.errors import ConfigError, StreamError
 from embank.stores import Redis
 
 _PAUSE = 0.1  # seconds between looks at whether to start or stop
-
-
-class ReplicaStatus(NamedTuple):
-    """One report. `rows` counts all that were applied, and the speed is since the report before."""
-
-    version: int
-    run: str
-    lag_versions: int
-    lag_seconds: float
-    rows: int
-    rows_per_second: float
-    error: str | None
-
-    def encode(self) -> dict[str, object]:
-        return {
-            "version": self.version,
-            "run": self.run,
-            "lag_versions": self.lag_versions,
-            "lag_seconds": self.lag_seconds,
-            "rows": self.rows,
-            "rows_per_second": self.rows_per_second,
-            "error": self.error,
-        }
-
-    def __str__(self) -> str:
-        lag = f"lag {self.lag_versions:,} versions, {self.lag_seconds:.2f} s"
-        line = f"Version {self.version:,}  {lag}  {self.rows_per_second:,.0f} rows/s"
-        return f"{line}  {self.error}" if self.error else line
 
 
 def follow(
@@ -74,10 +47,16 @@ def follow(
                 lag, error, applied = replica.lag, replica.error, replica.rows_applied
                 arrived = until_caught_up and not (lag.versions or error)
                 if arrived or now >= min(due, deadline):
-                    speed = (applied - rows) / (now - since)
-                    show(
-                        ReplicaStatus(replica.version, replica.run, *lag, applied, speed, str(error) if error else None)
-                    )
+                    report = {
+                        "version": replica.version,
+                        "run": replica.run,
+                        "lag_versions": lag.versions,
+                        "lag_seconds": lag.seconds,
+                        "rows": applied,
+                        "rows_per_second": (applied - rows) / (now - since),
+                        "error": str(error) if error else None,
+                    }
+                    show(report)
                     rows, since, due = applied, now, now + interval
                 if arrived or now >= deadline:
                     break
@@ -104,10 +83,15 @@ def _wait_for_replica(log: Path | Redis, deadline: float) -> tuple[Replica, floa
 
 
 @contextmanager
-def _display(as_json: bool) -> Iterator[Callable[[ReplicaStatus], None]]:
+def _display(as_json: bool) -> Iterator[Callable[[dict[str, Any]], None]]:
     console = Console()
     if console.is_interactive and not as_json:
         with Live(console=console, auto_refresh=False) as live:
-            yield lambda status: live.update(plain(str(status)), refresh=True)
+            yield lambda report: live.update(_line(report), refresh=True)
     else:
-        yield lambda status: print(json.dumps(status.encode()) if as_json else plain(str(status)), flush=True)
+        yield lambda report: print(json.dumps(report) if as_json else _line(report), flush=True)
+
+
+def _line(report: dict[str, Any]) -> Text:
+    line = "Version {version:,}  lag {lag_versions:,} versions, {lag_seconds:.2f} s  {rows_per_second:,.0f} rows/s"
+    return plain((line + "  {error}" if report["error"] else line).format_map(report))

@@ -41,13 +41,7 @@ def inspect(
     console = Console()
     console.print(_facts(summary))
     if summary.get("tables"):
-        cells_of = {
-            "checkpoint": _trained_cells,
-            "quantized": _quantized_cells,
-            "store": _committed_cells,
-            "log": _published_cells,
-        }
-        console.print(listing([cells_of[summary["kind"]](table) for table in summary["tables"]]))
+        console.print(listing([_cells(summary["kind"], table) for table in summary["tables"]]))
     if stored := [_stored_cells(table) for table in summary.get("tables", []) if "stored" in table]:
         console.print(listing(stored))
 
@@ -81,16 +75,26 @@ def _optimizer(optimizer: dict[str, Any]) -> str:
     return optimizer["type"] if optimizer["steps"] is None else f"{optimizer['type']} at step {optimizer['steps']:,}"
 
 
-def _trained_cells(table: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "Table": _with_map(_name(table), table),
-        "Rows": table["rows"],
-        "Dim": table["dim"],
-        "Dtype": table["dtype"],
-        "Features": _features(table),
-        "Optimizer": (table["optimizer"] or "-").removeprefix("embank.optim."),
-        "Steps": table["steps"],
-    }
+def _cells(kind: str, table: dict[str, Any]) -> dict[str, Any]:
+    """A table's line in the listing, by column title."""
+    name = _name(table)
+    if table.get("map") and (kind != "quantized" or table.get("ids")):  # "Kept" shows that a table is pruned
+        name += f" ({table['map']})"
+    cells = {"Table": name, "Rows": table["rows"]}
+    if kind == "quantized":
+        cells["Kept"] = table["stored_rows"]
+    cells["Dim"] = table["dim"]
+    cells |= {"Dtype": table["dtype"]} if kind == "checkpoint" else {"Precision": table["precision"]}
+    if kind == "store":
+        cells["Rows written"] = table["stored_rows"]
+    if kind in ("quantized", "store"):
+        cells["Size"] = filesize.decimal(table["bytes"])
+    if kind != "store":
+        features = (f"{feature} ({pooling or 'unpooled'})" for feature, pooling in table["features"].items())
+        cells["Features"] = ", ".join(features)
+    if kind == "checkpoint":
+        cells |= {"Optimizer": (table["optimizer"] or "-").removeprefix("embank.optim."), "Steps": table["steps"]}
+    return cells
 
 
 def _stored_cells(table: dict[str, Any]) -> dict[str, Any]:
@@ -103,41 +107,8 @@ def _stored_cells(table: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _quantized_cells(table: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "Table": _with_map(table["name"], table) if table.get("ids") else table["name"],
-        "Rows": table["rows"],
-        "Kept": table["stored_rows"],
-        "Dim": table["dim"],
-        "Precision": table["precision"],
-        "Size": filesize.decimal(table["bytes"]),
-        "Features": _features(table),
-    }
-
-
-def _committed_cells(table: dict[str, Any]) -> dict[str, Any]:
-    return {**_shape_cells(table), "Rows written": table["stored_rows"], "Size": filesize.decimal(table["bytes"])}
-
-
-def _published_cells(table: dict[str, Any]) -> dict[str, Any]:
-    return {**_shape_cells(table), "Features": _features(table)}
-
-
-def _shape_cells(table: dict[str, Any]) -> dict[str, Any]:
-    name = _with_map(table["name"], table)
-    return {"Table": name, "Rows": table["rows"], "Dim": table["dim"], "Precision": table["precision"]}
-
-
-def _with_map(name: str, table: dict[str, Any]) -> str:
-    return f"{name} ({table['map']})" if table.get("map") else name
-
-
 def _name(table: dict[str, Any]) -> str:
-    return ".".join(filter(None, [table["module"], table["name"]]))
-
-
-def _features(table: dict[str, Any]) -> str:
-    return ", ".join(f"{name} ({pooling or 'unpooled'})" for name, pooling in table["features"].items())
+    return ".".join(filter(None, [table.get("module"), table["name"]]))
 
 
 def summarize(path: Path, verify: bool) -> dict[str, Any]:

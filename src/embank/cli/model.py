@@ -62,18 +62,8 @@ def default_batch_size(train_rows: int) -> int:
     return min(max(1 << (train_rows // 512).bit_length(), 64), 4096)
 
 
-def default_threads() -> int:
-    """Leaves a core to the reader: torch's threads all wait for any one of them that has to share its core."""
-    return min(max(torch.get_num_threads() - 1, 1), 8)
-
-
 def default_table_rows(train_rows: int) -> int:
     return min(4 * train_rows, 1 << 17)
-
-
-def default_id_space(rows: int) -> int:
-    """Makes the map about half as large as a table of the default width, at 4 bytes an id."""
-    return min(8 * rows, Pruned.max_rows)
 
 
 class ClickModel(nn.Module):

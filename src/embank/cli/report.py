@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from embank.cli.clicklog.files import brief
 from embank.cli.clicklog.log import Samples
 from embank.cli.model import Hyperparameters
 from embank.cli.terminal import plain
-from embank.cli.trainer import ClickTrainer, Scores, World
+from embank.cli.trainer import ClickTrainer, World
 from embank.errors import ConfigError
 from embank.ids import Hashed
 from embank.metrics import cache_counters
@@ -131,20 +131,20 @@ def title_of(files: list[Path] | None, hparams: Hyperparameters) -> str:
     return f"{plain(data)}: {options}"
 
 
-def draw(path: Path, title: str, history: TrainingHistory, held_out: Scores | None) -> None:
-    """Replaces `path` whole, or not at all."""
+def draw(path: Path, title: str, history: TrainingHistory, result: dict[str, Any] | None) -> None:
+    """Replaces `path` whole, or not at all. `result` is the command's JSON object, unless the run was stopped."""
     with _draft_of(path) as draft:
-        figure_of(title, history, held_out).savefig(draft, format=path.suffix[1:].lower(), dpi=130)
+        figure_of(title, history, result).savefig(draft, format=path.suffix[1:].lower(), dpi=130)
         draft.replace(os.path.realpath(path))
 
 
-def figure_of(title: str, history: TrainingHistory, held_out: Scores | None) -> "Figure":
+def figure_of(title: str, history: TrainingHistory, result: dict[str, Any] | None) -> "Figure":
     from matplotlib.figure import Figure
     from matplotlib.layout_engine import ConstrainedLayoutEngine
     from matplotlib.ticker import EngFormatter, PercentFormatter
 
     figure = Figure(figsize=(10, 6.5), layout=ConstrainedLayoutEngine(w_pad=0.15, h_pad=0.1))
-    outcome = f"Held-out AUC {held_out.auc:.4f}" if held_out else "Stopped before scoring"
+    outcome = f"Held-out AUC {result['auc']:.4f}" if result else "Stopped before scoring"
     figure.suptitle(f"{outcome}\n{title}", parse_math=False)
     if not history.points:
         figure.text(0.5, 0.5, "The checkpoint left no step to train", color=_GREY, ha="center")
@@ -157,8 +157,8 @@ def figure_of(title: str, history: TrainingHistory, held_out: Scores | None) -> 
     _panel(hits, "Cache hit rate, of distinct rows", samples[1:], _rates(cache_hits, cache_rows), _NO_CACHE)
     _panel(speed, "Samples per second", samples[2:], _rates(samples[1:], seconds[1:]), "The first step is not timed")
     _panel(rows, f"Rows in use{since}, of {history.capacity:,}", samples[1:], [used[1:]], "")
-    if held_out:
-        loss.axhline(held_out.log_loss, color=_ORANGE, linestyle="--", label=f"held out: {held_out.log_loss:.4f}")
+    if result:
+        loss.axhline(result["log_loss"], color=_ORANGE, linestyle="--", label=f"held out: {result['log_loss']:.4f}")
         loss.legend(frameon=False)
     hits.set_ylim(0, 1.02)
     hits.yaxis.set_major_formatter(PercentFormatter(1))

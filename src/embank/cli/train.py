@@ -5,9 +5,10 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -16,43 +17,25 @@ from rich.table import Column
 from torch import Tensor
 
 from embank import Publisher
+from embank._util.communicator import together
 from embank.cli import report
 from embank.cli.checkpoints import Checkpointer, reserve_store
 from embank.cli.clicklog.columns import ColumnOptions, Role
 from embank.cli.clicklog.files import DataError, brief, open_file
 from embank.cli.clicklog.log import ClickLog, Samples, write_synthetic_log
-from embank.cli.model import (
-    OPTIMIZERS,
-    Hyperparameters,
-    default_batch_size,
-    default_id_space,
-    default_table_rows,
-    default_threads,
-)
+from embank.cli.model import OPTIMIZERS, Hyperparameters, default_batch_size, default_table_rows
 from embank.cli.options import MetricsHost, MetricsPort, StorageOptions, folder, location, metrics_server
 from embank.cli.report import TrainingHistory
 from embank.cli.terminal import stderr
-from embank.cli.trainer import ClickTrainer, Scores, TableUsage, World, join_world, local_rank
+from embank.cli.trainer import ClickTrainer, TableUsage, join_world, local_rank
 from embank.errors import ConfigError
 from embank.ids import Dynamic, Hashed, Pruned
 from embank.kernels.precisions import PRECISIONS
 from embank.metrics import Collector
-from embank.stores import Disk, Redis
+from embank.stores import Disk
 
 _ID_MAPS = (Hashed.kind, Dynamic.kind, Pruned.kind)
 _USAGE_EVERY = 0.5  # seconds. Reading the counters waits for the prefetches, and for a GPU
-
-
-class PublishOptions(NamedTuple):
-    log: Path | Redis
-    every: int
-    precision: str
-
-
-class TrainResult(NamedTuple):
-    scores: Scores
-    usage: TableUsage
-    published_version: int | None
 
 
 def _panel(title: str) -> Callable[..., Any]:
@@ -121,18 +104,18 @@ def train(
     _require(id_map == Pruned.kind or id_space is None, "--id-space needs --ids pruned")
     torch_device = _device(device)
     storage_options = StorageOptions.parse(storage, cache, cache_policy)
-    publishing = _publishing_to(publish, publish_every, publish_precision)
+    new_publisher = _publisher_to(publish, publish_every, publish_precision)
     checkpoint = checkpoint and folder(checkpoint, "--checkpoint")
     if report_path:
         report.check_path(report_path)
-    torch.set_num_threads(threads or default_threads())
+    # The default leaves a core to the reader: torch's threads all wait for any one that has to share its core.
+    torch.set_num_threads(threads or min(max(torch.get_num_threads() - 1, 1), 8))
 
     patterns: dict[Role, list[str]] = {"dense": dense or [], "ids": id_columns, "multi": multi or []}
     choices = ColumnOptions(label, label_threshold, patterns | {"ignore": ignore or []}, multi_separator)
     port = metrics_port and metrics_port + local_rank()
     with (
         join_world(torch_device) as world,
-        _quiet_unless_rank_0(world),
         metrics_server(port, metrics_host) as collector,
         _given_or_generated(files) as paths,
     ):
@@ -143,10 +126,10 @@ def train(
         batch_size = batch_size or default_batch_size(log.train_rows)
         rows = rows or default_table_rows(log.train_rows)
         if id_map == Pruned.kind:
-            id_space = id_space or default_id_space(rows)
+            id_space = id_space or min(8 * rows, Pruned.max_rows)  # a map half as large as a table of dim 16
         hparams = Hyperparameters(batch_size, dim, rows, optimizer, lr, dense_lr, seed, id_map or Hashed.kind, id_space)
         checkpointer = Checkpointer(checkpoint, checkpoint_every, log, hparams, epochs) if checkpoint else None
-        with world.together():
+        with together(world.ranks):
             # Only a folder outlasts a run: the rows in Redis are private to it.
             if world.rank == 0 and isinstance(storage_options.store, Disk):
                 reserve_store(storage_options.store, checkpointer)
@@ -154,13 +137,15 @@ def train(
         history = TrainingHistory(trainer, epochs * log.train_rows) if report_path else None
         result = None
         try:
-            result = _run(trainer, epochs, checkpointer, publishing, history, collector)
-            if world.rank == 0:
-                _print_result(trainer, result, epochs, as_json)
+            result = _run(trainer, epochs, checkpointer, new_publisher, history, collector)
+            if world.rank == 0 and as_json:
+                print(json.dumps(result))
+            elif world.rank == 0:
+                _print_as_text(result)
         finally:
             # A run that diverged or was stopped has a report too.
             if report_path and history and (result or history.points) and world.rank == 0:
-                report.draw(report_path, report.title_of(files, hparams), history, result.scores if result else None)
+                report.draw(report_path, report.title_of(files, hparams), history, result)
 
 
 def _device(name: str) -> torch.device:
@@ -170,12 +155,12 @@ def _device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def _publishing_to(log: str | None, every: int | None, precision: str | None) -> PublishOptions | None:
+def _publisher_to(log: str | None, every: int | None, precision: str | None) -> Callable[..., Publisher] | None:
     if log is None:
         _require(every is None and precision is None, "--publish-every and --publish-precision need --publish")
         return None
     _require(precision in (None, *PRECISIONS), f"--publish-precision must be one of {', '.join(PRECISIONS)}")
-    return PublishOptions(location(log, "--publish"), every or 10, precision or "fp32")
+    return partial(Publisher, log=location(log, "--publish"), every=every or 10, precision=precision or "fp32")
 
 
 @contextmanager
@@ -216,49 +201,27 @@ def _run(
     trainer: ClickTrainer,
     epochs: int,
     checkpointer: Checkpointer | None,
-    publishing: PublishOptions | None,
+    new_publisher: Callable[..., Publisher] | None,
     history: TrainingHistory | None,
     collector: Collector | None,
-) -> TrainResult:
-    """Trains and scores. However that ends, it closes the log and the trainer."""
+) -> dict[str, Any]:
+    """Trains and scores, and returns the JSON result. However that ends, it closes the log and the trainer."""
+    model, log = trainer.model, trainer.log
+    goal, held_out = epochs * log.train_rows, log.rows - log.train_rows
     with closing(trainer), ExitStack() as stack:
         if checkpointer and checkpointer.can_resume:
             checkpointer.resume(trainer)
         if collector:
-            collector.add(trainer.model)
-        publisher = None
-        if publishing:
-            model = trainer.model
-            log, every, precision = publishing
-            publisher = Publisher(model.bags, log, precision=precision, every=every, extra=model.dense_state)
-            stack.enter_context(publisher)
-            if collector:
-                collector.add(publisher)
+            collector.add(model)
+        publisher = stack.enter_context(new_publisher(model.bags, extra=model.dense_state)) if new_publisher else None
+        if collector and publisher:
+            collector.add(publisher)
         if checkpointer:
             stack.callback(checkpointer.close)
-        _describe(trainer.log)
+        position, shown_at = trainer.position, -_USAGE_EVERY
+        _describe(log)
         if checkpointer and checkpointer.can_resume:
-            stderr.print(f"Resuming from {checkpointer.folder} after {trainer.position.samples:,} samples")
-        scores = _train_and_score(trainer, epochs, checkpointer, publisher, history)
-        usage = trainer.usage()
-        if publisher:
-            publisher.flush()
-        return TrainResult(scores, usage, publisher.version if publisher else None)
-
-
-def _train_and_score(
-    trainer: ClickTrainer,
-    epochs: int,
-    checkpointer: Checkpointer | None,
-    publisher: Publisher | None,
-    history: TrainingHistory | None,
-) -> Scores:
-    log, position = trainer.log, trainer.position
-    shown_at = -_USAGE_EVERY
-    goal = epochs * log.train_rows
-    with _progress_bars() as bars:
-        training = bars.add_task("Training", total=goal, completed=position.samples, usage="")
-        scoring = bars.add_task("Scoring", total=log.rows - log.train_rows, usage="")
+            stderr.print(f"Resuming from {checkpointer.folder} after {position.samples:,} samples")
 
         def after_step(samples: Samples, loss: Tensor) -> None:
             nonlocal shown_at
@@ -274,16 +237,28 @@ def _train_and_score(
             if publisher and position.samples == goal:  # replicas need not wait for the scoring
                 publisher.flush()
 
-        return trainer.run(epochs, after_step, lambda samples: bars.advance(scoring, samples))
-
-
-@contextmanager
-def _quiet_unless_rank_0(world: World) -> Iterator[None]:
-    stderr.quiet = world.rank > 0
-    try:
-        yield
-    finally:
-        stderr.quiet = False
+        with _progress_bars() as bars:
+            training = bars.add_task("Training", total=goal, completed=position.samples, usage="")
+            scoring = bars.add_task("Scoring", total=held_out, usage="")
+            scores = trainer.run(epochs, after_step, partial(bars.advance, scoring))
+        usage = trainer.usage()
+        if publisher:
+            publisher.flush()
+        return {
+            "auc": scores.auc,
+            "log_loss": scores.log_loss,
+            "samples_per_second": position.samples_per_second,
+            "hit_rate": usage.hit_rate,
+            "rows_in_use": usage.rows_in_use,
+            "capacity": usage.capacity,
+            "coverage": usage.coverage,
+            "published_version": publisher.version if publisher else None,
+            "train_rows": log.train_rows,
+            "held_out_rows": held_out,
+            "epochs": epochs,
+            **trainer.hparams.encode(),
+            "columns": log.columns.encode(),
+        }
 
 
 def _describe(log: ClickLog) -> None:
@@ -309,34 +284,14 @@ def _in_brief(usage: TableUsage) -> str:
     return ", ".join(cache + maps)
 
 
-def _print_result(trainer: ClickTrainer, result: TrainResult, epochs: int, as_json: bool) -> None:
-    scores, usage, version = result
-    speed = trainer.position.samples_per_second
-    if as_json:
-        encoded = {
-            "auc": scores.auc,
-            "log_loss": scores.log_loss,
-            "samples_per_second": speed,
-            "hit_rate": usage.hit_rate,
-            "rows_in_use": usage.rows_in_use,
-            "capacity": usage.capacity,
-            "coverage": usage.coverage,
-            "published_version": version,
-            "train_rows": trainer.log.train_rows,
-            "held_out_rows": trainer.log.rows - trainer.log.train_rows,
-            "epochs": epochs,
-            **trainer.hparams.encode(),
-            "columns": trainer.log.columns.encode(),
-        }
-        print(json.dumps(encoded))
-        return
-    print(f"Held-out AUC       {scores.auc:.4f}")
-    print(f"Held-out log loss  {scores.log_loss:.4f}")
-    print(f"Samples/second     {speed:,.0f}")
-    if usage.hit_rate is not None:
-        print(f"Cache hit rate     {usage.hit_rate:.1%}")
-    if usage.rows_in_use is not None:
-        print(f"Rows in use        {usage.rows_in_use:,} of {usage.capacity:,}")
-        print(f"Traffic with a row {usage.coverage:.1%}")
-    if version is not None:
-        print(f"Published version  {version:,}")
+def _print_as_text(result: dict[str, Any]) -> None:
+    print(f"Held-out AUC       {result['auc']:.4f}")
+    print(f"Held-out log loss  {result['log_loss']:.4f}")
+    print(f"Samples/second     {result['samples_per_second']:,.0f}")
+    if result["hit_rate"] is not None:
+        print(f"Cache hit rate     {result['hit_rate']:.1%}")
+    if result["rows_in_use"] is not None:
+        print(f"Rows in use        {result['rows_in_use']:,} of {result['capacity']:,}")
+        print(f"Traffic with a row {result['coverage']:.1%}")
+    if result["published_version"] is not None:
+        print(f"Published version  {result['published_version']:,}")

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,11 +15,12 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from embank import optim, prefetching
-from embank._util.communicator import Communicator, together
+from embank._util.communicator import Communicator
 from embank.cache.settings import Counters
 from embank.cli.clicklog.log import ClickLog, Samples, epoch_batches
 from embank.cli.model import OPTIMIZERS, ClickModel, Hyperparameters
 from embank.cli.options import StorageOptions
+from embank.cli.terminal import stderr
 from embank.errors import UsageError
 from embank.ids import Hashed
 
@@ -27,19 +28,12 @@ _BINS = 1 << 18
 _RANGE = 8.0  # of asinh(logit), which gives the finest bins to the logits that are common
 
 
-@dataclass(frozen=True)
-class World:
+class World(NamedTuple):
     """The processes that train one model: those that torchrun started, or this one alone. Methods are collective."""
 
     ranks: Communicator | None = None
-
-    @property
-    def rank(self) -> int:
-        return self.ranks.rank if self.ranks else 0
-
-    @property
-    def size(self) -> int:
-        return self.ranks.size if self.ranks else 1
+    rank: int = 0
+    size: int = 1
 
     def sum(self, values: Tensor) -> Tensor:
         """All-reduces a CPU tensor in place. Booleans become whether any rank has them set."""
@@ -52,10 +46,6 @@ class World:
         """Sums each number over the ranks."""
         return self.sum(torch.tensor(numbers, dtype=torch.float64)).tolist() if self.ranks else list(numbers)
 
-    def together(self) -> AbstractContextManager[None]:
-        """A context that raises on all ranks if it raises on any."""
-        return together(self.ranks)
-
 
 def local_rank() -> int:
     """This process's rank on its machine."""
@@ -64,7 +54,7 @@ def local_rank() -> int:
 
 @contextmanager
 def join_world(device: torch.device) -> Iterator[World]:
-    """Sets up torch.distributed if torchrun started several processes."""
+    """Sets up torch.distributed if torchrun started several processes. Then only the first one prints progress."""
     if not _was_launched():
         yield World()
         return
@@ -72,8 +62,12 @@ def join_world(device: torch.device) -> Iterator[World]:
         torch.cuda.set_device(device)
     with _stdout_to_stderr():
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-        world = World(Communicator())
-    yield world
+        ranks = Communicator()
+    stderr.quiet = ranks.rank > 0
+    try:
+        yield World(ranks, ranks.rank, ranks.size)
+    finally:
+        stderr.quiet = False
     dist.destroy_process_group()  # not after an error: it would wait for calls that the others never join
 
 
@@ -157,7 +151,7 @@ class ClickTrainer:
     ) -> None:
         self.log = log
         self.hparams = hparams
-        self.storage = storage
+        self._is_cached = storage.is_cached
         self.device = device
         self.world = world
         self.id_device = torch.device("cpu") if world.ranks else device  # ids are bucketized on the host
@@ -182,7 +176,7 @@ class ClickTrainer:
         """
         position = self.position
         batches = self._batches(epochs)
-        if self.storage.is_cached or self.world.ranks:
+        if self._is_cached or self.world.ranks:
             batches = iter(prefetching(batches, self.model))
         goal = epochs * self.log.train_rows
         warm = False
@@ -200,7 +194,13 @@ class ClickTrainer:
                 position.seconds += time.perf_counter() - started
             warm = True
             after_step(samples, loss)
-        return self._score(batches, after_scoring)
+        scores = Scores()
+        with torch.no_grad():
+            for samples in batches:
+                scores.add(self._forward(samples.dense, samples.sparse), samples.labels)
+                after_scoring(samples.global_size)
+        scores.all_reduce(self.world)
+        return scores
 
     def usage(self) -> TableUsage:
         """Sums the statistics of all ranks. Every rank must call it."""
@@ -209,7 +209,7 @@ class ClickTrainer:
         own = sum(one.used for one in maps), sum(one.seen for one in maps), sum(one.found for one in maps)
         used, seen, found, unique, misses = map(int, self.world.totals(*own, cache.unique, cache.unique_misses))
         return TableUsage(
-            Counters(unique=unique, unique_misses=misses).hit_rate if self.storage.is_cached else None,
+            Counters(unique=unique, unique_misses=misses).hit_rate if self._is_cached else None,
             None if self.hparams.id_map == Hashed.kind else used,
             sum(table.rows for table in bags.tables),
             found / seen if seen else 1.0,
@@ -227,15 +227,6 @@ class ClickTrainer:
         self.optimizer.zero_grad()
         return loss.detach()
 
-    @torch.no_grad()
-    def _score(self, batches: Iterator[Samples], after_scoring: Callable[[int], None]) -> Scores:
-        scores = Scores()
-        for samples in batches:
-            scores.add(self._forward(samples.dense, samples.sparse), samples.labels)
-            after_scoring(samples.global_size)
-        scores.all_reduce(self.world)
-        return scores
-
     def _batches(self, epochs: int) -> Iterator[Samples]:
         """Yields the batches that are left to train on, and then those of the held-out rows."""
         log, hparams, done = self.log, self.hparams, self.position.samples
@@ -244,4 +235,5 @@ class ClickTrainer:
             stop = log.rows if epoch == epochs - 1 else log.train_rows
             span = dict(start=start, stop=stop, rank=self.world.rank, ranks=self.world.size)
             for samples in epoch_batches(log, hparams.batch_size, hparams.id_space, seed=(hparams.seed, epoch), **span):
-                yield samples.to(self.device, self.id_device)
+                labels, dense = samples.labels.to(self.device), samples.dense.to(self.device)
+                yield Samples(labels, dense, samples.sparse.to(self.id_device), samples.global_size)

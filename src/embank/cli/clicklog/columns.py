@@ -148,9 +148,12 @@ def _natural_order(name: str) -> tuple[str, str]:
 
 
 def _guess(sample: Sequence[CellBlock], name: str) -> Role:
+    """A column is dense if at least one cell in a hundred is a number that is not whole."""
     if is_list(sample[0], name):
         return "multi"
-    return "dense" if has_fractions(sample, name) else "ids"
+    text = pa.concat_arrays([parse_ids(block, name) for block in sample])
+    fractions = pc.match_substring_regex(pc.ascii_trim_whitespace(text), _FRACTION)
+    return "dense" if 100 * fractions.true_count >= len(text) else "ids"
 
 
 def parse_numbers(
@@ -197,13 +200,6 @@ def parse_bags(block: CellBlock, name: str, separator: str) -> tuple[pa.StringAr
 
 def is_list(block: CellBlock, name: str) -> bool:
     return isinstance(block.cells[name].type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-
-
-def has_fractions(blocks: Sequence[CellBlock], name: str) -> bool:
-    """Whether at least one cell in a hundred is a number that is not whole."""
-    text = pa.concat_arrays([parse_ids(block, name) for block in blocks])
-    found = pc.match_substring_regex(pc.ascii_trim_whitespace(text), _FRACTION)
-    return 100 * found.true_count >= len(found)
 
 
 def _text(block: CellBlock, name: str, values: pa.Array) -> pa.StringArray:

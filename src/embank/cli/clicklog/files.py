@@ -12,7 +12,6 @@ from functools import reduce
 from itertools import islice
 from pathlib import Path
 from statistics import median_high
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -101,7 +100,7 @@ class TextFile(LogFile):
         self.path = path
         with io.TextIOWrapper(pa.input_stream(path), encoding="utf-8-sig") as text:
             head = list(islice(text, _HEAD_LINES))
-        self._separator, header, self._first_line = layout_of(path, head)
+        self._separator, header, self._first_line = _layout_of(path, head)
         self.names = _column_names(path, header)
 
     def _read(self, columns: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
@@ -206,15 +205,8 @@ def _reading(path: Path) -> Iterator[None]:
         raise DataError(path, getattr(error, "strerror", None) or str(error)) from None
 
 
-class TextLayout(NamedTuple):
-    """What the first lines of a text file tell: its separator, its header and where its rows start."""
-
-    separator: str
-    header: list[str]
-    first_line: int  # of the rows, from 1
-
-
-def layout_of(path: Path, lines: Sequence[str]) -> TextLayout:
+def _layout_of(path: Path, lines: Sequence[str]) -> tuple[str, list[str], int]:
+    """What the first lines of a text file tell: its separator, its header, and the line (from 1) of its first row."""
     if not "".join(lines).strip():
         raise DataError(path, "the file is empty")
     separator = max(_SEPARATORS, key=lambda separator: _fit(_split(lines, separator)))
@@ -226,10 +218,10 @@ def layout_of(path: Path, lines: Sequence[str]) -> TextLayout:
         if width < len(_CRITEO):
             problem = "39 cells and no label, as in Criteo's test set: training needs all 40"
             raise DataError(f"{path}, line {top + 1}", problem)
-        return TextLayout(separator, [*_CRITEO, ""][:width], top + 1)
+        return separator, [*_CRITEO, ""][:width], top + 1
     if top == len(rows) - 1:
         raise DataError(path, "there are no rows below the header")
-    return TextLayout(separator, rows[top], top + 2)
+    return separator, rows[top], top + 2
 
 
 def _split(lines: Sequence[str], separator: str) -> list[list[str]]:

@@ -43,12 +43,12 @@ class ClickLog:
 
     def __init__(self, paths: Sequence[Path], choices: ColumnOptions, holdout: float) -> None:
         self.paths, self.holdout = paths, holdout
-        self._files = [open_file(path) for path in paths]
-        roles = named_roles(self._files[0], choices)
-        used = [name for name in self._files[0].names if roles.get(name) != "ignore"]
-        for file in self._files[1:]:
-            _check_same_columns(self._files[0], file, used)
-        head = self._read(used).take(_SAMPLE_ROWS)
+        self.files = [open_file(path) for path in paths]
+        roles = named_roles(self.files[0], choices)
+        used = [name for name in self.files[0].names if roles.get(name) != "ignore"]
+        for file in self.files[1:]:
+            _check_same_columns(self.files[0], file, used)
+        head = self.reader(used).take(_SAMPLE_ROWS)
         # However long the log turns out to be, this share of its head is not held out.
         sample = BlockReader(head).take(self._train_rows_of(sum(map(len, head))))
         self.columns = choose_columns(roles, sample, choices)
@@ -58,21 +58,8 @@ class ClickLog:
         self._check_both_classes("training", 0, self.train_rows, first < self.train_rows)
         self._check_both_classes("held-out", self.train_rows, self.rows, last >= self.train_rows)
 
-    @property
-    def spelling(self) -> int:
-        """The version of how ids are written as text. A run that resumes must set the one that it was trained with."""
-        return self._files[0].spelling
-
-    @spelling.setter
-    def spelling(self, spelling: int) -> None:
-        for file in self._files:
-            file.spelling = spelling
-
-    def reader(self) -> "BlockReader":
-        return self._read(self.columns.used)
-
-    def _read(self, names: Sequence[str]) -> "BlockReader":
-        return BlockReader(chain.from_iterable(file.blocks(names) for file in self._files))
+    def reader(self, names: Sequence[str]) -> "BlockReader":
+        return BlockReader(chain.from_iterable(file.blocks(names) for file in self.files))
 
     def _train_rows_of(self, rows: int) -> int:
         train_rows = rows - round(rows * self.holdout)
@@ -86,7 +73,7 @@ class ClickLog:
         """The number of rows, and the first and the last row of each class."""
         rows = 0
         first, last = np.full(2, np.inf), np.full(2, -np.inf)
-        for block in self.reader():
+        for block in self.reader(self.columns.used):
             dense_values([block], self.columns)
             labels = parse_labels(block, self.columns.label, self.columns.label_threshold)
             for label in (0, 1):
@@ -148,9 +135,6 @@ class Samples(NamedTuple):
     dense: Tensor  # (samples, dense columns), with NaN for a missing value
     sparse: Batch  # the id columns, then the multi-valued ones
     global_size: int
-
-    def to(self, device: torch.device, for_ids: torch.device) -> "Samples":
-        return Samples(self.labels.to(device), self.dense.to(device), self.sparse.to(for_ids), self.global_size)
 
 
 class ShuffleWindow:
@@ -221,7 +205,7 @@ def epoch_batches(
 
 
 def _windows(log: ClickLog, spans: list[tuple[int, int]], id_space: int | None) -> Iterator[ShuffleWindow]:
-    reader = log.reader()
+    reader = log.reader(log.columns.used)
     reader.skip(spans[0][0])
     for low, high in spans:
         blocks = reader.take(high - low)
