@@ -120,6 +120,11 @@ class PrefetchQueue(Generic[T]):
                     return prefetch.work
         return None
 
+    def keep_newest(self, count: int) -> None:
+        """Removes the others. Unlike `trim`, it does not depend on garbage collection, so ranks can stay in step."""
+        with self._lock:
+            del self.waiting[: max(0, len(self.waiting) - count)]
+
     def trim(self, room: int = MAX_DEPTH) -> list[T]:
         """Removes and returns those that are overdue or whose batch is gone, and the oldest beyond `room`."""
         with self._lock:
