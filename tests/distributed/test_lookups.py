@@ -84,8 +84,8 @@ def test_id_maps_work_in_every_shard(group):
         Table("pruned", 31, 16, ids=Pruned(40, counting=lambda step: False), pooling="mean"),
     ]
     raw = torch.tensor([-2, -1, 0, 2**63 - 1, -(2**63), *range(10**12, 10**12 + 35)])
-    for holders in (range(group.size()), 1):
-        sharded, single = twins(group, declared, dict.fromkeys(["raw", "hashed", "pruned"], holders))
+    for shard_ranks in (range(group.size()), 1):
+        sharded, single = twins(group, declared, dict.fromkeys(["raw", "hashed", "pruned"], shard_ranks))
         optimizers = [optim.RowwiseAdagrad(bags, lr=0.1) for bags in (sharded, single)]
         for _ in range(4):
             picks = torch.randint(40, (group.size(), 5, 2))

@@ -163,7 +163,7 @@ def test_a_prefetch_sends_the_ids_ahead_and_is_only_a_hint(group):
     for step in (steps[4], steps[3], [steps[5][0], steps[2][1]], steps[5], steps[5]):
         train_both(group, sharded, single, optimizers, step)
     assert_same_rows(sharded, single)
-    assert not sharded._exchange._ahead
+    assert not sharded._exchange._prefetches.waiting
 
 
 def until_a_rank_dies(group):

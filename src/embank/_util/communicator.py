@@ -1,11 +1,11 @@
-"""The processes that share a module's tables, and the ways in which they agree."""
+"""`Communicator`: the collective calls of the ranks that share a module's tables."""
 
 import atexit
 import contextlib
 import os
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ _started: list[Any] = []  # calls on those groups that may still be under way
 
 
 class Communicator:
-    """Every method is collective.
+    """A process group, with the calls that embank makes on it. Every method is collective.
 
     Attributes:
         host: The ranks of `group`, in a group of embank's own for all that is on the CPU. So sizes and errors never
@@ -39,14 +39,13 @@ class Communicator:
         self.rank, self.size = self.group.rank(), self.group.size()
         self.host = _on_host(self.group)
 
-    def group_for(self, tensor: Tensor) -> Any:
-        return self.host if tensor.is_cpu else self.group
-
-    def start_swap(self, arriving: Tensor, sent: Tensor, *sizes: Any) -> Any:
-        """Starts an all-to-all, and returns what to `wait` on."""
-        by_rank_in, by_rank_out = sizes or (None, None)
-        work = dist.all_to_all_single(arriving, sent, by_rank_in, by_rank_out, self.group_for(sent), async_op=True)
-        if sent.is_cpu:
+    def all_to_all(
+        self, received: Tensor, sent: Tensor, arriving: Any = None, leaving: Any = None, async_op: bool = False
+    ) -> Any:
+        """`all_to_all_single` on the group for the tensors' device. `arriving` and `leaving` are its split sizes."""
+        group = self.host if sent.is_cpu else self.group
+        work = dist.all_to_all_single(received, sent, arriving, leaving, group, async_op=async_op)
+        if async_op and sent.is_cpu:
             _started[:] = [*(earlier for earlier in _started if not earlier.is_completed()), work]
         return work
 
@@ -65,18 +64,10 @@ class Communicator:
         dist.all_gather_object(values, value, self.host)
         return values
 
-    def swap(self, parts: Sequence[Tensor]) -> list[Tensor]:
-        """Sends each rank its rows of `parts`, and returns those that each has sent here. All are on the CPU."""
-        sent, sizes = [len(part) for part in parts], torch.empty(self.size, dtype=torch.int64, device="cpu")
-        dist.all_to_all_single(sizes, sizes.new_tensor(sent), group=self.host)
-        arrived = parts[0].new_empty(int(sizes.sum()), *parts[0].shape[1:])
-        dist.all_to_all_single(arrived, torch.cat(list(parts)), sizes.tolist(), sent, self.host)
-        return list(arrived.split(sizes.tolist()))
-
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's `tensor`, along a new first axis. Reducing that gives all ranks the same bits."""
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(parts, tensor.contiguous(), self.group_for(tensor))
+        dist.all_gather(parts, tensor.contiguous(), self.host if tensor.is_cpu else self.group)
         return torch.stack(parts)
 
     @contextlib.contextmanager

@@ -1,8 +1,8 @@
-"""`ShardedBags`."""
+"""`ShardedBags`: the module, its state dict, and its calls by id. Its lookups are in exchange.py."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 import torch
 import xxhash
@@ -12,21 +12,23 @@ from embank._util.communicator import Communicator
 from embank._util.torch_internals import eager
 from embank.batch import Batch
 from embank.cache.settings import Cache
-from embank.distributed import by_id, state
-from embank.distributed.plan import Placement, Plan
-from embank.distributed.stores import Parts
+from embank.distributed.exchange import Exchange
+from embank.distributed.plan import Plan, ShardRanks
+from embank.distributed.stores import StoreParts
 from embank.engine.schema import Schema
 from embank.engine.trainer import Trainer
 from embank.errors import CheckpointError, ConfigError, UsageError
+from embank.ids.state import state_dict_of
+from embank.kernels.arrays import CONTIGUOUS
 from embank.modules.bags import EmbeddingBags
 from embank.modules.base import settings_with
 from embank.modules.outputs import unpack
+from embank.stores.metadata import WEIGHT
 from embank.table import Table
-from embank.tables.sharding import Sharding, ShardSpec
+from embank.tables.inputs import checked_ids, checked_values
+from embank.tables.sharding import Part, Sharding, ShardSpec
 from embank.tables.storage import Settings
-
-if TYPE_CHECKING:
-    from embank.distributed.exchange import Exchange
+from embank.tables.table_set import TableSet
 
 
 class ShardedBags(EmbeddingBags):
@@ -41,6 +43,13 @@ class ShardedBags(EmbeddingBags):
         wire_dtype: What vectors and their gradients travel as: float32, or bfloat16 at half the bytes.
         average_gradients: Divides the tables' gradients by the number of ranks, as DDP and FSDP do with dense ones.
         cache: Each rank has one of this size.
+
+    Example:
+        >>> tables = [embank.Table("user", 1000, 8), embank.Table("item", 500, 4)]
+        >>> torch.distributed.init_process_group("gloo")  # under torchrun, on two ranks  # doctest: +SKIP
+        >>> bags = ShardedBags(tables, plan={"user": (0, 1), "item": 1})  # doctest: +SKIP
+        >>> bags(embank.Batch.from_dict({"user": [3, 700], "item": [[1, 2], [5]]})).shape  # doctest: +SKIP
+        torch.Size([2, 12])
     """
 
     def __init__(
@@ -48,7 +57,7 @@ class ShardedBags(EmbeddingBags):
         tables: Iterable[Table],
         *,
         group: Any = None,
-        plan: Mapping[str, Placement] | None = None,
+        plan: Mapping[str, ShardRanks] | None = None,
         wire_dtype: torch.dtype = torch.float32,
         average_gradients: bool = True,
         device: torch.device | str | int | None = None,
@@ -57,22 +66,25 @@ class ShardedBags(EmbeddingBags):
         out_of_range: Literal["raise", "skip"] = "raise",
         output_dtype: torch.dtype = torch.float32,
     ) -> None:
-        ranks = Communicator(group)
-        with ranks.together():
+        communicator = Communicator(group)
+        with communicator.together():
             tables = self._declared(tables, cache)
             schema = Schema(tables, sequence_output=False)
             if wire_dtype not in (torch.float32, torch.bfloat16):
                 raise ConfigError(f"wire_dtype must be torch.float32 or bfloat16, not {wire_dtype!r}")
-            plan = _plan_for(tables, ranks.size, plan)
-        holders = tuple(plan[table.name] for table in tables)
+            plan = _plan_for(tables, communicator.size, plan)
+        shard_ranks = tuple(plan[table.name] for table in tables)
         options = dict(seed=seed, wire_dtype=wire_dtype, average_gradients=average_gradients)
-        _check_same(ranks, tables=[*map(_essence, tables)], plan=holders, **options)
-        splits = tuple(ShardSpec(table, len(own)) for table, own in zip(tables, holders, strict=True))
-        parts, scale = Parts(ranks, splits, holders), 1 / ranks.size if average_gradients else 1
-        self._sharding = sharding = Sharding(ranks, splits, holders, output_dtype, scale, parts.unclaimed)
-        with ranks.together():
-            settings_with(Settings(), out_of_range, output_dtype)
-            own = [_own_table(split, sharding.shards.get(n), parts) for n, split in enumerate(splits)]
+        _check_same(communicator, tables=[*map(_summary, tables)], plan=shard_ranks, **options)
+        specs = tuple(ShardSpec(table, len(plan[table.name])) for table in tables)
+        parts = StoreParts(communicator, specs, plan)
+        scale = 1 / communicator.size if average_gradients else 1
+        self._sharding = Sharding(
+            communicator, specs, shard_ranks, output_dtype, scale, parts.problem, parts.make_current
+        )
+        with communicator.together():
+            settings_with(Settings(), out_of_range, output_dtype)  # to check them
+            own = [_local_table(spec, self._sharding.shards.get(n), parts) for n, spec in enumerate(specs)]
             cache = cache if any(table.storage is not None for table in own) else None
             super().__init__(
                 own, device=device, cache=cache, seed=seed, out_of_range=out_of_range, output_dtype=wire_dtype
@@ -87,9 +99,7 @@ class ShardedBags(EmbeddingBags):
         return self._whole_schema
 
     @cached_property
-    def _exchange(self) -> "Exchange":
-        from embank.distributed.exchange import Exchange  # which imports Numba
-
+    def _exchange(self) -> Exchange:
         return Exchange(self.engine, self._sharding, self._schema)
 
     def _connect(self) -> None:
@@ -99,8 +109,8 @@ class ShardedBags(EmbeddingBags):
     @eager
     def forward(self, batch: Batch) -> Any:
         self._sharding.check_stores()
-        out, form = self._exchange.look_up(batch, self._look_up)
-        return unpack(self._schema, out, form, self.engine) if self._schema.unpooled else out
+        out, shape = self._exchange.look_up(batch, self._look_up)
+        return unpack(self._schema, out, shape, self.engine) if self._schema.unpooled else out
 
     @eager
     def prefetch(self, batch: Batch) -> None:
@@ -117,19 +127,32 @@ class ShardedBags(EmbeddingBags):
 
     def read(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
         """As for `EmbeddingBags`. Each rank asks for ids of its own choice, or for none."""
-        return by_id.read(self.engine, self._sharding, name, ids, super().read)
+        request = _IdRequest(self.engine.tables, self._sharding, name, ids)
+        with self._sharding.communicator.together():
+            rows = super().read(name, request.ids).cpu()
+        return request.reply(rows).to(self.device)
 
     def write(self, name: str, ids: Tensor | Sequence[int], values: Tensor) -> None:
         """As for `EmbeddingBags`. Each rank gives ids of its own choice, or none. The highest rank's value counts."""
-        by_id.write(self.engine, self._sharding, name, ids, values)
+        request = _IdRequest(self.engine.tables, self._sharding, name, ids, values)
+        with self._sharding.communicator.together():
+            super().write(name, request.ids, request.values)
 
     def rows_of(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
         """Each id's row in the whole table, or -1. Each rank asks for ids of its own choice, or for none."""
-        return by_id.rows_of(self.engine, self._sharding, name, ids, super().rows_of)
+        request = _IdRequest(self.engine.tables, self._sharding, name, ids)
+        with self._sharding.communicator.together():
+            rows = super().rows_of(name, request.ids).cpu()
+        first = request.spec.rows(self._sharding.shards.get(request.table, 0)).start
+        return request.reply(rows.where(rows < 0, rows + first)).to(self.device)
 
     def ids_of(self, name: str) -> Tensor:
         """The ids that have a row on this rank."""
-        return by_id.ids_of(self.engine, self._sharding, name, super().ids_of)
+        table = self.engine.tables.number(name)
+        spec, shard = self._sharding.specs[table], self._sharding.shards.get(table)
+        if shard is None and spec.rule != CONTIGUOUS:
+            return torch.empty(0, dtype=torch.int64, device=self.device)
+        return spec.whole_ids(shard or 0, super().ids_of(name))
 
     def reset_parameters(self) -> None:
         with self._sharding.communicator.together():
@@ -140,56 +163,110 @@ class ShardedBags(EmbeddingBags):
         # DDP and FSDP ask each module for its own parameters, to reduce or shard them, and must leave handles alone.
         return super().named_parameters(prefix, recurse, remove_duplicate) if recurse else iter(())
 
+    # The state dict has the keys of the whole module's on every rank, and `Part`s as values.
+
     def _state(self, keep_vars: bool) -> dict[str, Any]:
-        return state.as_parts(self._sharding, self.state_keys(), super()._state(keep_vars))
+        local, state = super()._state(keep_vars), dict[str, Any]()
+        for table, (key, spec) in enumerate(zip(self.state_keys(), self._sharding.specs, strict=True)):
+            state[key] = self._sharding.part(table, local[key])
+            for name, whole in _whole_map(spec, key).items():
+                is_hash = spec.rule == CONTIGUOUS  # which has no state to divide
+                state[name] = whole if is_hash else Part(local.get(name), whole.shape, whole.dtype, 0, spec.count == 1)
+        return state
 
     def _state_keys(self, given: Collection[str]) -> tuple[Collection[str], Collection[str]]:
         needed, _ = super()._state_keys(given)
-        return needed, state.map_keys(self._sharding, self.state_keys())
+        maps = map(_whole_map, self._sharding.specs, self.state_keys())  # also of tables that have no shard here
+        return needed, [name for arrays in maps for name in arrays]
 
     def _load_state(self, given: dict[str, Any], prefix: str, assign: bool) -> None:
-        try:
-            own = state.from_parts(self.engine.tables, self._sharding, self.state_keys(), given)
-        except ValueError as error:
-            raise CheckpointError(f"{error}.") from None
-        super()._load_state(own, prefix, assign)
+        local = dict(given)
+        for table, (key, spec) in enumerate(zip(self.state_keys(), self._sharding.specs, strict=True)):
+            if key in given:
+                try:
+                    local[key] = self._sharding.own(table, given[key], self.engine.tables.column(table))
+                except ValueError as error:
+                    raise CheckpointError(f"{error}.") from None
+            for name, whole in _whole_map(spec, key).items():
+                value = local.pop(name, None)
+                if spec.rule == CONTIGUOUS:
+                    if key in given and (value is None or value.tolist() != whole.tolist()):
+                        raise CheckpointError(
+                            f"table {spec.table.name!r} is hashed, and that of the state dict is not."
+                        )
+                elif value is not None and table in self._sharding.shards:
+                    local[name] = value.local if isinstance(value, Part) else value
+        super()._load_state(local, prefix, assign)
 
     def __getstate__(self) -> NoReturn:
         raise UsageError("a ShardedBags cannot be copied or pickled: use embank.save")
 
 
-def _plan_for(tables: list[Table], ranks: int, given: Mapping[str, Placement] | None) -> Plan:
+class _IdRequest:
+    """Takes each rank's ids of one table, and any values for them, to their shards. Making one is collective.
+
+    Attributes:
+        ids: Those that have arrived here, in rank order and as this rank's shard knows them. `values` go with them.
+    """
+
+    def __init__(self, tables: TableSet, sharding: Sharding, name: str, ids: Any, values: Any = None) -> None:
+        sharding.check_stores()
+        self._communicator = communicator = sharding.communicator
+        with communicator.together():
+            self.table = tables.number(name)
+            self.spec = spec = sharding.specs[self.table]
+            shards, ids = spec.locate(checked_ids(spec.table, ids, torch.device("cpu")))
+            if values is not None:
+                values = checked_values(spec.table, len(ids), values).to("cpu", spec.table.dtype)
+        if len(names := set(communicator.gather(name))) > 1:
+            raise UsageError(f"all ranks must name the same table, and they have named {sorted(names)}")
+        ranks, self._order = shards.new_tensor(sharding.shard_ranks[self.table])[shards].sort(stable=True)
+        counts, ones = ranks.bincount(minlength=communicator.size), [1] * communicator.size
+        self._leaving, self._arriving = counts.tolist(), self._send(counts, ones, ones).tolist()
+        self.ids = self._send(ids[self._order], self._arriving, self._leaving)
+        self.values: Any = None if values is None else self._send(values[self._order], self._arriving, self._leaving)
+
+    def reply(self, results: Tensor) -> Tensor:
+        """Collective. Takes a CPU result for each of `ids`, and returns those for the ids that this rank gave."""
+        received = self._send(results, self._leaving, self._arriving)
+        return torch.empty_like(received).index_copy_(0, self._order, received)
+
+    def _send(self, rows: Tensor, arriving: list[int], leaving: list[int]) -> Tensor:
+        received = rows.new_empty(sum(arriving), *rows.shape[1:])
+        self._communicator.all_to_all(received, rows.contiguous(), arriving, leaving)
+        return received
+
+
+def _plan_for(tables: list[Table], ranks: int, given: Mapping[str, ShardRanks] | None) -> Plan:
     if isinstance(given, Plan) and given.ranks != ranks:
         raise ConfigError(f"the plan is for {given.ranks} ranks, and the group has {ranks}")
     plan = Plan(tables, ranks, given)
     return given if isinstance(given, Plan) and given == plan else plan
 
 
-def _essence(table: Table) -> tuple[Any, ...]:
-    ids = table.ids and table.ids.describe(table.rows)
-    return (
-        table.name,
-        table.rows,
-        table.dim,
-        [*table.poolings.items()],
-        table.dtype,
-        table.init,
-        ids,
-        type(table.storage),
-    )
+def _summary(table: Table) -> tuple[Any, ...]:
+    """What must be the same on all ranks."""
+    ids, features = table.ids and table.ids.describe(table.rows), list(table.poolings.items())
+    return table.name, table.rows, table.dim, features, table.dtype, table.init, ids, type(table.storage)
 
 
-def _check_same(ranks: Communicator, **arguments: Any) -> None:
+def _check_same(communicator: Communicator, **arguments: Any) -> None:
     digests = {name: xxhash.xxh3_64_intdigest(ascii(value).encode()) for name, value in arguments.items()}
-    first, *others = ranks.gather(digests)
+    first, *others = communicator.gather(digests)
     for rank, own in enumerate(others, 1):
         if different := [name for name in first if own[name] != first[name]]:
             raise ConfigError(f"every rank needs the same {different[0]}, but ranks 0 and {rank} differ")
 
 
-def _own_table(split: ShardSpec, shard: int | None, parts: Parts) -> Table:
-    """A shard only sums parcels. The rank that asked does the rest of the pooling."""
-    table, summed = split.table, dict.fromkeys(split.table.poolings, "sum")
+def _local_table(spec: ShardSpec, shard: int | None, parts: StoreParts) -> Table:
+    """This rank's shard or stand-in. It only sums partial bags: the rank that asked does the rest of the pooling."""
+    table, summed = spec.table, dict.fromkeys(spec.table.poolings, "sum")
     if shard is None:
         return Table(table.name, 1, table.dim, features=list(summed), dtype=table.dtype, init=table.init)
-    return split.shard(shard, features=summed, storage=parts.of(table.storage))
+    return spec.shard(shard, features=summed, storage=parts.own(table.storage))
+
+
+def _whole_map(spec: ShardSpec, key: str) -> dict[str, Any]:
+    """The state of the table's id map if it were not divided. It has no values, unless it is a hash's."""
+    ids, device = spec.table.ids, "cpu" if spec.rule == CONTIGUOUS else "meta"
+    return state_dict_of(ids.build(spec.table.rows, device) if ids else None, key.removesuffix(WEIGHT))

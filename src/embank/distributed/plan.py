@@ -1,4 +1,4 @@
-"""Which ranks hold which tables."""
+"""`Plan`: which ranks have the shards of which tables."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from embank.tables.storage import outlasts_module
 _FAIR = 1.15  # the most that a rank may have of memory, storage or load, against the mean
 _NEGLIGIBLE = 64 << 20  # bytes on a rank that are not worth dividing a table for
 
-Placement = int | Iterable[int]
+ShardRanks = int | Iterable[int]
 
 
 class Plan(Mapping[str, tuple[int, ...]]):
@@ -31,7 +31,7 @@ class Plan(Mapping[str, tuple[int, ...]]):
         self,
         tables: Iterable[Table],
         ranks: int,
-        fixed: Mapping[str, Placement] | None = None,
+        fixed: Mapping[str, ShardRanks] | None = None,
         *,
         lengths: Mapping[str, float] | None = None,
     ) -> None:
@@ -44,26 +44,26 @@ class Plan(Mapping[str, tuple[int, ...]]):
             raise ConfigError(f"lengths must be numbers from 0, not {dict(lengths)}")
         self._costs = np.array([_costs(table, lengths) for table in self._tables], float).reshape(-1, 3)
         given = {n: self._checked(t, fixed[t.name]) for n, t in enumerate(self._tables) if t.name in fixed}
-        self._holders = {self._tables[table].name: ranks for table, ranks in sorted(self._balance(given).items())}
+        self._shard_ranks = {self._tables[n].name: ranks for n, ranks in sorted(self._balance(given).items())}
 
     def __getitem__(self, name: str) -> tuple[int, ...]:
-        return self._holders[name]
+        return self._shard_ranks[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._holders)
+        return iter(self._shard_ranks)
 
     def __len__(self) -> int:
-        return len(self._holders)
+        return len(self._shard_ranks)
 
     def __repr__(self) -> str:
-        return f"Plan({self._holders})"
+        return f"Plan({self._shard_ranks})"
 
     def __str__(self) -> str:
         totals, tables = np.zeros((self.ranks, 3)), [("table", "rows", "dim", "ranks")]
         for table, costs in zip(self._tables, self._costs, strict=True):
-            holders = self[table.name]
-            totals[list(holders)] += costs / len(holders)
-            where = "all" if len(holders) == self.ranks > 2 else ", ".join(map(str, holders))
+            shard_ranks = self[table.name]
+            totals[list(shard_ranks)] += costs / len(shard_ranks)
+            where = "all" if len(shard_ranks) == self.ranks > 2 else ", ".join(map(str, shard_ranks))
             tables.append((table.name, f"{table.rows:,}", str(table.dim), where))
         ranks = [("rank", "memory", "stored", "load")]
         for rank, (memory, stored, load) in enumerate(totals):
@@ -71,15 +71,15 @@ class Plan(Mapping[str, tuple[int, ...]]):
             ranks.append((str(rank), *sizes, f"{load / totals[:, 2].sum():.0%}"))  # type: ignore[arg-type]
         return f"{_columns(tables)}\n\n{_columns(ranks)}"
 
-    def _checked(self, table: Table, placement: Placement) -> tuple[int, ...]:
-        holders = list(placement) if isinstance(placement, Iterable) else [placement]
-        if not holders or any(type(rank) is not int or not 0 <= rank < self.ranks for rank in holders):
-            raise ConfigError(f"table {table.name!r} needs ranks from 0 to {self.ranks - 1}, not {placement!r}")
-        if len(set(holders)) < len(holders):
-            raise ConfigError(f"table {table.name!r} has a rank twice: {placement!r}")
-        if len(holders) > _most_shards(table):
-            raise ConfigError(f"table {table.name!r} has too few rows or ids for {len(holders)} ranks")
-        return tuple(sorted(holders))
+    def _checked(self, table: Table, given: ShardRanks) -> tuple[int, ...]:
+        shard_ranks = list(given) if isinstance(given, Iterable) else [given]
+        if not shard_ranks or any(type(rank) is not int or not 0 <= rank < self.ranks for rank in shard_ranks):
+            raise ConfigError(f"table {table.name!r} needs ranks from 0 to {self.ranks - 1}, not {given!r}")
+        if len(set(shard_ranks)) < len(shard_ranks):
+            raise ConfigError(f"table {table.name!r} has a rank twice: {given!r}")
+        if len(shard_ranks) > _most_shards(table):
+            raise ConfigError(f"table {table.name!r} has too few rows or ids for {len(shard_ranks)} ranks")
+        return tuple(sorted(shard_ranks))
 
     def _balance(self, given: dict[int, tuple[int, ...]]) -> dict[int, tuple[int, ...]]:
         """Divides the table that weighs most on each overloaded rank again and again, and keeps the best plan."""
@@ -89,12 +89,13 @@ class Plan(Mapping[str, tuple[int, ...]]):
         counts = {n: min(limits[n], math.ceil(shares[n].max() / _FAIR)) for n in range(len(limits)) if n not in given}
         best: tuple[float, dict[int, tuple[int, ...]]] = math.inf, given
         while True:
-            holders, totals = self._place(shares, given, counts)
+            placed, totals = self._place(shares, given, counts)
             if totals.max() < best[0] - 0.02:
-                best = totals.max(), holders
-            kinds, overloaded, heaviest = totals.argmax(1), totals.max(1) > _FAIR, dict[int, tuple[float, int]]()
+                best = totals.max(), placed
+            kinds, overloaded = totals.argmax(1), totals.max(1) > _FAIR
+            heaviest: dict[int, tuple[float, int]] = {}  # a weight and its table, by rank
             for table in (n for n in counts if counts[n] < limits[n]):
-                for rank in holders[table]:
+                for rank in placed[table]:
                     if overloaded[rank] and (weight := shares[table, kinds[rank]] / counts[table]):
                         heaviest[rank] = max(heaviest.get(rank, (0, 0)), (weight, table))
             if totals.max(1).argmax() not in heaviest:
@@ -106,14 +107,13 @@ class Plan(Mapping[str, tuple[int, ...]]):
         self, shares: np.ndarray, given: dict[int, tuple[int, ...]], counts: dict[int, int]
     ) -> tuple[dict[int, tuple[int, ...]], np.ndarray]:
         """The largest shards go first, each to the rank that has least of what it needs."""
-        holders, totals = dict(given), np.zeros((self.ranks, 3))
+        placed, totals = dict(given), np.zeros((self.ranks, 3))
         for table in [*given, *sorted(counts, key=lambda n: -shares[n].max() / counts[n])]:
             if table not in given:
-                holders[table] = tuple(
-                    sorted((totals @ shares[table]).argsort(kind="stable")[: counts[table]].tolist())
-                )
-            totals[list(holders[table])] += shares[table] / len(holders[table])
-        return holders, totals
+                emptiest = (totals @ shares[table]).argsort(kind="stable")
+                placed[table] = tuple(sorted(emptiest[: counts[table]].tolist()))
+            totals[list(placed[table])] += shares[table] / len(placed[table])
+        return placed, totals
 
 
 def _costs(table: Table, lengths: Mapping[str, float]) -> tuple[float, float, float]:

@@ -1,10 +1,10 @@
-"""Gives each rank its own part of a store, and notices when the parts are missing, or divided otherwise.
+"""`StoreParts` gives each rank its own part of a store, and notices when parts are missing or were divided otherwise.
 
-The store's own note names the set of parts that is current, and says how each table was divided in it.
+The store's own metadata names the set of parts that is current, and says how each table was divided in it.
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import xxhash
@@ -16,64 +16,67 @@ from embank.stores.metadata import part, ranks_with_parts
 from embank.stores.record_store import empty, opened
 from embank.tables.sharding import ShardSpec
 
-Note = dict[str, Any]
+Json = dict[str, Any]
 
 
-class Parts:
-    """Making it is collective.
+class StoreParts:
+    """The parts that a sharded module's stores are to have. Making it is collective.
 
     Attributes:
-        unclaimed: As in `Sharding`.
+        problem: Why the current parts cannot be used. Then `own` gives new ones, which `make_current` switches to.
     """
 
-    def __init__(self, ranks: Communicator, splits: Sequence[ShardSpec], placed: Sequence[tuple[int, ...]]) -> None:
-        self._ranks, self._stores, divisions = ranks, list[Any](), list[dict[str, Any]]()
-        for split, own in zip(splits, placed, strict=True):
-            if _is_shared(store := split.table.storage):
+    def __init__(self, communicator: Communicator, specs: Sequence[ShardSpec], plan: Mapping[str, Any]) -> None:
+        self._communicator, rank = communicator, communicator.rank
+        self._stores: list[Any] = []
+        divisions: list[Json] = []  # for each store: its tables' shard ranks and, if they are divided, rows
+        for spec in specs:
+            if _is_shared(store := spec.table.storage):
                 if store not in self._stores:
                     self._stores.append(store)
                     divisions.append({})
-                divisions[self._stores.index(store)][split.table.name] = [[*own], split.table.rows * (split.count > 1)]
-        found: list[Note] = []
-        with ranks.together():
-            found = [_note_of(store) for store in self._stores] if ranks.rank == 0 else []
-        found = ranks.first(found)
-        with ranks.together():
-            lacks = [_lacks_part(*pair, ranks.rank) for pair in zip(self._stores, found, strict=True)]
-        lacking = [
-            [rank for rank, flag in enumerate(flags) if flag] for flags in zip(*ranks.gather(lacks), strict=True)
-        ]
-        problems = [*map(_problem, self._stores, found, divisions, lacking)]
-        self._wanted = [*map(_wanted, found, divisions, problems)]
-        with ranks.together():
-            for store, note, wanted in zip(self._stores, found, self._wanted, strict=True):
-                if wanted != note.get(metadata.PARTS) and ranks.rank in ranks_with_parts(wanted):
-                    _has_note(self.of(store), make_one=True)
-        with ranks.together():
-            for store, note, wanted, problem in zip(self._stores, found, self._wanted, problems, strict=True):
-                if wanted != note.get(metadata.PARTS) and ranks.rank == 0 and not problem:
-                    _note_parts(store, wanted)
-        problem = next(filter(None, problems), None)
-        self.unclaimed: tuple[str, Callable[[], None]] | None = (problem, self._claim) if problem else None
+                name, rows = spec.table.name, spec.table.rows if spec.count > 1 else 0
+                divisions[self._stores.index(store)][name] = [list(plan[name]), rows]
 
-    def of(self, store: Any) -> Store | None:
+        with communicator.together():
+            found = [_metadata_of(store) for store in self._stores] if rank == 0 else []
+        found = communicator.first(found)
+        current = [contents.get(metadata.PARTS) for contents in found]
+        with communicator.together():
+            lost = [_lacks_part(store, parts, rank) for store, parts in zip(self._stores, current, strict=True)]
+        lost_by_store = zip(*communicator.gather(lost), strict=True)
+        problems = list(map(_problem, self._stores, found, divisions, lost_by_store))
+        self.problem = next(filter(None, problems), None)
+        self._wanted = list(map(_wanted, current, divisions, problems))
+
+        # Every part has metadata before the store's own names it, so one that has none is lost.
+        changed = [n for n, wanted in enumerate(self._wanted) if wanted != current[n]]
+        with communicator.together():
+            for n in changed:
+                if rank in ranks_with_parts(self._wanted[n]):
+                    _has_metadata(self.own(self._stores[n]), create=True)
+        with communicator.together():
+            for n in changed:
+                if rank == 0 and not problems[n]:
+                    _set_parts(self._stores[n], self._wanted[n])
+
+    def own(self, store: Any) -> Store | None:
         """This rank's part."""
         if not _is_shared(store):
             return store
-        return part(store, self._wanted[self._stores.index(store)], self._ranks.rank)
+        return part(store, self._wanted[self._stores.index(store)], self._communicator.rank)
 
-    def _claim(self) -> None:
-        """Makes these parts current, and empties those that were."""
-        replaced: list[Any] = []
-        with self._ranks.together():
-            if self._ranks.rank == 0:
-                replaced = [_note_parts(*pair) for pair in zip(self._stores, self._wanted, strict=True)]
-        replaced = self._ranks.first(replaced)
-        with self._ranks.together():
+    def make_current(self) -> None:
+        """Collective. Names these parts in the stores' metadata, and empties those that they replace."""
+        communicator = self._communicator
+        with communicator.together():
+            replaced = list(map(_set_parts, self._stores, self._wanted)) if communicator.rank == 0 else []
+        replaced = communicator.first(replaced)
+        with communicator.together():
             for store, old, new in zip(self._stores, replaced, self._wanted, strict=True):
                 if old and old["name"] != new["name"]:
                     for rank in ranks_with_parts(old):
-                        if rank % self._ranks.size == self._ranks.rank:
+                        if rank % communicator.size == communicator.rank:
                             empty(part(store, old, rank))
 
 
@@ -86,21 +89,20 @@ def _is_shared(store: Any) -> bool:
     return True
 
 
-def _lacks_part(store: Any, note: Note, rank: int) -> bool:
+def _lacks_part(store: Any, parts: Json | None, rank: int) -> bool:
     """Whether the rank's part is gone, as it is when a rank with a local disk has come to another machine."""
-    parts = note.get(metadata.PARTS)
-    return parts is not None and rank in ranks_with_parts(parts) and not _has_note(part(store, parts, rank))
+    return parts is not None and rank in ranks_with_parts(parts) and not _has_metadata(part(store, parts, rank))
 
 
-def _problem(store: Any, note: Note, division: Note, lacking: list[int]) -> str | None:
-    """What keeps the rows from being used as they are."""
-    parts = note.get(metadata.PARTS)
-    held: Note = parts["tables"] if parts else dict.fromkeys(note["tables"])
+def _problem(store: Any, contents: Json, division: Json, lost: Sequence[bool]) -> str | None:
+    """What keeps the rows from being used as they are. `lost` says of each rank whether its part is gone."""
+    parts = contents.get(metadata.PARTS)
+    held: Json = parts["tables"] if parts else dict.fromkeys(contents["tables"])
     if moved := [name for name in division if held.get(name, division[name]) != division[name]]:
         was = f"ranks {held[moved[0]][0]}" if parts else "one process"
         problem = f"holds table {moved[0]!r} as it was divided for {was}, which does not fit the plan or its rows now"
-    elif lacking:
-        problem = f"has lost the part of rank {lacking[0]}, or that rank is on another machine now"
+    elif any(lost):
+        problem = f"has lost the part of rank {lost.index(True)}, or that rank is on another machine now"
     else:
         return None
     if parts and (undeclared := held.keys() - division.keys()):
@@ -114,43 +116,42 @@ def _problem(store: Any, note: Note, division: Note, lacking: list[int]) -> str 
     )
 
 
-def _wanted(note: Note, division: Note, problem: str | None) -> Note:
-    """The current parts if they will do. They stay as they are until others have been claimed."""
-    if (parts := note.get(metadata.PARTS)) and not problem:
+def _wanted(parts: Json | None, division: Json, problem: str | None) -> Json:
+    """The current parts if they will do. Otherwise new ones, with a name of their own."""
+    if parts and not problem:
         return {"name": parts["name"], "tables": parts["tables"] | division}
     text = json.dumps([parts and parts["name"], division], sort_keys=True)
     return {"name": xxhash.xxh3_64_hexdigest(text.encode()), "tables": division}
 
 
-def _has_note(own: Any, make_one: bool = False) -> bool:
-    """A part gets one before the store's own note names it."""
+def _has_metadata(own: Any, create: bool = False) -> bool:
     with opened(own) as records:
         try:
             found = records.note()
         except StoreError:  # a load can mend that, and anything else will report it
             return True
-        if make_one and not found:
+        if create and not found:
             records.commit(metadata.encode({}))
     return bool(found)
 
 
-def _note_of(store: Any) -> Note:
+def _metadata_of(store: Any) -> Json:
     with opened(store) as records:
         return _read(records, store)
 
 
-def _read(records: Any, store: Any) -> Note:
-    metadata.decode(note := records.note(), store)  # which refuses a stranger's, and a newer one
-    return json.loads(note or metadata.encode({}))
+def _read(records: Any, store: Any) -> Json:
+    metadata.decode(text := records.note(), store)  # which refuses a stranger's, and a newer one
+    return json.loads(text or metadata.encode({}))
 
 
-def _note_parts(store: Any, parts: Note) -> Note | None:
-    """Returns the parts that the note named before."""
+def _set_parts(store: Any, parts: Json) -> Json | None:
+    """Commits `parts` in the store's metadata, and returns those that it named before."""
     with opened(store) as records:
-        note = _read(records, store)
+        contents = _read(records, store)
         try:
-            records.commit(json.dumps({**note, metadata.PARTS: parts}).encode())
+            records.commit(json.dumps({**contents, metadata.PARTS: parts}).encode())
         except LostRowsError:  # a job of one process has left it in mid-training
             records.clear()
-            records.commit(json.dumps({**note, "tables": {}, metadata.PARTS: parts}).encode())
-    return note.get(metadata.PARTS)
+            records.commit(json.dumps({**contents, "tables": {}, metadata.PARTS: parts}).encode())
+    return contents.get(metadata.PARTS)

@@ -1,4 +1,4 @@
-"""How one table is divided into shards, each of which is a table of its own."""
+"""Row-wise sharding: a table's `ShardSpec`, a module's `Sharding`, and the `Part`s in its state dict."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ from embank.table import Table
 
 @dataclass(frozen=True, kw_only=True)
 class Shard(Table):
-    """Its id `i` stands for `first_id + i * id_step` of the whole table."""
+    """One shard, declared as a table of its own. Its id `i` stands for `first_id + i * id_step` of the whole table."""
 
     first_id: int = 0
     id_step: int = 1
@@ -33,10 +33,17 @@ class Shard(Table):
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """`table` in `count` shards. Its rows are theirs, one shard after another.
+    """How `table` is divided into `count` shards: which shard has an id, and what its id is there.
 
-    Rows are dealt in blocks, which torch.distributed.checkpoint understands. Where ids compete for rows, they are
-    dealt in turn instead, so that each shard has as many popular ones.
+    An id's *key* is its hash if the table has a `hasher`, and otherwise the id. The table's rows are its shards', one
+    shard after another.
+
+    | `rule`      | For           | Shard                       | Id there              |
+    | CONTIGUOUS  | plain, Hashed | the key's block of `bounds` | key - the block start |
+    | ROUND_ROBIN | Pruned        | key % count                 | key // count          |
+    | HASH        | Dynamic       | key % count                 | the id itself         |
+
+    torch.distributed.checkpoint understands blocks. The other rules spread popular ids, since these compete for rows.
     """
 
     table: Table
@@ -57,38 +64,56 @@ class ShardSpec:
 
     @cached_property
     def hasher(self) -> IdIndex | None:
-        """What turns an id into the number that `rule` takes, unless that is the id."""
         if isinstance(self.table.ids, Hashed | Dynamic):
             return Hashed().build(self.table.rows if self.rule == CONTIGUOUS else MAX_INT32)
         return None
 
+    def numbering(self, shard: int) -> tuple[int, int]:
+        """`Shard.first_id` and `Shard.id_step`."""
+        if self.rule == CONTIGUOUS:
+            return self.rows(shard).start, 1
+        return (shard, self.count) if self.rule == ROUND_ROBIN else (0, 1)
+
     def shard(self, shard: int, **changes: Any) -> Shard:
-        """A hashed table's is a plain one, since ids are hashed before they are sent."""
-        table, rows, ids = self.table, self.rows(shard), self.table.ids
+        """Declares one shard. A hashed table's is a plain one, since ids are hashed before they are sent."""
+        ids = self.table.ids
         if isinstance(ids, Pruned):
-            own = dict(ids=replace(ids, id_space=self.share(ids.id_space, shard)), first_id=shard, id_step=self.count)
+            ids = replace(ids, id_space=self.share(ids.id_space, shard))
         elif isinstance(ids, Dynamic):
-            own = dict(ids=replace(ids, sightings=ids.sightings and -(-ids.sightings // self.count)))
+            ids = replace(ids, sightings=ids.sightings and -(-ids.sightings // self.count))
         else:
-            own = dict(ids=None, first_id=rows.start)
-        declared = {field.name: getattr(table, field.name) for field in fields(Table)}
-        return Shard(**{**declared, "rows": len(rows), **own, **changes})
+            ids = None
+        declared = {field.name: getattr(self.table, field.name) for field in fields(Table)}
+        declared.update(changes, rows=len(self.rows(shard)), ids=ids)
+        first_id, id_step = self.numbering(shard)
+        return Shard(**declared, first_id=first_id, id_step=id_step)
 
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """For valid ids on the CPU: the shard of each, and its id there."""
-        numbers = self.hasher.find(ids) if self.hasher else ids
+        keys = self.hasher.find(ids) if self.hasher else ids
         if self.rule == CONTIGUOUS:
             bounds = torch.from_numpy(self.bounds)
-            shards = torch.searchsorted(bounds, numbers, right=True) - 1
-            return shards, numbers - bounds[shards]
-        return numbers % self.count, ids if self.rule == HASH else ids // self.count
+            shards = torch.searchsorted(bounds, keys, right=True) - 1
+            return shards, keys - bounds[shards]
+        return keys % self.count, ids if self.rule == HASH else keys // self.count
 
     def whole_ids(self, shard: int, ids: Tensor) -> Tensor:
-        """The inverse of `locate`, for a table whose ids own their rows."""
-        return ids * self.count + shard if self.rule == ROUND_ROBIN else ids
+        """The inverse of `locate`, except that a `Hashed` table gets its rows."""
+        first_id, id_step = self.numbering(shard)
+        return first_id + id_step * ids
+
+    def describe_keys(self, record: np.void) -> None:
+        """Fills a `TABLE` record with which the kernels' `rows_of` checks ids and gives their keys."""
+        record["dim"], record["id_space"] = 1, self.table.id_limit or self.table.rows
+        if self.hasher:
+            self.hasher.describe(record)
+
+    def describe_shards(self, record: np.void) -> None:
+        """Fills in a `FEATURE` record what the bucketize kernels need to do as `locate` does. It points at `bounds`."""
+        record["sharding"], record["shards"], record["bounds"] = self.rule, self.count, self.bounds.ctypes.data
 
     def share(self, total: int, shard: int) -> int:
-        """How many of `total` things a shard gets, if they are dealt in turn."""
+        """How many of `total` things a shard gets, round robin."""
         return (total - shard + self.count - 1) // self.count
 
 
@@ -98,7 +123,7 @@ def is_spread(value: Any) -> bool:
 
 
 class Part(Tensor):
-    """It has the whole tensor's shape and no values of its own. torch.distributed.checkpoint saves and loads it.
+    """A sharded column in a state dict, with the whole one's shape. torch.distributed.checkpoint can save it.
 
     Attributes:
         local: This rank's rows, live: a tensor, a `StoredColumn`, or None if the rank has none.
@@ -166,14 +191,15 @@ class Part(Tensor):
 
 @dataclass(eq=False)
 class Sharding:
-    """Every rank declares every table, so that optimizers, freezing and step counts are the same on all.
+    """Where a module's shards are.
 
-    A rank without a shard of a table has a stand-in of one row, which no id reaches.
+    Every rank declares every table, so that optimizers, freezing and step counts are the same on all. A rank without
+    a shard of a table has a stand-in of one row, which no id reaches.
 
     Attributes:
-        shard_ranks: For each table, the rank of each of its shards. They rise.
+        shard_ranks: For each table, the rank of each of its shards, in ascending order.
         gradient_scale: What the tables' gradients are multiplied by.
-        unclaimed: Why the stores' rows cannot be used before a load, and the call that follows that load.
+        store_problem: Why the stores' rows cannot be used before they are replaced. `use_new_parts` follows that.
     """
 
     communicator: Communicator
@@ -181,7 +207,8 @@ class Sharding:
     shard_ranks: tuple[tuple[int, ...], ...]
     output_dtype: torch.dtype
     gradient_scale: float
-    unclaimed: tuple[str, Callable[[], None]] | None = None
+    store_problem: str | None
+    use_new_parts: Callable[[], None]
 
     @property
     def tables(self) -> tuple[Table, ...]:
@@ -228,11 +255,11 @@ class Sharding:
         steps.copy_(steps.new_tensor([*map(max, zip(*counts, strict=True))]))
 
     def check_stores(self) -> None:
-        if self.unclaimed:
-            raise UsageError(self.unclaimed[0])
+        if self.store_problem:
+            raise UsageError(self.store_problem)
 
     def switch_stores(self) -> None:
-        """Follows the replacement of all rows."""
-        if self.unclaimed:
-            self.unclaimed[1]()
-            self.unclaimed = None
+        """Collective. It follows the replacement of all rows."""
+        if self.store_problem:
+            self.use_new_parts()
+            self.store_problem = None
