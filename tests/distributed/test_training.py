@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import embank
 from embank import Batch, Cache, EmbeddingBags, optim
+from embank.cache.lease import MAX_DEPTH
 from embank.distributed import ShardedBags
 from embank.optim import TableOptimizer
 from embank.stores import Disk, Host, Redis
@@ -164,6 +165,19 @@ def test_a_prefetch_sends_the_ids_ahead_and_is_only_a_hint(group):
         train_both(group, sharded, single, optimizers, step)
     assert_same_rows(sharded, single)
     assert not sharded._exchange._prefetches.waiting
+
+
+@on_ranks(2)
+def test_ranks_drop_the_same_prefetches_though_only_one_keeps_its_batches(group):
+    sharded, single = twins(group, tables(), plans(group)[1])
+    steps = [[random_batch(single) for _ in range(2)] for _ in range(MAX_DEPTH + 3)]
+    for step in steps[:-2]:
+        sharded.prefetch(step[0] if group.rank() == 0 else copy.deepcopy(step[1]))
+    for step in steps[-2:]:
+        sharded.prefetch(step[group.rank()])
+    assert len(sharded._exchange._prefetches.waiting) == MAX_DEPTH
+    train_both(group, sharded, single, [], steps[-2])
+    assert len(sharded._exchange._prefetches.waiting) == 1
 
 
 def until_a_rank_dies(group):
