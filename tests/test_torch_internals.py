@@ -44,7 +44,7 @@ def test_every_name_has_a_canary():
         for name in vars(internals)
         if f"\n{name}" in source or f"def {name}(" in source or f"as {name}\n" in source
     ]
-    assert len(names) > 20 and not {name for name in names if f"internals.{name}" not in own} - {"P", "R", "dist"}
+    assert len(names) > 20 and not {name for name in names if f"internals.{name}" not in own} - {"P", "R", "dist", "_interceptors"}
 
 
 def test_a_version_rises_with_a_change_through_any_alias():
@@ -97,27 +97,27 @@ def test_subclasses_can_be_turned_off():
         assert spy.requires_grad
 
 
-def test_backward_offers_its_inputs_to_a_subclass_exactly_if_we_rely_on_it():
-    spy = Spy(torch.ones(1))
-    try:
-        leaf().sum().backward(inputs=[spy])
-        offered = False
-    except LookupError as error:
-        offered = error.args[0] is torch.autograd.backward
-    assert offered >= internals.BACKWARD_DISPATCHES_INPUTS
+def test_the_inputs_of_every_backward_pass_can_be_intercepted(monkeypatch):
+    def around(run, inputs, accumulates):
+        seen.append((inputs[0] is x, accumulates))
+        return run(inputs)
+
+    x, seen = leaf(), []
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", torch.autograd.graph._engine_run_backward)
+    assert not internals.is_backward_intercepted()
+    internals.intercept_backward_inputs(around)
+    (x * 2).sum().backward()
+    (x * 2).sum().backward(inputs=x)
+    assert torch.autograd.grad((x * 3).sum(), x)[0].tolist() == [3, 3] and x.grad.tolist() == [4, 4]
+    assert seen == [(True, True), (True, False)] and internals.is_backward_intercepted()
 
 
-def test_a_gradient_edge_is_found_through_view_as():
-    class ViewSpy(nn.Parameter):
-        @classmethod
-        def __torch_function__(cls, func, types, args=(), kwargs=None):
-            calls.append(func)
-            with internals.subclasses_off():
-                return func(*args, **(kwargs or {}))
+def test_a_parameter_can_change_its_class_in_place():
+    class Special(nn.Parameter):
+        grad = property(lambda self: "computed")
 
-    calls = []
-    torch.autograd.graph.get_gradient_edge(ViewSpy(torch.ones(1)))
-    assert Tensor.view_as in calls
+    (parameter := nn.Parameter(torch.ones(1))).__class__ = Special
+    assert (parameter * 2).grad_fn.next_functions[0][0].variable.grad == "computed"
 
 
 def test_contents_are_swapped_across_devices():

@@ -418,3 +418,15 @@ def test_what_cannot_be_honoured_is_refused(tmp_path):
 class Exported(torch.nn.Sequential):
     def forward(self, ids):
         return self[0](Batch.from_dict({"t": ids}))
+
+
+def test_a_lookup_over_host_memory_takes_its_own_ids_and_not_its_prefetchs(device, monkeypatch):
+    """A prefetch may have copied them on the host."""
+    bags, seen = EmbeddingBags([Table("t", 64, 8, storage=Host())], cache=Cache("1KiB"), device=device), []
+    if bags.engine.tables.stores:
+        pytest.skip("on a CPU, the kernels take slots")
+    kind = type(bags.engine.tables.kernels.default)
+    monkeypatch.setattr(kind, "lookup", lambda *given, lookup=kind.lookup: seen.append(given[2]) or lookup(*given))
+    bags.prefetch(batch := batch_of([1, 2, 3]))
+    bags(batch := batch.to(device))
+    assert seen[0].data_ptr() == batch.ids.data_ptr() and bags.cache_stats().total.calls == 1

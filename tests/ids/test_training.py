@@ -1,15 +1,22 @@
 """When maps learn and change, inside PyTorch's training loop."""
 
+import os
+import signal
+import threading
+import time
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from embank import Batch, Cache, EmbeddingBags, Embeddings, Table, optim
+from embank.cache.stored import StoreCache
 from embank.errors import BatchError, ConfigError, IdError, UsageError
 from embank.ids import Dynamic, Hashed, Pruned
 from embank.init import Normal
 from embank.stores import Disk, Host
-from tests.support.id_maps import EXTREMES, draw, everything, mixed_tables, step
+from embank.tables.table_set import TableSet
+from tests.support.id_maps import EXTREMES, draw, everything, first_values, mixed_tables, step
 from tests.support.reference import assert_near, assert_same_bits, tensors_of
 
 OPTIMIZERS = ["SGD", "Adagrad", "RowwiseAdagrad", "Adam", "AdamW", "RowwiseAdam", "Lamb", "RowwiseLamb", "Lars", "Ftrl"]
@@ -225,3 +232,56 @@ def test_read_and_write_go_by_id(device):
 def test_bad_declarations(make, message):
     with pytest.raises(ConfigError, match=message):
         make()
+
+
+def test_a_lookup_beside_training_reads_its_own_row_or_zeros(monkeypatch):
+    """A pause between id and slot gives a step the time to hand the row to another id."""
+    bags = EmbeddingBags([Table("t", 8, 4, ids=Dynamic(), storage=Host())], cache=Cache("1KiB"))
+    optimizer, acquire, wrong, done = optim.SGD(bags, lr=0), TableSet.acquire, [], threading.Event()
+    first = first_values(bags.tables[0], range(400))
+
+    def slowly(*arguments):
+        time.sleep(0 if torch.is_grad_enabled() else 0.002)
+        return acquire(*arguments)
+
+    def look():
+        while not done.is_set():
+            if len(ids := bags.ids_of("t")):
+                with torch.no_grad():
+                    rows = bags(Batch.from_dict({"t": ids}))
+                wrong.append(bool(((rows != first[ids]).any(1) & rows.any(1)).any()))
+            time.sleep(0.0005)
+
+    monkeypatch.setattr(TableSet, "acquire", slowly)
+    (reader := threading.Thread(target=look)).start()
+    for number in range(100):
+        step(bags, optimizer, Batch.from_dict({"t": range(4 * number, 4 * number + 4)}))
+        time.sleep(0.0005)
+    done.set(), reader.join()
+    assert len(wrong) > 10 and not any(wrong) and bags.id_stats()["t"].moved > 50
+
+
+@pytest.mark.filterwarnings("ignore:This process")
+def test_a_child_that_is_forked_beside_a_lookup_can_look_up():
+    bags, inside = EmbeddingBags([Table("t", 8, 4, ids=Dynamic())]), threading.Event()
+    expected = bags(batch := Batch.from_dict({"t": [5]})).detach()
+
+    def hold():
+        with bags.engine.lookup_lock:
+            inside.set(), time.sleep(0.2)
+
+    threading.Thread(target=hold).start()
+    inside.wait()
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL), signal.alarm(10), torch.set_num_threads(1)
+        os._exit(not torch.equal(bags.eval()(batch), expected))
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_prefetch_does_not_outlive_an_admission_that_failed(monkeypatch):
+    bags = EmbeddingBags([Table("t", 100, 4, storage=Host(), ids=Dynamic())], cache=Cache("1KiB"))
+    bags.prefetch(batch := Batch.from_dict({"t": [7]}))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(StoreCache, "write", lambda *_: 1 / 0)
+        bags(Batch.from_dict({"t": [7]}))
+    assert_same_bits(bags.eval()(batch).detach(), first_values(bags.tables[0], [7]))

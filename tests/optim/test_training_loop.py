@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from embank import Batch, EmbeddingBags, Table, optim
-from embank._util import torch_internals
 from embank.errors import ConfigError, UsageError
 from embank.init import Constant, Normal
 from tests.support.reference import Model, assert_near, assert_same_bits, random_batch, run_python, train, weights_of
@@ -33,15 +32,30 @@ def adagrads(model, twin):
     return optim.Combined(dense, optim.Adagrad(model, lr=0.1)), torch.optim.Adagrad(twin.parameters(), lr=0.1)
 
 
-@pytest.mark.parametrize("dispatches", sorted({False, torch_internals.BACKWARD_DISPATCHES_INPUTS}))
+class Labelled(torch.Tensor):
+    """As a loss, it turns every other subclass's `__torch_function__` off during `backward`."""
+
+
+SELECTIVE = {
+    "plainly": lambda loss, handle: loss.backward(inputs=[handle]),
+    "by_edge": lambda loss, handle: loss.backward(inputs=[torch.autograd.graph.get_gradient_edge(handle)]),
+    "of_a_subclass": lambda loss, handle: loss.as_subclass(Labelled).backward(inputs=[handle]),
+}
+
+
+@pytest.mark.parametrize("how", [*SELECTIVE, "unintercepted"])
 @pytest.mark.parametrize("chosen", ["a", "b"])
-def test_backward_to_some_tables_reaches_only_those_at_every_step(chosen, dispatches, monkeypatch):
-    monkeypatch.setattr(torch_internals, "BACKWARD_DISPATCHES_INPUTS", dispatches)  # False is for older torch
+def test_backward_to_some_tables_reaches_only_those_at_every_step(chosen, how, monkeypatch):
     model = Model("cpu")
     optimizer = optim.SGD(model)
+    if how == "unintercepted":  # as if another library had put torch's own function back
+        monkeypatch.setattr(torch.autograd, "_engine_run_backward", torch.autograd.graph._engine_run_backward)
     for step in range(1, 61):
-        inputs, before = model.inputs(), weights_of(model.bags)
-        model(inputs).backward(inputs=None if step % 20 else [getattr(model.bags, f"{chosen}_handle")])
+        loss, before = model(model.inputs()), weights_of(model.bags)
+        if step % 20:
+            loss.backward()
+        else:
+            SELECTIVE.get(how, SELECTIVE["plainly"])(loss, getattr(model.bags, f"{chosen}_handle"))
         optimizer.step()
         changed = [name for name, rows in weights_of(model.bags).items() if not torch.equal(rows, before[name])]
         assert changed == (["a", "b"] if step % 20 else [chosen])
@@ -61,9 +75,29 @@ def test_an_auxiliary_loss_for_one_table_adds_to_its_gradient_only():
     assert_near(model.bags.gradients()["b"].to_dense(), 2 * once["b"])
 
 
-def test_a_handles_gradient_edge_is_refused():
-    with pytest.raises(UsageError, match="the handle"):
-        torch.autograd.graph.get_gradient_edge(Model("cpu").bags.b_handle)
+def test_handles_are_ordinary_parameters_to_torchs_helpers(tmp_path):
+    model, fired = Model("cpu"), []
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(model.parameters()), model.parameters())
+    torch.save(dict(model.named_parameters()), tmp_path / "parameters")
+    assert torch.load(tmp_path / "parameters").keys() == dict(model.named_parameters()).keys()
+    unused = torch.autograd.grad(model.head.weight.sum(), list(model.parameters()), allow_unused=True)
+    assert [one is not None for one in unused] == [one is model.head.weight for one in model.parameters()]
+    model.bags.b_handle.register_hook(fired.append)
+    model(model.inputs()).backward()
+    assert fired == [None]
+
+
+def test_a_gradient_that_is_taken_off_and_put_back_counts():
+    model = Model("cpu")
+    model(model.inputs()).backward()
+    gradient = model.bags.a_handle.grad
+    del model.bags.a_handle.grad, model.bags.b_handle.grad
+    model.bags.a_handle.grad = gradient
+    assert list(model.bags.gradients()) == ["a"]
+    model.zero_grad()
+    assert not model.bags.gradients()
+    with pytest.raises(UsageError, match="gone"):
+        model.bags.a_handle.grad = gradient
 
 
 def steps_of(optimizer):

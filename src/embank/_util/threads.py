@@ -13,8 +13,8 @@ Signals
 
 Forks
     A child may read tables that are in memory. Stores, logs and background threads stay the parent's: whatever holds
-    one has an `Owner`, refuses use in a child, and frees nothing there. Locks that readers take are made anew in the
-    child, through `reset_after_fork`.
+    one has an `Owner`, refuses use in a child, and frees nothing there. A lock that a child's lookup takes is either
+    made anew there, through `reset_after_fork`, or the fork waits for it, through `hold_across_fork`.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` makes an enum of each result, slowly
@@ -106,6 +106,8 @@ class Owner:
 
 
 _to_reset: weakref.WeakSet[Any] = weakref.WeakSet()
+_to_hold: weakref.WeakSet[Any] = weakref.WeakSet()
+_held = threading.local()
 
 
 def reset_after_fork(holder: Any) -> None:
@@ -113,12 +115,30 @@ def reset_after_fork(holder: Any) -> None:
     _to_reset.add(holder)
 
 
-def _after_fork() -> None:
+def hold_across_fork(lock: Any) -> None:
+    """Has every fork wait for a reentrant `lock`, so that the child gets it free, and what it guards whole."""
+    _to_hold.add(lock)
+
+
+def _before_fork() -> None:
+    _held.locks = []
+    for lock in sorted(_to_hold.copy(), key=id):  # in one order, as two threads may fork at once
+        lock.acquire()
+        _held.locks.append(lock)
+
+
+def _release() -> None:
+    while _held.locks:
+        _held.locks.pop().release()
+
+
+def _in_child() -> None:
+    _release()
     for holder in _to_reset:
         holder.after_fork()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(before=_before_fork, after_in_parent=_release, after_in_child=_in_child)
 
 
 class SharedLock:

@@ -2,7 +2,7 @@
 
 A few are hooks that torch looks for on our own classes, so those classes must spell them: `_apply`,
 `_save_to_state_dict`, `_load_from_state_dict` and `_fqn_modifiers` on modules, `_step_supports_amp_scaling` on
-optimizers, and `__create_write_items__` and its kin on tensors.
+optimizers, and `_grad`, `__create_write_items__` and its kin on tensors.
 """
 
 from collections.abc import Callable, Iterable
@@ -47,8 +47,34 @@ is_full_backward = torch.autograd._is_checkpoint_valid  # false if the pass was 
 retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
-# Whether `torch.autograd.backward` offers its `inputs` to their `__torch_function__`.
-BACKWARD_DISPATCHES_INPUTS = torch.__version__ >= "2.13"
+
+_interceptors: list[Any] = []
+
+
+def intercept_backward_inputs(around: Callable[[Callable[[Any], Any], tuple[Any, ...], bool], Any]) -> None:
+    """Sends each backward pass that has `inputs` through `around(run, inputs, accumulates)`, which calls `run(inputs)`.
+
+    `__torch_function__` will not do: torch offers it the inputs only from 2.13, and never if the loss is a subclass.
+    """
+    run_backward = torch.autograd._engine_run_backward
+
+    def intercepted(*args: Any, **options: Any) -> Any:
+        if len(args) < 5 or not args[4]:
+            return run_backward(*args, **options)
+        return around(
+            lambda inputs: run_backward(*args[:4], inputs, *args[5:], **options), args[4], options["accumulate_grad"]
+        )
+
+    frames = torch._C._dynamo.eval_frame  # a compiled function that calls backward() must not trace this one
+    never = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(intercepted.__code__, never)
+    torch.autograd._engine_run_backward = intercepted
+    _interceptors.append(intercepted)
+
+
+def is_backward_intercepted() -> bool:
+    """False if other code has since put its own function there, which may pass ours by."""
+    return torch.autograd._engine_run_backward in _interceptors
 
 
 def is_recomputing() -> bool:

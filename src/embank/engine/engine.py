@@ -70,8 +70,11 @@ class Engine:
 
     def forward(
         self, shape: BatchShape, arrays: BatchArrays, save: bool = False, observe: frozenset[int] = NO_TABLES
-    ) -> tuple[Tensor, SavedBatch | None]:
-        """The output buffer and, with `save`, what the backward pass needs. The id maps of `observe` learn from it."""
+    ) -> tuple[Tensor, SavedBatch | None, Tensor]:
+        """The output buffer, what its backward pass needs if `save` is set, and each id's row.
+
+        The id maps of the tables in `observe` learn from the batch.
+        """
         ids, offsets, weights, inverse = arrays
         with self.lookup_lock:
             tables, given = self.tables, (shape, ids, offsets)
@@ -104,7 +107,7 @@ class Engine:
                 )
             if expansion:
                 out = expansion.lookup(tables, out, inverse, saved)
-        return out, saved
+        return out, saved, rows
 
     def prefetch(self, shape: BatchShape, ids: Tensor, offsets: Tensor) -> None:
         """Starts to bring a batch's rows into the caches, if there are any. The batch may be on the CPU still."""

@@ -9,9 +9,9 @@ from itertools import groupby
 from operator import attrgetter
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from embank._util.torch_internals import shares_memory, subclasses_off, version_of
+from embank._util.torch_internals import shares_memory, version_of
 from embank.engine.engine import Engine
 from embank.engine.handles import Handle
 from embank.errors import UsageError
@@ -28,39 +28,40 @@ class PendingGradients:
 
     Attributes:
         tables: Those that have a gradient.
-        hidden: Those whose gradient does not show, while a dense optimizer that holds their handles steps.
+        hidden: Those whose handle's `.grad` was set to None. Unless it is put back, `refresh` drops their gradient.
+        assigned: Other tensors that were assigned to a `.grad`, which mean nothing to the tables.
+        has_hooks: Whether a handle has an autograd hook, and so must be in the graph itself.
         passed_over: Those that a dense optimizer has passed over since their gradient came.
         lost: Those that were then cleared, with no step of their own.
         listed: Those whose handles are in the `inputs` of a running backward pass.
         anchor: A leaf tensor that stands for all handles in the autograd graph. See `Handle`.
     """
 
-    def __init__(self, engine: Engine, handles: Sequence[Handle]) -> None:
-        self._engine, self.handles = engine, handles
+    def __init__(self, engine: Engine, handles: Sequence[nn.Parameter]) -> None:
+        self._engine, self.has_hooks = engine, False
         self.names = [table.name for table in engine.tables.declared]
         self.all = frozenset(range(len(handles)))
-        self.tables = self.hidden = self.passed_over = self.lost = self.listed = NO_TABLES
+        self.tables = self.passed_over = self.lost = self.listed = NO_TABLES
+        self.hidden: set[int] = set()
+        self.assigned: dict[int, Tensor] = {}
         self._gradients: list[Gradient] = []
         self._squares: Tensor | None = None
         self._unscaled: Tensor | None = None
         sharding = engine.tables.sharding
         self._ranks = sharding.communicator if sharding else None
         self._scale = sharding.gradient_scale if sharding else 1
-        self.follow_handles()
+        self.follow(handles)
 
-    def follow_handles(self) -> None:
-        """Call it when the handles are new, or on another device."""
-        for table, handle in enumerate(self.handles):
-            handle.stand_for(self, table)
-        with torch.inference_mode(False):
-            self.anchor = torch.zeros(1, dtype=torch.float32, device=self.handles[0].device, requires_grad=True)
+    def follow(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Makes `parameters` the handles. Call it again when they are on another device."""
+        self.handles = [Handle.of(parameter, self, table) for table, parameter in enumerate(parameters)]
+        self.anchor = new_parameter(parameters[0].device)
 
     def trainable(self) -> frozenset[int]:
         """The tables that are not frozen."""
-        with subclasses_off():
-            if all(map(_requires_grad, self.handles)):
-                return self.all
-            return frozenset(table for table, handle in enumerate(self.handles) if handle.requires_grad)
+        if all(map(_requires_grad, self.handles)):
+            return self.all
+        return frozenset(table for table, handle in enumerate(self.handles) if handle.requires_grad)
 
     def has_optimizer(self, table: int) -> bool:
         return self._engine.tables.storages[table].update is not None
@@ -76,15 +77,17 @@ class PendingGradients:
             self.tables |= gradient.tables
         else:
             self.tables = gradient.tables
+        if self.assigned:
+            self.assigned = {}
         if self._scale != 1:
             gradient.scales = self._ones().mul_(self._scale)
         self._gradients.append(gradient)
         self._squares = None
 
     def refresh(self) -> frozenset[int]:
-        """`tables`, without any that a dense optimizer has left hidden by raising: `zero_grad` did not see those."""
+        """Drops the gradients that were cleared through their handles, and returns `tables`."""
         if self.hidden:
-            self.clear(self.hidden)
+            self.clear(frozenset(self.hidden))
         return self.tables
 
     def check_lost(self, tables: frozenset[int]) -> None:
@@ -129,15 +132,13 @@ class PendingGradients:
         self.drop(self.all)
 
     def drop(self, tables: frozenset[int]) -> None:
+        if self.hidden:
+            self.hidden -= tables
         if tables is self.tables or tables >= self.tables:
-            self.tables = self.hidden = self.passed_over = NO_TABLES
+            self.tables = self.passed_over = NO_TABLES
             self._gradients, self._squares, self._unscaled = [], None, None
             return
-        self.tables, self.hidden, self.passed_over = (
-            self.tables - tables,
-            self.hidden - tables,
-            self.passed_over - tables,
-        )
+        self.tables, self.passed_over = self.tables - tables, self.passed_over - tables
         for gradient in self._gradients:
             gradient.tables -= tables
         self._gradients, self._squares = [gradient for gradient in self._gradients if gradient.tables], None
@@ -205,6 +206,11 @@ class PendingGradients:
 
     def _ones(self) -> Tensor:
         return torch.ones(len(self.handles), dtype=torch.float32, device=self.anchor.device)
+
+
+def new_parameter(device: torch.device, requires_grad: bool = True) -> nn.Parameter:
+    with torch.inference_mode(False):
+        return nn.Parameter(torch.zeros(1, dtype=torch.float32, device=device), requires_grad)
 
 
 def _spans(tables: Iterable[int], keep_order: bool = False) -> list[slice]:

@@ -10,94 +10,112 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from embank._util.torch_internals import subclasses_off, unscale_and_check
+from embank._util.torch_internals import intercept_backward_inputs, subclasses_off, unscale_and_check
 from embank.errors import UsageError
 
 if TYPE_CHECKING:
     from embank.engine.gradients import PendingGradients
 
-OWN_HOOKS = 2  # that `hook_dense_optimizers` registers
+OWN_HOOKS = 2  # that `install_hooks` registers with all optimizers
 
 _listing = threading.RLock()  # held by the backward pass that `PendingGradients.listed` is about
 
 
 class Handle(nn.Parameter):
-    """A table's proxy parameter. Its value means nothing, its `requires_grad` freezes the table, and its `.grad` is
-    a `HandleGradient` for as long as the table has a gradient.
+    """A table's proxy parameter.
 
-    Each handle in an autograd graph would cost a step 2 µs, so a lookup has one anchor there for them all. A backward
-    pass that lists a handle in its `inputs` gets that anchor added, and so reaches the lookup.
+    Its value means nothing, its `requires_grad` freezes the table, and its `.grad` is a `HandleGradient` for as long as
+    the table has a gradient. Each handle in an autograd graph would cost a step 2 µs, so a lookup has one anchor there
+    for them all, and `_with_anchors` adds that to any backward pass that lists a handle in its `inputs`.
     """
 
     _pending: "Callable[[], PendingGradients | None]" = staticmethod(lambda: None)
     _gradient: "HandleGradient | None" = None
     table = 0
 
-    @classmethod
-    def on(cls, device: torch.device, requires_grad: bool = True) -> "Handle":
-        with torch.inference_mode(False):
-            return cls(torch.zeros(1, dtype=torch.float32, device=device), requires_grad)
+    @staticmethod
+    def of(parameter: nn.Parameter, pending: "PendingGradients", table: int) -> "Handle":
+        """Turns `parameter` into a table's handle in place, since a copied optimizer may hold it already."""
+        parameter.__class__ = Handle
+        assert isinstance(parameter, Handle)
+        parameter._pending, parameter.table, parameter._gradient = weakref.ref(pending), table, None
+        return parameter
 
-    def stand_for(self, pending: "PendingGradients", table: int) -> None:
-        self._pending, self.table, self._gradient = weakref.ref(pending), table, None
+    def belongs_to(self, pending: "PendingGradients") -> bool:
+        return self._pending() is pending
 
     @property
-    def grad(self) -> "HandleGradient | None":
-        pending = self._pending()
-        if pending is None or self.table not in pending.tables or self.table in pending.hidden:
+    def grad(self) -> Tensor | None:
+        if (pending := self._pending()) is None:
             return None
+        if self.table not in pending.tables or self.table in pending.hidden:
+            return pending.assigned.get(self.table)
         if self._gradient is None:
             self._gradient = HandleGradient.of(pending, self.table)
         return self._gradient
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
-        if (pending := self._pending()) is None or self.grad is None or value is self._gradient:
+        if (pending := self._pending()) is None:
             return
-        if value is not None:
+        if value is None:
+            pending.assigned.pop(self.table, None)
+            if self.table in pending.tables:
+                pending.hidden.add(self.table)
+        elif isinstance(value, HandleGradient) and (value.pending, value.table) == (pending, self.table):
+            pending.hidden.discard(self.table)
+        elif self.table in pending.refresh():
             raise UsageError(
                 f"the .grad of table {pending.names[self.table]!r} cannot be replaced. It only stands for the table's "
                 "gradient: scale it in place, or read bags.gradients()"
             )
-        pending.clear(frozenset([self.table]))
+        else:  # as torch.distributed.checkpoint does, to have an optimizer make its state
+            pending.assigned[self.table] = value
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    _grad = grad  # torch's other name for it
+
+    def register_hook(self, hook: Any) -> Any:
+        self._join_graphs()
+        return super().register_hook(hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        self._join_graphs()
+        return super().register_post_accumulate_grad_hook(hook)
+
+    def _join_graphs(self) -> None:
+        if pending := self._pending():
+            pending.has_hooks = True
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return Handle, (self.data, self.requires_grad)
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is torch.autograd.backward and kwargs.get("inputs") is not None:
-            return _backward_to(args, **kwargs)
-        if func is torch.autograd.grad:
-            raise UsageError(
-                "torch.autograd.grad cannot return the gradient of a table. Call backward() and read bags.gradients(), "
-                "or leave tables out with embank.optim.dense_parameters(model)"
-            )
-        if func is Tensor.view_as and args[0].requires_grad and torch.is_grad_enabled():  # as `get_gradient_edge` does
-            raise UsageError("a table's handle has no gradient edge of its own: give backward(inputs=...) the handle")
-        if HandleGradient in types:
-            return NotImplemented
-        with subclasses_off():
-            return func(*args, **kwargs)
+        plain = nn.Parameter(self.data, self.requires_grad)  # which `torch.load` accepts
+        vars(plain).update({name: value for name, value in vars(self).items() if name not in vars(Handle)})
+        return plain.__reduce_ex__(protocol)
 
 
-def _backward_to(args: tuple[Any, ...], inputs: Sequence[Any], **options: Any) -> None:
-    """`torch.autograd.backward` with handles among its `inputs`. It adds their anchors, and notes which they are."""
+def _with_anchors(run: Callable[[Any], Any], inputs: tuple[Any, ...], accumulates: bool) -> Any:
+    """Runs a backward pass so that it reaches the lookups of the handles in `inputs`, and notes which those are."""
     listed: dict[PendingGradients, set[int]] = defaultdict(set)
-    for handle in inputs:
-        if isinstance(handle, Handle) and (pending := handle._pending()):
-            listed[pending].add(handle.table)
-    with subclasses_off():
-        edges = [get_gradient_edge(one) if isinstance(one, Handle) else one for one in inputs]
+    for one in inputs:
+        leaf = getattr(one.node, "variable", None) if isinstance(one, GradientEdge) else one
+        if isinstance(leaf, Handle) and leaf.requires_grad and (pending := leaf._pending()):
+            listed[pending].add(leaf.table)
+    if not listed:
+        return run(inputs)
+    anchors = [pending.anchor for pending in listed]
+    if not accumulates:  # `torch.autograd.grad`, which a lookup refuses if it is reached
+        return run((*anchors, *inputs))[len(anchors) :]
     with _listing:
         try:
             for pending, tables in listed.items():
                 pending.listed = frozenset(tables)
-            torch.autograd.backward(*args, **{**options, "inputs": [*edges, *(one.anchor for one in listed)]})
+            return run((*inputs, *anchors))
         finally:
             for pending in listed:
                 pending.listed = frozenset()
@@ -225,13 +243,14 @@ _DESCRIPTIONS = (
 
 
 @cache
-def hook_dense_optimizers() -> None:
-    """Makes it harmless to give `model.parameters()` to one of torch's optimizers: it sees no gradient on a handle."""
+def install_hooks() -> None:
+    """Makes handles work in `backward(inputs=...)`, and hides their gradients from torch's optimizers."""
+    intercept_backward_inputs(_with_anchors)
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_show_gradients)
 
 
-_hidden: weakref.WeakKeyDictionary[Any, list["PendingGradients"]] = weakref.WeakKeyDictionary()
+_hidden: weakref.WeakKeyDictionary[Any, dict["PendingGradients", list[int]]] = weakref.WeakKeyDictionary()
 
 
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -262,13 +281,13 @@ def _hide_gradients(optimizer: Any) -> None:
                 "from embank.optim, such as embank.optim.RowwiseAdagrad(model, lr=0.05), or freeze the table"
             )
     for pending, tables in modules.items():
-        pending.hidden = frozenset(tables)
-        pending.passed_over |= pending.hidden
+        pending.hidden.update(tables)
+        pending.passed_over = pending.passed_over.union(tables)
     if modules:
-        _hidden[optimizer] = list(modules)
+        _hidden[optimizer] = modules
 
 
 def _show_gradients(optimizer: Any, *_: Any) -> None:
     if not torch.compiler.is_compiling() and _hidden:
-        for pending in _hidden.pop(optimizer, ()):
-            pending.hidden = frozenset()
+        for pending, tables in _hidden.pop(optimizer, {}).items():
+            pending.hidden.difference_update(tables)

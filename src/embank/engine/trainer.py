@@ -3,17 +3,17 @@
 import contextlib
 import copy
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from embank._util.threads import weakly
-from embank._util.torch_internals import swap_contents, version_of
+from embank._util.torch_internals import is_backward_intercepted, swap_contents, version_of, will_execute
 from embank.engine.engine import Engine, SavedBatch, in_memory
-from embank.engine.gradients import PendingGradients
-from embank.engine.handles import Handle, hook_dense_optimizers
+from embank.engine.gradients import PendingGradients, new_parameter
+from embank.engine.handles import Handle, install_hooks
 from embank.errors import UsageError
 from embank.ids import Dynamic
 from embank.ids.trainable import TrainableIdIndex
@@ -48,38 +48,43 @@ class Trainer:
         in_backward: The tables that step after each backward pass.
     """
 
-    def __init__(self, tables: TableSet, policy: StepPolicy | None = None, handles: Sequence[Handle] = ()) -> None:
+    def __init__(
+        self, tables: TableSet, policy: StepPolicy | None = None, handles: Sequence[nn.Parameter] = ()
+    ) -> None:
         self.engine, self.policy = Engine(tables, by_rank=bool(tables.sharding)), policy
         self.lock = self.engine.lock
-        self.handles = list(handles) or [Handle.on(tables.device) for _ in tables.declared]
-        self.pending = PendingGradients(self.engine, self.handles)
+        self.pending = PendingGradients(self.engine, handles or [new_parameter(tables.device) for _ in tables.declared])
+        self.handles = self.pending.handles
         self.all_tables, self.in_backward = self.pending.all, NO_TABLES
         self._passes, self._stepped = 0, NO_TABLES  # backward passes so far, and the tables that were ever stepped
         self._held, self._unannounced = 0, False  # open `one_step` contexts, and whether `_announce` has a step due
         self._pickled: list[Tensor] = []  # see `__reduce__`
         tables.on_bad_input = weakly(self.pending.drop_all)
-        hook_dense_optimizers()
+        install_hooks()
 
     @property
     def tables(self) -> TableSet:
         return self.engine.tables
 
-    @property
-    def anchor(self) -> Tensor:
-        """The leaf that stands for all handles in an autograd graph."""
-        return self.pending.anchor
+    def leaves(self, with_handles: bool) -> Sequence[Tensor]:
+        """The leaves that put a lookup in an autograd graph. See `Handle`."""
+        if with_handles or self.pending.has_hooks or not is_backward_intercepted():
+            return self.pending.anchor, *self.handles
+        return (self.pending.anchor,)
 
     def trainable(self) -> frozenset[int]:
         """The tables that are not frozen."""
         return self.pending.trainable()
 
-    def tables_behind(self, leaves: Iterable[Tensor]) -> frozenset[int]:
-        """The tables that a backward pass is for, given the leaves of a lookup that it accumulates into."""
-        reached = {id(leaf) for leaf in leaves}
-        tables = frozenset(table for table, handle in enumerate(self.handles) if id(handle) in reached)
-        if id(self.anchor) in reached:
-            tables |= self.pending.listed
-        return self.all_tables if self.policy and 0 in tables else tables
+    def tables_reached(self, node: Any) -> frozenset[int]:
+        """The tables that the running backward pass is for, going by the leaves behind a node of its graph."""
+        tables, pending = set[int](), self.pending
+        for edge, _ in node.next_functions:
+            leaf = getattr(edge, "variable", None)
+            is_own = leaf is pending.anchor or (isinstance(leaf, Handle) and leaf.belongs_to(pending))
+            if is_own and _accumulates(edge):
+                tables.update([leaf.table] if isinstance(leaf, Handle) else pending.listed)
+        return self.all_tables if self.policy and 0 in tables else frozenset(tables)
 
     def backward(self, saved: SavedBatch, values: Tensor, tables: frozenset[int], for_weights: bool) -> Tensor | None:
         """Keeps the output's gradient for `tables`. Returns that of the per-sample weights, if asked."""
@@ -256,8 +261,8 @@ class Trainer:
             new.on_bad_input, self._pickled = old.on_bad_input, []
             for handle in self.handles:  # optimizers hold them, so each must stay the same object
                 if handle.device != new.device:
-                    swap_contents(handle, Handle.on(new.device, handle.requires_grad))
-            self.pending.follow_handles()
+                    swap_contents(handle, new_parameter(new.device, handle.requires_grad))
+            self.pending.follow(self.handles)
             self.engine.use(new)
 
     def abandon(self) -> None:
@@ -287,7 +292,7 @@ class Trainer:
 
 
 def _restore(
-    handles: list[Handle],
+    handles: list[nn.Parameter],
     policy: StepPolicy | None,
     declared: Sequence[Table],
     options: dict[str, Any],
@@ -300,6 +305,16 @@ def _restore(
     for table, state in maps.items():
         tables.load_index(table, state)
     return Trainer(tables, policy, handles)
+
+
+def _accumulates(leaf_node: Any) -> bool:
+    try:
+        return will_execute(leaf_node)
+    except RuntimeError as error:
+        raise UsageError(
+            "torch.autograd.grad cannot return the gradient of a table. Call backward() and read bags.gradients(), "
+            "or leave tables out with embank.optim.dense_parameters(model)"
+        ) from error
 
 
 def _sparse_shape(table: Table) -> tuple[int, int]:

@@ -1,6 +1,5 @@
 """A lookup as a node of the autograd graph, in eager mode."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +7,6 @@ from torch import Tensor
 
 from embank._util import torch_internals as internals
 from embank.engine.engine import BatchArrays, SavedBatch
-from embank.engine.handles import Handle
 from embank.engine.schema import BatchShape
 from embank.engine.trainer import Trainer
 from embank.errors import UsageError
@@ -24,24 +22,15 @@ def lookup(trainer: Trainer, training: bool, shape: BatchShape, arrays: BatchArr
         if tables or (weights is not None and weights.requires_grad):
             observe = tables if training and not internals.is_recomputing() else NO_TABLES
             call = trainer, tables, shape, arrays, observe
-            return _Lookup.apply(call, weights, *(_graph_inputs(trainer) if tables else ()))
+            return _Lookup.apply(call, weights, *(trainer.leaves(is_under_ddp(trainer)) if tables else ()))
     return trainer.engine.forward(shape, arrays)[0]
-
-
-def _graph_inputs(trainer: Trainer) -> Sequence[Tensor]:
-    """The leaves that put a lookup in the graph. See `Handle`."""
-    if is_under_ddp(trainer):
-        return trainer.handles
-    if internals.BACKWARD_DISPATCHES_INPUTS:
-        return (trainer.anchor,)
-    return (trainer.anchor, trainer.handles[0]) if trainer.policy else trainer.handles
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], weights: Tensor | None, *leaves: Tensor) -> Tensor:
         trainer, tables, shape, arrays, observe = call
-        out, saved = trainer.engine.forward(shape, arrays, True, observe)
+        out, saved, _ = trainer.engine.forward(shape, arrays, True, observe)
         ctx.call = trainer, saved, tables, len(leaves)
         return out
 
@@ -52,7 +41,7 @@ class _Lookup(torch.autograd.Function):
         if for_weights and torch.is_grad_enabled():
             raise UsageError("the gradient of per-sample weights cannot be differentiated again")
         if not internals.is_full_backward():
-            tables &= tables_reached(trainer, ctx)
+            tables &= trainer.tables_reached(ctx)
         values = values.detach() if values.requires_grad else values
         return None, backward(trainer, saved, values, tables, for_weights), *(None,) * leaves
 
@@ -72,13 +61,6 @@ def backward(
     if tables:
         internals.after_backward(trainer.end_backward)
     return trainer.backward(saved, values, tables, for_weights)
-
-
-def tables_reached(trainer: Trainer, node: Any) -> frozenset[int]:
-    """The tables that the running backward pass is for, among those behind a node of its graph."""
-    edges = [edge for edge, _ in node.next_functions if hasattr(edge, "variable")]
-    own = (edge for edge in edges if edge.variable is trainer.anchor or isinstance(edge.variable, Handle))
-    return trainer.tables_behind(edge.variable for edge in own if internals.will_execute(edge))
 
 
 def is_under_ddp(trainer: Trainer) -> bool:

@@ -96,12 +96,10 @@ class EmbeddingBags(LookupModule):
         self.engine, self._key = self.trainer.engine, ops.register(self.trainer)
         for table, handle in zip(self.tables, self.trainer.handles, strict=True):
             self._parameters[f"{escape(table.name)}_handle"] = handle
-        self._first_handle = self.trainer.handles[0].detach()  # a plain tensor that shares its count of changes
-        self._handle_version = version_of(self._first_handle)
+        self._handle_version = version_of(self.trainer.handles[0])
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = "engine", "_key", "_first_handle"
-        return {name: value for name, value in super().__getstate__().items() if name not in derived}
+        return {name: value for name, value in super().__getstate__().items() if name not in ("engine", "_key")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -120,7 +118,7 @@ class EmbeddingBags(LookupModule):
 
     def _look_up(self, shape: BatchShape, arrays: BatchArrays) -> Tensor:
         if not torch.compiler.is_compiling():
-            if version_of(self._first_handle) != self._handle_version:
+            if version_of(self.trainer.handles[0]) != self._handle_version:
                 self._warn_of_write()
             return autograd.lookup(self.trainer, self.training, shape, arrays)
         if is_exporting():
@@ -128,7 +126,7 @@ class EmbeddingBags(LookupModule):
         return ops.lookup(self.trainer, self._key, self.training, shape, arrays)
 
     def _warn_of_write(self) -> None:
-        self._handle_version = version_of(self._first_handle)
+        self._handle_version = version_of(self.trainer.handles[0])
         if running_ddp() is None:  # its broadcast writes to handles too
             warnings.warn(
                 "a table's handle in parameters() was written to, as nn.init and AveragedModel do. That changes no "

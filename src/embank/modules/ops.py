@@ -19,7 +19,7 @@ from embank.engine.engine import BatchArrays, Engine
 from embank.engine.schema import BatchShape
 from embank.engine.trainer import Trainer
 from embank.errors import UsageError
-from embank.modules.autograd import backward, is_under_ddp, tables_reached
+from embank.modules.autograd import backward, is_under_ddp
 from embank.table import Table
 from embank.tables.placement import new_tables
 from embank.tables.storage import Settings, alias
@@ -88,8 +88,8 @@ def _lookup(
     if handles:
         is_under_ddp(trainer)
     observe = trainer.trainable() if handles and training and not is_recomputing() else NO_TABLES
-    out, saved = trainer.engine.forward(BatchShape.unpacked(form), (ids, offsets, weights, inverse), keep_rows, observe)
-    rows = saved.rows if saved else ids.new_empty(0, dtype=torch.int64)
+    out, _, rows = trainer.engine.forward(BatchShape.unpacked(form), (ids, offsets, weights, inverse), False, observe)
+    rows = rows if keep_rows else ids.new_empty(0, dtype=torch.int64)
     return out, *_copies(keep, ids, offsets, weights, inverse), rows  # type: ignore[return-value]
 
 
@@ -117,7 +117,7 @@ def _lookup_backward(
 ) -> tuple[Tensor, Tensor]:
     """Returns zeros for the handles, which keeps the compiler from dropping it, and the weights' gradient."""
     trainer: Trainer = _registered[int(key)]
-    tables = tables_reached(trainer, node) if (node := current_node()) else NO_TABLES
+    tables = trainer.tables_reached(node) if (node := current_node()) else NO_TABLES
     saved = trainer.engine.save(BatchShape.unpacked(form), (ids, offsets, weights, inverse), rows)
     # The compiler reuses the gradient's buffer once this call returns.
     result = backward(trainer, saved, values.clone(memory_format=torch.contiguous_format), tables, for_weights)

@@ -53,8 +53,8 @@ class IdMapper:
         offsets: Tensor,
         rows: Tensor,
         repeats: Callable[[], Tensor] | None,
-    ) -> bool:
-        """Counts a batch's ids in `tables` and admits new ones, which changes `rows`. Returns whether it may have."""
+    ) -> None:
+        """Counts a batch's ids in `tables` and admits new ones, which changes `rows`."""
         observing = {table: index for table, index in self.indexes.items() if table in tables}
         if observing and ids.is_cuda and torch.cuda.is_current_stream_capturing():
             raise UsageError("a CUDA graph cannot train a Pruned or Dynamic table, whose schedule the host keeps")
@@ -63,12 +63,11 @@ class IdMapper:
         for index in observing.values():
             index.on_forward()
         if not counting:
-            return False
+            return
         self._has_uninitialized = admits = any(observing[table].admits for table in counting)
         self._has_unstepped |= admits
         kernels.default.observe(layout, ids, offsets, rows, copies, self._mask(counting), admits)
         self.initialize_new_rows(kernels)
-        return admits
 
     def admit(self, kernels: KernelCache, table: int, ids: Tensor) -> None:
         """Gives rows to ids that are being written."""

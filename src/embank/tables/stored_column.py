@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank.stores.metadata import WEIGHT
 from embank.tables.row_source import RowSource, StoreRows
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class StoredColumn(StoreRows):
                 self[span] = source[span]
             return self
         written, tables = list(source.written_rows()), self.tables
-        tables.before_change([self.number])
+        tables.before_change([self.number] if self.name == WEIGHT else [])
         with tables.without_caches():
             tables.storages[self.number].restart_in_store(self.name, source.start)
         try:

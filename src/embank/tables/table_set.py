@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embank._util.threads import SharedLock, signals_deferred, weakly
+from embank._util.threads import SharedLock, hold_across_fork, signals_deferred, weakly
 from embank.cache.caches import CacheSet, PrefetchedBatch
 from embank.cache.lease import MAX_DEPTH, Lease
 from embank.cache.settings import Cache, CacheStats, Counters
@@ -119,6 +119,8 @@ class TableSet:
     def use_locks(self, lock: Any, readers: SharedLock) -> None:
         self.lock, self.readers = lock, readers
         self.lookup_lock: Any = lock if self.mapper else readers
+        if self.mapper:
+            hold_across_fork(lock)
 
     @cached_property
     def backend(self) -> Backend:
@@ -147,8 +149,10 @@ class TableSet:
             mapper.initialize_new_rows(self.kernels)
         rows = self.kernels.default.rows_of(layout, ids, offsets)
         self.check()
-        if observe and mapper and mapper.observe(self.kernels, observe, layout, ids, offsets, rows, repeats):
-            self._outdate_prefetches()
+        if observe and mapper:
+            if mapper.admits:
+                self._outdate_prefetches()
+            mapper.observe(self.kernels, observe, layout, ids, offsets, rows, repeats)
         return rows
 
     def acquire(
@@ -166,7 +170,7 @@ class TableSet:
         lease = caches.acquire(token, given[0][:4], layout, rows, offsets, self.settings.strict and not self.is_mapped)
         if lease.bad_input:
             raise self._error(lease.bad_input, is_late=False)
-        return lease.slots, lease
+        return lease.slots if caches.stored else rows, lease  # a prefetch's own rows may be on the host
 
     def looked_up(self, lease: Lease) -> None:
         """Follows the launch of a lease's lookup."""
@@ -235,7 +239,7 @@ class TableSet:
 
     def read(self, table: int, ids: Any) -> Tensor:
         """A copy of the ids' rows as they are stored. An id without a row reads zero bytes."""
-        self.synchronize()
+        self._await_steps(table)
         rows = self._find(table, ids := self.checked_ids(table, ids))
         if rows is ids or len(found := (rows != NO_ROW).nonzero()[:, 0]) == len(rows):
             return self._gather(table, rows)
@@ -244,7 +248,7 @@ class TableSet:
 
     def write(self, table: int, ids: Tensor, values: Tensor) -> None:
         """Replaces the rows of `checked_ids`. If an id repeats, its last value counts. A `Dynamic` map admits it."""
-        self.synchronize()
+        self._await_steps(table)
         storage, rows = self.storages[table], self._find(table, ids)
         if storage.index and (missing := rows == NO_ROW).any():
             if not (self.mapper and table in self.mapper.indexes and self.mapper.indexes[table].admits):
@@ -257,6 +261,10 @@ class TableSet:
         weight = storage.weight
         values = values.to(weight.device, weight.dtype, copy=storage.is_quantized)  # they may be the table's own
         self.write_rows(table, *last_values(rows.to(weight.device), values))
+
+    def _await_steps(self, table: int) -> None:
+        if not self.storages[table].is_quantized:  # a served table has none, and another request's error is not ours
+            self.synchronize()
 
     def _find(self, table: int, ids: Tensor) -> Tensor:
         if (index := self.storages[table].index) is None:
@@ -625,8 +633,8 @@ class TableSet:
 
     def invalidate(self) -> None:
         """Follows a change to a column's address, to a cache or to an update rule."""
-        self.generation += 1
         self.kernels = KernelCache(self.storages, self._backend, self.caches, self.steps, self.settings)
+        self.generation += 1  # last, so that a lookup in another thread cannot pair it with the old kernels
 
     def _on_evict(self) -> None:
         self.generation += 1

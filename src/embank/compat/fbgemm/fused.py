@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from embank._util.torch_internals import eager, subclasses_off
+from embank._util.torch_internals import eager
 from embank.batch import Batch
 from embank.cache.settings import Cache
 from embank.compat.fbgemm import vbe
@@ -81,9 +81,7 @@ class Fused(Trained):
 
     def _look_up(self, batch: Batch) -> Tensor:
         handles = self.bags.trainer.handles
-        with subclasses_off():
-            trains = handles[0].requires_grad
-        if trains != self._trains:  # the one in parameters() speaks for all
+        if (trains := handles[0].requires_grad) != self._trains:  # the one in parameters() speaks for all
             self._trains = trains
             if any(handle.requires_grad != trains for handle in handles):
                 self._freeze_or_unfreeze()

@@ -97,7 +97,7 @@ class _ParameterLookup(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[FusedBags, Batch, Backward], parameter: Tensor, weights: Tensor | None) -> Tensor:
         bags, batch, backward = call
         engine = bags.engine
-        out, saved = engine.forward(engine.schema.shape_of(batch), (batch.ids, batch.offsets, weights, None), True)
+        out, saved, _ = engine.forward(engine.schema.shape_of(batch), (batch.ids, batch.offsets, weights, None), True)
         ctx.call = bags, saved, backward
         if ctx.needs_input_grad[2]:  # the gradient of per-sample weights is made from the rows
             ctx.save_for_backward(parameter)
