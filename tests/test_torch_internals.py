@@ -44,7 +44,12 @@ def test_every_name_has_a_canary():
         for name in vars(internals)
         if f"\n{name}" in source or f"def {name}(" in source or f"as {name}\n" in source
     ]
-    assert len(names) > 20 and not {name for name in names if f"internals.{name}" not in own} - {"P", "R", "dist", "_interceptors"}
+    assert len(names) > 20 and not {name for name in names if f"internals.{name}" not in own} - {
+        "P",
+        "R",
+        "dist",
+        "_interceptors",
+    }
 
 
 def test_a_version_rises_with_a_change_through_any_alias():
@@ -192,6 +197,16 @@ def test_exactly_one_run_under_activation_checkpointing_has_gradients_and_is_no_
 def test_the_compiler_stays_out_of_an_eager_function():
     inside = internals.eager(torch.compiler.is_compiling)
     assert torch.compile(lambda x: x + inside(), backend="eager")(torch.zeros(1)).item() == 0
+
+
+def test_no_trace_starts_at_an_untraced_function():
+    def compiled_calls(inner):
+        outer = torch.compiler.disable(lambda x: inner(x), recursive=False)
+        return torch.compile(lambda x: outer(x), backend="eager")(torch.zeros(1)).item()
+
+    assert compiled_calls(lambda x: x + torch.compiler.is_compiling()) == 1
+    torch.compiler.reset()
+    assert compiled_calls(internals.untraced(lambda x: x + torch.compiler.is_compiling())) == 0
 
 
 def test_export_is_told_from_compile_and_takes_a_constant_result():

@@ -6,7 +6,7 @@ optimizers, and `_grad`, `__create_write_items__` and its kin on tensors.
 """
 
 from collections.abc import Callable, Iterable
-from functools import wraps
+from functools import partial, wraps
 from operator import attrgetter
 from typing import Any, ParamSpec, TypeVar
 
@@ -58,16 +58,16 @@ def intercept_backward_inputs(around: Callable[[Callable[[Any], Any], tuple[Any,
     """
     run_backward = torch.autograd._engine_run_backward
 
+    @untraced
     def intercepted(*args: Any, **options: Any) -> Any:
         if len(args) < 5 or not args[4]:
             return run_backward(*args, **options)
-        return around(
-            lambda inputs: run_backward(*args[:4], inputs, *args[5:], **options), args[4], options["accumulate_grad"]
-        )
+        return around(partial(with_inputs, args, options), args[4], options["accumulate_grad"])
 
-    frames = torch._C._dynamo.eval_frame  # a compiled function that calls backward() must not trace this one
-    never = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(intercepted.__code__, never)
+    @untraced
+    def with_inputs(args: tuple[Any, ...], options: dict[str, Any], inputs: Any) -> Any:
+        return run_backward(*args[:4], inputs, *args[5:], **options)
+
     torch.autograd._engine_run_backward = intercepted
     _interceptors.append(intercepted)
 
@@ -95,6 +95,14 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
         return (disabled if torch.compiler.is_compiling() else function)(*args, **kwargs)
 
     return call
+
+
+def untraced(function: Callable[P, R]) -> Callable[P, R]:
+    """Keeps the compiler from starting a trace at `function`, when a compiled one calls it after a graph break."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, skip)
+    return function
 
 
 def constant_result(function: Callable[P, R]) -> Callable[P, R]:

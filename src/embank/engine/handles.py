@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from embank._util.torch_internals import intercept_backward_inputs, subclasses_off, unscale_and_check
+from embank._util.torch_internals import intercept_backward_inputs, subclasses_off, unscale_and_check, untraced
 from embank.errors import UsageError
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ class Handle(nn.Parameter):
         return self._pending() is pending
 
     @property
+    @untraced
     def grad(self) -> Tensor | None:
         if (pending := self._pending()) is None:
             return None
@@ -58,6 +59,7 @@ class Handle(nn.Parameter):
         return self._gradient
 
     @grad.setter
+    @untraced
     def grad(self, value: Tensor | None) -> None:
         if (pending := self._pending()) is None:
             return
@@ -99,6 +101,7 @@ class Handle(nn.Parameter):
         return plain.__reduce_ex__(protocol)
 
 
+@untraced
 def _with_anchors(run: Callable[[Any], Any], inputs: tuple[Any, ...], accumulates: bool) -> Any:
     """Runs a backward pass so that it reaches the lookups of the handles in `inputs`, and notes which those are."""
     listed: dict[PendingGradients, set[int]] = defaultdict(set)
