@@ -1,20 +1,16 @@
 """FBGEMM's table batched embeddings, run by embank. It does not need FBGEMM. docs/migrating.md compares the two.
 
-Each of FBGEMM's four classes has a file for its signatures. The work is in their bases:
-
-    Adapter (base.py)              FBGEMM's arrays in, and its order of features out
-    ├─ Served (served.py)          over `QuantizedBags`: the IntNBit class
-    └─ Trained (trained.py)        over `EmbeddingBags`, with live views: the Dense class
-       └─ Fused (fused.py)         with an optimizer that runs in backward: the SSD class
-          └─ Flat (flat.py)        with FBGEMM's flat buffers and state dict: the Split class
+Each of FBGEMM's four classes has a file. All derive from `base.Adapter`, and the three that train from `training`.
 """
 
 from embank.compat.fbgemm.arguments import (
+    DEFAULT_ASSOC,
     MultiPassPrefetchConfig,
     RecordCacheMetrics,
     RESParams,
     UserEnabledConfigDefinition,
 )
+from embank.compat.fbgemm.base import FbgemmVBEMetadata, generate_vbe_metadata
 from embank.compat.fbgemm.dense import DenseTableBatchedEmbeddingBagsCodegen
 from embank.compat.fbgemm.enums import (
     BackendType,
@@ -36,9 +32,8 @@ from embank.compat.fbgemm.inference import (
 )
 from embank.compat.fbgemm.split import SplitTableBatchedEmbeddingBagsCodegen
 from embank.compat.fbgemm.ssd import SSDTableBatchedEmbeddingBags
-from embank.compat.fbgemm.tables import DEFAULT_ASSOC
-from embank.compat.fbgemm.vbe import VBEMetadata, generate_vbe_metadata
 
+VBEMetadata = FbgemmVBEMetadata
 get_available_compute_device = ComputeDevice.get_available
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""`SSDTableBatchedEmbeddingBags`."""
+"""`SSDTableBatchedEmbeddingBags`: FBGEMM's trainable tables in a store."""
 
 import os
 from typing import Any
@@ -7,7 +7,17 @@ import torch
 from torch import Tensor
 
 from embank.cache.settings import Cache
-from embank.compat.fbgemm.arguments import Arguments, RESParams, refuse, refusing
+from embank.compat.fbgemm.arguments import (
+    DEFAULT_ASSOC,
+    Arguments,
+    RESParams,
+    declare,
+    device_of,
+    fields_of,
+    optimizer_for,
+    refuse,
+    refusing,
+)
 from embank.compat.fbgemm.enums import (
     BackendType,
     BoundsCheckMode,
@@ -17,9 +27,7 @@ from embank.compat.fbgemm.enums import (
     SparseType,
     WeightDecayMode,
 )
-from embank.compat.fbgemm.fused import PLACEHOLDER, Fused, names_of
-from embank.compat.fbgemm.optimizers import choose
-from embank.compat.fbgemm.tables import DEFAULT_ASSOC, Spec, declare, device_of, fields_of
+from embank.compat.fbgemm.training import PLACEHOLDER, Fused, names_of
 from embank.errors import ConfigError
 from embank.init import Uniform
 from embank.modules.base import LookupModule
@@ -115,23 +123,23 @@ class SSDTableBatchedEmbeddingBags(Fused):
     ) -> None:
         arguments = Arguments(SSDTableBatchedEmbeddingBags.__init__, locals(), _REFUSED)
         arguments.gather_uvm_cache_stats = gather_ssd_cache_stats
-        declared = declare(arguments, names_of(arguments), *fields_of(embedding_specs, "rows", "dim"))
+        rows, dims = fields_of(embedding_specs, "rows", "dim")
         dtype, init = arguments.dtype("weights_precision"), Uniform(ssd_uniform_init_lower, ssd_uniform_init_upper)
         storage = _store(arguments) if store is None else store
-        tables = [Spec(**one, dtype=dtype, init=init, storage=storage) for one in declared]
-        choice, dim = choose(arguments, use_rowwise_bias_correction), max(table.dim for table in tables)
+        tables = declare(arguments, names_of(arguments), rows, dims, dtype=dtype, init=init, storage=storage)
+        spec, dim = optimizer_for(arguments, use_rowwise_bias_correction), max(table.dim for table in tables)
         if not cache_sets > 0:
             raise ConfigError(f"cache_sets must be above 0, not {cache_sets!r}")
-        cache = Cache(cache_sets * DEFAULT_ASSOC * (dim * dtype.itemsize + choice.state_bytes(dim)))
+        cache = Cache(cache_sets * DEFAULT_ASSOC * (dim * dtype.itemsize + spec.state_bytes(dim)))
         # Each module's rows start differently, and `torch.manual_seed` decides how.
         seed = int(torch.randint(2**62, (), device="cpu"))
-        super().__init__(arguments, tables, choice, device_of(device), cache, seed)
+        super().__init__(arguments, tables, spec, device=device_of(device), cache=cache, seed=seed)
 
     def _hold(self, bags: LookupModule) -> None:
         self.add_module("bags", bags)  # so that `embank.save` and `embank.load` find the store
 
     def _save_to_state_dict(self, *_: Any, **__: Any) -> None:
-        """All of it is the child's."""
+        """Saves nothing: the state is that of the child, `bags`."""
 
     def _load_from_state_dict(self, *args: Any, **options: Any) -> None:
         placeholder = self._parameters.pop(PLACEHOLDER)

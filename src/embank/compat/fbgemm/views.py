@@ -1,4 +1,4 @@
-"""Tables as tensors, wherever they live, for code that expects to read and write them through views."""
+"""Tensor views of tables, wherever those live: FBGEMM's callers read and write weights through views."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -6,12 +6,12 @@ from functools import partial
 from itertools import accumulate, pairwise
 from operator import setitem
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from embank._util.torch_internals import make_wrapper_subclass, no_torch_function, tree_leaves, tree_map_only
+from embank._util.torch_internals import base_of, make_wrapper_subclass, no_torch_function, tree_leaves, tree_map_only
 from embank.batch import INDEX_DTYPES
 from embank.errors import UsageError
 from embank.stores.metadata import chunks
@@ -24,23 +24,13 @@ _MAX_BYTES = 4 << 30  # that one operation may bring into memory
 _GATHERS = (aten.index.Tensor, aten.index_put_.default)
 
 
-class IndexableRows(Protocol):
-    """Whole rows by a slice or by sorted ids, as copies on the CPU."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-
-    def __getitem__(self, rows: Any) -> Tensor: ...
-    def __setitem__(self, rows: Any, values: Tensor) -> None: ...
-
-
 class StoredTensor(Tensor):
-    """A tensor without memory, over a `IndexableRows`.
+    """A tensor without memory, over a column that reads and writes whole rows on the CPU, such as a `StoredColumn`.
 
     Its views are lazy too. Any other operation reads the rows that it spans and, if it changes them, writes them back.
     """
 
-    _column: IndexableRows
+    _column: Any  # has `shape` and `dtype`, and is indexed by a slice or by sorted rows
     _layout: Tensor  # on the meta device: where its elements would be if the column were one tensor
 
     __torch_function__ = no_torch_function
@@ -128,13 +118,13 @@ class StoredTensor(Tensor):
         return inside and layout.stride(0) == width and indices[0] is not None and indices[0].dtype in INDEX_DTYPES
 
     def _on_some_rows(self, func: Any, indices: list[Any], *rest: Any, **options: Any) -> Tensor:
-        """Indexing by ids reads only their rows, however large the table is."""
+        """Runs an indexing operation on a copy of only the rows that it names."""
         ids = indices[0].to(_CPU, torch.int64)
-        ids, places = torch.where(ids < 0, ids + len(self), ids).unique(return_inverse=True)
+        ids, inverse = torch.where(ids < 0, ids + len(self), ids).unique(return_inverse=True)
         if len(ids) and not 0 <= ids[0] <= ids[-1] < len(self):
             raise IndexError(f"an index is out of bounds for {len(self)} rows")
         values, write = self._load(ids)
-        result = func(values, [places, *indices[1:]], *rest, **options)
+        result = func(values, [inverse, *indices[1:]], *rest, **options)
         if func is aten.index.Tensor:
             return result
         write()
@@ -169,7 +159,7 @@ class StoredTensor(Tensor):
 
 
 class Joined:
-    """Tensors end to end, as one column of single values. They may be lazy, or on different devices."""
+    """A column of single values made of several tensors, which may be lazy or on different devices."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._parts = [tensor.view(-1) for tensor in tensors]
@@ -215,6 +205,17 @@ def in_memory(tensor: Tensor) -> Tensor:
     for span in spans(tensor):
         copy[span] = tensor[span]
     return copy
+
+
+def as_one(columns: Sequence[Tensor]) -> Tensor | None:
+    """Columns as one live, flat tensor, if they lie back to back."""
+    columns = [column for column in columns if column.numel()] or columns[:1]
+    first, size = columns[0], sum(column.numel() for column in columns)
+    if any(type(column) is not Tensor or base_of(column) is not base_of(first) for column in columns):
+        return None
+    if any(one.storage_offset() + one.numel() != after.storage_offset() for one, after in pairwise(columns)):
+        return None
+    return alias(first.as_strided((size,), (1,)))
 
 
 def handed_out(tensor: Tensor, device: torch.device) -> Tensor:
