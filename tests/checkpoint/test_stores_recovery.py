@@ -189,7 +189,7 @@ def test_a_load_that_runs_out_of_room_leaves_the_last_commit(disk, saved):
 
 
 @pytest.mark.parametrize("target", ["disk", "memory"])
-@pytest.mark.parametrize(("moment", "expected"), [("read_keys", 2), ("verify_segments", 1), ("_apply", 1)])
+@pytest.mark.parametrize(("moment", "expected"), [("read_keys", 2), ("verify_segments", 1), ("apply", 1)])
 def test_a_save_in_the_middle_of_a_load(disk, saved, target, moment, expected):
     def interrupt(frame, event, _):
         if event == "call" and frame.f_code.co_name == moment:

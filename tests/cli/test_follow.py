@@ -11,7 +11,7 @@ import torch
 
 import embank
 from embank import EmbeddingBags, Publisher, Replica, Table
-from embank.checkpoint.reading import contents_of
+from embank.checkpoint import open_tables
 from tests.support.click_logs import as_text, rows_of, shop_log
 from tests.support.scraping import scrape
 
@@ -56,7 +56,7 @@ def test_the_log_ends_with_the_trained_model(train, save, precision, error):
     result = train(*options, "--checkpoint", "run", "--publish", "out", "--publish-precision", precision).result
     assert result["log_loss"] == train(*options).result["log_loss"]
     assert result["published_version"] == 4  # after steps 10, 20, 30 and 32
-    with contents_of("run", "checkpoint", ["model"]) as contents:
+    with open_tables("run") as contents:
         saved = {key: contents.value(value, "model") for key, value in contents.checkpoint["model"].items()}
     with Replica("out") as replica:
         dense = {key: value for key, value in saved.items() if not key.startswith("bags.")}

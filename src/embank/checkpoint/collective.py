@@ -1,25 +1,28 @@
-"""Saves what all ranks hold as one checkpoint, through torch.distributed.checkpoint.
+"""Saving from many ranks, and loading into DTensors, through torch.distributed.checkpoint.
 
-It decides which rank writes what. The files are embank's own, so its pickled metadata is never written.
+It only plans which rank moves what. The files are embank's own, so its pickled metadata is never written.
 """
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from embank._util.communicator import Communicator
 from embank._util.files import explained
+from embank.checkpoint.shards import ChunkedTensor, box_of
 from embank.checkpoint.values import Encoder
 from embank.errors import CheckpointError
 from embank.formats import folder
 from embank.formats.manifest import Checkpoint, FileEntry, StoreEntry, role_of
-from embank.formats.tensor_file import BlockThreadPool
+from embank.formats.tensor_file import FileTensor
 from embank.tables.sharding import is_spread
 
 
@@ -51,6 +54,22 @@ def commit(
             if leads:
                 _join(manifest, everyone, shards, encoders, metadata)
                 folder.seal(path, manifest)
+
+
+def fill(pairs: Sequence[tuple[FileTensor | ChunkedTensor, Tensor]]) -> None:
+    """Fills each live tensor, or this rank's part of it, from the saved chunks that overlap it."""
+    chunks, layouts, targets = {}, dict[str, Any](), {}
+    for number, (saved, live) in enumerate(pairs):
+        key = str(number)
+        chunks[key] = saved.chunks if isinstance(saved, ChunkedTensor) else {(0,) * len(saved.shape): saved}
+        boxes = [dcp.ChunkStorageMetadata(torch.Size(at), torch.Size(one.shape)) for at, one in chunks[key].items()]
+        layouts[key] = dcp.TensorStorageMetadata(TensorProperties(saved.dtype), torch.Size(saved.shape), boxes)
+        targets[key] = live.detach()
+    planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
+    planner.set_up_planner(targets, dcp.Metadata(layouts))
+    for item in planner.create_local_plan().items:
+        chunk = chunks[item.storage_index.fqn][tuple(item.storage_index.offset or ())]
+        planner.resolve_tensor(item).copy_(box_of(chunk.read(), item.storage_offsets, item.lengths))
 
 
 def _join(
@@ -88,8 +107,7 @@ class _Writer(dcp.StorageWriter):
                 tensors[role_of(role, self._rank)][name] = tensor
             elif tensor.numel():
                 tensors[role_of(role, self._rank)][_chunk_name(name, item.index.offset)] = tensor
-        with BlockThreadPool() as workers:
-            self.files = folder.write_files(self._path, tensors, workers)
+        self.files = folder.write_files(self._path, tensors)
         done: Future[list[WriteResult]] = Future()
         done.set_result([WriteResult(item.index, 0, None) for item in plan.items])
         return done

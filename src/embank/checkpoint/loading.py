@@ -2,24 +2,36 @@
 
 import contextlib
 import warnings
-from pathlib import Path
-from typing import Any, cast
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from embank._util.communicator import together
-from embank.checkpoint.names import Names, parts_of
-from embank.checkpoint.reading import contents_of
-from embank.checkpoint.restores import Restore, Restorer, check_same
-from embank.checkpoint.rollback import Rollback
-from embank.checkpoint.shards import Mismatch
-from embank.checkpoint.values import decode
+from embank.checkpoint.reading import SavedFolder, open_folder
+from embank.checkpoint.saving import ModelNames, class_name, optimizers_in
+from embank.checkpoint.shards import ChunkedTensor, Mismatch, Resharder
+from embank.checkpoint.stores import RecordRows, Rollback, restored_table
 from embank.errors import CheckpointError
-from embank.formats.folder import StrPath, opened
-from embank.formats.manifest import Checkpoint, ModuleEntry
+from embank.formats.folder import StrPath
+from embank.formats.manifest import OptimizerEntry
+from embank.formats.tensor_file import FileTensor, TensorFile, identity
 from embank.kernels import rng
-from embank.tables.commits import commit_id_maps
+from embank.optim import TableOptimizer
+from embank.optim.combined import check_state_dict
+from embank.stores.metadata import WEIGHT
+from embank.stores.record_store import RecordStore
+from embank.tables.commits import commit_id_maps, rolling_back
+from embank.tables.row_source import RowSource, StoreRows
+from embank.tables.sharding import Part, is_spread
+from embank.tables.storage import Location, TableStorage
+from embank.tables.stored_column import StoredColumn
+from embank.tables.table_set import TableSet
 
 
 def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) -> Any:
@@ -30,33 +42,32 @@ def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) ->
 
     Raises:
         CheckpointError: The checkpoint is missing, damaged or of another model. This is found before anything changes.
+
+    Example:
+        >>> tables = [embank.Table("item", 500, 4)]
+        >>> embank.save("run/latest", embank.EmbeddingBags(tables), extra={"epoch": 3})
+        >>> bags = embank.EmbeddingBags(tables)
+        >>> embank.load("run/latest", bags)
+        {'epoch': 3}
     """
-    names, parts = Names(model), parts_of(optimizer)
-    roles, ranks = ["model", "extra", "optimizer"] if parts else ["model", "extra"], names.ranks
+    names, optimizers = ModelNames(model), optimizers_in(optimizer)
+    roles = ["model", "extra", "optimizer"] if optimizers else ["model", "extra"]
+    ranks = names.ranks
     rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
     with contextlib.ExitStack() as stack:
         with together(ranks):
-            contents = stack.enter_context(contents_of(path, "checkpoint", roles, later=bool(ranks)))
-            saved, restorer = contents.checkpoint, Restorer(names, contents)
+            saved = stack.enter_context(open_folder(path, "checkpoint", roles, open_stores_later=bool(ranks)))
             try:
-                restores = [restorer.model(model)]
-                _check_modules(names, saved["modules"])
-                restores += restorer.optimizers(parts) if parts else []
-                rollbacks = [
-                    Rollback(trainer.tables, restorer.sources[trainer.tables], saved["modules"][name]["seed"])
-                    for name, trainer in names.trainers.items()
-                    if trainer.tables.stores_in_use()
-                ]
+                plan = LoadPlan(saved, names, optimizers)
             except Mismatch as mismatch:
                 raise CheckpointError(f"cannot load {path}: {mismatch}") from None
-            extras = [saved["extra"], *saved.get("extras", [])]
-            extra = contents.value(extras[rank if len(extras) == size else 0], "extra")
-            contents.verify(rank, size)
-        if ranks and len(set(ranks.gather(saved["files"]["model"]["name"]))) > 1:
+            extra = saved.extra(rank, size)
+            saved.verify(rank, size)
+        if ranks and len(set(ranks.gather(saved.manifest["files"]["model"]["name"]))) > 1:
             raise CheckpointError(f"cannot load {path}: the ranks have found different checkpoints there")
         with together(ranks):
             try:
-                _apply(rollbacks, restores, names, saved["modules"])
+                plan.apply()
             except Exception as error:  # such as from the model's own hooks
                 raise CheckpointError(f"{path} was only partly loaded, so do not use the model: {error!r}") from error
     for sharding in names.shardings:
@@ -64,30 +75,222 @@ def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) ->
     return extra
 
 
-def read_extra(path: StrPath) -> Any:
-    """The `extra` of the checkpoint at `path`. It needs no model, so it can say how to build one."""
-    with opened(path, "checkpoint", ["extra"]) as (manifest, files):
-        return decode(cast(Checkpoint, manifest)["extra"], files["extra"].tensors, Path(path))
+@dataclass
+class StateLoad:
+    """What a model or an optimizer is to load.
+
+    Live tensors are filled straight from the files. `load_state_dict` then does the rest, and runs the hooks.
+    """
+
+    target: nn.Module | Optimizer
+    file: TensorFile
+    state_dict: dict[str, Any]
+    in_place: dict[Any, tuple[FileTensor, Tensor]] = field(default_factory=dict)  # by the live tensor's identity
+    in_chunks: list[tuple[FileTensor | ChunkedTensor, Tensor]] = field(default_factory=list)  # from or to a DTensor
+
+    def apply(self) -> None:
+        self.file.fill(list(self.in_place.values()))
+        if self.in_chunks:
+            from embank.checkpoint import collective  # torch.distributed.checkpoint takes a second to import
+
+            collective.fill(self.in_chunks)
+        self.target.load_state_dict(self.state_dict)
 
 
-def _apply(rollbacks: list[Rollback], restores: list[Restore], names: Names, modules: dict[str, ModuleEntry]) -> None:
-    for name, trainer in names.trainers.items():
-        with trainer.lock:
-            trainer.zero_grad()
-            trainer.tables.reseed(modules[name]["seed"])
-    for rollback in rollbacks:
-        rollback.apply()
-    for restore in restores:
-        restore.apply()
-    for trainer in names.trainers.values():
-        commit_id_maps(trainer.tables)
+class LoadPlan:
+    """Pairs each saved value with the live one that takes it. Making one changes nothing, and may raise `Mismatch`.
+
+    A value in memory is filled by a `StateLoad`. A column in a store is filled by that store's `Rollback`, which
+    comes first, so a state dict has only the live column itself there.
+    """
+
+    def __init__(self, saved: SavedFolder, names: ModelNames, optimizers: list[Optimizer]) -> None:
+        self._saved, self._names, self._modules = saved, names, saved.checkpoint["modules"]
+        self._resharders: dict[TableStorage, Resharder] = {}  # for each table of which this process has rows
+        self._for_stores: dict[TableStorage, dict[str, Any]] = {}  # the saved columns of each table in a store
+        self._loads = [self._match_model()]
+        _check_same("embank module", self._modules, names.trainers)
+        if others := {module["noise"] for module in self._modules.values()} - {rng.VERSION}:
+            warnings.warn(
+                f"the checkpoint used version {min(others)} of embank's random numbers, and this is {rng.VERSION}: "
+                "its values load exactly, but fp16 and bf16 updates will round differently from here on",
+                stacklevel=3,
+            )
+        if optimizers:
+            self._loads += self._match_optimizers(optimizers)
+        self._rollbacks = {
+            trainer.tables: self._match_stores(trainer.tables, self._modules[path]["seed"])
+            for path, trainer in names.trainers.items()
+            if trainer.tables.stores_in_use()
+        }
+
+    def apply(self) -> None:
+        for path, trainer in self._names.trainers.items():
+            with trainer.lock:
+                trainer.zero_grad()
+                trainer.tables.reseed(self._modules[path]["seed"])
+        for tables, rollbacks in self._rollbacks.items():
+            with rolling_back(tables):
+                for rollback in rollbacks:
+                    rollback.apply()
+        for state_load in self._loads:
+            state_load.apply()
+        for trainer in self._names.trainers.values():
+            commit_id_maps(trainer.tables)
+
+    def _match_model(self) -> StateLoad:
+        model, encoded = self._names.model, self._saved.checkpoint["model"]
+        state = model.state_dict()
+        keys = {self._names.unwrapped(key): key for key in state}
+        _check_same("state", encoded, keys)
+        result, of_tables = StateLoad(model, self._saved.files["model"], state), self._match_tables()
+        weights = {key for own in self._names.table_keys.values() for key in own}
+        for name, key in keys.items():
+            live = _local(state[key])
+            if live is None and isinstance(state[key], Part):
+                continue  # another rank has the table
+            has_values = isinstance(live, StoredColumn) or (isinstance(live, Tensor) and not is_lazy(live))
+            if not has_values or name.rpartition(".")[2] == "_extra_state":
+                state[key] = self._saved.value(encoded[name], "model")
+                continue
+            saved = of_tables[name] if name in of_tables else self._saved.lazy(encoded[name], "model")
+            other_kind = RowSource if name in weights else Tensor if name in of_tables else ChunkedTensor
+            _check_fits(name, saved, live, other_kind)
+            if isinstance(live, StoredColumn):
+                self._for_stores[live.tables.storage(live.number)] = {WEIGHT: saved}
+                continue
+            if isinstance(saved, ChunkedTensor) or is_spread(live):
+                result.in_chunks.append((saved, live))
+                continue
+            if isinstance(saved, FileTensor):
+                tied, _ = result.in_place.setdefault(identity(live), (saved, live))
+                if tied.checksum != saved.checksum:
+                    raise Mismatch(f"{name!r} is tied to {tied.name!r}, but they were saved with different values")
+            # torch skips copying a parameter onto itself. A table skips a `FileTensor` that has filled it already.
+            if name in weights or not isinstance(saved, FileTensor):
+                state[key] = state[key].holding(saved) if isinstance(state[key], Part) else saved
+        return result
+
+    def _match_tables(self) -> dict[str, Any]:
+        """This process's share of each table's saved weights and id map, by state-dict key."""
+        encoded, values = self._saved.checkpoint["model"], dict[str, Any]()
+        for path, trainer in self._names.trainers.items():
+            tables, seed = trainer.tables, self._modules[path]["seed"] if path in self._modules else 0
+            for table, key in enumerate(self._names.table_keys[path]):
+                if key in encoded and (not tables.sharding or table in tables.sharding.shards):
+                    weights = self._saved.lazy(encoded[key], "model")
+                    resharder = Resharder(tables, table, weights, self._saved.id_map_arrays(key), seed)
+                    self._resharders[tables.storage(table)] = resharder
+                    values[key] = resharder.column(WEIGHT, weights)
+                    values |= resharder.id_map(prefix=key.removesuffix(WEIGHT))
+        return values
+
+    def _match_optimizers(self, optimizers: list[Optimizer]) -> list[StateLoad]:
+        if not (saved := self._saved.checkpoint["optimizers"]):
+            raise Mismatch("it was saved without an optimizer, so load it without one")
+        found, own = [one["type"] for one in saved], list(map(class_name, optimizers))
+        if found != own:
+            raise Mismatch(f"its optimizer is {' + '.join(found)}, and this one is {' + '.join(own)}")
+        return list(map(self._match_optimizer, optimizers, saved))
+
+    def _match_optimizer(self, optimizer: Optimizer, saved: OptimizerEntry) -> StateLoad:
+        for found, own in zip_longest(saved["parameters"], self._names.parameters(optimizer), fillvalue="nothing"):
+            if found != own:
+                raise Mismatch(f"its {saved['type']} trains {found} where this one trains {own}")
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        # torch's optimizers make their state only at their first step, so they have no live tensors to fill.
+        lazy = isinstance(optimizer, TableOptimizer) or any(map(is_spread, parameters))
+        state = (self._saved.lazy if lazy else self._saved.value)(saved["state"], "optimizer")
+        options = self._saved.value(saved["options"], "optimizer")
+        try:
+            result = StateLoad(optimizer, self._saved.files["optimizer"], {"state": state, **options})
+            check_state_dict(optimizer, result.state_dict)
+            _keep_devices(options["param_groups"], optimizer.param_groups)
+            if isinstance(optimizer, TableOptimizer):
+                trainers = self._names.trainers.values()
+                tables = {id(handle): (one.tables, n) for one in trainers for n, handle in enumerate(one.handles)}
+                for number, live in optimizer.state_dict()["state"].items():
+                    self._match_table_state(result, *tables[id(parameters[number])], state[number], live)
+            elif lazy:
+                for number, values in state.items():
+                    values.update({name: _dense_state(result, parameters[number], one) for name, one in values.items()})
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            raise Mismatch(f"the state of its {saved['type']} does not fit: {error}") from error
+        return result
+
+    def _match_table_state(
+        self, result: StateLoad, tables: TableSet, table: int, state: dict[str, Any], live: dict[str, Any]
+    ) -> None:
+        """Changes one table's saved `state`, in place, to what its optimizer is to load."""
+        storage = tables.storage(table)
+        for name, saved in state.items():
+            is_column = name != "step"
+            if is_column:
+                if storage not in self._resharders:
+                    continue  # another rank has the table
+                saved = self._resharders[storage].column(name, saved)
+            if storage.location is Location.STORE:
+                self._for_stores[storage][name] = saved
+                if is_column:
+                    rows = StoreRows(storage.in_store.store, storage.in_store.table, name, saved.shape, saved.dtype)
+                    saved = StoredColumn(tables, table, rows)
+            if isinstance(saved, FileTensor) and isinstance(own := _local(live.get(name)), Tensor):
+                result.in_place[storage, name] = saved, own
+            state[name] = tables.sharding.part(table, saved) if tables.sharding and is_column else saved
+
+    def _match_stores(self, tables: TableSet, seed: int) -> list[Rollback]:
+        by_store: dict[RecordStore, dict[str, RecordRows]] = {store: {} for store in tables.stores_in_use()}
+        for storage in map(tables.storage, range(len(tables.declared))):
+            if storage.location is Location.STORE:
+                name = storage.table.name
+                if storage not in self._for_stores:
+                    raise Mismatch(f"table {name!r} is in a store, but not in the model's state dict")
+                by_store[storage.in_store.store][name] = restored_table(storage, self._for_stores[storage], seed)
+        declared = {table.name for table in tables.declared}
+        return [Rollback(store, restored, declared) for store, restored in by_store.items()]
 
 
-def _check_modules(names: Names, saved: dict[str, ModuleEntry]) -> None:
-    check_same("embank module", saved, names.trainers)
-    if others := {module["noise"] for module in saved.values()} - {rng.VERSION}:
-        warnings.warn(
-            f"the checkpoint used version {min(others)} of embank's random numbers, and this is {rng.VERSION}: "
-            "its values load exactly, but fp16 and bf16 updates will round differently from here on",
-            stacklevel=3,
-        )
+def _check_same(what: str, saved: Iterable[str], own: Iterable[str]) -> None:
+    problems = []
+    for side, keys in ("checkpoint", sorted({*own} - {*saved})), ("model", sorted({*saved} - {*own})):
+        if keys:
+            more = f" and {len(keys) - 5} more" if len(keys) > 5 else ""
+            problems.append(f"the {side} lacks the {what} {', '.join(map(repr, keys[:5]))}{more}")
+    if problems:
+        raise Mismatch("; ".join(problems))
+
+
+def _check_fits(name: str, saved: Any, live: Tensor | StoredColumn, other_kind: Any) -> None:
+    """`saved` must be a `FileTensor` or of `other_kind`."""
+    if live.device.type == "meta":
+        raise Mismatch(f"{name!r} is on the meta device. Call model.to_empty(device=...) first")
+    plain = isinstance(live, StoredColumn) or (type(live) in (Tensor, nn.Parameter) and live.layout == torch.strided)
+    if not (plain or is_spread(live)) or not issubclass(type(saved), FileTensor | other_kind):
+        raise Mismatch(f"{name!r} must be a plain tensor, both in the checkpoint and in the model")
+    if (found := tuple(saved.shape)) != live.shape:
+        raise Mismatch(f"{name!r} has shape {found} in the checkpoint, and {tuple(live.shape)} in the model")
+    if saved.dtype != live.dtype:
+        raise Mismatch(f"{name!r} is {saved.dtype} in the checkpoint, and {live.dtype} in the model")
+
+
+def _local(value: Any) -> Any:
+    return value.local if isinstance(value, Part) else value
+
+
+def _dense_state(result: StateLoad, parameter: Tensor, saved: Any) -> Any:
+    """A value for a dense optimizer. One that has the shape of a DTensor parameter is sharded as that is."""
+    if not isinstance(saved, FileTensor | ChunkedTensor):
+        return saved
+    if not (is_spread(parameter) and saved.shape == parameter.shape):
+        return saved.read()
+    live = torch.empty_like(parameter, dtype=saved.dtype, requires_grad=False)
+    result.in_chunks.append((saved, live))
+    return live
+
+
+def _keep_devices(saved_groups: list[dict[str, Any]], groups: list[dict[str, Any]]) -> None:
+    """An option that is a tensor, as a capturable optimizer's learning rate is, must stay on its device."""
+    for saved, group in zip(saved_groups, groups, strict=True):
+        for name, value in saved.items():
+            if isinstance(value, Tensor) and isinstance(group.get(name), Tensor):
+                saved[name] = value.to(group[name].device)

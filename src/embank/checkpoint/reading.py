@@ -1,4 +1,4 @@
-"""An open checkpoint: its manifest, its files and its stores, all from one save."""
+"""Reading a saved folder without a model: its values and tables, a summary of it, and its checksums."""
 
 import contextlib
 from collections.abc import Collection, Iterator
@@ -9,22 +9,34 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from embank.checkpoint.shards import shards_of
-from embank.checkpoint.stores import FileRows, SavedStore
-from embank.checkpoint.values import decode
+from embank.checkpoint.shards import FileRows, shards_of
+from embank.checkpoint.stores import SavedStore
+from embank.checkpoint.values import MALFORMED, rebuild
 from embank.errors import CheckpointError, StoreError
 from embank.formats.folder import StrPath, opened, was_replaced
-from embank.formats.manifest import NAME, Checkpoint, DamagedError, Manifest, TableEntry, writer_of
+from embank.formats.manifest import (
+    NAME,
+    Checkpoint,
+    DamagedError,
+    Manifest,
+    OptimizerEntry,
+    Quantized,
+    TableEntry,
+    map_keys,
+    writer_of,
+)
 from embank.formats.tensor_file import FileTensor, TensorFile
 from embank.ids.state import SavedMap, maps_in
-from embank.stores.metadata import WEIGHT
+from embank.stores.metadata import WEIGHT, width_of
 from embank.table import IdMap, Table
-from embank.tables.row_source import RowSource
+from embank.tables.row_source import RowSource, StoreRows
 from embank.tables.sharding import ShardSpec
 
 
 @dataclass(eq=False)
-class Contents:
+class SavedFolder:
+    """An open checkpoint or folder of quantized tables. Its manifest, files and stores are all from one save."""
+
     folder: Path
     manifest: Manifest
     files: dict[str, TensorFile]
@@ -36,7 +48,7 @@ class Contents:
 
     @property
     def tables(self) -> list[dict[str, Any]]:
-        """The manifest's entry of each table, with the path of its `module`."""
+        """What the manifest says of each table, with the path of its `module`."""
         modules = self.checkpoint["modules"]
         return [{"module": name, **table} for name, module in modules.items() for table in module["tables"]]
 
@@ -59,11 +71,8 @@ class Contents:
 
     def id_map(self, table: TableEntry) -> tuple[IdMap | None, tuple[Tensor, Tensor] | None]:
         """A table's id map and, if its rows have ids of their own, what `IdIndex.row_ids` would give."""
-        found = maps_in(self.checkpoint["model"], table["key"].removesuffix(WEIGHT))
-        arrays = {
-            label: {name: shards_of(self.lazy(tree, "model")) for name, tree in trees.items()}
-            for label, trees in found.items()
-        }
+        found = self.id_map_arrays(table["key"])
+        arrays = {label: {name: shards_of(array) for name, array in one.items()} for label, one in found.items()}
         count = len(shards_of(self.lazy(self.checkpoint["model"].get(table["key"]), "model")))
         try:
             saved = SavedMap(arrays, table["rows"])
@@ -72,12 +81,41 @@ class Contents:
         except ValueError as error:
             raise CheckpointError(f"the id map of table {table['name']!r} {error}") from None
 
-    def lazy(self, tree: Any, role: str) -> Any:
-        """A value of the manifest, with its tensors and columns unread."""
-        return decode(tree, self.tensors[role], self.folder, lazy=True, stores=self.stores)
+    def id_map_arrays(self, key: str) -> dict[str, dict[str, Any]]:
+        """What `maps_in` finds for the table that has this `key`, unread."""
+        prefix = key.removesuffix(WEIGHT)
+        found = maps_in(self._by_table.get(prefix[:-1], {}), prefix)
+        return {label: {name: self.lazy(tree, "model") for name, tree in one.items()} for label, one in found.items()}
 
-    def value(self, tree: Any, role: str) -> Any:
-        return decode(tree, self.tensors[role], self.folder)
+    def extra(self, rank: int = 0, ranks: int = 1) -> Any:
+        """The rank's own `extra` if as many ranks saved it, and otherwise the first one's."""
+        extras = [self.checkpoint["extra"], *self.checkpoint.get("extras", [])]
+        return self.value(extras[rank if len(extras) == ranks else 0], "extra")
+
+    def lazy(self, tree: Any, role: str) -> Any:
+        """As `value`, but with tensors left unread as `FileTensor`, and columns as `RowSource`."""
+        return self.value(tree, role, lazy=True)
+
+    def value(self, tree: Any, role: str, lazy: bool = False) -> Any:
+        """Decodes a value of the manifest, whose tensors are in the files of `role`."""
+
+        def tensor(name: str, unread: bool) -> Any:
+            return self.tensors[role][name] if unread else self.tensors[role][name].read()
+
+        try:
+            return rebuild(tree, tensor, lazy, self.stores if lazy else ())
+        except CheckpointError:
+            raise
+        except (*MALFORMED, AttributeError) as error:
+            raise DamagedError(self.folder / NAME, f"it holds a malformed value ({error!r})") from error
+
+    @cached_property
+    def _by_table(self) -> dict[str, dict[str, Any]]:
+        """The model's state, grouped so that finding every table's id map takes one pass."""
+        groups: dict[str, dict[str, Any]] = {}
+        for key, tree in self.checkpoint["model"].items():
+            groups.setdefault(key.rsplit(".", 2)[0], {})[key] = tree
+        return groups
 
     @cached_property
     def tensors(self) -> dict[str, dict[str, FileTensor]]:
@@ -88,7 +126,7 @@ class Contents:
         return tensors
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
-        """All of it, or one rank's share."""
+        """Checks every checksum, or one rank's share of them."""
         for key, file in self.files.items():
             if writer_of(key)[1] % ranks == rank:
                 file.verify()
@@ -96,31 +134,109 @@ class Contents:
             store.verify()
 
 
-def open_tables(path: StrPath) -> contextlib.AbstractContextManager[Contents]:
+def open_tables(path: StrPath) -> contextlib.AbstractContextManager[SavedFolder]:
     """A context in which the checkpoint's `tables` and their `weights(key)` can be read without a model."""
-    return contents_of(path, "checkpoint", ["model"])
+    return open_folder(path, "checkpoint", ["model"])
 
 
 @contextlib.contextmanager
-def contents_of(
+def open_folder(
     path: StrPath,
     kind: str | None = None,
     roles: Collection[str] | None = None,
+    *,
     keep_stores: bool = False,
-    later: bool = False,
-) -> Iterator[Contents]:
-    """With `keep_stores`, those can still be read after the context. With `later`, each awaits its `open`."""
+    open_stores_later: bool = False,
+) -> Iterator[SavedFolder]:
+    """A context with the files of `roles` open, or all. With `keep_stores`, the stores can still be read after it."""
     while True:
         with opened(path, kind, roles) as (manifest, files):
+            listed = manifest.get("stores", []) if roles is None or "model" in roles else []
             try:
-                stores = [SavedStore(Path(path), saved, later) for saved in manifest.get("stores", [])]
+                stores = [SavedStore(Path(path), saved, open_stores_later) for saved in listed]
             except StoreError:
                 if was_replaced(Path(path), manifest):
                     continue
                 raise
             try:
-                yield Contents(Path(path), manifest, files, stores)
+                yield SavedFolder(Path(path), manifest, files, stores)
             finally:
-                for store in () if keep_stores else stores:
-                    store.records.close()
+                if not keep_stores:
+                    for store in stores:
+                        store.records.close()
             return
+
+
+def read_extra(path: StrPath) -> Any:
+    """The `extra` of the checkpoint at `path`. It needs no model, so it can say how to build one."""
+    with open_folder(path, "checkpoint", ["extra"]) as contents:
+        return contents.extra()
+
+
+def describe(path: StrPath) -> dict[str, Any]:
+    """A summary that is ready for JSON. It checks the manifest and each file's size and header, but not the rows."""
+    with open_folder(path) as contents:
+        manifest, sizes = contents.manifest, {file.path.name: file.size for file in contents.files.values()}
+        sizes |= {segment["name"]: segment["size"] for store in contents.stores for segment in store.segments}
+        details = (_describe_checkpoint if manifest["kind"] == "checkpoint" else _describe_quantized)(contents)
+    general = {"path": str(Path(path)), "kind": manifest["kind"], "version": manifest["version"]}
+    return {**general, "bytes": sum(sizes.values()), "files": sizes, **details}
+
+
+def verify(path: StrPath) -> None:
+    """Reads every byte, and raises `CheckpointError` if any differs from what was saved."""
+    with open_folder(path) as contents:
+        contents.verify()
+
+
+def _describe_checkpoint(contents: SavedFolder) -> dict[str, Any]:
+    saved, tables, counts = contents.checkpoint, contents.tables, {store: store.counts() for store in contents.stores}
+    for table in tables:
+        for label in contents.id_map_arrays(table["key"]):
+            table["map"] = label.rpartition("_v")[0]
+        shards = shards_of(contents.lazy(saved["model"].get(table["key"]), "model"))
+        if len(shards) > 1:
+            table["shards"] = len(shards)
+        if all(isinstance(column, StoreRows) for column in shards):
+            rows, column = sum(counts[column.store][column.stored.number] for column in shards), shards[0]
+            table["stored"] = {"type": column.store.type, "rows": rows, "bytes": rows * width_of(column.stored.fields)}
+    prefixes = tuple(table["key"].removesuffix(WEIGHT) for table in tables)  # of weights, and of id maps
+    dense = [stored for name, stored in contents.tensors["model"].items() if not name.startswith(prefixes)]
+    extra = contents.lazy(saved["extra"], "extra")
+    return {
+        **({"ranks": 1 + len(saved["extras"])} if "extras" in saved else {}),
+        "tables": tables,
+        "dense": {
+            "tensors": len(dense),
+            "elements": sum(stored.nbytes // stored.dtype.itemsize for stored in dense),
+            "bytes": sum(stored.nbytes for stored in dense),
+        },
+        "optimizers": [{"type": one["type"], "steps": _steps(one, contents)} for one in saved["optimizers"]],
+        "extra": [str(key) for key in extra] if isinstance(extra, dict) else None if extra is None else [],
+    }
+
+
+def _steps(optimizer: OptimizerEntry, contents: SavedFolder) -> int | None:
+    """The most steps that any of its parameters has had, if it counts them."""
+    state = contents.lazy(optimizer["state"], "optimizer")
+    counts = [part.get("step") for part in state.values() if isinstance(part, dict)] if isinstance(state, dict) else []
+    counts = [count.read().item() if isinstance(count, FileTensor) and not count.shape else count for count in counts]
+    return max((int(count) for count in counts if isinstance(count, int | float) and count % 1 == 0), default=None)
+
+
+def _describe_quantized(contents: SavedFolder) -> dict[str, Any]:
+    saved, files, tables = cast(Quantized, contents.manifest), contents.files, []
+    counts = {store: store.counts() for store in contents.stores}
+    for table in saved["tables"]:
+        rows, keys = files["rows"].tensors.get(table["key"]), map_keys(table).values()
+        map_bytes = sum(array.nbytes for key, array in files["remaps"].tensors.items() if key in keys)
+        kind = ids.get("kind") if isinstance(ids := table.get("ids"), dict) else "pruned" if table["remap"] else None
+        if store := next((store for store in contents.stores if table["name"] in store.tables), None):
+            stored = store.tables[table["name"]]
+            count, width = counts[store][stored.number], width_of(stored.fields)
+        elif rows is None or len(rows.shape) != 2:
+            raise DamagedError(files["rows"].path.with_name(NAME), f"table {table['name']!r} has no rows")
+        else:
+            count, width = rows.shape
+        tables.append({**table, "stored_rows": count, "bytes": count * width + map_bytes, "map": kind})
+    return {"tables": tables, "output_dtype": saved["output_dtype"]}

@@ -1,4 +1,4 @@
-"""`embank.save`."""
+"""`embank.save`, and the names that a checkpoint gives to the parts of a model and of its optimizer."""
 
 from pathlib import Path
 from typing import Any
@@ -7,20 +7,20 @@ from torch import nn
 from torch.optim import Optimizer
 
 from embank._util.communicator import together
-from embank.checkpoint.names import Names, parts_of, type_of
 from embank.checkpoint.stores import save_stores
 from embank.checkpoint.values import Encoder
 from embank.engine.trainer import Trainer
+from embank.errors import ConfigError
 from embank.formats.folder import StrPath, commit
 from embank.formats.manifest import KINDS, Checkpoint, ModuleEntry, OptimizerEntry, StoreEntry, TableEntry
 from embank.formats.tensor_file import dtype_name
 from embank.kernels import rng
-
-_KIND = KINDS["checkpoint"]
+from embank.modules.bags import EmbeddingBags, trainers_of
+from embank.optim import Combined
 
 
 def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, extra: Any = None) -> None:
-    """Saves to the folder `path`. Its previous checkpoint stays whole until this one is safely on disk.
+    """Saves a checkpoint to the folder `path`. The previous one there stays whole until this one is safely on disk.
 
     Args:
         model: Any module. Its tables and the rest of its `state_dict()` are saved together. Its stores are
@@ -31,51 +31,116 @@ def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, ex
 
     Raises:
         CheckpointError: A value cannot be saved, or the files cannot be written.
+
+    Example:
+        >>> bags = embank.EmbeddingBags([embank.Table("item", 500, 4)])
+        >>> optimizer = embank.optim.Adagrad(bags, lr=0.05)
+        >>> embank.save("run/latest", bags, optimizer, extra={"epoch": 3})
     """
-    names, parts = Names(model), parts_of(optimizer)
-    ranks, stored = (
-        names.ranks,
-        [trainer.tables for trainer in names.trainers.values() if trainer.tables.stores_in_use()],
-    )
-    stores: list[object] = [store for tables in stored for store in tables.stores_in_use()]
+    names, optimizers = ModelNames(model), optimizers_in(optimizer)
+    ranks, table_sets = names.ranks, [trainer.tables for trainer in names.trainers.values()]
+    with_stores = [tables for tables in table_sets if tables.stores_in_use()]
+    stores: list[object] = [store for tables in with_stores for store in tables.stores_in_use()]
     if ranks:  # stores are numbered through all ranks
         stores = [None] * sum(ranks.gather(len(stores))[: ranks.rank]) + stores
-    for trainer in names.trainers.values():
-        if trainer.tables.sharding:
-            trainer.tables.sharding.share_steps(trainer.tables.steps)
-    rank = ranks.rank if ranks else None
-    encoders = {role: Encoder(role, () if role == "extra" else stores, rank) for role in _KIND.roles}
+    for tables in table_sets:
+        if tables.sharding:
+            tables.sharding.share_steps(tables.steps)
+    rank, roles = ranks.rank if ranks else None, KINDS["checkpoint"].roles
+    encoders = {role: Encoder(role, () if role == "extra" else stores, rank) for role in roles}
     with together(ranks):
-        for trainer in names.trainers.values():
-            trainer.tables.check_usable()
-        state = {names.bare(key): value for key, value in model.state_dict().items()}
+        for tables in table_sets:
+            tables.check_usable()
+        state = {names.unwrapped(key): value for key, value in model.state_dict().items()}
         state = {key: encoders["model"].encode(value, key) for key, value in state.items()}
         manifest: Checkpoint = {
             "kind": "checkpoint",
-            "version": 3 if ranks else 2 if stored else 1,  # the oldest that can hold it
-            "modules": {name: _module(e, names.table_keys[name], parts) for name, e in names.trainers.items()},
+            "version": 3 if ranks else 2 if stores else 1,  # the oldest that can hold it
+            "modules": {name: _module(one, names.table_keys[name], optimizers) for name, one in names.trainers.items()},
             "model": state,
-            "optimizers": [_optimizer(part, index, names, encoders["optimizer"]) for index, part in enumerate(parts)],
+            "optimizers": [_optimizer(one, n, names, encoders["optimizer"]) for n, one in enumerate(optimizers)],
             "extra": encoders["extra"].encode(extra),
             "files": {},
         }
 
     def add_stores(folder: Path) -> list[StoreEntry]:
-        return [entry for tables in stored for entry in save_stores(tables, folder)]
+        return [saved for tables in with_stores for saved in save_stores(tables, folder)]
 
     if ranks:
         from embank.checkpoint import collective  # torch.distributed.checkpoint takes a second to import
 
         collective.commit(Path(path), manifest, encoders, add_stores, ranks)
     else:
-        commit(path, manifest, {role: e.tensors for role, e in encoders.items()}, add_stores if stored else None)
+        commit(path, manifest, {role: e.tensors for role, e in encoders.items()}, add_stores if stores else None)
+
+
+class ModelNames:
+    """A model's paths, as they would be without the wrappers of torch.compile and DistributedDataParallel.
+
+    Attributes:
+        trainers: That of each embank module, by the module's path. A module that has several paths is under its first.
+        table_keys: The state-dict key of each table's weights, by every path of its module.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        trainers, self.model = trainers_of(model), model
+        modules = list(model.named_modules(remove_duplicate=False))
+        self._wrapped = {
+            (*filter(None, path.split(".")), child)
+            for path, module in modules
+            for child in module._modules
+            if child == "_orig_mod"
+            or (child == "module" and isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel))
+        }
+        self.trainers = {self.unwrapped(path): trainer for path, trainer in trainers.items()}
+        self.table_keys = {
+            self.unwrapped(path): [self.unwrapped(key) for key in module.state_keys(f"{path}." if path else "")]
+            for path, module in modules
+            if isinstance(module, EmbeddingBags)
+        }
+        self.shardings = [trainer.tables.sharding for trainer in trainers.values() if trainer.tables.sharding]
+        if len({id(sharding.communicator.group) for sharding in self.shardings}) > 1:
+            raise ConfigError("the sharded modules of one checkpoint need the same process group")
+        self.ranks = self.shardings[0].communicator if self.shardings else None
+
+    def unwrapped(self, path: str) -> str:
+        parts = tuple(path.split("."))
+        return ".".join(part for end, part in enumerate(parts, 1) if parts[:end] not in self._wrapped)
+
+    def parameters(self, optimizer: Optimizer) -> list[str]:
+        """The name and shape of each parameter. An optimizer's own state dict knows them only by position."""
+        names = {parameter: self.unwrapped(path) for path, parameter in self.model.named_parameters()}
+        return [
+            f"{names.get(parameter, '(not in the model)')} {list(parameter.shape)}"
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        ]
+
+
+def optimizers_in(optimizer: Optimizer | None) -> list[Optimizer]:
+    """The optimizer itself, or the members of a `Combined`."""
+    if isinstance(optimizer, Combined):
+        return [one for member in optimizer.optimizers for one in optimizers_in(member)]
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise ConfigError(
+            f"expected one optimizer, not {type(optimizer).__name__}: join several with embank.optim.Combined, "
+            "and pass other state as extra="
+        )
+    return [] if optimizer is None else [optimizer]
+
+
+def class_name(optimizer: Optimizer) -> str:
+    """A name that tells embank's Adam from torch's, and does not change when a user's class moves to another file."""
+    kind = type(optimizer)
+    package = kind.__module__.partition(".")[0]
+    return f"{package}.optim.{kind.__name__}" if package in ("embank", "torch") else kind.__name__
 
 
 def _module(trainer: Trainer, keys: list[str], optimizers: list[Optimizer]) -> ModuleEntry:
     own, tables = trainer.tables, list[TableEntry]()
-    for index, (table, key, steps) in enumerate(zip(own.whole_tables, keys, own.steps.tolist(), strict=True)):
-        update = trainer.update_of(index)
-        owner = next((optimizer for optimizer in optimizers if update and update.optimizer() is optimizer), None)
+    for number, (table, key, steps) in enumerate(zip(own.whole_tables, keys, own.steps.tolist(), strict=True)):
+        update = trainer.update_of(number)
+        optimizer = next((one for one in optimizers if update and update.optimizer() is one), None)
         tables.append(
             {
                 "name": table.name,
@@ -84,17 +149,17 @@ def _module(trainer: Trainer, keys: list[str], optimizers: list[Optimizer]) -> M
                 "dim": table.dim,
                 "dtype": dtype_name(table.dtype),
                 "features": {**table.poolings},
-                "optimizer": type_of(owner) if owner else None,
-                "steps": steps if owner else None,
+                "optimizer": class_name(optimizer) if optimizer else None,
+                "steps": steps if optimizer else None,
             }
         )
     return {"seed": own.seed, "noise": rng.VERSION, "tables": tables}
 
 
-def _optimizer(optimizer: Optimizer, index: int, names: Names, encoder: Encoder) -> OptimizerEntry:
+def _optimizer(optimizer: Optimizer, index: int, names: ModelNames, encoder: Encoder) -> OptimizerEntry:
     options = dict(optimizer.state_dict())
     return {
-        "type": type_of(optimizer),
+        "type": class_name(optimizer),
         "parameters": names.parameters(optimizer),
         "state": encoder.encode(options.pop("state", {}), index, "state"),
         "options": encoder.encode(options, index),

@@ -1,18 +1,22 @@
-"""A table that was saved in shards, and the rows of it that one process takes, however it is divided now."""
+"""Values that were saved in pieces, a table's shards or a DTensor's chunks, and resharding a table as it is loaded."""
 
+import math
+import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from itertools import pairwise
+from typing import Any, cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from embank.checkpoint.stores import FileRows, SavedStore
 from embank.formats.tensor_file import FileTensor
 from embank.ids.state import SavedMap
 from embank.ids.trainable import NEW_ROW, UNUSED_ROW, TrainableIdIndex
 from embank.kernels.arrays import CONTIGUOUS, prefix_sums
-from embank.stores.metadata import WEIGHT, InitSpec
+from embank.stores.metadata import WEIGHT, InitSpec, StoredTable
 from embank.tables.row_source import RowSource, StoreRows
 from embank.tables.sharding import ShardSpec
 from embank.tables.table_set import TableSet
@@ -24,8 +28,26 @@ class Mismatch(Exception):
     """Why a checkpoint does not fit. `load` adds the path."""
 
 
+class FileRows(RowSource):
+    """A column of a table that was saved from memory. Verify its file first."""
+
+    def __init__(self, tensor: FileTensor) -> None:
+        super().__init__(tensor.shape, tensor.dtype)
+        self._tensor = tensor
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        tensor = self._tensor
+        # Mapped anew each time, so that the pages read so far do not count against the process.
+        pages = mmap.mmap(tensor.file.shared.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(pages, np.uint8, tensor.nbytes, tensor.offset).reshape(len(self), -1).take(rows, 0)
+
+
+def saved_rows(column: FileTensor | RowSource) -> RowSource:
+    return FileRows(column) if isinstance(column, FileTensor) else column
+
+
 class ShardedRows(RowSource):
-    """Some `rows` of saved `shards`, which are counted one after another. Verify their files first.
+    """A column's saved `shards`, one after another, or the selection `rows` of them. Verify their files first.
 
     Args:
         fresh: Gives the bytes of those of its own rows that are `NEW_ROW`.
@@ -44,7 +66,7 @@ class ShardedRows(RowSource):
         if len({(shard.shape[1:], shard.dtype) for shard in shards if shard.shape}) != 1:
             raise ValueError("its shards are not alike")
         self.shards, self._bounds = list(shards), prefix_sums(np.array([shard.shape[0] for shard in shards]))
-        self._sources = [FileRows(shard) if isinstance(shard, FileTensor) else shard for shard in shards]
+        self._sources = list(map(saved_rows, shards))
         self._rows, self._fresh, self._numbering = range(self._bounds[-1]) if rows is None else rows, fresh, numbering
         super().__init__((len(self._rows), *shards[0].shape[1:]), shards[0].dtype)
 
@@ -57,20 +79,23 @@ class ShardedRows(RowSource):
 
     @property
     def needed(self) -> list[int]:
-        """The shards that it reads."""
+        """The numbers of the shards that it reads."""
         rows = self._rows
         if isinstance(rows, range):
             return np.flatnonzero((self._bounds[:-1] < rows.stop) & (self._bounds[1:] > rows.start)).tolist()
         return list(range(len(self.shards)))
 
     def read(self, rows: np.ndarray) -> np.ndarray:
+        return self.read_beside(rows, {})
+
+    def read_beside(self, rows: np.ndarray, fetched: dict[StoredTable, np.ndarray]) -> np.ndarray:
         saved = rows + self._rows.start if isinstance(self._rows, range) else self._rows[rows]
         result = np.zeros((len(rows), self.shape[1:].numel() * self.dtype.itemsize), np.uint8)
         order = saved.argsort(kind="stable")
         ends = saved[order].searchsorted(self._bounds)
         for shard in np.flatnonzero(np.diff(ends)):
             positions = order[ends[shard] : ends[shard + 1]]
-            result[positions] = self._sources[shard].read(saved[positions] - self._bounds[shard])
+            result[positions] = self._sources[shard].read_beside(saved[positions] - self._bounds[shard], fetched)
         if self._fresh and (fresh := saved == NEW_ROW).any():
             result[fresh] = self._fresh(rows[fresh])
         return result
@@ -92,53 +117,62 @@ def shards_of(column: Any) -> list[Any]:
     return column.shards if isinstance(column, ShardedRows) else [column]
 
 
-class Share:
-    """This process's share of a saved table. `weights` and `saved_map` are the checkpoint's values, unread."""
+class Resharder:
+    """Picks this process's rows out of a saved table, however that was sharded, and moves its id map along.
 
-    def __init__(self, tables: TableSet, table: int, weights: Any, saved_map: Mapping[str, Any], seed: int) -> None:
-        self._storage, self._saved_map, self._seed = tables.storage(table), saved_map, seed
+    `weights` and `id_map` are the checkpoint's values, unread.
+    """
+
+    def __init__(self, tables: TableSet, table: int, weights: Any, id_map: Mapping[str, Any], seed: int) -> None:
+        self._storage, self._id_map, self._seed = tables.storage(table), id_map, seed
         sharding, self._own = tables.sharding, tables.declared[table]
-        self._split = sharding.specs[table] if sharding else ShardSpec(self._own, 1)
+        self._spec = sharding.specs[table] if sharding else ShardSpec(self._own, 1)
         self._shard, self._count = sharding.shards[table] if sharding else 0, len(shards_of(weights))
 
     def column(self, name: str, saved: Any) -> Any:
-        """Of the weights, or of a column of the optimizer's. What does not fit is left for the caller to refuse."""
-        if getattr(saved, "shape", ())[:1] != (self._split.table.rows,):
+        """Its rows of the weights, or of some optimizer state. What does not fit is left for the caller to refuse."""
+        if getattr(saved, "shape", ())[:1] != (self._spec.table.rows,):
             return saved
         shards = shards_of(saved)
-        if len(shards) == self._split.count:
+        if len(shards) == self._spec.count:
             column = shards[self._shard]
             shards = [column]
-        elif self._split.rule == CONTIGUOUS:
-            column = ShardedRows(shards, self._split.rows(self._shard), None, self._own.numbering)
+        elif self._spec.rule == CONTIGUOUS:
+            column = ShardedRows(shards, self._spec.rows(self._shard), None, self._own.numbering)
             shards = [shards[shard] for shard in column.needed]
         else:
             column = ShardedRows(shards, self._resharded[0], self._fresh(name), self._own.numbering)
         for shard in shards:
-            if isinstance(shard, StoreRows) and isinstance(shard.store, SavedStore):
-                shard.store.open()
+            if isinstance(shard, StoreRows):
+                cast(Any, shard.store).open()  # a rank indexes only the `SavedStore`s that it reads
         return column
 
-    def map_array(self, name: str) -> Any:
-        saved = self._saved_map[name]
-        if self._split.rule == CONTIGUOUS:
+    def id_map(self, prefix: str) -> dict[str, Any]:
+        """Its arrays of the id map, by state-dict key."""
+        return {
+            f"{prefix}{label}.{name}": self._map_array(name, saved)
+            for label, arrays in self._id_map.items()
+            for name, saved in arrays.items()
+        }
+
+    def _map_array(self, name: str, saved: Any) -> Any:
+        if self._spec.rule == CONTIGUOUS:
             return saved
-        return shards_of(saved)[self._shard] if self._count == self._split.count else self._resharded[1][name]
+        return shards_of(saved)[self._shard] if self._count == self._spec.count else self._resharded[1][name]
 
     @cached_property
     def _resharded(self) -> tuple[np.ndarray, Mapping[str, Any], np.ndarray]:
         """The saved row of each of its own, its id map's state, and each row's id."""
-        index, new, old = self._storage.index, self._split, ShardSpec(self._split.table, self._count)
+        index, new, old = self._storage.index, self._spec, ShardSpec(self._spec.table, self._count)
         assert isinstance(index, TrainableIdIndex)
 
         def localize(shard: int, ids: Tensor) -> tuple[Tensor, Tensor]:
             shards, ids = new.locate(old.whole_ids(shard, ids))
             return shards == self._shard, ids
 
+        arrays = {name: shards_of(array) for found in self._id_map.values() for name, array in found.items()}
         try:
-            saved = SavedMap(
-                {index.label: {name: shards_of(one) for name, one in self._saved_map.items()}}, new.table.rows
-            )
+            saved = SavedMap({index.label: arrays}, new.table.rows)
             if (id_space := getattr(saved.declared, "id_space", None)) != new.table.id_limit:
                 raise ValueError(f"it was saved with {id_space} ids")
             return index.reshard(saved.states(), localize, lambda total: new.share(total, self._shard))
@@ -146,9 +180,52 @@ class Share:
             raise Mismatch(f"the id map of table {self._own.name!r} does not fit: {error}") from error
 
     def _fresh(self, name: str) -> Fresh:
+        """What gives the first values of rows that an id did not have before."""
         if name == WEIGHT:
             init, ids = InitSpec.of(self._own, self._seed), self._resharded[2]
             return lambda rows: init.weights(ids[rows])
         storage = self._storage
         width = storage.state[name].shape[1:].numel() if name in storage.state else 1
         return lambda rows: np.full((len(rows), width), storage.initials.get(name, 0), np.float32).view(np.uint8)
+
+
+@dataclass(eq=False)
+class ChunkedTensor:
+    """A saved DTensor, as under FSDP. `chunks` are by their offsets, and fill `shape`."""
+
+    shape: tuple[int, ...]
+    chunks: dict[tuple[int, ...], FileTensor]
+
+    def __post_init__(self) -> None:
+        sizes = [math.prod(chunk.shape) for chunk in self.chunks.values()]
+        inside = all(
+            0 <= start <= whole - size
+            for offsets, chunk in self.chunks.items()
+            for start, size, whole in zip(offsets, chunk.shape, self.shape, strict=True)
+        )
+        alike = len({chunk.dtype for chunk in self.chunks.values()}) == 1
+        if not (inside and alike and sum(sizes) == math.prod(self.shape) and self._form_a_grid()):
+            raise ValueError("its chunks do not make up a tensor")
+
+    def _form_a_grid(self) -> bool:
+        """As those of a DTensor do. Then none overlap."""
+        for axis in range(len(self.shape)):
+            spans = sorted({(at[axis], at[axis] + chunk.shape[axis]) for at, chunk in self.chunks.items()})
+            if any(end > start for (_, end), (start, _) in pairwise(spans)):
+                return False
+        return True
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(iter(self.chunks.values())).dtype
+
+    def read(self) -> Tensor:
+        """A verified copy on the CPU."""
+        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        for offsets, chunk in self.chunks.items():
+            box_of(tensor, offsets, chunk.shape).copy_(chunk.read())
+        return tensor
+
+
+def box_of(tensor: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    return tensor[tuple(slice(start, start + size) for start, size in zip(offsets, sizes, strict=True))]

@@ -3,20 +3,18 @@
 import math
 import re
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from embank.checkpoint.chunks import Chunked
-from embank.checkpoint.shards import ShardedRows
+from embank.checkpoint.shards import ChunkedTensor, ShardedRows
 from embank.checkpoint.stores import SavedStore
 from embank.errors import CheckpointError
-from embank.formats.manifest import NAME, DamagedError, role_of
-from embank.formats.tensor_file import DTYPES, FileTensor, dtype_name, identity
+from embank.formats.manifest import role_of
+from embank.formats.tensor_file import DTYPES, dtype_name, identity
 from embank.tables.sharding import Part, is_spread
 from embank.tables.stored_column import StoredColumn
 
@@ -109,7 +107,7 @@ class Encoder:
 def rebuild(
     tree: Any, tensor: Callable[[str, bool], Any], lazy: bool = False, stores: Sequence[SavedStore] = ()
 ) -> Any:
-    """`decode`, wherever the tensors are. `tensor` takes a name, and whether it may be left unread."""
+    """The inverse of `Encoder.encode`. `tensor` takes a name, and whether it may be left unread, as `lazy` asks."""
 
     def value_of(node: Any) -> Any:
         if isinstance(node, list):
@@ -131,7 +129,7 @@ def rebuild(
             case "shards", list() if lazy:
                 return ShardedRows(value_of(body))
             case "chunks", [list(shape), list(chunks)]:
-                chunked = Chunked(tuple(shape), {tuple(offsets): tensor(name, True) for offsets, name in chunks})
+                chunked = ChunkedTensor(tuple(shape), {tuple(offsets): tensor(name, True) for offsets, name in chunks})
                 return chunked if lazy else chunked.read()
             case "bytes", str():
                 return tensor(body, False).numpy().tobytes()
@@ -145,19 +143,3 @@ def rebuild(
         raise ValueError(f"bad {tag!r}")
 
     return value_of(tree)
-
-
-def decode(
-    tree: Any, tensors: Mapping[str, FileTensor], folder: Path, lazy: bool = False, stores: Sequence[SavedStore] = ()
-) -> Any:
-    """The value that `Encoder.encode` was given. With `lazy`, its tensors are left unread, as `FileTensor`."""
-
-    def tensor(name: str, unread: bool) -> Any:
-        return tensors[name] if unread else tensors[name].read()
-
-    try:
-        return rebuild(tree, tensor, lazy, stores)
-    except CheckpointError:
-        raise
-    except (*MALFORMED, AttributeError) as error:
-        raise DamagedError(folder / NAME, f"it holds a malformed value ({error!r})") from error

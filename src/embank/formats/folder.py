@@ -42,8 +42,8 @@ def commit(
     """Replaces what the folder holds, all at once. `tensors` has each file's contents, by its role."""
     manifest["files"] = {role: {"name": _new_name(role), "tensors": entries_of(own)} for role, own in tensors.items()}
     render(manifest)  # refuses one that is too large, before anything is written
-    with replacing(folder := Path(path), manifest["kind"]), BlockThreadPool() as workers:
-        manifest["files"] = write_files(folder, tensors, workers)
+    with replacing(folder := Path(path), manifest["kind"]):
+        manifest["files"] = write_files(folder, tensors)
         if add_stores:
             manifest["stores"] = add_stores(folder)
         seal(folder, manifest)
@@ -67,14 +67,13 @@ def replacing(folder: Path, kind: str) -> Iterator[None]:
                 _sweep(folder)
 
 
-def write_files(
-    folder: Path, tensors: Mapping[str, Mapping[str, Tensor]], workers: BlockThreadPool
-) -> dict[str, FileEntry]:
+def write_files(folder: Path, tensors: Mapping[str, Mapping[str, Tensor]]) -> dict[str, FileEntry]:
     files: dict[str, FileEntry] = {}
     number = os.urandom(8)
-    for role, own in tensors.items():
-        with new_file(folder / (name := _new_name(role, number))) as file:
-            files[role] = {"name": name, "tensors": write_tensors(file, own, workers)}
+    with BlockThreadPool() as workers:
+        for role, own in tensors.items():
+            with new_file(folder / (name := _new_name(role, number))) as file:
+                files[role] = {"name": name, "tensors": write_tensors(file, own, workers)}
     return files
 
 

@@ -272,19 +272,12 @@ class FileTensor:
     def read(self) -> Tensor:
         """A verified copy on the CPU."""
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        memory, checksum = bytes_of(tensor), Checksum(self.nbytes)
-        self.file.workers.run(self.jobs(memory, checksum), self.nbytes)
-        self.compare(checksum)
+        self.file.read_verified({self: bytes_of(tensor)})
         return tensor
 
     def copy_into(self, tensor: Tensor) -> None:
         if identity(tensor) not in self.copies:
             self.file.fill([(self, tensor)])
-
-    def compare(self, checksum: Checksum) -> None:
-        if str(checksum) != self.checksum:
-            raise DamagedError(self.file.path, f"the checksum of {self.name!r} is wrong")
-        self.verified = True
 
     def jobs(self, memory: Any, checksum: Checksum | None) -> Iterator[BlockJob]:
         """Reads each block into `memory` and adds it to `checksum`, where they are given."""
@@ -322,11 +315,17 @@ class TensorFile:
 
     def verify(self, only: Sequence[FileTensor] = ()) -> None:
         """Raises if a checksum is wrong. It reads the tensors that `read` has not, and keeps none."""
-        checksums = {stored: Checksum(stored.nbytes) for stored in only or self.tensors.values() if not stored.verified}
-        jobs = (job for stored, checksum in checksums.items() for job in stored.jobs(None, checksum))
-        self.workers.run(jobs, sum(stored.nbytes for stored in checksums))
+        self.read_verified({stored: None for stored in only or self.tensors.values() if not stored.verified})
+
+    def read_verified(self, targets: Mapping[FileTensor, Any]) -> None:
+        """Checks each tensor's checksum as it reads it into the memory given, if any."""
+        checksums = {stored: Checksum(stored.nbytes) for stored in targets}
+        jobs = (job for stored, memory in targets.items() for job in stored.jobs(memory, checksums[stored]))
+        self.workers.run(jobs, sum(stored.nbytes for stored in targets))
         for stored, checksum in checksums.items():
-            stored.compare(checksum)
+            if str(checksum) != stored.checksum:
+                raise DamagedError(self.path, f"the checksum of {stored.name!r} is wrong")
+            stored.verified = True
 
     def fill(self, pairs: Sequence[tuple[FileTensor, Tensor]]) -> None:
         """Streams into tensors in place, after `verify`. Many at once keep all threads busy."""

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embank.checkpoint.reading import Contents, contents_of
+from embank.checkpoint.reading import SavedFolder, open_folder
+from embank.checkpoint.stores import RecordRows, write_store
 from embank.engine.schema import check_declared
 from embank.errors import BatchError, CheckpointError, ConfigError
 from embank.formats.folder import StrPath, commit
@@ -25,8 +26,7 @@ from embank.formats.tensor_file import TABLE_DTYPES, dtype_name
 from embank.ids.declarations import declaration_of
 from embank.serving.placement import serve_in_place
 from embank.serving.table import PARTS, QuantizedTable
-from embank.stores import metadata
-from embank.stores.metadata import WEIGHT, Field, InitSpec, QuantizedSpec, StoredTable, packed
+from embank.stores.metadata import WEIGHT, Field, InitSpec, QuantizedSpec, StoredTable
 from embank.table import Table
 from embank.tables.row_source import RowSource, StoreRows, as_source
 from embank.tables.storage import Settings
@@ -71,21 +71,14 @@ def _spooled(stored: Sequence[QuantizedTable], path: Path) -> Iterator[dict[str,
 
 
 def _save_sparse(stored: dict[str, QuantizedTable], folder: Path) -> list[StoreEntry]:
-    from embank.stores.disk.snapshots import write_segments  # which imports Numba
-
-    entries = {}
+    tables = {}
     for number, (name, one) in enumerate(stored.items()):
         rows = one.rows
         assert isinstance(rows, RowSource) and isinstance(rows.start, InitSpec)
-        served = QuantizedSpec(one.precision, False, rows.content or os.urandom(8).hex())
-        entries[name] = StoredTable(number, len(rows), rows.start, [(Field(WEIGHT, rows.shape[1]),)], quantized=served)
-    batches = (
-        packed(entries[name], ids, [piece])
-        for name, one in stored.items()
-        for ids, piece in as_source(one.rows).chunks()
-    )
-    segments = write_segments(folder, batches)
-    return [{"type": "Disk", "note": metadata.encode(entries).decode(), "segments": segments}]
+        spec = QuantizedSpec(one.precision, False, rows.content or os.urandom(8).hex())
+        layouts: list[tuple[Field, ...]] = [(Field(WEIGHT, rows.shape[1]),)]
+        tables[name] = RecordRows(StoredTable(number, len(rows), rows.start, layouts, quantized=spec), [rows])
+    return [write_store(folder, "Disk", tables)]
 
 
 def _commit(path: StrPath, stored: Sequence[QuantizedTable], settings: Settings, add_stores: Any) -> None:
@@ -126,7 +119,7 @@ def _entry(stored: QuantizedTable) -> QuantizedEntry:
 
 def open_mapped(path: StrPath) -> TableSet:
     """Reads the manifest, the digests and the id maps, but no row."""
-    with contents_of(path, _KIND, keep_stores=True) as contents, torch.inference_mode(False):
+    with open_folder(path, _KIND, keep_stores=True) as contents, torch.inference_mode(False):
         saved, mapped, checksums = cast(Quantized, contents.manifest), MappedFiles(), dict[int, str]()
         try:
             stored = [_table(entry, contents, mapped, checksums) for entry in saved["tables"]]
@@ -137,11 +130,11 @@ def open_mapped(path: StrPath) -> TableSet:
             raise DamagedError(Path(path) / NAME, f"its tables do not fit its files ({error!r})") from error
 
 
-def _table(entry: QuantizedEntry, contents: Contents, mapped: MappedFiles, checksums: dict[int, str]) -> QuantizedTable:
+def _table(entry: QuantizedEntry, folder: SavedFolder, mapped: MappedFiles, sums: dict[int, str]) -> QuantizedTable:
     def tensor(role: str, key: str) -> Tensor:
-        stored = contents.files[role].tensors[key]
-        result = mapped.add(stored, contents.files["digests"].tensors[key].read())
-        checksums[id(result)] = stored.checksum
+        stored = folder.files[role].tensors[key]
+        result = mapped.add(stored, folder.files["digests"].tensors[key].read())
+        sums[id(result)] = stored.checksum
         return result
 
     ids, arrays = None if entry.get("ids") is None else declaration_of(entry["ids"]), dict[str, Tensor]()
@@ -152,13 +145,13 @@ def _table(entry: QuantizedEntry, contents: Contents, mapped: MappedFiles, check
         mapped.verify_whole(arrays.setdefault(part, tensor("remaps", key)))
         if arrays[part].dtype != PARTS[part]:
             raise ConfigError(f"a {part} of {arrays[part].dtype}")
-    rows = _written(entry, contents)
+    rows = _written(entry, folder)
     stored = QuantizedTable(table, entry["precision"], tensor("rows", entry["key"]) if rows is None else rows, **arrays)
     stored.check_map()
     return stored
 
 
-def _written(entry: QuantizedEntry, contents: Contents) -> StoreRows | None:
+def _written(entry: QuantizedEntry, contents: SavedFolder) -> StoreRows | None:
     """The table's rows, if it was saved as its written rows."""
     for store in (store for store in contents.stores if entry["name"] in store.tables):
         stored = store.tables[entry["name"]]

@@ -182,14 +182,6 @@ def fresh_state(fields: tuple[Field, ...]) -> np.ndarray:
     return np.array([one.initial for one in state], np.float32).repeat([one.size // 4 for one in state]).view(np.uint8)
 
 
-def packed(table: StoredTable, ids: np.ndarray, columns: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Keys and records, from the bytes of rows in the table's first layout."""
-    records = np.empty((len(ids), TAG + width_of(table.layouts[0])), np.uint8)
-    records[:, :TAG] = 0
-    np.concatenate(columns, axis=1, out=records[:, TAG:])
-    return ids + table.first_key, records
-
-
 def chunks(count: int, width: int) -> Iterator[slice]:
     """Cuts `count` rows of `width` bytes into pieces that bound the memory in flight."""
     size = max(1, _CHUNK_BYTES // max(width, 64))

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,6 @@ from embank.stores.metadata import (
     InitSpec,
     RowInitializer,
     StoredTable,
-    chunks,
     fresh_state,
     new_revision,
     quantize_weights,
@@ -147,7 +146,8 @@ class RecordStore:
         """The ids of a table's rows that have a record, in batches."""
         self._check()
         for keys in self.records.keys():  # noqa: SIM118 (it is no dict)
-            yield _keys_of(stored, keys) & ID_MASK
+            # A quantized table may have shrunk, and left records beyond its rows.
+            yield keys[(keys >= stored.first_key) & (keys <= stored.first_key + stored.rows - 1)] & ID_MASK
 
     def keys(self) -> np.ndarray:
         """The keys of all records, sorted."""
@@ -156,15 +156,12 @@ class RecordStore:
         keys.sort()
         return keys
 
-    def scan(self, names: Container[str]) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-        """All written rows of some tables, in batches of one table's name, ids and rows."""
-        wanted = {stored.number: name for name, stored in self.tables.items() if name in names}
+    def ids_by_table(self) -> Iterator[tuple[int, np.ndarray]]:
+        """The ids of all records, from one pass over the store. Each batch is sorted, and has its table's number."""
         for batch in map(np.sort, self.records.keys()):
             for keys in np.split(batch, np.flatnonzero(np.diff(batch >> ID_BITS)) + 1):
-                if len(keys) and (name := wanted.get(keys[0] >> ID_BITS)) is not None:
-                    keys = _keys_of(self.tables[name], keys)
-                    for span in chunks(len(keys), max(map(width_of, self.tables[name].layouts))):
-                        yield name, keys[span] & ID_MASK, self.read(keys[span])
+                if len(keys):
+                    yield int(keys[0] >> ID_BITS), keys & ID_MASK
 
     def metadata(self) -> bytes:
         """The tables' metadata, encoded."""
@@ -241,11 +238,6 @@ class RecordStore:
             chosen = np.flatnonzero(groups == group)
             for name, span in spans(layouts[tag]).items():
                 cpu.copy_rows(rows[:, spans(fields)[name]], at[chosen], records[:, TAG:][:, span], chosen)
-
-
-def _keys_of(stored: StoredTable, keys: np.ndarray) -> np.ndarray:
-    """The keys within a table. A quantized one may have shrunk, and left records beyond its rows."""
-    return keys[(keys >= stored.first_key) & (keys <= stored.first_key + stored.rows - 1)]
 
 
 def _tags(records: np.ndarray) -> np.ndarray:

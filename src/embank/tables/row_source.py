@@ -32,6 +32,10 @@ class RowSource:
         """A uint8 matrix with the bytes of at least one sorted, distinct row. It may be a view: do not write to it."""
         raise NotImplementedError
 
+    def read_beside(self, rows: np.ndarray, fetched: dict[StoredTable, np.ndarray]) -> np.ndarray:
+        """`read`, for one of several columns of the same rows. They share `fetched`, so a record is read once."""
+        return self.read(rows)
+
     @property
     def start(self) -> InitSpec | float | None:
         """What gives the rows that were never written, or None if every row counts as written."""
@@ -52,7 +56,11 @@ class RowSource:
             yield from self.all_rows()
             return
         for rows in self._written():
-            yield from (np.sort(rows[span]) for span in self._spans(len(rows)))
+            yield from map(np.sort, self.batches(rows))
+
+    def batches(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """Cuts `rows` into batches of a size to `read`."""
+        return (rows[span] for span in self._spans(len(rows)))
 
     def all_rows(self) -> Iterator[np.ndarray]:
         return (np.arange(span.start, span.stop) for span in self._spans(len(self)))
@@ -182,6 +190,11 @@ class StoreRows(RowSource):
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self.store.read(rows + self.stored.first_key)[:, self.span]
 
+    def read_beside(self, rows: np.ndarray, fetched: dict[StoredTable, np.ndarray]) -> np.ndarray:
+        if self.stored not in fetched:
+            fetched[self.stored] = self.store.read(rows + self.stored.first_key)
+        return fetched[self.stored][:, self.span]
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.table!r}, {self.name!r}, {tuple(self.shape)})"
 
@@ -189,7 +202,7 @@ class StoreRows(RowSource):
         return self.store.written(self.stored)
 
     def _spans(self, count: int) -> Iterator[slice]:
-        return chunks(count, width_of(self.stored.fields))
+        return chunks(count, max(map(width_of, self.stored.layouts)))
 
 
 def as_source(rows: Tensor | RowSource) -> RowSource:

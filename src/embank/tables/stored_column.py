@@ -35,6 +35,8 @@ class StoredColumn(StoreRows):
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self.tables.read_bytes(self.number, rows, self)
 
+    read_beside = RowSource.read_beside  # through the cache, and not straight from the store
+
     def __setitem__(self, index: Any, values: Tensor) -> None:
         rows, which = self._distinct(index)
         values = torch.as_tensor(values).detach().to("cpu", self.dtype)

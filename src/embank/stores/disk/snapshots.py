@@ -48,6 +48,9 @@ class Snapshot:
     def keys(self) -> Iterator[np.ndarray]:
         return self._opened().keys()
 
+    def verify(self) -> None:
+        verify_segments(self._folder, self._entries)
+
     def note(self) -> bytes | None:
         return self._note
 
