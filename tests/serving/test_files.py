@@ -166,14 +166,18 @@ def test_no_kernel_reads_past_the_last_row():
     code = """
         import ctypes, mmap, torch
         from embank import Batch, QuantizedBags, Table
-        from embank.serving import QuantizedTable, codec, reader, rows
+        from embank.serving import codec
+        from embank.serving.bags import Placed
+        from embank.serving.placement import serve_in_place
+        from embank.serving.table import QuantizedTable
+        from embank.tables.storage import Settings
         page = mmap.PAGESIZE
         memory = torch.frombuffer(mmap.mmap(-1, 2 * page), dtype=torch.uint8)
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + page), page, 0) == 0
         for precision, dim in [("fp8", 31), ("int8", 3), ("int8", 147), ("int4", 63), ("int2", 7), ("fp16", 3)]:
             last = memory[page - codec.width_of(dim, precision) : page][None]
-            tables = rows.QuantizedRows([QuantizedTable(Table("t", 1, dim), precision, last)])
-            bags = QuantizedBags._over(reader.QuantizedReader(tables, reader.Settings(True, torch.float32, False)))
+            tables = [QuantizedTable(Table("t", 1, dim), precision, last)]
+            bags = QuantizedBags(Placed(serve_in_place(tables, torch.device("cpu"), Settings())))
             print(int(bags(Batch([0], [0, 1])).sum()))
     """
     assert run_python(code).split() == ["0"] * 6

@@ -18,7 +18,7 @@ import torch
 from embank.errors import RangeError, StoreError
 from embank.init import Constant, Init, Normal, Uniform
 from embank.kernels import cpu, rng
-from embank.kernels.arrays import ID_BITS, TABLE, prefix_sums
+from embank.kernels.arrays import ID_BITS, TABLE
 from embank.kernels.precisions import PRECISIONS, row_bytes
 from embank.kernels.rules import Program, initializer
 from embank.table import DTYPES, MAX_DIM, MAX_STORED_ROWS, Table
@@ -206,7 +206,7 @@ class RowInitializer:
         """The bytes of row `ids[i]` of spec `numbers[i]`. `numbers` is sorted, and its rows have one size."""
         counts = np.bincount(numbers)
         used = np.flatnonzero(counts)
-        tables, starts = self._tables[used], prefix_sums(counts[used])[:-1]
+        tables, starts = self._tables[used], np.searchsorted(numbers, used)
         weights = np.empty((len(ids), tables["strides"][0, 0]), np.uint8)
         tables["rows"], tables["ids"] = counts[used], ids.ctypes.data + 8 * starts
         tables["columns"][:, 0] = weights.ctypes.data + starts * weights.shape[1]
