@@ -84,7 +84,7 @@ def intrusions(trees, fields):
             node.attr not in READABLE[owner] or not isinstance(node.ctx, ast.Load)
         ):
             yield f"{path}:{node.lineno} uses {owner}.{node.attr}"
-        elif node.attr in ("storages", "mapper", "caches", "_store_lock") and not is_own:
+        elif node.attr in ("storages", "map_trainer", "caches", "_store_lock") and not is_own:
             yield f"{path}:{node.lineno} uses {node.attr}"
 
 

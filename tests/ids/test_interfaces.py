@@ -24,7 +24,7 @@ def backend_on(device):
 def follow(bags, steps):
     """Keeps lookup-only maps up to date from the record of changes, which it reads during the next forward pass."""
     rows, optimizer, cursor = bags.engine.tables, optim.Adagrad(bags, lr=0.1), Cursor(lambda: None, lambda: None)
-    kinds, maps = {"pruned": RemapIndex, "dynamic": KeyIndex}, rows.mapper.indexes
+    kinds, maps = {"pruned": RemapIndex, "dynamic": KeyIndex}, rows.map_trainer.indexes
     copies = {n: kinds[one.description["kind"]](one.description, bags.device, rows.backend) for n, one in maps.items()}
     for table, index in copies.items():
         index.assign(range(index.rows), *maps[table].row_ids())

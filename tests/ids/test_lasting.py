@@ -116,7 +116,7 @@ def test_ctrl_c_at_any_line_of_a_step_leaves_a_sound_map(ids):
             if event == "line" and next(lines) == line:
                 signal.raise_signal(signal.SIGINT)
             name = frame.f_globals.get("__name__", "")
-            return trace if name.endswith(("id_mapper", "ids.pruned", "ids.dynamic", "ids.trainable")) else None
+            return trace if name.endswith(("id_map_trainer", "ids.pruned", "ids.dynamic", "ids.trainable")) else None
 
         handler = signal.signal(signal.SIGINT, signal.default_int_handler)
         try:

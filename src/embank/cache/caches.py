@@ -51,7 +51,7 @@ class CacheSet:
 
     Attributes:
         stored: For each table that is in a store: that store, and the table's name there.
-        pinned: The columns of each table that a GPU caches from host memory. Change it only after `discard`.
+        host_columns: Those of each table that a GPU caches from host memory. Change it only after `discard`.
         memory_lock: Keeps the caches' memory from moving.
     """
 
@@ -68,7 +68,7 @@ class CacheSet:
     ) -> None:
         self._settings, self._backend, self._device, self._sizes = settings, backend, device, sizes
         self.stored, self._lock, self._on_move = stored, lock, on_move
-        self.pinned: Mapping[int, Sequence[Tensor]] = {}
+        self.host_columns: Mapping[int, Sequence[Tensor]] = {}
         self.memory_lock = threading.RLock()
         self.prefetches = PrefetchQueue[PrefetchedBatch]()
         self.over_stores: StoreCache | None = None
@@ -105,7 +105,7 @@ class CacheSet:
         for table, (store, _) in self.stored.items():
             alike[store, stored[table].kind].append(table)
             widths[table] = width_of(stored[table].fields)
-        for table, columns in self.pinned.items():
+        for table, columns in self.host_columns.items():
             alike[tuple(column[0].nbytes for column in columns)].append(table)
             widths[table] = sum(column[0].nbytes for column in columns)
         demands = [([self._sizes[table] for table in members], widths[members[0]]) for members in alike.values()]
@@ -114,7 +114,7 @@ class CacheSet:
             if members[0] in self.stored:
                 over_stores.append((self.stored[members[0]][0], {t: stored[t] for t in members}, capacity))
             else:
-                over_host.append(({table: self.pinned[table] for table in members}, capacity))
+                over_host.append(({table: self.host_columns[table] for table in members}, capacity))
         rows, by_uses = [rows for rows, _ in self._sizes], self._settings.policy == "lfu"
         if over_host:
             from embank.cache import device  # which imports Triton
@@ -214,7 +214,7 @@ class CacheSet:
         self._last, self._total = self.stats()
         self._last_ids = self._caches = self.over_stores = self.over_host = None
         if for_good:
-            self._closed, self.pinned = True, {}
+            self._closed, self.host_columns = True, {}
 
     def stats(self) -> CacheStats:
         """The counters, once the prefetches so far have ended."""

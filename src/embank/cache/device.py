@@ -1,7 +1,7 @@
-"""The cache over pinned host memory. The GPU keeps its directory and moves the rows, so the host never waits.
+"""The cache over host memory. The GPU keeps its directory and moves the rows, so the host never waits.
 
 Every lease has a number, and a slot is pinned while its stamp is that of the oldest live lease or later. A row that
-finds no slot is its own scratch: kernels use it where it lies. An update finds each row anew, so only the addresses
+finds no slot stays in host memory, where kernels use it. An update finds each row anew, so only the addresses
 that lookups were given can go stale, and those are renewed after each step.
 """
 
@@ -33,7 +33,7 @@ _NEVER_FREE = 2**62
 
 
 class DeviceCache:
-    """The `RowCache` over pinned host memory: a set-associative cache that a GPU fills by itself.
+    """The `RowCache` over host memory: a set-associative cache that a GPU fills by itself.
 
     Args:
         rows: How many every table of the module has.

@@ -15,7 +15,7 @@ from embank.kernels.arrays import BadInput, Layout
 from embank.prefetch_token import PrefetchToken
 
 MAX_DEPTH = 64  # prefetches that may wait at once
-_PATIENCE = 4  # forward passes that a prefetch may be overdue
+_MAX_OVERDUE = 4  # forward passes that a prefetch may be overdue
 
 T = TypeVar("T")
 
@@ -23,6 +23,8 @@ T = TypeVar("T")
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Lease:
     """Pins one batch's rows in the caches until it is garbage-collected, so a dropped batch cannot leak a slot.
+
+    A `DeviceCache` may unpin them once they are looked up, since its updates find each row again.
 
     Attributes:
         slots: What kernels take as the batch's ids: its rows, with slots in place of those of tables in stores.
@@ -128,6 +130,8 @@ class PrefetchQueue(Generic[T]):
     def trim(self, room: int = MAX_DEPTH) -> list[T]:
         """Removes and returns those that are overdue or whose batch is gone, and the oldest beyond `room`."""
         with self._lock:
-            wanted = [p for p in self.waiting if p.token and p.token.is_wanted and self._forwards <= p.due + _PATIENCE]
+            wanted = [
+                p for p in self.waiting if p.token and p.token.is_wanted and self._forwards <= p.due + _MAX_OVERDUE
+            ]
             before, self.waiting = self.waiting, wanted[max(0, len(wanted) - room) :]
             return [one.work for one in before if one not in self.waiting] if len(before) > len(self.waiting) else []

@@ -18,7 +18,7 @@ from embank.stores.record_store import RecordStore
 
 _SAMPLE, _LEAST_SAMPLE = 8, 1024  # slots ranked for each row that is evicted, and the fewest in all
 _NEVER = np.iinfo(np.int64).max
-_SCRATCH_LINGERS = 64  # fetches for which empty scratch slots are kept
+_KEEP_SCRATCH = 64  # fetches for which empty scratch slots are kept
 
 # Lists of slots, each with its pool. A list starts with its length, which unpinning sets to 0.
 Pinned = list[tuple["Pool", np.ndarray]]
@@ -225,7 +225,7 @@ class Pool:
             start = self._hand if self._hand + size <= self._filled else self._filled - size
             states = self._states[start : start + size]
             ranks = states["stamp"].copy()
-            if self._by_uses:  # a count halves for each long spell without use, so that old favourites leave too
+            if self._by_uses:  # a count halves for each long spell without use, so that once-hot rows leave too
                 ranks |= (states["uses"] >> ((self._stamp - ranks) >> HALF_LIFE_BITS)) << 46
             ranks[states["pins"] > 0] = _NEVER
             coldest = np.argpartition(ranks, count - 1)[:count] if count < size else np.arange(size)
@@ -239,7 +239,7 @@ class Pool:
         if (needed := self.in_scratch + count) > self.memory.slots - self.capacity:
             # Copying costs no more than the fetch does, since here the pinned rows outnumber the cache's own.
             self._resize(self.capacity + needed + needed // 2)
-        self._scratch_until = self._stamp + _SCRATCH_LINGERS
+        self._scratch_until = self._stamp + _KEEP_SCRATCH
         return self.capacity + np.flatnonzero(self._keys[self.capacity :] < 0)[:count]
 
     def _resize(self, slots: int) -> None:

@@ -24,7 +24,8 @@ def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, ex
 
     Args:
         model: Any module. Its tables and the rest of its `state_dict()` are saved together. Its stores are
-            committed. If it has a `ShardedBags`, all ranks call this, with a folder that they share.
+            committed first, so a failed save can leave them newer than the checkpoint. If it has a `ShardedBags`,
+            all ranks call this, with a folder that they share.
         optimizer: One of embank's or of torch's, or several joined by `embank.optim.Combined`.
         extra: What else resuming needs, such as a scheduler's `state_dict()`: plain containers of numbers, text,
             bytes, tensors and NumPy arrays. `load` returns it.

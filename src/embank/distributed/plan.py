@@ -8,7 +8,7 @@ import numpy as np
 from embank._util.communicator import MAX_RANKS
 from embank.errors import ConfigError
 from embank.table import Table
-from embank.tables.storage import outlasts_module
+from embank.tables.storage import has_external_store
 
 _FAIR = 1.15  # the most that a rank may have of memory, storage or load, against the mean
 _NEGLIGIBLE = 64 << 20  # bytes on a rank that are not worth dividing a table for
@@ -118,7 +118,7 @@ class Plan(Mapping[str, tuple[int, ...]]):
 
 def _costs(table: Table, lengths: Mapping[str, float]) -> tuple[float, float, float]:
     """Bytes in memory, bytes in a store, and the elements that a sample reads and sends."""
-    size, stored = table.rows * table.dim * table.dtype.itemsize, outlasts_module(table)
+    size, stored = table.rows * table.dim * table.dtype.itemsize, has_external_store(table)
     load = table.dim * sum(lengths.get(feature, 1) + 1 for feature in table.poolings)
     return size * (not stored), size * stored, load
 

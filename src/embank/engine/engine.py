@@ -84,7 +84,7 @@ class Engine:
             repeats = partial(expansion.repeats, tables, layout, ids, offsets, inverse) if expansion else None
             private = save and tables.is_indirect
             if private:  # the caller may overwrite its tensors before the backward pass
-                ids = ids.clone() if tables.mapper or not tables.is_mapped else ids
+                ids = ids.clone() if tables.map_trainer or not tables.is_mapped else ids
                 offsets, weights = _private_copies(offsets, weights)
             dtype, size = torch.float32 if expansion else tables.settings.output_dtype, layout.shape
             out = backend.empty(size if size[0] >= 0 else (ids.shape[0], size[1]), dtype)
@@ -100,7 +100,7 @@ class Engine:
             saved = SavedBatch(backend, layout, ids.shape[0], batch, generation, lease) if save else None
             if saved and private:
                 saved.ids, saved.rows, saved.offsets, saved.weights = (
-                    ids if tables.mapper else None,
+                    ids if tables.map_trainer else None,
                     rows,
                     offsets,
                     weights,
@@ -126,7 +126,7 @@ class Engine:
             tables, (layout, expansion) = self.tables, self._layout(shape)
             ids, offsets, weights = checked_batch(layout, ids, offsets, weights, tables.device)
             rows = rows.contiguous() if tables.is_mapped else ids
-            saved = self.save_rows(layout, rows, offsets, weights, ids.clone() if tables.mapper else None)
+            saved = self.save_rows(layout, rows, offsets, weights, ids.clone() if tables.map_trainer else None)
             if expansion:
                 saved.expansion = expansion
                 saved.inverse = expansion.kernels.save(expansion.layout, *expansion.checked(tables, inverse))

@@ -20,7 +20,7 @@ from embank.ids.trainable import TrainableIdIndex
 from embank.kernels.arrays import Gradient
 from embank.table import Table
 from embank.tables import commits, placement
-from embank.tables.storage import Location, Update, outlasts_module
+from embank.tables.storage import Location, Update, has_external_store
 from embank.tables.table_set import NO_TABLES, TableSet
 
 _WARN_AFTER = 256  # backward passes without a step
@@ -97,9 +97,9 @@ class Trainer:
             own = engine.tables
             if saved.backend is not own.backend:
                 raise UsageError("the tables were moved between the forward pass and its backward pass")
-            if own.mapper:
+            if own.map_trainer:
                 engine.resolve(saved)
-                own.mapper.on_backward(tables)
+                own.map_trainer.on_backward(tables)
             if saved.expansion:
                 values = saved.expansion.backward(saved, values)
             gradient = Gradient(saved.batch, values, tables, None, version_of(values), saved.id_count, saved)
@@ -154,7 +154,7 @@ class Trainer:
             self._pickled = []
             if self._stepped is not tables:
                 self._stepped = tables if self._stepped <= tables else self._stepped | tables
-            if own.mapper:
+            if own.map_trainer:
                 own.end_step(tables)
             if own.changes:
                 self._unannounced = True
@@ -275,7 +275,7 @@ class Trainer:
         """A copy has the weights and id maps. As in PyTorch, an optimizer's state goes with the optimizer."""
         tables = self.tables
         tables.synchronize()
-        if lasting := [storage.table.name for storage in tables.storages if outlasts_module(storage.table)]:
+        if lasting := [storage.table.name for storage in tables.storages if has_external_store(storage.table)]:
             raise UsageError(f"table {lasting[0]!r} is in a store, so its module cannot be copied: use embank.save")
         columns = [tables.column(table) for table in range(len(self.handles))]
         weights = [column if isinstance(column, Tensor) else copy.deepcopy(column) for column in columns]

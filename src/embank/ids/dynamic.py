@@ -104,7 +104,7 @@ class DynamicIndex(TrainableIdIndex, KeyIndex):
             if self._is_tiny:  # or else an id could lose its row in every step that trains it
                 losers = losers[stamps[losers] < self._progress.steps]
             rows = torch.cat([rows, self._evict(losers)])
-            if self._uses is not None:  # so that old favourites leave too, as the table turns over
+            if self._uses is not None:  # so that once-hot ids leave too, as the table turns over
                 self._uses.copy_(decayed(self._uses, 1 - options.spare))
         if len(rows):
             self._list_free()

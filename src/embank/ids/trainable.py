@@ -17,7 +17,7 @@ NEW_ROW, UNUSED_ROW = -1, -2  # from `reshard`, in place of a saved row: one tha
 # For a saved shard's number and some of its ids: which of them belong to the new shard, and their ids there.
 Localize = Callable[[int, Tensor], tuple[Tensor, Tensor]]
 
-_PATIENCE = 8  # steps that a sweep waits for a backward pass, which may never come
+_MAX_OVERDUE = 8  # steps that a sweep waits for a backward pass, which may never come
 _TRAFFIC = ("seen", "found", "refused")
 _DIGIT = 1 << 16
 
@@ -131,7 +131,7 @@ class TrainableIdIndex(IdIndex):
         if progress.overdue or (progress.observed and self._sweeps_after(progress.steps)):
             progress.overdue += 1
         progress.observed = 0
-        if progress.overdue > _PATIENCE:
+        if progress.overdue > _MAX_OVERDUE:
             progress.awaited = 0
         return progress.overdue > 0 and not progress.awaited
 

@@ -1,8 +1,10 @@
 """What is committed, and when.
 
 A store opens at its last commit. That has the table's rows, optimizer state, count of steps and id map, all from one
-step. A commit is made by `embank.save`, by `embank.load`, and when a module is closed or moved to the meta device.
-A step commits nothing: what a cache writes back meanwhile lasts only from the next commit.
+step. Training commits in `embank.save`, in `embank.load`, in an FBGEMM adapter's `flush`, and when a module is closed
+or moved to the meta device. A step commits nothing: what a cache writes back lasts only from the next commit.
+
+A load commits the rows and then the id maps. After a crash between the two, a table that lacks its map asks for a load.
 """
 
 import contextlib
@@ -17,8 +19,8 @@ def commit(tables: TableSet) -> None:
     if tables.stores:
         with tables.flushed():
             record_steps(tables)
-            if tables.mapper:
-                tables.mapper.write_to_stores()
+            if tables.map_trainer:
+                tables.map_trainer.write_to_stores()
             for store in tables.stores:
                 if store.changed:
                     store.commit()
@@ -57,5 +59,5 @@ def rolling_back(tables: TableSet) -> Iterator[None]:
 
 def commit_id_maps(tables: TableSet) -> None:
     """Follows a load, since a store that was rolled back has only the rows so far."""
-    if tables.mapper and tables.mapper.lasting:
+    if tables.map_trainer and tables.map_trainer.lasting:
         commit(tables)

@@ -25,7 +25,7 @@ from embank.tables.storage import (
     TableStorage,
     Update,
     allocate_columns,
-    outlasts_module,
+    has_external_store,
 )
 from embank.tables.stored_column import load_column
 from embank.tables.table_set import TableSet
@@ -91,8 +91,8 @@ def new_tables(
             allocator=allocator,
             previous=previous,
         )
-        if tables.mapper and not (previous and previous.stores):
-            tables.mapper.read_from_stores(reopened)
+        if tables.map_trainer and not (previous and previous.stores):
+            tables.map_trainer.read_from_stores(reopened)
         undo.pop_all()
     return tables
 
@@ -132,7 +132,7 @@ def moved(old: TableSet, device: torch.device, dtypes: Mapping[torch.dtype, torc
     """
     had_values, has_values = old.device.type != "meta", device.type != "meta"
     for storage in old.storages if had_values else ():
-        if outlasts_module(storage.table) and dtypes[storage.table.dtype] != storage.table.dtype:
+        if has_external_store(storage.table) and dtypes[storage.table.dtype] != storage.table.dtype:
             raise ConfigError(f"table {storage.table.name!r} is in a store, so its dtype cannot change")
     old.before_change(range(len(old.storages)) if has_values else ())
     with old.without_caches():
@@ -181,7 +181,7 @@ def _copy_values(old: TableSet, new: TableSet) -> None:
     for table, (source, target) in enumerate(zip(old.storages, new.storages, strict=True)):
         if source.index:
             new.load_index(table, source.index.state())
-        for name in () if outlasts_module(target.table) else (WEIGHT, *target.state):
+        for name in () if has_external_store(target.table) else (WEIGHT, *target.state):
             load_column(new.own_column(table, name), old.own_column(table, name))
 
 

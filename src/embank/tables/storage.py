@@ -213,7 +213,7 @@ class KernelCache(dict[torch.dtype, Kernels]):
 
     Attributes:
         updaters: What `updater` has made, by the tables that it updates.
-        reinitializer: What `IdMapper` has bound to these addresses.
+        reinitializer: What `IdMapTrainer` has bound to these addresses.
     """
 
     def __init__(
@@ -270,8 +270,8 @@ class KernelCache(dict[torch.dtype, Kernels]):
         return records
 
 
-def outlasts_module(table: Table) -> bool:
-    """Whether its rows are in a store that is still there after the module has gone."""
+def has_external_store(table: Table) -> bool:
+    """Whether its rows are in any store but `Host`. Such a store stays open when the module moves."""
     return not isinstance(table.storage, Host | None)
 
 

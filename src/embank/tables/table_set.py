@@ -26,7 +26,7 @@ from embank.stores.metadata import WEIGHT, chunks, width_of
 from embank.stores.record_store import RecordStore
 from embank.table import Table
 from embank.tables.changes import ChangeLog, Cursor
-from embank.tables.id_mapper import IdMapper
+from embank.tables.id_map_trainer import IdMapTrainer
 from embank.tables.inputs import batch_error, checked_ids, last_values
 from embank.tables.row_source import StoreRows, TensorRows, bytes_of
 from embank.tables.sharding import Sharding
@@ -106,11 +106,11 @@ class TableSet:
             stats = previous.cache_stats() if previous else None
             shared = self._store_lock, weakly(self.invalidate), stats
             self.caches = CacheSet(cache or _DEFAULT_CACHE, backend, device, sizes, stored, *shared)
-            self._show_pinned()
+            self._show_host_columns()
 
         self.is_mapped = any(storage.index for storage in storages)
-        mapper = IdMapper(self.storages, backend, self.caches)
-        self.mapper = mapper if mapper.indexes else None
+        map_trainer = IdMapTrainer(self.storages, backend, self.caches)
+        self.map_trainer = map_trainer if map_trainer.indexes else None
         self.is_on_device = not stored and not self._at(Location.HOST)
         self.is_indirect = self.is_mapped or bool(stored)
         self.use_locks(threading.RLock(), SharedLock())
@@ -118,8 +118,8 @@ class TableSet:
 
     def use_locks(self, lock: Any, readers: SharedLock) -> None:
         self.lock, self.readers = lock, readers
-        self.lookup_lock: Any = lock if self.mapper else readers
-        if self.mapper:
+        self.lookup_lock: Any = lock if self.map_trainer else readers
+        if self.map_trainer:
             hold_across_fork(lock)
 
     @cached_property
@@ -144,21 +144,23 @@ class TableSet:
         """
         if not self.is_mapped:
             return ids
-        if mapper := self.mapper:
-            mapper.check()
-            mapper.initialize_new_rows(self.kernels)
+        if map_trainer := self.map_trainer:
+            map_trainer.check()
+            map_trainer.initialize_new_rows(self.kernels)
         rows = self.kernels.default.rows_of(layout, ids, offsets)
         self.check()
-        if observe and mapper:
-            if mapper.admits:
+        if observe and map_trainer:
+            if map_trainer.admits:
                 self._outdate_prefetches()
-            mapper.observe(self.kernels, observe, layout, ids, offsets, rows, repeats)
+            map_trainer.observe(self.kernels, observe, layout, ids, offsets, rows, repeats)
         return rows
 
     def acquire(
         self, layout: Layout, rows: Tensor, offsets: Tensor, given: tuple[Any, Tensor, Tensor]
     ) -> tuple[Tensor, Lease | None]:
         """Each row's slot, and the lease that keeps it there. A row that no cache holds is its own slot.
+
+        So is a row under a GPU's cache over host memory, where kernels follow `Lease.addresses`.
 
         `given` finds the batch's prefetch: its `BatchShape`, and the caller's own ids and offsets.
         """
@@ -186,7 +188,7 @@ class TableSet:
         self.caches.trim_prefetches(MAX_DEPTH - 1)
         prefetched = PrefetchedBatch(layout)
         # A forward pass that admits ids needs the cache, so a fetch that began just before it would hold it up.
-        if not (self.mapper and self.mapper.admits and self.caches.prefetches.waiting):
+        if not (self.map_trainer and self.map_trainer.admits and self.caches.prefetches.waiting):
             self._start_prefetch(token, prefetched)
         self.caches.prefetches.add(token, shape[:4], prefetched)
 
@@ -211,16 +213,16 @@ class TableSet:
         """Waits until all batches so far are checked, and their new rows initialized."""
         if self._backend:
             self.check(wait=True)
-            if self.mapper:
+            if self.map_trainer:
                 with self.lock:
-                    self.mapper.initialize_new_rows(self.kernels)
+                    self.map_trainer.initialize_new_rows(self.kernels)
 
     def end_step(self, tables: frozenset[int]) -> None:
         """Follows an update of `tables`, once none has a gradient: their id maps may now evict."""
-        assert self.mapper
-        for table in self.mapper.end_step(self.kernels, self.changes, tables):
+        assert self.map_trainer
+        for table in self.map_trainer.end_step(self.kernels, self.changes, tables):
             self.synchronize()
-            self.mapper.sweep(self.kernels, self.changes, table, self._on_evict)
+            self.map_trainer.sweep(self.kernels, self.changes, table, self._on_ids_evicted)
 
     # Rows by id
 
@@ -251,12 +253,12 @@ class TableSet:
         self._await_steps(table)
         storage, rows = self.storages[table], self._find(table, ids)
         if storage.index and (missing := rows == NO_ROW).any():
-            if not (self.mapper and table in self.mapper.indexes and self.mapper.indexes[table].admits):
+            if not (self.map_trainer and table in self.map_trainer.indexes and self.map_trainer.indexes[table].admits):
                 at, lack = int(missing.nonzero()[0]), "has no row in" if storage.table.ids else "was pruned from"
                 raise IdError(f"id {int(ids[at])} at position {at} {lack} table {storage.table.name!r}")
             self.before_change()
             self._outdate_prefetches()
-            self.mapper.admit(self.kernels, table, ids[missing])
+            self.map_trainer.admit(self.kernels, table, ids[missing])
             rows = self._find(table, ids)
         weight = storage.weight
         values = values.to(weight.device, weight.dtype, copy=storage.is_quantized)  # they may be the table's own
@@ -404,13 +406,13 @@ class TableSet:
 
     def id_stats(self) -> dict[str, IdStats]:
         """Of each id map that is trained, by its table's name. It waits for a GPU, and takes no lock."""
-        indexes = self.mapper.indexes if self.mapper else {}
+        indexes = self.map_trainer.indexes if self.map_trainer else {}
         return {self.declared[table].name: index.stats() for table, index in indexes.items()}
 
     def load_index(self, table: int, state: State | None) -> None:
         """Replaces the state of a table's id map, or with None resets it."""
         if index := self.index(table):
-            self._on_evict()
+            self._on_ids_evicted()
             if state is None:
                 index.reset()
             else:
@@ -458,8 +460,8 @@ class TableSet:
 
     def check_usable(self) -> None:
         """Raises if a store's rows cannot be used until a checkpoint is loaded."""
-        if self.mapper:
-            self.mapper.check()
+        if self.map_trainer:
+            self.map_trainer.check()
         if self.sharding:
             self.sharding.check_stores()
 
@@ -533,9 +535,9 @@ class TableSet:
     def record_new_rows(self) -> None:
         """Records the rows that ids were given since the last step as changed."""
         with self.lock:
-            if self.mapper and self.mapper.has_unstepped_rows():
+            if self.map_trainer and self.map_trainer.has_unstepped_rows():
                 self.before_change()
-                self.mapper.record_new_rows(self.kernels, self.changes, NO_TABLES)
+                self.map_trainer.record_new_rows(self.kernels, self.changes, NO_TABLES)
 
     # Caches and stores
 
@@ -572,7 +574,7 @@ class TableSet:
         return self._store_lock
 
     def write_back_to_host(self) -> None:
-        """Empties a GPU's cache, so that the host can read or change the pinned columns."""
+        """Empties a GPU's cache, so that the host can read or change the columns in its memory."""
         if self.caches:
             self.caches.empty_device()
         self.wait_for_device()
@@ -603,7 +605,7 @@ class TableSet:
             try:
                 yield
             finally:
-                self._show_pinned()
+                self._show_host_columns()
                 self.invalidate()
 
     def close(self, successor: "TableSet | None" = None) -> None:
@@ -618,7 +620,7 @@ class TableSet:
 
     @contextlib.contextmanager
     def _on_host(self, table: int, rows: Tensor, changing: bool) -> Iterator[None]:
-        """A context in which the host can read, or if `changing` write, some pinned rows. The cache keeps them."""
+        """A context in which the host can read, or if `changing` write, rows in its memory. The cache keeps them."""
         if cache := self.caches and self.caches.over_host:
             keys = (rows.unique() + (table << ID_BITS)).to(self.device)
             cache.exchange(keys, to_host=True)
@@ -627,16 +629,16 @@ class TableSet:
         if cache and changing:
             cache.exchange(keys, to_host=False)
 
-    def _show_pinned(self) -> None:
+    def _show_host_columns(self) -> None:
         if self.caches and self.cache:
-            self.caches.pinned = {n: [*self.storages[n].used_columns().values()] for n in self._at(Location.HOST)}
+            self.caches.host_columns = {n: [*self.storages[n].used_columns().values()] for n in self._at(Location.HOST)}
 
     def invalidate(self) -> None:
         """Follows a change to a column's address, to a cache or to an update rule."""
         self.kernels = KernelCache(self.storages, self._backend, self.caches, self.steps, self.settings)
         self.generation += 1  # last, so that a lookup in another thread cannot pair it with the old kernels
 
-    def _on_evict(self) -> None:
+    def _on_ids_evicted(self) -> None:
         self.generation += 1
         self._outdate_prefetches()
 

@@ -19,10 +19,10 @@ from embank.kernels.arrays import MAX_COLUMNS, Layout
 from embank.kernels.rules import initializer
 from embank.stores.metadata import chunks, fresh_state, width_of
 from embank.tables.changes import ChangeLog
-from embank.tables.storage import KernelCache, Location, TableStorage, outlasts_module
+from embank.tables.storage import KernelCache, Location, TableStorage, has_external_store
 
 
-class IdMapper:
+class IdMapTrainer:
     """Drives the `Pruned` and `Dynamic` indexes of a `TableSet`, under its `lock`.
 
     A row that gets a new id also gets that id's first weights and a fresh optimizer state, wherever it lives.
@@ -38,7 +38,7 @@ class IdMapper:
         self.admits = any(index.admits for index in self.indexes.values())
         self._in_stores = [table for table in self.indexes if storages[table].location is Location.STORE]
         self._in_memory = [table for table in self.indexes if table not in self._in_stores]
-        self.lasting = [table for table in self._in_stores if outlasts_module(storages[table].table)]
+        self.lasting = [table for table in self._in_stores if has_external_store(storages[table].table)]
         self._unread: dict[int, str] = {}  # by table, why its store could not give the index back
         self._mask = cache(partial(_mask_of, backend, len(storages)))
         # These two spare asking a GPU. The first is set before rows are given out, so an error cannot skip the work.
