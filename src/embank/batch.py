@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.ma import MaskedArray
 from torch import Tensor
 
 from embank.errors import BatchError
@@ -61,11 +62,17 @@ class Batch:
         """Joins features that are given by name.
 
         A feature is a list of bags, a 1-D tensor (one id per bag), a 2-D tensor (one row per bag) or a nested
-        tensor. `weights` has the same form; a feature that it leaves out has weights of 1. Features with
-        different numbers of bags make a variable batch.
+        tensor. The masked entries of a NumPy masked array are left out. `weights` has the same form; a feature that it
+        leaves out has weights of 1. Features with different numbers of bags make a variable batch.
         """
         if not ids:
             raise BatchError("a batch needs at least one feature")
+        for name, value in ids.items():
+            if isinstance(value, tuple) and len(value) == 2 and _is_jagged_pair(*value):
+                raise BatchError(
+                    f"the ids of feature {name!r} look like values with their lengths or offsets. Give those as "
+                    "torch.nested.nested_tensor_from_jagged(values, offsets), and two bags as a list"
+                )
         bags = {name: _flatten(f"the ids of feature {name!r}", value) for name, value in ids.items()}
         values = [as_indices(f"the ids of feature {name!r}", flat) for name, (flat, _) in bags.items()]
         device = next((flat.device for flat in values if not flat.is_cpu), values[0].device)
@@ -201,6 +208,10 @@ def _as_count(value: Any) -> int:
 
 
 def _as_tensor(what: str, value: Any) -> Tensor:
+    if isinstance(value, MaskedArray) and value.count() < value.size:
+        raise BatchError(f"{what} has masked entries: use Batch.from_dict, which leaves them out")
+    if isinstance(value, bytearray):
+        raise BatchError(f"{what} must be numbers, not bytes")
     try:
         array = np.array(value)
         return torch.from_numpy(array if array.size else array.astype(np.int64))
@@ -224,6 +235,16 @@ def _as_weights(weights: Any, ids: Tensor) -> Tensor:
     return weights
 
 
+def _is_jagged_pair(values: Any, second: Any) -> bool:
+    """Whether `second` would do as the lengths or the offsets of bags of `values`."""
+    values, second = (one.tolist() if isinstance(one, Tensor | np.ndarray) else one for one in (values, second))
+    if not (isinstance(values, list | tuple) and isinstance(second, list | tuple) and values and second):
+        return False
+    if not all(isinstance(one, int | np.integer) and 0 <= one <= len(values) for one in second):
+        return False
+    return sum(second) == len(values) or (second[0] == 0 and list(second) == sorted(second))
+
+
 def _flatten(what: str, bags: Any) -> tuple[Tensor, Tensor]:
     """One feature's values in a row, and the length of each bag."""
     if isinstance(bags, Tensor) and bags.is_nested:
@@ -231,7 +252,14 @@ def _flatten(what: str, bags: Any) -> tuple[Tensor, Tensor]:
         if bags.layout == torch.jagged and jagged.lengths() is None:
             return jagged.values(), jagged.offsets().diff().long()
         bags = bags.unbind()
+    if isinstance(bags, MaskedArray) and bags.ndim in (1, 2):
+        kept = ~np.ma.getmaskarray(bags)
+        return _as_tensor(what, bags.compressed()), torch.from_numpy(kept.sum(1) if kept.ndim == 2 else kept * 1)
     kinds = set(map(type, bags)) if isinstance(bags, list | tuple) else set()
+    if any(issubclass(kind, (str, bytes, bytearray, memoryview)) for kind in kinds):
+        raise BatchError(f"{what} must be numbers, not text or bytes: hash or number those first")
+    if any(issubclass(kind, MaskedArray) for kind in kinds):
+        bags = [bag.compressed() if isinstance(bag, MaskedArray) else bag for bag in bags]
     if kinds and all(hasattr(kind, "__len__") for kind in kinds):
         if all(issubclass(kind, Tensor) for kind in kinds):
             sizes = list(map(Tensor.numel, bags))  # `len` of a tensor is several times slower

@@ -430,3 +430,36 @@ def test_a_lookup_over_host_memory_takes_its_own_ids_and_not_its_prefetchs(devic
     bags.prefetch(batch := batch_of([1, 2, 3]))
     bags(batch := batch.to(device))
     assert seen[0].data_ptr() == batch.ids.data_ptr() and bags.cache_stats().total.calls == 1
+
+
+def refilling(what, buffers):
+    """A loader of five items, numbered 0 to 4, that takes turns with `buffers` of them and refills one part."""
+    ring = [{"batch": batch_of([0] * 3000), "labels": torch.zeros(4)} for _ in range(buffers)]
+    for number in range(5):
+        item, fresh = ring[number % buffers], {"batch": batch_of([number] * 3000), "labels": torch.zeros(4) + number}
+        if what == "dict":
+            item.update(fresh)
+        elif what == "labels":
+            item = {**fresh, "labels": item["labels"].fill_(number)}
+        else:
+            (item["batch"].ids.numpy() if what == "numpy" else item["batch"].ids)[:] = number
+            item = {**fresh, "batch": item["batch"]}
+        yield item
+
+
+@pytest.mark.parametrize("what", ["ids", "numpy", "labels", "dict"])
+def test_a_loader_that_refills_a_waiting_item_is_refused(what):
+    bags = EmbeddingBags(ONE)
+    for buffers in (1, 2):
+        with pytest.raises(UsageError, match="clone those that it refills"):
+            next(iter(embank.prefetching(refilling(what, buffers), bags, depth=2)))
+    for buffers, depth in (3, 2), (1, 0):
+        items = embank.prefetching(refilling(what, buffers), bags, depth)
+        assert [(int(one["batch"].ids[0]), int(one["labels"][0])) for one in items] == [(n, n) for n in range(5)]
+
+
+def test_a_loader_may_repeat_an_item_that_the_loop_changes():
+    item = batch_of([1]), torch.zeros(2)
+    for _, labels in embank.prefetching([item] * 5, EmbeddingBags(ONE)):
+        labels += 1
+    assert item[1].resize_(3)[0] == 5

@@ -195,3 +195,24 @@ def test_nonsense_under_a_right_checksum_gives_a_named_error_in_bounded_memory(o
         assert tracemalloc.get_traced_memory()[1] < 16 << 20
     finally:
         tracemalloc.stop()
+
+
+def two_tables(first=None, second=None):
+    features = {"a": first or {"x": "sum", "y": "sum"}, "b": second or {"z": "sum"}}
+    return [embank.Table(name, 9, 4, features=own) for name, own in features.items()]
+
+
+@pytest.mark.parametrize(
+    ("tables", "problem"),
+    [
+        (two_tables()[::-1], "tables are in another order: it has 'a' where the model has 'b'"),
+        (two_tables({"y": "sum", "x": "sum"}), "features are in another order: it has 'x' where the model has 'y'"),
+        (two_tables({"x": "sum", "y": "mean"}), "'y' reads table 'a' with pooling 'sum' .* pooling 'mean'"),
+        (two_tables({"x": "sum"}, {"y": "sum", "z": "sum"}), "'y' reads table 'a' .* table 'b'"),
+    ],
+)
+def test_tables_that_would_give_the_dense_layers_other_inputs(tmp_path, tables, problem):
+    embank.save(tmp_path, saved := embank.EmbeddingBags(two_tables(), seed=1))
+    assert_refused(tmp_path, embank.EmbeddingBags(tables), None, problem)
+    embank.load(tmp_path, renamed := embank.EmbeddingBags(two_tables({"x": "sum", "new": "sum"})))
+    assert torch.equal(renamed.read("a", range(9)), saved.read("a", range(9)))

@@ -1,6 +1,10 @@
 import copy
+import cProfile
 import json
 import os
+import pstats
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,7 +15,9 @@ from torch import nn
 
 import embank
 from embank import Batch, EmbeddingBags, Table, optim
-from embank.checkpoint import read_extra
+from embank.checkpoint import open_tables, read_extra
+from embank.ids import Dynamic, Hashed, Pruned
+from embank.stores import Disk
 from tests.support.checkpoints import (
     Model,
     assert_same,
@@ -213,3 +219,61 @@ def test_memory_stays_bounded(tmp_path):
         assert status("VmHWM:") - before < 48 << 20
     for path in tmp_path.iterdir():
         path.unlink()
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_save_beside_a_training_thread_is_of_one_step(tmp_path, stored):
+    def build(folder):
+        storage = Disk(tmp_path / folder) if stored else None
+        tables = [Table(name, 20_000, 16, init=embank.init.Constant(), storage=storage) for name in "ab"]
+        model = nn.ModuleDict({"bags": EmbeddingBags(tables), "head": nn.Linear(1, 1, bias=False)})
+        nn.init.zeros_(model.head.weight)
+        return model
+
+    model, batch, done = build("trained"), Batch.from_dict({"a": [0, 19_999], "b": [0, 19_999]}), threading.Event()
+    optimizer = optim.Combined(optim.SGD(model, lr=1), torch.optim.SGD(optim.dense_parameters(model), lr=1))
+
+    def keep_training():
+        while not done.is_set():
+            (model.bags(batch).sum() + model.head.weight.sum()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    steps, loaded = set(), build("loaded")
+    with ThreadPoolExecutor(1) as pool:
+        training = pool.submit(keep_training)
+        try:
+            while len(steps) < 4 and not training.done():
+                embank.save(tmp_path / "saved", model)
+                embank.load(tmp_path / "saved", loaded)
+                (value,) = torch.cat([loaded.bags(batch).flatten(), loaded.head.weight[0]]).unique().tolist()
+                steps.add(value)
+        finally:
+            done.set()
+    training.result()
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("ids", [Hashed(), Pruned(1000), Dynamic()])
+def test_open_tables_finds_the_rows_of_ids(tmp_path, ids, stored):
+    bags = EmbeddingBags([Table("t", 20, 4, ids=ids, storage=Disk(tmp_path / "store") if stored else None)])
+    step(bags, optim.SGD(bags, lr=1), Batch.from_dict({"t": [900, 7, 3]}))
+    embank.save(tmp_path / "saved", bags)
+    wanted = torch.tensor([[3, 900], [555, 7], [3, 0]])
+    with open_tables(tmp_path / "saved") as saved:
+        assert torch.equal(saved.weights("t.weight")[wanted], bags.read("t", wanted.flatten()).view(3, 2, 4))
+        assert saved.weights("t.weight")[[]].shape == (0, 4)
+        for rows in saved.weights("t.weight")[:], saved.rows("t.weight")[torch.arange(20)]:
+            assert torch.equal(rows, bags.state_dict()["t.weight"][:])
+
+
+def test_the_work_of_a_save_grows_no_faster_than_the_id_maps_in_a_store(tmp_path):
+    def calls(count):
+        store = Disk(tmp_path / str(count))
+        bags = EmbeddingBags([Table(f"t{n}", 10, 4, ids=Dynamic(), storage=store) for n in range(count)])
+        with cProfile.Profile() as profile:
+            embank.save(tmp_path / f"saved {count}", bags)
+        return pstats.Stats(profile).total_calls
+
+    calls(1)  # which imports and compiles
+    assert calls(80) < 2.2 * calls(40)

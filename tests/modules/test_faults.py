@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from embank import Batch, EmbeddingBags, Embeddings, Table, optim
-from embank.errors import BatchError, IdError
+from embank import Batch, EmbeddingBags, Embeddings, Table, optim, quantize
+from embank.errors import BatchError, IdError, UsageError
 from embank.init import Normal
 from tests.support.reference import assert_same_bits, check_step, train, weights_of
 
@@ -105,3 +105,13 @@ def test_a_batch_that_was_changed_after_it_was_made():
     batch.ids = batch.ids.short()
     with pytest.raises(BatchError, match="dtype"):
         module("cpu")(batch)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("kind", ["training", "no gradient", "quantized"])
+def test_jit_trace_is_refused(kind):
+    bags = quantize(module("cpu"), "int8") if kind == "quantized" else module("cpu")
+    with torch.set_grad_enabled(kind == "training"), pytest.raises(UsageError, match=r"use torch\.export"):
+        torch.jit.trace(
+            lambda *arrays: bags(Batch(*arrays)), (torch.tensor([0, 1]), torch.arange(3)), check_trace=False
+        )

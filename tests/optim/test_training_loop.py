@@ -609,3 +609,24 @@ def test_step_hooks_and_the_profiler_see_a_step():
     optimizer.register_step_post_hook(lambda *_: calls.append(1))
     optimizer.step()
     assert calls == [1]
+
+
+def test_entries_of_the_state_cannot_be_dropped_or_replaced(model):
+    tables = optim.Adagrad(model, lr=0.1)
+    for optimizer in tables, optim.Combined(tables):
+        handle, state = next(iter(optimizer.state.items()))
+        for view, key in (optimizer.state, handle), (state, "step"):
+            changes = {
+                "clear": (),
+                "pop": (key,),
+                "__delitem__": (key,),
+                "__setitem__": (key, {}),
+                "update": ({key: 0},),
+            }
+            for method, arguments in changes.items():
+                with pytest.raises(UsageError, match="in place"):
+                    getattr(view, method)(*arguments)
+        state["step"] = state["step"].to(model.bags.device)
+    with pytest.raises(UsageError, match="cannot be replaced"):
+        tables.state = {}
+    assert {type(state) for state in tables.state_dict()["state"].values()} == {dict}

@@ -172,6 +172,20 @@ def test_a_row_that_does_not_fit_is_an_error_and_nothing_is_dropped(start, tmp_p
     trainer.check(replica)
 
 
+@pytest.mark.parametrize("like", [lambda x: torch.tensor([1, x]).bfloat16(), lambda x: np.array([1, x]), float])
+def test_nan_in_the_extra_is_an_error_and_nothing_is_dropped(tmp_path, like):
+    bags, state = EmbeddingBags(TABLES), {"head": [like(-np.inf)]}
+    with Publisher(bags, tmp_path, extra=lambda: state) as publisher, Replica(tmp_path) as replica:
+        bags.write("a", [1], torch.ones(1, 8))
+        state["head"] = [like(np.nan)]
+        with pytest.raises(RangeError, match=r"extra\['head'\]\[0\]: it has NaN"):
+            publisher.flush()
+        assert replica.poll() == 0
+        state["head"] = [2.0]
+        publisher.flush()
+        assert replica.poll() == 1 and replica.extra == state and replica.read("a", [1]).eq(1).all()
+
+
 @pytest.mark.parametrize("stored", [False, True])
 def test_a_snapshot_is_scanned_while_training_goes_on(start, tmp_path, monkeypatch, small_parts, stored):
     tables = [replace(table, storage=Host() if stored else None) for table in TABLES]

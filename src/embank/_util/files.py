@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import stat
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from embank._util.threads import reset_after_fork
+from embank.errors import ConfigError
+
+_URL = re.compile(r"\w[\w+.-]+:/")  # a Path leaves one slash of "://"
+
+
+def local_path(path: str | os.PathLike[str], what: str = "the path") -> Path:
+    """A path that the user gave, with `~` expanded. No message repeats a URL, which may hold a password."""
+    if _URL.match(text := os.fsdecode(path)):
+        raise ConfigError(f"{what} must be a local folder, not a URL")
+    if (expanded := os.path.expanduser(text)) != text and os.path.lexists(text):
+        raise ConfigError(f"{text} could mean {expanded}, or {os.path.abspath(text)}, which exists: give the full path")
+    return Path(expanded)
 
 
 @contextlib.contextmanager

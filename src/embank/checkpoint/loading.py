@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
@@ -19,13 +19,14 @@ from embank.checkpoint.shards import ChunkedTensor, Mismatch, Resharder
 from embank.checkpoint.stores import RecordRows, Rollback, restored_table
 from embank.errors import CheckpointError
 from embank.formats.folder import StrPath
-from embank.formats.manifest import OptimizerEntry
+from embank.formats.manifest import OptimizerEntry, TableEntry
 from embank.formats.tensor_file import FileTensor, TensorFile, identity
 from embank.kernels import rng
 from embank.optim import TableOptimizer
 from embank.optim.combined import check_state_dict
 from embank.stores.metadata import WEIGHT
 from embank.stores.record_store import RecordStore
+from embank.table import Table
 from embank.tables.commits import commit_id_maps, rolling_back
 from embank.tables.row_source import RowSource, StoreRows
 from embank.tables.sharding import Part, is_spread
@@ -110,6 +111,8 @@ class LoadPlan:
         self._for_stores: dict[TableStorage, dict[str, Any]] = {}  # the saved columns of each table in a store
         self._loads = [self._match_model()]
         _check_same("embank module", self._modules, names.trainers)
+        for path, trainer in names.trainers.items():
+            _check_same_output(self._modules[path]["tables"], trainer.tables.whole_tables)
         if others := {module["noise"] for module in self._modules.values()} - {rng.VERSION}:
             warnings.warn(
                 f"the checkpoint used version {min(others)} of embank's random numbers, and this is {rng.VERSION}: "
@@ -258,6 +261,22 @@ def _check_same(what: str, saved: Iterable[str], own: Iterable[str]) -> None:
             problems.append(f"the {side} lacks the {what} {', '.join(map(repr, keys[:5]))}{more}")
     if problems:
         raise Mismatch("; ".join(problems))
+
+
+def _check_same_output(saved: Sequence[TableEntry], tables: Sequence[Table]) -> None:
+    """The dense layers were trained on the features in one order, each from one table and with one pooling."""
+    found = {feature: (one["name"], pooling) for one in saved for feature, pooling in one["features"].items()}
+    own = {feature: (table.name, pooling) for table in tables for feature, pooling in table.poolings.items()}
+    for what, before, now in (
+        ("tables", [one["name"] for one in saved], [table.name for table in tables]),
+        ("features", [name for name in found if name in own], [name for name in own if name in found]),
+    ):
+        if swapped := next(((one, other) for one, other in zip(before, now, strict=False) if one != other), None):
+            raise Mismatch(f"its {what} are in another order: it has {swapped[0]!r} where the model has {swapped[1]!r}")
+    for feature in own:
+        if found.get(feature, own[feature]) != own[feature]:
+            was, is_now = ("table {!r} with pooling {!r}".format(*one[feature]) for one in (found, own))
+            raise Mismatch(f"feature {feature!r} reads {was} in the checkpoint, and {is_now} in the model")
 
 
 def _check_fits(name: str, saved: Any, live: Tensor | StoredColumn, other_kind: Any) -> None:

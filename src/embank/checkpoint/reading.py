@@ -7,8 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from embank._util.files import local_path
 from embank.checkpoint.shards import FileRows, shards_of
 from embank.checkpoint.stores import SavedStore
 from embank.checkpoint.values import MALFORMED, rebuild
@@ -26,9 +29,12 @@ from embank.formats.manifest import (
     writer_of,
 )
 from embank.formats.tensor_file import FileTensor, TensorFile
-from embank.ids.state import SavedMap, maps_in
+from embank.ids.state import SavedMap, maps_in, served_arrays, served_index
+from embank.kernels.arrays import NO_ROW
 from embank.stores.metadata import WEIGHT, width_of
 from embank.table import IdMap, Table
+from embank.tables.inputs import checked_ids
+from embank.tables.placement import backend_of
 from embank.tables.row_source import RowSource, StoreRows
 from embank.tables.sharding import ShardSpec
 
@@ -52,8 +58,13 @@ class SavedFolder:
         modules = self.checkpoint["modules"]
         return [{"module": name, **table} for name, module in modules.items() for table in module["tables"]]
 
-    def weights(self, key: str) -> RowSource:
+    def weights(self, key: str) -> "RowSource | MappedWeights":
         """A read-only view of the table that has this `key`. It gives verified rows, by slice or by ids."""
+        rows, entry = self.rows(key), cast(TableEntry, next(one for one in self.tables if one["key"] == key))
+        return MappedWeights(rows, entry, *self.id_map(entry)) if self.id_map_arrays(key) else rows
+
+    def rows(self, key: str) -> RowSource:
+        """The same view, indexed by row even if the table has an id map."""
         shapes = {table["key"]: (table["rows"], table["dim"]) for table in self.tables}
         if key not in shapes or key not in self.checkpoint["model"]:
             raise CheckpointError(f"no table has the key {key!r}; there are {list(shapes)}")
@@ -134,6 +145,31 @@ class SavedFolder:
             store.verify()
 
 
+class MappedWeights:
+    """A saved table with an id map. Ids give their rows, or zeros if they have none. A slice counts rows."""
+
+    def __init__(
+        self, rows: RowSource, entry: TableEntry, ids: IdMap | None, row_ids: tuple[Tensor, Tensor] | None
+    ) -> None:
+        self._rows, self.shape, self.dtype = rows, rows.shape, rows.dtype
+        self._table = table = Table(entry["name"], entry["rows"], entry["dim"], ids=ids)
+        arrays = served_arrays(table.id_limit, *row_ids) if row_ids else {}
+        self._index = served_index(table, len(rows), arrays, rows.device, backend_of([table], rows.device))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, ids: Any) -> Tensor:
+        if isinstance(ids, slice):
+            return self._rows[ids]
+        assert self._index
+        ids = ids if isinstance(ids, Tensor) else np.asarray(ids)
+        rows = self._index.find(checked_ids(self._table, ids.flatten(), self._rows.device, True))
+        values = torch.zeros((len(rows), *self.shape[1:]), dtype=self.dtype, device="cpu")
+        values[rows != NO_ROW] = self._rows[rows[rows != NO_ROW]]
+        return values.view(*ids.shape, *self.shape[1:])
+
+
 def open_tables(path: StrPath) -> contextlib.AbstractContextManager[SavedFolder]:
     """A context in which the checkpoint's `tables` and their `weights(key)` can be read without a model."""
     return open_folder(path, "checkpoint", ["model"])
@@ -149,17 +185,18 @@ def open_folder(
     open_stores_later: bool = False,
 ) -> Iterator[SavedFolder]:
     """A context with the files of `roles` open, or all. With `keep_stores`, the stores can still be read after it."""
+    path = local_path(path)
     while True:
         with opened(path, kind, roles) as (manifest, files):
             listed = manifest.get("stores", []) if roles is None or "model" in roles else []
             try:
-                stores = [SavedStore(Path(path), saved, open_stores_later) for saved in listed]
+                stores = [SavedStore(path, saved, open_stores_later) for saved in listed]
             except StoreError:
-                if was_replaced(Path(path), manifest):
+                if was_replaced(path, manifest):
                     continue
                 raise
             try:
-                yield SavedFolder(Path(path), manifest, files, stores)
+                yield SavedFolder(path, manifest, files, stores)
             finally:
                 if not keep_stores:
                     for store in stores:
@@ -179,7 +216,7 @@ def describe(path: StrPath) -> dict[str, Any]:
         manifest, sizes = contents.manifest, {file.path.name: file.size for file in contents.files.values()}
         sizes |= {segment["name"]: segment["size"] for store in contents.stores for segment in store.segments}
         details = (_describe_checkpoint if manifest["kind"] == "checkpoint" else _describe_quantized)(contents)
-    general = {"path": str(Path(path)), "kind": manifest["kind"], "version": manifest["version"]}
+    general = {"path": str(contents.folder), "kind": manifest["kind"], "version": manifest["version"]}
     return {**general, "bytes": sum(sizes.values()), "files": sizes, **details}
 
 

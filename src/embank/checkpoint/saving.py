@@ -7,9 +7,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from embank._util.communicator import together
+from embank._util.files import local_path
 from embank.checkpoint.stores import save_stores
 from embank.checkpoint.values import Encoder
-from embank.engine.trainer import Trainer
+from embank.engine.trainer import Trainer, between_steps
 from embank.errors import ConfigError
 from embank.formats.folder import StrPath, commit
 from embank.formats.manifest import KINDS, Checkpoint, ModuleEntry, OptimizerEntry, StoreEntry, TableEntry
@@ -21,6 +22,8 @@ from embank.optim import Combined
 
 def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, extra: Any = None) -> None:
     """Saves a checkpoint to the folder `path`. The previous one there stays whole until this one is safely on disk.
+
+    In other threads, the tables' steps and those of a `Combined` wait for it.
 
     Args:
         model: Any module. Its tables and the rest of its `state_dict()` are saved together. Its stores are
@@ -38,7 +41,12 @@ def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, ex
         >>> optimizer = embank.optim.Adagrad(bags, lr=0.05)
         >>> embank.save("run/latest", bags, optimizer, extra={"epoch": 3})
     """
-    names, optimizers = ModelNames(model), optimizers_in(optimizer)
+    names = ModelNames(model)
+    with between_steps(names.trainers.values()):
+        _save(local_path(path), names, optimizers_in(optimizer), extra)
+
+
+def _save(path: Path, names: "ModelNames", optimizers: list[Optimizer], extra: Any) -> None:
     ranks, table_sets = names.ranks, [trainer.tables for trainer in names.trainers.values()]
     with_stores = [tables for tables in table_sets if tables.stores_in_use()]
     stores: list[object] = [store for tables in with_stores for store in tables.stores_in_use()]
@@ -52,7 +60,7 @@ def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, ex
     with together(ranks):
         for tables in table_sets:
             tables.check_usable()
-        state = {names.unwrapped(key): value for key, value in model.state_dict().items()}
+        state = {names.unwrapped(key): value for key, value in names.model.state_dict().items()}
         state = {key: encoders["model"].encode(value, key) for key, value in state.items()}
         manifest: Checkpoint = {
             "kind": "checkpoint",
@@ -70,7 +78,7 @@ def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, ex
     if ranks:
         from embank.checkpoint import collective  # torch.distributed.checkpoint takes a second to import
 
-        collective.commit(Path(path), manifest, encoders, add_stores, ranks)
+        collective.commit(path, manifest, encoders, add_stores, ranks)
     else:
         commit(path, manifest, {role: e.tensors for role, e in encoders.items()}, add_stores if stores else None)
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Self
 import typer
 
 from embank import Cache
+from embank._util.files import local_path
 from embank.cli.terminal import stderr
 from embank.errors import ConfigError
 from embank.metrics import Collector
@@ -17,7 +18,6 @@ from embank.stores import Disk, Host, Redis
 
 _URL = re.compile(r"(rediss?|unix)://")
 _MISTYPED_URL = re.compile(r"(?![a-z]:\\)[^/]*:|.*://|(rediss?|unix)//", re.IGNORECASE)
-_SCHEME = re.compile(r"\w{2,}:/")  # what a Path leaves of "://"
 _LOOPBACK = "127.0.0.1"
 
 MetricsPort = Annotated[
@@ -39,10 +39,8 @@ def location(text: str, option: str) -> Path | Redis:
 
 
 def folder(path: Path, option: str) -> Path:
-    """Checks a local folder, which need not exist yet. A URL would become a folder such as `s3:`, and is refused."""
-    if _SCHEME.match(path.as_posix()):
-        raise ConfigError(f"{option} must be a local folder, not a URL")
-    if path.is_file():
+    """Checks a local folder, which need not exist yet."""
+    if (path := local_path(path, option)).is_file():
         raise ConfigError(f"{option} must be a folder, but {path} is a file")
     return path
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from embank.batch import INDEX_DTYPES
 from embank.engine.schema import BatchShape, Schema, check_declared
-from embank.errors import BatchError
+from embank.errors import BatchError, UsageError
 from embank.kernels import Backend, Kernels
 from embank.kernels.arrays import MAX_IDS, NO_ROW, UNPOOLED, Gradient, Layout, Problem
 from embank.kernels.rules import GRADIENT
@@ -75,6 +75,7 @@ class Engine:
 
         The id maps of the tables in `observe` learn from the batch.
         """
+        check_not_tracing()
         ids, offsets, weights, inverse = arrays
         with self.lookup_lock:
             tables, given = self.tables, (shape, ids, offsets)
@@ -265,6 +266,11 @@ class Expansion:
         blocks = self._blocks.copy()
         blocks["id_space"] = blocks["rows"]
         return self._backend.bind(blocks, torch.float32, Problem.INVERSE)
+
+
+def check_not_tracing() -> None:
+    if torch.jit.is_tracing():
+        raise UsageError("torch.jit.trace cannot record a lookup, whose output would be wrong: use torch.export.export")
 
 
 def checked_batch(

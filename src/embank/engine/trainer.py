@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -289,6 +289,15 @@ class Trainer:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Trainer":
         handles, policy, *rest = self.__reduce__()[1]
         return _restore(copy.deepcopy(handles, memo), copy.deepcopy(policy, memo), *rest)
+
+
+@contextlib.contextmanager
+def between_steps(trainers: Iterable[Trainer]) -> Iterator[None]:
+    """A context in which no other thread changes the tables of any of `trainers`."""
+    with contextlib.ExitStack() as stack:
+        for trainer in sorted(trainers, key=id):  # one order for all threads
+            stack.enter_context(trainer.lock)
+        yield
 
 
 def _restore(

@@ -1,7 +1,7 @@
 """An id map at rest: in a state dict, in its table's store, and as the arrays of a served table."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -126,21 +126,30 @@ class SavedMap:
 # records are the bytes of its arrays. Each array starts a new record, and that table's `ids` lists their sizes.
 
 
-def write_to_store(index: TrainableIdIndex, store: RecordStore, table: str) -> None:
-    """Writes the records that differ from the store's. They last from the next commit."""
-    if index.is_orphaned or store.poisoned:
-        return
-    arrays, name = index.state(), map_name(table)
+def write_to_stores(indexes: Iterable[tuple[TrainableIdIndex, RecordStore, str]]) -> None:
+    """Writes the records that differ from the store's, for each index, store and table. They last from a commit."""
+    # Every table is added before any is read, since a store indexes all its tables again after each addition.
+    work = [
+        (store, _stored_map(store, table, arrays := index.state()), arrays)
+        for index, store, table in indexes
+        if not (index.is_orphaned or store.poisoned)
+    ]
+    for store, stored, arrays in work:
+        for keys, piece in _pieces(stored, arrays):
+            with signals_deferred():
+                records, rows = store.blank(len(keys), MAP_RECORD)
+                rows[:] = np.pad(piece.cpu().numpy(), (0, rows.size - len(piece))).reshape(rows.shape)
+                if (differ := (rows != store.read(keys)).any(axis=1)).any():
+                    store.write(keys[differ], records[differ])
+
+
+def _stored_map(store: RecordStore, table: str, arrays: State) -> StoredTable:
+    name = map_name(table)
     stored = store.tables.get(name) or store.add(name, 0, InitSpec.zeros(MAP_RECORD // 4), MAP_RECORD)
     if stored.ids != (sizes := {key: array.nbytes for key, array in arrays.items()}):
         stored.ids, stored.rows = sizes, max(stored.rows, sum(map(_records_in, sizes.values())))
         store.changed = True
-    for keys, piece in _pieces(stored, arrays):
-        with signals_deferred():
-            records, rows = store.blank(len(keys), MAP_RECORD)
-            rows[:] = np.pad(piece.cpu().numpy(), (0, rows.size - len(piece))).reshape(rows.shape)
-            if (differ := (rows != store.read(keys)).any(axis=1)).any():
-                store.write(keys[differ], records[differ])
+    return stored
 
 
 def read_from_store(index: TrainableIdIndex, store: RecordStore, table: str) -> str | None:
@@ -217,7 +226,7 @@ def served_index(
 ) -> IdIndex | None:
     """An index that only looks up, over `arrays` in place. None for a table without a map."""
     if "remap" in arrays:
-        return RemapIndex(Pruned(table.rows).describe(rows), device, backend, arrays["remap"])
+        return RemapIndex(Pruned(len(arrays["remap"])).describe(rows), device, backend, arrays["remap"])
     if table.ids is None:
         return None
     if not arrays:

@@ -5,15 +5,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any, Generic, TypeVar
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 
+from embank._util.torch_internals import version_of
 from embank.batch import Batch
 from embank.cache.lease import MAX_DEPTH
-from embank.errors import BatchError, ConfigError
+from embank.errors import BatchError, ConfigError, UsageError
 from embank.modules.base import LookupModule
 
 Item = TypeVar("Item")
 _MAX_NESTING = 8
+_SAMPLES = 256  # about so many elements of an array are compared
+_IN_NUMPY = {torch.int32, torch.int64, torch.uint8, torch.bool, torch.float16, torch.float32, torch.float64}
 
 
 class prefetching(Generic[Item]):
@@ -21,6 +26,9 @@ class prefetching(Generic[Item]):
 
     Batches and `KeyedJaggedTensor`s are found inside lists, tuples, dicts and the attributes of objects. Each goes to
     every module in `bags` that it fits. Like a `DataLoader`, the result has a length and can be iterated again.
+
+    Raises:
+        UsageError: The loader changes an item that is still waiting, as one that refills a buffer does.
 
     Example:
         >>> table = embank.Table("item", 10**9, 4, storage=embank.stores.Host())
@@ -45,6 +53,7 @@ class prefetching(Generic[Item]):
         ahead: deque[Item] = deque()
         items, first = iter(self._loader), True
         while True:
+            waiting = _fingerprint(list(ahead), _MAX_NESTING + 1)
             try:
                 item = next(items)
             except Exception as error:  # raised only after the items that came before it
@@ -53,6 +62,11 @@ class prefetching(Generic[Item]):
                 if isinstance(error, StopIteration):
                     return
                 raise
+            if waiting != _fingerprint(list(ahead), _MAX_NESTING + 1):
+                raise UsageError(
+                    "the loader has changed an item that is still waiting for its turn. To be read ahead, it must "
+                    "yield new tensors each time: clone those that it refills"
+                )
             self._prefetch(item, first)
             ahead.append(item)
             first = False
@@ -77,6 +91,20 @@ def _batches(item: Any, levels: int) -> Iterator[Any]:
     elif levels:
         for part in _parts(item):
             yield from _batches(part, levels - 1)
+
+
+def _fingerprint(item: Any, levels: int) -> Any:
+    """A value that changes when an array in `item` is replaced or refilled, at a cost that does not grow with it."""
+    if isinstance(item, Batch):
+        return [_fingerprint(array, 0) for array in (item.ids, item.offsets, item.weights, item.inverse)]
+    if isinstance(item, Tensor):
+        # NumPy can write to a CPU tensor without raising its version. Reading a GPU's would wait for it.
+        is_plain = type(item) is Tensor and item.is_cpu and item.layout == torch.strided and not item.is_nested
+        values = _fingerprint(np.from_dlpack(item.detach()), 0) if is_plain and item.dtype in _IN_NUMPY else id(item)
+        return values, None if item.is_inference() else version_of(item)
+    if isinstance(item, np.ndarray):
+        return item.flat[:: item.size // _SAMPLES | 1].tobytes()
+    return [_fingerprint(part, levels - 1) for part in _parts(item)] if levels else None
 
 
 def _parts(item: Any) -> Iterable[Any]:

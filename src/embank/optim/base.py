@@ -26,6 +26,28 @@ _LABELS = {"tables", "params", "name", "initial_lr"}  # keys of a group that are
 _retired = attrgetter("retired")
 
 
+class StateView(dict[Any, Any]):
+    """A dict of live optimizer state. It is built at each access, so it refuses changes to its own entries."""
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise UsageError(
+            "an entry of optimizer.state cannot be added, replaced or removed. Change its tensors in place, use "
+            "load_state_dict(), or close() this optimizer and make a new one to start afresh"
+        )
+
+    clear = pop = popitem = update = __delitem__ = __ior__ = _refuse
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if key not in self or self[key] is not value:  # `state[key] = value.to(device)` mostly changes nothing
+            self._refuse()
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else self._refuse()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 class TableOptimizer(torch.optim.Optimizer):
     """The base of the optimizers for tables. A `step()` updates each row that has a gradient once.
 
@@ -189,11 +211,11 @@ class TableOptimizer(torch.optim.Optimizer):
     @property  # type: ignore[override]
     def state(self) -> dict[Tensor, Any]:
         """Live views of each table's state, by its handle. Change them in place."""
-        return {handle: state for group in self._groups for handle, state in group.state().items()}
+        return StateView((handle, StateView(one)) for group in self._groups for handle, one in group.state().items())
 
     @state.setter
     def state(self, state: Mapping[Tensor, Any]) -> None:
-        if state:
+        if state or self._groups:  # torch's constructor assigns an empty one
             raise UsageError("the state of a table optimizer cannot be replaced: use load_state_dict()")
 
     def check_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -222,8 +244,8 @@ class TableOptimizer(torch.optim.Optimizer):
             trainer.tables.synchronize()
         state_dict = plain_state_dict(self)
         for number, (trainer, table) in enumerate(self._tables()):
+            state = state_dict["state"][number] = dict(state_dict["state"][number])
             if sharding := trainer.tables.sharding:
-                state = state_dict["state"][number]
                 state_dict["state"][number] = {
                     k: v if k == "step" else sharding.part(table, v) for k, v in state.items()
                 }

@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 
 from embank._util.torch_internals import eager
 from embank.engine.handles import by_module
-from embank.engine.trainer import Trainer
+from embank.engine.trainer import Trainer, between_steps
 from embank.errors import ConfigError, UsageError
 from embank.modules.bags import dense_parameters, trainers_of
-from embank.optim.base import TableOptimizer
+from embank.optim.base import StateView, TableOptimizer
 from embank.tables.sharding import is_spread
 
 
@@ -40,7 +40,7 @@ class Combined(Optimizer):
 
     @property
     def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
-        return {key: state for optimizer in self.optimizers for key, state in optimizer.state.items()}
+        return StateView(item for optimizer in self.optimizers for item in optimizer.state.items())
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -56,8 +56,8 @@ class Combined(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         scaling: dict[str, Any] = {name: vars(self)[name] for name in ("grad_scale", "found_inf") if name in vars(self)}
-        with contextlib.ExitStack() as stack:
-            for trainer in _trainers(self):
+        with between_steps(trainers := _trainers(self)), contextlib.ExitStack() as stack:
+            for trainer in trainers:
                 if trainer.tables.cursors:
                     stack.enter_context(trainer.one_step())
             # Tables go first, since only their step can refuse a batch.

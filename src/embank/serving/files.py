@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank._util.files import local_path
 from embank.checkpoint.reading import SavedFolder, open_folder
 from embank.checkpoint.stores import RecordRows, write_store
 from embank.engine.schema import check_declared
@@ -37,9 +38,10 @@ _KIND = "quantized"
 
 
 def save(path: StrPath, stored: Sequence[QuantizedTable], settings: Settings) -> None:
+    path = local_path(path)
     sparse = {one.table.name: one for one in stored if _is_sparse(one.rows)}
     lazy = [one for one in stored if isinstance(one.rows, RowSource) and one.table.name not in sparse]
-    with _spooled(lazy, Path(path)) as tensors:
+    with _spooled(lazy, path) as tensors:
         dense = [replace(one, rows=tensors.get(one.table.name, one.rows)) for one in stored]
         _commit(path, dense, settings, partial(_save_sparse, sparse) if sparse else None)
 
@@ -127,7 +129,7 @@ def open_mapped(path: StrPath) -> TableSet:
             check_declared([one.table for one in stored], settings.sequence_output)
             return serve_in_place(stored, torch.device("cpu"), settings, files=mapped, checksums=checksums)
         except (LookupError, ConfigError, BatchError) as error:
-            raise DamagedError(Path(path) / NAME, f"its tables do not fit its files ({error!r})") from error
+            raise DamagedError(contents.folder / NAME, f"its tables do not fit its files ({error!r})") from error
 
 
 def _table(entry: QuantizedEntry, folder: SavedFolder, mapped: MappedFiles, sums: dict[int, str]) -> QuantizedTable:

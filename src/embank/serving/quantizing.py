@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from embank.checkpoint import open_tables
-from embank.errors import CheckpointError, ConfigError, UsageError
+from embank.errors import ConfigError, UsageError
 from embank.formats.folder import StrPath
 from embank.formats.manifest import Checkpoint, TableEntry
 from embank.ids.index import IdIndex
@@ -148,8 +148,7 @@ def quantize_checkpoint(
         precisions = precisions_of(tables, {**{table.name: precision for table in tables}, **others})
         meters, sources = [], []
         for table, chosen, entry, (_, row_ids) in zip(tables, precisions, entries, maps, strict=True):
-            if (weight := contents.weights(entry["key"])).shape != (table.rows, table.dim):
-                raise CheckpointError(f"table {table.name!r} was saved with weights of shape {tuple(weight.shape)}")
+            weight = contents.rows(entry["key"])
             meters.append(meter := _ErrorMeter(table, chosen))
             rows = QuantizedRows(weight, chosen, table.name, used=row_ids[1] if row_ids else None, observe=meter.add)
             sources.append(

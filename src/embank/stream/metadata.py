@@ -10,7 +10,7 @@ from torch import Tensor
 
 from embank._util.communicator import MAX_RANKS
 from embank.checkpoint.values import MALFORMED, Encoder, rebuild
-from embank.errors import CheckpointError, ConfigError
+from embank.errors import CheckpointError, ConfigError, RangeError
 from embank.formats.tensor_file import DTYPES, TABLE_DTYPES, dtype_name
 from embank.ids import Hashed
 from embank.ids.declarations import declaration_of
@@ -151,6 +151,23 @@ class Description(NamedTuple):
                 floors[number] = max(floors.get(number, 0), int(listed[-1]) + 1)
 
 
+class _ExtraEncoder(Encoder):
+    """Also keeps the maximum of each floating-point value, by its keys. That is NaN if any element is."""
+
+    def __init__(self) -> None:
+        super().__init__("extra")
+        self.maxima: dict[tuple[Any, ...], Any] = {}
+
+    def encode(self, value: Any, *keys: Any) -> Any:
+        tree = super().encode(value, *keys)
+        if isinstance(value, torch.Tensor):
+            if value.is_floating_point() and value.numel():
+                self.maxima[keys] = (value.float() if value.itemsize == 1 else value).detach().amax()
+        elif isinstance(value, float | np.floating) or (isinstance(value, np.ndarray) and value.dtype.kind == "f"):
+            self.maxima[keys] = np.max(value, initial=0)
+        return tree
+
+
 class Extra:
     """A copy of the dense state that travels with a version: any value that a checkpoint's `extra` takes.
 
@@ -158,7 +175,8 @@ class Extra:
     """
 
     def __init__(self, value: Any) -> None:
-        encoder = Encoder("extra")
+        encoder = _ExtraEncoder()
+        self._maxima = encoder.maxima
         try:
             self._tree = encoder.encode(value)
         except CheckpointError as error:
@@ -168,11 +186,14 @@ class Extra:
         self._copied = [torch.cuda.current_stream(device).record_event() for device in devices]
 
     def encode(self) -> np.ndarray:
-        """Its bytes. On a GPU, this waits for the copies."""
+        """Its bytes. On a GPU, this waits for the copies. Raises `RangeError` if a value has NaN."""
         if self._tree is None:
             return np.empty(0, np.uint8)
         for event in self._copied:
             event.synchronize()
+        for keys, maximum in self._maxima.items():
+            if math.isnan(maximum):
+                raise RangeError(f"cannot publish extra{''.join(f'[{key!r}]' for key in keys)}: it has NaN")
         shapes = {name: [dtype_name(tensor.dtype), list(tensor.shape)] for name, tensor in self._tensors.items()}
         text = json.dumps({"value": self._tree, "tensors": shapes}).encode()
         pieces = [np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8)]

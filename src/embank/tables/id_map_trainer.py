@@ -12,7 +12,7 @@ from torch import Tensor
 from embank._util.threads import signals_deferred
 from embank.cache.caches import CacheSet
 from embank.errors import UsageError
-from embank.ids.state import read_from_store, write_to_store
+from embank.ids.state import read_from_store, write_to_stores
 from embank.ids.trainable import TrainableIdIndex
 from embank.kernels import Backend
 from embank.kernels.arrays import MAX_COLUMNS, Layout
@@ -153,9 +153,8 @@ class IdMapTrainer:
 
     def write_to_stores(self) -> None:
         """Puts each index whose table outlasts the module into that table's store, for the next commit."""
-        for table in self.lasting:
-            rows = self._storages[table].in_store
-            write_to_store(self.indexes[table], rows.store, rows.table)
+        places = {table: self._storages[table].in_store for table in self.lasting}
+        write_to_stores((self.indexes[table], rows.store, rows.table) for table, rows in places.items())
 
     def read_from_stores(self, tables: Iterable[int]) -> None:
         """The reverse, for `tables` that their stores held already."""

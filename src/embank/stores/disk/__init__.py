@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from embank._util.files import local_path
 from embank.errors import ConfigError, LostRowsError, StoreError
 from embank.formats.atomic_dir import has_checksum, with_checksum
 from embank.formats.manifest import SegmentEntry
@@ -35,7 +36,7 @@ class Disk:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fsdecode(path):
             raise ConfigError(f"Disk needs the path of a folder, not {path!r}")
-        object.__setattr__(self, "path", Path(os.path.realpath(os.fsdecode(path))))
+        object.__setattr__(self, "path", Path(os.path.realpath(local_path(path, "the path of a Disk"))))
 
     def part(self, name: str) -> "Disk":
         return Disk(self.path / f"{PART}{name}")

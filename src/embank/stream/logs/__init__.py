@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from embank._util.files import local_path
 from embank.errors import ConfigError
 from embank.stores import Redis
 
@@ -77,4 +78,4 @@ def open_log(location: LogLocation) -> StreamLog:
         raise ConfigError("log must be a folder's path, a redis:// URL or an embank.stores.Redis")
     from embank.stream.logs.folder import FolderLog
 
-    return FolderLog(location)
+    return FolderLog(local_path(location, "log"))
