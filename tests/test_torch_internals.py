@@ -102,6 +102,20 @@ def test_subclasses_can_be_turned_off():
         assert spy.requires_grad
 
 
+def test_dispatch_modes_can_be_turned_off():
+    real = torch.ones(1)
+    with torch._subclasses.FakeTensorMode(), internals.modes_off():
+        real.zero_()
+    assert real.tolist() == [0]
+
+
+def test_a_function_can_be_run_while_tracing_and_not_again():
+    numbers = iter(range(1, 9))
+    number = internals.traced_as_constant(lambda: next(numbers))
+    compiled = torch.compile(lambda x: x * number() + number(), fullgraph=True, backend="eager")
+    assert [int(compiled(torch.tensor(10))) for _ in range(2)] == [12, 12]
+
+
 def test_the_inputs_of_every_backward_pass_can_be_intercepted(monkeypatch):
     def around(run, inputs, accumulates):
         seen.append((inputs[0] is x, accumulates))

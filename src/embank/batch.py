@@ -252,14 +252,10 @@ def _flatten(what: str, bags: Any) -> tuple[Tensor, Tensor]:
         if bags.layout == torch.jagged and jagged.lengths() is None:
             return jagged.values(), jagged.offsets().diff().long()
         bags = bags.unbind()
-    if isinstance(bags, MaskedArray) and bags.ndim in (1, 2):
+    elif isinstance(bags, MaskedArray) and bags.ndim in (1, 2):
         kept = ~np.ma.getmaskarray(bags)
         return _as_tensor(what, bags.compressed()), torch.from_numpy(kept.sum(1) if kept.ndim == 2 else kept * 1)
-    kinds = set(map(type, bags)) if isinstance(bags, list | tuple) else set()
-    if any(issubclass(kind, (str, bytes, bytearray, memoryview)) for kind in kinds):
-        raise BatchError(f"{what} must be numbers, not text or bytes: hash or number those first")
-    if any(issubclass(kind, MaskedArray) for kind in kinds):
-        bags = [bag.compressed() if isinstance(bag, MaskedArray) else bag for bag in bags]
+    kinds = set(map(type, bags)) if isinstance(bags, (list, tuple)) else None
     if kinds and all(hasattr(kind, "__len__") for kind in kinds):
         if all(issubclass(kind, Tensor) for kind in kinds):
             sizes = list(map(Tensor.numel, bags))  # `len` of a tensor is several times slower
@@ -269,6 +265,11 @@ def _flatten(what: str, bags: Any) -> tuple[Tensor, Tensor]:
             )
             filled = [bag.reshape(1) for bag in filled] if bags[0].ndim == 0 else filled
             return torch.cat(filled or [lengths[:0]]), lengths
+        for kind in kinds:
+            if issubclass(kind, (str, bytes, bytearray, memoryview)):
+                raise BatchError(f"{what} must be numbers, not text or bytes: hash or number those first")
+            if issubclass(kind, MaskedArray):
+                bags = [bag.compressed() if isinstance(bag, MaskedArray) else bag for bag in bags]
         lengths = torch.from_numpy(np.fromiter(map(len, bags), np.int64, len(bags)))
         return _as_tensor(what, list(chain.from_iterable(bags))), lengths
     values = bags if isinstance(bags, Tensor) else _as_tensor(what, bags)

@@ -1,7 +1,7 @@
 """How rows start. An initializer is data: a row's first value follows from it, the seed, the table and the id."""
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from numbers import Real
 
 from embank.errors import ConfigError
@@ -12,8 +12,13 @@ class Init:
     """The base of `Uniform`, `Normal` and `Constant`."""
 
     def __post_init__(self) -> None:
-        if not all(isinstance(value, Real) and math.isfinite(value) for value in astuple(self)):
+        if not all(isinstance(value, Real) and math.isfinite(value) for value in self.values):
             raise ConfigError(f"{self} needs finite numbers")
+
+    @property
+    def values(self) -> tuple[float, ...]:
+        """Its fields, in order."""
+        return tuple(vars(self).values())
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MAX_ROWS = 2**32 - 1  # in memory: the update groups rows by 32-bit keys
 MAX_STORED_ROWS = 2**47  # a store's key is a table's number and an id
 MAX_DIM = 16_384  # a kernel holds one row on the stack, or in one GPU block's registers
+_DEFAULT_INIT = Uniform()
 
 
 class IdMap:
@@ -69,7 +70,7 @@ class Table:
         self._set("rows", self._size("rows", MAX_STORED_ROWS))
         self._set("dim", self._size("dim", MAX_DIM))
         self._set("features", self._copy_of_features())
-        self._set("init", Uniform() if self.init is None else self.init)
+        self._set("init", _DEFAULT_INIT if self.init is None else self.init)
         for pooling in (self.pooling, *self.poolings.values()):
             if pooling not in ("sum", "mean", None):
                 raise self._error(f"pooling must be 'sum', 'mean' or None, not {pooling!r}")

@@ -7,6 +7,8 @@ import torch
 from torch.fx.experimental import _config
 
 from embank import Batch, EmbeddingBags, Embeddings, Table, optim
+from embank.errors import UsageError
+from embank.ids import Dynamic
 from tests.support.reference import Model, assert_near, random_batch, run_python, tensors_of, train, weights_of
 from tests.support.tables import mixed_tables, pooled_tables, sequence_tables
 
@@ -94,10 +96,11 @@ def test_opcheck(device):
     # Stand-ins for the handles, since opcheck differentiates with torch.autograd.grad.
     handles = [handle.detach().requires_grad_() for handle in bags.parameters()]
     torch.library.opcheck(
-        torch.ops.embank.lookup, (handles, bags._key, *arrays, form, [5, 36], torch.float32, True, False, True)
+        torch.ops.embank.lookup, (handles, bags._key, *arrays, form, [5, 36], torch.float32, True, False, True, 0)
     )
+    version = torch.tensor([bags.engine.tables.version])
     arrays = torch.randn(5, 36, device=device), bags._key, batch.ids, batch.offsets, batch.weights.detach(), None
-    torch.library.opcheck(torch.ops.embank.lookup_backward, (*arrays, batch.ids[:0], form, 2, True, 0))
+    torch.library.opcheck(torch.ops.embank.lookup_backward, (*arrays, batch.ids[:0], version, form, 2, True, 0))
 
 
 def test_one_compilation_serves_every_module_of_its_shape(device):
@@ -148,3 +151,40 @@ def test_an_exported_program_holds_its_rows(tmp_path):
     """
     expected = model(torch.tensor([6, 5, 4, 3, 20, 21]), torch.tensor([0, 3, 3, 4, 6]))
     assert run_python(code, tmp_path / "model.pt2").strip() == str(expected.tolist())
+
+
+def test_two_equal_lookups_both_count_in_an_id_map(device):
+    def twice(bags, batch):
+        return (bags(batch) + bags(batch)).sum()
+
+    states = []
+    for run in twice, torch.compile(twice, fullgraph=True):
+        bags = EmbeddingBags([Table("t", 64, 4, ids=Dynamic(admit_after=2, evict="lfu"))], device=device)
+        optimizer = optim.SGD(bags, lr=1)
+        run(bags, Batch.from_dict({"t": [7, 10**12]}).to(device)).backward()
+        optimizer.step()
+        assert bags.ids_of("t").tolist() == [7, 10**12]
+        states.append(bags.state_dict())
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("change", ["step", "write", "load", "reset"])
+def test_per_sample_weights_refuse_rows_that_changed_after_their_lookup(device, compiled, change):
+    bags = EmbeddingBags([Table("t", 9, 4)], device=device)
+    optimizer, batch = optim.SGD(bags, lr=1), Batch.from_dict({"t": [7]}, {"t": [2.0]}).to(device)
+    look_up = torch.compile(bags, fullgraph=True, backend="aot_eager") if compiled else bags
+    weighted = Batch(batch.ids, batch.offsets, batch.weights.clone().requires_grad_())
+    late, without_gradient = look_up(weighted), look_up(batch)
+    {
+        "step": lambda: train(bags, optimizer, batch),
+        "write": lambda: bags.write("t", [7], torch.ones(1, 4)),
+        "load": lambda: bags.load_state_dict({"t.weight": torch.ones(9, 4)}),
+        "reset": bags.reset_parameters,
+    }[change]()
+    with pytest.raises(UsageError, match="needs the rows that it read"):
+        late.sum().backward()
+    assert weighted.weights.grad is None and not bags.gradients()
+    without_gradient.sum().backward()
+    look_up(weighted).sum().backward()
+    assert_near(weighted.weights.grad, bags.read("t", [7]).sum(1))

@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 from embank import Batch, EmbeddingBags, Table, optim
@@ -630,3 +631,13 @@ def test_entries_of_the_state_cannot_be_dropped_or_replaced(model):
     with pytest.raises(UsageError, match="cannot be replaced"):
         tables.state = {}
     assert {type(state) for state in tables.state_dict()["state"].values()} == {dict}
+
+
+def test_an_optimizer_may_be_collected_while_torch_traces(model):
+    optimizer = optim.Adam(model)
+    train(model.bags, optimizer, random_batch(model.bags))
+    step = next(iter(optimizer.state.values()))["step"]
+    with FakeTensorMode():
+        del optimizer
+        gc.collect()
+    assert int(step) == 0

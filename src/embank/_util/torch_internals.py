@@ -29,6 +29,7 @@ base_of: Callable[[Tensor], Any] = attrgetter("_base")  # the tensor that it is 
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl  # a value for `__torch_function__`
 subclasses_off = torch._C.DisableTorchFunctionSubclass  # a context in which tensor subclasses act as plain tensors
+modes_off = torch._C._DisableTorchDispatch  # a context in which operators really run, even while torch traces
 swap_contents = torch._C._swap_tensor_impl  # torch.utils.swap_tensors refuses a tensor that torch.compile has seen
 unscale_and_check = torch._amp_foreach_non_finite_check_and_unscale_  # the operator that GradScaler calls
 
@@ -95,6 +96,12 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
         return (disabled if torch.compiler.is_compiling() else function)(*args, **kwargs)
 
     return call
+
+
+def traced_as_constant(function: Callable[P, R]) -> Callable[P, R]:
+    """`torch.compiler.assume_constant_result`, which would import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def untraced(function: Callable[P, R]) -> Callable[P, R]:

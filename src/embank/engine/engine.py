@@ -22,6 +22,7 @@ from embank.tables.table_set import NO_TABLES, TableSet
 # Ids, offsets, per-sample weights, and the tensor that `Schema.expand` makes of `inverse`.
 BatchArrays = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
 
+NO_TRACING = "torch.jit.trace cannot record a lookup, whose output would be wrong: use torch.export.export"
 _MAX_LAYOUTS = 256  # that are kept
 
 
@@ -32,6 +33,7 @@ class SavedBatch:
     Attributes:
         batch: The back end's private copy of the batch, with slots for ids. `inverse` is that of the second lookup.
         generation: That of the tables when `batch` was made.
+        version: That of the tables when they were looked up.
         rows: With `offsets` and `weights`, private copies to make it again. None if it cannot go out of date.
         ids: Likewise, if an id may lose its row meanwhile.
         lease: Keeps its slots.
@@ -42,6 +44,7 @@ class SavedBatch:
     id_count: int
     batch: Any = None
     generation: int = -1
+    version: int = -1
     lease: Any = None
     ids: Tensor | None = None
     rows: Tensor | None = None
@@ -75,7 +78,8 @@ class Engine:
 
         The id maps of the tables in `observe` learn from the batch.
         """
-        check_not_tracing()
+        if torch.jit.is_tracing():
+            raise UsageError(NO_TRACING)
         ids, offsets, weights, inverse = arrays
         with self.lookup_lock:
             tables, given = self.tables, (shape, ids, offsets)
@@ -98,7 +102,9 @@ class Engine:
             if lease:
                 tables.looked_up(lease)
             tables.check()
-            saved = SavedBatch(backend, layout, ids.shape[0], batch, generation, lease) if save else None
+            saved = (
+                SavedBatch(backend, layout, ids.shape[0], batch, generation, tables.version, lease) if save else None
+            )
             if saved and private:
                 saved.ids, saved.rows, saved.offsets, saved.weights = (
                     ids if tables.map_trainer else None,
@@ -120,14 +126,15 @@ class Engine:
                 )
                 tables.prefetch(token_for(ids, offsets, tables.device.type == "cuda", checked), shape, layout)
 
-    def save(self, shape: BatchShape, arrays: BatchArrays, rows: Tensor) -> SavedBatch:
-        """What `forward` would have saved of a batch that it accepted. With id maps, its ids had `rows` then."""
+    def save(self, shape: BatchShape, arrays: BatchArrays, rows: Tensor, version: int) -> SavedBatch:
+        """What `forward` would have saved of a batch that it accepted at `version`, when mapped ids had `rows`."""
         ids, offsets, weights, inverse = arrays
         with self.lock:
             tables, (layout, expansion) = self.tables, self._layout(shape)
             ids, offsets, weights = checked_batch(layout, ids, offsets, weights, tables.device)
             rows = rows.contiguous() if tables.is_mapped else ids
             saved = self.save_rows(layout, rows, offsets, weights, ids.clone() if tables.map_trainer else None)
+            saved.version = version
             if expansion:
                 saved.expansion = expansion
                 saved.inverse = expansion.kernels.save(expansion.layout, *expansion.checked(tables, inverse))
@@ -266,11 +273,6 @@ class Expansion:
         blocks = self._blocks.copy()
         blocks["id_space"] = blocks["rows"]
         return self._backend.bind(blocks, torch.float32, Problem.INVERSE)
-
-
-def check_not_tracing() -> None:
-    if torch.jit.is_tracing():
-        raise UsageError("torch.jit.trace cannot record a lookup, whose output would be wrong: use torch.export.export")
 
 
 def checked_batch(

@@ -97,6 +97,11 @@ class Trainer:
             own = engine.tables
             if saved.backend is not own.backend:
                 raise UsageError("the tables were moved between the forward pass and its backward pass")
+            if for_weights and saved.version != own.version and not policy:
+                raise UsageError(
+                    "the tables were stepped or written after this lookup, and the gradient of its per-sample weights "
+                    "needs the rows that it read. Call backward() first, or detach the weights"
+                )
             if own.map_trainer:
                 engine.resolve(saved)
                 own.map_trainer.on_backward(tables)
@@ -146,6 +151,7 @@ class Trainer:
             own.check()
             gradients = pending.of(tables)
             own.before_change()
+            own.version += 1
             if own.caches:
                 self._update_cached(gradients, tables, skip)
             else:
@@ -209,14 +215,12 @@ class Trainer:
                 if isinstance(index := tables.index(number), TrainableIdIndex):
                     ids, order = index.row_ids(ids, latest=True)[0].sort()
                     values = values[order]
-                first_id, id_step = tables.declared[number].numbering
+                if tables.sharding:
+                    first_id, id_step = tables.declared[number].numbering
+                    ids = first_id + id_step * ids
                 table = tables.whole_tables[number]
                 result[table.name] = torch.sparse_coo_tensor(
-                    first_id + id_step * ids[None],
-                    values,
-                    _sparse_shape(table),
-                    is_coalesced=True,
-                    check_invariants=False,
+                    ids[None], values, _sparse_shape(table), is_coalesced=True, check_invariants=False
                 )
         return result
 

@@ -1,7 +1,6 @@
 """The rule tracer: it runs an optimizer's formula once on symbolic values, and gives a `Program` to compile."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import astuple
 from functools import cache
 from numbers import Real
 from typing import Any, NamedTuple
@@ -153,7 +152,7 @@ def initializer(init: Init | None) -> tuple[Rule, list[float]]:
     """Returns the rule that gives rows their initial values, and its two options."""
     assert init is not None
     kind: Any = type(init)
-    return _initializer(kind), [*astuple(init), 0.0][:2]
+    return _initializer(kind), [*init.values, 0.0][:2]
 
 
 @cache

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from embank._util import torch_internals as internals
-from embank.engine.engine import BatchArrays, SavedBatch, check_not_tracing
+from embank.engine.engine import NO_TRACING, BatchArrays, SavedBatch
 from embank.engine.schema import BatchShape
 from embank.engine.trainer import Trainer
 from embank.errors import UsageError
@@ -20,7 +20,8 @@ def lookup(trainer: Trainer, training: bool, shape: BatchShape, arrays: BatchArr
     if torch.is_grad_enabled():
         tables, weights = trainer.trainable(), arrays[2]
         if tables or (weights is not None and weights.requires_grad):
-            check_not_tracing()  # which is paused inside a Function
+            if torch.jit.is_tracing():  # the engine cannot tell, as tracing pauses inside a Function
+                raise UsageError(NO_TRACING)
             observe = tables if training and not internals.is_recomputing() else NO_TABLES
             call = trainer, tables, shape, arrays, observe
             return _Lookup.apply(call, weights, *(trainer.leaves(is_under_ddp(trainer)) if tables else ()))

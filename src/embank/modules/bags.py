@@ -237,16 +237,17 @@ class EmbeddingBags(LookupModule):
 
     def _state_keys(self, given: Collection[str]) -> tuple[Collection[str], Collection[str]]:
         tables, keys = self.engine.tables, self.state_keys()
-        maps = [state_dict_of(tables.index(table), key.removesuffix("weight")) for table, key in enumerate(keys)]
-        return [*keys, *(key for arrays in maps for key in arrays)], ()
+        for table, key in enumerate(keys[:] if tables.is_mapped else ()):
+            keys += state_dict_of(tables.index(table), key.removesuffix("weight"))
+        return keys, ()
 
     def _load_state(self, given: dict[str, Any], prefix: str, assign: bool) -> None:
         tables, keys = self.engine.tables, self.state_keys()
         weights = {table: given[key] for table, key in enumerate(keys) if key in given}
-        by_table: dict[str, dict[str, Any]] = {}
-        for key, value in given.items():
-            by_table.setdefault(key.partition(".")[0], {})[key] = value
-        maps = [maps_in(by_table.get(name, {}), f"{name}.") for name in (escape(table.name) for table in self.tables)]
+        others: dict[str, dict[str, Any]] = {}  # by the key of their table's weights
+        for key in sorted(given.keys() - keys):
+            others.setdefault(f"{key.partition('.')[0]}.weight", {})[key] = given[key]
+        maps = [maps_in(others[key], key.removesuffix("weight")) if key in others else {} for key in keys]
         errors = []
         for table, declared in enumerate(tables.declared):
             shape, wanted = tuple(getattr(weights.get(table), "shape", ())), (declared.rows, declared.dim)

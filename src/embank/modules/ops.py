@@ -11,10 +11,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from embank._util.torch_internals import current_node, is_recomputing
+from embank._util.torch_internals import current_node, is_recomputing, traced_as_constant
 from embank.engine.engine import BatchArrays, Engine
 from embank.engine.schema import BatchShape
 from embank.engine.trainer import Trainer
@@ -55,7 +56,14 @@ def lookup(trainer: Trainer, key: Tensor, training: bool, shape: BatchShape, arr
     engine = trainer.engine
     output = engine.schema.result_shape(shape, ids), engine.tables.settings.output_dtype
     flags = save, save and engine.tables.is_mapped, training
-    return torch.ops.embank.lookup(trained, key, *arrays, shape.packed(), *output, *flags)[0]
+    serial = _next_serial() if engine.tables.is_mapped else 0  # id maps count each lookup
+    return torch.ops.embank.lookup(trained, key, *arrays, shape.packed(), *output, *flags, serial)[0]
+
+
+@traced_as_constant
+def _next_serial() -> int:
+    """An argument that an operator ignores. It keeps the compiler from merging two calls that must both count."""
+    return next(_serials)
 
 
 def _copies(save: bool, ids: Tensor, *others: Tensor | None) -> list[Tensor]:
@@ -80,8 +88,9 @@ def _lookup(
     keep: bool,
     keep_rows: bool,
     training: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Returns the output, copies of the batch and, from id maps, each id's row."""
+    serial: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Returns the output, copies of the batch, each id's row if there are id maps, and the tables' version."""
     trainer: Trainer = _registered[int(key)]
     if trainer.policy:
         trainer.policy.on_lookup()
@@ -90,17 +99,17 @@ def _lookup(
     observe = trainer.trainable() if handles and training and not is_recomputing() else NO_TABLES
     out, _, rows = trainer.engine.forward(BatchShape.unpacked(form), (ids, offsets, weights, inverse), False, observe)
     rows = rows if keep_rows else ids.new_empty(0, dtype=torch.int64)
-    return out, *_copies(keep, ids, offsets, weights, inverse), rows  # type: ignore[return-value]
+    version = torch.from_numpy(np.array([trainer.tables.version], np.int64))
+    return out, *_copies(keep, ids, offsets, weights, inverse), rows, version  # type: ignore[return-value]
 
 
 @_lookup.register_fake
 def _(handles: Any, key: Tensor, ids: Tensor, *rest: Any) -> Any:
-    *arrays, _form, size, dtype, save, save_rows, _training = rest
+    *arrays, _form, size, dtype, save, save_rows, _training, _serial = rest
     rows = ids.new_empty(ids.shape[0] if save_rows else 0, dtype=torch.int64)
-    return ids.new_empty(size, dtype=dtype), *_copies(save, ids, *arrays), rows
+    return ids.new_empty(size, dtype=dtype), *_copies(save, ids, *arrays), rows, torch.empty_like(key)
 
 
-# `serial` is unused on purpose: see `_backward`.
 @torch.library.custom_op("embank::lookup_backward", mutates_args=(), tags=_TAGS)
 def _lookup_backward(
     values: Tensor,
@@ -110,6 +119,7 @@ def _lookup_backward(
     weights: Tensor | None,
     inverse: Tensor | None,
     rows: Tensor,
+    version: Tensor,
     form: list[int],
     handles: int,
     for_weights: bool,
@@ -118,7 +128,7 @@ def _lookup_backward(
     """Returns zeros for the handles, which keeps the compiler from dropping it, and the weights' gradient."""
     trainer: Trainer = _registered[int(key)]
     tables = trainer.tables_reached(node) if (node := current_node()) else NO_TABLES
-    saved = trainer.engine.save(BatchShape.unpacked(form), (ids, offsets, weights, inverse), rows)
+    saved = trainer.engine.save(BatchShape.unpacked(form), (ids, offsets, weights, inverse), rows, int(version))
     # The compiler reuses the gradient's buffer once this call returns.
     result = backward(trainer, saved, values.clone(memory_format=torch.contiguous_format), tables, for_weights)
     return _zeros(values, handles), _zeros(values, 0) if result is None else result
@@ -139,15 +149,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.handles, ctx.for_weights = len(handles), weights is not None and weights.requires_grad
     ctx.mark_non_differentiable(*output[1:])
     optional = None if weights is None else output[3], None if inverse is None else output[4]
-    ctx.save_for_backward(key, *output[1:3], *optional, output[5])
+    ctx.save_for_backward(key, *output[1:3], *optional, *output[5:])
 
 
 def _backward(ctx: Any, values: Tensor, *_: Any) -> tuple[Any, ...]:
-    # The serial number keeps the compiler from merging two calls with equal arguments: both must count.
-    settings = ctx.form, ctx.handles, ctx.for_weights, next(_serials)
+    settings = ctx.form, ctx.handles, ctx.for_weights, _next_serial()
     zeros, for_weights = _lookup_backward(values, *ctx.saved_tensors, *settings)
     handles = [zeros[index : index + 1] for index in range(ctx.handles)]
-    return handles, None, None, None, for_weights if ctx.for_weights else None, *[None] * 7
+    return handles, None, None, None, for_weights if ctx.for_weights else None, *[None] * 8
 
 
 _lookup.register_autograd(_backward, setup_context=_save)

@@ -8,7 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from embank._util.torch_internals import eager, is_step_observed, optimizer_load_hooks, plain_state_dict, unhooked
+from embank._util.torch_internals import (
+    eager,
+    is_step_observed,
+    modes_off,
+    optimizer_load_hooks,
+    plain_state_dict,
+    unhooked,
+)
 from embank.engine.handles import OWN_HOOKS
 from embank.engine.trainer import Trainer
 from embank.errors import ConfigError, UsageError
@@ -289,8 +296,9 @@ _observed_step = torch.optim.Optimizer.profile_hook_step(TableOptimizer._step)
 
 
 def _detach(groups: list[Group]) -> None:
-    for group in groups:
-        group.detach()
+    with modes_off():  # the garbage collector may call this in the middle of torch.compile's work
+        for group in groups:
+            group.detach()
 
 
 def _own_column(trainer: Trainer, table: int, saved: Any, column: Any) -> Any:

@@ -8,7 +8,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -50,7 +50,7 @@ class InitSpec(NamedTuple):
     def of(cls, table: Table, seed: int) -> "InitSpec":
         assert table.init
         kind = next(name for name, kind in _INITS.items() if isinstance(table.init, kind))
-        values = tuple(map(float, astuple(table.init)))
+        values = tuple(map(float, table.init.values))
         key = rng.table_key(seed, table.name)
         return cls(key, kind, values, table.dim, DTYPES.index(table.dtype), *table.numbering)
 
@@ -70,7 +70,7 @@ class InitSpec(NamedTuple):
         spec = cls(key, name, tuple(map(float, values)), dim, dtype, *numbering)
         _require(_within(key, -(2**63), 2**63 - 1) and _within(dim, 1, MAX_DIM) and _within(dtype, 0, 2), "recipe")
         _require(_within(spec.first_id, 0, MAX_STORED_ROWS) and _within(spec.id_step, 1, MAX_STORED_ROWS), "recipe")
-        _require(astuple(spec.initializer()) == spec.values, "recipe")
+        _require(spec.initializer().values == spec.values, "recipe")
         return spec
 
     def weights(self, ids: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -70,6 +70,7 @@ class TableSet:
         is_mapped: Whether any table has an id map.
         is_indirect: Whether kernels take rows or slots in place of the ids, which can then go out of date.
         generation: Rises whenever the rows or slots that a saved batch has may be out of date.
+        version: Rises whenever weights that train are stepped, written or loaded.
     """
 
     def __init__(
@@ -90,6 +91,7 @@ class TableSet:
         self.device, self._backend, self.settings, self.sharding = device, backend, settings, sharding
         self.cache, self.stores, self.allocator = cache, tuple(stores), allocator
         self.generation: int = previous.generation if previous else 0
+        self.version = 0
         self.changes: ChangeLog | None = None
         self.on_bad_input: Callable[[], object] | None = None
         self._store_lock: Any = previous._store_lock if previous else threading.RLock()
@@ -306,9 +308,11 @@ class TableSet:
         column = storage.weight if state is None else state
         if storage.is_quantized:
             return self.replace_rows([{table: (rows, values)}])
-        if self.changes and (state is None or state.name == WEIGHT):
-            self.before_change()
-            self.changes.note(table, rows.cpu().numpy().copy())
+        if state is None or state.name == WEIGHT:
+            self.version += 1
+            if self.changes:
+                self.before_change()
+                self.changes.note(table, rows.cpu().numpy().copy())
         if isinstance(column, Tensor):
             with self._on_host(table, rows, changing=True) if storage.location is Location.HOST else _NOTHING:
                 column.index_copy_(0, rows, values)
@@ -524,8 +528,10 @@ class TableSet:
         if changes := self.changes:
             changes.note(table, rows, rising)
 
-    def before_change(self, replaced: Iterable[int] = ()) -> None:
+    def before_change(self, replaced: Collection[int] = ()) -> None:
         """Call it before every change to rows. In the tables `replaced`, any row may change unrecorded."""
+        if replaced:
+            self.version += 1
         if changes := self.changes:
             for cursor in changes.cursors:
                 cursor.before_change()
