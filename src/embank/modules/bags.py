@@ -4,6 +4,7 @@ import operator
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import torch
@@ -97,6 +98,10 @@ class EmbeddingBags(LookupModule):
         for table, handle in zip(self.tables, self.trainer.handles, strict=True):
             self._parameters[f"{escape(table.name)}_handle"] = handle
         self._handle_version = version_of(self.trainer.handles[0])
+
+    @cached_property
+    def _keys(self) -> list[str]:
+        return [f"{escape(table.name)}.weight" for table in self.tables]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name not in ("engine", "_key")}
@@ -218,7 +223,7 @@ class EmbeddingBags(LookupModule):
 
     def state_keys(self, prefix: str = "") -> list[str]:
         """The key of each table's weights in a state dict."""
-        return [f"{prefix}{escape(table.name)}.weight" for table in self.tables]
+        return [prefix + key for key in self._keys]
 
     def _fqn_modifiers(self) -> dict[str, str]:
         return {escape(table.name): "_any_attribute" for table in self.tables}

@@ -250,12 +250,11 @@ class TableOptimizer(torch.optim.Optimizer):
         for trainer in self.members:
             trainer.tables.synchronize()
         state_dict = plain_state_dict(self)
-        for number, (trainer, table) in enumerate(self._tables()):
-            state = state_dict["state"][number] = dict(state_dict["state"][number])
-            if sharding := trainer.tables.sharding:
-                state_dict["state"][number] = {
-                    k: v if k == "step" else sharding.part(table, v) for k, v in state.items()
-                }
+        states = state_dict["state"] = {number: dict(view) for number, view in state_dict["state"].items()}
+        if any(trainer.tables.sharding for trainer in self.members):
+            for number, (trainer, table) in enumerate(self._tables()):
+                if sharding := trainer.tables.sharding:
+                    states[number] |= {k: sharding.part(table, v) for k, v in states[number].items() if k != "step"}
         for group in state_dict["param_groups"]:
             group["rule"] = type(self).__name__
         return state_dict

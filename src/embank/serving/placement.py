@@ -19,7 +19,7 @@ from embank.ids.state import clear_served, served_index
 from embank.kernels import allocate, resolved
 from embank.protocols import Store, is_store
 from embank.serving.codec import code_of
-from embank.serving.table import PARTS, QuantizedTable, tables_in
+from embank.serving.table import PARTS, QuantizedTable
 from embank.stores.metadata import WEIGHT, Field, InitSpec, QuantizedSpec, StoredTable
 from embank.stores.record_store import RecordStore, open_store
 from embank.table import Table
@@ -167,9 +167,9 @@ def _in_memory(
         # On a CPU, tables that are not in a file share one block of memory. To free any of it, the rest are copied.
         in_file = any(current.storage(table).location is Location.FILE for table in range(len(sources)))
         if in_file or device.type != "cpu":
-            staying = {
-                id(part) for one in tables_in(current) for part in one.parts.values() if isinstance(part, Tensor)
-            }
+            for storage in map(current.storage, range(len(sources))):
+                arrays = storage.weight, *(storage.index.served_arrays().values() if storage.index else ())
+                staying |= {id(array) for array in arrays if isinstance(array, Tensor)}
     parts = [one.parts for one in sources]
     wanted = [
         (table, name)

@@ -91,12 +91,13 @@ class RowSource:
 
     def __getitem__(self, index: Any) -> Tensor:
         rows, which = self._distinct(index)
-        result = torch.empty((len(rows), *self.shape[1:]), dtype=self.dtype, device="cpu")
+        shape = (*(rows if which is None else which).shape, *self.shape[1:])
+        if not len(rows):
+            return torch.empty(shape, dtype=self.dtype, device="cpu")
+        values = np.empty((len(rows), math.prod(self.shape[1:]) * self.dtype.itemsize), np.uint8)
         for span in self._spans(len(rows)):
-            bytes_of(result[span])[:] = self.read(rows[span])
-        if which is None:
-            return result
-        return result.index_select(0, torch.from_numpy(which).flatten()).view(*which.shape, *self.shape[1:])
+            values[span] = self.read(rows[span])
+        return torch.from_numpy(values if which is None else values.take(which, 0)).view(self.dtype).view(shape)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         if (size := math.prod(self.shape) * self.dtype.itemsize) > _MAX_COPY:
