@@ -1,11 +1,12 @@
 import itertools
 import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from embank._util.threads import signals_deferred
+from embank._util.threads import holding_all, signals_deferred
 
 
 @pytest.fixture
@@ -78,3 +79,20 @@ def test_only_the_first_of_the_chosen_signals_can_be_deferred(alarm):
         assert list(deferral.pending) == [signal.SIGINT]
         deferral.pending.clear()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_holding_all_holds_no_lock_while_it_waits_for_another():
+    first, second, order = threading.RLock(), threading.RLock(), []
+
+    def take_both():
+        with holding_all([first, second]):
+            order.append("both")
+
+    with second:
+        (thread := threading.Thread(target=take_both, daemon=True)).start()
+        thread.join(0.2)
+        assert first.acquire(timeout=10)
+        order.append("reversed")
+        first.release()
+    thread.join(10)
+    assert order == ["reversed", "both"]

@@ -242,7 +242,7 @@ def _is_jagged_pair(values: Any, second: Any) -> bool:
         return False
     if not all(isinstance(one, int | np.integer) and 0 <= one <= len(values) for one in second):
         return False
-    return sum(second) == len(values) or (second[0] == 0 and list(second) == sorted(second))
+    return sum(second) == len(values) or (second[0] == 0 < second[-1] and list(second) == sorted(second))
 
 
 def _flatten(what: str, bags: Any) -> tuple[Tensor, Tensor]:

@@ -458,6 +458,12 @@ def test_a_loader_that_refills_a_waiting_item_is_refused(what):
         assert [(int(one["batch"].ids[0]), int(one["labels"][0])) for one in items] == [(n, n) for n in range(5)]
 
 
+def test_a_loader_may_change_later_slices_of_one_tensor():
+    ids = torch.arange(1000, 1010)
+    loader = (Batch(ids[n : n + 2].remainder_(1000), [0, 2]) for n in range(0, 10, 2))
+    assert [int(batch.ids[0]) for batch in embank.prefetching(loader, EmbeddingBags(ONE))] == [0, 2, 4, 6, 8]
+
+
 def test_a_loader_may_repeat_an_item_that_the_loop_changes():
     item = batch_of([1]), torch.zeros(2)
     for _, labels in embank.prefetching([item] * 5, EmbeddingBags(ONE)):

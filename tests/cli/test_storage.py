@@ -74,7 +74,7 @@ def test_a_mistyped_url_is_no_folder(train, options, option, text):
 
 @pytest.mark.parametrize("arguments", ["train log.csv --checkpoint", "quantize run", "inspect"])
 def test_a_url_is_no_folder_to_save_in(command, options, arguments):
-    assert command(*arguments.split(), "s3://me:secret@bucket/run").refusal.endswith("local folder, not a URL")
+    assert command(*arguments.split(), "s3://me:secret@bucket/run").refusal.endswith("local file or folder, not a URL")
     assert list(Path().iterdir()) == [options[0]]
 
 

@@ -612,7 +612,7 @@ def test_step_hooks_and_the_profiler_see_a_step():
     assert calls == [1]
 
 
-def test_entries_of_the_state_cannot_be_dropped_or_replaced(model):
+def test_entries_of_the_state_can_be_assigned_but_not_dropped(model):
     tables = optim.Adagrad(model, lr=0.1)
     for optimizer in tables, optim.Combined(tables):
         handle, state = next(iter(optimizer.state.items()))
@@ -627,7 +627,10 @@ def test_entries_of_the_state_cannot_be_dropped_or_replaced(model):
             for method, arguments in changes.items():
                 with pytest.raises(UsageError, match="in place"):
                     getattr(view, method)(*arguments)
-        state["step"] = state["step"].to(model.bags.device)
+        state["step"] = torch.tensor(5)
+        assert int(optimizer.state[handle]["step"]) == 5
+        optimizer.state[handle] = {name: value.cpu() + 1 for name, value in state.items()}  # as Lightning does
+        assert int(optimizer.state[handle]["step"]) == 6
     with pytest.raises(UsageError, match="cannot be replaced"):
         tables.state = {}
     assert {type(state) for state in tables.state_dict()["state"].values()} == {dict}

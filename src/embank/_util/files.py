@@ -20,7 +20,7 @@ _URL = re.compile(r"\w[\w+.-]+:/")  # a Path leaves one slash of "://"
 def local_path(path: str | os.PathLike[str], what: str = "the path") -> Path:
     """A path that the user gave, with `~` expanded. No message repeats a URL, which may hold a password."""
     if _URL.match(text := os.fsdecode(path)):
-        raise ConfigError(f"{what} must be a local folder, not a URL")
+        raise ConfigError(f"{what} must be a local file or folder, not a URL")
     if (expanded := os.path.expanduser(text)) != text and os.path.lexists(text):
         raise ConfigError(f"{text} could mean {expanded}, or {os.path.abspath(text)}, which exists: give the full path")
     return Path(expanded)

@@ -2,7 +2,8 @@
 
 Threads
     Any number of threads may look up at once. A module's locks are taken in one order: `TableSet.lock`, its
-    `SharedLock`, the stores' lock, and then a cache's own. Background threads are daemons that `start_thread` makes.
+    `SharedLock`, the stores' lock, and then a cache's own. Those of several modules are taken by `holding_all`.
+    Background threads are daemons that `start_thread` makes.
     They run their kernels on one core. Those that a step may wait for, to prefetch or to publish, never take the
     first two locks.
 
@@ -21,8 +22,9 @@ import _signal  # type: ignore[import-not-found]  # `signal` makes an enum of ea
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import compress
 from operator import attrgetter
@@ -180,6 +182,22 @@ class SharedLock:
                 yield
             finally:
                 self._writing = nested
+
+
+@contextmanager
+def holding_all(locks: Iterable[Any]) -> Iterator[None]:
+    """A context that holds several reentrant locks. It waits for each with none held, so their order cannot matter."""
+    queue = deque(locks)
+    while True:
+        with ExitStack() as stack:
+            for number, lock in enumerate(queue):
+                if not lock.acquire(blocking=not number):
+                    break
+                stack.callback(lock.release)
+            else:
+                yield
+                return
+        queue.rotate(-number)
 
 
 def weakly(method: Callable[[], object]) -> Callable[[], object]:

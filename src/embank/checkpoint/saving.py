@@ -23,7 +23,7 @@ from embank.optim import Combined
 def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, extra: Any = None) -> None:
     """Saves a checkpoint to the folder `path`. The previous one there stays whole until this one is safely on disk.
 
-    In other threads, the tables' steps and those of a `Combined` wait for it.
+    In other threads, backward passes, steps and lookups in `Dynamic` or `Pruned` tables wait for it.
 
     Args:
         model: Any module. Its tables and the rest of its `state_dict()` are saved together. Its stores are

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from embank import Publisher
 from embank._util.communicator import together
+from embank._util.files import local_path
 from embank.cli import report
 from embank.cli.checkpoints import Checkpointer, reserve_store
 from embank.cli.clicklog.columns import ColumnOptions, Role
@@ -106,7 +107,8 @@ def train(
     storage_options = StorageOptions.parse(storage, cache, cache_policy)
     new_publisher = _publisher_to(publish, publish_every, publish_precision)
     checkpoint = checkpoint and folder(checkpoint, "--checkpoint")
-    if report_path:
+    files = files and [local_path(file, "FILE") for file in files]
+    if report_path := report_path and local_path(report_path, "--report"):
         report.check_path(report_path)
     # The default leaves a core to the reader: torch's threads all wait for any one that has to share its core.
     torch.set_num_threads(threads or min(max(torch.get_num_threads() - 1, 1), 8))

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from embank._util.threads import weakly
+from embank._util.threads import holding_all, weakly
 from embank._util.torch_internals import is_backward_intercepted, swap_contents, version_of, will_execute
 from embank.engine.engine import Engine, SavedBatch, in_memory
 from embank.engine.gradients import PendingGradients, new_parameter
@@ -295,13 +295,9 @@ class Trainer:
         return _restore(copy.deepcopy(handles, memo), copy.deepcopy(policy, memo), *rest)
 
 
-@contextlib.contextmanager
-def between_steps(trainers: Iterable[Trainer]) -> Iterator[None]:
+def between_steps(trainers: Iterable[Trainer]) -> contextlib.AbstractContextManager[None]:
     """A context in which no other thread changes the tables of any of `trainers`."""
-    with contextlib.ExitStack() as stack:
-        for trainer in sorted(trainers, key=id):  # one order for all threads
-            stack.enter_context(trainer.lock)
-        yield
+    return holding_all(trainer.lock for trainer in trainers)
 
 
 def _restore(

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from embank._util.torch_internals import version_of
+from embank._util.torch_internals import base_of, version_of
 from embank.batch import Batch
 from embank.cache.lease import MAX_DEPTH
 from embank.errors import BatchError, ConfigError, UsageError
@@ -101,7 +101,8 @@ def _fingerprint(item: Any, levels: int) -> Any:
         # NumPy can write to a CPU tensor without raising its version. Reading a GPU's would wait for it.
         is_plain = type(item) is Tensor and item.is_cpu and item.layout == torch.strided and not item.is_nested
         values = _fingerprint(np.from_dlpack(item.detach()), 0) if is_plain and item.dtype in _IN_NUMPY else id(item)
-        return values, None if item.is_inference() else version_of(item)
+        has_own_version = not item.is_inference() and base_of(item) is None  # all views of a tensor share one
+        return values, version_of(item) if has_own_version else None
     if isinstance(item, np.ndarray):
         return item.flat[:: item.size // _SAMPLES | 1].tobytes()
     return [_fingerprint(part, levels - 1) for part in _parts(item)] if levels else None

@@ -34,19 +34,29 @@ _retired = attrgetter("retired")
 
 
 class StateView(dict[Any, Any]):
-    """A dict of live optimizer state. It is built at each access, so it refuses changes to its own entries."""
+    """A dict of live optimizer state. Assigning to an entry copies the values in, and none can be removed."""
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
         raise UsageError(
-            "an entry of optimizer.state cannot be added, replaced or removed. Change its tensors in place, use "
+            "the entries of optimizer.state keep their names and shapes. Change its tensors in place, use "
             "load_state_dict(), or close() this optimizer and make a new one to start afresh"
         )
 
-    clear = pop = popitem = update = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = __delitem__ = __ior__ = _refuse
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if key not in self or self[key] is not value:  # `state[key] = value.to(device)` mostly changes nothing
+        if (live := self.get(key)) is None and not isinstance(key, str):
+            super().__setitem__(key, value)  # a wrapper's own parameter, as in TorchRec's WarmupOptimizer
+        elif isinstance(live, dict) and isinstance(value, Mapping) and live.keys() == value.keys():
+            live.update(value)
+        elif not hasattr(live, "shape") or getattr(value, "shape", None) != live.shape:  # type: ignore[union-attr]
             self._refuse()
+        elif value is not live:
+            load_column(live, value)  # type: ignore[arg-type]
+
+    def update(self, *arguments: Any, **named: Any) -> None:
+        for key, value in dict(*arguments, **named).items():
+            self[key] = value
 
     def setdefault(self, key: Any, default: Any = None) -> Any:
         return self[key] if key in self else self._refuse()
