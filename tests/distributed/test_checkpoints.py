@@ -2,7 +2,6 @@
 
 import copy
 import json
-import pickle
 import shutil
 from contextlib import closing
 from dataclasses import replace
@@ -265,7 +264,7 @@ def test_a_state_dict_is_a_ranks_own_or_whole(group, tmp_path):
     (bags, optimizer), (other, other_optimizer) = built(group), built(group)
     steps(group, bags, optimizer, [0])
     assert list(bags.state_dict()) == list(built(None)[0].state_dict())
-    other.load_state_dict(pickle.loads(pickle.dumps(bags.state_dict())))
+    other.load_state_dict({key: copy.copy(value) for key, value in bags.state_dict().items()})
     other_optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     for pair in ((bags, optimizer), (other, other_optimizer)):
         steps(group, *pair, [1])
@@ -285,3 +284,18 @@ def test_a_state_dict_is_a_ranks_own_or_whole(group, tmp_path):
     with pytest.raises(ConfigError, match="divided in another way"):
         another = optim.Adagrad(ShardedBags(tables(), group=group, plan=plans(group)[1]), lr=1)
         another.load_state_dict(optim.Adagrad(sharded, lr=1).state_dict())
+
+
+@on_ranks(2)
+def test_torch_save_has_all_of_a_tables_rows_or_refuses(group, tmp_path):
+    path, rank = tmp_path / f"{group.rank()}.pt", group.rank()
+    for shard_ranks in (0, 1), 0, 1:
+        bags = ShardedBags([embank.Table("t", 10, 4)], group=group, plan={"t": shard_ranks})
+        optimizer, expected = optim.Adagrad(bags, lr=0.1), bags.read("t", range(10))
+        if rank == shard_ranks:
+            torch.save(bags.state_dict(), path)
+            assert_same_bits(torch.load(path)["t.weight"], expected)
+            continue
+        for state in bags.state_dict(), optimizer.state_dict():
+            with pytest.raises(UsageError, match=r"would lose the others\. Call embank\.save"):
+                torch.save(state, path)

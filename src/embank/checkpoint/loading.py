@@ -51,15 +51,15 @@ def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) ->
         >>> embank.load("run/latest", bags)
         {'epoch': 3}
     """
-    names, optimizers = ModelNames(model), optimizers_in(optimizer)
-    roles = ["model", "extra", "optimizer"] if optimizers else ["model", "extra"]
+    names = ModelNames(model)
+    roles = ["model", "extra", "optimizer"] if optimizers_in(optimizer, unwrap=False) else ["model", "extra"]
     ranks = names.ranks
     rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
     with contextlib.ExitStack() as stack:
         with together(ranks):
             saved = stack.enter_context(open_folder(path, "checkpoint", roles, open_stores_later=bool(ranks)))
             try:
-                plan = LoadPlan(saved, names, optimizers)
+                plan = LoadPlan(saved, names, optimizer)
             except Mismatch as mismatch:
                 raise CheckpointError(f"cannot load {path}: {mismatch}") from None
             extra = saved.extra(rank, size)
@@ -105,7 +105,7 @@ class LoadPlan:
     comes first, so a state dict has only the live column itself there.
     """
 
-    def __init__(self, saved: SavedFolder, names: ModelNames, optimizers: list[Optimizer]) -> None:
+    def __init__(self, saved: SavedFolder, names: ModelNames, optimizer: Optimizer | None) -> None:
         self._saved, self._names, self._modules = saved, names, saved.checkpoint["modules"]
         self._resharders: dict[TableStorage, Resharder] = {}  # for each table of which this process has rows
         self._for_stores: dict[TableStorage, dict[str, Any]] = {}  # the saved columns of each table in a store
@@ -119,8 +119,8 @@ class LoadPlan:
                 "its values load exactly, but fp16 and bf16 updates will round differently from here on",
                 stacklevel=3,
             )
-        if optimizers:
-            self._loads += self._match_optimizers(optimizers)
+        if optimizer is not None:
+            self._loads += self._match_optimizers(optimizer)
         self._rollbacks = {
             trainer.tables: self._match_stores(trainer.tables, self._modules[path]["seed"])
             for path, trainer in names.trainers.items()
@@ -188,11 +188,13 @@ class LoadPlan:
                     values |= resharder.id_map(prefix=key.removesuffix(WEIGHT))
         return values
 
-    def _match_optimizers(self, optimizers: list[Optimizer]) -> list[StateLoad]:
+    def _match_optimizers(self, optimizer: Optimizer) -> list[StateLoad]:
         if not (saved := self._saved.checkpoint["optimizers"]):
             raise Mismatch("it was saved without an optimizer, so load it without one")
+        optimizers, wrappers = optimizers_in(optimizer), optimizers_in(optimizer, unwrap=False)
         found, own = [one["type"] for one in saved], list(map(class_name, optimizers))
-        if found != own:
+        # Earlier releases saved a wrapper's name.
+        if found not in (own, list(map(class_name, wrappers))) or len(found) != len(own):
             raise Mismatch(f"its optimizer is {' + '.join(found)}, and this one is {' + '.join(own)}")
         return list(map(self._match_optimizer, optimizers, saved))
 

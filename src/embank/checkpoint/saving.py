@@ -17,7 +17,9 @@ from embank.formats.manifest import KINDS, Checkpoint, ModuleEntry, OptimizerEnt
 from embank.formats.tensor_file import dtype_name
 from embank.kernels import rng
 from embank.modules.bags import EmbeddingBags, trainers_of
-from embank.optim import Combined
+from embank.optim import Combined, TableOptimizer
+from embank.tables.sharding import Part
+from embank.tables.stored_column import StoredColumn
 
 
 def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, extra: Any = None) -> None:
@@ -126,16 +128,25 @@ class ModelNames:
         ]
 
 
-def optimizers_in(optimizer: Optimizer | None) -> list[Optimizer]:
-    """The optimizer itself, or the members of a `Combined`."""
+def optimizers_in(optimizer: Optimizer | None, unwrap: bool = True) -> list[Optimizer]:
+    """The optimizer itself, or the members of a `Combined`. `unwrap` looks through wrappers such as Accelerate's."""
     if isinstance(optimizer, Combined):
-        return [one for member in optimizer.optimizers for one in optimizers_in(member)]
+        return [one for member in optimizer.optimizers for one in optimizers_in(member, unwrap)]
+    if unwrap and _only_wraps(optimizer):
+        return optimizers_in(optimizer.optimizer)  # type: ignore[union-attr]
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise ConfigError(
             f"expected one optimizer, not {type(optimizer).__name__}: join several with embank.optim.Combined, "
             "and pass other state as extra="
         )
     return [] if optimizer is None else [optimizer]
+
+
+def _only_wraps(wrapper: Any) -> bool:
+    """Whether it has another optimizer as `optimizer`, and no state of its own."""
+    if not isinstance(inner := getattr(wrapper, "optimizer", None), Optimizer) or "state" in vars(wrapper):
+        return False
+    return wrapper.state_dict().keys() == inner.state_dict().keys()
 
 
 def class_name(optimizer: Optimizer) -> str:
@@ -167,9 +178,20 @@ def _module(trainer: Trainer, keys: list[str], optimizers: list[Optimizer]) -> M
 
 def _optimizer(optimizer: Optimizer, index: int, names: ModelNames, encoder: Encoder) -> OptimizerEntry:
     options = dict(optimizer.state_dict())
+    if not isinstance(optimizer, TableOptimizer) and _has_columns(options):
+        raise ConfigError(
+            f"a load could not give {type(optimizer).__name__} the state of stored or sharded tables. Pass the "
+            "optimizer that it wraps, and its own state as extra="
+        )
     return {
         "type": class_name(optimizer),
         "parameters": names.parameters(optimizer),
         "state": encoder.encode(options.pop("state", {}), index, "state"),
         "options": encoder.encode(options, index),
     }
+
+
+def _has_columns(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_columns, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, StoredColumn | Part)

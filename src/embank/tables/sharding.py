@@ -155,11 +155,19 @@ class Part(Tensor):
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Part(rows {self.rows.start}:{self.rows.stop} of {tuple(self.shape)}, {self.dtype})"
 
+    def __copy__(self) -> "Part":
+        return self.holding(self.local)
+
     def __deepcopy__(self, memo: Any) -> "Part":
         return self.holding(copy.deepcopy(self.local, memo))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return Part, (self.local, tuple(self.shape), self.dtype, self.rows.start, self.portable)
+        if len(self.rows) < self.shape[0]:
+            raise UsageError(
+                f"this rank has {len(self.rows):,} of a sharded table's {self.shape[0]:,} rows, so torch.save or "
+                "pickle would lose the others. Call embank.save on all ranks. This rank's rows are in its .local"
+            )
+        return self.local.__reduce_ex__(protocol)
 
     def __create_chunk_list__(self) -> list[Any]:
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
