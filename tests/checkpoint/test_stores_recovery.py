@@ -122,7 +122,7 @@ def test_a_kill_before_each_file_call_of_training_saving_and_loading(disk, saved
 
 
 @pytest.mark.long
-def test_a_killed_job_leaves_disk_at_its_last_commit_and_redis_to_a_load(disk, saved, redis_server):
+def test_a_killed_job_leaves_disk_and_redis_at_their_last_commit(disk, saved, redis_server):
     def job():
         run = saved_at(3, stores, saved)  # by a name, so that it still holds its stores when it dies
         run.train(3, 9)
@@ -132,11 +132,7 @@ def test_a_killed_job_leaves_disk_at_its_last_commit_and_redis_to_a_load(disk, s
     with child(job) as process:
         pass
     assert process.exitcode == -signal.SIGKILL
-    run = Run(stores)
-    assert run.bags.read("a", range(60)).equal(Run().train(0, 3).bags.read("a", range(60)))
-    with pytest.raises(StoreError, match="did not commit"):
-        run.bags.read("b", [0])
-    embank.load(saved, *run.both)
+    assert steps_of(run := Run(stores)) == 3
     assert steps_of(run.train(3, 5)) == 5
 
 

@@ -129,7 +129,7 @@ def test_ctrl_c_releases_the_store_and_the_log(options, redis_server):
     program = [sys.executable, "-m", "embank", "train", *options, "--threads", "1"]
     with subprocess.Popen(program, stderr=subprocess.PIPE, text=True) as process:
         try:
-            while process.poll() is None and not redis_server.call("KEYS", "embank:private:*:rows"):
+            while process.poll() is None and not redis_server.call("KEYS", "embank:private:*:draft"):
                 time.sleep(0.02)
             process.send_signal(signal.SIGINT)
             _, stderr = process.communicate(timeout=60)

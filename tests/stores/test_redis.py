@@ -1,5 +1,6 @@
 """Redis stores on a real server, through outages, lost data and rival jobs."""
 
+import itertools
 import logging
 import multiprocessing
 import os
@@ -22,7 +23,7 @@ from tests.support.stores import Checked, all_keys, ids, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
 
-STATE, ROWS = "embank:named:job:state", "embank:named:job:rows"
+STATE, ROWS, DRAFT = (f"embank:named:job:{key}" for key in ("state", "rows", "draft"))
 SECRET = "hunter2"
 
 
@@ -208,7 +209,7 @@ def test_listing_keys_survives_a_dropped_connection_but_not_a_restart(redis_serv
 
 
 @pytest.mark.parametrize("namespace", ["job", None])
-@pytest.mark.parametrize("loss", ["flush", "restart", "older snapshot", "rows", "state"])
+@pytest.mark.parametrize("loss", ["flush", "restart", "older snapshot", "rows", "draft", "state"])
 def test_lost_data_is_an_error_until_the_store_is_cleared(redis_server, join, namespace, loss):
     job = committed(join(namespace))
     if loss == "older snapshot":
@@ -216,8 +217,8 @@ def test_lost_data_is_an_error_until_the_store_is_cleared(redis_server, join, na
     job.write(range(10), 100)  # the number of rows stays the same
     if loss == "flush":
         redis_server.call("FLUSHALL")
-    elif loss in ("rows", "state"):
-        redis_server.call("DEL", *redis_server.call("KEYS", f"*:{loss}"))
+    elif loss in ("rows", "draft", "state"):  # a private store has only its draft
+        redis_server.call("DEL", *redis_server.call("KEYS", f"*:{loss}") or redis_server.call("KEYS", "*:draft"))
     else:
         redis_server.restart()
     assert_refuses_until_cleared(job, "lost data")
@@ -252,19 +253,52 @@ def test_a_full_server_refuses_writes_and_can_still_be_read_and_cleared(redis_se
         job.records.write(ids(1, 5000), noise(2, 8))
     job.check_all()
     job.records.close()
-    join().clear()
+    (successor := join()).clear()
+    successor.records.commit(b"empty")
     assert not redis_server.call("EXISTS", ROWS)
 
 
-def test_uncommitted_writes_are_refused_until_the_store_is_cleared(join):
+def test_uncommitted_writes_are_seen_by_nobody_else_and_are_removed_at_close(redis_server, join):
     job = committed(join())
-    job.write([1], 100)
+    reader = join(model=job.model)
+    for change in (lambda: job.write(range(990, 1010), 100), job.clear, lambda: job.write([1], 8)):
+        change()
+        job.check_all()
+        reader.check_all()
     job.records.close()
     with pytest.raises(StoreError, match="closed"):
         job.check([1], 8)
-    successor = join()
-    assert successor.records.note() == b"first"
-    assert_refuses_until_cleared(successor, "did not commit")
+    assert not redis_server.call("EXISTS", DRAFT)
+    join(model=reader.model).check_all()
+
+
+def test_what_an_earlier_release_left_uncommitted_is_refused_until_it_is_cleared(redis_server, join):
+    committed(join()).records.close()
+    redis_server.call("HSET", STATE, "dirty", 1)
+    assert_refuses_until_cleared(join(), "did not commit")
+
+
+def test_a_reader_follows_its_commit_while_that_is_folded(join):
+    job = committed(join())
+    job.write(range(500, 6000), 12)
+    job.records.commit(b"second", undoable=True)
+    readers = [join(model=job.model) for _ in range(2)]
+    readers[0].check_all()
+    job.write(range(7000), 20)
+    readers[0].check_all()
+    readers[1].check(range(7000), 100)
+
+
+@pytest.mark.parametrize("key", [ROWS, DRAFT])
+def test_a_loss_before_a_fold_still_shows_after_it(redis_server, join, key):
+    job = committed(join())
+    job.write(range(990, 1010), 12)
+    job.records.commit(b"second", undoable=True)
+    job.records.close()
+    redis_server.call("DEL", key)
+    (successor := join()).clear()
+    successor.records.close()
+    assert_refuses_until_cleared(join(), "lost data")
 
 
 def test_a_second_live_writer_is_refused(join):
@@ -286,20 +320,55 @@ def test_a_job_does_not_go_on_from_rows_that_changed_since_it_opened(join):
             call()
 
 
-def test_a_killed_job_is_succeeded(join, fork, impatient):
-    def train():
-        committed(join()).write([1], 8)
-        os.kill(os.getpid(), signal.SIGKILL)
+@pytest.mark.parametrize("clears", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_job_that_is_killed_before_any_request_leaves_its_last_commit(redis_server, join, fork, monkeypatch, clears):
+    def second(job):
+        if clears:
+            job.clear()
+        job.write(range(700, 1300), 12)
 
-    assert exit_code(fork(train)) == -signal.SIGKILL
-    assert_refuses_until_cleared(join(), "did not commit")
+    def train():
+        requests, send = itertools.count(), socket.socket.sendall
+
+        def send_or_die(self, data):
+            if threading.current_thread() is threading.main_thread() and next(requests) == fatal:
+                os.kill(os.getpid(), signal.SIGKILL)
+            send(self, data)
+
+        job = join(model=models[b"first"])
+        socket.socket.sendall = send_or_die
+        second(job)
+        job.records.commit(b"second")
+        job.write(range(2000), 8)
+        os._exit(0)
+
+    monkeypatch.setattr(namespaces, "MISSED_BEATS", 0)
+    monkeypatch.setattr("embank.stores.redis.records._FOLDED_ROWS", 250)
+    models, found = {b"first": committed(join("model")).model}, []
+    second(twin := join(None, models[b"first"]))
+    models[b"second"] = twin.model
+    for fatal in itertools.count():  # noqa: B007
+        redis_server.call("DEL", STATE, ROWS, DRAFT)
+        committed(join()).records.close()
+        code, successor = exit_code(fork(train)), join()
+        found.append(successor.records.note())
+        successor.model = dict(models[found[-1]])
+        successor.check_all()
+        successor.write([5, 5000], 16)
+        successor.records.commit(b"third")
+        successor.check_all()
+        successor.records.close()
+        assert not redis_server.call("EXISTS", DRAFT)
+        if code != -signal.SIGKILL:
+            break
+    assert code == 0 and found == sorted(found) and min(map(found.count, models)) >= 3
 
 
 def test_a_job_that_wakes_to_find_a_successor_changes_nothing(redis_server, join, fork, impatient):
     def train():
         job = committed(join())
         os.kill(os.getpid(), signal.SIGSTOP)
-        for call in (lambda: job.write(range(30_000), 8), lambda: job.records.commit(b"stale"), job.check_all):
+        for call in (lambda: job.write(range(30_000), 8), lambda: job.records.commit(b"stale")):
             with pytest.raises(StoreError, match="another job"):
                 call()
         job.records.close()
@@ -313,7 +382,7 @@ def test_a_job_that_wakes_to_find_a_successor_changes_nothing(redis_server, join
     successor.write([3], 12)
     successor.check_all()
     assert join().records.note() == b"first"
-    assert sorted(redis_server.call("KEYS", "*")) == [ROWS.encode(), STATE.encode()]
+    assert sorted(redis_server.call("KEYS", "*")) == [DRAFT.encode(), ROWS.encode(), STATE.encode()]
 
 
 def test_processes_read_one_store_at_once(join, fork):

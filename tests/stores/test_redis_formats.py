@@ -72,19 +72,20 @@ def assert_trained(bags, steps):
 def test_the_layout_is_as_documented_and_newer_formats_are_refused(redis_server, store, job):
     for width in range(1, 70):
         job.write([key := width << 47 | width], width)
+        job.records.commit(b"first")
         record = job.model[key]
         assert redis_server.call("HGET", ROWS, field(key)) == record + checksum(record, key, width).to_bytes(
             4, "little"
         )
-    job.records.commit(b"first")
     assert redis_server.call("HMGET", STATE, "format", "rows", "dirty", "note") == [b"2", b"69", b"0", b"first"]
-    redis_server.call("HSET", STATE, "format", 3)
-    with pytest.raises(StoreError, match=r"format 3.*upgrade"):
+    redis_server.call("HSET", STATE, "format", 4)
+    with pytest.raises(StoreError, match=r"format 4.*upgrade"):
         store.open()
 
 
 def test_a_changed_cut_or_misplaced_record_is_refused_and_the_others_are_served(redis_server, job):
     job.write(range(20_000), 10)  # for several commands
+    job.records.commit(b"first")
     value, other = redis_server.call("HMGET", ROWS, field(9000), field(9001))
     flipped = [value[:at] + bytes([value[at] ^ 1 << at % 8]) + value[at + 1 :] for at in range(len(value))]
     for damaged in [*flipped, *(value[:at] for at in range(len(value))), value[:10] + b"\0" + value[10:], other]:
@@ -135,18 +136,12 @@ def test_format_1_goes_on_training_and_a_load_gives_it_checksums(redis_server, o
     assert_trained(start(old_store)[0], 8)
 
 
-@pytest.mark.parametrize("rows_written", [0, 3])
-def test_a_change_of_format_that_was_cut_short_is_refused_until_it_is_repeated(old_store, tmp_path, rows_written):
-    bags, optimizer = start(old_store)
-    embank.save(tmp_path, bags, optimizer)
-    bags.close()
-    with closing(old_store.open()) as reader, closing(old_store.open()) as records:
+@pytest.mark.parametrize("undone", [False, True])
+def test_a_change_of_format_that_was_cut_short_leaves_the_old_one(old_store, undone):
+    with closing(old_store.open()) as records:
         records.clear()
-        records.write(ids(*range(rows_written)), noise(rows_written, 36))
-        with pytest.raises(StoreError, match="changed by another job"):
-            reader.read(ids(0), noise(1, 36))
-    bags, optimizer = start(old_store)
-    with pytest.raises(LostRowsError, match="did not commit"):
-        bags.read("a", IDS)
-    embank.load(tmp_path, bags, optimizer)
-    assert_trained(bags, 4)
+        records.write(ids(0, 1, 2), noise(3, 36))
+        if undone:
+            records.commit(b"new", undoable=True)
+            assert records.undo_commit() and not records.undo_commit()
+    assert_trained(start(old_store)[0], 4)

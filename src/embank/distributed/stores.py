@@ -151,7 +151,7 @@ def _set_parts(store: Any, parts: Json) -> Json | None:
         contents = _read(records, store)
         try:
             records.commit(json.dumps({**contents, metadata.PARTS: parts}).encode())
-        except LostRowsError:  # a job of one process has left it in mid-training
+        except LostRowsError:  # the server has lost rows that one process had in it
             records.clear()
             records.commit(json.dumps({**contents, "tables": {}, metadata.PARTS: parts}).encode())
     return contents.get(metadata.PARTS)

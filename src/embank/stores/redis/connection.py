@@ -133,12 +133,12 @@ class Replies:
             return [self.next() for _ in range(size)]
         return self._take(size)
 
-    def rows(self, keys: np.ndarray, out: np.ndarray, found: np.ndarray, checksums: bool) -> int | None:
-        """Reads a list that has a record or nothing for each key. Returns a key whose checksum is wrong, if any."""
-        if self._line() != (b"*", b"%d" % len(out)):
+    def rows(self, keys: np.ndarray, at: np.ndarray, out: np.ndarray, found: np.ndarray, checksums: bool) -> int | None:
+        """Reads a record or nothing for each of `keys[at]`, into `out[at]`. Returns a key whose checksum is wrong."""
+        if self._line() != (b"*", b"%d" % len(at)):
             raise Refusal(_GARBLED)
         keys, progress = np.ascontiguousarray(keys, np.int64), np.array([0, -1], np.int64)
-        wanted = keys.ctypes.data, len(keys), _CHECKSUM if checksums else 0
+        wanted = keys.ctypes.data, at.ctypes.data, len(at), _CHECKSUM if checksums else 0
         target = out.ctypes.data, out.strides[0], out.shape[1], found.ctypes.data, progress.ctypes.data
         while True:
             base = np.frombuffer(self._buffer, np.uint8).ctypes.data
@@ -146,7 +146,7 @@ class Replies:
                 raise Refusal(_GARBLED)
             self._start = reached - base
             done, damaged = progress.tolist()
-            if done == len(out):
+            if done == len(at):
                 return None if damaged < 0 else int(keys[damaged])
             self._receive()
 
@@ -217,7 +217,17 @@ def _byte(at: int) -> Any:
 
 
 def _unpack(
-    at: int, end: int, keys: int, count: int, tail: int, out: int, stride: int, width: int, found: int, progress: int
+    at: int,
+    end: int,
+    keys: int,
+    places: int,
+    count: int,
+    tail: int,
+    out: int,
+    stride: int,
+    width: int,
+    found: int,
+    progress: int,
 ) -> int:
     """Copies the records that have arrived whole. Returns where it stopped, or 0 for nonsense.
 
@@ -227,7 +237,7 @@ def _unpack(
     while done[0] < count and at + 5 <= end:  # nothing is shorter than "$-1\r\n"
         if _byte(at) != _BULK:
             return 0
-        present, after = _byte(at + 1) != _MINUS, at + 5
+        present, after, row = _byte(at + 1) != _MINUS, at + 5, pointer(places, np.int64)[done[0]]
         if present:
             size, digit = 0, at + 1
             while digit < end and _byte(digit) != _RETURN:
@@ -238,11 +248,11 @@ def _unpack(
             record, after, size = digit + 2, digit + 2 + size + 2, size - tail
             if after > end:
                 break
-            if size < 0 or (tail and not _seal(record, size, pointer(keys, np.int64)[done[0]])):
-                damaged[0] = done[0]
+            if size < 0 or (tail and not _seal(record, size, pointer(keys, np.int64)[row])):
+                damaged[0] = row
             else:
-                copy(out + done[0] * stride, record, least(size, width))
-        pointer(found, np.uint8)[done[0]] = present
+                copy(out + row * stride, record, least(size, width))
+        pointer(found, np.uint8)[row] = present
         done[0] += 1
         at = after
     return at

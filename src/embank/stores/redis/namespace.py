@@ -1,4 +1,8 @@
-"""A store's keys on a Redis server, the Lua scripts that change them atomically, and the writer's lock."""
+"""A store's keys on a Redis server, the Lua scripts that change them atomically, and the writer's lock.
+
+Writes go to a second hash, the draft. One script commits that, and others then fold it into the hash of rows. So the
+keys hold a whole commit at every instant, and it can be read without any change to them.
+"""
 
 import contextlib
 import os
@@ -15,31 +19,38 @@ from embank.errors import StoreError
 from embank.stores.redis.connection import RedisConnection, Word, command
 
 FORMAT, PLAIN_FORMAT = 2, 1  # the earlier one has no checksums
+UNFOLDED_FORMAT = 3  # while the draft belongs to the last commit
 MAX_ROWS = 2**32 - 1  # the fields of one hash
 BEAT_SECONDS = 0.5
 MISSED_BEATS = 10  # after which an owner counts as dead
 ABANDONED_SECONDS = 3600  # after which a dead job's private rows are removed
 _BEAT_TIMEOUT = 2.0  # a beat that hangs must leave time for another
-_STATE_FIELDS = "format", "rows", "widest", "version", "dirty", "beat", "writer", "owner"  # in the order of StoreState
 
 
 class StoreState(NamedTuple):
-    """What the server has of a store: the length of its hash of rows, and the fields of its hash of state."""
+    """What the server has of a store: the lengths of its two hashes of records, and the fields of its hash of state."""
 
     length: int
+    draft_length: int
     format: int
     rows: int  # what `length` should be
     widest: int
-    version: int  # it rises with every change
-    dirty: int
+    version: int  # of the last commit
+    dirty: int  # an earlier release has written to the rows in place, and has not committed
     beat: int  # it rises while the owner lives
-    writer: str  # the token of the last job to change anything
-    owner: str  # the token of the job that holds the lock
+    draft: int  # what `draft_length` should be
+    draft_format: int
+    draft_version: int  # it rises with every change
+    replaces: int  # whether the draft follows a clear
+    undoable: int
+    writer: str  # the token of the job that made the last commit
+    draft_writer: str  # that of the job whose draft is not committed
+    owner: str  # that of the job that holds the lock
 
     @classmethod
     def decode(cls, reply: list[Any], server: object) -> "StoreState":
         """From the reply to `Namespace.look`. Absent fields are 0 or empty."""
-        numbers, tokens = reply[:7], reply[7:9]
+        numbers, tokens = reply[:-3], reply[-3:]
         try:
             return cls._make([*(int(one or 0) for one in numbers), *((one or b"").decode() for one in tokens)])
         except ValueError as error:
@@ -58,19 +69,19 @@ class Namespace:
         self.token, self.private = token, namespace is None
         name = quote(token if namespace is None else namespace, safe="", errors="surrogatepass")
         self.prefix = f"embank:{'private' if self.private else kind}:{name}"
-        self.rows, self.writing = f"{self.prefix}:rows", f"{self.prefix}:writing"
+        self.rows, self.draft, self.writing = (f"{self.prefix}:{key}" for key in ("rows", "draft", "writing"))
 
     def script(self, source: str, *arguments: Word, more_keys: Sequence[str] = ()) -> bytes:
-        keys = (f"{self.prefix}:state", self.rows, self.writing, "embank:private", *more_keys)
+        keys = (f"{self.prefix}:state", self.rows, self.draft, self.writing, "embank:private", *more_keys)
         return command("EVAL", _NAMES + source, len(keys), *keys, self.token, *arguments)
 
     def look(self, *more_fields: str) -> bytes:
         """The request for a `StoreState`."""
-        return self.script(_LOOK, *_STATE_FIELDS, *more_fields)
+        return self.script(_LOOK, *StoreState._fields[2:], *more_fields)
 
 
-_NAMES = "local call, me, state, rows, writing, private = redis.call, ARGV[1], unpack(KEYS)\n"
-_LOOK = "return {call('HLEN', rows), unpack(call('HMGET', state, unpack(ARGV, 2)))}"
+_NAMES = "local call, me, state, rows, draft, writing, private = redis.call, ARGV[1], unpack(KEYS)\n"
+_LOOK = "return {call('HLEN', rows), call('HLEN', draft), unpack(call('HMGET', state, unpack(ARGV, 2)))}"
 _GET = "local function get(field) return call('HGET', state, field) or '' end\n"
 _NUMBER = _GET + "local function number(field) return tonumber(get(field)) or 0 end\n"
 
@@ -98,54 +109,134 @@ if get('owner') ~= me then return 0 end
 {_STAY_ALIVE}
 if ARGV[3] then
     for _, dead in ipairs(call('ZRANGEBYSCORE', private, 0, now - ARGV[3], 'LIMIT', 0, 16)) do
-        call('UNLINK', dead, string.sub(dead, 1, -6) .. 'rows')
+        call('UNLINK', dead, string.sub(dead, 1, -6) .. 'rows', string.sub(dead, 1, -6) .. 'draft')
         call('ZREM', private, dead)
     end
 end
 return 1
 """
 
-RELEASE = _GET + "if get('owner') == me then call('HDEL', state, 'owner') end"
-REMOVE = "call('UNLINK', state, rows) call('ZREM', private, state)"
+_DROP_DRAFT = """
+call('UNLINK', draft)
+call('HDEL', state, 'draft', 'draft_format', 'draft_version', 'draft_writer', 'replaces')
+"""
+RELEASE = f"""{_GET}
+if get('owner') ~= me then return end
+call('HDEL', state, 'owner')
+if get('draft_writer') == me then {_DROP_DRAFT} end
+"""
+REMOVE = "call('UNLINK', state, rows, draft) call('ZREM', private, state)"
 
 # Every change has these arguments: its version, the version and writer that its sender last saw, and the format. A
 # request that timed out may still arrive, after later ones, and its version then keeps it out.
 _IN_TURN = f"""{_NUMBER}
-local version = number('version')
+local version, drafter = math.max(number('version'), number('draft_version')), get('draft_writer')
+local unfolded = number('format') == {UNFOLDED_FORMAT}
 if get('owner') ~= me or version >= tonumber(ARGV[2]) then return 0 end
 """
-_INTACT = """
+_UNCHANGED = """
 local seen = tonumber(ARGV[3])
-local ours = get('writer') == me and version >= seen
-local committed = get('writer') == ARGV[4] and version == seen and number('dirty') == 0
-if not (ours or committed) or call('HLEN', rows) ~= number('rows') then return 0 end
+local ours = (drafter == '' and get('writer') or drafter) == me and version >= seen
+if not ours and (get('writer') ~= ARGV[4] or number('version') ~= seen) then return 0 end
 """
-_CHANGED = "call('HSET', state, 'writer', me, 'version', ARGV[2], 'format', ARGV[5], "
+_INTACT = f"""{_UNCHANGED}
+local has_draft = unfolded or drafter == me
+if has_draft and call('HLEN', draft) ~= number('draft') then return 0 end
+local has_rows = not has_draft or number('replaces') == 0
+if has_rows and (call('HLEN', rows) ~= number('rows') or number('dirty') ~= 0) then return 0 end
+"""
+_DRAFTING = f"""
+if drafter ~= me then {_DROP_DRAFT} end
+call('HSET', state, 'draft_writer', me, 'draft_version', ARGV[2], 'draft_format', ARGV[5])
+"""
 
 # A write is one transaction: BEGIN_WRITE, an HSET to `writing`, END_WRITE. Rows that passed through Lua would be
-# copied and hashed once more, but a transaction cannot be called off. So the hash of rows is renamed to meet the
+# copied and hashed once more, but a transaction cannot be called off. So the draft is renamed to meet the
 # HSET only if the writer is in order. If not, the HSET makes a hash of its own, which is thrown away.
 BEGIN_WRITE = f"""{_IN_TURN}{_INTACT}
-if number('rows') + ARGV[7] > {MAX_ROWS} then return 0 end
-{_CHANGED} 'dirty', 1, 'widest', math.max(number('widest'), ARGV[6]))
-if number('rows') > 0 then call('RENAME', rows, writing) end
+if unfolded or number('rows') + number('draft') + ARGV[7] > {MAX_ROWS} then return 0 end
+{_DRAFTING}
+call('HSET', state, 'widest', math.max(number('widest'), ARGV[6]))
+if number('draft') > 0 then call('RENAME', draft, writing) end
 return 1
 """
 END_WRITE = f"""{_GET}
-if get('writer') == me and get('version') == ARGV[2] then
-    call('RENAME', writing, rows)
-    call('HSET', state, 'rows', call('HLEN', rows))
+if get('draft_writer') == me and get('draft_version') == ARGV[2] then
+    call('RENAME', writing, draft)
+    call('HSET', state, 'draft', call('HLEN', draft))
 else
     call('UNLINK', writing)
 end
 """
 
-COMMIT = f"{_IN_TURN}{_INTACT}{_EVEN_IF_FULL}{_CHANGED} 'dirty', 0, 'note', ARGV[6], 'checksum', ARGV[7]) return 1"
-CLEAR = f"{_IN_TURN}call('UNLINK', rows) {_CHANGED} 'dirty', 1, 'rows', 0, 'widest', 0) return 1"
+CLEAR = f"""{_IN_TURN}
+if unfolded then return 0 end
+{_DROP_DRAFT}{_DRAFTING}
+call('HSET', state, 'replaces', 1)
+return 1
+"""
 
-# Arguments: a cursor and a count. A cursor means nothing after a restart, so this also says which run it is of.
+_UNDONE_FIELDS = "ipairs({'format', 'dirty', 'note', 'checksum'})"
+_FORGET_UNDO = "call('HDEL', state, 'undoable', 'old_format', 'old_dirty', 'old_note', 'old_checksum')\n"
+
+# Arguments: the note, its checksum, and whether it can be undone. Only a repeated request finds the store unfolded.
+COMMIT = f"""{_IN_TURN}{_INTACT}{_EVEN_IF_FULL}
+if not unfolded then
+    {_DRAFTING}
+    for _, field in {_UNDONE_FIELDS} do
+        local old = ARGV[8] == '1' and call('HGET', state, field)
+        if old then call('HSET', state, 'old_' .. field, old) end
+    end
+    if ARGV[8] == '1' then call('HSET', state, 'undoable', 1) end
+    call('HDEL', state, 'draft_writer', 'draft_version')
+end
+call('HSET', state, 'writer', me, 'version', ARGV[2], 'format', {UNFOLDED_FORMAT}, 'dirty', 0)
+call('HSET', state, 'note', ARGV[6], 'checksum', ARGV[7])
+return 1
+"""
+
+UNDO = f"""{_IN_TURN}{_UNCHANGED}
+if number('undoable') == 1 then
+    {_DROP_DRAFT}
+    for _, field in {_UNDONE_FIELDS} do
+        local old = call('HGET', state, 'old_' .. field)
+        if old then call('HSET', state, field, old) else call('HDEL', state, field) end
+    end
+    {_FORGET_UNDO}
+elseif not ours then
+    return 0
+end
+call('HSET', state, 'writer', me, 'version', ARGV[2])
+return 1
+"""
+
+# Arguments: a cursor and a count. It moves some records, and returns the next cursor until none is left. Counts are
+# carried over and never taken anew, so that a loss still shows afterwards.
+FOLD = f"""{_IN_TURN}
+if not unfolded then return false end
+{_EVEN_IF_FULL}{_FORGET_UNDO}
+if number('replaces') == 1 then
+    call('UNLINK', rows)
+    call('HSET', state, 'rows', 0)
+end
+if call('EXISTS', draft) == 1 and call('RENAMENX', draft, rows) == 0 then
+    local cursor, items = unpack(call('HSCAN', draft, ARGV[6], 'COUNT', ARGV[7]))
+    for first = 1, #items, 2000 do  -- Lua unpacks only so many
+        local keys, last = {{}}, math.min(first + 1999, #items)
+        for at = first, last, 2 do keys[#keys + 1] = items[at] end
+        call('HINCRBY', state, 'rows', call('HSET', rows, unpack(items, first, last)))
+        call('HINCRBY', state, 'draft', 0 - call('HDEL', draft, unpack(keys)))
+    end
+    return cursor
+end
+call('HSET', state, 'rows', number('rows') + number('draft'), 'format', get('draft_format'))
+{_DROP_DRAFT}
+"""
+
+# Arguments: a cursor and a count, with the hash as the last key. A cursor means nothing after a restart, so this
+# also says which run it is of.
 SCAN = """
-local cursor, items = unpack(call('HSCAN', rows, ARGV[2], 'COUNT', ARGV[3]))
+local cursor, items = unpack(call('HSCAN', KEYS[#KEYS], ARGV[2], 'COUNT', ARGV[3]))
 local keys, info = {}, redis.pcall('INFO', 'server')
 for at = 1, #items, 2 do keys[#keys + 1] = items[at] end
 return {cursor, table.concat(keys), type(info) == 'string' and string.match(info, 'run_id:(%x+)')}

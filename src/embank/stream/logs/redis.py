@@ -16,7 +16,7 @@ from embank.stores.redis.namespace import Namespace, WriterLock, new_token
 from embank.stream.logs import PARTITION, CommitResult
 
 _OWNER_ONLY = """
-local pointer, partitions, asked, partition = unpack(KEYS, 5)
+local pointer, partitions, asked, partition = unpack(KEYS, 6)
 if call('HGET', state, 'owner') ~= me then return 0 end
 """
 # Arguments: the new pointer, and the one expected.
