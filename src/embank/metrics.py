@@ -3,7 +3,6 @@
 A scrape may come from any thread. It takes none of training's locks, so neither side waits for the other.
 """
 
-import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
+from embank._util.threads import new_lock
 from embank.cache.settings import Counters
 from embank.errors import ConfigError, UsageError
 from embank.modules.base import LookupModule
@@ -139,7 +139,7 @@ class Collector:
         if find_spec("prometheus_client") is None:
             raise ConfigError("metrics need prometheus-client. In a clone of embank, run: pip install '.[metrics]'")
         self._subjects: dict[str, weakref.ref[_Subject]] = {}  # replaced whole, so that a scrape needs no lock
-        self._adding = threading.Lock()
+        self._adding = new_lock()
         for subject in subjects:
             self.add(subject)
 

@@ -10,31 +10,45 @@ Threads
 Signals
     Python runs handlers on the main thread, between any two bytecodes, and any handler may raise. So a change that
     must not stop halfway runs inside `signals_deferred`, and a wait on the main thread uses `Job`, `Condition` or a
-    plain lock, none of which an exception can leave held. Only the command installs handlers that last.
+    plain lock, none of which an exception can leave held. Only the command installs handlers of its own.
+
+    A handler may also save or close. So a call that changes tables or holds their locks is `uninterrupted`: the
+    handlers that end a job are wrapped, and wait for it. A call that a handler may make is `between_calls`, and so
+    refuses any other handler that has interrupted one.
 
 Forks
-    A child may read tables that are in memory. Stores, logs and background threads stay the parent's: whatever holds
-    one has an `Owner`, refuses use in a child, and frees nothing there. A lock that a child's lookup takes is either
-    made anew there, through `reset_after_fork`, or the fork waits for it, through `hold_across_fork`.
+    A child may use tables that are in memory. Stores, publishers and background threads stay the parent's: whatever
+    holds one has an `Owner`, refuses use in a child, and frees nothing there. Every lock comes from `new_lock`, and is
+    free in a child. If the child needs what a lock guards, the fork waits for it, through `hold_across_fork`.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` makes an enum of each result, slowly
+import inspect
 import os
+import sys
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial, wraps
 from itertools import compress
 from operator import attrgetter
 from queue import SimpleQueue
 from threading import get_ident
-from typing import Any, Generic, TypeVar
+from types import CodeType, FrameType
+from typing import Any, Generic, ParamSpec, TypeVar
 
+import filelock  # noqa: F401  # first, so that its hook for forks, which stops a save, runs after ours waits for one
 import torch
 
+from embank.errors import UsageError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
 _NUMBERS = tuple(_signal.valid_signals())
+_ENDING = _signal.SIGTERM, _signal.SIGUSR1, _signal.SIGUSR2  # with which schedulers end a job
 
 
 class signals_deferred:
@@ -52,7 +66,7 @@ class signals_deferred:
         self._only_first = only_first
         self._handlers: dict[int, Callable[[int, Any], object]] = {}
         self.pending: dict[int, Any] = {}  # the frame that each deferred signal met
-        self._deferring = False
+        self._deferring = 0  # the id of the process, as a child that another thread forks never leaves the context
 
     def __enter__(self) -> None:
         if threading.current_thread() is threading.main_thread():  # no other thread runs handlers
@@ -61,14 +75,14 @@ class signals_deferred:
             try:
                 for number in self._handlers:
                     _signal.signal(number, self._catch)
-                self._deferring = True
+                self._deferring = os.getpid()
             except BaseException:
                 self._restore()
                 raise
 
     def __exit__(self, *_: object) -> None:
         try:
-            self._deferring = False
+            self._deferring = 0
             self._restore()
         except BaseException:  # a signal has come in between
             self._restore()
@@ -77,7 +91,7 @@ class signals_deferred:
             self._deliver()
 
     def _catch(self, number: int, frame: Any) -> None:
-        if self._deferring and not (self._only_first and self.pending):
+        if self._deferring == os.getpid() and not (self._only_first and self.pending):
             self.pending[number] = frame
         else:
             self._handlers[number](number, frame)
@@ -96,6 +110,114 @@ class signals_deferred:
                 self._deliver()
 
 
+_uninterrupted: set[CodeType] = set()
+_postponed: dict[int, Callable[[], object]] = {}  # by signal
+_known_handlers: tuple[Any, ...] = ()
+
+
+def uninterrupted(function: Callable[P, R]) -> Callable[P, R]:
+    """Has a program's handlers of the signals that end a job wait for `function`.
+
+    `signals_deferred` would add half to a small lookup. This wraps each handler once, in a `_WaitingHandler`.
+    """
+    _uninterrupted.add(function.__code__)
+    handler, (term, usr1, usr2) = _signal.getsignal, _ENDING
+
+    @wraps(function)
+    def call(*args: P.args, **options: P.kwargs) -> R:
+        if (handler(term), handler(usr1), handler(usr2)) != _known_handlers:
+            _wrap_handlers()
+        try:
+            return function(*args, **options)
+        finally:
+            if _postponed and threading.current_thread() is threading.main_thread():
+                _run_postponed()
+
+    return call
+
+
+class _WaitingHandler:
+    """Stands in for a program's signal handler, and postpones it to the end of any `uninterrupted` call."""
+
+    def __init__(self, handler: Callable[[int, Any], object]) -> None:
+        self.__wrapped__ = handler
+
+    def __call__(self, number: int, frame: Any) -> None:
+        if any(one.f_code in _uninterrupted for one in _frames()):
+            _postponed[number] = partial(self, number, frame)
+        else:
+            self.__wrapped__(number, frame)
+
+
+def _wrap_handlers() -> None:
+    global _known_handlers
+    if threading.current_thread() is threading.main_thread():  # no other may set a handler
+        for handler in filter(callable, list(map(_signal.getsignal, _ENDING))):
+            if not isinstance(getattr(handler, "__self__", handler), _WaitingHandler | signals_deferred):
+                for number in _NUMBERS:  # as Ctrl-C often has the same one
+                    if _signal.getsignal(number) == handler:
+                        _signal.signal(number, _WaitingHandler(handler))
+        _known_handlers = tuple(map(_signal.getsignal, _ENDING))
+
+
+def _run_postponed() -> None:
+    with ExitStack() as stack:  # all run, even if one raises
+        for number in list(_postponed):
+            stack.callback(_postponed.pop(number, int))
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def between_calls(function: Callable[P, R]) -> Callable[P, R]:
+    """Makes `function` `uninterrupted`, and refuses it to a signal handler that has interrupted any such call."""
+    whole = uninterrupted(function)
+
+    @wraps(function)
+    def call(*args: P.args, **options: P.kwargs) -> R:
+        _refuse_handler("has interrupted another call of embank's", anywhere=False)
+        return whole(*args, **options)
+
+    return call
+
+
+def check_ranks_in_step(ranks: int) -> None:
+    """For a call that all ranks make together. A signal meets each at another place, so they would wait for ever."""
+    if ranks > 1:
+        _refuse_handler("does not run at the same step on all ranks", anywhere=True)
+
+
+def _refuse_handler(problem: str, anywhere: bool) -> None:
+    frames = list(_frames())
+    while frames and not anywhere and frames[-1].f_code not in _uninterrupted:
+        frames.pop()
+    if any(map(_is_handler, frames)):
+        raise UsageError(
+            f"this signal handler {problem}, so it cannot save, load, publish or close tables. Have it set a flag, "
+            "and make the call in your loop, between two steps"
+        )
+
+
+def _is_handler(frame: FrameType) -> bool:
+    """Python passes a handler the frame that it has interrupted, which is also the one below its own."""
+    if frame.f_globals.get("__name__", "").startswith("embank."):
+        return frame.f_code in _CALLING_HANDLERS
+    names, rest, _, values = inspect.getargvalues(frame)
+    if any(name not in values for name in names):  # as after `del signum, frame`
+        return any(getattr(_signal.getsignal(number), "__code__", None) is frame.f_code for number in _NUMBERS)
+    given = [*map(values.get, names), *(extra if isinstance(extra := values.get(rest or ""), tuple) else ())]
+    return frame.f_back is not None and any(value is frame.f_back for value in given)
+
+
+_CALLING_HANDLERS = {
+    one.__code__ for one in (signals_deferred._deliver, signals_deferred._catch, _WaitingHandler.__call__)
+}
+
+
 class Owner:
     """Remembers the process that made it, so that an object can tell when a fork has copied it."""
 
@@ -107,37 +229,60 @@ class Owner:
         return os.getpid() != self._process
 
 
-_to_reset: weakref.WeakSet[Any] = weakref.WeakSet()
-_to_hold: weakref.WeakSet[Any] = weakref.WeakSet()
-_held = threading.local()
+# Unlike a WeakSet, these can be listed while other threads add to them.
+_to_reset, _to_free, _to_hold = (weakref.WeakValueDictionary[int, Any]() for _ in range(3))
+_held: dict[int, ExitStack] = {}  # by the thread that is forking
+
+
+def _alive(members: weakref.WeakValueDictionary[int, Any]) -> list[Any]:
+    return [one for reference in members.valuerefs() if (one := reference()) is not None]
+
+
+def new_lock() -> Any:
+    """A reentrant lock that no other thread holds in a forked child."""
+    lock = threading.RLock()
+    _to_free[id(lock)] = lock
+    return lock
 
 
 def reset_after_fork(holder: Any) -> None:
     """Has every forked child call `holder.after_fork()`, for as long as `holder` lives."""
-    _to_reset.add(holder)
+    _to_reset[id(holder)] = holder
 
 
-def hold_across_fork(lock: Any) -> None:
-    """Has every fork wait for a reentrant `lock`, so that the child gets it free, and what it guards whole."""
-    _to_hold.add(lock)
+def hold_across_fork(lock: Any) -> Any:
+    """Has every fork wait for a reentrant `lock`, so that the child gets what it guards whole. Returns the lock."""
+    _to_hold[id(lock)] = lock
+    return lock
 
 
 def _before_fork() -> None:
-    _held.locks = []
-    for lock in sorted(_to_hold.copy(), key=id):  # in one order, as two threads may fork at once
-        lock.acquire()
-        _held.locks.append(lock)
+    _held[get_ident()] = stack = ExitStack()
+    stack.enter_context(holding_all(_alive(_to_hold)))
 
 
 def _release() -> None:
-    while _held.locks:
-        _held.locks.pop().release()
+    _held.pop(get_ident()).close()
 
 
 def _in_child() -> None:
     _release()
-    for holder in _to_reset:
+    _postponed.clear()
+    if _this_thread.has_team:  # OpenMP would wait for the parent's threads
+        torch.set_num_threads(1)
+    for lock in _alive(_to_free) + _property_locks():
+        if not lock._is_owned():
+            lock._at_fork_reinit()
+    for holder in _alive(_to_reset):
         holder.after_fork()
+
+
+def _property_locks() -> list[Any]:
+    """Before Python 3.12, each `cached_property` has one lock for all instances."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("embank.")]
+    kinds = [kind for module in modules for kind in vars(module).values() if issubclass(type(kind), type)]
+    properties = [one for kind in kinds for one in vars(kind).values() if type(one) is cached_property]
+    return [one.lock for one in properties if hasattr(one, "lock")]
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_release, after_in_child=_in_child)
@@ -210,7 +355,7 @@ MAX_THREADS = 256  # in one kernel
 
 
 class _ThisThread(threading.local):
-    in_background = False
+    in_background = has_team = False
 
 
 _this_thread = _ThisThread()
@@ -218,7 +363,10 @@ _this_thread = _ThisThread()
 
 def thread_count() -> int:
     """How many threads a CPU kernel may use. A background thread would get a second team, to compete with the first."""
-    return 1 if _this_thread.in_background else min(torch.get_num_threads(), MAX_THREADS)
+    if _this_thread.in_background or (count := torch.get_num_threads()) == 1:
+        return 1
+    _this_thread.has_team = True
+    return min(count, MAX_THREADS)
 
 
 def start_thread(name: str, work: Callable[[], object]) -> threading.Thread:
@@ -230,9 +378,6 @@ def start_thread(name: str, work: Callable[[], object]) -> threading.Thread:
 
     (thread := threading.Thread(target=run, name=name, daemon=True)).start()
     return thread
-
-
-R = TypeVar("R")
 
 
 class Job(Generic[R]):
@@ -278,7 +423,7 @@ class Worker:
     """
 
     def __init__(self, name: str) -> None:
-        self._name, self._jobs, self._starting = name, SimpleQueue[Job[Any] | None](), threading.Lock()
+        self._name, self._jobs, self._starting = name, SimpleQueue[Job[Any] | None](), new_lock()
         self._thread: threading.Thread | None = None
 
     def submit(self, call: Callable[[], R]) -> Job[R]:

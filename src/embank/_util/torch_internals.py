@@ -19,6 +19,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
+from embank._util.threads import uninterrupted
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -59,6 +61,8 @@ def intercept_backward_inputs(around: Callable[[Callable[[Any], Any], tuple[Any,
     """
     run_backward = torch.autograd._engine_run_backward
 
+    @untraced
+    @uninterrupted  # as a whole, since several modules may step in it
     @untraced
     def intercepted(*args: Any, **options: Any) -> Any:
         if len(args) < 5 or not args[4]:

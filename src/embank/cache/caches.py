@@ -1,7 +1,6 @@
 """All the caches of one module, behind one interface."""
 
 import contextlib
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank._util.threads import new_lock
 from embank.cache.lease import MAX_DEPTH, Lease, PrefetchQueue, RowCache
 from embank.cache.settings import Cache, CacheStats, Counters
 from embank.cache.stored import StoreCache
@@ -69,7 +69,7 @@ class CacheSet:
         self._settings, self._backend, self._device, self._sizes = settings, backend, device, sizes
         self.stored, self._lock, self._on_move = stored, lock, on_move
         self.host_columns: Mapping[int, Sequence[Tensor]] = {}
-        self.memory_lock = threading.RLock()
+        self.memory_lock = new_lock()
         self.prefetches = PrefetchQueue[PrefetchedBatch]()
         self.over_stores: StoreCache | None = None
         self.over_host: DeviceCache | None = None
@@ -78,7 +78,7 @@ class CacheSet:
         # The total has all requests, and what discarded caches counted. `_last` lacks its request, of `_last_ids` ids.
         self._last, self._total = stats or (Counters(), Counters())
         self._last_ids: int | None = None
-        self._counting = threading.Lock()
+        self._counting = new_lock()
 
     def built(self) -> list[RowCache]:
         """The caches. Building them late spares the one that setting up an optimizer would replace."""

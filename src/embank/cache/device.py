@@ -9,7 +9,6 @@ which a later batch may fetch. So while a live lease has one, the moves come bef
 """
 
 import contextlib
-import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embank._util.threads import signals_deferred
+from embank._util.threads import new_lock, signals_deferred
 from embank.cache.lease import MAX_DEPTH, Lease
 from embank.cache.settings import CacheStats, Counters
 from embank.kernels.arrays import ID_BITS, SEGMENT, TABLE, Layout
@@ -60,7 +59,7 @@ class DeviceCache:
             self._conflicted = self._streams.lend(self._words(1).fill_(-1))  # the last lease with a row without a slot
         self._upload, self._tables = (upload := Upload(device, self._records)), upload.parts[0]
         self._streams.share(upload)
-        self._number, self._live, self._lock = 0, weakref.WeakSet[Lease](), threading.RLock()
+        self._number, self._live, self._lock = 0, weakref.WeakSet[Lease](), new_lock()
         self._stalls: deque[tuple[Any, Any, Counters]] = deque()
         self._used, self._stalled = False, 0.0
         self._last_counts: Tensor | None = None

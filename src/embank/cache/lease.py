@@ -1,6 +1,5 @@
 """A batch's hold on its cache slots, the interface of the caches that grant it, and the queue of prefetched ones."""
 
-import threading
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 from torch import Tensor
 
-from embank._util.threads import Job
+from embank._util.threads import Job, new_lock
 from embank.cache.settings import CacheStats, Counters
 from embank.kernels.arrays import BadInput, Layout
 from embank.prefetch_token import PrefetchToken
@@ -109,7 +108,7 @@ class PrefetchQueue(Generic[T]):
 
     def __init__(self) -> None:
         self.waiting: list[Prefetch[T]] = []
-        self._forwards, self._lock = 0, threading.Lock()
+        self._forwards, self._lock = 0, new_lock()
 
     def add(self, token: PrefetchToken | None, key: Hashable, work: T) -> None:
         with self._lock:

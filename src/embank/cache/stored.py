@@ -1,7 +1,6 @@
 """The cache over stores. The host keeps its directory, since only the host can talk to a store."""
 
 import contextlib
-import threading
 import time
 import weakref
 from array import array
@@ -14,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embank._util.threads import Owner, Worker, signals_deferred
+from embank._util.threads import Owner, Worker, new_lock, signals_deferred
 from embank.cache.id_set import IdSet
 from embank.cache.lease import Lease
 from embank.cache.pool import Misses, Pinned, Pool
@@ -55,10 +54,10 @@ class StoreCache:
         self._device, self._rows, self._owner = device, np.array(rows), Owner()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._lock, self._memory_lock = locks
-        self._directory = threading.RLock()
+        self._directory = new_lock()
         self._leases, self._worker, self._closed = _LiveLeases(), Worker("embank-prefetch"), False
         self._failures, self._failure = 0, ""  # how often a store has failed, and the last message
-        self._total, self._counting = Counters(), threading.Lock()
+        self._total, self._counting = Counters(), new_lock()
         self._traffic = Counters()  # what belongs to no batch
         moving = partial(_moving, self._memory_lock, on_move, self._stream)  # no cycle, so a dropped cache is freed
         self._follow()
@@ -95,6 +94,7 @@ class StoreCache:
 
     def wait(self, lease: Lease) -> None:
         if job := lease.job:
+            self._check_process()
             lease.job, start = None, time.perf_counter()
             job.result()
             lease.counters.stalled = time.perf_counter() - start

@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from embank._util.communicator import together
+from embank._util.threads import between_calls
 from embank.checkpoint.reading import SavedFolder, open_folder
 from embank.checkpoint.saving import ModelNames, class_name, optimizers_in
 from embank.checkpoint.shards import ChunkedTensor, Mismatch, Resharder
@@ -35,6 +36,7 @@ from embank.tables.stored_column import StoredColumn
 from embank.tables.table_set import TableSet
 
 
+@between_calls
 def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) -> Any:
     """Restores `model` and `optimizer` in place from the folder `path`, and returns the `extra` saved with them.
 

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from embank._util.communicator import together
 from embank._util.files import local_path
+from embank._util.threads import between_calls, check_ranks_in_step
 from embank.checkpoint.stores import save_stores
 from embank.checkpoint.values import Encoder
 from embank.engine.trainer import Trainer, between_steps
@@ -22,6 +23,7 @@ from embank.tables.sharding import Part
 from embank.tables.stored_column import StoredColumn
 
 
+@between_calls
 def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, extra: Any = None) -> None:
     """Saves a checkpoint to the folder `path`. The previous one there stays whole until this one is safely on disk.
 
@@ -113,6 +115,7 @@ class ModelNames:
         if len({id(sharding.communicator.group) for sharding in self.shardings}) > 1:
             raise ConfigError("the sharded modules of one checkpoint need the same process group")
         self.ranks = self.shardings[0].communicator if self.shardings else None
+        check_ranks_in_step(self.ranks.size if self.ranks else 1)
 
     def unwrapped(self, path: str) -> str:
         parts = tuple(path.split("."))

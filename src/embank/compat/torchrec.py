@@ -26,6 +26,7 @@ from torchrec.distributed.types import ModuleSharder, ShardingEnv, ShardingStrat
 from torchrec.modules.embedding_configs import PoolingType
 from torchrec.modules.embedding_modules import EmbeddingBagCollection, get_embedding_names_by_table
 
+from embank._util.threads import new_lock
 from embank.compat import fbgemm
 from embank.errors import ConfigError, UsageError
 from embank.init import Uniform
@@ -34,7 +35,7 @@ from embank.table import Table
 
 __all__ = ["adapt", "sharders", "to_embedding_bags"]
 
-_building = threading.RLock()
+_building = new_lock()
 _views = WeakKeyDictionary[nn.Module, WeakSet[UntypedStorage]]()  # by kernel, the memory of its live views
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank._util.threads import uninterrupted
 from embank.batch import INDEX_DTYPES
 from embank.engine.schema import BatchShape, Schema, check_declared
 from embank.errors import BatchError, UsageError
@@ -71,6 +72,7 @@ class Engine:
         self.tables, self.lock, self.lookup_lock = tables, tables.lock, tables.lookup_lock
         self._layouts: dict[BatchShape, tuple[Layout, Expansion | None]] = {}
 
+    @uninterrupted
     def forward(
         self, shape: BatchShape, arrays: BatchArrays, save: bool = False, observe: frozenset[int] = NO_TABLES
     ) -> tuple[Tensor, SavedBatch | None, Tensor]:
@@ -116,6 +118,7 @@ class Engine:
                 out = expansion.lookup(tables, out, inverse, saved)
         return out, saved, rows
 
+    @uninterrupted
     def prefetch(self, shape: BatchShape, ids: Tensor, offsets: Tensor) -> None:
         """Starts to bring a batch's rows into the caches, if there are any. The batch may be on the CPU still."""
         with self.lookup_lock:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
+from filelock import FileLock
 from torch import Tensor
 
 from embank._util.files import explained, make_folder, new_file, open_regular
@@ -52,8 +53,6 @@ def commit(
 @contextlib.contextmanager
 def replacing(folder: Path, kind: str) -> Iterator[None]:
     """A context in which no other save runs. Files that it adds are deleted at its end, unless they were sealed."""
-    from filelock import FileLock  # it imports asyncio, which readers need not wait for
-
     with explained(f"cannot save to {folder}", CheckpointError):
         if folder.resolve().name == SEGMENTS:
             raise CheckpointError(f"cannot save to {folder}: a disk store keeps its rows in a folder of that name")

@@ -24,7 +24,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from embank import table
 from embank._util.files import write_all
-from embank._util.threads import Worker
+from embank._util.threads import Worker, new_lock
 from embank.formats.manifest import DamagedError, TensorEntry
 
 BLOCK = 1 << 20  # part of the format: checksums are taken block by block
@@ -135,7 +135,7 @@ class BlockThreadPool(contextlib.AbstractContextManager["BlockThreadPool"]):
 
     def run(self, jobs: Iterable[BlockJob], size: int) -> None:
         """Does `jobs`, which move `size` bytes in all. The first error stops the rest."""
-        queue, lock, stop = iter(jobs), threading.Lock(), threading.Event()
+        queue, lock, stop = iter(jobs), new_lock(), threading.Event()
         share = min(_RUN, 1 + size // (BLOCK * len(self._buffers)))
 
         def work(buffer: BlockBuffer) -> None:
@@ -166,7 +166,7 @@ class SharedFile:
     """A file that many threads read or write, each at its own offset."""
 
     def __init__(self, file: FileIO) -> None:
-        self._file, self._lock, self.fileno = file, threading.Lock(), file.fileno
+        self._file, self._lock, self.fileno = file, new_lock(), file.fileno
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from embank._util.threads import between_calls, uninterrupted
 from embank._util.torch_internals import eager, load_pre_hooks
 from embank.batch import Batch
 from embank.cache.settings import CacheStats
@@ -34,9 +35,11 @@ class OwnStateDict(nn.Module):
         """Takes the entries that are there. It changes nothing unless all of them fit. `prefix` is for messages."""
         raise NotImplementedError
 
+    @between_calls
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + key: value for key, value in self._state(keep_vars).items()})
 
+    @between_calls
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
@@ -124,6 +127,7 @@ class LookupModule(OwnStateDict):
         if engine.tables.is_cached:
             engine.prefetch(engine.schema.shape_of(batch), batch.ids, batch.offsets)
 
+    @uninterrupted
     def cache_stats(self) -> CacheStats:
         """The counters of the latest prefetch, and of all so far. It waits for those that are under way."""
         return self.engine.tables.cache_stats()
@@ -139,6 +143,7 @@ class LookupModule(OwnStateDict):
         """Waits for the GPU, and raises if a batch so far had a bad id or offset."""
         self.engine.tables.synchronize()
 
+    @between_calls
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # What `fn` does to small tensors shows what it asks for. It must not move the real ones behind the kernels.
         with self.engine.lock:

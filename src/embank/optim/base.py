@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from embank._util.threads import between_calls, uninterrupted
 from embank._util.torch_internals import (
     eager,
     is_step_observed,
@@ -189,13 +190,17 @@ class TableOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._update()
+        return loss
+
+    @uninterrupted
+    def _update(self) -> None:
         self._check_groups()
         self.has_stepped = True
         found_inf, scale = self.__dict__.get("found_inf"), self.__dict__.get("grad_scale")
         skip = found_inf if isinstance(found_inf, Tensor) else None  # it is a plain 0 if there was no gradient to check
         for trainer, tables in self.members.items():
             trainer.step(tables, skip, scale)
-        return loss
 
     def _check_groups(self) -> None:
         if len(self.param_groups) != len(self._groups):
@@ -269,6 +274,7 @@ class TableOptimizer(torch.optim.Optimizer):
             group["rule"] = type(self).__name__
         return state_dict
 
+    @between_calls
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies options and state in. Nothing changes unless all of it fits."""
         before, after = optimizer_load_hooks(self)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from embank._util.threads import uninterrupted
 from embank._util.torch_internals import eager
 from embank.engine.handles import by_module
 from embank.engine.trainer import Trainer, between_steps
@@ -55,6 +56,11 @@ class Combined(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._step_all()
+        return loss
+
+    @uninterrupted
+    def _step_all(self) -> None:
         scaling: dict[str, Any] = {name: vars(self)[name] for name in ("grad_scale", "found_inf") if name in vars(self)}
         with between_steps(trainers := _trainers(self)), contextlib.ExitStack() as stack:
             for trainer in trainers:
@@ -68,7 +74,6 @@ class Combined(Optimizer):
                 finally:
                     for name in scaling:
                         del vars(optimizer)[name]
-        return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for optimizer in self.optimizers:

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from embank._util.threads import between_calls, uninterrupted
 from embank._util.torch_internals import constant_result, is_exporting
 from embank.engine.engine import BatchArrays, Engine
 from embank.engine.schema import BatchShape, check_declared
@@ -142,6 +143,7 @@ class QuantizedBags(LookupModule):
         """The tables that are not in memory."""
         return tuple(one.table.name for one in tables_in(self.engine.tables) if not isinstance(one.rows, Tensor))
 
+    @between_calls
     def _place(self, prefetcher: Prefetcher | None, names: Iterable[str] | None) -> None:
         with self.engine.lock:
             offloading = self.offloading.extended(self.tables, prefetcher, names)
@@ -172,6 +174,7 @@ class QuantizedBags(LookupModule):
             tensors += [engine.tables.own_column(number), *(index.served_arrays().values() if index else ())]
         return torch.ops.embank.serve_rows(tensors, self._served.verified_description(), *call)
 
+    @between_calls
     def save(self, path: StrPath) -> None:
         """Saves to the folder `path`, atomically. Lookups go on meanwhile, and writes wait."""
         with self.engine.lock:
@@ -191,6 +194,7 @@ class QuantizedBags(LookupModule):
         """The rows as FBGEMM's `weight_lists` and `assign_embedding_weights` take them."""
         return [interop.for_fbgemm(one) for one in tables_in(self.engine.tables, for_user=True)]
 
+    @uninterrupted
     def read(self, name: str, ids: Ids) -> Tensor:
         """The float32 values that `ids` of table `name` are served as. An id without a row has zeros."""
         with self.engine.lookup_lock:
@@ -202,6 +206,7 @@ class QuantizedBags(LookupModule):
             values[span] = decode(rows[span], dim, precision)
         return values
 
+    @uninterrupted
     def write(self, name: str, ids: Ids, values: Tensor) -> None:
         """Replaces rows in place. A lookup sees all of the new rows or none, and after an error none has changed.
 

@@ -7,13 +7,13 @@ count alike, so their logs give a consistent version when they are at the same o
 import contextlib
 import functools
 import itertools
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from embank._util.threads import new_lock
 from embank.errors import StreamError
 from embank.stream.logs import StreamLog
 from embank.stream.message import (
@@ -52,7 +52,7 @@ class LogReader:
         self.log = log
         self.pointer: CommitPointer | None = None
         self.encoded_pointer = b""
-        self._refreshing = threading.Lock()
+        self._refreshing = new_lock()
         self._last_request: tuple[Label | None, float] = None, 0.0
 
     def refresh(self) -> CommitPointer | None:

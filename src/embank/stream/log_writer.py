@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from torch.profiler import record_function
 
-from embank._util.threads import start_thread
+from embank._util.threads import new_lock, start_thread
 from embank.errors import StreamError
 from embank.stream.log_reader import newest_consistent
 from embank.stream.logs import StreamLog
@@ -35,7 +35,7 @@ class LogWriter:
     def __init__(self, state: PublisherState, log: StreamLog, first_log: StreamLog, rank: int, ranks: int) -> None:
         self.state, self.log, self._first_log = state, log, first_log
         self._rank, self._ranks = rank, ranks
-        self._committing = threading.Lock()  # taken before the state's lock; it guards the next two
+        self._committing = new_lock()  # taken before the state's lock; it guards the next two
         self._encoded_pointer = b""  # as the log has it
         self._sequences: SequenceRange | None = None  # a sharded trainer's newest only: a new snapshot starts with it
         try:

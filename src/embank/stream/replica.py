@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 import torch
 from torch import Tensor
 
-from embank._util.threads import start_thread, weakly
+from embank._util.threads import between_calls, hold_across_fork, new_lock, reset_after_fork, start_thread, weakly
 from embank.batch import Batch
 from embank.errors import ConfigError, StreamError, UsageError
 from embank.modules.base import settings_with
@@ -114,11 +114,17 @@ class Replica(QuantizedBags):
             follower.close_logs()
             raise
         self._follower = follower
-        self._polling = threading.Lock()
+        self._polling = hold_across_fork(new_lock())
         self._poll_thread: threading.Thread | None = None
         self._stop_thread: Callable[[], object] = lambda: None
         self.error: Exception | None = None
         self.poll()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        """Has a child go on following, unless its tables are of no use there."""
+        if self._poll_thread and self.device.type == "cpu" and not (self.offloaded or self._follower.stopped):
+            self.follow()
 
     @property
     def version(self) -> int:
@@ -156,6 +162,7 @@ class Replica(QuantizedBags):
             return Lag(0, 0.0)
         return Lag(max(1, newest.version - own.version), max(0.0, newest.time - own.time))
 
+    @between_calls
     def poll(self) -> int:
         """Applies all that has arrived, unless a pin stays in the way. Returns how many times the version changed.
 
@@ -194,6 +201,7 @@ class Replica(QuantizedBags):
             finally:
                 held._replica = None
 
+    @between_calls
     def close(self) -> None:
         """Stops following, closes the prefetcher's store and frees the tables' memory."""
         self._follower.stopped = True

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank._util.threads import uninterrupted
 from embank.stores.metadata import WEIGHT
 from embank.tables.row_source import RowSource, StoreRows
 
@@ -32,11 +33,13 @@ class StoredColumn(StoreRows):
         super().__init__(rows.store, rows.table, rows.name, rows.shape, rows.dtype)
         self.tables, self.number = tables, number
 
+    @uninterrupted
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self.tables.read_bytes(self.number, rows, self)
 
     read_beside = RowSource.read_beside  # through the cache, and not straight from the store
 
+    @uninterrupted
     def __setitem__(self, index: Any, values: Tensor) -> None:
         rows, which = self._distinct(index)
         values = torch.as_tensor(values).detach().to("cpu", self.dtype)

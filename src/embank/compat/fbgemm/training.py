@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from embank._util.threads import between_calls
 from embank._util.torch_internals import base_of, eager
 from embank.batch import Batch
 from embank.compat.fbgemm.arguments import Arguments, OptimizerSpec, Spec, buffer_of, check_decay, refuse
@@ -337,6 +338,7 @@ class Fused(Trained):
             self._start_streaming()
         return self._publisher
 
+    @between_calls
     def close(self) -> None:
         """Finishes streaming, commits a store, and frees the tables."""
         try:
@@ -345,6 +347,7 @@ class Fused(Trained):
         finally:
             self.bags.close()
 
+    @between_calls
     def flush(self) -> None:
         """Writes cached rows back, commits a store, and waits until all that was trained has been streamed."""
         with self.bags.engine.lock:

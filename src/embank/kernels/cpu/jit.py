@@ -8,6 +8,9 @@ from typing import Any
 
 import numba
 from numba.core.codegen import get_host_cpu_features
+from numba.core.compiler_lock import global_compiler_lock
+
+from embank._util.threads import hold_across_fork
 
 # Kernels work on raw addresses: no array types to dispatch on, no reference counts, quick to compile.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
@@ -16,6 +19,9 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}
 helper: Callable[[Callable[..., Any]], Any] = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
 _loaded: list[Any] = []  # the code behind an address lives as long as its Numba object
+
+
+hold_across_fork(global_compiler_lock._lock)
 
 
 def digest(value: Any) -> str:
@@ -37,6 +43,7 @@ def entry(function: Callable[..., Any]) -> Callable[..., int]:
     return _compile(numba.njit, function, (), nogil=True, no_cfunc_wrapper=True)
 
 
+@global_compiler_lock
 def _compile(decorator: Any, function: Any, variant: tuple[Any, ...], **options: bool) -> Any:
     # Numba names cache files and symbols after the function, and notices edits to its own file only. A name
     # per variant and build keeps stale code out, and processes that compile at once out of each other's files.

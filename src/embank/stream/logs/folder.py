@@ -6,7 +6,6 @@ A file is whole before the commit pointer names it, so a killed publisher leaves
 import contextlib
 import os
 import re
-import threading
 import time
 from io import FileIO
 from pathlib import Path
@@ -14,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from embank._util.files import FileLock, make_folder, open_regular, sync_file, sync_folder
+from embank._util.threads import new_lock
 from embank.errors import StreamError
 from embank.stream.logs import PARTITION, CommitResult
 from embank.stream.message import MAX_BYTES
@@ -31,7 +31,7 @@ class FolderLog:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).absolute()
         self._lock: FileLock | None = None
-        self._acquiring, self._syncing = threading.Lock(), threading.Lock()
+        self._acquiring, self._syncing = new_lock(), new_lock()
         self._unsynced: set[tuple[int, Path]] = set()  # with their versions
 
     def __str__(self) -> str:
