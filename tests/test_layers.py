@@ -59,7 +59,7 @@ def test_imports_point_down_the_table():
 # The fields that any package may read. The others are for engine/ and tables/ alone, and nobody else assigns to any.
 READABLE = {
     "tables": {"declared", "device", "backend", "settings", "sharding", "steps", "lock"}
-    | {"is_mapped", "is_on_device"},
+    | {"is_mapped", "is_on_device", "is_touched", "version"},
     "engine": {"tables", "schema", "lock", "lookup_lock"},
     "trainer": {"engine", "handles", "policy", "lock", "all_tables", "in_backward"},
 }

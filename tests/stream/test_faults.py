@@ -119,7 +119,7 @@ def test_other_tables_are_refused_and_other_sizes_are_not(start, tmp_path):
     larger = start(tmp_path, EmbeddingBags([Table("a", 20, 4)]), precision="int8")
     larger.publisher.close()
     assert replica.poll() == 1
-    start(tmp_path, EmbeddingBags([Table("a", 20, 8)]))
+    start(tmp_path, EmbeddingBags([Table("a", 20, 8)])).train()
     assert replica.poll() == 0 and "other tables" in str(replica.error)
     larger.check(replica)
 

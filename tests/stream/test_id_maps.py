@@ -129,7 +129,8 @@ def test_another_kind_of_map_is_not_followed(tmp_path):
     bags = trainer("hashed")[0]
     Publisher(bags, tmp_path).close()
     with Replica(tmp_path) as replica:
-        Publisher(trainer("dynamic")[0], tmp_path).close()
+        with Publisher(trainer("dynamic")[0], tmp_path) as publisher:
+            publisher.publish()
         assert not replica.poll() and "id maps" in str(replica.error)
         assert_caught_up(replica, bags)
 
@@ -153,6 +154,7 @@ def test_a_lookup_sees_the_map_and_the_rows_of_one_version(tmp_path, kind):
         for number in range(60):
             step(bags, optimizer, number % 20)
             versions.add(bags.read("a", IDS).numpy().tobytes())
+            seen.add(replica(ALL).numpy().tobytes())
             publisher.flush()
             deadline = time.monotonic() + 30
             while replica.version < publisher.version and time.monotonic() < deadline:

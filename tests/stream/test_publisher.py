@@ -240,6 +240,7 @@ def test_a_second_publisher_is_refused(start, log):
     replica = Replica(log)
     first.publisher.close()
     second = start(log, EmbeddingBags(TABLES, seed=1))
+    second.publisher.flush()
     replica.poll()
     second.check(replica)
     assert replica.version == 3

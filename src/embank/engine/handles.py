@@ -13,13 +13,15 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from embank._util.torch_internals import intercept_backward_inputs, subclasses_off, unscale_and_check, untraced
+from embank._util.torch_internals import eager, intercept_backward_inputs, subclasses_off, unscale_and_check, untraced
 from embank.errors import UsageError
 
 if TYPE_CHECKING:
     from embank.engine.gradients import PendingGradients
 
 OWN_HOOKS = 2  # that `install_hooks` registers with all optimizers
+
+dense_step_hooks: list[Callable[[Any], object]] = []  # each is called with a dense optimizer that has just stepped
 
 _listing = threading.RLock()  # held by the backward pass that `PendingGradients.listed` is about
 
@@ -250,7 +252,7 @@ def install_hooks() -> None:
     """Makes handles work in `backward(inputs=...)`, and hides their gradients from torch's optimizers."""
     intercept_backward_inputs(_with_anchors)
     register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_show_gradients)
+    register_optimizer_step_post_hook(_after_step)
 
 
 _hidden: weakref.WeakKeyDictionary[Any, dict["PendingGradients", list[int]]] = weakref.WeakKeyDictionary()
@@ -275,6 +277,18 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return (args[0], with_gradients), kwargs
 
 
+def _after_step(optimizer: Any, *_: Any) -> None:
+    _show_gradients(optimizer)
+    if dense_step_hooks and not getattr(optimizer, "trains_tables", False):
+        _run_dense_step_hooks(optimizer)
+
+
+@eager
+def _run_dense_step_hooks(optimizer: Any) -> None:
+    for hook in dense_step_hooks[:]:
+        hook(optimizer)
+
+
 def _hide_gradients(optimizer: Any) -> None:
     modules, _ = by_module(p.grad for group in optimizer.param_groups for p in group["params"] if type(p) is Handle)
     for pending, tables in modules.items():
@@ -290,7 +304,7 @@ def _hide_gradients(optimizer: Any) -> None:
         _hidden[optimizer] = modules
 
 
-def _show_gradients(optimizer: Any, *_: Any) -> None:
+def _show_gradients(optimizer: Any) -> None:
     if not torch.compiler.is_compiling() and _hidden:
         for pending, tables in _hidden.pop(optimizer, {}).items():
             pending.hidden.difference_update(tables)

@@ -76,6 +76,10 @@ class Trainer:
         """The tables that are not frozen."""
         return self.pending.trainable()
 
+    @property
+    def has_stepped(self) -> bool:
+        return bool(self._stepped)
+
     def tables_reached(self, node: Any) -> frozenset[int]:
         """The tables that the running backward pass is for, going by the leaves behind a node of its graph."""
         tables, pending = set[int](), self.pending
@@ -102,6 +106,8 @@ class Trainer:
                     "the tables were stepped or written after this lookup, and the gradient of its per-sample weights "
                     "needs the rows that it read. Call backward() first, or detach the weights"
                 )
+            for cursor in own.changes.cursors if own.changes else ():
+                cursor.before_backward()
             if own.map_trainer:
                 engine.resolve(saved)
                 own.map_trainer.on_backward(tables)

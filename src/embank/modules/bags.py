@@ -117,6 +117,7 @@ class EmbeddingBags(LookupModule):
         bags = cls(tables, **{"device": weights[0].device if weights else None, **options})
         if bags.device.type != "meta":
             bags.load_state_dict(dict(zip(bags.state_keys(), weights, strict=True)))
+            bags.engine.tables.mark_loaded(range(len(tables)), False)  # torch's may be first values too
         for handle, weight in zip(bags.trainer.handles, weights, strict=True):
             handle.requires_grad_(weight.requires_grad)
         return bags
@@ -275,6 +276,7 @@ class EmbeddingBags(LookupModule):
                 for state in maps[table].values():
                     self.trainer.zero_grad(frozenset([table]))  # the gradient is for the rows' old ids
                     tables.load_index(table, state)
+            tables.mark_loaded(weights)
 
 
 class Embeddings(EmbeddingBags):

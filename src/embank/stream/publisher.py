@@ -7,20 +7,24 @@ import uuid
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.optim import Optimizer
 from torch.profiler import record_function
 
 from embank._util.communicator import together
 from embank._util.files import explained
 from embank._util.threads import Owner, start_thread, weakly
 from embank.engine.engine import Engine
+from embank.engine.handles import dense_step_hooks
 from embank.errors import ConfigError, StreamError, UsageError
 from embank.modules.bags import EmbeddingBags
 from embank.serving.codec import code_of
 from embank.serving.quantizing import Precision, precisions_of
+from embank.stream.dense import DenseSteps
 from embank.stream.log_writer import LogWriter
 from embank.stream.logs import LogLocation, open_log
 from embank.stream.message import Label, MessageKind, PublishSequence
@@ -40,6 +44,9 @@ class Publisher:
     Keep it for as long as it should publish, and then close it. Call it from the thread that trains. For a
     `ShardedBags`, all ranks make one and call it alike, and the first rank's `extra` is sent.
 
+    If the log has a version already and the tables were neither trained nor loaded, the snapshot waits for their first
+    step. So a restarted job may make its publisher before it loads.
+
     Example:
         with embank.Publisher(bags, "log", precision="int8", every=10):
             for batch in batches:
@@ -52,7 +59,7 @@ class Publisher:
         precision: As for `embank.quantize`.
         every: Optimizer steps between versions. With None, only `publish` and `flush` make one.
         blocking_copy: Whether the step itself copies its rows to staging. If not, another thread does.
-        extra: Gives the dense state for a version, as values that `embank.save` takes. It is called as the step ends.
+        extra: Gives the dense state for a version, as values that `embank.save` takes. It is called as a step ends.
         timeout: The seconds for which the log may fail before a step, or any call here, raises `StreamError`.
         snapshot_after: The bytes of deltas between snapshots. By default twice a snapshot's size.
 
@@ -87,7 +94,10 @@ class Publisher:
         for one in precisions:
             code_of(one)
         self._every, self._blocking, self._extra = every, blocking_copy, extra
-        self._steps = 0
+        self._steps, self._trainer = 0, bags.trainer
+        self._dense = DenseSteps() if extra else None
+        self._awaited = set[int]()  # the dense parameters whose step a version waits for
+        self._held: Extra | None = None  # and its extra so far
 
         engine = self._engine = bags.engine
         ranks = self._ranks = engine.tables.sharding.communicator if engine.tables.sharding else None
@@ -97,20 +107,30 @@ class Publisher:
             with together(ranks):
                 bags.check()
                 engine.tables.check_usable()
+                # Rows that come from their stores say nothing of the dense state, which may be yet to load.
+                is_trained = bags.trainer.has_stepped or engine.tables.is_restored(counting_stores=not extra)
                 first_log = open_log(log)
                 own_log = undo.enter_context(contextlib.closing(first_log.of_rank(self._rank)))
                 self._state = PublisherState(str(own_log), timeout, snapshot_after)
                 self._writer = LogWriter(self._state, own_log, first_log, self._rank, ranks.size if ranks else 1)
             undo.pop_all()
 
-        self._copier = Copier(engine, precisions, self._writer, weakly(self._after_step), weakly(self.close))
+        hooks = map(weakly, (self._after_step, self.close, self._before_backward))
+        self._copier = Copier(engine, precisions, self._writer, *hooks)
+        if extra:
+            dense_step_hooks.append(hook := partial(_call_if_alive, weakref.WeakMethod(self._after_dense_step)))
+            self._unhook = weakref.finalize(self, dense_step_hooks.remove, hook)
         self._owner = self._copier.owner
         self._finalizer = weakref.finalize(self, self._copier.abandon)
         try:
+            pointer = self._state.pointer
+            has_version = self._on_any_rank(bool(pointer and pointer.servables))
+            self._is_withheld = has_version and self._on_any_rank(not is_trained)
             with together(ranks):
                 engine.tables.watch(self._copier.cursor)
-                self.publish()
-                self._state.wait_for_delivery(or_scanned_bytes=_AWAITED_BYTES)
+                if not self._is_withheld:
+                    self.publish()
+                    self._state.wait_for_delivery(or_scanned_bytes=_AWAITED_BYTES)
         except BaseException:
             self._stop()
             raise
@@ -152,13 +172,8 @@ class Publisher:
         tables.record_new_rows()
         if whole:
             tables.before_change(replaced=range(len(tables.declared)))
-        if self._sequence:
-            self._sequence = self._sequence._replace(number=self._sequence.number + 1)
         with record_function("embank.publish"):
-            extra = self._extra() if self._extra else None  # on all ranks, as it may gather from them
-            request = CopyRequest(Extra(None if self._rank else extra), self._sequence, _event_on(tables.device))
-            if self._state.submit(request, self._blocking):
-                self._copier.copy(request)
+            self._submit(self._take_extra())
         self._state.raise_failure()
 
     def sync(self) -> None:
@@ -170,11 +185,16 @@ class Publisher:
     def flush(self) -> None:
         """Publishes any change that is left, and waits until replicas can have it. A folder is synced to its disk."""
         self._check_open()
+        if self._is_withheld and not self._has_own_rows():
+            warnings.warn(
+                f"the tables were never trained, loaded or written, so {self._state.log_name} keeps its last version. "
+                "To replace that with their first values, call publish()",
+                stacklevel=2,
+            )
+            return
         self._engine.tables.record_new_rows()
         with record_function("embank.publish.flush"):
-            is_stale = self._state.begin_flush()
-            if self._ranks:
-                is_stale = self._ranks.any(is_stale)
+            is_stale = self._on_any_rank(self._state.begin_flush())
             with together(self._ranks):
                 if is_stale:
                     self.publish()
@@ -209,17 +229,54 @@ class Publisher:
         if self._owner.is_forked:
             return
         self._steps += 1
-        is_due = self._every and self._steps % self._every == 0
+        is_due = self._every and (self._is_withheld or self._steps % self._every == 0)
         if self._ranks:
             # If any rank's queue is full, all skip the version, or they might never have one in common.
             is_due = is_due and not self._ranks.any(not self._state.has_room)
         elif self._every and not is_due and self._state.scan:
             # Replicas should not wait `every` steps for the version that makes a scan servable.
             is_due = self._state.is_next_version_awaited
-        if is_due:
+        if is_due and self._dense and (awaited := self._dense.awaited()):
+            self._awaited, self._held = awaited, self._take_extra()
+        elif is_due:
             self.publish()
-        else:
-            self._state.raise_failure()
+        self._state.raise_failure()
+
+    def _after_dense_step(self, optimizer: Optimizer) -> None:
+        if self._dense and not self._owner.is_forked and (stepped := self._dense.note_step(optimizer)) & self._awaited:
+            with self._engine.lock:  # the optimizer may be another thread's
+                if self._awaited - stepped:
+                    self._awaited, self._held = self._awaited - stepped, self._take_extra()
+                elif self._awaited:
+                    self._awaited = set()
+                    self.publish()
+
+    def _before_backward(self) -> None:
+        """The next step begins, so a dense step that is still awaited was skipped."""
+        held, self._held, self._awaited = self._held, None, set()
+        if held and not self._owner.is_forked and not self._copier.is_any_replaced():  # as by a load, after `held`
+            self._submit(held)
+
+    def _take_extra(self) -> Extra:
+        extra = self._extra() if self._extra else None  # on all ranks, as it may gather from them
+        return Extra(None if self._rank else extra)
+
+    def _submit(self, extra: Extra) -> None:
+        self._held, self._is_withheld = None, False
+        if self._sequence:
+            self._sequence = self._sequence._replace(number=self._sequence.number + 1)
+        request = CopyRequest(extra, self._sequence, _event_on(self._engine.tables.device))
+        if self._state.submit(request, self._blocking):
+            self._copier.copy(request)
+
+    def _has_own_rows(self) -> bool:
+        """Collective. Whether the tables may hold anything but their first values."""
+        tables = self._engine.tables
+        is_changed = self._on_any_rank(self._trainer.has_stepped or tables.is_touched)
+        return is_changed or not self._on_any_rank(not tables.is_restored(counting_stores=True))
+
+    def _on_any_rank(self, flag: bool) -> bool:
+        return self._ranks.any(flag) if self._ranks else flag
 
     def _check_open(self) -> None:
         if not self._finalizer.alive:
@@ -229,8 +286,15 @@ class Publisher:
 
     def _stop(self) -> None:
         self._finalizer.detach()
+        if self._extra:
+            self._unhook()
         self._copier.stop()
         self._engine.tables.unwatch(self._copier.cursor)
+
+
+def _call_if_alive(method: Callable[[], Any], optimizer: Optimizer) -> None:
+    if alive := method():
+        alive(optimizer)
 
 
 def _event_on(device: torch.device) -> Any:
@@ -244,11 +308,9 @@ class Copier:
     It also starts and stops all threads, none of which may keep the `Publisher` alive.
     """
 
-    def __init__(
-        self, engine: Engine, precisions: Sequence[str], writer: LogWriter, after_step: Hook, before_close: Hook
-    ) -> None:
+    def __init__(self, engine: Engine, precisions: Sequence[str], writer: LogWriter, *hooks: Hook) -> None:
         self._engine, self._precisions, self._state = engine, precisions, writer.state
-        self.cursor = Cursor(self._before_change, after_step, before_close)
+        self.cursor = Cursor(self._before_change, *hooks)
         self.owner = Owner()
         self._source: Source | None = None  # of the current run
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
@@ -330,12 +392,12 @@ class Copier:
 
     def _until_replaced(self, parts: Iterator[np.ndarray], event: Any) -> Iterator[np.ndarray]:
         """A snapshot's parts. Raises `Cancelled` once a table is replaced, as by a load, even if that broke a read."""
-        while not self._is_any_replaced():
+        while not self.is_any_replaced():
             try:
                 with self._on_side_stream(event):
                     part = next(parts, None)
             except Exception:
-                if self._is_any_replaced():
+                if self.is_any_replaced():
                     break
                 raise
             if part is None:
@@ -343,7 +405,7 @@ class Copier:
             yield part
         raise Cancelled
 
-    def _is_any_replaced(self) -> bool:
+    def is_any_replaced(self) -> bool:
         return any(rows is None for rows in list(self.cursor.rows.values()))
 
     @contextlib.contextmanager

@@ -25,11 +25,19 @@ class Cursor:
     Args:
         before_change: Called before any row changes or moves. It may wait for a copy of the rows to end.
         after_step: Called once every optimizer of a step has run.
+        before_backward: Called before a lookup's gradient is kept, and so before any optimizer's next step.
         before_close: Called when the rows are about to be freed, and can still be read.
     """
 
-    def __init__(self, before_change: Hook, after_step: Hook, before_close: Hook = lambda: None) -> None:
-        self.before_change, self.after_step, self.before_close = before_change, after_step, before_close
+    def __init__(
+        self,
+        before_change: Hook,
+        after_step: Hook,
+        before_close: Hook = lambda: None,
+        before_backward: Hook = lambda: None,
+    ) -> None:
+        self.before_change, self.after_step = before_change, after_step
+        self.before_close, self.before_backward = before_close, before_backward
         self.rows: dict[int, IdSet | None] = {}  # by table; None stands for all of its rows
 
 

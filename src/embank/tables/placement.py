@@ -134,6 +134,7 @@ def moved(old: TableSet, device: torch.device, dtypes: Mapping[torch.dtype, torc
     for storage in old.storages if had_values else ():
         if has_external_store(storage.table) and dtypes[storage.table.dtype] != storage.table.dtype:
             raise ConfigError(f"table {storage.table.name!r} is in a store, so its dtype cannot change")
+    was_touched = old.is_touched
     old.before_change(range(len(old.storages)) if has_values else ())
     with old.without_caches():
         if has_values:
@@ -164,6 +165,8 @@ def moved(old: TableSet, device: torch.device, dtypes: Mapping[torch.dtype, torc
             new.initialize()
         elif has_values:
             _copy_values(old, new)
+            new.mark_loaded([table for table, storage in enumerate(old.storages) if storage.is_loaded])
+            new.is_touched = was_touched
     except BaseException:
         new.close(successor=old)
         raise

@@ -102,6 +102,7 @@ class TableStorage:
         index: From ids to rows, if the table has an id map.
         initials: The first value of each state.
         resumable: Whether its next optimizer may go on from the state that its store has.
+        is_loaded: Whether its rows came from a state dict or a checkpoint.
         changed: While changes are recorded, a byte per row that an update sets. In a store, the cache has those.
         checksum: That of the file which the weights are mapped from, until they may have changed.
     """
@@ -116,6 +117,7 @@ class TableStorage:
     initials: dict[str, float] = field(default_factory=dict)
     update: Update | None = None
     resumable: bool = True
+    is_loaded: bool = False
     changed: Tensor | None = None
     checksum: str | None = None
 

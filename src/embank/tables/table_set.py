@@ -39,6 +39,7 @@ from embank.tables.storage import (
     TableStorage,
     alias,
     allocate_columns,
+    has_external_store,
 )
 from embank.tables.stored_column import StoredColumn
 
@@ -71,6 +72,7 @@ class TableSet:
         is_indirect: Whether kernels take rows or slots in place of the ids, which can then go out of date.
         generation: Rises whenever the rows or slots that a saved batch has may be out of date.
         version: Rises whenever weights that train are stepped, written or loaded.
+        is_touched: Whether anything but a step may have changed the weights since they got their first values.
     """
 
     def __init__(
@@ -91,7 +93,7 @@ class TableSet:
         self.device, self._backend, self.settings, self.sharding = device, backend, settings, sharding
         self.cache, self.stores, self.allocator = cache, tuple(stores), allocator
         self.generation: int = previous.generation if previous else 0
-        self.version = 0
+        self.version, self.is_touched = 0, False
         self.changes: ChangeLog | None = None
         self.on_bad_input: Callable[[], object] | None = None
         self._store_lock: Any = previous._store_lock if previous else threading.RLock()
@@ -309,7 +311,7 @@ class TableSet:
         if storage.is_quantized:
             return self.replace_rows([{table: (rows, values)}])
         if state is None or state.name == WEIGHT:
-            self.version += 1
+            self.version, self.is_touched = self.version + 1, True
             if self.changes:
                 self.before_change()
                 self.changes.note(table, rows.cpu().numpy().copy())
@@ -394,6 +396,7 @@ class TableSet:
         if isinstance(column := storage.column(name), StoreRows):
             return StoredColumn(self, table, column)
         storage.checksum = None
+        self.is_touched |= not self.changes
         return alias(self.verified(column) if self.files else column)
 
     def optimizer_state(self, table: int) -> dict[str, Any]:
@@ -441,6 +444,21 @@ class TableSet:
                     storage.restart_in_store(WEIGHT, storage.init)
             if everything:
                 self.load_index(table, None)
+        self.is_touched = False
+
+    def mark_loaded(self, tables: Iterable[int], is_loaded: bool = True) -> None:
+        for table in tables:
+            self.storages[table].is_loaded = is_loaded
+
+    def is_restored(self, counting_stores: bool) -> bool:
+        """Whether every table that has rows here was loaded or, if that counts, has rows in a store that lasts."""
+        held = self.sharding.shards if self.sharding else range(len(self.storages))
+        others = [table for table in held if not self.storages[table].is_loaded]
+        if others and counting_stores and all(has_external_store(self.declared[table]) for table in others):
+            with self.flushed():
+                columns = (self.storages[table].in_store for table in others)
+                return all(rows.stored.step or any(map(len, rows.store.written(rows.stored))) for rows in columns)
+        return not others
 
     @property
     def seed(self) -> int:
@@ -531,7 +549,7 @@ class TableSet:
     def before_change(self, replaced: Collection[int] = ()) -> None:
         """Call it before every change to rows. In the tables `replaced`, any row may change unrecorded."""
         if replaced:
-            self.version += 1
+            self.version, self.is_touched = self.version + 1, True
         if changes := self.changes:
             for cursor in changes.cursors:
                 cursor.before_change()
