@@ -3,6 +3,7 @@
 The store's own metadata names the set of parts that is current, and says how each table was divided in it.
 """
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,9 +12,10 @@ import xxhash
 
 from embank._util.communicator import Communicator
 from embank.errors import ConfigError, LostRowsError, StoreError
-from embank.stores import Host, Redis, Store, metadata
-from embank.stores.metadata import part, ranks_with_parts
-from embank.stores.record_store import empty, opened
+from embank.stores import Store, metadata
+from embank.stores.joint import SharedStamps, outlasts_module, reconcile
+from embank.stores.metadata import Joint, new_revision, part, ranks_with_parts
+from embank.stores.record_store import empty, open_store, opened
 from embank.tables.sharding import ShardSpec
 
 Json = dict[str, Any]
@@ -24,6 +26,7 @@ class StoreParts:
 
     Attributes:
         problem: Why the current parts cannot be used. Then `own` gives new ones, which `make_current` switches to.
+        stamps: For the commits of the parts.
     """
 
     def __init__(self, communicator: Communicator, specs: Sequence[ShardSpec], plan: Mapping[str, Any]) -> None:
@@ -60,6 +63,16 @@ class StoreParts:
                 if rank == 0 and not problems[n]:
                     _set_parts(self._stores[n], self._wanted[n])
 
+        with contextlib.ExitStack() as stack:
+            with communicator.together():
+                here = [self._stores[n] for n, one in enumerate(divisions) if rank in ranks_with_parts({"tables": one})]
+                own = [stack.enter_context(contextlib.closing(open_store(self.own(store)))) for store in here]
+            if mismatch := reconcile(own, communicator):
+                self.problem = self.problem or f"{mismatch}. Use embank.load to go back to a checkpoint"
+        stamps = communicator.gather([one.joint.stamp for one in own])
+        first, earlier = sum(map(len, stamps[:rank])), [stamp for theirs in stamps for stamp in theirs]
+        self.stamps = SharedStamps(communicator.first(new_revision()), first, len(earlier), earlier)
+
     def own(self, store: Any) -> Store | None:
         """This rank's part."""
         if not _is_shared(store):
@@ -82,7 +95,7 @@ class StoreParts:
 
 def _is_shared(store: Any) -> bool:
     """Whether all ranks would open the same rows."""
-    if isinstance(store, Host | None) or (isinstance(store, Redis) and store.namespace is None):
+    if not outlasts_module(store):
         return False
     if not hasattr(store, "part"):
         raise ConfigError(f"a {type(store).__name__} cannot be sharded without a method part(name) that gives a store")
@@ -131,7 +144,7 @@ def _has_metadata(own: Any, create: bool = False) -> bool:
         except StoreError:  # a load can mend that, and anything else will report it
             return True
         if create and not found:
-            records.commit(metadata.encode({}))
+            records.commit(metadata.encode({}, Joint(new_revision(), [])))
     return bool(found)
 
 

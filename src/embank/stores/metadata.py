@@ -7,13 +7,14 @@ high bits and the row's id in the low ones. The metadata is JSON, and is committ
 import dataclasses
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 
 from embank.errors import RangeError, StoreError
 from embank.init import Constant, Init, Normal, Uniform
@@ -107,6 +108,18 @@ class QuantizedSpec(NamedTuple):
     precision: str
     complete: bool
     content: str | None = None
+
+
+class Joint(NamedTuple):
+    """A commit's place among those of a model's other stores.
+
+    Attributes:
+        stamp: Text that tells the commit from all others.
+        awaited: The stamps from which other stores had yet to commit.
+    """
+
+    stamp: str
+    awaited: list[str]
 
 
 def new_revision() -> str:
@@ -239,7 +252,7 @@ def part(store: Any, parts: Mapping[str, Any], rank: int) -> Any:
     return store.part(f"{parts['name']}-{rank}")
 
 
-def encode(tables: Mapping[str, StoredTable]) -> bytes:
+def encode(tables: Mapping[str, StoredTable], joint: Joint | None = None) -> bytes:
     """The metadata to commit with a store's records."""
     contents = {
         "version": VERSION,
@@ -247,7 +260,17 @@ def encode(tables: Mapping[str, StoredTable]) -> bytes:
         "tables": {name: _encode_table(table) for name, table in tables.items()},
         "marks": {name: table.revision for name, table in tables.items()},  # apart, so that older releases skip them
     }
+    if joint:
+        contents["joint"] = {"stamp": joint.stamp, "awaited": joint.awaited}
     return json.dumps(contents).encode()
+
+
+def joint_of(note: bytes | None, names: Iterable[str]) -> Joint:
+    """That of a note which `decode` accepts, or of a new store for the tables `names`."""
+    contents = json.loads(note or encode({}))
+    if "joint" in contents:
+        return Joint(contents["joint"]["stamp"], contents["joint"]["awaited"])
+    return Joint(xxhash.xxh3_64_hexdigest(note if note and contents["tables"] else ascii(sorted(names)).encode()), [])
 
 
 def decode(text: bytes | None, store: object) -> dict[str, StoredTable]:
@@ -263,6 +286,9 @@ def decode(text: bytes | None, store: object) -> dict[str, StoredTable]:
         _require(sorted(table.number for table in tables.values()) == list(range(len(tables))), "numbering")
         if PARTS in contents:
             _check_parts(contents[PARTS])
+        if "joint" in contents:
+            stamps = [contents["joint"]["stamp"]] + contents["joint"]["awaited"]
+            _require(all(isinstance(stamp, str) for stamp in stamps), "stamp")
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         raise StoreError(f"{store} does not hold embank's tables, or its note is damaged ({error!r})") from error
     return tables

@@ -17,6 +17,7 @@ from embank.stores.metadata import (
     WEIGHT,
     Field,
     InitSpec,
+    Joint,
     RowInitializer,
     StoredTable,
     fresh_state,
@@ -40,18 +41,26 @@ class RecordStore:
         records: The store's raw records.
         tables: Each table's metadata, by name.
         changed: Whether a commit would keep anything new.
+        joint: That of the last commit.
         rows_read: How many rows were asked for, those without a record included.
         parts: How a sharded module had divided the store when it was opened, or None.
         suspects: The numbers of the tables in reads that found damage.
     """
 
-    def __init__(self, store: object, records: Records, note: bytes | None) -> None:
-        self.store, self.records = store, records
+    def __init__(self, store: object, records: Records, note: bytes | None, names: Iterable[str] = ()) -> None:
+        self.store, self.records, self.is_open = store, records, True
         self._initializer: RowInitializer | None = None  # None from a change to the tables until `_index` has run
         self.rows_read = self.rows_written = 0
         self.parts: dict[str, Any] | None = None
         self.suspects: set[int] = set()
         self.adopt(note)
+        self._names = list(names)  # of the tables that it is opened for
+        self.joint = metadata.joint_of(note, self._names)
+
+    @property
+    def name(self) -> str:
+        """For messages. The repr of a user's store may show a password."""
+        return str(self.store) if isinstance(self.store, Disk | Redis) else f"a {type(self.store).__name__}"
 
     def adopt(self, note: bytes | None) -> None:
         """Replaces the tables by those of the encoded metadata `note`, and ends any poisoning."""
@@ -144,14 +153,14 @@ class RecordStore:
 
     def written(self, stored: StoredTable) -> Iterator[np.ndarray]:
         """The ids of a table's rows that have a record, in batches."""
-        self._check()
+        self.check()
         for keys in self.records.keys():  # noqa: SIM118 (it is no dict)
             # A quantized table may have shrunk, and left records beyond its rows.
             yield keys[(keys >= stored.first_key) & (keys <= stored.first_key + stored.rows - 1)] & ID_MASK
 
     def keys(self) -> np.ndarray:
         """The keys of all records, sorted."""
-        self._check()
+        self.check()
         keys = np.concatenate([np.empty(0, np.int64), *self.records.keys()])
         keys.sort()
         return keys
@@ -165,18 +174,29 @@ class RecordStore:
 
     def metadata(self) -> bytes:
         """The tables' metadata, encoded."""
-        self._check()
+        self.check()
         return metadata.encode(self.tables)
 
-    def commit(self) -> None:
+    def commit(self, joint: Joint | None = None) -> None:
         """Makes all writes and the metadata durable. Each table that has changed gets a new revision."""
         if not self._poison:
             for stored in self.tables.values():
                 if self._rewritten[stored.number]:
                     stored.revision = new_revision()
             self._rewritten[:] = False
-            self.records.commit(self.metadata())
+            note = metadata.encode(self.tables, joint)
+            undoable = {"undoable": True} if joint and joint.awaited and isinstance(self.store, Disk | Redis) else {}
+            self.records.commit(note, **undoable)
+            self.joint = joint or metadata.joint_of(note, self._names)
         self.changed = False
+
+    def undo(self) -> bool:
+        """Goes back from a commit that awaits other stores, if it can. Nothing may have used the store yet."""
+        if self._poison or not (isinstance(self.store, Disk | Redis) and self.records.undo_commit()):  # type: ignore[attr-defined]
+            return False
+        self.adopt(note := self.records.note())
+        self.joint = metadata.joint_of(note, self._names)
+        return True
 
     @property
     def is_read_only(self) -> bool:
@@ -197,16 +217,18 @@ class RecordStore:
 
     def close(self) -> None:
         """Closes it without a commit of its rows. The next module copies quantized tables anew if they were damaged."""
+        self.is_open = False
         with contextlib.closing(self.records), contextlib.suppress(StoreError):
             self.forget_content(stored for stored in self.tables.values() if stored.number in self.suspects)
 
-    def _check(self) -> None:
+    def check(self) -> None:
+        """Raises if it is poisoned."""
         if self._poison:
             raise StoreError(f"{self._poison}. Use embank.load to go back to a checkpoint")
 
     def _index(self) -> None:
         """Builds what reads and writes look up by a table's number."""
-        self._check()
+        self.check()
         self._by_number = sorted(self.tables.values(), key=lambda stored: stored.number)
         self._tags = np.array([len(stored.layouts) - 1 for stored in self._by_number], np.uint32)
         self._widest = np.array([max(map(width_of, stored.layouts)) for stored in self._by_number])
@@ -244,17 +266,17 @@ def _tags(records: np.ndarray) -> np.ndarray:
     return records[:, :TAG].view("<u4")[:, 0]
 
 
-def open_store(store: Any) -> RecordStore:
+def open_store(store: Any, names: Iterable[str] = ()) -> RecordStore:
     """Opens a value of `Table(storage=...)`. If only a load can make it usable, the result is poisoned."""
     records = store.open()
     try:
-        return _with_metadata(store, records)
+        return _with_metadata(store, records, names)
     except BaseException:
         records.close()
         raise
 
 
-def _with_metadata(store: Any, records: Records) -> RecordStore:
+def _with_metadata(store: Any, records: Records, names: Iterable[str]) -> RecordStore:
     try:
         note = records.note()
     except StoreError as error:
@@ -264,7 +286,7 @@ def _with_metadata(store: Any, records: Records) -> RecordStore:
         result = RecordStore(store, records, None)
         result.poison(str(error))
         return result
-    result = RecordStore(store, records, note)
+    result = RecordStore(store, records, note, names)
     if note and (parts := json.loads(note).get(metadata.PARTS)) is not None:
         result.parts = parts
         result.poison(f"{store} was last used by a sharded module, whose ranks each have a part of it")

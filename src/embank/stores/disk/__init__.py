@@ -50,15 +50,31 @@ class Disk:
 
 
 class Commit(NamedTuple):
-    """What a disk store's manifest holds: its segments, oldest first, and the metadata committed with them."""
+    """What a disk store's manifest holds: its segments, oldest first, and the metadata committed with them.
+
+    While the commit can be undone, it has the `previous` one too.
+    """
 
     segments: list[SegmentEntry]
     note: bytes | None
+    previous: "Commit | None" = None
 
     def encode(self) -> bytes:
-        note = None if self.note is None else base64.b64encode(self.note).decode()
-        body = json.dumps({"version": VERSION, "note": note, "segments": self.segments})[1:]
+        body = json.dumps({"version": VERSION, **self.to_json()})[1:]
         return with_checksum(_FORMAT, body.encode() + b"\n")
+
+    def to_json(self) -> dict[str, Any]:
+        note = None if self.note is None else base64.b64encode(self.note).decode()
+        previous = {"previous": self.previous.to_json()} if self.previous else {}
+        return {"note": note, "segments": self.segments, **previous}
+
+    @classmethod
+    def from_json(cls, fields: Any) -> "Commit":
+        segments, note = fields["segments"], fields["note"]
+        if not (isinstance(segments, list) and all(map(is_segment_entry, segments))):
+            raise ValueError
+        previous = cls.from_json(fields["previous"]) if "previous" in fields else None
+        return cls(segments, None if note is None else base64.b64decode(note, validate=True), previous)
 
     @classmethod
     def decode(cls, text: bytes, path: Path) -> "Commit | str":
@@ -72,9 +88,7 @@ class Commit(NamedTuple):
         if not has_checksum(_FORMAT, text):
             return "its checksum is wrong"
         with contextlib.suppress(ValueError, LookupError, TypeError):
-            segments, note = fields["segments"], fields["note"]
-            if isinstance(segments, list) and all(map(is_segment_entry, segments)):
-                return cls(segments, None if note is None else base64.b64decode(note, validate=True))
+            return cls.from_json(fields)
         return "its list of segments or its note is malformed"
 
 

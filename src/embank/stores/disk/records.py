@@ -57,7 +57,9 @@ class DiskRecords:
     def keys(self) -> Iterator[np.ndarray]:
         return self._opened().keys()
 
-    def commit(self, note: bytes) -> None:
+    def commit(self, note: bytes, undoable: bool = False) -> None:
+        """An `undoable` commit keeps the files of the one before it, for `undo_commit`."""
+        previous = self._last._replace(previous=None) if undoable and isinstance(self._last, Commit) else None
         log = self._opened()
         assert self._compactor
         with explained(f"cannot commit to {self.path}", StoreError):
@@ -67,8 +69,18 @@ class DiskRecords:
                 if not segment.committed:
                     self._sync(segment)
                     segment.committed = True
-            self._write_manifest(Commit([segment.entry for segment in segments if segment.entry], bytes(note)))
+            entries = [segment.entry for segment in segments if segment.entry]
+            self._write_manifest(Commit(entries, bytes(note), previous))
         self._sweep()
+
+    def undo_commit(self) -> bool:
+        """Goes back to the commit before the last, if it still can."""
+        if previous := self._last_commit().previous:
+            with explained(f"cannot commit to {self.path}", StoreError):
+                self._write_manifest(previous)
+            self._use(None)
+            self._sweep()
+        return previous is not None
 
     def note(self) -> bytes | None:
         return self._last_commit().note
@@ -137,7 +149,8 @@ class DiskRecords:
 
     def _sweep(self) -> None:
         if isinstance(self._last, Commit):  # beside a damaged manifest, all files stay
-            self._dir.sweep({entry["name"] for entry in self._last.segments})
+            kept = self._last.segments + (self._last.previous.segments if self._last.previous else [])
+            self._dir.sweep({entry["name"] for entry in kept})
 
     def _check_open(self) -> None:
         if not self._lock.release.alive:
