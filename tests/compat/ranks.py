@@ -334,7 +334,7 @@ def check_conversion(folder):
         ours = compat.to_embedding_bags(collection)
         assert_same_bits(list(ours.state_dict().values()), list(collection.state_dict().values()))
         assert [handle.requires_grad for handle in ours.parameters()] == [True, True, True, False]
-        for batch in (features(0, weighted), features(0, weighted, variable=True)):
+        for batch in (features(0, weighted), features(0, True), features(0, weighted, variable=True)):
             assert_near(ours(batch), collection(batch).values())
     fresh = compat.to_embedding_bags(bags(a=dict(weight_init_min=1.0, weight_init_max=2.0)), device="cpu")
     assert fresh.read("a", range(40)).min() >= 1

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from embank import Batch, EmbeddingBags, Embeddings, Table, optim
+from embank import Batch, Cache, EmbeddingBags, Embeddings, Table, optim
 from embank.errors import ConfigError
 from embank.init import Constant, Normal
+from embank.stores import Host
 from tests.support.formulas import adam_family, ftrl, lars, rowwise_adagrad
 from tests.support.reference import Reference, assert_near, assert_same_bits, random_batch, train, weights_of
 
@@ -206,3 +207,14 @@ def test_per_row_state_of_a_wide_row_that_then_becomes_per_element(device):
         optimizer.param_groups[0]["per_row"] = per_row
         train(bags, optimizer, batch)
     assert (weights_of(bags)["t"] == -(1 + 2 + 1)).all()
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_ftrl_goes_on_from_a_written_row(device, cached):
+    table = Table("t", 9, 4, storage=Host() if cached else None)
+    bags = EmbeddingBags([table], device=device, cache=Cache("4KiB") if cached else None)
+    optimizer, batch = optim.Ftrl(bags, lr=0.1, l1=0.5, l2=0.25, beta=1.0), Batch.from_dict({"t": [3]}).to(device)
+    bags(batch).sum().backward(), optimizer.step()
+    bags.write("t", [3], written := torch.tensor([[5.0, -5.0, 7.0, 9.0]]))
+    bags(batch).sum().backward(), optimizer.step()
+    assert_near(bags.read("t", [3]).cpu(), written - 0.1 / (1 + 2**0.5 + 0.025))

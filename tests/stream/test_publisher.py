@@ -265,9 +265,24 @@ def test_a_dropped_publisher_delivers_and_lets_go(tmp_path):
         del sender
         gc.collect()
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("embank-publish")]
+    with pytest.raises(UsageError, match="Keep a reference"):
+        train(bags, optimizer, random_batch(bags))
     train(bags, optimizer, random_batch(bags))
     assert Replica(tmp_path).version == 1 and bags.engine.tables.changes is None
     Publisher(bags, tmp_path).close()
+
+
+@pytest.mark.cuda
+def test_tables_that_a_cuda_graph_steps_are_refused(tmp_path):
+    bags = EmbeddingBags([Table("a", 9, 4)], device="cuda")
+    optimizer, batch = optim.SGD(bags), Batch.from_dict({"a": [1]}).to("cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        bags(batch).sum().backward(), optimizer.step()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        bags(batch).sum().backward(), optimizer.step()
+    with pytest.raises(UsageError, match="CUDA graph"):
+        Publisher(bags, tmp_path)
 
 
 @pytest.mark.long

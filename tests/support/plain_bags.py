@@ -74,6 +74,10 @@ class PlainTable:
             self.states.pop(self.map.rows[key], None)
         for key, value in zip(ids, values, strict=True):
             self.weights[self.row(key)] = value.to(self.table.dtype)
+            if self.rule is optim.Ftrl:  # the z that solves to these weights
+                weights = self.weights[self.row(key)]
+                state = self.states.setdefault(self.row(key), {"v": torch.zeros_like(weights)})
+                state["m"] = -weights * (RULES[self.rule][1]["beta"] + state["v"].sqrt()) / LR
         return None
 
     def _restart(self):

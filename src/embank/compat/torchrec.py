@@ -27,6 +27,7 @@ from torchrec.modules.embedding_configs import PoolingType
 from torchrec.modules.embedding_modules import EmbeddingBagCollection, get_embedding_names_by_table
 
 from embank._util.threads import new_lock
+from embank.batch import Batch
 from embank.compat import fbgemm
 from embank.errors import ConfigError, UsageError
 from embank.init import Uniform
@@ -158,6 +159,8 @@ def to_embedding_bags(collection: EmbeddingBagCollection, **options: Any) -> Emb
         for config, features, weight in zip(configs, get_embedding_names_by_table(configs), weights, strict=True)
     ]
     bags = EmbeddingBags(tables, **{"device": weights[0].device if weights else None, **options})
+    if not collection.is_weighted():
+        bags.register_forward_pre_hook(_without_weights)
     for config, key, weight in zip(configs, bags.state_keys(), weights, strict=True):
         if not weight.requires_grad:
             bags.freeze(config.name)
@@ -169,6 +172,14 @@ def to_embedding_bags(collection: EmbeddingBagCollection, **options: Any) -> Emb
             config.init_fn(weight := torch.empty_like(weight, device="cpu"))
         bags.load_state_dict({key: weight}, strict=False)
     return bags
+
+
+def _without_weights(_: nn.Module, given: tuple[Any, ...]) -> Batch | None:
+    """An unweighted collection passes over a `KeyedJaggedTensor`'s weights, which are for other collections."""
+    if not given or isinstance(given[0], Batch):
+        return None
+    (batch := Batch.from_keyed_jagged(given[0])).weights = None
+    return batch
 
 
 def _starts_uniform(config: Any) -> bool:

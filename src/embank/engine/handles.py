@@ -1,7 +1,6 @@
 """The one-element Parameter that stands for a table in `parameters()` and in autograd, and its `.grad`."""
 
 import math
-import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from embank._util.threads import new_lock
 from embank._util.torch_internals import eager, intercept_backward_inputs, subclasses_off, unscale_and_check, untraced
 from embank.errors import UsageError
 
@@ -23,7 +23,7 @@ OWN_HOOKS = 2  # that `install_hooks` registers with all optimizers
 
 dense_step_hooks: list[Callable[[Any], object]] = []  # each is called with a dense optimizer that has just stepped
 
-_listing = threading.RLock()  # held by the backward pass that `PendingGradients.listed` is about
+_listing = new_lock()  # held by the backward pass that `PendingGradients.listed` is about
 
 
 class Handle(nn.Parameter):

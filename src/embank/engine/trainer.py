@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from embank._util.threads import holding_all, weakly
+from embank._util.threads import holding_all, uninterrupted, weakly
 from embank._util.torch_internals import is_backward_intercepted, swap_contents, version_of, will_execute
 from embank.engine.engine import Engine, SavedBatch, in_memory
 from embank.engine.gradients import PendingGradients, new_parameter
@@ -58,6 +58,7 @@ class Trainer:
         self.all_tables, self.in_backward = self.pending.all, NO_TABLES
         self._passes, self._stepped = 0, NO_TABLES  # backward passes so far, and the tables that were ever stepped
         self._held, self._unannounced = 0, False  # open `one_step` contexts, and whether `_announce` has a step due
+        self.was_captured = False  # a CUDA graph has a step, and its replays run no Python
         self._pickled: list[Tensor] = []  # see `__reduce__`
         tables.on_bad_input = weakly(self.pending.drop_all)
         install_hooks()
@@ -157,6 +158,8 @@ class Trainer:
             own.check()
             gradients = pending.of(tables)
             own.before_change()
+            if own.steps.is_cuda and torch.cuda.is_current_stream_capturing():
+                self.was_captured = True
             own.version += 1
             if own.caches:
                 self._update_cached(gradients, tables, skip)
@@ -212,6 +215,7 @@ class Trainer:
             self.pending.drop_all()
         return sums
 
+    @uninterrupted
     def gradients(self) -> dict[str, Tensor]:
         """Each table's gradient as a sparse tensor. Its indices are ids, or rows where ids do not own one."""
         tables, result = self.tables, {}

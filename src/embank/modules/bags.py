@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
+from embank._util.threads import between_calls, check_ranks_in_step, uninterrupted
 from embank._util.torch_internals import is_exporting, running_ddp, version_of
 from embank.cache.settings import Cache, check_cache
 from embank.engine.engine import BatchArrays
@@ -140,14 +141,16 @@ class EmbeddingBags(LookupModule):
                 stacklevel=2,
             )
 
+    @uninterrupted
     def read(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
         """A copy of the current rows `ids` of table `name`, in the table's dtype. An id without a row reads zeros."""
         with self.engine.lookup_lock:
             tables = self.engine.tables
             return tables.read(tables.number(name), ids)
 
+    @uninterrupted
     def write(self, name: str, ids: Tensor | Sequence[int], values: Tensor) -> None:
-        """Replaces rows, and leaves their optimizer state. If an id repeats, its last value counts.
+        """Replaces rows, from which training goes on. If an id repeats, its last value counts.
 
         An id without a row gets one in a `Dynamic` table, and is refused by a `Pruned` one.
         """
@@ -155,6 +158,10 @@ class EmbeddingBags(LookupModule):
             tables = self.engine.tables
             ids = tables.checked_ids(table := tables.number(name), ids)
             tables.write(table, ids, checked_values(self.tables[table], len(ids), values))
+            if (update := self.trainer.update_of(table)) and (
+                follow := getattr(update.optimizer(), "follow_write", None)
+            ):
+                follow(self.trainer.handles[table], tables.rows_of(table, ids), tables.read(table, ids))
 
     def gradients(self) -> dict[str, Tensor]:
         """A copy of the gradient of each table that has one, as a coalesced fp32 sparse tensor.
@@ -194,17 +201,21 @@ class EmbeddingBags(LookupModule):
     def unfreeze(self, name: str) -> None:
         self.trainer.handles[self.engine.tables.number(name)].requires_grad_(True)
 
+    @uninterrupted
     def reset_parameters(self) -> None:
         """Gives every row its first value again, in a store too, and has the id maps start afresh."""
         with self.engine.lock:
             self.trainer.zero_grad(frozenset(n for n, table in enumerate(self.tables) if table.ids))
             self.engine.tables.initialize(everything=True)
 
+    @between_calls
     def close(self, commit: bool = True) -> None:
         """Commits and closes the tables' stores, and frees their memory by moving them to the meta device.
 
         With `commit=False`, what was trained since the last commit is lost, and a store that has failed is no obstacle.
         """
+        if sharding := self.engine.tables.sharding:
+            check_ranks_in_step(sharding.communicator.size)
         self.trainer.zero_grad()
         if not commit:
             self.trainer.abandon()

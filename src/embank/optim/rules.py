@@ -219,7 +219,7 @@ class Lars(TableOptimizer):
 class Ftrl(TableOptimizer):
     """FTRL-Proximal (McMahan et al., 2013), whose alpha is `lr`. `l1` drives weights to exactly zero.
 
-    A weight is a function of its state, so a row that `write` replaced returns at its next update.
+    A weight is a function of its state, so `write` also changes the state of its rows.
     """
 
     def __init__(
@@ -245,6 +245,15 @@ class Ftrl(TableOptimizer):
         curvature = beta + sqrt(after) + lr * l2
         solved = where(abs(linear) <= lr * l1, 0, (sign(linear) * (lr * l1) - linear) / curvature)
         row.weight = where(curvature == 0, row.weight, solved)
+
+    def follow_write(self, handle: Tensor, rows: Tensor, weights: Tensor) -> None:
+        """Gives `rows` the state that solves to `weights`. Their next update would otherwise undo a write."""
+        group = next(group for group in self.param_groups if any(handle is one for one in group["params"]))
+        lr, l1, l2, beta = (float(group[name]) for name in ("lr", "l1", "l2", "beta"))
+        state = self.state[handle]
+        sums = state["sum"][rows := rows.cpu()]
+        weights = weights.to(sums)
+        state["linear"][rows] = -weights * (beta + sums.sqrt() + lr * l2) - weights.sign() * (lr * l1)
 
 
 def _with_decay(row: Row, weight_decay: Value) -> Value:

@@ -17,7 +17,7 @@ from torch.profiler import record_function
 
 from embank._util.communicator import together
 from embank._util.files import explained
-from embank._util.threads import Owner, start_thread, weakly
+from embank._util.threads import Owner, between_calls, check_ranks_in_step, start_thread, uninterrupted, weakly
 from embank.engine.engine import Engine
 from embank.engine.handles import dense_step_hooks
 from embank.errors import ConfigError, StreamError, UsageError
@@ -83,6 +83,8 @@ class Publisher:
         if not isinstance(bags, EmbeddingBags):
             raise ConfigError(f"expected an EmbeddingBags or Embeddings, not {type(bags).__name__}")
         check_has_rows(bags.device)
+        if bags.trainer.was_captured:
+            raise UsageError("a CUDA graph holds a step of these tables, which a Publisher cannot follow: step eagerly")
         for name, count in {"every": every, "snapshot_after": snapshot_after}.items():
             if count is not None and not (type(count) is int and count > 0):
                 raise ConfigError(f"{name} must be a whole number from 1, or None, not {count!r}")
@@ -162,6 +164,7 @@ class Publisher:
         """The bytes of the last complete snapshot."""
         return self._state.snapshot_size or None
 
+    @between_calls
     def publish(self, *, whole: bool = False) -> None:
         """Makes a version of the rows and the extra as they are now, and does not wait for the log.
 
@@ -176,14 +179,17 @@ class Publisher:
             self._submit(self._take_extra())
         self._state.raise_failure()
 
+    @between_calls
     def sync(self) -> None:
         """Waits until the last version's rows have been copied to staging."""
         self._check_open()
         self._state.wait_for_copy()
         self._state.raise_failure()
 
+    @between_calls
     def flush(self) -> None:
         """Publishes any change that is left, and waits until replicas can have it. A folder is synced to its disk."""
+        check_ranks_in_step(self._ranks.size if self._ranks else 1)
         self._check_open()
         if self._is_withheld and not self._has_own_rows():
             warnings.warn(
@@ -203,8 +209,10 @@ class Publisher:
                 with explained(f"cannot sync {self._writer.log}", StreamError):
                     self._writer.log.sync(servable.base if servable else 0)
 
+    @between_calls
     def close(self) -> None:
         """Flushes, stops tracking and lets go of the log. It is closed even if that raises."""
+        check_ranks_in_step(self._ranks.size if self._ranks else 1)
         if self._finalizer.alive and not self._owner.is_forked:
             try:
                 self.flush()
@@ -242,6 +250,7 @@ class Publisher:
             self.publish()
         self._state.raise_failure()
 
+    @uninterrupted
     def _after_dense_step(self, optimizer: Optimizer) -> None:
         if self._dense and not self._owner.is_forked and (stepped := self._dense.note_step(optimizer)) & self._awaited:
             with self._engine.lock:  # the optimizer may be another thread's
@@ -333,8 +342,16 @@ class Copier:
             return
         self._state.drain(_LAST_SECONDS)
         self.stop()
-        self.cursor.after_step = lambda: self._engine.tables.unwatch(self.cursor)
+        self.cursor.after_step = self._after_abandoned_step
         warnings.warn(f"the Publisher to {self._state.log_name} was never closed, and publishes no more", stacklevel=1)
+
+    def _after_abandoned_step(self) -> None:
+        (tables := self._engine.tables).unwatch(self.cursor)
+        if not tables.cursors:
+            raise UsageError(
+                f"this step was applied but not published, as the Publisher to {self._state.log_name} was dropped. "
+                "Keep a reference to it for as long as it should publish, and then close() it"
+            )
 
     def copy(self, request: CopyRequest) -> None:
         """Makes the copy that the state has let this thread begin."""

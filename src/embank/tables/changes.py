@@ -4,13 +4,13 @@ An update sets one byte for each row that it writes. In a store, whose ids are t
 flag with the slot. `write` and its like name their rows themselves.
 """
 
-import threading
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from embank._util.threads import new_lock
 from embank.cache.caches import CacheSet
 from embank.cache.id_set import IdSet
 from embank.kernels import Backend, Shape, allocate
@@ -46,7 +46,7 @@ class ChangeLog:
 
     def __init__(self, storages: Sequence[TableStorage], backend: Backend | None, caches: CacheSet | None) -> None:
         self.cursors: list[Cursor] = []
-        self._caches, self._lock = caches, threading.RLock()
+        self._caches, self._lock = caches, new_lock()
         self._flagged = {n: one for n, one in enumerate(storages) if backend and one.location is not Location.STORE}
         shapes: list[Shape] = [((storage.table.rows,), torch.bool) for storage in self._flagged.values()]
         for storage, flags in zip(self._flagged.values(), allocate(backend, shapes), strict=True):

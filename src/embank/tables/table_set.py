@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embank._util.threads import SharedLock, hold_across_fork, signals_deferred, weakly
+from embank._util.threads import SharedLock, hold_across_fork, new_lock, signals_deferred, weakly
 from embank.cache.caches import CacheSet, PrefetchedBatch
 from embank.cache.lease import MAX_DEPTH, Lease
 from embank.cache.settings import Cache, CacheStats, Counters
@@ -96,7 +95,7 @@ class TableSet:
         self.version, self.is_touched = 0, False
         self.changes: ChangeLog | None = None
         self.on_bad_input: Callable[[], object] | None = None
-        self._store_lock: Any = previous._store_lock if previous else threading.RLock()
+        self._store_lock: Any = previous._store_lock if previous else new_lock()
         files = files or (previous.files if previous else None)
         in_files = [one.weight for one in storages if one.location is Location.FILE and isinstance(one.weight, Tensor)]
         self.files: MappedFiles | None = files.only(in_files) if files and in_files else None
@@ -117,14 +116,12 @@ class TableSet:
         self.map_trainer = map_trainer if map_trainer.indexes else None
         self.is_on_device = not stored and not self._at(Location.HOST)
         self.is_indirect = self.is_mapped or bool(stored)
-        self.use_locks(threading.RLock(), SharedLock())
+        self.use_locks(hold_across_fork(new_lock()), SharedLock())
         self.invalidate()
 
     def use_locks(self, lock: Any, readers: SharedLock) -> None:
         self.lock, self.readers = lock, readers
         self.lookup_lock: Any = lock if self.map_trainer else readers
-        if self.map_trainer:
-            hold_across_fork(lock)
 
     @cached_property
     def backend(self) -> Backend:

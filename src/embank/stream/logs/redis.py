@@ -3,11 +3,11 @@
 Partitions are named after their run, so a publisher that has been replaced can only add to those that nobody reads.
 """
 
-import threading
 from typing import Any
 
 import numpy as np
 
+from embank._util.threads import new_lock
 from embank.errors import StreamError
 from embank.stores import Redis
 from embank.stores.redis import Address, Refusal
@@ -48,7 +48,7 @@ class RedisLog:
         self._namespace = Namespace(server.namespace or "", new_token(), kind="log")
         self._writer_lock = WriterLock(self._connection, self._namespace)
         self._pointer_key, self._partitions_key, self._request_key = map(self._key, ("head", "lanes", "asked"))
-        self._turn = threading.RLock()
+        self._turn = new_lock()
         self._seen = b"0-0"  # the id of the last pointer that was read
 
     def __str__(self) -> str:
