@@ -25,31 +25,20 @@ from tests.support.streams import eventually
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 
-def outcomes(*arguments):
-    return json.loads(run_python("import sys, tests.support.interruptions as i; i.main(*sys.argv[1:])", *arguments))
-
-
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("scenario", "arguments", "outcome"),
-    [
-        ("handler_saves", (signal.SIGTERM, 61), "saved"),
-        ("handler_saves", (signal.SIGUSR1, 61, 1), "saved"),
-        ("handler_closes", (signal.SIGTERM, 83), "closed"),
-    ],
-)
-def test_a_handler_that_ends_the_job_stores_one_whole_step(tmp_path, scenario, arguments, outcome):
-    assert outcomes(scenario, tmp_path, *map(int, arguments)).keys() == {outcome}
-
-
-@pytest.mark.long
-def test_any_other_handler_stores_one_whole_step_or_is_refused(tmp_path):
-    assert outcomes("handler_saves", tmp_path, int(signal.SIGALRM), 43)["refused"]
-
-
-@pytest.mark.long
-def test_a_child_that_is_forked_beside_a_lock_never_hangs(tmp_path):
-    assert outcomes("forks", tmp_path, 4, 1).keys() == {"0"}
+def test_a_signal_or_a_fork_at_any_line_neither_hangs_nor_mixes_steps(tmp_path):
+    code = """
+        import sys
+        from signal import SIGALRM, SIGTERM, SIGUSR1
+        from tests.support.interruptions import main
+        main("handler_saves", f"{sys.argv[1]}/saves", SIGTERM, 83)
+        main("handler_saves", f"{sys.argv[1]}/in_backward", SIGUSR1, 89, True)
+        main("handler_closes", f"{sys.argv[1]}/closes", SIGTERM, 97)
+        main("handler_saves", f"{sys.argv[1]}/alarm", SIGALRM, 59)
+        main("forks", f"{sys.argv[1]}/forks", 5, True)
+    """
+    saves, in_backward, closes, alarm, forks = map(json.loads, run_python(code, tmp_path).splitlines())
+    assert [*saves, *in_backward, *closes, *forks] == ["saved", "saved", "closed", "0"] and alarm["refused"]
 
 
 @pytest.fixture
