@@ -16,6 +16,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 import pytest
 
+from embank import EmbeddingBags, Table
 from embank.errors import ConfigError, StoreError
 from embank.stores import Redis
 from embank.stores.redis import namespace as namespaces
@@ -244,6 +245,21 @@ def test_eviction_is_noticed_by_writers_readers_and_later_jobs(redis_server, joi
     job.records.close()
     redis_server.call("DEL", ROWS)
     assert_refuses_until_cleared(join(), "lost data")
+
+
+def test_a_named_table_is_not_started_on_a_server_that_may_have_evicted_it(redis_server):
+    def bags(namespace):
+        return EmbeddingBags([Table("t", 9, 4, storage=Redis(redis_server.url, namespace=namespace))])
+
+    redis_server.call("CONFIG", "SET", "maxmemory-policy", "allkeys-lru")
+    (first := bags("job")).write("t", [0], [[1.0] * 4])
+    first.close()
+    redis_server.call("CONFIG", "SET", "maxmemory", "1gb")
+    bags("job").close(), bags(None).close()
+    redis_server.call("CONFIG", "SET", "maxmemory", 1)
+    wait_until(lambda: not redis_server.call("DBSIZE"))
+    with pytest.raises(StoreError, match="noeviction"):
+        bags("job")
 
 
 def test_a_full_server_refuses_writes_and_can_still_be_read_and_cleared(redis_server, join):

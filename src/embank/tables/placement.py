@@ -60,6 +60,8 @@ def new_tables(
                 if (store := next((store for store in stores if store.store == table.storage), None)) is None:
                     stores.append(store := open_store(table.storage))
                     undo.callback(store.close)
+                    if check := getattr(store.records, "check_lasting", None):
+                        check()
                 reopened += [number] if table.name in store.tables else []
                 columns[number] = _declare(store, table, seed)
         requests = {

@@ -51,7 +51,7 @@ class RedisRecords:
     _rows: int
 
     def __init__(self, connection: RedisConnection, namespace: str | None) -> None:
-        self._connection = connection
+        self._connection, self._is_named = connection, namespace is not None
         where = connection.address
         self._name = f"the store at {where}" if namespace is None else f"{namespace!r} at {where}"
         self._namespace = Namespace(namespace, new_token())
@@ -77,6 +77,19 @@ class RedisRecords:
         self._version, self._writer = state.version, state.writer  # of the last change that we know was made
         self._sent = state.version  # the last version that we asked for
         self._widest = state.widest
+
+    def check_lasting(self) -> None:
+        """Raises if it is named and looks new, on a server that may have evicted it. Copies of rows need not ask."""
+        if self._is_named and self._note is None:
+            try:
+                memory = bytes(self._connection.call(command("INFO", "memory"))).split()
+            except StoreError:  # an ACL may hide it
+                return
+            if b"maxmemory:0" not in memory and any(line.startswith(b"maxmemory_policy:allkeys") for line in memory):
+                raise StoreError(
+                    f"the server of {self._name} evicts keys when it is full, and trained rows would then look "
+                    "untrained. Set its maxmemory-policy to noeviction, or drop namespace= and keep checkpoints"
+                )
 
     def read(self, keys: np.ndarray, out: np.ndarray) -> np.ndarray:
         self._check_open()
