@@ -543,6 +543,8 @@ def test_rows_stream_to_a_replica(kind, tmp_path):
     if kind == "split":
         module.init_embedding_weights_uniform(1, 2)
         step(module)
+        module.flush()
+        module.split_embedding_weights()[1].data.mul_(2)
     else:
         module.reset_cache_states()
         module.flush()

@@ -144,9 +144,9 @@ def test_a_load_a_move_and_a_close_reach_the_replica(start, tmp_path, stored):
         trainer.publisher.publish()
 
 
-def test_changes_through_a_state_dict_need_a_whole_publication(start, tmp_path):
+def test_changes_to_raw_memory_need_a_whole_publication(start, tmp_path):
     trainer = start(tmp_path)
-    trainer.bags.state_dict()["a.weight"].fill_(3)
+    torch.from_dlpack(trainer.bags.state_dict()["a.weight"]).fill_(3)
     trainer.publisher.publish(whole=True)
     trainer.publisher.flush()
     assert Replica(tmp_path).read("a", range(60)).eq(3).all()

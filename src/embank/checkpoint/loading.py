@@ -34,6 +34,7 @@ from embank.tables.sharding import Part, is_spread
 from embank.tables.storage import Location, TableStorage
 from embank.tables.stored_column import StoredColumn
 from embank.tables.table_set import TableSet
+from embank.tables.watched import unwatched
 
 
 @between_calls
@@ -297,7 +298,7 @@ def _check_fits(name: str, saved: Any, live: Tensor | StoredColumn, other_kind: 
 
 
 def _local(value: Any) -> Any:
-    return value.local if isinstance(value, Part) else value
+    return unwatched(value.local if isinstance(value, Part) else value)
 
 
 def _dense_state(result: StateLoad, parameter: Tensor, saved: Any) -> Any:

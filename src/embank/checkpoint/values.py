@@ -17,6 +17,7 @@ from embank.formats.manifest import role_of
 from embank.formats.tensor_file import DTYPES, dtype_name, identity
 from embank.tables.sharding import Part, is_spread
 from embank.tables.stored_column import StoredColumn
+from embank.tables.watched import unwatched
 
 MALFORMED = ValueError, TypeError, LookupError, OverflowError, RecursionError  # what `rebuild` may raise
 
@@ -46,7 +47,7 @@ class Encoder:
 
     def encode(self, value: Any, *keys: Any) -> Any:
         """`keys` lead to `value`. They name its tensors, and its place in an error."""
-        kind = type(value)  # a subclass would come back as its base, so it is refused
+        kind = type(value := unwatched(value))  # a subclass would come back as its base, so it is refused
         if len(keys) > _MAX_DEPTH:
             raise self._refusal(keys[:4], f"it contains itself, or is nested over {_MAX_DEPTH} deep")
         if value is None or kind in (bool, str):

@@ -33,6 +33,7 @@ from embank.errors import ConfigError, UsageError
 from embank.init import Uniform
 from embank.modules.bags import EmbeddingBags
 from embank.table import Table
+from embank.tables.watched import WatchedTensor
 
 __all__ = ["adapt", "sharders", "to_embedding_bags"]
 
@@ -58,7 +59,7 @@ class FusedKernel(fbgemm.SplitTableBatchedEmbeddingBagsCodegen, theirs.SplitTabl
         super().reset_cache_states()
 
     def _hand_out(self, column: Tensor) -> Tensor:
-        if type(view := super()._hand_out(column)) is Tensor and view.is_cpu:
+        if type(view := super()._hand_out(column)) in (Tensor, WatchedTensor) and view.is_cpu:
             _views.setdefault(self, WeakSet()).add(view.untyped_storage())
         return view
 

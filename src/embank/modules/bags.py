@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from embank._util.threads import between_calls, check_ranks_in_step, uninterrupted
+from embank._util.threads import between_calls, check_ranks_in_step, uninterrupted, weakly
 from embank._util.torch_internals import is_exporting, running_ddp, version_of
 from embank.cache.settings import Cache, check_cache
 from embank.engine.engine import BatchArrays
@@ -25,8 +25,9 @@ from embank.modules.base import LookupModule, TorchModules, by_name, check_assig
 from embank.table import Table
 from embank.tables.inputs import checked_values
 from embank.tables.placement import new_tables
-from embank.tables.storage import Settings, alias
+from embank.tables.storage import Settings
 from embank.tables.stored_column import load_column
+from embank.tables.watched import unwatched
 
 
 class _AnyAttribute:
@@ -182,6 +183,7 @@ class EmbeddingBags(LookupModule):
             tables = self.engine.tables
             if not isinstance(index := tables.index(tables.number(name)), TrainableIdIndex):
                 raise UsageError(f"table {name!r} is neither Pruned nor Dynamic, so every id has a row")
+            tables.follow_maps()
             ids, used = index.row_ids(latest=True)
         return ids[used]
 
@@ -189,6 +191,7 @@ class EmbeddingBags(LookupModule):
         """For each `Pruned` or `Dynamic` table: rows in use and moved, traffic and memory. It waits for a GPU."""
         with self.engine.lookup_lock:
             tables = self.engine.tables
+            tables.follow_maps()
             return tables.id_stats()
 
     def freeze(self, name: str) -> None:
@@ -246,10 +249,12 @@ class EmbeddingBags(LookupModule):
         tables, state = self.engine.tables, {}
         tables.synchronize()
         for table, key in enumerate(self.state_keys()):
-            state[key] = tables.column(table)
+            state[key] = tables.live_column(table)
             if index := tables.index(table):
                 arrays = state_dict_of(index, key.removesuffix("weight"))
-                state.update({name: alias(array) for name, array in arrays.items()})
+                if isinstance(index, TrainableIdIndex):  # a gradient would be for the rows' old ids
+                    arrays = tables.live_map(table, arrays, on_write=weakly(self.trainer.zero_grad))
+                state.update(arrays)
         return state
 
     def _state_keys(self, given: Collection[str]) -> tuple[Collection[str], Collection[str]]:
@@ -260,6 +265,7 @@ class EmbeddingBags(LookupModule):
 
     def _load_state(self, given: dict[str, Any], prefix: str, assign: bool) -> None:
         tables, keys = self.engine.tables, self.state_keys()
+        given = {key: unwatched(value) for key, value in given.items()}
         weights = {table: given[key] for table, key in enumerate(keys) if key in given}
         others: dict[str, dict[str, Any]] = {}  # by the key of their table's weights
         for key in sorted(given.keys() - keys):

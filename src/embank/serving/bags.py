@@ -25,6 +25,7 @@ from embank.stores.metadata import chunks
 from embank.table import Table
 from embank.tables.storage import Location, Settings
 from embank.tables.table_set import TableSet
+from embank.tables.watched import unwatched
 
 Device = torch.device | str | int | None
 OutOfRange = Literal["raise", "skip"]
@@ -250,7 +251,11 @@ class QuantizedBags(LookupModule):
         self.engine.set_output_dtype(dtypes[self._output_dtype])
 
     def _state(self, keep_vars: bool) -> dict[str, Any]:
-        return {key: part for one in tables_in(self.engine.tables, for_user=True) for key, part in one.tensors.items()}
+        tables, state = self.engine.tables, dict[str, Any]()
+        for number, one in enumerate(tables_in(tables, for_user=True)):
+            rows, *arrays = one.tensors.items()
+            state.update([rows], **(tables.live_map(number, dict(arrays)) if arrays else {}))
+        return state
 
     def _state_keys(self, given: Collection[str]) -> tuple[Collection[str], Collection[str]]:
         return [key for one in tables_in(self.engine.tables) for key in one.tensors], ()
@@ -346,7 +351,7 @@ def _copied(
 
 def _loaded(own: QuantizedTable, given: dict[str, Any]) -> QuantizedTable:
     """The table as a state dict has it. If it does not, the table stays as it is."""
-    found = [given[key] for key in own.tensors if key in given]
+    found = [unwatched(given[key]) for key in own.tensors if key in given]
     if found and len(found) < len(own.tensors):
         raise ConfigError(f"{' and '.join(own.tensors)} must be loaded together.")
     return own.over(found) if found else own

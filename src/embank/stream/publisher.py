@@ -168,7 +168,7 @@ class Publisher:
     def publish(self, *, whole: bool = False) -> None:
         """Makes a version of the rows and the extra as they are now, and does not wait for the log.
 
-        With `whole`, replicas load all rows anew. That is for changes made through the tensors of a state dict.
+        With `whole`, replicas load all rows anew. That is for changes made through a table's raw memory.
         """
         self._check_open()
         tables = self._engine.tables

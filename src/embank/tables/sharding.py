@@ -17,6 +17,7 @@ from embank.ids import Dynamic, Hashed, Pruned
 from embank.ids.index import MAX_INT32, IdIndex
 from embank.kernels.arrays import CONTIGUOUS, HASH, ROUND_ROBIN, prefix_sums
 from embank.table import Table
+from embank.tables.watched import WatchedTensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,8 +194,8 @@ class Part(Tensor):
             for chunk in self.__create_chunk_list__()
         ]
 
-    def __get_tensor_shard__(self, _: Any) -> Tensor:
-        return self.local
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        return self.local.__get_tensor_shard__(index) if isinstance(self.local, WatchedTensor) else self.local
 
 
 @dataclass(eq=False)

@@ -16,6 +16,7 @@ from torch import Tensor
 from embank.cache.caches import CacheSet
 from embank.errors import UsageError
 from embank.ids.index import IdIndex
+from embank.ids.trainable import TrainableIdIndex
 from embank.init import Constant
 from embank.kernels import Backend, Kernels, Updater, allocate
 from embank.kernels.arrays import TABLE, Problem
@@ -124,6 +125,11 @@ class TableStorage:
     @property
     def is_quantized(self) -> bool:
         return self.weight.dtype == torch.uint8
+
+    @property
+    def has_moving_ids(self) -> bool:
+        """Whether training decides which id a row has."""
+        return isinstance(self.index, TrainableIdIndex)
 
     @property
     def in_store(self) -> StoreRows:

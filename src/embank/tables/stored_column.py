@@ -1,15 +1,17 @@
 """A live view of a column that is in a store, which stands in for a tensor in a state dict."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from embank._util.threads import uninterrupted
+from embank.errors import UsageError
 from embank.stores.metadata import WEIGHT
 from embank.tables.row_source import RowSource, StoreRows
+from embank.tables.watched import Watcher, by_id_only, unwatched, watch
 
 if TYPE_CHECKING:
     from embank.tables.table_set import TableSet
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 
 class StoredColumn(StoreRows):
     """The weights or some optimizer state of a table in a store. Index it by a slice or by rows, to read or assign.
+
+    Indexing reads the rows once. As with a tensor, a change in place to a slice or to one row reaches the table.
 
     Attributes:
         number: Its table's number in `tables`.
@@ -40,9 +44,25 @@ class StoredColumn(StoreRows):
     read_beside = RowSource.read_beside  # through the cache, and not straight from the store
 
     @uninterrupted
+    def __getitem__(self, index: Any) -> Tensor:
+        rows, storage = (read := super().__getitem__)(index), self.tables.storages[self.number]
+        if not isinstance(index, slice | int | np.integer):
+            return rows
+
+        def before(writes: bool) -> None:
+            if writes and not torch.equal(*(one.reshape(-1).view(torch.uint8) for one in (rows, read(index)))):
+                raise UsageError(f"these rows of {self} have changed since: index it again, or change a clone()")
+
+        refusal = by_id_only(storage.table.name) if self.name == WEIGHT and storage.has_moving_ids else None
+        return watch(rows.detach(), Watcher(before, lambda: self.__setitem__(index, rows), refusal))
+
+    def __create_write_items__(self, *_: Any) -> NoReturn:
+        # It would pickle the column, and a load would then replace the state dict's entry and leave the table alone.
+        raise UsageError("torch.distributed.checkpoint cannot load into a table in a store: use embank.save and load")
+
     def __setitem__(self, index: Any, values: Tensor) -> None:
         rows, which = self._distinct(index)
-        values = torch.as_tensor(values).detach().to("cpu", self.dtype)
+        values = torch.as_tensor(unwatched(values)).detach().to("cpu", self.dtype)
         values = values.expand(*(rows if which is None else which).shape, *self.shape[1:]).reshape(-1, *self.shape[1:])
         if which is not None:
             last = np.empty(len(rows), np.int64)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -14,9 +15,10 @@ from embank._util.threads import SharedLock, hold_across_fork, new_lock, signals
 from embank.cache.caches import CacheSet, PrefetchedBatch
 from embank.cache.lease import MAX_DEPTH, Lease
 from embank.cache.settings import Cache, CacheStats, Counters
-from embank.errors import ConfigError, IdError, UsageError
+from embank.errors import CheckpointError, ConfigError, IdError, UsageError
 from embank.formats.mapped import MappedFiles
 from embank.ids.index import IdIndex, State
+from embank.ids.state import flaw_in_served, served_index
 from embank.ids.trainable import IdStats
 from embank.kernels import Backend, cpu
 from embank.kernels.arrays import ID_BITS, NO_ROW, BadInput, Layout
@@ -24,7 +26,7 @@ from embank.prefetch_token import PrefetchToken, token_of
 from embank.stores.metadata import WEIGHT, chunks, width_of
 from embank.stores.record_store import RecordStore
 from embank.table import Table
-from embank.tables.changes import ChangeLog, Cursor
+from embank.tables.changes import ChangeLog, Cursor, Hook
 from embank.tables.id_map_trainer import IdMapTrainer
 from embank.tables.inputs import batch_error, checked_ids, last_values
 from embank.tables.row_source import StoreRows, TensorRows, bytes_of
@@ -41,6 +43,7 @@ from embank.tables.storage import (
     has_external_store,
 )
 from embank.tables.stored_column import StoredColumn
+from embank.tables.watched import Watcher, by_id_only, watch
 
 NO_TABLES = frozenset[int]()
 LARGE = 32 << 20  # bytes. glibc recycles no larger block, so torch's CPU allocator gets fresh small pages for each
@@ -94,6 +97,8 @@ class TableSet:
         self.generation: int = previous.generation if previous else 0
         self.version, self.is_touched = 0, False
         self.changes: ChangeLog | None = None
+        self._unwatched = [list[weakref.ref[Tensor]]() for _ in storages]  # see `live_column`
+        self._written_maps: dict[int, State] = {}  # see `live_map`
         self.on_bad_input: Callable[[], object] | None = None
         self._store_lock: Any = previous._store_lock if previous else new_lock()
         files = files or (previous.files if previous else None)
@@ -145,6 +150,8 @@ class TableSet:
         """
         if not self.is_mapped:
             return ids
+        if self._written_maps:
+            self.follow_maps()
         if map_trainer := self.map_trainer:
             map_trainer.check()
             map_trainer.initialize_new_rows(self.kernels)
@@ -214,6 +221,7 @@ class TableSet:
         """Waits until all batches so far are checked, and their new rows initialized."""
         if self._backend:
             self.check(wait=True)
+            self.follow_maps()
             if self.map_trainer:
                 with self.lock:
                     self.map_trainer.initialize_new_rows(self.kernels)
@@ -386,7 +394,7 @@ class TableSet:
         return StoredColumn(self, table, column) if isinstance(column, StoreRows) else column
 
     def column(self, table: int, name: str = WEIGHT) -> Any:
-        """A live, verified view of a column, to hand to a user. If a GPU caches the table, that cache is emptied."""
+        """A verified view of a column, to use at once. If a GPU caches the table, that cache is emptied."""
         storage = self.storages[table]
         if storage.location is Location.HOST:
             self.write_back_to_host()
@@ -396,9 +404,67 @@ class TableSet:
         self.is_touched |= not self.changes
         return alias(self.verified(column) if self.files else column)
 
+    def live_column(self, table: int, name: str = WEIGHT) -> Any:
+        """`column`, for a user to keep and to change. It is a plain tensor unless something has to know of that."""
+        column, storage = self.column(table, name), self.storages[table]
+        if type(column) is not Tensor:
+            return column
+        is_cached = self.cache and storage.location is Location.HOST
+        if is_cached or (name == WEIGHT and (self.changes or (storage.index and storage.has_moving_ids))):
+            return watch(column, self._watcher(table, name))
+        if name == WEIGHT:  # a publisher may yet come
+            columns = self._unwatched[table]
+            columns.append(weakref.ref(column))
+            if len(columns) % 64 == 0:
+                columns[:] = [one for one in columns if one() is not None]
+        return column
+
+    def _watcher(self, table: int, name: str = WEIGHT) -> Watcher:
+        reference, storage = weakref.ref(self), self.storages[table]
+
+        def before(writes: bool) -> None:
+            if tables := reference():
+                if writes and name == WEIGHT:
+                    tables.before_change([table])
+                if tables.storages[table].location is Location.HOST:
+                    tables.write_back_to_host()
+
+        is_refused = name == WEIGHT and storage.has_moving_ids
+        return Watcher(before, refusal=by_id_only(storage.table.name) if is_refused else None)
+
+    def live_map(self, table: int, arrays: State, on_write: Hook = lambda: None) -> dict[str, Tensor]:
+        """Views of an id map's entries in a state dict. Only torch.distributed.checkpoint may write to them.
+
+        It writes one array after another, so `follow_maps` indexes them at the map's next use.
+        """
+        reference = weakref.ref(self)
+
+        def before(writes: bool) -> None:
+            if writes and (tables := reference()):
+                on_write()
+                tables.before_change([table])
+                tables._written_maps[table] = {key.rpartition(".")[2]: array for key, array in arrays.items()}
+
+        watcher = Watcher(before, refusal=by_id_only(self.declared[table].name))
+        return {key: watch(alias(array), watcher) for key, array in arrays.items()}
+
+    def follow_maps(self) -> None:
+        """Indexes the id maps whose arrays were written through `live_map`."""
+        for table, state in list(self._written_maps.items()):
+            storage, index = self.storages[table], self.storages[table].index
+            assert index
+            rows, arrays = len(storage.weight), index.served_arrays()
+            if flaw := flaw_in_served(arrays, rows) if storage.is_quantized else index.flaw_in(state):
+                raise CheckpointError(f"table {storage.table.name!r} was given a damaged id map ({flaw}): load another")
+            if storage.is_quantized:
+                storage.index = served_index(storage.table, rows, arrays, self.device, self._backend)
+                self.invalidate()
+            with self.lock if self.map_trainer else _NOTHING:
+                self.load_index(table, state)
+
     def optimizer_state(self, table: int) -> dict[str, Any]:
         """Live views of the table's count of applied steps, and of its optimizer's columns."""
-        return {"step": alias(self.steps[table]), **{n: self.column(table, n) for n in self.storages[table].state}}
+        return {"step": alias(self.steps[table]), **{n: self.live_column(table, n) for n in self.storages[table].state}}
 
     def index(self, table: int) -> IdIndex | None:
         """The table's id map, to read. Hold `lookup_lock`."""
@@ -421,6 +487,7 @@ class TableSet:
                 index.reset()
             else:
                 index.load(state)
+            self._written_maps.pop(table, None)
 
     def adopt_weights(self, weights: Sequence[Tensor]) -> None:
         """Makes a caller's memory the weights of all tables."""
@@ -479,6 +546,7 @@ class TableSet:
 
     def check_usable(self) -> None:
         """Raises if a store's rows cannot be used until a checkpoint is loaded."""
+        self.follow_maps()
         if self.map_trainer:
             self.map_trainer.check()
         if self.sharding:
@@ -521,6 +589,10 @@ class TableSet:
             self.changes = ChangeLog(self.storages, self._backend, self.caches)
             self.invalidate()
         self.changes.cursors = [*self.changes.cursors, cursor]
+        for table, columns in enumerate(self._unwatched):
+            while columns:
+                if (column := columns.pop()()) is not None:
+                    watch(column, self._watcher(table))
 
     def unwatch(self, cursor: Cursor) -> None:
         if changes := self.changes:
@@ -556,6 +628,7 @@ class TableSet:
     def record_new_rows(self) -> None:
         """Records the rows that ids were given since the last step as changed."""
         with self.lock:
+            self.follow_maps()
             if self.map_trainer and self.map_trainer.has_unstepped_rows():
                 self.before_change()
                 self.map_trainer.record_new_rows(self.kernels, self.changes, NO_TABLES)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from embank._util.threads import between_calls
+from embank._util.threads import between_calls, weakly
 from embank._util.torch_internals import base_of, eager
 from embank.batch import Batch
 from embank.compat.fbgemm.arguments import Arguments, OptimizerSpec, Spec, buffer_of, check_decay, refuse
@@ -30,6 +30,7 @@ from embank.table import Table
 from embank.tables.commits import commit
 from embank.tables.placement import new_tables
 from embank.tables.storage import ColumnRequest, Settings, alias
+from embank.tables.watched import Watcher, watch
 
 PLACEHOLDER = "placeholder_autograd_tensor"
 
@@ -297,6 +298,11 @@ class Fused(Trained):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._step_in_backward()
+
+    def _hand_out(self, column: Tensor) -> Tensor:
+        view, will_replace = super()._hand_out(column), weakly(self._will_replace_weights)
+        is_streamed = self._streaming and type(view) is Tensor
+        return watch(view, Watcher(lambda writes: writes and will_replace())) if is_streamed else view
 
     def _step_in_backward(self) -> None:
         # The optimizer's own in_backward=True would make a cycle, which keeps the tables until a garbage collection.

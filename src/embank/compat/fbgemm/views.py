@@ -16,6 +16,7 @@ from embank.batch import INDEX_DTYPES
 from embank.errors import UsageError
 from embank.stores.metadata import chunks
 from embank.tables.storage import alias
+from embank.tables.watched import unwatched
 
 aten = torch.ops.aten
 
@@ -103,7 +104,7 @@ class StoredTensor(Tensor):
         if (size := count * self._width * layout.itemsize) > _MAX_BYTES:
             raise UsageError(f"this would read {size / 2**30:,.0f} GiB of rows from a store: work on slices of them")
         which = slice(first, first + count) if ids is None else ids + first
-        rows = column[which]
+        rows = unwatched(column[which])
         values = rows.view(layout.dtype).as_strided(shape, layout.stride(), start)
         return values, partial(setitem, column, which, rows)
 
