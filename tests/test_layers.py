@@ -61,7 +61,7 @@ READABLE = {
     "tables": {"declared", "device", "backend", "settings", "sharding", "steps", "lock"}
     | {"is_mapped", "is_on_device", "is_touched", "version"},
     "engine": {"tables", "schema", "lock", "lookup_lock"},
-    "trainer": {"engine", "handles", "policy", "lock", "all_tables", "in_backward", "was_captured"},
+    "trainer": {"engine", "handles", "policy", "lock", "all_tables", "in_backward", "linked", "was_captured"},
 }
 
 

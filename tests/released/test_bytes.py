@@ -42,6 +42,8 @@ def masked(data, patterns):
 
 
 def masked_note(note):
+    """The release gave no stamps to commits that stores make together. It skips them when it reads."""
+    note = re.sub(rb", %sjoint%s: \{.*?\}" % (QUOTE, QUOTE), b"", note)
     note = re.sub(rb"marks%s: \{.*?\}" % QUOTE, lambda marks: masked(marks[0], [rb'"(%s)' % HEX_16]), note)
     return masked(note, RANDOM_IN_NOTES)
 

@@ -46,8 +46,8 @@ def commit(
         except dcp.CheckpointException as failure:
             rank, (error, _) = min(failure.failures.items())
             raise CheckpointError(f"cannot save to {path}, on rank {rank}: {error}") from error
-        with ranks.together(), explained(f"cannot save to {path}", CheckpointError):
-            stores = add_stores(path)
+        with explained(f"cannot save to {path}", CheckpointError):
+            stores = add_stores(path)  # which is collective
         shards = [shards for encoder in encoders.values() for shards in encoder.shards]
         everyone = ranks.gather((writer.files, stores, manifest["extra"], shards))
         with ranks.together(), stack:  # so that no rank goes on before the old files are gone

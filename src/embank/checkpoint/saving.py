@@ -11,7 +11,7 @@ from embank._util.files import local_path
 from embank._util.threads import between_calls, check_ranks_in_step
 from embank.checkpoint.stores import save_stores
 from embank.checkpoint.values import Encoder
-from embank.engine.trainer import Trainer, between_steps
+from embank.engine.trainer import Trainer, between_steps, link
 from embank.errors import ConfigError
 from embank.formats.folder import StrPath, commit
 from embank.formats.manifest import KINDS, Checkpoint, ModuleEntry, OptimizerEntry, StoreEntry, TableEntry
@@ -19,6 +19,7 @@ from embank.formats.tensor_file import dtype_name
 from embank.kernels import rng
 from embank.modules.bags import EmbeddingBags, trainers_of
 from embank.optim import Combined, TableOptimizer
+from embank.tables import commits
 from embank.tables.sharding import Part
 from embank.tables.stored_column import StoredColumn
 
@@ -77,7 +78,13 @@ def _save(path: Path, names: "ModelNames", optimizers: list[Optimizer], extra: A
         }
 
     def add_stores(folder: Path) -> list[StoreEntry]:
-        return [saved for tables in with_stores for saved in save_stores(tables, folder)]
+        with together(ranks):
+            for tables in with_stores:
+                for store in tables.stores_in_use():
+                    store.check()
+        commits.commit(*table_sets, ranks=ranks)
+        with together(ranks):
+            return [saved for tables in with_stores for saved in save_stores(tables, folder)]
 
     if ranks:
         from embank.checkpoint import collective  # torch.distributed.checkpoint takes a second to import
@@ -97,6 +104,7 @@ class ModelNames:
 
     def __init__(self, model: nn.Module) -> None:
         trainers, self.model = trainers_of(model), model
+        link(trainers.values())
         modules = list(model.named_modules(remove_duplicate=False))
         self._wrapped = {
             (*filter(None, path.split(".")), child)

@@ -18,7 +18,6 @@ from embank.stores import Disk, metadata
 from embank.stores.metadata import TAG, WEIGHT, Field, InitSpec, StoredTable, map_name, spans
 from embank.stores.record_store import RecordStore, empty
 from embank.table import DTYPES
-from embank.tables.commits import commit
 from embank.tables.row_source import RowSource, StoreRows
 from embank.tables.storage import TableStorage
 from embank.tables.table_set import TableSet
@@ -74,9 +73,8 @@ def _written_batches(tables: Iterable[RecordRows]) -> Iterator[tuple[RecordRows,
 
 
 def save_stores(tables: TableSet, folder: Path) -> list[StoreEntry]:
-    """Commits a module's stores, and links or copies their rows into `folder`."""
+    """Links or copies the rows of a module's stores into `folder`. They must have been committed just now."""
     with tables.flushed():
-        commit(tables)
         return [_save_store(store, folder) for store in tables.stores_in_use()]
 
 

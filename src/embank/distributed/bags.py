@@ -80,7 +80,7 @@ class ShardedBags(EmbeddingBags):
         parts = StoreParts(communicator, specs, plan)
         scale = 1 / communicator.size if average_gradients else 1
         self._sharding = Sharding(
-            communicator, specs, shard_ranks, output_dtype, scale, parts.problem, parts.make_current
+            communicator, specs, shard_ranks, output_dtype, scale, parts.problem, parts.make_current, parts.stamps
         )
         with communicator.together():
             settings_with(Settings(), out_of_range, output_dtype)  # to check them
@@ -137,6 +137,7 @@ class ShardedBags(EmbeddingBags):
         request = _IdRequest(self.engine.tables, self._sharding, name, ids, values)
         with self._sharding.communicator.together():
             super().write(name, request.ids, request.values)
+        self._sharding.stamps.is_due = True
 
     def rows_of(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
         """Each id's row in the whole table, or -1. Each rank asks for ids of its own choice, or for none."""
@@ -157,6 +158,7 @@ class ShardedBags(EmbeddingBags):
     def reset_parameters(self) -> None:
         with self._sharding.communicator.together():
             super().reset_parameters()
+        self._sharding.stamps.is_due = True
         self._sharding.switch_stores()
 
     def named_parameters(self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> Iterator[Any]:

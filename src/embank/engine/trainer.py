@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import warnings
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -18,6 +19,7 @@ from embank.errors import UsageError
 from embank.ids import Dynamic
 from embank.ids.trainable import TrainableIdIndex
 from embank.kernels.arrays import Gradient
+from embank.stores.joint import outlasts_module
 from embank.table import Table
 from embank.tables import commits, placement
 from embank.tables.storage import Location, Update, has_external_store
@@ -46,6 +48,7 @@ class Trainer:
     Attributes:
         handles: The Parameter that stands for each table.
         in_backward: The tables that step after each backward pass.
+        linked: The trainers whose stores commit when this one is closed, itself included. See `link`.
     """
 
     def __init__(
@@ -60,6 +63,7 @@ class Trainer:
         self._held, self._unannounced = 0, False  # open `one_step` contexts, and whether `_announce` has a step due
         self.was_captured = False  # a CUDA graph has a step, and its replays run no Python
         self._pickled: list[Tensor] = []  # see `__reduce__`
+        self.linked = weakref.WeakSet([self])
         tables.on_bad_input = weakly(self.pending.drop_all)
         install_hooks()
 
@@ -161,6 +165,8 @@ class Trainer:
             if own.steps.is_cuda and torch.cuda.is_current_stream_capturing():
                 self.was_captured = True
             own.version += 1
+            if own.sharding:
+                own.sharding.stamps.is_due = True
             if own.caches:
                 self._update_cached(gradients, tables, skip)
             else:
@@ -271,6 +277,10 @@ class Trainer:
             old.synchronize()
             if self.pending.refresh():
                 raise UsageError("tables cannot move while they have a gradient: call step() or zero_grad() first")
+            if device.type == "meta" and len(self.linked) > 1:
+                for trainer in self.linked:
+                    trainer.tables.synchronize()
+                commits.commit(*(trainer.tables for trainer in self.linked))
             new = placement.moved(old, device, dtypes)
             new.on_bad_input, self._pickled = old.on_bad_input, []
             for handle in self.handles:  # optimizers hold them, so each must stay the same object
@@ -284,6 +294,8 @@ class Trainer:
         with self.lock:
             self.tables.synchronize()
             commits.abandon(self.tables)
+            self.linked.discard(self)
+            self.linked = weakref.WeakSet([self])
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the weights and id maps. As in PyTorch, an optimizer's state goes with the optimizer."""
@@ -308,6 +320,14 @@ class Trainer:
 def between_steps(trainers: Iterable[Trainer]) -> contextlib.AbstractContextManager[None]:
     """A context in which no other thread changes the tables of any of `trainers`."""
     return holding_all(trainer.lock for trainer in trainers)
+
+
+def link(trainers: Iterable[Trainer]) -> None:
+    """Notes that these are of one model. Closing one then commits all, so that no kill can come between them."""
+    stored = [one for one in trainers if any(outlasts_module(table.storage) for table in one.tables.whole_tables)]
+    linked = weakref.WeakSet(other for one in stored for other in one.linked)
+    for one in linked:
+        one.linked = linked
 
 
 def _restore(

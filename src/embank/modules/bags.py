@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -15,7 +15,7 @@ from embank._util.torch_internals import is_exporting, running_ddp, version_of
 from embank.cache.settings import Cache, check_cache
 from embank.engine.engine import BatchArrays
 from embank.engine.schema import BatchShape, check_declared
-from embank.engine.trainer import Trainer
+from embank.engine.trainer import Trainer, between_steps
 from embank.errors import CheckpointError, ConfigError, UsageError
 from embank.ids.state import maps_in, misfit, state_dict_of
 from embank.ids.trainable import IdStats, TrainableIdIndex
@@ -231,6 +231,11 @@ class EmbeddingBags(LookupModule):
 
     def _dtypes(self) -> set[torch.dtype]:
         return {self._output_dtype, *(table.dtype for table in self.tables)}
+
+    @between_calls
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        with between_steps(self.trainer.linked):  # a move to the meta device commits them all
+            return super()._apply(fn, recurse)
 
     def _move(self, device: torch.device, dtypes: Mapping[torch.dtype, torch.dtype]) -> None:
         self.trainer.move(device, dtypes)

@@ -18,7 +18,7 @@ from embank._util.torch_internals import (
     unhooked,
 )
 from embank.engine.handles import OWN_HOOKS
-from embank.engine.trainer import Trainer
+from embank.engine.trainer import Trainer, link
 from embank.errors import ConfigError, UsageError
 from embank.kernels.rules import Row
 from embank.kernels.symbolic import maximum, minimum, norm, where
@@ -103,6 +103,7 @@ class TableOptimizer(torch.optim.Optimizer):
             entries = [{"tables": None if tables is None else entries}]
         shared = {"clip_value": clip_value, "max_norm": max_norm, "maximize": maximize}
         self._set_up(trainers, {**defaults, **shared}, entries, in_backward)
+        link(trainers.values())
 
     def _set_up(
         self, trainers: dict[str, Trainer], defaults: dict[str, Any], groups: list[Any], in_backward: bool

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from embank._util.threads import uninterrupted
 from embank._util.torch_internals import eager
 from embank.engine.handles import by_module
-from embank.engine.trainer import Trainer, between_steps
+from embank.engine.trainer import Trainer, between_steps, link
 from embank.errors import ConfigError, UsageError
 from embank.modules.bags import dense_parameters, trainers_of
 from embank.optim.base import StateView, TableOptimizer
@@ -31,6 +31,7 @@ class Combined(Optimizer):
         if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers):
             raise ConfigError("LBFGS calls its closure many times in a step, which Combined cannot do")
         self.optimizers = optimizers
+        link(_trainers(self))
         shared = set.intersection(*(set(optimizer.defaults) for optimizer in optimizers))
         # Unpickling sets up hooks as the constructor would, and leaves the groups to the properties below.
         super().__setstate__({"defaults": {k: v for k, v in optimizers[0].defaults.items() if k in shared}})

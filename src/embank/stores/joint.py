@@ -13,7 +13,7 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from embank._util.communicator import Communicator, together
 from embank._util.threads import Owner
@@ -42,6 +42,7 @@ class SharedStamps:
     earlier: list[str]
     count: int = 0
     is_due: bool = False
+    order: int = field(default_factory=_clock.__next__)
 
     def current(self) -> list[str]:
         return [f"{self.job}-{self.count}-{part}" for part in range(self.total)] if self.count else []
@@ -79,9 +80,11 @@ def commit_jointly(
         for number, store in enumerate(changed, 1):
             awaited = [later.joint.stamp for later in changed[number:]] + earlier
             store.commit(Joint(new_revision(), awaited) if awaited or number > 1 else None)
-        for part in itertools.chain(*parts.values()):
-            if part in behind or part.changed:  # the latter perhaps on this rank alone
-                part.commit(Joint(behind[part][0], earlier) if part in behind else part.joint)
+    for stamps in sorted(parts, key=lambda stamps: stamps.order, reverse=True):
+        with together(ranks):
+            for part in parts[stamps]:
+                if part in behind or part.changed:  # the latter perhaps on this rank alone
+                    part.commit(Joint(behind[part][0], earlier) if part in behind else part.joint)
     if ranks or not modules:
         with together(ranks):
             for store in [*changed, *behind]:

@@ -10,20 +10,35 @@ A load commits the rows and then the id maps. After a crash between the two, a t
 import contextlib
 from collections.abc import Iterator
 
+from embank._util.communicator import Communicator, together
+from embank.stores.joint import SharedStamps, commit_jointly, outlasts_module
+from embank.stores.metadata import joint_of
+from embank.stores.record_store import RecordStore
 from embank.tables.storage import Location
 from embank.tables.table_set import TableSet
 
 
-def commit(tables: TableSet) -> None:
-    """Writes the caches back, and commits every store that has changed."""
-    if tables.stores:
-        with tables.flushed():
-            record_steps(tables)
-            if tables.map_trainer:
-                tables.map_trainer.write_to_stores()
-            for store in tables.stores:
-                if store.changed:
-                    store.commit()
+def commit(*sets: TableSet, ranks: Communicator | None = None) -> None:
+    """Writes the caches back, and commits all stores that have changed, as one. With `ranks`, it is collective."""
+    lasting: list[RecordStore] = []
+    parts: dict[SharedStamps, list[RecordStore]] = {}
+    with contextlib.ExitStack() as stack:
+        with together(ranks):
+            for tables in sets:
+                if tables.stores:
+                    stack.enter_context(tables.flushed())
+                    record_steps(tables)
+                    if tables.map_trainer:
+                        tables.map_trainer.write_to_stores()
+                own = [store for store in tables.stores if outlasts_module(store.store)]
+                if not tables.sharding:
+                    lasting += own
+                elif tables.device.type != "meta":
+                    parts[tables.sharding.stamps] = own
+                for store in tables.stores:
+                    if store.changed and store not in own:
+                        store.commit()
+        commit_jointly(lasting, parts, ranks)
 
 
 def record_steps(tables: TableSet) -> None:
@@ -52,6 +67,8 @@ def rolling_back(tables: TableSet) -> Iterator[None]:
         for store in tables.stores:  # without the cache's rows, theirs are of mixed steps
             store.poison(f"a load into {store.store} did not finish")
         yield
+        for store in tables.stores:
+            store.joint = joint_of(store.records.note(), ())
         for table, storage in enumerate(tables.storages):
             if storage.location is Location.STORE:
                 tables.steps[table].fill_(storage.in_store.stored.step)

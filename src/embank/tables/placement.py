@@ -11,6 +11,7 @@ from embank.cache.settings import Cache
 from embank.errors import ConfigError
 from embank.kernels import Backend, backend_for, resolved
 from embank.stores import Host
+from embank.stores.joint import outlasts_module, reconcile
 from embank.stores.metadata import WEIGHT, map_name
 from embank.stores.record_store import RecordStore, open_store
 from embank.table import DTYPES, MAX_ROWS, Table
@@ -54,16 +55,23 @@ def new_tables(
     stores = [store for store in previous.stores if not isinstance(store.store, Host)] if previous else []
     with contextlib.ExitStack() as undo:
         columns: dict[int, Tensor | StoreRows] = dict(enumerate(weights))
-        reopened = []
-        for number, table in enumerate(declared):
-            if locations[number] is Location.STORE:
-                if (store := next((store for store in stores if store.store == table.storage), None)) is None:
-                    stores.append(store := open_store(table.storage))
-                    undo.callback(store.close)
-                    if check := getattr(store.records, "check_lasting", None):
-                        check()
-                reopened += [number] if table.name in store.tables else []
-                columns[number] = _declare(store, table, seed)
+        stored = {number: table for number, table in enumerate(declared) if locations[number] is Location.STORE}
+        inherited, reopened = len(stores), []
+        for table in stored.values():
+            if all(store.store != table.storage for store in stores):
+                stores.append(open_store(table.storage, [t.name for t in declared if t.storage == table.storage]))
+                undo.callback(stores[-1].close)
+                if check := getattr(stores[-1].records, "check_lasting", None):
+                    check()
+        # Ranks have taken their parts back already, all together.
+        lasting = [store for store in stores[inherited:] if outlasts_module(store.store)]
+        if lasting and (mismatch := reconcile(lasting, undo=not sharding)):
+            for store in lasting:
+                store.poison(mismatch)
+        for number, table in stored.items():
+            store = next(store for store in stores if store.store == table.storage)
+            reopened += [number] if table.name in store.tables else []
+            columns[number] = _declare(store, table, seed)
         requests = {
             number: ColumnRequest(table, WEIGHT, (table.rows, table.dim), table.dtype, location is Location.HOST)
             for number, (table, location) in enumerate(zip(declared, locations, strict=True))

@@ -16,6 +16,7 @@ from embank.errors import UsageError
 from embank.ids import Dynamic, Hashed, Pruned
 from embank.ids.index import MAX_INT32, IdIndex
 from embank.kernels.arrays import CONTIGUOUS, HASH, ROUND_ROBIN, prefix_sums
+from embank.stores.joint import SharedStamps
 from embank.table import Table
 from embank.tables.watched import WatchedTensor
 
@@ -218,6 +219,7 @@ class Sharding:
     gradient_scale: float
     store_problem: str | None
     use_new_parts: Callable[[], None]
+    stamps: SharedStamps
 
     @property
     def tables(self) -> tuple[Table, ...]:
