@@ -173,3 +173,26 @@ def test_a_version_waits_for_the_slowest_rank(group, tmp_path):
     shutil.copytree(log / "embank-rank-1", copy / "embank-rank-1")
     with pytest.raises(StreamError, match="no version in common"):
         Replica(copy, timeout=0)
+
+
+@on_ranks(2)
+def test_restarted_ranks_send_nothing_before_they_load_and_then_every_change(group, tmp_path):
+    (bags, optimizer), log = built(group), tmp_path / "log"
+    with Publisher(bags, log):
+        steps(group, bags, optimizer, range(2))
+    embank.save(tmp_path / "run", bags, optimizer)
+    last, (bags, optimizer) = rows(bags), built(group)
+    with Publisher(bags, log) as publisher, Replica(log) as replica:
+        assert publisher.version is None
+        assert_same_bits(rows(replica), last)
+        embank.load(tmp_path / "run", bags, optimizer)
+        publisher.flush()
+        if group.rank():
+            for part in (
+                bags.state_dict()[key] for key, t in zip(bags.state_keys(), bags.tables, strict=True) if not t.ids
+            ):
+                if part.local is not None:
+                    part.local.mul_(2)
+        publisher.flush()
+        replica.poll()
+        assert_same_bits(rows(replica), rows(bags))
