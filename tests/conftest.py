@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from embank.engine import lifetime
 from embank.kernels import BACKENDS
 from tests.support.reference import ROOT
 from tests.support.servers import RedisServer
@@ -49,6 +50,13 @@ def pytest_generate_tests(metafunc):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+def pytest_runtest_logfinish():
+    # Or else a later test would commit the modules that this one has left open, to servers that are gone.
+    if unclosed := lifetime._unclosed:
+        unclosed.modules.clear()
+        unclosed.kept.clear()
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -97,6 +98,7 @@ def test_a_kill_before_each_file_call_of_training_saving_and_loading(disk, saved
         if source == "disk":
             embank.save(saved, *run.train(2, 4).both, extra=4)
         embank.load(tmp_path / "first", *run.train(4, 5).both)
+        run.train(1, 3).bags.close()
 
     saved_at(1, Disk(tmp_path / "other") if source == "disk" else None, tmp_path / "first")
     saved_at(2, disk, saved).bags.close()
@@ -117,7 +119,7 @@ def test_a_kill_before_each_file_call_of_training_saving_and_loading(disk, saved
         if process.exitcode != -signal.SIGKILL:
             break
     assert process.exitcode == 0
-    expected = [(2, 2), (4, 2), (4, 4), (1, 4)] if source == "disk" else [(2, 2), (1, 2)]
+    expected = [(2, 2), (4, 2), (4, 4), (3, 4)] if source == "disk" else [(2, 2), (3, 2)]
     assert [state for state, _ in itertools.groupby(found)] == expected
 
 
@@ -190,7 +192,8 @@ def test_a_save_in_the_middle_of_a_load(disk, saved, target, moment, expected):
     def interrupt(frame, event, _):
         if event == "call" and frame.f_code.co_name == moment:
             sys.setprofile(None)
-            saved_at(2, DictStore(), saved)
+            with ThreadPoolExecutor() as other:  # a save on this thread would look like a signal handler's
+                other.submit(saved_at, 2, DictStore(), saved).result()
 
     saved_at(1, DictStore(), saved)
     run = Run(disk if target == "disk" else None)

@@ -81,6 +81,7 @@ def vast(group, path, saves):
         embank.save(path / "run", bags, optimizer)
     else:
         embank.load(path / "run", bags, optimizer)
+        bags.write("a", [], torch.empty(0, 16))  # which makes the load last
     found = bags.read("a", torch.cat([ids, ids + 1]))
     bags.close()
     return found
@@ -96,6 +97,7 @@ def test_only_the_written_rows_of_a_vast_table_move(tmp_path):
     bags = EmbeddingBags([Table("a", 10**13, 16, storage=Disk(tmp_path / "rows"))])
     embank.load(tmp_path / "run", bags)
     assert_same_bits(bags.read("a", torch.arange(10) * 10**12 + 7), saved[:10])
+    embank.save(tmp_path / "run", bags)
     assert not list((tmp_path / "rows").glob("embank-part-*/*/*.rows"))
 
 

@@ -192,7 +192,7 @@ def check_ranks_in_step(ranks: int) -> None:
 
 
 def _refuse_handler(problem: str, anywhere: bool) -> None:
-    frames = list(_frames())
+    frames = list(_frames())[1:]  # with its own frame, a cycle would keep its callers' modules alive
     while frames and not anywhere and frames[-1].f_code not in _uninterrupted:
         frames.pop()
     if any(map(_is_handler, frames)):

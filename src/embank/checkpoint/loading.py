@@ -2,7 +2,8 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
@@ -28,7 +29,7 @@ from embank.optim.combined import check_state_dict
 from embank.stores.metadata import WEIGHT
 from embank.stores.record_store import RecordStore
 from embank.table import Table
-from embank.tables.commits import commit_id_maps, rolling_back
+from embank.tables.commits import commit, provisionally, rolling_back
 from embank.tables.row_source import RowSource, StoreRows
 from embank.tables.sharding import Part, is_spread
 from embank.tables.storage import Location, TableStorage
@@ -41,7 +42,8 @@ from embank.tables.watched import unwatched
 def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) -> Any:
     """Restores `model` and `optimizer` in place from the folder `path`, and returns the `extra` saved with them.
 
-    Each store is rolled back to the checkpoint. Without `optimizer`, the optimizer state in a store starts afresh.
+    Each store is rolled back to the checkpoint, but keeps its last commit unless the model then trains, writes or is
+    saved. Without `optimizer`, the optimizer state in a store starts afresh.
     If the model has a `ShardedBags`, all ranks call this. It may have been saved by any number of them.
 
     Raises:
@@ -67,16 +69,29 @@ def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) ->
                 raise CheckpointError(f"cannot load {path}: {mismatch}") from None
             extra = saved.extra(rank, size)
             saved.verify(rank, size)
+            table_sets = [trainer.tables for trainer in names.trainers.values()]
+            has_commit = any(store.has_commit() for tables in table_sets for store in tables.stores_in_use())
         if ranks and len(set(ranks.gather(saved.manifest["files"]["model"]["name"]))) > 1:
             raise CheckpointError(f"cannot load {path}: the ranks have found different checkpoints there")
-        with together(ranks):
-            try:
-                plan.apply()
-            except Exception as error:  # such as from the model's own hooks
-                raise CheckpointError(f"{path} was only partly loaded, so do not use the model: {error!r}") from error
+        if plan.reads_later:
+            weakref.finalize(saved, stack.pop_all().close).atexit = False
+        with together(ranks), _as_partial_load(path), provisionally(table_sets):
+            plan.apply()
+    has_new_parts = any(sharding.store_problem for sharding in names.shardings)
     for sharding in names.shardings:
-        sharding.switch_stores()
+        sharding.has_new_parts, sharding.stamps.is_due = has_new_parts, True
+    if not has_new_parts and not (ranks.any(has_commit) if ranks else has_commit):
+        with _as_partial_load(path):
+            commit(*table_sets, ranks=ranks, with_load=True)
     return extra
+
+
+@contextlib.contextmanager
+def _as_partial_load(path: StrPath) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # such as from the model's own hooks
+        raise CheckpointError(f"{path} was only partly loaded, so do not use the model: {error!r}") from error
 
 
 @dataclass
@@ -129,6 +144,7 @@ class LoadPlan:
             for path, trainer in names.trainers.items()
             if trainer.tables.stores_in_use()
         }
+        self.reads_later = any(one.reads_later for rollbacks in self._rollbacks.values() for one in rollbacks)
 
     def apply(self) -> None:
         for path, trainer in self._names.trainers.items():
@@ -138,11 +154,9 @@ class LoadPlan:
         for tables, rollbacks in self._rollbacks.items():
             with rolling_back(tables):
                 for rollback in rollbacks:
-                    rollback.apply()
+                    rollback.apply(self._saved)
         for state_load in self._loads:
             state_load.apply()
-        for trainer in self._names.trainers.values():
-            commit_id_maps(trainer.tables)
 
     def _match_model(self) -> StateLoad:
         model, encoded = self._names.model, self._saved.checkpoint["model"]

@@ -82,7 +82,7 @@ def _save(path: Path, names: "ModelNames", optimizers: list[Optimizer], extra: A
             for tables in with_stores:
                 for store in tables.stores_in_use():
                     store.check()
-        commits.commit(*table_sets, ranks=ranks)
+        commits.commit(*table_sets, ranks=ranks, with_load=True)
         with together(ranks):
             return [saved for tables in with_stores for saved in save_stores(tables, folder)]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,9 +15,11 @@ import torch
 from embank.checkpoint.shards import Mismatch, saved_rows
 from embank.errors import StoreError
 from embank.formats.manifest import NAME, StoreEntry
-from embank.stores import Disk, metadata
+from embank.kernels.arrays import ID_BITS, ID_MASK
+from embank.protocols import Records
+from embank.stores import Disk, Host, Redis, metadata
 from embank.stores.metadata import TAG, WEIGHT, Field, InitSpec, StoredTable, map_name, spans
-from embank.stores.record_store import RecordStore, empty
+from embank.stores.record_store import RecordStore
 from embank.table import DTYPES
 from embank.tables.row_source import RowSource, StoreRows
 from embank.tables.storage import TableStorage
@@ -134,14 +137,18 @@ class SavedStore(RecordStore):
 
 
 class Rollback:
-    """Replaces all that one live store holds by a checkpoint's tables, in one commit.
+    """Replaces all that one live store holds by a checkpoint's tables. That lasts from its next commit.
 
     Making one changes nothing, and raises `Mismatch` if a table would be lost. `tables` are the module's tables in
     `target`, from `restored_table`. `declared` names all of its tables, wherever they live.
+
+    Attributes:
+        reads_later: Whether the store goes on reading the checkpoint, which must then stay open.
     """
 
     def __init__(self, target: RecordStore, tables: Mapping[str, RecordRows], declared: set[str]) -> None:
         self._target, self._tables = target, dict(tables)
+        self.reads_later = not isinstance(target.store, Disk | Host | Redis)
         sources = list(dict.fromkeys(_saved_store(table.columns[0]) for table in tables.values()))
         # A disk store can take a saved store's files as they are, if the same tables shared that one.
         only = sources[0] if len(sources) == 1 and isinstance(target.store, Disk) else None
@@ -151,15 +158,10 @@ class Rollback:
         if target.parts and (undeclared := target.parts["tables"].keys() - declared):
             raise self._would_lose(min(undeclared))
 
-    def apply(self) -> None:
-        """Call it within `rolling_back`. It also frees the parts that a sharded module had left in the store."""
-        target = self._target
-        target.adopt(self._link() or self._copy())
-        parts, target.parts = target.parts, None
-        if parts:
-            for rank in metadata.ranks_with_parts(parts):
-                with contextlib.suppress(StoreError):  # a part that is in use only takes room
-                    empty(metadata.part(target.store, parts, rank))
+    def apply(self, checkpoint: object) -> None:
+        """Call it within `rolling_back`. It keeps `checkpoint` alive for as long as it reads it."""
+        self._target.adopt(self._link() or self._copy(checkpoint))
+        self._target.changed = True
 
     def _undeclared(self, name: str, sources: Iterable[SavedStore]) -> RecordRows:
         """Such a table is saved with its store, so it survives if it has not changed since."""
@@ -175,26 +177,70 @@ class Rollback:
         )
 
     def _link(self) -> bytes | None:
-        """Commits the checkpoint's own files, if it can, and returns the new metadata."""
+        """Takes the checkpoint's own files, if it can, and returns the new metadata."""
         if source := self._linked:
             encoded = metadata.encode(source.tables | {name: table.stored for name, table in self._tables.items()})
             with _unless_deleted():
-                self._target.records.restore(source.folder, source.segments, encoded)  # type: ignore[attr-defined]
+                self._target.records.restore(source.folder, source.segments)  # type: ignore[attr-defined]
                 return encoded
         return None
 
-    def _copy(self) -> bytes:
-        """Commits a copy of the written rows, and returns the new metadata."""
+    def _copy(self, checkpoint: object) -> bytes:
+        """Takes a copy of the written rows, and returns the new metadata."""
         copies = {name: table.renumbered(number) for number, (name, table) in enumerate(self._tables.items())}
-        target = self._target.records
-        target.clear()
-        for keys, records in written_records(copies.values()):
-            target.write(keys, records)
+        pending = PendingRecords(self._target, list(copies.values()), checkpoint)
+        if self.reads_later:
+            self._target.records = pending
+        else:
+            pending.copied()
         for name, table in copies.items():
             table.stored.lay_out(self._tables[name].stored.fields)  # adds the state that starts afresh
-        encoded = metadata.encode({name: table.stored for name, table in copies.items()})
-        target.commit(encoded)
-        return encoded
+        return metadata.encode({name: table.stored for name, table in copies.items()})
+
+
+class PendingRecords:
+    """Stands in for a store's `Records`, and reads `tables` from a checkpoint. The first change copies them there.
+
+    A user's store may be unable to undo a write, so it must get none from a job that only evaluates.
+    """
+
+    def __init__(self, store: RecordStore, tables: list[RecordRows], checkpoint: object) -> None:
+        self._store, self._tables, self._checkpoint = weakref.proxy(store), tables, checkpoint
+        self._own: Records = store.records._own if isinstance(store.records, PendingRecords) else store.records
+
+    def read(self, keys: np.ndarray, out: np.ndarray) -> np.ndarray:
+        numbers = keys >> ID_BITS
+        for number in np.unique(numbers[numbers < len(self._tables)]).tolist():
+            records = self._tables[number].read(keys[numbers == number] & ID_MASK)
+            out[numbers == number, : records.shape[1]] = records
+        return numbers < len(self._tables)
+
+    def keys(self) -> Iterator[np.ndarray]:
+        return (rows + table.stored.first_key for table, batches in _written_batches(self._tables) for rows in batches)
+
+    def copied(self) -> Records:
+        """Fills the store's own records, and gives it those back. After an error, it can be called again."""
+        self._own.clear()
+        for keys, records in written_records(self._tables):
+            self._own.write(keys, records)
+        self._store.records = self._own
+        return self._own
+
+    def write(self, keys: np.ndarray, records: np.ndarray) -> None:
+        self.copied().write(keys, records)
+
+    def commit(self, note: bytes) -> None:
+        self.copied().commit(note)
+
+    def clear(self) -> None:
+        self._tables = []
+
+    def note(self) -> bytes | None:
+        return self._own.note()
+
+    def close(self) -> None:
+        self._tables, self._checkpoint = [], None
+        self._own.close()
 
 
 def restored_table(storage: TableStorage, saved: Mapping[str, Any], seed: int) -> RecordRows:

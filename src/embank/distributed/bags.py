@@ -15,6 +15,7 @@ from embank.cache.settings import Cache
 from embank.distributed.exchange import Exchange
 from embank.distributed.plan import Plan, ShardRanks
 from embank.distributed.stores import StoreParts
+from embank.engine.lifetime import release_dropped
 from embank.engine.schema import Schema
 from embank.engine.trainer import Trainer
 from embank.errors import CheckpointError, ConfigError, UsageError
@@ -73,6 +74,7 @@ class ShardedBags(EmbeddingBags):
             if wire_dtype not in (torch.float32, torch.bfloat16):
                 raise ConfigError(f"wire_dtype must be torch.float32 or bfloat16, not {wire_dtype!r}")
             plan = _plan_for(tables, communicator.size, plan)
+            release_dropped(tables)
         shard_ranks = tuple(plan[table.name] for table in tables)
         options = dict(seed=seed, wire_dtype=wire_dtype, average_gradients=average_gradients)
         _check_same(communicator, tables=[*map(_summary, tables)], plan=shard_ranks, **options)
@@ -135,9 +137,9 @@ class ShardedBags(EmbeddingBags):
     def write(self, name: str, ids: Tensor | Sequence[int], values: Tensor) -> None:
         """As for `EmbeddingBags`. Each rank gives ids of its own choice, or none. The highest rank's value counts."""
         request = _IdRequest(self.engine.tables, self._sharding, name, ids, values)
+        self.trainer.before_sharded_edit()
         with self._sharding.communicator.together():
             super().write(name, request.ids, request.values)
-        self._sharding.stamps.is_due = True
 
     def rows_of(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
         """Each id's row in the whole table, or -1. Each rank asks for ids of its own choice, or for none."""

@@ -160,13 +160,14 @@ class Trainer:
                 pending.unscale(tables, loss_scale.double().reciprocal().to(own.device, torch.float32))
             skip = None if skip is None else skip.to(own.device)
             own.check()
+            if own.sharding:
+                self.before_sharded_edit()
             gradients = pending.of(tables)
             own.before_change()
             if own.steps.is_cuda and torch.cuda.is_current_stream_capturing():
                 self.was_captured = True
             own.version += 1
-            if own.sharding:
-                own.sharding.stamps.is_due = True
+            own.has_edits = True
             if own.caches:
                 self._update_cached(gradients, tables, skip)
             else:
@@ -277,10 +278,10 @@ class Trainer:
             old.synchronize()
             if self.pending.refresh():
                 raise UsageError("tables cannot move while they have a gradient: call step() or zero_grad() first")
-            if device.type == "meta" and len(self.linked) > 1:
-                for trainer in self.linked:
-                    trainer.tables.synchronize()
-                commits.commit(*(trainer.tables for trainer in self.linked))
+            if device.type == "meta" and commits.are_only_loaded(*(trainer.tables for trainer in self.linked)):
+                self.abandon()
+            elif device.type == "meta" and len(self.linked) > 1:
+                self.commit()
             new = placement.moved(old, device, dtypes)
             new.on_bad_input, self._pickled = old.on_bad_input, []
             for handle in self.handles:  # optimizers hold them, so each must stay the same object
@@ -288,6 +289,22 @@ class Trainer:
                     swap_contents(handle, new_parameter(new.device, handle.requires_grad))
             self.pending.follow(self.handles)
             self.engine.use(new)
+
+    def commit(self, **options: Any) -> None:
+        """Commits the stores of all `linked` trainers, between their steps. `commits.commit` has the options."""
+        linked = sorted(self.linked, key=lambda one: one.tables.sharding.stamps.order if one.tables.sharding else -1)
+        with between_steps(linked):
+            for trainer in linked:
+                trainer.tables.synchronize()
+            commits.commit(*(trainer.tables for trainer in linked), **options)
+
+    def before_sharded_edit(self) -> None:
+        """Collective. Only all ranks together can make new parts current, and so that cannot wait for `close`."""
+        sharding = self.tables.sharding
+        assert sharding
+        if sharding.has_new_parts:
+            self.commit(ranks=sharding.communicator, with_load=True)
+        sharding.stamps.is_due = True
 
     def abandon(self) -> None:
         """Gives up all that the stores have not committed."""

@@ -14,6 +14,7 @@ from embank._util.threads import between_calls, check_ranks_in_step, uninterrupt
 from embank._util.torch_internals import is_exporting, running_ddp, version_of
 from embank.cache.settings import Cache, check_cache
 from embank.engine.engine import BatchArrays
+from embank.engine.lifetime import commit_unless_closed, release_dropped
 from embank.engine.schema import BatchShape, check_declared
 from embank.engine.trainer import Trainer, between_steps
 from embank.errors import CheckpointError, ConfigError, UsageError
@@ -78,9 +79,11 @@ class EmbeddingBags(LookupModule):
             raise ConfigError(f"seed must be an integer, not {seed!r}")
         place = torch.get_default_device() if device is None else torch.device(device)
         settings = settings_with(Settings(sequence_output=self._sequence_output), out_of_range, output_dtype)
+        release_dropped(tables)
         self.trainer = self._new_trainer(tables, place, settings, seed=operator.index(seed), cache=cache)
         self.trainer.tables.initialize()
         self._connect()
+        commit_unless_closed(self, self.trainer)
 
     def _declared(self, tables: Iterable[Table], cache: Cache | None) -> list[Table]:
         tables = list(tables) if isinstance(tables, Iterable) else []
@@ -215,7 +218,8 @@ class EmbeddingBags(LookupModule):
     def close(self, commit: bool = True) -> None:
         """Commits and closes the tables' stores, and frees their memory by moving them to the meta device.
 
-        With `commit=False`, what was trained since the last commit is lost, and a store that has failed is no obstacle.
+        After `embank.load`, it commits only if the model has trained or written since. With `commit=False`, what was
+        trained since the last commit is lost, and a store that has failed is no obstacle.
         """
         if sharding := self.engine.tables.sharding:
             check_ranks_in_step(sharding.communicator.size)
@@ -238,6 +242,8 @@ class EmbeddingBags(LookupModule):
             return super()._apply(fn, recurse)
 
     def _move(self, device: torch.device, dtypes: Mapping[torch.dtype, torch.dtype]) -> None:
+        if self.device.type == "meta":
+            release_dropped(self.tables)
         self.trainer.move(device, dtypes)
         self._connect()
 

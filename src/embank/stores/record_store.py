@@ -59,8 +59,21 @@ class RecordStore:
 
     @property
     def name(self) -> str:
-        """For messages. The repr of a user's store may show a password."""
-        return str(self.store) if isinstance(self.store, Disk | Redis) else f"a {type(self.store).__name__}"
+        return name_of(self.store)
+
+    def has_commit(self) -> bool:
+        """Whether a commit would replace any table, here or in the parts of a sharded module."""
+        with contextlib.suppress(StoreError):  # a damaged note is worth nothing
+            return bool(self.parts or metadata.decode(self.records.note(), self.store))
+        return False
+
+    def free_parts(self) -> None:
+        """Empties the parts that a sharded module had left, if a load has replaced them and was committed."""
+        if (parts := self.parts) and not (self._poison or self.changed):
+            self.parts = None
+            for rank in metadata.ranks_with_parts(parts):
+                with contextlib.suppress(StoreError):  # a part that is in use only takes room
+                    empty(metadata.part(self.store, parts, rank))
 
     def adopt(self, note: bytes | None) -> None:
         """Replaces the tables by those of the encoded metadata `note`, and ends any poisoning."""
@@ -260,6 +273,11 @@ class RecordStore:
             chosen = np.flatnonzero(groups == group)
             for name, span in spans(layouts[tag]).items():
                 cpu.copy_rows(rows[:, spans(fields)[name]], at[chosen], records[:, TAG:][:, span], chosen)
+
+
+def name_of(store: object) -> str:
+    """For messages. The repr of a user's store may show a password."""
+    return str(store) if isinstance(store, Disk | Redis) else f"a {type(store).__name__}"
 
 
 def _tags(records: np.ndarray) -> np.ndarray:

@@ -182,6 +182,8 @@ def moved(old: TableSet, device: torch.device, dtypes: Mapping[torch.dtype, torc
         raise
     for update in updates:
         update.options = new_options(new, len(update.options)).copy_(update.options)
+    if has_values:
+        new.has_edits, new.is_provisional = old.has_edits, old.is_provisional
     for cursor in old.cursors:
         new.watch(cursor)
     if new.sharding:

@@ -210,6 +210,7 @@ class Sharding:
         shard_ranks: For each table, the rank of each of its shards, in ascending order.
         gradient_scale: What the tables' gradients are multiplied by.
         store_problem: Why the stores' rows cannot be used before they are replaced. `use_new_parts` follows that.
+        has_new_parts: Whether a load has replaced such rows in any module of the model, and `use_new_parts` is due.
     """
 
     communicator: Communicator
@@ -220,6 +221,7 @@ class Sharding:
     store_problem: str | None
     use_new_parts: Callable[[], None]
     stamps: SharedStamps
+    has_new_parts: bool = False
 
     @property
     def tables(self) -> tuple[Table, ...]:
@@ -266,11 +268,11 @@ class Sharding:
         steps.copy_(steps.new_tensor([*map(max, zip(*counts, strict=True))]))
 
     def check_stores(self) -> None:
-        if self.store_problem:
+        if self.store_problem and not self.has_new_parts:
             raise UsageError(self.store_problem)
 
     def switch_stores(self) -> None:
         """Collective. It follows the replacement of all rows."""
         if self.store_problem:
             self.use_new_parts()
-            self.store_problem = None
+        self.store_problem, self.has_new_parts = None, False

@@ -82,6 +82,7 @@ class StoredColumn(StoreRows):
         written, tables = list(source.written_rows()), self.tables
         tables.before_change([self.number] if self.name == WEIGHT else [])
         with tables.without_caches():
+            tables.has_edits = True
             tables.storages[self.number].restart_in_store(self.name, source.start)
         try:
             for rows, values in source.chunks(written):

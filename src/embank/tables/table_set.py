@@ -73,6 +73,8 @@ class TableSet:
         is_mapped: Whether any table has an id map.
         is_indirect: Whether kernels take rows or slots in place of the ids, which can then go out of date.
         generation: Rises whenever the rows or slots that a saved batch has may be out of date.
+        has_edits: Whether any table was stepped or written since the last commit or load.
+        is_provisional: Whether the stores hold a load that is not yet committed.
         version: Rises whenever weights that train are stepped, written or loaded.
         is_touched: Whether anything but a step may have changed the weights since they got their first values.
     """
@@ -96,6 +98,7 @@ class TableSet:
         self.cache, self.stores, self.allocator = cache, tuple(stores), allocator
         self.generation: int = previous.generation if previous else 0
         self.version, self.is_touched = 0, False
+        self.has_edits = self.is_provisional = False
         self.changes: ChangeLog | None = None
         self._unwatched = [list[weakref.ref[Tensor]]() for _ in storages]  # see `live_column`
         self._written_maps: dict[int, State] = {}  # see `live_map`
@@ -315,6 +318,7 @@ class TableSet:
         column = storage.weight if state is None else state
         if storage.is_quantized:
             return self.replace_rows([{table: (rows, values)}])
+        self.has_edits = True
         if state is None or state.name == WEIGHT:
             self.version, self.is_touched = self.version + 1, True
             if self.changes:
@@ -498,6 +502,7 @@ class TableSet:
     def initialize(self, everything: bool = False) -> None:
         """Gives the weights in memory their first values. With `everything`, also stored tables and id maps."""
         self.before_change(range(len(self.storages)))
+        self.has_edits |= everything
         for table, storage in enumerate(self.storages if self._backend else ()):
             if isinstance(storage.weight, Tensor):
                 if storage.location is Location.HOST:

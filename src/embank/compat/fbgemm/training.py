@@ -27,7 +27,6 @@ from embank.optim import TableOptimizer
 from embank.stores.metadata import WEIGHT
 from embank.stream import Publisher
 from embank.table import Table
-from embank.tables.commits import commit
 from embank.tables.placement import new_tables
 from embank.tables.storage import ColumnRequest, Settings, alias
 from embank.tables.watched import Watcher, watch
@@ -358,7 +357,7 @@ class Fused(Trained):
         """Writes cached rows back, commits a store, and waits until all that was trained has been streamed."""
         with self.bags.engine.lock:
             self._write_back()
-            commit(self.bags.engine.tables)
+        self.bags.trainer.commit()
         if self._publisher:
             self._publisher.flush()
 

@@ -111,16 +111,21 @@ class DiskRecords:
         link_segments(self._dir.files, entries, Path(folder))
         return entries
 
-    def restore(self, folder: Path, entries: Sequence[SegmentEntry], note: bytes) -> None:
-        """Commits these segments of `folder` as the store's whole content. It checks their keys but not their rows."""
+    def restore(self, folder: Path, entries: Sequence[SegmentEntry], note: bytes | None = None) -> None:
+        """Makes these segments of `folder` the store's whole content, and commits that if there is a `note`.
+
+        It checks their keys but not their rows.
+        """
         self._check_open()
         for entry in entries:
             read_keys(Path(folder), entry)
         link_segments(Path(folder), entries, self._dir.files, distrust=True)
-        with explained(f"cannot commit to {self.path}", StoreError):
-            self._write_manifest(Commit([entry.copy() for entry in entries], bytes(note)))
-        self._use(None)
-        self._sweep()
+        entries = [entry.copy() for entry in entries]
+        if note is not None:
+            with explained(f"cannot commit to {self.path}", StoreError):
+                self._write_manifest(Commit(entries, bytes(note)))
+        self._use(SegmentLog(self._dir.files, entries) if note is None else None)
+        self._sweep(entries)
 
     def __reduce__(self) -> NoReturn:
         raise UsageError(f"the open store at {self.path} cannot be copied or pickled, as it has one writer only")
@@ -147,10 +152,10 @@ class DiskRecords:
             raise StoreError(f"{self.path} was replaced while it was open")
         self._dir.commit(commit.encode(), new_name("tmp"), on_rename=remember)
 
-    def _sweep(self) -> None:
+    def _sweep(self, in_use: Sequence[SegmentEntry] = ()) -> None:
         if isinstance(self._last, Commit):  # beside a damaged manifest, all files stay
             kept = self._last.segments + (self._last.previous.segments if self._last.previous else [])
-            self._dir.sweep({entry["name"] for entry in kept})
+            self._dir.sweep({entry["name"] for entry in [*kept, *in_use]})
 
     def _check_open(self) -> None:
         if not self._lock.release.alive:

@@ -254,13 +254,12 @@ class WriterLock:
         self._connection, self._namespace = connection, namespace
         self._owner = Owner()
         self._released = threading.Event()
-        self._heartbeat: threading.Thread | None = None
-        self._asked = False
+        self._asked = self._taken = False
 
     @property
     def taken(self) -> bool:
         """Whether it was ever taken. Only the server knows if it is still ours."""
-        return self._heartbeat is not None
+        return self._taken
 
     @property
     def inherited(self) -> bool:
@@ -286,8 +285,10 @@ class WriterLock:
         self._asked = True
         if not self._connection.call(self._namespace.script(TAKE, int(self._namespace.private), state.beat)):
             return False
-        if not self._heartbeat:
-            self._heartbeat = start_thread("embank-redis-heartbeat", self._beat)
+        if not self._taken:
+            with contextlib.suppress(RuntimeError):  # a process that commits as it ends may start no more threads
+                start_thread("embank-redis-heartbeat", self._beat)
+            self._taken = True
         return True
 
     def release(self) -> None:
