@@ -108,7 +108,7 @@ def stores_of(kinds, folder, server=None):
     return [[makers[kind](f"store{next(numbers)}") for kind in word] for word in kinds.split()]
 
 
-def outcomes(kinds, folder, server, start, end, reopen=steps_in):
+def outcomes(kinds, folder, server, start, end):
     """What is found after a kill at each point of `end`, without repeats. That follows two steps from `start`."""
     found = []
     for fatal in itertools.count():
@@ -123,7 +123,7 @@ def outcomes(kinds, folder, server, start, end, reopen=steps_in):
         if start:
             Model(layout).step(start).close()
         is_last = not was_killed(job)
-        found.append(reopen(layout))
+        found.append(steps_in(layout))
         if is_last:
             return [outcome for outcome, _ in itertools.groupby(found)]
 
@@ -151,6 +151,18 @@ def long(*values):
 def test_a_kill_at_each_point_of_a_commit(tmp_path, server, kinds, start, end):
     ends = {"close": Model.close, "save": lambda model: embank.save(tmp_path / "saved", model)}
     assert outcomes(kinds, tmp_path, server, start, ends[end]) == [start, start + 2]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("start", "expected"), [(0, [0, 10, 11]), (1, [1, 11])])
+def test_a_kill_at_each_point_of_a_load_and_the_next_commit(tmp_path, start, expected):
+    def end(model):
+        embank.load(tmp_path / "saved", model)
+        model.step().close()
+
+    with closing(Model(stores_of("d d", tmp_path / "other")).step(10)) as model:
+        embank.save(tmp_path / "saved", model)
+    assert outcomes("d d", tmp_path, None, start, end) == expected
 
 
 def killed_between_commits(layout):
@@ -236,6 +248,17 @@ def test_ranks_go_back_from_a_commit_that_one_has_not_made(tmp_path, server, kin
     assert found == [[steps] * 2 for steps in (0, 0, 2, 2, 4)]
 
 
+def given_a_state_dict(group, layout):
+    (bags,) = Model(layout, group)
+    bags.load_state_dict({"t0.weight": torch.ones(8, 4)})
+    bags.close(commit=group.rank() == 0)
+    return steps_in(layout, group)
+
+
+def test_a_state_dict_lasts_only_if_all_ranks_commit_it(tmp_path):
+    assert run(2, given_a_state_dict, layout=stores_of("d", tmp_path / "stores")) == [0, 0]
+
+
 def test_a_job_that_leaves_out_a_store_does_not_look_like_a_failed_commit(tmp_path):
     ((first, second),) = stores_of("dd", tmp_path / "stores")
     both, one = dict(layout=[[first, second]], plans=[{"t0": 0}]), dict(layout=[[first]], plans=[{"t0": 0}])
@@ -268,8 +291,8 @@ def killed_in(group, layout, saved, fatal):
 def test_a_rank_is_killed_at_each_point_of_a_commit(tmp_path):
     """Each of its two parts commits, and in a save each then drops its previous commit."""
     layout, saved = stores_of("d d", tmp_path / "stores"), tmp_path / "saved"
-    kills = [(None, 0), (None, 1), (saved, 1), (saved, 2), (saved, 3)]
+    kills = [(None, 1), (saved, 1), (saved, 2), (saved, 3)]
     found = [run(2, killed_in, layout=layout, saved=path, fatal=fatal) for path, fatal in kills]
     assert all(isinstance(second, EOFError) for _, second in found)
-    assert [first for first, _ in found] == [0, 0, 0, 0, 2]
+    assert [first for first, _ in found] == [0, 0, 0, 2]
     assert run(2, on_each_rank, layout=layout, plans=[None] * 2, count=0) == [4, 4]

@@ -201,6 +201,7 @@ class ShardedBags(EmbeddingBags):
                 elif value is not None and table in self._sharding.shards:
                     local[name] = value.local if isinstance(value, Part) else value
         super()._load_state(local, prefix, assign)
+        self._sharding.stamps.is_due = True
 
     def __getstate__(self) -> NoReturn:
         raise UsageError("a ShardedBags cannot be copied or pickled: use embank.save")
