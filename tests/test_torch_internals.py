@@ -208,6 +208,20 @@ def test_exactly_one_run_under_activation_checkpointing_has_gradients_and_is_no_
     assert len(runs) == 2 and sum(runs) == 1
 
 
+def test_only_the_first_run_of_a_reentrant_checkpoint_that_will_be_repeated_is_found():
+    runs = []
+
+    def run(x):
+        runs.append((internals.is_in_reentrant_checkpoint(), internals.is_recomputing()))
+        return x.sin()
+
+    checkpoint(run, leaf(), use_reentrant=True).sum().backward()
+    for context in torch.no_grad, torch.inference_mode:
+        with context():
+            run(leaf()), checkpoint(run, leaf(), use_reentrant=True)
+    assert runs == [(True, False), (False, True)] + [(False, False)] * 4
+
+
 def test_the_compiler_stays_out_of_an_eager_function():
     inside = internals.eager(torch.compiler.is_compiling)
     assert torch.compile(lambda x: x + inside(), backend="eager")(torch.zeros(1)).item() == 0

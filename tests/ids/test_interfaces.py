@@ -22,22 +22,26 @@ def backend_on(device):
 
 
 def follow(bags, steps):
-    """Keeps lookup-only maps up to date from the record of changes, which it reads during the next forward pass."""
-    rows, optimizer, cursor = bags.engine.tables, optim.Adagrad(bags, lr=0.1), Cursor(lambda: None, lambda: None)
+    """Keeps lookup-only maps up to date from the record of changes, which it reads as late as it may."""
+    rows, optimizer = bags.engine.tables, optim.Adagrad(bags, lr=0.1)
     kinds, maps = {"pruned": RemapIndex, "dynamic": KeyIndex}, rows.map_trainer.indexes
     copies = {n: kinds[one.description["kind"]](one.description, bags.device, rows.backend) for n, one in maps.items()}
     for table, index in copies.items():
         index.assign(range(index.rows), *maps[table].row_ids())
-    rows.watch(cursor)
     ids, expected = [*range(40), *map(raw_id, range(40))], None
-    for number in range(steps):
-        pooled = bags(draw(bags, number).to(bags.device))[0]
-        for table, changed in rows.take_changes(cursor).items():
-            for part in np.array_split(changed[::-1].copy(), 2) if table in copies else ():
-                copies[table].assign(part, *maps[table].row_ids(part))
+
+    def catch_up():
+        nonlocal expected
         if expected:
+            for table, changed in rows.take_changes(cursor).items():
+                for part in np.array_split(changed[::-1].copy(), 2) if table in copies else ():
+                    copies[table].assign(part, *maps[table].row_ids(part))
             assert_same_bits({table: index.find(ids) for table, index in copies.items()}, expected)
-        pooled.sum().backward()
+        expected = None
+
+    rows.watch(cursor := Cursor(catch_up, lambda: None))
+    for number in range(steps):
+        bags(draw(bags, number).to(bags.device))[0].sum().backward()
         optimizer.step()
         expected = {table: one.find(ids) for table, one in maps.items()}
     assert bags.id_stats()["lru"].moved

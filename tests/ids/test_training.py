@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -46,7 +47,7 @@ def test_a_batch_with_more_new_ids_than_room_serves_the_first(device):
     assert out.any(1).tolist() == [True] * 5 + [False, True, False, False]
     assert (bags.id_stats()["t"].refused, bags.id_stats()["t"].coverage) == (3, 6 / 9)
     step(bags, optimizer, of([5, 4]))
-    assert set(bags.ids_of("t").tolist()) == {5, 4}
+    assert set(bags.ids_of("t").tolist()) == {7, 6, 5, 4}
 
 
 def test_a_table_that_just_fits_its_ids_evicts_none():
@@ -71,8 +72,8 @@ def test_a_reused_row_has_fresh_state(device, kind, tmp_path):
     )
     options = {"SGD": {"momentum": 0.9}, "Adagrad": {"initial_accumulator_value": 0.3}}.get(kind, {})
     optimizer, unused = (getattr(optim, kind)(bags, lr=0.1, **options) for bags in (used, new))
-    for ids in [0], [5, 5, 5]:
-        step(used, optimizer, Batch.from_dict({table.name: [ids] for table in tables}))
+    for ids, pruned in ([0], [0]), ([0], [5, 5, 5]):
+        step(used, optimizer, Batch.from_dict({"d": [ids], "p": [pruned], "stored": [ids]}))
     used(Batch.from_dict({table.name: [[5]] for table in tables}).to(device))
     for table, state, fresh in zip(tables, optimizer.state.values(), unused.state.values(), strict=True):
         assert_same_bits(used.read(table.name, [5]), new.read(table.name, [5]))
@@ -88,6 +89,19 @@ def test_state_that_is_switched_off_starts_afresh_too():
     assert state["momentum_buffer"].all()
     optimizer.param_groups[0]["momentum"] = 0
     step(bags, optimizer, of([5, 5]))
+    assert not state["momentum_buffer"].any()
+
+
+@pytest.mark.native
+def test_state_that_is_switched_off_starts_afresh_in_a_row_that_a_batch_takes(device):
+    bags = single(Dynamic(), 1, device)
+    optimizer = optim.SGD(bags, lr=0.1, momentum=0.9)
+    step(bags, optimizer, of([0]))
+    (state,) = optimizer.state.values()
+    optimizer.param_groups[0]["momentum"] = 0
+    step(bags, optimizer, of([0]))
+    assert state["momentum_buffer"].all()
+    step(bags, optimizer, of([5]))
     assert not state["momentum_buffer"].any()
 
 
@@ -119,11 +133,42 @@ def test_a_bad_batch_changes_no_map(device, fault):
     assert_same_bits(everything(bags), before)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing_counts_once(reentrant):
-    bags, scale = single(Dynamic()), torch.ones(1, requires_grad=True)
-    checkpoint(lambda x: (bags(of([3, 4, 3])) * x).sin(), scale, use_reentrant=reentrant).sum().backward()
-    assert (bags.id_stats()["t"].seen, bags.id_stats()["t"].used) == (3, 2)
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kinds", [[False], [True], [True, True], [True, False], [False, True]], ids=str)
+def test_activation_checkpointing_changes_no_result(kinds, compiled):
+    results = []
+    for nested in [], kinds:
+        bags, scale = single(Dynamic()), torch.ones(1, requires_grad=True)
+        module = torch.compile(bags, backend="aot_eager") if compiled and nested else bags
+
+        def run(x, module=module):
+            return (module(of([3, 4, 3])) * x).sin()
+
+        for reentrant in nested:
+            run = partial(checkpoint, run, use_reentrant=reentrant)
+        with torch.no_grad():
+            assert not run(scale).any()
+        (loss := run(scale).square().sum()).backward()
+        optim.SGD(bags, lr=0.1).step()
+        results.append((loss.detach(), scale.grad, everything(bags)))
+    assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("ids", [Dynamic(), Pruned(9)], ids=["dynamic", "pruned"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_step_after_a_lookup_in_eval_mode_is_refused(ids, compiled):
+    bags = EmbeddingBags([Table("t", 4, 4, ids=ids), Table("plain", 4, 4)]).eval()
+    module = torch.compile(bags, backend="aot_eager") if compiled else bags
+    optimizer, before, batch = optim.SGD(bags, lr=0.1), everything(bags), Batch.from_dict({"t": [1, 7], "plain": [0, 1]})
+    module(batch).sum().backward()  # as for a saliency map
+    bags.train()
+    with pytest.raises(UsageError, match=r"'t' was looked up in eval mode.*train\(\)"):
+        optimizer.step()
+    assert_same_bits(everything(bags), before)
+    (module(batch) + module.eval()(batch)).sum().backward()  # the map has learned from one of the two
+    optimizer.step()
+    bags.freeze("t")
+    step(module, optimizer, batch)
 
 
 @pytest.mark.native
@@ -152,7 +197,7 @@ def test_a_pass_waits_for_a_backward_pass_and_a_very_late_one_trains_no_other_id
     late = (torch.compile(bags, backend="aot_eager") if compiled else bags)(of([0]))
     for number in range(19):
         step(bags, optimizer, of([5]))
-        assert bags.ids_of("t").tolist() == [0] or number >= 8
+        assert bags.ids_of("t").tolist() == [0] or number >= 8 or isinstance(ids, Dynamic)
     before = bags.read("t", [5])
     late.sum().backward()
     optimizer.step()

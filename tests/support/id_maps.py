@@ -81,6 +81,7 @@ class DynamicModel(PlainModel):
     def __init__(self, table):
         super().__init__(table)
         self.rows, self.stamps, self.uses, self.sketch = {}, {}, Counter(), Counter()
+        self.spare = math.ceil(table.ids.spare * table.rows)
         self.free, self.counters = list(range(table.rows)), table.ids.sightings or max(2 * table.rows, 65_536)
 
     def row(self, key):
@@ -94,36 +95,54 @@ class DynamicModel(PlainModel):
         for key, copies in uses:
             for cell in self.cells(key) if key not in self.rows else ():
                 self.sketch[cell] += copies
+        new = {key for key, _ in uses if key not in self.rows}
+        if (least := self.options.admit_after) > 1:
+            new = {key for key in new if min(self.sketch[cell] for cell in self.cells(key)) >= least}
+        for key, copies in uses:
+            if key in self.rows:
+                self.use(key, copies)
+        if (lacking := len(new) - len(self.free)) > 0:
+            count = self.evict_coldest(max(lacking, min(self.spare, self.idle())), self.steps + 1)
+            factor = (self.size - count << 30) // self.size
+            self.uses = Counter({key: uses * factor >> 30 for key, uses in self.uses.items()})
         for key, copies in uses:
             self.seen += copies
-            due = (
-                self.options.admit_after == 1
-                or min(map(self.sketch.get, self.cells(key), (0, 0))) >= self.options.admit_after
-            )
-            if key not in self.rows and due and self.free:
+            if key in new and key not in self.rows and self.free:
                 self.rows[key] = self.free.pop(0)
                 self.fresh.append((key, self.rows[key]))
-            if key in self.rows:
-                self.stamps[key], self.uses[key] = self.steps + 1, self.uses[key] + 16 * copies
-                self.found += copies
-            elif due:
+            if key in new and key in self.rows:
+                self.use(key, copies)
+            elif key in new:
                 self.refused += copies
+
+    def use(self, key, copies):
+        self.stamps[key], self.uses[key], self.found = self.steps + 1, self.uses[key] + 16 * copies, self.found + copies
 
     def step(self):
         super().step()
-        options, spare = self.options, math.ceil(self.options.spare * self.size)
-        if self.steps % options.interval:
+        options = self.options
+        if self.steps % (options.interval or (1 if self.size < 64 else 16)):
             return
         if len(+self.sketch) > self.counters / 4:
             self.sketch = Counter({cell: count // 2 for cell, count in self.sketch.items()})
-        self.evict([key for key in self.rows if self.steps - self.stamps[key] >= (options.max_age or math.inf)])
-        if self.refused and len(self.free) < spare / 2:
-            ranks = self.uses if options.evict == "lfu" else self.stamps
-            self.evict(sorted(self.rows, key=lambda key: (ranks[key], self.rows[key]))[: spare - len(self.free)])
-            self.uses = Counter({key: decayed(count, 1 - options.spare) for key, count in self.uses.items()})
+        if options.max_age:
+            self.evict([key for key in self.rows if self.steps - self.stamps[key] >= options.max_age])
+        elif self.moved and len(self.free) < self.spare / 2:
+            count = self.evict_coldest(min(self.spare - len(self.free), self.idle()), self.steps)
+            self.uses = Counter({key: decayed(uses, 1 - count / self.size) for key, uses in self.uses.items()})
+        self.free.sort()
+
+    def idle(self):
+        return sum(self.steps - self.stamps[key] >= 8 for key in self.rows)
+
+    def evict_coldest(self, count, before):
+        ranks = self.uses if self.options.evict == "lfu" else self.stamps
+        keys = [key for key in self.rows if self.stamps[key] < before]
+        self.evict(keys := sorted(keys, key=lambda key: (ranks[key], self.rows[key]))[:count])
+        return len(keys)
 
     def evict(self, keys):
-        self.free, self.moved = sorted(self.free + [self.rows.pop(key) for key in keys]), self.moved + len(keys)
+        self.free, self.moved = self.free + sorted(self.rows.pop(key) for key in keys), self.moved + len(keys)
         for key in keys:
             del self.uses[key]
 

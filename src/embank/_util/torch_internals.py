@@ -5,6 +5,7 @@ A few are hooks that torch looks for on our own classes, so those classes must s
 optimizers, and `_grad`, `__create_write_items__` and its kin on tensors.
 """
 
+import sys
 from collections.abc import Callable, Iterable
 from functools import partial, wraps
 from operator import attrgetter
@@ -13,6 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -83,9 +85,25 @@ def is_backward_intercepted() -> bool:
 
 
 def is_recomputing() -> bool:
-    """Whether activation checkpointing is repeating a forward pass that had gradients on the first time too."""
-    node = current_node()
-    return node is not None and "Checkpoint" not in node.name()  # only the reentrant kind has such a node
+    """Whether activation checkpointing is repeating a run that had gradients on, or that the next function has seen."""
+    node = current_node()  # only the reentrant kind has a node of its own
+    return node is not None and ("Checkpoint" not in node.name() or hasattr(node, "embank_has_seen"))
+
+
+def is_in_reentrant_checkpoint() -> bool:
+    """Whether reentrant activation checkpointing is running without gradients now, to run again with them later."""
+    if torch._C._is_fwd_grad_enabled():  # a Function turns this off for its `forward`, and `no_grad` does not
+        return False
+    frame: Any = None if torch.is_inference_mode_enabled() else sys._getframe()
+    while frame:
+        if frame.f_code.co_name == "forward":
+            ctx = frame.f_locals.get("ctx") if "ctx" in frame.f_code.co_varnames else None
+            # A Function that was called under `no_grad` has no edges, and will not run again.
+            if isinstance(ctx, BackwardCFunction) and "Checkpoint" in type(ctx).__name__ and ctx.next_functions:
+                ctx.embank_has_seen = True  # type: ignore[attr-defined]
+                return True
+        frame = frame.f_back
+    return False
 
 
 # The compiler

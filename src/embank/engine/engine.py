@@ -1,7 +1,7 @@
 """`Engine`: the way from a batch to its output, for training and serving alike. Start reading at `Engine.forward`."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -37,6 +37,10 @@ class SavedBatch:
         version: That of the tables when they were looked up.
         rows: With `offsets` and `weights`, private copies to make it again. None if it cannot go out of date.
         ids: Likewise, if an id may lose its row meanwhile.
+        found: What the id maps made of `ids`, if that is not `rows`.
+        admissions: `IdMapTrainer.admissions` when `rows` were last known to be right.
+        observed: Whether the id maps learned from it. Then its ids keep their rows until the next step.
+        training: Whether the module was in training mode.
         lease: Keeps its slots.
     """
 
@@ -53,6 +57,10 @@ class SavedBatch:
     weights: Tensor | None = None
     expansion: "Expansion | None" = None
     inverse: Any = None
+    found: Tensor | None = None
+    admissions: int = 0
+    observed: bool = False
+    training: bool = True
 
 
 class Engine:
@@ -108,12 +116,9 @@ class Engine:
                 SavedBatch(backend, layout, ids.shape[0], batch, generation, tables.version, lease) if save else None
             )
             if saved and private:
-                saved.ids, saved.rows, saved.offsets, saved.weights = (
-                    ids if tables.map_trainer else None,
-                    rows,
-                    offsets,
-                    weights,
-                )
+                saved.rows, saved.offsets, saved.weights = rows, offsets, weights
+                if tables.map_trainer:
+                    saved.ids, saved.admissions, saved.observed = ids, tables.map_trainer.admissions, bool(observe)
             if expansion:
                 out = expansion.lookup(tables, out, inverse, saved)
         return out, saved, rows
@@ -157,24 +162,41 @@ class Engine:
             saved.batch = tables.kernels.default.save(layout, rows, offsets, weights)
         return saved
 
+    def save_sums(self, rows: Mapping[int, Tensor]) -> SavedBatch:
+        """The same for an unpooled batch of some tables' rows, in the tables' order. Hold `lock`."""
+        tables, rows = self.tables, dict(sorted(rows.items()))
+        layout, offsets = self.schema.rows_layout({table: len(own) for table, own in rows.items()})
+        saved = self.save_rows(layout, torch.cat([*rows.values()]), tables.backend.upload(offsets), None)
+        if tables.map_trainer:
+            indexes = tables.map_trainer.indexes
+            ids = [indexes[n].row_ids(own, latest=True)[0] if n in indexes else own for n, own in rows.items()]
+            saved.ids = torch.cat(ids)  # a hashed table's rows stand in for its ids, which never lose them
+            saved.found = tables.kernels.default.rows_of(layout, saved.ids, saved.offsets, check=False)
+        return saved
+
     def resolve(self, saved: SavedBatch) -> None:
         """Finds a saved batch's rows and slots again, if they may have changed. Hold `lock`.
 
         An id that has lost its row since the lookup gets no gradient.
         """
         tables, layout = self.tables, saved.layout
-        if saved.rows is None or saved.generation == tables.generation:
+        if saved.rows is None:
+            return
+        admissions = tables.map_trainer.admissions if tables.map_trainer else 0
+        keeps_rows = saved.admissions == admissions or (saved.observed and saved.version == tables.version)
+        if keeps_rows and saved.generation == tables.generation:
+            saved.admissions = admissions
             return
         if saved.ids is not None:
             now = tables.kernels.default.rows_of(layout, saved.ids, saved.offsets, check=False)
-            saved.rows = saved.rows.masked_fill(now != saved.rows, NO_ROW)
+            saved.rows = saved.rows.masked_fill(now != (saved.rows if saved.found is None else saved.found), NO_ROW)
         slots = saved.rows
         if tables.caches:
             saved.lease = tables.caches.acquire_again(layout, saved.rows, saved.offsets)
             slots = saved.lease.slots
         generation = tables.generation
         saved.batch = tables.kernels.default.save(layout, slots, saved.offsets, saved.weights)
-        saved.generation = generation
+        saved.generation, saved.admissions = generation, admissions
 
     @contextlib.contextmanager
     def resolved(self, gradients: Sequence[Gradient], changing: bool = False) -> Iterator[Kernels]:

@@ -117,11 +117,10 @@ class PendingGradients:
 
     def _fold(self) -> None:
         """Replaces the gradients by their sums, so that they never take much more memory than the tables."""
-        engine, sums = self._engine, self.sums(self.tables)
-        layout, offsets = engine.schema.rows_layout({table: len(rows) for table, (rows, _) in sums.items()})
-        rows, values = (torch.cat([sums[table][part].flatten() for table in sorted(sums)]) for part in (0, 1))
-        saved = engine.save_rows(layout, rows, engine.tables.backend.upload(offsets), None)
-        self._gradients = [Gradient(saved.batch, values, self.tables, id_count=len(rows), saved=saved)]
+        sums = self.sums(self.tables)
+        saved = self._engine.save_sums({table: rows for table, (rows, _) in sums.items()})
+        values = torch.cat([sums[table][1].flatten() for table in sorted(sums)])
+        self._gradients = [Gradient(saved.batch, values, self.tables, id_count=saved.id_count, saved=saved)]
 
     def clear(self, tables: frozenset[int]) -> None:
         """Drops gradients for someone other than their optimizer, and notes those that missed their step."""

@@ -115,7 +115,7 @@ class Trainer:
                 cursor.before_backward()
             if own.map_trainer:
                 engine.resolve(saved)
-                own.map_trainer.on_backward(tables)
+                own.map_trainer.on_backward(tables, saved.training)
             if saved.expansion:
                 values = saved.expansion.backward(saved, values)
             gradient = Gradient(saved.batch, values, tables, None, version_of(values), saved.id_count, saved)
@@ -156,6 +156,8 @@ class Trainer:
                 tables = tables & pending.tables
             if not tables:
                 return
+            if own.map_trainer:
+                own.map_trainer.check_step(tables)
             if loss_scale is not None:
                 pending.unscale(tables, loss_scale.double().reciprocal().to(own.device, torch.float32))
             skip = None if skip is None else skip.to(own.device)
@@ -163,6 +165,9 @@ class Trainer:
             if own.sharding:
                 self.before_sharded_edit()
             gradients = pending.of(tables)
+            for gradient in gradients if own.map_trainer else ():
+                self.engine.resolve(gradient.saved)
+                gradient.batch = gradient.saved.batch
             own.before_change()
             if own.steps.is_cuda and torch.cuda.is_current_stream_capturing():
                 self.was_captured = True

@@ -64,14 +64,14 @@ class Pruned(IdMap):
 
 @dataclass(frozen=True)
 class Dynamic(IdMap):
-    """An id map in which any int64 gets a row of its own while there is room. An id without one reads zeros.
+    """An id map in which any int64 gets a row of its own. In a full table, a new id takes that of a cold one.
 
     Args:
         admit_after: How often training must have seen an id before it gets a row.
         evict: Who makes room: the ids used least recently (`"lru"`), or least often (`"lfu"`).
         max_age: An id that has gone this many steps without use loses its row, whether or not room is short.
-        interval: Steps between sweeps that evict. By default 16, or 1 for a table of under 64 rows.
-        spare: The share of rows that a sweep frees, once the table has had to turn an id away.
+        interval: Steps between sweeps, which evict by age and ahead of need. By default 16, or 1 for a table of under 64 rows.
+        spare: The share of rows that a full table frees at once.
         sightings: How many counters track the ids that await admission. By default 2 per row, and at least 65,536.
 
     Example:

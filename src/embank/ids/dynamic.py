@@ -1,4 +1,4 @@
-"""The index of a `Dynamic` table in training. Kernels give free rows to new ids, and sweeps free more."""
+"""The index of a `Dynamic` table in training. Kernels give rows to new ids, and sweeps free some ahead of need."""
 
 import math
 from collections.abc import Iterable
@@ -12,20 +12,23 @@ from embank.errors import UsageError
 from embank.ids.index import MAX_INT32, Device, KeyIndex, State
 from embank.ids.trainable import Localize, Progress, TrainableIdIndex, decayed, highest, smallest
 from embank.kernels import Backend
+from embank.kernels.arrays import IDLE_STEPS, NO_RANK
 
 if TYPE_CHECKING:
     from embank.ids.declarations import Dynamic
 
 _INTERVAL = 16  # by default
-_TINY = 64  # rows. A sweep frees so few of a smaller table that by default it has one in every step
+_TINY = 64  # rows. By default, a smaller table has a sweep in every step
 _LEAST_COUNTERS = 1 << 16
 _FULLEST_SKETCH = 1 / 4  # then a new id meets two used counters once in 16 times
 
 
 class DynamicIndex(TrainableIdIndex, KeyIndex):
-    """A hash table that admits new ids while it has free rows, and evicts by last use, frequency or age.
+    """A hash table that admits new ids, and evicts by last use, frequency or age.
 
-    Its free rows are listed in rising order, so the list need not be saved.
+    Its free rows are listed in rising order, so the list need not be saved. A batch that needs more has its kernel
+    evict and extend the list. On a GPU one program does that, so sweeps, which have the whole device, spare it the work
+    in a large table.
     """
 
     admits, optional = True, frozenset(["uses", "sightings"])
@@ -35,14 +38,25 @@ class DynamicIndex(TrainableIdIndex, KeyIndex):
     ) -> None:
         super().__init__(description, device, backend)
         self._options, self._stamps = options, self._new(self.rows, torch.int32)
-        self._is_tiny = options.interval is None and self.rows < _TINY
+        self._interval = options.interval or (1 if self.rows < _TINY else _INTERVAL)
+        self._spare = math.ceil(options.spare * self.rows)
+        with torch.inference_mode(False):
+            self._listed = torch.empty_like(self._stamps)
+        self._least_free = 0  # rows, as far as the host knows without asking a GPU
         self._uses = self._new(self.rows, torch.int32) if options.evict == "lfu" else None
         counters = (options.sightings or max(2 * self.rows, _LEAST_COUNTERS)) if options.admit_after > 1 else 0
         self._sketch = self._new(counters, torch.int32) if counters else None
         arrays = {"stamps": self._stamps, "uses": self._uses, "sketch": self._sketch}
         self._set(**{field: array.data_ptr() for field, array in arrays.items() if array is not None})
-        self._set(counters=counters, admit_after=options.admit_after)
+        self._set(counters=counters, admit_after=options.admit_after, spare=self._spare)
         self.reset()
+
+    def on_forward(self, ids: int) -> None:
+        super().on_forward(ids)
+        self._least_free -= ids
+
+    def may_evict(self, ids: int) -> bool:
+        return self.rows - self._used() < ids if self.device.type == "cpu" else self._least_free < 0
 
     def admit(self, ids: Tensor, table: str) -> None:
         distinct, firsts = np.unique(ids.cpu().numpy(), return_index=True)
@@ -54,6 +68,7 @@ class DynamicIndex(TrainableIdIndex, KeyIndex):
         self._give(rows, ids)
         self._stamps[rows] = self._progress.steps + 1
         self._set(taken=taken + len(ids))
+        self._least_free = room - taken - len(ids)
 
     def flaw_in(self, state: State) -> str | None:
         negative = [name for name in self._saved() if name != "owners" and state[name].min() < 0]
@@ -79,6 +94,10 @@ class DynamicIndex(TrainableIdIndex, KeyIndex):
             self._set(clock=progress.steps + 1)
             self._list_free()
 
+    def _list(self, rows: Tensor, taken: int) -> None:
+        self._listed[: len(rows)], self._least_free = rows, len(rows)
+        self._set(listed=self._listed.data_ptr(), room=len(rows), taken=taken, initialized=0, stepped=0, freed=0)
+
     def _list_free(self) -> None:
         self._list((self._stamps == 0).nonzero()[:, 0], taken=0)
 
@@ -87,25 +106,26 @@ class DynamicIndex(TrainableIdIndex, KeyIndex):
         return self.rows - room + taken
 
     def _sweeps_after(self, step: int) -> bool:
-        return step % (1 if self._is_tiny else self._options.interval or _INTERVAL) == 0
+        return step % self._interval == 0
 
     def _sweep(self) -> Tensor:
-        options, stamps, sketch = self._options, self._stamps, self._sketch
+        options, stamps, sketch, steps = self._options, self._stamps, self._sketch, self._progress.steps
         if sketch is not None and int(torch.count_nonzero(sketch)) > _FULLEST_SKETCH * len(sketch):
             sketch >>= 1
         rows = self._listed.new_empty(0, dtype=torch.int64)
-        free, spare = self.rows - self._used(), math.ceil(options.spare * self.rows)
-        if options.max_age and self._progress.steps > options.max_age:
-            rows = self._evict(((stamps > 0) & (stamps <= self._progress.steps - options.max_age)).nonzero()[:, 0])
+        free = self._least_free = self.rows - self._used()
+        if options.max_age and steps > options.max_age:
+            rows = self._evict(((stamps > 0) & (stamps <= steps - options.max_age)).nonzero()[:, 0])
+        # Without an age limit, an eviction shows that the ids do not all fit.
         # Waiting until half of the spare rows are gone spreads the cost of a sweep over many new ids.
-        if 2 * (free := free + len(rows)) < spare and self._get("refused")[0]:
-            ranks = (stamps if self._uses is None else self._uses).masked_fill(stamps == 0, MAX_INT32)
-            losers = smallest([ranks], spare - free)[0]
-            if self._is_tiny:  # or else an id could lose its row in every step that trains it
-                losers = losers[stamps[losers] < self._progress.steps]
-            rows = torch.cat([rows, self._evict(losers)])
-            if self._uses is not None:  # so that once-hot ids leave too, as the table turns over
-                self._uses.copy_(decayed(self._uses, 1 - options.spare))
+        elif not options.max_age and 2 * free < self._spare and self._evicted():
+            idle = int(torch.count_nonzero(stamps <= steps - IDLE_STEPS)) - free
+            if (count := min(self._spare - free, idle)) > 0:
+                kept = (stamps == 0) | (stamps == steps)
+                ranks = (stamps if self._uses is None else self._uses).masked_fill(kept, NO_RANK)
+                rows = self._evict(smallest([ranks], count)[0])
+                if self._uses is not None:  # so that once-hot ids leave too, as the table turns over
+                    self._uses.copy_(decayed(self._uses, 1 - count / self.rows))
         if len(rows):
             self._list_free()
         return rows

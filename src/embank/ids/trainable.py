@@ -1,7 +1,7 @@
 """What the indexes that change in training share: eviction sweeps, the list of rows for new ids, and saved state."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ class IdStats:
         moved: How often a row was taken from an id, by pruning or eviction.
         seen: Occurrences of ids that training has counted.
         found: Those of them that had a row.
-        refused: Those that were due a row, but met a full table.
+        refused: Those that were due a row, but found all rows in use by their own step.
         bytes: The map's own memory.
     """
 
@@ -58,7 +58,7 @@ class Progress:
         observed: 1 if there was such a forward pass since the last step.
         awaited: Training forward passes whose backward pass has not come.
         overdue: For how many steps a sweep has been due, the latest included.
-        evicted: How often a row was taken from an id.
+        evicted: How often a row was taken from an id. Kernels add theirs to the `MAP` record instead.
         orphaned: 1 if the rows are in a store that could not give their index back.
     """
 
@@ -117,9 +117,14 @@ class TrainableIdIndex(IdIndex):
         """Whether the ids of the coming step are counted."""
         return True
 
-    def on_forward(self) -> None:
+    def on_forward(self, ids: int) -> None:
+        """Precedes a training forward pass of at most this many ids."""
         self._progress.observed = 1
         self._progress.awaited += 1
+
+    def may_evict(self, ids: int) -> bool:
+        """False if that forward pass is sure to take no row from an id. It does not wait for a GPU."""
+        return False
 
     def on_backward(self) -> None:
         self._progress.awaited = max(0, self._progress.awaited - 1)
@@ -148,11 +153,11 @@ class TrainableIdIndex(IdIndex):
 
     def uninitialized_rows(self) -> Tensor:
         """The rows that have a new id, but not yet its first values. It waits for a GPU."""
-        return self._listed_since("initialized")
+        return self._listed_between("initialized", "taken")
 
     def unstepped_rows(self) -> Tensor:
-        """The rows that were given to new ids since the last step. It waits for a GPU."""
-        return self._listed_since("stepped")
+        """The rows that were given or taken since the last step. It waits for a GPU."""
+        return self._listed_between("stepped", "taken", "freed")
 
     def mark_initialized(self) -> None:
         self._set(initialized=self._get("taken")[0])
@@ -162,14 +167,14 @@ class TrainableIdIndex(IdIndex):
 
     def stats(self) -> IdStats:
         seen, found, refused = self._get(*_TRAFFIC)
-        return IdStats(self.rows, self._used(), self._progress.evicted, seen, found, refused, self.nbytes)
+        return IdStats(self.rows, self._used(), self._evicted(), seen, found, refused, self.nbytes)
 
     def assign(self, rows: Any, ids: Any, used: Any) -> None:
         raise UsageError("an id map that is trained chooses the id of each row itself")
 
     def state(self) -> dict[str, Tensor]:
-        counters = torch.tensor(self._progress.encode(self._get(*_TRAFFIC)), device=self.device)
-        return {**self._saved(), "counters": counters}
+        counters = replace(self._progress, evicted=self._evicted()).encode(self._get(*_TRAFFIC))
+        return {**self._saved(), "counters": torch.tensor(counters, device=self.device)}
 
     def flaw_in(self, state: State) -> str | None:
         least, most = state["counters"].aminmax()
@@ -222,7 +227,7 @@ class TrainableIdIndex(IdIndex):
     def _begin(self, progress: Progress, traffic: list[int]) -> None:
         """Resets all that follows from the saved arrays, after those were replaced."""
         self._progress = progress
-        self._set(**dict(zip(_TRAFFIC, traffic, strict=True)))
+        self._set(evicted=0, **dict(zip(_TRAFFIC, traffic, strict=True)))
         self._list(torch.empty(0, device=self.device), taken=0)
 
     def _list(self, rows: Tensor, taken: int) -> None:
@@ -230,9 +235,12 @@ class TrainableIdIndex(IdIndex):
             self._listed = rows.int()
         self._set(listed=self._listed.data_ptr(), room=len(rows), taken=taken, initialized=0, stepped=0)
 
-    def _listed_since(self, field: str) -> Tensor:
-        first, end = self._get(field, "taken")
-        return self._listed[first:end].long()
+    def _listed_between(self, *fields: str) -> Tensor:
+        first, *ends = self._get(*fields)
+        return self._listed[first : max(ends)].long()
+
+    def _evicted(self) -> int:
+        return self._progress.evicted + self._get("evicted")[0]
 
     def _assign_first_rows(self) -> None:
         """Gives rows to the ids that have one in a new index. Its arrays are zeros."""

@@ -108,11 +108,12 @@ class Kernels(Protocol):
         """Counts a batch's ids in the id maps of the tables whose int64 entry in `chosen` is 1.
 
         `rows` is the result of `rows_of`, and `copies` has how often each id counts, as int32. `admits` says that a map
-        is dynamic: new ids may then get rows, which are written to `rows`.
+        is dynamic: new ids then get rows, which are written to `rows`. If too few are free, it evicts ids that no batch
+        has had since the last step.
         """
 
     def end_step(self, chosen: Tensor) -> None:
-        """Turns the `NEW` rows of all dynamic maps `USED`, marks them as changed, and advances the `chosen` clocks."""
+        """Turns all `NEW` rows `USED`, marks them and the freed ones as changed, and advances the `chosen` clocks."""
 
     def save(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Any:
         """Saves what backward needs of a batch that has passed its lookup. The result is a `Gradient.batch`."""

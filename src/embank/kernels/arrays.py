@@ -156,6 +156,8 @@ FREE, USED, NEW = range(3)
 # Use counts are int32, so that their sums do not depend on the order of adding.
 ONE_USE = 16  # in fixed point, so that decay does not round a rare id to nothing
 MOST_USES = 2**30 - 1  # a count stops here
+NO_RANK = 2**31 - 1  # above every count and stamp: the rank of a row that cannot be evicted
+IDLE_STEPS = 8  # rows are evicted ahead of need only while there are some that this many steps have not used
 SECOND_HASH = 0x632BE59BD9B4E019  # flips an id's bits, to pick the second of its two counters in the sketch
 
 # One table's id map, as the kernels see it.
@@ -180,6 +182,9 @@ MAP = record(
     "sketch",  # the address of a count-min sketch of the ids without a row,
     "counters",  # how many int32 it has,
     "admit_after",  # and the count that both of an id's counters must reach
+    "spare",  # how many rows to evict at once, if a batch needs no more
+    "freed",  # `room` if a batch has evicted since the last step, and else 0
+    "evicted",  # how many rows batches have taken from their ids
 )
 
 

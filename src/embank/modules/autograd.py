@@ -22,17 +22,26 @@ def lookup(trainer: Trainer, training: bool, shape: BatchShape, arrays: BatchArr
         if tables or (weights is not None and weights.requires_grad):
             if torch.jit.is_tracing():  # the engine cannot tell, as tracing pauses inside a Function
                 raise UsageError(NO_TRACING)
-            observe = tables if training and not internals.is_recomputing() else NO_TABLES
-            call = trainer, tables, shape, arrays, observe
+            call = trainer, tables, shape, arrays, training
             return _Lookup.apply(call, weights, *(trainer.leaves(is_under_ddp(trainer)) if tables else ()))
-    return trainer.engine.forward(shape, arrays)[0]
+    return trainer.engine.forward(shape, arrays, False, learning_tables(trainer, training, False))[0]
+
+
+def learning_tables(trainer: Trainer, training: bool, has_gradients: bool) -> frozenset[int]:
+    """The tables whose id maps learn from a lookup. Under activation checkpointing, only the first run counts."""
+    if not (training and trainer.engine.tables.map_trainer):
+        return NO_TABLES
+    learns = (has_gradients or internals.is_in_reentrant_checkpoint()) and not internals.is_recomputing()
+    return trainer.trainable() if learns else NO_TABLES
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], weights: Tensor | None, *leaves: Tensor) -> Tensor:
-        trainer, tables, shape, arrays, observe = call
-        out, saved, _ = trainer.engine.forward(shape, arrays, True, observe)
+        trainer, tables, shape, arrays, training = call
+        out, saved, _ = trainer.engine.forward(shape, arrays, True, learning_tables(trainer, training, True))
+        assert saved
+        saved.training = training
         ctx.call = trainer, saved, tables, len(leaves)
         return out
 

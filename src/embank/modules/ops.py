@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embank._util.torch_internals import current_node, is_recomputing, traced_as_constant
+from embank._util.torch_internals import current_node, traced_as_constant
 from embank.engine.engine import BatchArrays, Engine
 from embank.engine.schema import BatchShape
 from embank.engine.trainer import Trainer
 from embank.errors import UsageError
-from embank.modules.autograd import backward, is_under_ddp
+from embank.modules.autograd import backward, is_under_ddp, learning_tables
 from embank.table import Table
 from embank.tables.placement import new_tables
 from embank.tables.storage import Settings, alias
@@ -90,24 +90,24 @@ def _lookup(
     training: bool,
     serial: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Returns the output, copies of the batch, each id's row if there are id maps, and the tables' version."""
+    """Returns the output, copies of the batch, each id's row if there are id maps, and some fields of `SavedBatch`."""
     trainer: Trainer = _registered[int(key)]
     if trainer.policy:
         trainer.policy.on_lookup()
     if handles:
         is_under_ddp(trainer)
-    observe = trainer.trainable() if handles and training and not is_recomputing() else NO_TABLES
+    observe = learning_tables(trainer, training, bool(handles))
     out, _, rows = trainer.engine.forward(BatchShape.unpacked(form), (ids, offsets, weights, inverse), False, observe)
     rows = rows if keep_rows else ids.new_empty(0, dtype=torch.int64)
-    version = torch.from_numpy(np.array([trainer.tables.version], np.int64))
-    return out, *_copies(keep, ids, offsets, weights, inverse), rows, version  # type: ignore[return-value]
+    fields = torch.from_numpy(np.array([trainer.tables.version, bool(observe), training], np.int64))
+    return out, *_copies(keep, ids, offsets, weights, inverse), rows, fields  # type: ignore[return-value]
 
 
 @_lookup.register_fake
 def _(handles: Any, key: Tensor, ids: Tensor, *rest: Any) -> Any:
     *arrays, _form, size, dtype, save, save_rows, _training, _serial = rest
     rows = ids.new_empty(ids.shape[0] if save_rows else 0, dtype=torch.int64)
-    return ids.new_empty(size, dtype=dtype), *_copies(save, ids, *arrays), rows, torch.empty_like(key)
+    return ids.new_empty(size, dtype=dtype), *_copies(save, ids, *arrays), rows, key.new_empty(3)
 
 
 @torch.library.custom_op("embank::lookup_backward", mutates_args=(), tags=_TAGS)
@@ -119,7 +119,7 @@ def _lookup_backward(
     weights: Tensor | None,
     inverse: Tensor | None,
     rows: Tensor,
-    version: Tensor,
+    fields: Tensor,
     form: list[int],
     handles: int,
     for_weights: bool,
@@ -128,7 +128,9 @@ def _lookup_backward(
     """Returns zeros for the handles, which keeps the compiler from dropping it, and the weights' gradient."""
     trainer: Trainer = _registered[int(key)]
     tables = trainer.tables_reached(node) if (node := current_node()) else NO_TABLES
-    saved = trainer.engine.save(BatchShape.unpacked(form), (ids, offsets, weights, inverse), rows, int(version))
+    version, observed, training = fields.tolist()
+    saved = trainer.engine.save(BatchShape.unpacked(form), (ids, offsets, weights, inverse), rows, version)
+    saved.observed, saved.training = bool(observed), bool(training)
     # The compiler reuses the gradient's buffer once this call returns.
     result = backward(trainer, saved, values.clone(memory_format=torch.contiguous_format), tables, for_weights)
     return _zeros(values, handles), _zeros(values, 0) if result is None else result

@@ -30,12 +30,15 @@ class IdMapTrainer:
     Attributes:
         indexes: By table.
         admits: Whether any of them gives rows to new ids in a forward pass.
+        admissions: How many forward passes have done so. Each may have evicted ids that its step had not yet used.
     """
 
     def __init__(self, storages: Sequence[TableStorage], backend: Backend | None, caches: CacheSet | None) -> None:
         self._storages, self._backend, self._caches = storages, backend, caches
         self.indexes = {n: one.index for n, one in enumerate(storages) if isinstance(one.index, TrainableIdIndex)}
         self.admits = any(index.admits for index in self.indexes.values())
+        self.admissions = 0
+        self._unlearned = frozenset[int]()  # the tables whose latest gradient came from a lookup in eval mode
         self._in_stores = [table for table in self.indexes if storages[table].location is Location.STORE]
         self._in_memory = [table for table in self.indexes if table not in self._in_stores]
         self.lasting = [table for table in self._in_stores if has_external_store(storages[table].table)]
@@ -53,6 +56,7 @@ class IdMapTrainer:
         offsets: Tensor,
         rows: Tensor,
         repeats: Callable[[], Tensor] | None,
+        before_evicting: Callable[[], None] | None,
     ) -> None:
         """Counts a batch's ids in `tables` and admits new ones, which changes `rows`."""
         observing = {table: index for table, index in self.indexes.items() if table in tables}
@@ -61,11 +65,14 @@ class IdMapTrainer:
         counting = frozenset(table for table, index in observing.items() if index.is_counting())
         copies = repeats() if counting and repeats else None
         for index in observing.values():
-            index.on_forward()
+            index.on_forward(ids.shape[0])
+        if before_evicting and any(index.may_evict(ids.shape[0]) for index in observing.values()):
+            before_evicting()
         if not counting:
             return
         self._has_uninitialized = admits = any(observing[table].admits for table in counting)
         self._has_unstepped |= admits
+        self.admissions += admits
         kernels.default.observe(layout, ids, offsets, rows, copies, self._mask(counting), admits)
         self.initialize_new_rows(kernels)
 
@@ -76,15 +83,26 @@ class IdMapTrainer:
             self.indexes[table].admit(ids, self._storages[table].table.name)
         self.initialize_new_rows(kernels)
 
-    def on_backward(self, tables: frozenset[int]) -> None:
-        for table in tables & self.indexes.keys():
+    def on_backward(self, tables: frozenset[int], training: bool) -> None:
+        self._unlearned = self._unlearned - tables if training else self._unlearned | tables
+        for table in tables & self.indexes.keys() if training else ():
             self.indexes[table].on_backward()
+
+    def check_step(self, tables: frozenset[int]) -> None:
+        """Raises if a table is about to be trained on ids that its map has not seen."""
+        for table in sorted(self._unlearned & tables & self.indexes.keys()) if self._unlearned else ():
+            if not self.indexes[table].has_observed:
+                raise UsageError(
+                    f"table {self._storages[table].table.name!r} was looked up in eval mode, where its id map gives no "
+                    "row to a new id, so this step would not train those ids. Call train() on the embank module "
+                    "before its lookup, or freeze the table"
+                )
 
     def has_unstepped_rows(self) -> bool:
         return self._has_unstepped and any(len(index.unstepped_rows()) for index in self.indexes.values())
 
     def record_new_rows(self, kernels: KernelCache, changes: ChangeLog | None, stepped: frozenset[int]) -> None:
-        """Makes the rows that were given out since the last step visible to followers of the changes."""
+        """Makes the rows that were given or taken since the last step visible to followers of the changes."""
         self.initialize_new_rows(kernels)
         if changes:
             for table in self._in_stores:  # the kernel below flags the others
@@ -100,17 +118,13 @@ class IdMapTrainer:
         return [table for table, index in stepped.items() if index.on_step()]
 
     def sweep(self, kernels: KernelCache, changes: ChangeLog | None, table: int, on_evict: Callable[[], None]) -> None:
-        index, storage = self.indexes[table], self._storages[table]
+        index = self.indexes[table]
         self._has_uninitialized = not index.admits
         with signals_deferred():
             if len(rows := index.sweep()):
                 on_evict()
                 if changes:
                     _note(changes, table, rows)
-                # Kernels do not see the state of an option that is off for now, such as momentum.
-                for name in storage.state.keys() - storage.used_columns().keys():
-                    if isinstance(column := storage.state[name], Tensor):
-                        column.index_fill_(0, rows.to(column.device), storage.initials[name])
         self.initialize_new_rows(kernels)
         index.end_sweep()
 
@@ -128,16 +142,25 @@ class IdMapTrainer:
     def _bind_reinitializer(self, kernels: KernelCache) -> Callable[[], object]:
         assert self._backend
         programs, options = [], np.zeros((len(self._in_memory), 1 + MAX_COLUMNS))
+        unused = []  # kernels do not see the state of an option that is off for now, such as momentum
         for table, own in zip(self._in_memory, options, strict=True):
             storage = self._storages[table]
+            for name in storage.state.keys() - storage.used_columns().keys():
+                unused.append((self.indexes[table], storage.column(name), storage.initials[name]))
             rule, values = initializer(storage.table.init)
             values += [storage.initials[name] for name in list(storage.used_columns())[1:]]
             programs.append(rule.program(storage.precision))
             own[: len(values)] = values
         uploaded, records = self._backend.upload(options.ravel()), kernels.records()[self._in_memory]
         records["options"] = uploaded.data_ptr() + options.strides[0] * np.arange(len(options))
-        reinitialize = self._backend.reinitializer(records, programs)
-        return lambda _options=uploaded: reinitialize()  # type: ignore[misc]  # which keeps them alive
+        in_kernel = self._backend.reinitializer(records, programs)
+
+        def reinitialize(_options: Tensor = uploaded) -> None:  # which keeps them alive
+            for index, column, initial in unused:
+                column.index_fill_(0, index.uninitialized_rows().to(column.device), initial)
+            in_kernel()
+
+        return reinitialize
 
     def _initialize_in_store(self, table: int) -> None:
         assert self._caches

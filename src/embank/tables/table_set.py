@@ -163,7 +163,8 @@ class TableSet:
         if observe and map_trainer:
             if map_trainer.admits:
                 self._outdate_prefetches()
-            map_trainer.observe(self.kernels, observe, layout, ids, offsets, rows, repeats)
+            before_evicting = self.before_change if self.changes else None
+            map_trainer.observe(self.kernels, observe, layout, ids, offsets, rows, repeats, before_evicting)
         return rows
 
     def acquire(

@@ -192,7 +192,8 @@ class CpuKernels:
             segments = layout.segments
             layout = Layout(segments[np.lexsort((segments["first_bag"], segments["table"]))], layout.bags, layout.shape)
         call = array("q", call_fields(self._arrays(layout, ids, offsets, None), rows))
-        arrays = chosen.data_ptr(), 0 if copies is None else copies.data_ptr()
+        cells = torch.empty(2 * ids.numel() if admits else 0, dtype=torch.int32, device="cpu")
+        arrays = chosen.data_ptr(), 0 if copies is None else copies.data_ptr(), cells.data_ptr()
         entry(observe)(call.buffer_info()[0], self._pool.address, len(self._tables), *arrays, thread_count())
 
     def end_step(self, chosen: Tensor) -> None:

@@ -16,10 +16,13 @@ from embank.kernels.arrays import (
     ANY_ID,
     BAD_ROW,
     DYNAMIC,
+    FREE,
     HASHED,
+    IDLE_STEPS,
     MAP,
     MOST_USES,
     NEW,
+    NO_RANK,
     NO_ROW,
     ONE_USE,
     SECOND_HASH,
@@ -197,6 +200,15 @@ def add(memory: int, buckets: int, bucket: int, key: int, value: int) -> None:
 
 
 @helper
+def _remove(memory: int, buckets: int, bucket: int, key: int) -> None:
+    """Removes a key that is there, starting from its home."""
+    while _way_of(bucket, ~key) == _WAYS:
+        pointer(bucket + _PASSED, np.uint32)[0] -= 1
+        bucket = _next(memory, buckets, bucket)
+    pointer(bucket, np.int64)[_way_of(bucket, ~key)] = 0
+
+
+@helper
 def swap(memory: int, buckets: int, home: int, key: int, value: int) -> Any:
     """Sets a key's value, and returns what it had before. There must be room."""
     value_at = _value_address(memory, buckets, home, key)
@@ -235,12 +247,9 @@ def _put_all(memory: int, buckets: int, keys: int, values_at: int, count: int) -
 def _remove_all(memory: int, buckets: int, keys: int, _: int, count: int) -> int:
     removed = 0
     for at in range(count):
-        key, bucket = visit(memory, buckets, keys, at, count)
-        if _value_address(memory, buckets, bucket, key):
-            while _way_of(bucket, ~key) == _WAYS:
-                pointer(bucket + _PASSED, np.uint32)[0] -= 1
-                bucket = _next(memory, buckets, bucket)
-            pointer(bucket, np.int64)[_way_of(bucket, ~key)] = 0
+        key, home = visit(memory, buckets, keys, at, count)
+        if _value_address(memory, buckets, home, key):
+            _remove(memory, buckets, home, key)
             removed += 1
     return removed
 
@@ -282,6 +291,7 @@ class CpuRowIndex:
         if special.any():
             self._header["special"] = values[special][-1]
             keys, values = keys[~special], values[~special]
+        self._index.count = 0  # kernels add and remove keys without counting, and it must never grow
         self._index.put(keys, values)
 
     def remove(self, rows: Tensor, ids: Tensor) -> None:
@@ -303,6 +313,14 @@ def insert_row(header: Any, home: int, key: int, row: int) -> None:
         header.special = row
     else:
         add(header.memory, header.buckets, home, key, row)
+
+
+@helper
+def _remove_row(header: Any, key: int) -> None:
+    if key == _SPECIAL_ID:
+        header.special = NO_ROW
+    else:
+        _remove(header.memory, header.buckets, home_of(header.memory, header.buckets, key), key)
 
 
 _REMAP_AHEAD = 160  # ids to prefetch
@@ -376,17 +394,17 @@ _OBSERVE_AHEAD = 128  # ids to prefetch
 _TASK = 4096  # fewer ids are not worth another thread
 
 
-def observe(call_at: int, tables: int, table_count: int, chosen: int, copies: int, threads: int) -> int:
+def observe(call_at: int, tables: int, table_count: int, chosen: int, copies: int, cells: int, threads: int) -> int:
     """`Kernels.observe`. The batch's rows are in `call.values`, and `copies` is 0 or an int32 count for each id.
 
-    One task owns a table's map, so nothing here is atomic.
+    `cells` is scratch memory of two int32 for each id. One task owns a table's map, so nothing here is atomic.
     """
     threads = least(least(threads, table_count), item(call_at, CALL, 0).id_count // _TASK + 1)
-    return parallel_for(threads, table_count, _observe_table, (call_at, tables, chosen, copies))
+    return parallel_for(threads, table_count, _observe_table, (call_at, tables, chosen, copies, cells))
 
 
 @helper
-def _observe_table(index: int, call_at: int, tables: int, chosen: int, copies: int) -> int:
+def _observe_table(index: int, call_at: int, tables: int, chosen: int, copies: int, cells: int) -> int:
     if not pointer(chosen, np.int64)[index]:
         return 0
     call, table = item(call_at, CALL, 0), item(tables, TABLE, index)
@@ -399,6 +417,11 @@ def _observe_table(index: int, call_at: int, tables: int, chosen: int, copies: i
             missed += _observe_dynamic(call, record, copies, start, end)
         else:
             _observe_pruned(call, record, table.remap, copies, start, end)
+    free = record.room - record.taken
+    if missed > free:
+        lacking = _count_due(call, record, copies, cells, first, last) - free
+        if lacking > 0:
+            _evict(record, lacking)
     for number in range(first, last if missed else first):
         start, end = id_range(call, item(call.segments, SEGMENT, number))
         _admit(call, record, copies, start, end)
@@ -471,6 +494,88 @@ def _observe_dynamic(call: Any, record: Any, copies: int, start: int, end: int) 
 
 
 @helper
+def _is_due(record: Any, key: int) -> Any:
+    """Whether an id was seen often enough to get a row."""
+    if not record.sketch:
+        return True
+    one, other = _counters_of(record, key)
+    return least(pointer(one, np.int32)[0], pointer(other, np.int32)[0]) >= record.admit_after
+
+
+@helper
+def _count_due(call: Any, record: Any, copies: int, cells_at: int, first: int, last: int) -> int:
+    """How many distinct ids of a table's segments are due a row. They go in its own part of `cells`, by position."""
+    ids, wide, size, count = call.ids, call.wide_ids, 0, 0
+    for number in range(last):
+        start, end = id_range(call, item(call.segments, SEGMENT, number))
+        if number < first:
+            cells_at += 8 * (end - start)
+        else:
+            size += 2 * (end - start)
+    cells = pointer(cells_at, np.int32)
+    for cell in range(size):
+        cells[cell] = -1
+    for number in range(first, last):
+        start, end = id_range(call, item(call.segments, SEGMENT, number))
+        for at in range(start, end):
+            key = index_at(ids, wide, at)
+            if pointer(call.values, np.int64)[at] == NO_ROW and _copies_of(copies, at) and _is_due(record, key):
+                cell = spread(key, size)
+                while cells[cell] >= 0 and index_at(ids, wide, np.int64(cells[cell])) != key:
+                    cell = cell + 1 if cell + 1 < size else 0
+                count += cells[cell] < 0
+                cells[cell] = at
+    return count
+
+
+@helper
+def _rank_of(stamps: int, ranks: int, clock: int, row: int) -> Any:
+    """The lowest rank is evicted first. A row that is free, or that this step has used, has none."""
+    stamp, rank = pointer(stamps, np.int32)[row], pointer(ranks, np.int32)[row]
+    return rank if (stamp > 0) & (stamp < clock) else NO_RANK
+
+
+@helper
+def _evict(record: Any, lacking: int) -> None:
+    """Frees the lowest ranked rows and lists them: as many as a batch is `lacking`, or else the spare ones."""
+    stamps, uses, clock, size = record.stamps, record.uses, record.clock, record.rows
+    ranks, low, ranked, idle = uses if uses else stamps, NO_RANK, 0, 0
+    for row in range(size):
+        rank = _rank_of(stamps, ranks, clock, row)
+        low, ranked = least(low, rank), ranked + (rank < NO_RANK)
+        idle += (rank < NO_RANK) & (pointer(stamps, np.int32)[row] < clock - IDLE_STEPS)
+    count = least(most(lacking, least(record.spare, idle)), ranked)
+    if not count:
+        return
+    # The last rank to go is usually near the lowest, so the search widens from there.
+    high, reach, ties = NO_RANK - 1, 1, count
+    while low < high:
+        middle, found = least(low + reach - 1, (low + high) >> 1), 0
+        for row in range(size):
+            found += _rank_of(stamps, ranks, clock, row) <= middle
+        if found >= count:
+            high = middle
+        else:
+            low, reach, ties = middle + 1, least(4 * reach, NO_RANK), count - found
+    listed, done, header = pointer(record.listed, np.int32), record.stepped, item(record.index, HEADER, 0)
+    room, decay = record.room - done, ((size - count) << 30) // size
+    for at in range(room):
+        listed[at] = listed[at + done]
+    for row in range(size):
+        rank = _rank_of(stamps, ranks, clock, row)
+        goes = rank < low or (rank == low and ties > 0)
+        if uses:
+            pointer(uses, np.int32)[row] = 0 if goes else pointer(uses, np.int32)[row] * decay >> 30
+        if goes:
+            _remove_row(header, pointer(record.row_ids, np.int64)[row])
+            pointer(record.states, np.uint8)[row], pointer(record.row_ids, np.int64)[row] = FREE, 0
+            pointer(stamps, np.int32)[row], listed[room] = 0, row
+            room, ties = room + 1, ties - (rank == low)
+    record.taken, record.initialized, record.stepped = record.taken - done, record.initialized - done, 0
+    record.room, record.freed, record.evicted = room, room, record.evicted + count
+
+
+@helper
 def _admit(call: Any, record: Any, copies: int, start: int, end: int) -> None:
     """Gives listed rows to the ids that have none and were seen often enough, in the batch's order."""
     ids, wide, rows, header = call.ids, call.wide_ids, pointer(call.values, np.int64), item(record.index, HEADER, 0)
@@ -479,12 +584,8 @@ def _admit(call: Any, record: Any, copies: int, start: int, end: int) -> None:
         if rows[later] == NO_ROW:
             prefetch(home_of(header.memory, header.buckets, index_at(ids, wide, later)), 64)
         key, amount = index_at(ids, wide, at), _copies_of(copies, at)
-        if rows[at] != NO_ROW or not amount:
+        if rows[at] != NO_ROW or not amount or not _is_due(record, key):
             continue
-        if record.sketch:
-            one, other = _counters_of(record, key)
-            if least(pointer(one, np.int32)[0], pointer(other, np.int32)[0]) < record.admit_after:
-                continue
         home = home_of(header.memory, header.buckets, key)
         row = row_of(header, home, key)
         if row == NO_ROW:
@@ -507,11 +608,11 @@ def end_step(tables: int, table_count: int, chosen: int) -> int:
         table = item(tables, TABLE, index)
         if table.map and item(table.map, MAP, 0).kind == DYNAMIC:
             record = item(table.map, MAP, 0)
-            for at in range(record.stepped, record.taken):
+            for at in range(record.stepped, most(record.taken, record.freed)):
                 row = pointer(record.listed, np.int32)[at]
-                pointer(record.states, np.uint8)[row] = USED
+                pointer(record.states, np.uint8)[row] = USED if at < record.taken else FREE
                 if table.changed:
                     pointer(table.changed, np.uint8)[row] = 1
-            record.stepped = record.taken
+            record.stepped, record.freed = record.taken, 0
             record.clock += pointer(chosen, np.int64)[index]
     return 0

@@ -194,8 +194,9 @@ class GpuKernels:
                 cells = new(2 * count, dtype=torch.int32).fill_(id_maps.NO_POSITION.value)
                 id_maps.insert_positions(programs, (ids, missing, leaders, cells, tables), (count, 2 * count), _BLOCK)
                 id_maps.find_leaders(programs, (ids, missing, leaders, cells, firsts), (count, 2 * count), _BLOCK)
-                ranks = firsts.cumsum(0, dtype=torch.int32), new(plan.count, dtype=torch.int64)
-                id_maps.reserve_rows(self.keys.count, (offsets, *ranks, tables, chosen, plan.by_bag), integers[:2], 128)
+                ranks = firsts.cumsum(0, dtype=torch.int32), new(plan.count + self.keys.count, dtype=torch.int64)
+                reserving = offsets, *ranks, tables, chosen, plan.by_bag
+                id_maps.reserve_rows(self.keys.count, reserving, integers[:2], 128, 2048, warps=16)
                 id_maps.assign_rows(programs, (*batch, leaders, *ranks, tables, *segments), integers, _BLOCK)
 
     def end_step(self, chosen: Tensor) -> None:

@@ -2,7 +2,8 @@
 
 Rows go to new ids in the order of their first positions in the batch, as on a CPU, whatever the order of atomics. So
 `count_uses` marks the missing ids, `insert_positions` and `find_leaders` find each one's first position (its *leader*),
-a running sum ranks the leaders, and `reserve_rows` and `assign_rows` give out free rows by rank.
+a running sum ranks the leaders, and `reserve_rows` and `assign_rows` give out free rows by rank. If there are too few,
+`reserve_rows` evicts first.
 """
 
 from collections import defaultdict
@@ -49,7 +50,7 @@ KIND, MAP_ROWS, ROW_IDS, INDEX, STATES = (
 )
 DYNAMIC, FREE = tl.constexpr(arrays.DYNAMIC), tl.constexpr(arrays.FREE)
 
-_CELLS = tl.constexpr(3)  # per row. At most half are filled
+_CELLS = tl.constexpr(3)  # per row. At most two are filled
 _BLOCK = 128
 
 
@@ -57,7 +58,8 @@ class GpuRowIndex:
     """`RowIndex` on a GPU: an open-addressing hash table from any int64 id to its row.
 
     A cell holds just a row, or -1, and a search compares that row's id. So one 32-bit atomic inserts it, and the cell
-    of a freed row is harmless: such cells stay until they are many. Their order shows in no result.
+    of a freed row is harmless: such cells stay until they are many. Their order shows in no result. `remove` and the
+    kernel that evicts each count the cells that they leave behind.
     """
 
     def __init__(self, row_ids: Tensor, states: Tensor, streams: Streams) -> None:
@@ -145,6 +147,8 @@ _USES, _STAMPS, _CLOCK, _SEEN, _FOUND, _REFUSED = (
     field_index(arrays.MAP, name) for name in ("uses", "stamps", "clock", "seen", "found", "refused")
 )
 _SKETCH, _COUNTERS, _ADMIT_AFTER = (field_index(arrays.MAP, name) for name in ("sketch", "counters", "admit_after"))
+_SPARE, _FREED, _EVICTED = (field_index(arrays.MAP, name) for name in ("spare", "freed", "evicted"))
+_NO_RANK, _IDLE_STEPS = tl.constexpr(arrays.NO_RANK), tl.constexpr(arrays.IDLE_STEPS)
 _ONE_USE, _MOST_USES, _SECOND_HASH = map(tl.constexpr, (arrays.ONE_USE, arrays.MOST_USES, arrays.SECOND_HASH))
 _IS_NEW, _IS_USED = tl.constexpr(arrays.NEW), tl.constexpr(arrays.USED)
 NO_POSITION = tl.constexpr(2**31 - 1)  # in place of a position
@@ -314,6 +318,95 @@ def find_leaders(
     tl.store(firsts + at, 0, at == 0)
 
 
+@triton.jit
+def _ranks_of(record: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Each row's rank for eviction, its stamp, and its count or else its stamp again."""
+    stamps, uses, inside = tl.load(record + _STAMPS), tl.load(record + _USES), row < tl.load(record + MAP_ROWS)
+    stamp = tl.load(stamps.to(tl.pointer_type(tl.int32)) + row, inside, other=0)
+    value = tl.load(tl.where(uses != 0, uses, stamps).to(tl.pointer_type(tl.int32)) + row, inside, other=0)
+    return tl.where((stamp > 0) & (stamp < tl.load(record + _CLOCK)), value, _NO_RANK), stamp, value
+
+
+@triton.jit
+def _choose(record: tl.tensor, lacking: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """How many rows to evict, the highest rank among them, and how many of them have that rank."""
+    size, lane, idle_below = tl.load(record + MAP_ROWS), tl.arange(0, BLOCK), tl.load(record + _CLOCK) - _IDLE_STEPS
+    lowest, ranked, idle, first = tl.full([BLOCK], _NO_RANK, tl.int32), 0 * lane, 0 * lane, 0 * size
+    while first < size:
+        rank, stamp, _ = _ranks_of(record, first + lane)
+        lowest, ranked = tl.minimum(lowest, rank), ranked + (rank < _NO_RANK).to(tl.int32)
+        idle, first = idle + ((rank < _NO_RANK) & (stamp < idle_below)).to(tl.int32), first + BLOCK
+    count = tl.minimum(tl.maximum(lacking, tl.minimum(tl.load(record + _SPARE), tl.sum(idle))), tl.sum(ranked))
+    low, high, reach, ties = tl.min(lowest).to(tl.int64), 0 * size + (_NO_RANK - 1), 0 * size + 1, count
+    while low < high:
+        middle, below, first = tl.minimum(low + reach - 1, (low + high) >> 1), 0 * lane, 0 * size
+        while first < size:
+            below, first = below + (_ranks_of(record, first + lane)[0] <= middle).to(tl.int32), first + BLOCK
+        found = tl.sum(below)
+        if found >= count:
+            high = middle
+        else:
+            low, reach, ties = middle + 1, tl.minimum(4 * reach, _NO_RANK), count - found
+    return count, low, ties
+
+
+@triton.jit
+def _evict(record: tl.tensor, lacking: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Frees and lists the same rows as `cpu.index._evict`. All threads of one program call it."""
+    count, limit, ties = _choose(record, lacking, BLOCK)
+    if count > 0:
+        size, done, evicted = tl.load(record + MAP_ROWS), tl.load(record + _STEPPED), tl.load(record + _EVICTED)
+        taken, initialized = tl.load(record + TAKEN) - done, tl.load(record + INITIALIZED) - done
+        listed, uses = array_of(record, LISTED, tl.int32, count > 0), tl.load(record + _USES)
+        room, lane, first = tl.load(record + ROOM) - done, tl.arange(0, BLOCK), 0 * size
+        while first < room:
+            moved = tl.load(listed + done + first + lane, first + lane < room, other=0)
+            tl.debug_barrier()
+            tl.store(listed + first + lane, moved, first + lane < room)
+            first += BLOCK
+        decay, first = ((size - count) << 30) // size, 0 * size
+        while first < size:
+            row = first + lane
+            rank, _, value = _ranks_of(record, row)
+            tl.debug_barrier()
+            tied = (rank == limit).to(tl.int32)
+            goes = (rank < limit) | ((rank == limit) & (tl.cumsum(tied, 0) <= ties))
+            value = tl.where(goes, 0, value.to(tl.int64) * decay >> 30).to(tl.int32)
+            tl.store(uses.to(tl.pointer_type(tl.int32)) + row, value, (row < size) & (uses != 0))
+            tl.store(array_of(record, STATES, tl.int8, count > 0) + row, FREE, goes)
+            tl.store(array_of(record, ROW_IDS, tl.int64, count > 0) + row, 0, goes)
+            tl.store(array_of(record, _STAMPS, tl.int32, count > 0) + row, 0, goes)
+            tl.store(listed + room + tl.cumsum(goes.to(tl.int32), 0) - 1, row.to(tl.int32), goes)
+            room, ties, first = room + tl.sum(goes.to(tl.int32)), ties - tl.sum(tied), first + BLOCK
+        tl.debug_barrier()
+        tl.store(record + TAKEN, taken)
+        tl.store(record + INITIALIZED, initialized)
+        tl.store(record + _STEPPED, 0)
+        tl.store(record + ROOM, room)
+        tl.store(record + _FREED, room)
+        tl.store(record + _EVICTED, evicted + count)
+        if (evicted + count) // (size // 2 + 1) > evicted // (size // 2 + 1):
+            _index_again(record, size, BLOCK)
+        tl.debug_barrier()
+
+
+@triton.jit
+def _index_again(record: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Rids the hash table of the cells of freed rows."""
+    cells, lane, first = array_of(record, INDEX, tl.int32, size > 0), tl.arange(0, BLOCK), 0 * size
+    while first < size * _CELLS:
+        tl.store(cells + first + lane, -1, first + lane < size * _CELLS)
+        first += BLOCK
+    tl.debug_barrier()
+    first = 0 * size
+    while first < size:
+        row = first + lane
+        used = tl.load(array_of(record, STATES, tl.int8, size > 0) + row, row < size, other=FREE) != FREE
+        key = tl.load(array_of(record, ROW_IDS, tl.int64, size > 0) + row, row < size, other=0)
+        insert(cells, size, key, tl.where(used, row, -1).to(tl.int32))
+        first += BLOCK
+
+
 @Kernel
 def reserve_rows(
     offsets: tl.tensor,
@@ -325,12 +418,17 @@ def reserve_rows(
     id_count: tl.int32,
     segment_count: tl.int32,
     BLOCK: tl.constexpr,
+    SCAN: tl.constexpr,
 ) -> None:
-    """Takes free rows for one table per program. A leader's index in the list is its segment's base plus its rank."""
+    """Takes free rows for one table per program.
+
+    `bases` gets a number for each segment, and then one for each table. A leader's index in the list is the sum of
+    those two and its rank.
+    """
     which = tl.program_id(0)
     if tl.load(chosen + which) != 0:
         record = tl.load(tables + which * TABLE + MAP).to(tl.pointer_type(tl.int64))
-        taken, low = tl.load(record + TAKEN), 0
+        due, low = tl.zeros([], tl.int64), 0
         while low < segment_count:
             index = low + tl.arange(0, BLOCK)
             segment = segments + index * SEGMENT
@@ -338,10 +436,15 @@ def reserve_rows(
             first_bag, bags = tl.load(segment + FIRST_BAG, own, other=0), tl.load(segment + BAGS, own, other=0)
             before = tl.load(ranks + tl.minimum(tl.maximum(tl.load(offsets + first_bag), 0), id_count))
             count = tl.load(ranks + tl.minimum(tl.maximum(tl.load(offsets + first_bag + bags), 0), id_count)) - before
-            tl.store(bases + index, taken + tl.cumsum(count, 0) - count - before, own)
-            taken, low = taken + tl.sum(count), low + BLOCK
+            tl.store(bases + index, due + tl.cumsum(count, 0) - count - before, own)
+            due, low = due + tl.sum(count), low + BLOCK
+        lacking = tl.load(record + TAKEN) + due - tl.load(record + ROOM)
+        if lacking > 0:
+            _evict(record, lacking, SCAN)
+        taken = tl.load(record + TAKEN)
         tl.debug_barrier()
-        tl.store(record + TAKEN, tl.minimum(taken, tl.load(record + ROOM)))
+        tl.store(bases + segment_count + which, taken)
+        tl.store(record + TAKEN, tl.minimum(taken + due, tl.load(record + ROOM)))
 
 
 @Kernel
@@ -366,9 +469,11 @@ def assign_rows(
     leader = tl.load(leaders + at, at < id_count, other=NO_POSITION)
     if tl.min(leader) < NO_POSITION:
         index, live = segment_at(offsets, segments, first_bags, leader, id_count, segment_count, segment_step)
-        address = tl.load(tables + tl.load(segments + index * SEGMENT + OF_TABLE) * TABLE + MAP, live, other=0)
+        which = tl.load(segments + index * SEGMENT + OF_TABLE)
+        address = tl.load(tables + which * TABLE + MAP, live, other=0)
         record, amount = address.to(tl.pointer_type(tl.int64)), _copies_of(copies, at, live)
         place = tl.load(bases + index, live, other=0) + tl.load(ranks + leader, live, other=0)
+        place += tl.load(bases + segment_count + which, live, other=0)
         given = live & (place < tl.load(record + ROOM, live, other=0))
         row = tl.load(array_of(record, LISTED, tl.int32, given) + place, given, other=-1)
         tl.store(rows + at, row, given)
@@ -392,14 +497,16 @@ def end_step(tables: tl.tensor, chosen: tl.tensor, BLOCK: tl.constexpr) -> None:
         low, taken, clock = tl.load(record + _STEPPED), tl.load(record + TAKEN), tl.load(record + _CLOCK)
         listed = tl.load(record + LISTED).to(tl.pointer_type(tl.int32))
         states = tl.load(record + STATES).to(tl.pointer_type(tl.int8))
-        while low < taken:
+        end = tl.maximum(taken, tl.load(record + _FREED))
+        while low < end:
             at = low + tl.arange(0, BLOCK)
-            row = tl.load(listed + at, at < taken, other=0)
+            row = tl.load(listed + at, at < end, other=0)
             tl.store(states + row, _IS_USED, at < taken)
-            tl.store(changed.to(tl.pointer_type(tl.int8)) + row, 1, (at < taken) & (changed != 0))
+            tl.store(changed.to(tl.pointer_type(tl.int8)) + row, 1, (at < end) & (changed != 0))
             low += BLOCK
         tl.debug_barrier()
         tl.store(record + _STEPPED, taken)
+        tl.store(record + _FREED, 0)
         tl.store(record + _CLOCK, clock + tl.load(chosen + tl.program_id(0)))
 
 
