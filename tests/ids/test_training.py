@@ -159,7 +159,11 @@ def test_activation_checkpointing_changes_no_result(kinds, compiled):
 def test_a_step_after_a_lookup_in_eval_mode_is_refused(ids, compiled):
     bags = EmbeddingBags([Table("t", 4, 4, ids=ids), Table("plain", 4, 4)]).eval()
     module = torch.compile(bags, backend="aot_eager") if compiled else bags
-    optimizer, before, batch = optim.SGD(bags, lr=0.1), everything(bags), Batch.from_dict({"t": [1, 7], "plain": [0, 1]})
+    optimizer, before, batch = (
+        optim.SGD(bags, lr=0.1),
+        everything(bags),
+        Batch.from_dict({"t": [1, 7], "plain": [0, 1]}),
+    )
     module(batch).sum().backward()  # as for a saliency map
     bags.train()
     with pytest.raises(UsageError, match=r"'t' was looked up in eval mode.*train\(\)"):
@@ -330,3 +334,13 @@ def test_a_prefetch_does_not_outlive_an_admission_that_failed(monkeypatch):
         patch.setattr(StoreCache, "write", lambda *_: 1 / 0)
         bags(Batch.from_dict({"t": [7]}))
     assert_same_bits(bags.eval()(batch).detach(), first_values(bags.tables[0], [7]))
+
+
+def test_by_default_a_new_hot_id_has_a_row_within_250_steps_and_a_near_tie_waits():
+    bags = single(Pruned(9, counting=1), 3)
+    optimizer, state = optim.SGD(bags, lr=0.1), everything(bags)
+    state["t.pruned_v1.counters"][0] = 1248
+    bags.load_state_dict(state)
+    for ids in [0, 1, 2, 2, 5, 5, 5], [7] * 4:
+        step(bags, optimizer, of(ids))
+    assert bags.ids_of("t").tolist() == [0, 7, 2]

@@ -57,7 +57,7 @@ class PrunedModel(PlainModel):
         return self.rows.get(key, -1)
 
     def learn(self, uses):
-        counting, interval = self.options.counting, self.options.interval
+        counting, interval = self.options.counting, self.options.interval or 1000
         counting = counting or (1 if self.steps < interval else max(1, interval // 128))
         for key, copies in uses if (counting(self.steps) if callable(counting) else self.steps % counting == 0) else ():
             self.counts[key] += 16 * copies
@@ -65,7 +65,7 @@ class PrunedModel(PlainModel):
 
     def step(self):
         super().step()
-        interval, rows = self.options.interval, self.rows
+        interval, rows = self.options.interval or 1000, self.rows
         if self.steps % interval == 0 or (self.steps < interval and math.log2(self.steps).is_integer()):
             ranked = sorted({*rows, *self.counts}, key=lambda k: (-self.counts[k], k not in rows, rows.get(k, k)))
             hot = set(ranked[: len(rows)])

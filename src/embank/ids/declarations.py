@@ -34,7 +34,8 @@ class Pruned(IdMap):
 
     Args:
         interval: Steps between sweeps that hand the rows of cold ids to hot ones. Before the first, there are
-            sweeps after steps 1, 2, 4, 8 and so on.
+            sweeps after steps 1, 2, 4, 8 and so on. By default it is 1000, and from then on a quick sweep every 250
+            steps gives rows to the ids that are clearly hotter.
         decay: What every count is multiplied by, once in an interval.
         counting: Ids are counted in one step of this many, or in the steps, from 0, for which this function is true.
             By default in every step of the first interval, and in about 128 of each later one.
@@ -47,13 +48,14 @@ class Pruned(IdMap):
 
     id_space: int
     _: KW_ONLY
-    interval: int = 1000
+    interval: int | None = None
     decay: float = 0.9
     counting: int | Callable[[int], bool] | None = None
 
     def __post_init__(self) -> None:
         _check_integer(self, "id_space")
-        _check_integer(self, "interval")
+        if self.interval is not None:
+            _check_integer(self, "interval")
         if not (self.counting is None or callable(self.counting)):
             _check_integer(self, "counting")
         _check_share(self, "decay")
@@ -64,13 +66,13 @@ class Pruned(IdMap):
 
 @dataclass(frozen=True)
 class Dynamic(IdMap):
-    """An id map in which any int64 gets a row of its own. In a full table, a new id takes that of a cold one.
+    """An id map in which any int64 gets a row of its own. Cold ids make room for new ones.
 
     Args:
         admit_after: How often training must have seen an id before it gets a row.
         evict: Who makes room: the ids used least recently (`"lru"`), or least often (`"lfu"`).
         max_age: An id that has gone this many steps without use loses its row, whether or not room is short.
-        interval: Steps between sweeps, which evict by age and ahead of need. By default 16, or 1 for a table of under 64 rows.
+        interval: Steps between sweeps, which evict by age and ahead of need. By default 16, or 1 under 64 rows.
         spare: The share of rows that a full table frees at once.
         sightings: How many counters track the ids that await admission. By default 2 per row, and at least 65,536.
 

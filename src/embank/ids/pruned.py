@@ -22,12 +22,15 @@ from embank.ids.trainable import (
     smallest,
 )
 from embank.kernels import Backend
-from embank.kernels.arrays import NO_ROW
+from embank.kernels.arrays import NO_ROW, ONE_USE
 
 if TYPE_CHECKING:
     from embank.ids.declarations import Pruned
 
+_INTERVAL = 1000  # by default
 _COUNTED = 128  # steps of an interval, by default
+_QUICK = 250  # steps between quick sweeps, within a default interval
+_LEAD = 2 * ONE_USE  # that an id must pass in a quick sweep. Closer ids would mostly trade rows by chance
 
 
 class PrunedIndex(TrainableIdIndex, RemapIndex):
@@ -39,6 +42,7 @@ class PrunedIndex(TrainableIdIndex, RemapIndex):
     def __init__(self, options: "Pruned", description: dict[str, Any], device: Device, backend: Backend | None) -> None:
         super().__init__(description, device, backend)
         self._options, self._kept = options, min(self.rows, self.id_space)
+        self._interval = options.interval or _INTERVAL
         self._row_ids, self._uses = self._new(self.rows, torch.int32), self._new(self._kept, torch.int32)
         self._set(row_ids=self._row_ids.data_ptr(), uses=self._uses.data_ptr(), rows=self._kept)
         self.reset()
@@ -48,7 +52,7 @@ class PrunedIndex(TrainableIdIndex, RemapIndex):
         IdIndex.describe(self, record)  # kernels count through the `MAP` record
 
     def is_counting(self) -> bool:
-        counting, interval, step = self._options.counting, self._options.interval, self._progress.steps
+        counting, interval, step = self._options.counting, self._interval, self._progress.steps
         if counting is None:
             counting = 1 if step < interval else max(1, interval // _COUNTED)
         return bool(counting(step)) if callable(counting) else step % counting == 0
@@ -85,19 +89,22 @@ class PrunedIndex(TrainableIdIndex, RemapIndex):
         return self._kept
 
     def _sweeps_after(self, step: int) -> bool:
-        interval = self._options.interval
-        return self._kept < self.id_space and (step % interval == 0 or (step < interval and step.bit_count() == 1))
+        if step < self._interval:
+            return self._kept < self.id_space and step.bit_count() == 1
+        return self._kept < self.id_space and step % (self._options.interval or _QUICK) == 0
 
     def _sweep(self) -> Tensor:
-        rows = self._swap(decay=self._progress.steps >= self._options.interval)
+        intervals, into = divmod(self._progress.steps, self._interval)  # a sweep may have been put off a few steps
+        is_quick = intervals > 0 and into >= _QUICK and not self._options.interval
+        rows = self._swap(decay=False, lead=_LEAD) if is_quick else self._swap(decay=intervals > 0)
         self._list(rows, taken=len(rows))
         return rows
 
-    def _swap(self, decay: bool) -> Tensor:
-        """Gives the rows of cold ids to ids with higher counts, and returns those rows."""
+    def _swap(self, decay: bool, lead: int = 0) -> Tensor:
+        """Gives the rows of cold ids to hotter ones that are over `lead` above the coldest, and returns those rows."""
         entries, row_ids, uses = self._remap, self._row_ids, self._uses
         factor = self._options.decay if decay else 1
-        ids, inverted = self._contenders(int(uses.min()), factor)
+        ids, inverted = self._contenders(int(uses.min()) + lead, factor)
         # Only as many of the weakest ids can lose. Of equals, the last row does.
         weakest = self._kept - 1 - smallest([uses.flip(0)], len(ids))[0].flip(0) if 0 < len(ids) < self._kept else None
         weakest = torch.arange(min(len(ids), self._kept), device=self.device) if weakest is None else weakest
@@ -114,7 +121,7 @@ class PrunedIndex(TrainableIdIndex, RemapIndex):
         """The ids without a row whose counts are above `weakest`, and their entries. It also decays entries."""
         found, start = [], 0
         for piece in pieces(self._remap):
-            counted = positions_below(piece, NO_ROW)  # in a large id space, most were never seen
+            counted = positions_below(piece, NO_ROW if factor < 1 else ~weakest)  # most ids may never have been seen
             inverted = piece[counted]
             strong = positions_below(inverted, ~weakest)
             found.append((counted[strong] + start, inverted[strong]))

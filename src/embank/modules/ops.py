@@ -90,7 +90,7 @@ def _lookup(
     training: bool,
     serial: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Returns the output, copies of the batch, each id's row if there are id maps, and some fields of `SavedBatch`."""
+    """Returns the output, copies of the batch, each id's row if there are id maps, and three fields of `SavedBatch`."""
     trainer: Trainer = _registered[int(key)]
     if trainer.policy:
         trainer.policy.on_lookup()
@@ -99,7 +99,7 @@ def _lookup(
     observe = learning_tables(trainer, training, bool(handles))
     out, _, rows = trainer.engine.forward(BatchShape.unpacked(form), (ids, offsets, weights, inverse), False, observe)
     rows = rows if keep_rows else ids.new_empty(0, dtype=torch.int64)
-    fields = torch.from_numpy(np.array([trainer.tables.version, bool(observe), training], np.int64))
+    fields = torch.from_numpy(np.array([trainer.tables.version << 2 | bool(observe) << 1 | training], np.int64))
     return out, *_copies(keep, ids, offsets, weights, inverse), rows, fields  # type: ignore[return-value]
 
 
@@ -107,7 +107,7 @@ def _lookup(
 def _(handles: Any, key: Tensor, ids: Tensor, *rest: Any) -> Any:
     *arrays, _form, size, dtype, save, save_rows, _training, _serial = rest
     rows = ids.new_empty(ids.shape[0] if save_rows else 0, dtype=torch.int64)
-    return ids.new_empty(size, dtype=dtype), *_copies(save, ids, *arrays), rows, key.new_empty(3)
+    return ids.new_empty(size, dtype=dtype), *_copies(save, ids, *arrays), rows, torch.empty_like(key)
 
 
 @torch.library.custom_op("embank::lookup_backward", mutates_args=(), tags=_TAGS)
@@ -128,9 +128,9 @@ def _lookup_backward(
     """Returns zeros for the handles, which keeps the compiler from dropping it, and the weights' gradient."""
     trainer: Trainer = _registered[int(key)]
     tables = trainer.tables_reached(node) if (node := current_node()) else NO_TABLES
-    version, observed, training = fields.tolist()
+    version, flags = divmod(int(fields), 4)
     saved = trainer.engine.save(BatchShape.unpacked(form), (ids, offsets, weights, inverse), rows, version)
-    saved.observed, saved.training = bool(observed), bool(training)
+    saved.observed, saved.training = bool(flags & 2), bool(flags & 1)
     # The compiler reuses the gradient's buffer once this call returns.
     result = backward(trainer, saved, values.clone(memory_format=torch.contiguous_format), tables, for_weights)
     return _zeros(values, handles), _zeros(values, 0) if result is None else result

@@ -142,7 +142,7 @@ class IdMapTrainer:
     def _bind_reinitializer(self, kernels: KernelCache) -> Callable[[], object]:
         assert self._backend
         programs, options = [], np.zeros((len(self._in_memory), 1 + MAX_COLUMNS))
-        unused = []  # kernels do not see the state of an option that is off for now, such as momentum
+        unused: list[Any] = []  # kernels do not see the state of an option that is off for now, such as momentum
         for table, own in zip(self._in_memory, options, strict=True):
             storage = self._storages[table]
             for name in storage.state.keys() - storage.used_columns().keys():
