@@ -98,7 +98,7 @@ def test_opcheck(device):
     torch.library.opcheck(
         torch.ops.embank.lookup, (handles, bags._key, *arrays, form, [5, 36], torch.float32, True, False, True, 0)
     )
-    version = torch.tensor([bags.engine.tables.version])
+    version = torch.tensor([bags.engine.tables.version << 2])
     arrays = torch.randn(5, 36, device=device), bags._key, batch.ids, batch.offsets, batch.weights.detach(), None
     torch.library.opcheck(torch.ops.embank.lookup_backward, (*arrays, batch.ids[:0], version, form, 2, True, 0))
 

@@ -14,7 +14,7 @@ import embank
 from embank import Cache, Prefetcher, QuantizedBags, Replica, checkpoint
 from embank.stores import Disk, Host, Redis
 from tests.released import write
-from tests.released.fixtures import RELEASED, recorded
+from tests.released.fixtures import FULL, RELEASED, recorded
 from tests.released.write import course_of, served_by, with_optimizer
 from tests.support.ranks import run
 
@@ -59,6 +59,18 @@ def test_a_disk_store(copy):
 def test_a_redis_store(redis_server):
     with contextlib.closing(write.module(restored("redis_store", redis_server))) as bags:
         assert course_of(*with_optimizer(bags)) == recorded("redis_store")
+
+
+@pytest.mark.parametrize("name", ["checkpoint_1", "checkpoint_2_host", "checkpoint_2_disk", "disk_store"])
+def test_full_dynamic_tables_open_whole_and_then_turn_no_id_away(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(write, "ROWS", write.ROWS | {"lru": 8, "lfu": 8})
+    folder = shutil.copytree(FULL / name, tmp_path / name)
+    bags, optimizer = with_optimizer(write.module(Disk(folder) if name == "disk_store" else None))
+    with contextlib.closing(bags):
+        if name != "disk_store":
+            embank.load(folder, bags, optimizer)
+        assert write.state_of(bags, optimizer) == recorded(name, FULL)["now"]
+        assert bags(embank.Batch.from_dict(dict.fromkeys(write.MAPS, [20, 21, 22, 23] * 2)))[:, -2 * write.DIM :].all()
 
 
 def resumed_on_ranks(group, folder):

@@ -41,6 +41,7 @@ MAPS = {
     "lru": Dynamic(spare=0.25, max_age=3),
     "lfu": Dynamic(evict="lfu", admit_after=2, spare=0.25, sightings=32),
 }
+ROWS = {"plain": ID_SPACE, "hashed": 8, "pruned": 8, "lru": ID_SPACE, "lfu": 32}  # so no Dynamic table lacks a row
 PRECISIONS = {"plain": "int8", "hashed": "int4", "pruned": "fp16", "lru": "fp32", "lfu": "int8"}
 FIRST_STEPS, LATER_STEPS = range(4), range(4, 7)
 NAMESPACE = "released/ü"
@@ -82,7 +83,7 @@ def summary(value):
 
 
 def tables(storage=None, **options):
-    return [Table(name, 8 if ids else ID_SPACE, DIM, ids=ids, storage=storage, **options) for name, ids in MAPS.items()]
+    return [Table(name, ROWS[name], DIM, ids=ids, storage=storage, **options) for name, ids in MAPS.items()]
 
 
 def module(storage=None, seed=7):
@@ -431,7 +432,7 @@ def training_bits(rule, pooling, storage=None):
             if n % 4 != 2:
                 optimizer.step()
                 optimizer.zero_grad()
-        assert all(bags.id_stats()[name].moved for name in ("pruned", "lru", "lfu"))
+        assert all(bags.id_stats()[name].moved for name in ("pruned", "lru"))
         assert not storage or bags.cache_stats().total.evictions
         state = {key: digest_of_json(value) for key, value in state_of(bags, optimizer).items()}
         return {"outputs": digest(torch.cat(outputs)), **state}
