@@ -15,7 +15,7 @@ from embank import Batch, EmbeddingBags, QuantizedBags, Table, optim
 from embank.checkpoint import describe, verify
 from embank.distributed import ShardedBags
 from embank.errors import CheckpointError, ConfigError, StoreError, UsageError
-from embank.ids import Dynamic, Pruned
+from embank.ids import Pruned
 from embank.serving.quantizing import quantize_checkpoint
 from embank.stores import Disk, Host, Redis
 from tests.support.ranks import on_ranks, run
@@ -99,33 +99,6 @@ def test_only_the_written_rows_of_a_vast_table_move(tmp_path):
     assert_same_bits(bags.read("a", torch.arange(10) * 10**12 + 7), saved[:10])
     embank.save(tmp_path / "run", bags)
     assert not list((tmp_path / "rows").glob("embank-part-*/*/*.rows"))
-
-
-def crowded(group, path, saves):
-    """All hot ids are even, so on two ranks they all want the first one's rows."""
-    declared = [Table("pruned", 6, 16, ids=Pruned(60, interval=1)), Table("raw", 6, 16, ids=Dynamic(evict="lfu"))]
-    bags = ShardedBags(declared, group=group, plan=dict.fromkeys(["pruned", "raw"], range(group.size())))
-    optimizer = optim.Adagrad(bags, lr=0.1, initial_accumulator_value=0.5)
-    if saves:
-        ids = torch.arange(10, 22, 2).repeat_interleave(torch.arange(1, 7))
-        for _ in range(2):
-            train(bags, optimizer, Batch.from_dict({"pruned": ids, "raw": ids}))
-        embank.save(path, bags, optimizer)
-    else:
-        embank.load(path, bags, optimizer)
-    sums = optimizer.state_dict()["state"][0]["sum"].local
-    return rows(bags), bags.ids_of("pruned").tolist(), bags.ids_of("raw").tolist(), sums
-
-
-def test_a_shard_that_gets_too_many_ids_keeps_the_most_used(tmp_path):
-    ((saved, *_),) = run(1, crowded, path=tmp_path, saves=True)
-    (loaded, even, raw, _), (_, odd, more_raw, fresh_sums) = run(2, crowded, path=tmp_path, saves=False)
-    assert even == [16, 18, 20]
-    assert_same_bits(loaded["pruned"][even], saved["pruned"][even])
-    assert_same_bits(loaded["pruned"][odd], EmbeddingBags([Table("pruned", 60, 16)]).read("pruned", odd))
-    assert len(odd) == 3 and (fresh_sums == 0.5).all()
-    assert 20 in raw + more_raw
-    assert_same_bits(loaded["raw"][raw + more_raw], saved["raw"][raw + more_raw])
 
 
 @pytest.mark.parametrize("stored", [False, True])

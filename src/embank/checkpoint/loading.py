@@ -19,6 +19,7 @@ from embank.checkpoint.reading import SavedFolder, open_folder
 from embank.checkpoint.saving import ModelNames, class_name, optimizers_in
 from embank.checkpoint.shards import ChunkedTensor, Mismatch, Resharder
 from embank.checkpoint.stores import RecordRows, Rollback, restored_table
+from embank.engine.trainer import Trainer
 from embank.errors import CheckpointError
 from embank.formats.folder import StrPath
 from embank.formats.manifest import OptimizerEntry, TableEntry
@@ -31,7 +32,7 @@ from embank.stores.record_store import RecordStore
 from embank.table import Table
 from embank.tables.commits import commit, provisionally, rolling_back
 from embank.tables.row_source import RowSource, StoreRows
-from embank.tables.sharding import Part, is_spread
+from embank.tables.sharding import Part, ShardSpec, is_spread
 from embank.tables.storage import Location, TableStorage
 from embank.tables.stored_column import StoredColumn
 from embank.tables.table_set import TableSet
@@ -73,6 +74,13 @@ def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) ->
             has_commit = any(store.has_commit() for tables in table_sets for store in tables.stores_in_use())
         if ranks and len(set(ranks.gather(saved.manifest["files"]["model"]["name"]))) > 1:
             raise CheckpointError(f"cannot load {path}: the ranks have found different checkpoints there")
+        if ranks and ranks.any(bool(divisions := plan.divisions)):
+            del plan, table_sets  # so that each old shard is freed at once
+            with together(ranks), _as_partial_load(path):
+                for trainer, table, spec in divisions:
+                    trainer.divide(table, spec)
+                plan = LoadPlan(saved, names, optimizer)
+            table_sets = [trainer.tables for trainer in names.trainers.values()]
         if plan.reads_later:
             weakref.finalize(saved, stack.pop_all().close).atexit = False
         with together(ranks), _as_partial_load(path), provisionally(table_sets):
@@ -121,12 +129,16 @@ class LoadPlan:
 
     A value in memory is filled by a `StateLoad`. A column in a store is filled by that store's `Rollback`, which
     comes first, so a state dict has only the live column itself there.
+
+    Attributes:
+        divisions: The shards that need another size to keep all ids. Resize them, and then apply a new plan.
     """
 
     def __init__(self, saved: SavedFolder, names: ModelNames, optimizer: Optimizer | None) -> None:
         self._saved, self._names, self._modules = saved, names, saved.checkpoint["modules"]
         self._resharders: dict[TableStorage, Resharder] = {}  # for each table of which this process has rows
         self._for_stores: dict[TableStorage, dict[str, Any]] = {}  # the saved columns of each table in a store
+        self.divisions: list[tuple[Trainer, int, ShardSpec]] = []
         self._loads = [self._match_model()]
         _check_same("embank module", self._modules, names.trainers)
         for path, trainer in names.trainers.items():
@@ -203,6 +215,8 @@ class LoadPlan:
                     self._resharders[tables.storage(table)] = resharder
                     values[key] = resharder.column(WEIGHT, weights)
                     values |= resharder.id_map(prefix=key.removesuffix(WEIGHT))
+                    if spec := resharder.other_division():
+                        self.divisions.append((trainer, table, spec))
         return values
 
     def _match_optimizers(self, optimizer: Optimizer) -> list[StateLoad]:

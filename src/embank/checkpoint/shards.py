@@ -1,9 +1,10 @@
 """Values that were saved in pieces, a table's shards or a DTensor's chunks, and resharding a table as it is loaded."""
 
+import contextlib
 import math
 import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, cast
@@ -128,13 +129,28 @@ class Resharder:
         sharding, self._own = tables.sharding, tables.declared[table]
         self._spec = sharding.specs[table] if sharding else ShardSpec(self._own, 1)
         self._shard, self._count = sharding.shards[table] if sharding else 0, len(shards_of(weights))
+        self._sizes = tuple(shard.shape[0] for shard in shards_of(weights) if getattr(shard, "shape", None))
+        self._is_alike = self._sizes == tuple(np.diff(self._spec.bounds))
+
+    def other_division(self) -> ShardSpec | None:
+        """How the table must be divided to keep all saved rows, unless it is so already."""
+        spec = self._spec
+        if spec.rule == CONTIGUOUS or spec.count == 1 or self._is_alike or sum(self._sizes) != spec.table.rows:
+            return None
+        if self._count == spec.count:
+            return replace(spec, sizes=self._sizes)
+        old = ShardSpec(spec.table, self._count)
+        with self._saved_map() as saved:
+            shards = (spec.locate(old.whole_ids(shard, ids))[0] for shard, ids in enumerate(saved.held_ids()))
+            wanted = spec.holding(np.sum([own.bincount(minlength=spec.count).numpy() for own in shards], 0).tolist())
+        return None if np.array_equal(wanted.bounds, spec.bounds) else wanted
 
     def column(self, name: str, saved: Any) -> Any:
         """Its rows of the weights, or of some optimizer state. What does not fit is left for the caller to refuse."""
         if getattr(saved, "shape", ())[:1] != (self._spec.table.rows,):
             return saved
         shards = shards_of(saved)
-        if len(shards) == self._spec.count:
+        if self._is_alike and len(shards) == self._spec.count:
             column = shards[self._shard]
             shards = [column]
         elif self._spec.rule == CONTIGUOUS:
@@ -158,7 +174,7 @@ class Resharder:
     def _map_array(self, name: str, saved: Any) -> Any:
         if self._spec.rule == CONTIGUOUS:
             return saved
-        return shards_of(saved)[self._shard] if self._count == self._spec.count else self._resharded[1][name]
+        return shards_of(saved)[self._shard] if self._is_alike else self._resharded[1][name]
 
     @cached_property
     def _resharded(self) -> tuple[np.ndarray, Mapping[str, Any], np.ndarray]:
@@ -170,14 +186,22 @@ class Resharder:
             shards, ids = new.locate(old.whole_ids(shard, ids))
             return shards == self._shard, ids
 
+        with self._saved_map() as saved:
+            return index.reshard(saved.states(), localize, lambda total: new.share(total, self._shard))
+
+    @contextlib.contextmanager
+    def _saved_map(self) -> Iterator[SavedMap]:
+        """A context for reading it, in which any flaw raises `Mismatch`."""
+        index, table = self._storage.index, self._spec.table
+        assert index
         arrays = {name: shards_of(array) for found in self._id_map.values() for name, array in found.items()}
         try:
-            saved = SavedMap({index.label: arrays}, new.table.rows)
-            if (id_space := getattr(saved.declared, "id_space", None)) != new.table.id_limit:
+            saved = SavedMap({index.label: arrays}, table.rows)
+            if (id_space := getattr(saved.declared, "id_space", None)) != table.id_limit:
                 raise ValueError(f"it was saved with {id_space} ids")
-            return index.reshard(saved.states(), localize, lambda total: new.share(total, self._shard))
+            yield saved
         except (ValueError, LookupError, AttributeError, RuntimeError) as error:
-            raise Mismatch(f"the id map of table {self._own.name!r} does not fit: {error}") from error
+            raise Mismatch(f"the id map of table {table.name!r} does not fit: {error}") from error
 
     def _fresh(self, name: str) -> Fresh:
         """What gives the first values of rows that an id did not have before."""

@@ -80,7 +80,7 @@ class ShardedBags(EmbeddingBags):
         _check_same(communicator, tables=[*map(_summary, tables)], plan=shard_ranks, **options)
         specs = tuple(ShardSpec(table, len(plan[table.name])) for table in tables)
         parts = StoreParts(communicator, specs, plan)
-        scale = 1 / communicator.size if average_gradients else 1
+        specs, scale = parts.specs, 1 / communicator.size if average_gradients else 1
         self._sharding = Sharding(
             communicator, specs, shard_ranks, output_dtype, scale, parts.problem, parts.make_current, parts.stamps
         )
@@ -158,6 +158,8 @@ class ShardedBags(EmbeddingBags):
         return spec.whole_ids(shard or 0, super().ids_of(name))
 
     def reset_parameters(self) -> None:
+        if any(spec.bounds[-1] != spec.table.rows for spec in self._sharding.specs):
+            self._sharding.check_stores()  # only a load can mend the sizes of its shards
         with self._sharding.communicator.together():
             super().reset_parameters()
         self._sharding.stamps.is_due = True

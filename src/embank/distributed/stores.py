@@ -6,12 +6,14 @@ The store's own metadata names the set of parts that is current, and says how ea
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import xxhash
 
 from embank._util.communicator import Communicator
 from embank.errors import ConfigError, LostRowsError, StoreError
+from embank.kernels.arrays import CONTIGUOUS
 from embank.stores import Store, metadata
 from embank.stores.joint import SharedStamps, outlasts_module, reconcile
 from embank.stores.metadata import Joint, new_revision, part, ranks_with_parts
@@ -27,6 +29,7 @@ class StoreParts:
     Attributes:
         problem: Why the current parts cannot be used. Then `own` gives new ones, which `make_current` switches to.
         stamps: For the commits of the parts.
+        specs: Those that it was given, with the sizes that a load has given to stored shards.
     """
 
     def __init__(self, communicator: Communicator, specs: Sequence[ShardSpec], plan: Mapping[str, Any]) -> None:
@@ -69,6 +72,12 @@ class StoreParts:
                 own = [stack.enter_context(contextlib.closing(open_store(self.own(store)))) for store in here]
             if mismatch := reconcile(own, communicator):
                 self.problem = self.problem or f"{mismatch}. Use embank.load to go back to a checkpoint"
+        held = communicator.gather({name: table.rows for one in own for name, table in one.tables.items()})
+        self.specs = tuple(
+            _as_held(spec, [held[n].get(spec.table.name) for n in plan[spec.table.name]]) for spec in specs
+        )
+        if any(spec.bounds[-1] != spec.table.rows for spec in self.specs):
+            self.problem = self.problem or "a job was stopped in the middle of a load. Use embank.load again"
         stamps = communicator.gather([one.joint.stamp for one in own])
         first, earlier = sum(map(len, stamps[:rank])), [stamp for theirs in stamps for stamp in theirs]
         self.stamps = SharedStamps(communicator.first(new_revision()), first, len(earlier), earlier)
@@ -91,6 +100,12 @@ class StoreParts:
                     for rank in ranks_with_parts(old):
                         if rank % communicator.size == communicator.rank:
                             empty(part(store, old, rank))
+
+
+def _as_held(spec: ShardSpec, sizes: Sequence[int | None]) -> ShardSpec:
+    if spec.rule == CONTIGUOUS or spec.count == 1 or not _is_shared(spec.table.storage):
+        return spec
+    return replace(spec, sizes=tuple(size or len(spec.rows(shard)) for shard, size in enumerate(sizes)))
 
 
 def _is_shared(store: Any) -> bool:

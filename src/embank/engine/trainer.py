@@ -22,6 +22,7 @@ from embank.kernels.arrays import Gradient
 from embank.stores.joint import outlasts_module
 from embank.table import Table
 from embank.tables import commits, placement
+from embank.tables.sharding import ShardSpec
 from embank.tables.storage import Location, Update, has_external_store
 from embank.tables.table_set import NO_TABLES, TableSet
 
@@ -310,6 +311,16 @@ class Trainer:
         if sharding.has_new_parts:
             self.commit(ranks=sharding.communicator, with_load=True)
         sharding.stamps.is_due = True
+
+    def divide(self, table: int, spec: ShardSpec) -> None:
+        """Gives this rank's shard of a table the size that `spec` says. A load must follow."""
+        with self.lock:
+            old = self.tables
+            old.synchronize()
+            self.zero_grad()
+            new = placement.divided(old, table, spec)
+            new.on_bad_input = old.on_bad_input
+            self.engine.use(new)
 
     def abandon(self) -> None:
         """Gives up all that the stores have not committed."""

@@ -198,7 +198,7 @@ class TrainableIdIndex(IdIndex):
     ) -> tuple[np.ndarray, State, np.ndarray]:
         """Makes this shard's state from those of a table that was saved in another number of shards.
 
-        Rows go with their ids. A shard that gets more ids than it has rows keeps those that a sweep would keep.
+        Rows go with their ids. If more ids come than it has rows, the coldest are left out, so `load` resizes it first.
 
         Args:
             share: Gives this shard's part of a total.

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from embank.stores.record_store import RecordStore, open_store
 from embank.table import DTYPES, MAX_ROWS, Table
 from embank.tables import commits
 from embank.tables.row_source import StoreRows
-from embank.tables.sharding import Sharding
+from embank.tables.sharding import Sharding, ShardSpec
 from embank.tables.storage import (
     Allocator,
     ColumnRequest,
@@ -188,6 +189,35 @@ def moved(old: TableSet, device: torch.device, dtypes: Mapping[torch.dtype, torc
         new.watch(cursor)
     if new.sharding:
         new.sharding.follow_dtypes(declared, output_dtype)
+    return new
+
+
+def divided(old: TableSet, table: int, spec: ShardSpec) -> TableSet:
+    """`old` with its shard of one table sized by `spec`, for a load to fill. The other tables keep their memory."""
+    sharding, before = old.sharding, old.storages[table]
+    assert sharding and before.table.ids
+    declared = replace(before.table, rows=len(spec.rows(sharding.shards[table])))
+    shape, index = (declared.rows, declared.dim), before.table.ids.build(declared.rows, old.device, old.backend)
+    if isinstance(weight := before.weight, StoreRows):
+        weight = StoreRows(weight.store, weight.table, WEIGHT, shape, declared.dtype)
+    else:
+        request = ColumnRequest(declared, WEIGHT, shape, declared.dtype, before.location is Location.HOST)
+        weight = old.allocator(old.backend, [request])[0].zero_()
+    storages = [*old.storages]
+    storages[table] = replace(before, table=declared, weight=weight, index=index, state={}, initials={}, changed=None)
+    old.before_change([table])
+    with old.without_caches(write_back=not old.stores):
+        for store in old.stores:  # without the cache's rows, theirs are of mixed steps
+            store.poison(f"a load into {store.store} did not finish")
+    options: dict[str, Any] = dict(cache=old.cache, stores=old.stores, sharding=sharding, allocator=old.allocator)
+    new = TableSet(storages, old.device, old.backend, old.settings, previous=old, **options)
+    new.steps.copy_(old.steps)
+    with new.without_caches(write_back=False):
+        if before.update:
+            _add_state(new, [storages[table]], before.update)
+    for cursor in old.cursors:
+        new.watch(cursor)
+    sharding.divide(table, spec)
     return new
 
 

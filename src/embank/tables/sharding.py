@@ -46,10 +46,12 @@ class ShardSpec:
     | HASH        | Dynamic       | key % count                 | the id itself         |
 
     torch.distributed.checkpoint understands blocks. The other rules spread popular ids, since these compete for rows.
+    Under those rules, `sizes` may give each shard its own number of rows. Otherwise they are as equal as can be.
     """
 
     table: Table
     count: int
+    sizes: tuple[int, ...] = ()
 
     @property
     def rule(self) -> int:
@@ -59,7 +61,19 @@ class ShardSpec:
     @cached_property
     def bounds(self) -> np.ndarray:
         """Each shard's first row, and the end."""
-        return prefix_sums(np.array([self.share(self.table.rows, shard) for shard in range(self.count)]))
+        return prefix_sums(np.array(self.sizes or [self.share(self.table.rows, shard) for shard in range(self.count)]))
+
+    def holding(self, counts: Sequence[int]) -> "ShardSpec":
+        """The same table, with its rows divided so that each shard has room for its count of ids."""
+        even = ShardSpec(self.table, self.count)
+        if all(count <= len(even.rows(shard)) for shard, count in enumerate(counts)):
+            return even
+        least = [max(count, 1) for count in counts]
+        if (left := self.table.rows - sum(least)) < 0:
+            raise ValueError(
+                f"its {sum(counts)} ids leave no row for one of {self.count} shards: plan fewer ranks for it"
+            )
+        return replace(even, sizes=tuple(rows + self.share(left, shard) for shard, rows in enumerate(least)))
 
     def rows(self, shard: int) -> range:
         return range(*self.bounds[shard : shard + 2].tolist())
@@ -232,6 +246,9 @@ class Sharding:
         """Which shard this rank has, by table."""
         rank = self.communicator.rank
         return {table: ranks.index(rank) for table, ranks in enumerate(self.shard_ranks) if rank in ranks}
+
+    def divide(self, table: int, spec: ShardSpec) -> None:
+        self.specs = (*self.specs[:table], spec, *self.specs[table + 1 :])
 
     def follow_dtypes(self, local: Sequence[Table], output_dtype: torch.dtype) -> None:
         self.output_dtype = output_dtype
