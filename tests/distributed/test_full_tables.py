@@ -105,7 +105,7 @@ def test_a_replica_has_the_rows_of_resized_shards(tmp_path):
 def refused(group, path):
     bags, optimizer = built(group)
     before = rows(bags)
-    with pytest.raises(CheckpointError, match="'pruned'.*no row for one of 2 shards"):
+    with pytest.raises(CheckpointError, match=r"'pruned'.*no row for one of 2 shards"):
         embank.load(path, bags, optimizer)
     assert_same_bits(rows(bags), before)
 

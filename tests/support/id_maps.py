@@ -102,9 +102,7 @@ class DynamicModel(PlainModel):
             if key in self.rows:
                 self.use(key, copies)
         if (lacking := len(new) - len(self.free)) > 0:
-            count = self.evict_coldest(max(lacking, min(self.spare, self.idle())), self.steps + 1)
-            factor = (self.size - count << 30) // self.size
-            self.uses = Counter({key: uses * factor >> 30 for key, uses in self.uses.items()})
+            self.evict_coldest(max(lacking, min(self.spare, self.idle())), self.steps + 1)
         for key, copies in uses:
             self.seen += copies
             if key in new and key not in self.rows and self.free:
@@ -128,8 +126,8 @@ class DynamicModel(PlainModel):
         if options.max_age:
             self.evict([key for key in self.rows if self.steps - self.stamps[key] >= options.max_age])
         elif self.moved and len(self.free) < self.spare / 2:
-            count = self.evict_coldest(min(self.spare - len(self.free), self.idle()), self.steps)
-            self.uses = Counter({key: decayed(uses, 1 - count / self.size) for key, uses in self.uses.items()})
+            self.evict_coldest(min(self.spare - len(self.free), self.idle()), self.steps)
+            self.uses = Counter({key: decayed(uses, 1 - options.spare) for key, uses in self.uses.items()})
         self.free.sort()
 
     def idle(self):
@@ -138,8 +136,7 @@ class DynamicModel(PlainModel):
     def evict_coldest(self, count, before):
         ranks = self.uses if self.options.evict == "lfu" else self.stamps
         keys = [key for key in self.rows if self.stamps[key] < before]
-        self.evict(keys := sorted(keys, key=lambda key: (ranks[key], self.rows[key]))[:count])
-        return len(keys)
+        self.evict(sorted(keys, key=lambda key: (ranks[key], self.rows[key]))[:count])
 
     def evict(self, keys):
         self.free, self.moved = self.free + sorted(self.rows.pop(key) for key in keys), self.moved + len(keys)

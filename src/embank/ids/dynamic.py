@@ -124,8 +124,8 @@ class DynamicIndex(TrainableIdIndex, KeyIndex):
                 kept = (stamps == 0) | (stamps == steps)
                 ranks = (stamps if self._uses is None else self._uses).masked_fill(kept, NO_RANK)
                 rows = self._evict(smallest([ranks], count)[0])
-                if self._uses is not None:  # so that once-hot ids leave too, as the table turns over
-                    self._uses.copy_(decayed(self._uses, 1 - count / self.rows))
+            if self._uses is not None:  # so that once-hot ids leave too
+                self._uses.copy_(decayed(self._uses, 1 - options.spare))
         if len(rows):
             self._list_free()
         return rows

@@ -558,18 +558,15 @@ def _evict(record: Any, lacking: int) -> None:
         else:
             low, reach, ties = middle + 1, least(4 * reach, NO_RANK), count - found
     listed, done, header = pointer(record.listed, np.int32), record.stepped, item(record.index, HEADER, 0)
-    room, decay = record.room - done, ((size - count) << 30) // size
+    room = record.room - done
     for at in range(room):
         listed[at] = listed[at + done]
     for row in range(size):
         rank = _rank_of(stamps, ranks, clock, row)
-        goes = rank < low or (rank == low and ties > 0)
-        if uses:
-            pointer(uses, np.int32)[row] = 0 if goes else pointer(uses, np.int32)[row] * decay >> 30
-        if goes:
+        if rank < low or (rank == low and ties > 0):
             _remove_row(header, pointer(record.row_ids, np.int64)[row])
             pointer(record.states, np.uint8)[row], pointer(record.row_ids, np.int64)[row] = FREE, 0
-            pointer(stamps, np.int32)[row], listed[room] = 0, row
+            pointer(stamps, np.int32)[row], pointer(ranks, np.int32)[row], listed[room] = 0, 0, row
             room, ties = room + 1, ties - (rank == low)
     record.taken, record.initialized, record.stepped = record.taken - done, record.initialized - done, 0
     record.room, record.freed, record.evicted = room, room, record.evicted + count

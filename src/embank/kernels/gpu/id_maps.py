@@ -320,11 +320,11 @@ def find_leaders(
 
 @triton.jit
 def _ranks_of(record: tl.tensor, row: tl.tensor) -> tl.tensor:
-    """Each row's rank for eviction, its stamp, and its count or else its stamp again."""
+    """Each row's rank for eviction, and its stamp."""
     stamps, uses, inside = tl.load(record + _STAMPS), tl.load(record + _USES), row < tl.load(record + MAP_ROWS)
     stamp = tl.load(stamps.to(tl.pointer_type(tl.int32)) + row, inside, other=0)
     value = tl.load(tl.where(uses != 0, uses, stamps).to(tl.pointer_type(tl.int32)) + row, inside, other=0)
-    return tl.where((stamp > 0) & (stamp < tl.load(record + _CLOCK)), value, _NO_RANK), stamp, value
+    return tl.where((stamp > 0) & (stamp < tl.load(record + _CLOCK)), value, _NO_RANK), stamp
 
 
 @triton.jit
@@ -333,7 +333,7 @@ def _choose(record: tl.tensor, lacking: tl.tensor, BLOCK: tl.constexpr) -> tl.te
     size, lane, idle_below = tl.load(record + MAP_ROWS), tl.arange(0, BLOCK), tl.load(record + _CLOCK) - _IDLE_STEPS
     lowest, ranked, idle, first = tl.full([BLOCK], _NO_RANK, tl.int32), 0 * lane, 0 * lane, 0 * size
     while first < size:
-        rank, stamp, _ = _ranks_of(record, first + lane)
+        rank, stamp = _ranks_of(record, first + lane)
         lowest, ranked = tl.minimum(lowest, rank), ranked + (rank < _NO_RANK).to(tl.int32)
         idle, first = idle + ((rank < _NO_RANK) & (stamp < idle_below)).to(tl.int32), first + BLOCK
     count = tl.minimum(tl.maximum(lacking, tl.minimum(tl.load(record + _SPARE), tl.sum(idle))), tl.sum(ranked))
@@ -364,15 +364,14 @@ def _evict(record: tl.tensor, lacking: tl.tensor, BLOCK: tl.constexpr) -> None:
             tl.debug_barrier()
             tl.store(listed + first + lane, moved, first + lane < room)
             first += BLOCK
-        decay, first = ((size - count) << 30) // size, 0 * size
+        first = 0 * size
         while first < size:
             row = first + lane
-            rank, _, value = _ranks_of(record, row)
+            rank = _ranks_of(record, row)[0]
             tl.debug_barrier()
             tied = (rank == limit).to(tl.int32)
             goes = (rank < limit) | ((rank == limit) & (tl.cumsum(tied, 0) <= ties))
-            value = tl.where(goes, 0, value.to(tl.int64) * decay >> 30).to(tl.int32)
-            tl.store(uses.to(tl.pointer_type(tl.int32)) + row, value, (row < size) & (uses != 0))
+            tl.store(uses.to(tl.pointer_type(tl.int32)) + row, 0, goes & (uses != 0))
             tl.store(array_of(record, STATES, tl.int8, count > 0) + row, FREE, goes)
             tl.store(array_of(record, ROW_IDS, tl.int64, count > 0) + row, 0, goes)
             tl.store(array_of(record, _STAMPS, tl.int32, count > 0) + row, 0, goes)
