@@ -5,7 +5,7 @@ A few are hooks that torch looks for on our own classes, so those classes must s
 optimizers, and `_grad`, `__create_write_items__` and its kin on tensors.
 """
 
-import sys
+import inspect
 from collections.abc import Callable, Iterable
 from functools import partial, wraps
 from operator import attrgetter
@@ -94,7 +94,7 @@ def is_in_reentrant_checkpoint() -> bool:
     """Whether reentrant activation checkpointing is running without gradients now, to run again with them later."""
     if torch._C._is_fwd_grad_enabled():  # a Function turns this off for its `forward`, and `no_grad` does not
         return False
-    frame: Any = None if torch.is_inference_mode_enabled() else sys._getframe()
+    frame: Any = None if torch.is_inference_mode_enabled() else inspect.currentframe()
     while frame:
         if frame.f_code.co_name == "forward":
             ctx = frame.f_locals.get("ctx") if "ctx" in frame.f_code.co_varnames else None

@@ -86,6 +86,10 @@ class Trainer:
     def has_stepped(self) -> bool:
         return bool(self._stepped)
 
+    def has_learning_maps(self) -> bool:
+        """Whether any table is `Pruned` or `Dynamic`."""
+        return self.engine.tables.map_trainer is not None
+
     def tables_reached(self, node: Any) -> frozenset[int]:
         """The tables that the running backward pass is for, going by the leaves behind a node of its graph."""
         tables, pending = set[int](), self.pending

@@ -29,7 +29,7 @@ def lookup(trainer: Trainer, training: bool, shape: BatchShape, arrays: BatchArr
 
 def learning_tables(trainer: Trainer, training: bool, has_gradients: bool) -> frozenset[int]:
     """The tables whose id maps learn from a lookup. Under activation checkpointing, only the first run counts."""
-    if not (training and trainer.engine.tables.map_trainer):
+    if not (training and trainer.has_learning_maps()):
         return NO_TABLES
     learns = (has_gradients or internals.is_in_reentrant_checkpoint()) and not internals.is_recomputing()
     return trainer.trainable() if learns else NO_TABLES
