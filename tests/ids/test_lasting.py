@@ -1,5 +1,6 @@
 """A map lasts as its rows do: through a close, a rollback and Ctrl-C."""
 
+import contextlib
 import itertools
 import signal
 import sys
@@ -13,6 +14,8 @@ from embank import Batch, EmbeddingBags, Table, optim
 from embank.errors import ConfigError, UsageError
 from embank.ids import Dynamic, Pruned
 from embank.stores import Disk, Redis
+from embank.stores.metadata import map_name
+from embank.stores.record_store import open_store
 from tests.support.id_maps import Run, everything, step
 from tests.support.reference import assert_same_bits
 
@@ -47,7 +50,7 @@ def test_a_closed_table_goes_on_where_it_was(store):
 
 
 @pytest.mark.parametrize("from_memory", [False, True])
-def test_a_load_commits_the_map_that_it_rolls_back_to(store, from_memory, tmp_path):
+def test_a_save_commits_the_map_that_a_load_has_rolled_back_to(store, from_memory, tmp_path):
     twin, run = Run(), Run(storage=store)
     twin.train(0, 4), run.train(0, 4)
     saved = twin if from_memory else run
@@ -55,6 +58,7 @@ def test_a_load_commits_the_map_that_it_rolls_back_to(store, from_memory, tmp_pa
     run.train(4, 9)
     embank.save(tmp_path / "later", run.bags, run.optimizer)
     embank.load(tmp_path / "saved", run.bags, run.optimizer)
+    embank.save(tmp_path / "later", run.bags, run.optimizer)
     run.bags.close(commit=False)
     assert_same_bits(Run(storage=store).train(4, 8), twin.train(4, 8))
 
@@ -74,9 +78,10 @@ def test_a_store_that_cannot_give_its_map_back_needs_a_load(redis_server, tmp_pa
     run = Run(storage=(store := Redis(redis_server.url, namespace="t")))
     _, expected = run.train(0, 4)
     embank.save(tmp_path, run.bags, run.optimizer)
-    run.train(4, 6)
-    list(run.bags.state_dict()["lru.weight"].written())  # which sends Redis rows that it cannot undo
-    run.bags.close(commit=False)
+    run.bags.close()
+    with contextlib.closing(open_store(store)) as damaged:
+        damaged.tables[map_name("lru")].ids = {}
+        damaged.commit()
     run = Run(storage=store)
     for use in (lambda: run.train(4, 5), lambda: run.bags.read("lru", [0]), lambda: embank.save(tmp_path, run.bags)):
         with pytest.raises(UsageError, match="'lru' was reopened without its id map"):
