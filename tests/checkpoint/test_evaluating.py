@@ -114,7 +114,7 @@ def test_training_one_module_makes_the_load_last_for_all(tmp_path):
         run.check(Run().train(0, count))
 
 
-@pytest.mark.parametrize(("trains", "evaluates"), [(2, 2), (2, 3), (2, 0), (0, 2)])
+@pytest.mark.parametrize(("trains", "evaluates"), [(2, 2), pytest.param(2, 3, marks=pytest.mark.long), (2, 0), (0, 2)])
 def test_the_same_on_any_number_of_ranks(tmp_path, trains, evaluates):
     store, saved = Disk(tmp_path / "rows"), tmp_path / "older"
     older = on(trains, job, store=store, train=[0], save=saved)[0]

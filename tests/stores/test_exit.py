@@ -189,6 +189,7 @@ def sharded_rows(group, store, seeds):
     return sharded_runs.rows(bags)
 
 
+@pytest.mark.long
 def test_a_dropped_sharded_module_is_committed_before_its_store_is_opened_again(tmp_path):
     run_on_ranks(2, sharded_rows, store=Disk(tmp_path), seeds=[0, 1])
     found, expected = (
