@@ -90,7 +90,7 @@ def check_served(publisher, replica, bags, batch):
 
 
 def run(folder, steps):
-    bags = EmbeddingBags(tables_in(Disk(folder / "store")), cache=Cache("256KiB"))
+    bags = EmbeddingBags(tables_in(Disk(folder / "store")), cache=Cache("256KiB"), seed=0)
     optimizer = optim.Combined(
         optim.Adam(bags, lr=0.01, tables=["user", "page"]),
         optim.RowwiseAdagrad(bags, lr=0.05, tables=["item", "query", "session"]),

@@ -78,8 +78,10 @@ def measure(name, host_bytes):
     rows = min(ROWS, host_bytes // row_bytes // TABLES)
     (ranks, touched), gradient = draw(rows), torch.randn(TABLES * IDS, DIM, device=DEVICE)
     cache = Cache(int(SHARE * touched) * row_bytes)
-    bags = Embeddings([Table(f"t{n}", rows, DIM, storage=Host()) for n in range(TABLES)], device=DEVICE, cache=cache)
-    twin = Embeddings([Table("t0", rows, DIM)], device=DEVICE)
+    bags = Embeddings(
+        [Table(f"t{n}", rows, DIM, storage=Host()) for n in range(TABLES)], device=DEVICE, cache=cache, seed=0
+    )
+    twin = Embeddings([Table("t0", rows, DIM)], device=DEVICE, seed=0)
     optimizer, twin_optimizer, profiles = kind(bags, lr=1e-5), kind(twin, lr=1e-5), []
     layouts = {spread: ranks * distance % rows for spread, distance in SPREADS.items()}
     for ids in layouts.values():

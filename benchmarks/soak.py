@@ -41,7 +41,7 @@ def run_trainer(folder, log, shared):
     torch.set_num_threads(1)
     message.PART_BYTES, namespaces.BEAT_SECONDS = 8192, 0.1  # so that kills fall between parts, and a takeover is quick
     tables = [Table("own", ROWS, 16), Table("stored", ROWS, 16, storage=Disk(folder / "training"))]
-    bags, checkpoint = EmbeddingBags(tables, cache=Cache("32KiB")), folder / "checkpoint"
+    bags, checkpoint = EmbeddingBags(tables, cache=Cache("32KiB"), seed=0), folder / "checkpoint"
     optimizer, ledger = embank.optim.Adagrad(bags, lr=0.1), (folder / "ledger").open("ab", buffering=0)
     if (checkpoint / "embank.json").exists():
         embank.load(checkpoint, bags, optimizer)

@@ -128,7 +128,7 @@ def test_a_stream_through_an_outage(serve, redis_server, tmp_path):
 def test_scrapes_change_no_bit_and_counters_never_fall(serve, tmp_path):
     def train(name, watch):
         bags = EmbeddingBags(
-            [Table("item", 300, 16, ids=Dynamic(), storage=Disk(tmp_path / name))], cache=Cache("8KiB")
+            [Table("item", 300, 16, ids=Dynamic(), storage=Disk(tmp_path / name))], cache=Cache("8KiB"), seed=0
         )
         optimizer, draws = embank.optim.SGD(bags, lr=1), torch.Generator().manual_seed(0)
         watch(bags)

@@ -9,6 +9,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -316,3 +318,24 @@ def test_distributed_checkpoints_ask_a_tensor_for_its_chunks(tmp_path):
     dcp.save({"t": Part(torch.arange(4.0), (4,), torch.float32, 0, True)}, checkpoint_id=tmp_path)
     dcp.load(state := {"t": Part(torch.zeros(2), (4,), torch.float32, 2, True)}, checkpoint_id=tmp_path)
     assert state["t"].local.tolist() == [2, 3]
+
+
+def test_a_kept_hook_outlasts_freezing_and_a_swap():
+    tensor, seen = torch.ones(2), []
+    internals.keep_hook(tensor, seen.append)
+    internals.swap_contents(tensor, torch.ones(3))
+    internals.keep_hook(tensor, seen.append)
+    tensor.requires_grad_().sum().backward()
+    assert len(seen) == 1
+
+
+def test_fsdp_shows_its_modules_and_asks_each_for_its_parameters(one_rank):
+    class Module(nn.Linear):
+        def named_parameters(self, *args, **options):
+            asked.append(internals.is_called_by("torch.distributed.fsdp"))
+            return super().named_parameters(*args, **options)
+
+    asked = []
+    module = fully_shard(Module(1, 1), mesh=DeviceMesh.from_group(dist.group.WORLD, "cpu"))
+    assert any(asked) and (module, [0]) in internals.fsdp_roots()
+    assert internals.default_store().compare_set("canary", "", "first") == b"first"

@@ -264,8 +264,8 @@ def test_tables_move_between_devices(store):
 def test_compiled_lookups_use_the_prefetch(device, store):
     tables = [Table(name, 50, 8, storage=store) for name in "ab"]
     cached, plain = (
-        Embeddings(tables, cache=TINY, device=device),
-        Embeddings([Table(n, 50, 8) for n in "ab"], device=device),
+        Embeddings(tables, cache=TINY, device=device, seed=0),
+        Embeddings([Table(n, 50, 8) for n in "ab"], device=device, seed=0),
     )
     optimizers, compiled = (
         [optim.SGD(bags) for bags in (cached, plain)],

@@ -52,7 +52,7 @@ class Model(nn.ModuleList):
         super().__init__()
         for stores, plan in zip(layout, plans, strict=False):
             tables = [Table(f"t{n}", 8, 4, init=Constant(), storage=store) for n, store in enumerate(stores)]
-            self.append(ShardedBags(tables, group=group, plan=plan) if group else EmbeddingBags(tables))
+            self.append(ShardedBags(tables, group=group, plan=plan, seed=0) if group else EmbeddingBags(tables, seed=0))
         self.optimizer = optim.SGD(self, lr=1)
 
     def step(self, count=1):

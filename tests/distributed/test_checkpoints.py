@@ -145,7 +145,7 @@ def test_a_failure_on_one_rank_is_raised_on_all_and_keeps_what_there_was(group, 
 
 def reopened(group, path, plan, then=None):
     declared = tables(storage=Disk(path))
-    bags = ShardedBags(declared, group=group, plan=plan) if group else EmbeddingBags(declared)
+    bags = ShardedBags(declared, group=group, plan=plan, seed=0) if group else EmbeddingBags(declared, seed=0)
     try:
         if then == "reset":
             bags.reset_parameters()
@@ -159,7 +159,7 @@ def reopened(group, path, plan, then=None):
 
 
 def test_stores_reopen_under_their_plan_and_never_give_fresh_rows_under_another(tmp_path):
-    plan, fresh = {"a": 1, "b": (0, 1), "d": 0}, weights_of(EmbeddingBags(tables()))
+    plan, fresh = {"a": 1, "b": (0, 1), "d": 0}, weights_of(EmbeddingBags(tables(), seed=0))
     trained = run(2, reopened, path=tmp_path, plan=plan, then="train")[0]
     for size, other in ((2, {**plan, "a": 0}), (3, {**plan, "b": (0, 1, 2)}), (0, None)):
         assert all("Use embank.load" in found for found in on(size, reopened, path=tmp_path, plan=other))
@@ -202,7 +202,7 @@ def test_a_part_that_has_gone_is_not_taken_for_fresh_rows(tmp_path):
     for _ in range(2):
         assert all("lost the part of rank 1" in found for found in run(2, reopened, **options))
     for then in ("reset", None):
-        assert_same_bits(run(2, reopened, then=then, **options)[0], weights_of(EmbeddingBags(tables())))
+        assert_same_bits(run(2, reopened, then=then, **options)[0], weights_of(EmbeddingBags(tables(), seed=0)))
 
 
 @on_ranks(2)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -134,3 +134,65 @@ def test_weights_that_one_rank_trains_are_recomputed_by_none(group):
     sharded.forward = lambda batch: checkpoint(real, batch, use_reentrant=False)
     train_both(group, sharded, single, [optim.SGD(bags, lr=0.1) for bags in (sharded, single)], batches)
     assert_same_rows(sharded, single)
+
+
+def plain_model(**options):
+    return nn.Sequential(EmbeddingBags([Table("p", 7, 16)], **options), nn.Linear(16, 1))
+
+
+def wrapped(how, model, group):
+    if how == "ddp":
+        return DistributedDataParallel(model, process_group=group)
+    if how.startswith("fsdp1"):
+        options = dict(ignored_modules=[model[0]] if "ignored" in how else None, use_orig_params=True)
+        return FullyShardedDataParallel(model, group, device_id=torch.device("cpu"), **options)
+    ignored = set(model[0].parameters()) if "ignored" in how else None
+    return fully_shard(model, mesh=DeviceMesh.from_group(group, "cpu"), ignored_params=ignored)
+
+
+WRAPPERS = ["ddp", "fsdp1", "fsdp1 ignored", "fsdp2", "fsdp2 ignored"]
+
+
+@on_ranks(1, 2)
+@pytest.mark.parametrize("how", WRAPPERS)
+def test_plain_tables_train_on_one_rank_and_are_refused_on_more(group, how):
+    model, twin, batch = plain_model(seed=1), plain_model(seed=1), Batch.from_dict({"p": [1, 2]})
+    twin.load_state_dict(model.state_dict())
+    outer = wrapped(how, model, group)
+    if group.size() > 1:
+        with pytest.raises(UsageError, match="drift apart"):
+            outer(batch)
+        return
+    for one in outer, twin:
+        optimizer = optim.SGD(one, lr=1.0)
+        one(batch).sum().backward()
+        optim.clip_grad_norm_(one, 0.1)
+        optimizer.step()
+    assert_near(weights_of(model[0])["p"], weights_of(twin[0])["p"])
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("how", WRAPPERS)
+@pytest.mark.parametrize("rows", ["drawn alike", "drawn apart", "loaded"])
+def test_frozen_plain_tables_must_start_alike_on_all_ranks(group, how, rows):
+    torch.manual_seed(0 if rows == "drawn alike" else group.rank())
+    model, refused = plain_model(), torch.zeros(())
+    model[0].freeze("p")
+    if rows == "loaded":
+        model[0].state_dict()["p.weight"].fill_(1)
+    outer, refusals = wrapped(how, model, group), []
+    model[0].forward = catching(model[0].forward, refusals)  # so that both ranks go on to the wrapper's calls
+    outer(Batch.from_dict({"p": [1, 2]})).sum().backward()
+    dist.all_reduce(refused.add_(len(refusals)), group=group)
+    assert refused == (rows == "drawn apart") and all("seed=" in str(error) for error in refusals)
+
+
+def catching(forward, errors):
+    def call(batch):
+        try:
+            return forward(batch)
+        except UsageError as error:
+            errors.append(error)
+            return torch.zeros(2, 16)
+
+    return call

@@ -105,7 +105,7 @@ def test_each_shard_prunes_for_its_own_ids(group):
     optimizer, hot = optim.SGD(sharded, lr=0), [30, 31, 32, 57, 58, 59]
     sharded(Batch.from_dict({"a": [hot[group.rank() :: 3]]})).sum().backward()
     optimizer.step()
-    assert_same_bits(sharded.read("a", hot), EmbeddingBags([Table("a", 60, 16)]).read("a", hot))
+    assert_same_bits(sharded.read("a", hot), EmbeddingBags([Table("a", 60, 16)], seed=0).read("a", hot))
     assert not sharded.read("a", range(6)).any()
 
 
@@ -183,8 +183,8 @@ def test_it_converts_compiles_and_takes_torchs_modules(group):
     with torch.inference_mode():
         assert_near(bags.half()(batch)[0], expected[0], torch.float16)
     assert [table.dtype for table in bags.tables] == [torch.float16] * 2
-    late = ShardedBags(tables(), group=group, device="meta").to_empty(device="cpu")
-    assert_same_bits(weights_of(late), weights_of(EmbeddingBags(tables())))
+    late = ShardedBags(tables(), group=group, device="meta", seed=0).to_empty(device="cpu")
+    assert_same_bits(weights_of(late), weights_of(EmbeddingBags(tables(), seed=0)))
 
 
 @on_ranks(2)

@@ -36,8 +36,8 @@ class Model(nn.Module):
 
 def wrapped(group, how):
     if group is None:
-        return Model(EmbeddingBags(tables()))
-    model = Model(ShardedBags(tables(), group=group, plan=plans(group)[2]))
+        return Model(EmbeddingBags(tables(), seed=0))
+    model = Model(ShardedBags(tables(), group=group, plan=plans(group)[2], seed=0))
     if how == "ddp":
         return nn.parallel.DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
     return fully_shard(model, mesh=DeviceMesh.from_group(group, "cpu"))

@@ -38,7 +38,7 @@ def drifting(kind, rows, steps=40):
 @pytest.mark.parametrize("rows", [2, 5000])
 @pytest.mark.parametrize("kind", ["drift", "new", "bursts"])
 def test_every_id_reads_its_own_row(device, kind, rows, evict):
-    bags = EmbeddingBags([table(rows, Dynamic(evict=evict))], device=device)
+    bags = EmbeddingBags([table(rows, Dynamic(evict=evict))], device=device, seed=0)
     optimizer = optim.SGD(bags, lr=0)
     for ids in drifting(kind, rows):
         assert_same_bits(step(bags, optimizer, of(ids))[0], first_values(bags.tables[0], ids))
@@ -71,7 +71,7 @@ def test_lookups_of_one_step_keep_their_rows(device):
 @pytest.mark.parametrize("passes", [1, 70])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_gradient_of_an_earlier_step_reaches_no_other_id(compiled, passes):
-    bags = EmbeddingBags([table(3), Table("h", 50, 4, ids=Hashed())])
+    bags = EmbeddingBags([table(3), Table("h", 50, 4, ids=Hashed())], seed=0)
     optimizer, hashed = optim.SGD(bags, lr=1), bags.read("h", [7])
 
     def look_up(module, ids):
@@ -98,7 +98,9 @@ def test_a_store_prefetching_and_a_load_change_no_bits(device, evict, tmp_path):
 
     batches = [of(ids) for ids in drifting("bursts", 200)]
     plain = EmbeddingBags([table(200, Dynamic(evict=evict))], device=device, seed=0)
-    stored = EmbeddingBags([table(200, Dynamic(evict=evict), storage=Disk(tmp_path))], device=device, cache=Cache(999))
+    stored = EmbeddingBags(
+        [table(200, Dynamic(evict=evict), storage=Disk(tmp_path))], device=device, cache=Cache(999), seed=0
+    )
     optimizers = [optim.Adagrad(bags, lr=0.1) for bags in (plain, stored)]
     train(plain, optimizers[0], batches[:17])
     embank.save(tmp_path / "saved", plain, optimizers[0])

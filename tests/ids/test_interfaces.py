@@ -85,7 +85,7 @@ def test_rows_that_a_failing_store_left_unstarted_are_started_later():
             return getattr(vars(self).get("records"), name)
 
     table = Table("t", 4, 4, ids=Dynamic(), storage=(store := Flaky()))
-    bags, store.unplugged = EmbeddingBags([table], cache=Cache(99)), True
+    bags, store.unplugged = EmbeddingBags([table], cache=Cache(99), seed=0), True
     with pytest.raises(StoreError, match="unplugged"):
         bags(Batch.from_dict({"t": [[77]]}))
     store.unplugged = False

@@ -112,9 +112,9 @@ def test_a_tiny_table_takes_new_ids_within_a_few_steps():
 
 @pytest.mark.parametrize("ids", [Pruned(20, interval=1), Dynamic(interval=1, spare=0.5)], ids=["pruned", "dynamic"])
 def test_ctrl_c_at_any_line_of_a_step_leaves_a_sound_map(ids):
-    first = EmbeddingBags([Table("t", 20, 4)]).read("t", range(20))
+    first = EmbeddingBags([Table("t", 20, 4)], seed=0).read("t", range(20))
     for line in itertools.count():
-        bags, copy = (EmbeddingBags([Table("t", 4, 4, ids=ids)]) for _ in range(2))
+        bags, copy = (EmbeddingBags([Table("t", 4, 4, ids=ids)], seed=0) for _ in range(2))
         optimizer, lines, tracer = optim.SGD(bags, lr=0), itertools.count(), sys.gettrace()
 
         def trace(frame, event, _, line=line, lines=lines):

@@ -49,7 +49,7 @@ def large_run(device):
     lfu = Dynamic(interval=2, evict="lfu", admit_after=2, spare=0.3, sightings=50_000)
     maps = [Dynamic(interval=1, spare=0.2), lfu, Pruned(2**21 + 5, interval=2), Hashed()]
     tables = [Table(f"t{n}", 20_000, 4, ids=ids, features=[f"a{n}", f"b{n}"]) for n, ids in enumerate(maps)]
-    bags, generator = EmbeddingBags(tables, device=device), torch.Generator().manual_seed(0)
+    bags, generator = EmbeddingBags(tables, device=device, seed=0), torch.Generator().manual_seed(0)
     optimizer = optim.Adagrad(bags, lr=0.1, initial_accumulator_value=1)
     for number in range(6):
         ids = (torch.rand(8, 60_000, generator=generator) ** 6 * 2**21).long() + number
@@ -79,7 +79,7 @@ def test_an_ordinary_step_never_waits_for_the_gpu(cached):
     maps = {"lru": Dynamic(interval=99), "lfu": Dynamic(interval=99, evict="lfu", admit_after=2), "pruned": Pruned(40)}
     storage = Host() if cached else None
     tables = [Table(name, 9, 4, ids=ids, storage=storage) for name, ids in {**maps, "hashed": Hashed()}.items()]
-    bags = EmbeddingBags(tables, device="cuda", cache=Cache(999) if cached else None)
+    bags = EmbeddingBags(tables, device="cuda", cache=Cache(999) if cached else None, seed=0)
     optimizer = optim.Adagrad(bags, lr=0.1)
     batches = [draw(bags, number, deduplicated=number % 2 == 0).to("cuda") for number in range(15)]
     try:
@@ -130,7 +130,7 @@ def test_copies_and_moves(device, how):
         run.bags.cpu().to(device)
         assert run.bags.id_stats()["lru"].moved
     elif how == "meta":
-        run.bags = copy.deepcopy(EmbeddingBags(mixed_tables(), device="meta"))
+        run.bags = copy.deepcopy(EmbeddingBags(mixed_tables(), device="meta", seed=0))
         run.bags.load_state_dict(twin.bags.state_dict(), assign=True)
         run.optimizer, twin.optimizer = (optim.Adagrad(one.bags, lr=0.1) for one in (run, twin))
     else:

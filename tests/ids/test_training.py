@@ -24,7 +24,7 @@ OPTIMIZERS = ["SGD", "Adagrad", "RowwiseAdagrad", "Adam", "AdamW", "RowwiseAdam"
 
 
 def single(ids, rows=4, device="cpu", cache=None, **options):
-    return Embeddings([Table("t", rows, 4, ids=ids, init=Normal(), **options)], device=device, cache=cache)
+    return Embeddings([Table("t", rows, 4, ids=ids, init=Normal(), **options)], device=device, cache=cache, seed=0)
 
 
 def of(ids, device="cpu"):
@@ -67,8 +67,8 @@ def test_a_reused_row_has_fresh_state(device, kind, tmp_path):
         Table("stored", 1, 4, ids=Dynamic(max_age=1, interval=1), storage=Disk(tmp_path)),
     ]
     used, new = (
-        EmbeddingBags(tables, device=device),
-        EmbeddingBags([Table(t.name, 9, 4) for t in tables], device=device),
+        EmbeddingBags(tables, device=device, seed=0),
+        EmbeddingBags([Table(t.name, 9, 4) for t in tables], device=device, seed=0),
     )
     options = {"SGD": {"momentum": 0.9}, "Adagrad": {"initial_accumulator_value": 0.3}}.get(kind, {})
     optimizer, unused = (getattr(optim, kind)(bags, lr=0.1, **options) for bags in (used, new))
@@ -179,7 +179,7 @@ def test_a_step_after_a_lookup_in_eval_mode_is_refused(ids, compiled):
 def test_compiled_training_gives_the_same_bits(device):
     results = []
     for compiled in False, True:
-        bags = EmbeddingBags(mixed_tables(), device=device)
+        bags = EmbeddingBags(mixed_tables(), device=device, seed=0)
         optimizer = optim.Adagrad(bags, lr=0.1)
         module = torch.compile(bags, backend="aot_eager", fullgraph=True, dynamic=True) if compiled else bags
         for number in range(4):
@@ -285,7 +285,7 @@ def test_bad_declarations(make, message):
 
 def test_a_lookup_beside_training_reads_its_own_row_or_zeros(monkeypatch):
     """A pause between id and slot gives a step the time to hand the row to another id."""
-    bags = EmbeddingBags([Table("t", 8, 4, ids=Dynamic(), storage=Host())], cache=Cache("1KiB"))
+    bags = EmbeddingBags([Table("t", 8, 4, ids=Dynamic(), storage=Host())], cache=Cache("1KiB"), seed=0)
     optimizer, acquire, wrong, done = optim.SGD(bags, lr=0), TableSet.acquire, [], threading.Event()
     first = first_values(bags.tables[0], range(400))
 
@@ -328,7 +328,7 @@ def test_a_child_that_is_forked_beside_a_lookup_can_look_up():
 
 
 def test_a_prefetch_does_not_outlive_an_admission_that_failed(monkeypatch):
-    bags = EmbeddingBags([Table("t", 100, 4, storage=Host(), ids=Dynamic())], cache=Cache("1KiB"))
+    bags = EmbeddingBags([Table("t", 100, 4, storage=Host(), ids=Dynamic())], cache=Cache("1KiB"), seed=0)
     bags.prefetch(batch := Batch.from_dict({"t": [7]}))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(StoreCache, "write", lambda *_: 1 / 0)

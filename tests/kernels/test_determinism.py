@@ -28,7 +28,7 @@ def test_any_thread_count_and_rerun(device, threads, ids, pooled):
     gradient, results = torch.randn((1000, 48) if pooled else (150_000, 16)), []
     for count in (1, 2, 7):
         threads(count)
-        bags = (EmbeddingBags if pooled else Embeddings)(tables, device=device)
+        bags = (EmbeddingBags if pooled else Embeddings)(tables, device=device, seed=0)
         before, optimizer = weights_of(bags)["big"], optim.SGD(bags, lr=0.5)
         (out := bags(batch)).backward(gradient.to(device))
         norm, sums = optim.clip_grad_norm_(bags, 1e9), bags.gradients()["big"].to_dense()

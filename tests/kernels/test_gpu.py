@@ -118,7 +118,7 @@ def test_accumulation_scaling_and_clipping_never_wait():
 @pytest.mark.cuda
 @pytest.mark.parametrize("tensor_lr", [False, True])
 def test_graph_follows_batch_learning_rate_and_step_count(tensor_lr):
-    bags = EmbeddingBags([Table("t", 50, 16, dtype=torch.bfloat16, init=Normal())], device="cuda")
+    bags = EmbeddingBags([Table("t", 50, 16, dtype=torch.bfloat16, init=Normal())], device="cuda", seed=0)
     eager = copy.deepcopy(bags)
     ours, theirs = (
         optim.Adam(bags, lr=torch.tensor(0.125, device="cuda") if tensor_lr else 0.125),
@@ -145,7 +145,7 @@ def test_graph_follows_batch_learning_rate_and_step_count(tensor_lr):
 
 @pytest.mark.cuda
 def test_capture_needs_a_warm_up():
-    bags = EmbeddingBags(pooled_tables(), device="cuda")
+    bags = EmbeddingBags(pooled_tables(), device="cuda", seed=0)
     batch = random_batch(bags)
     with pytest.raises(UsageError, match="before capturing"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         bags(batch)
@@ -153,7 +153,7 @@ def test_capture_needs_a_warm_up():
 
 @pytest.mark.cuda
 def test_a_bad_id_surfaces_in_a_later_call():
-    bags = EmbeddingBags(pooled_tables(), device="cuda")
+    bags = EmbeddingBags(pooled_tables(), device="cuda", seed=0)
     optimizer, good = optim.SGD(bags, lr=1), random_batch(bags)
     bad = Batch(torch.full_like(good.ids, -5), good.offsets)
     train(bags, optimizer, good)
@@ -169,7 +169,7 @@ def test_a_bad_id_surfaces_in_a_later_call():
 
 @pytest.mark.cuda
 def test_work_follows_the_current_stream():
-    bags = EmbeddingBags(pooled_tables(), device="cuda")
+    bags = EmbeddingBags(pooled_tables(), device="cuda", seed=0)
     plain, batch = copy.deepcopy(bags), random_batch(bags, 1000)
     optimizers, ids = [optim.Adam(module) for module in (bags, plain)], batch.ids.clone()
     for _ in range(2):
@@ -187,7 +187,7 @@ def test_work_follows_the_current_stream():
 
 @pytest.mark.cuda
 def test_moving_between_devices_keeps_rows_and_state():
-    moved, stays = EmbeddingBags(mixed_tables()), EmbeddingBags(mixed_tables())
+    moved, stays = EmbeddingBags(mixed_tables(), seed=0), EmbeddingBags(mixed_tables(), seed=0)
     optimizers, batch = [optim.Adam(bags, lr=0.1) for bags in (moved, stays)], random_batch(stays)
     for device in ("cpu", "cuda", "cpu"):
         train(moved.to(device), optimizers[0], batch.pin_memory().to(device, non_blocking=True))

@@ -139,7 +139,7 @@ def test_split(device, sizes):
 def test_a_large_output_of_several_parts_trains_as_small_ones_do():
     ids, results = torch.randint(7, (180_000, 2)), []
     for pieces in (1, 16):
-        bags = EmbeddingBags(mixed_tables())
+        bags = EmbeddingBags(mixed_tables(), seed=0)
         for piece in ids.chunk(pieces):
             pooled, unpooled = bags(Batch.from_dict(dict.fromkeys(bags.features, piece)))
             (pooled.mul_(2).square().sum() + unpooled["history"].relu_().sum()).backward()  # "tag" gets no gradient
@@ -227,7 +227,7 @@ def test_bad_tables():
 @pytest.mark.long
 def test_last_row_of_a_table_past_2_to_the_31_elements(device):
     rows = 2**31 // 64 + 5
-    bags = EmbeddingBags([Table("t", rows, 64, dtype=torch.float16)], device=device)
+    bags = EmbeddingBags([Table("t", rows, 64, dtype=torch.float16)], device=device, seed=0)
     batch = Batch(torch.tensor([rows - 1], dtype=torch.int32), torch.tensor([0, 1], dtype=torch.int32)).to(device)
     before = bags.read("t", [rows - 1, 4])
     assert before[0].any()

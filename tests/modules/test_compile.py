@@ -94,7 +94,7 @@ def test_opcheck(device):
     batch, form = random_batch(bags, weighted=True), [0, 1, 0, 0, 3, 0, 5]
     arrays = batch.ids, batch.offsets, batch.weights.requires_grad_(), None
     # Stand-ins for the handles, since opcheck differentiates with torch.autograd.grad.
-    handles = [handle.detach().requires_grad_() for handle in bags.parameters()]
+    handles = [handle.detach().clone().requires_grad_() for handle in bags.parameters()]
     torch.library.opcheck(
         torch.ops.embank.lookup, (handles, bags._key, *arrays, form, [5, 36], torch.float32, True, False, True, 0)
     )
@@ -159,7 +159,7 @@ def test_two_equal_lookups_both_count_in_an_id_map(device):
 
     states = []
     for run in twice, torch.compile(twice, fullgraph=True):
-        bags = EmbeddingBags([Table("t", 64, 4, ids=Dynamic(admit_after=2, evict="lfu"))], device=device)
+        bags = EmbeddingBags([Table("t", 64, 4, ids=Dynamic(admit_after=2, evict="lfu"))], device=device, seed=0)
         optimizer = optim.SGD(bags, lr=1)
         run(bags, Batch.from_dict({"t": [7, 10**12]}).to(device)).backward()
         optimizer.step()

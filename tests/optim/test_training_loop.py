@@ -356,12 +356,21 @@ def test_update_in_backward(model):
         optim.clip_grad_norm_(model, 1.0)
 
 
-def test_update_in_backward_refuses_a_grad_scaler():
-    model, scaler = Model("cpu"), torch.amp.GradScaler("cpu")
-    optimizer = optim.Combined(torch.optim.SGD(model.parameters()), optim.SGD(model, in_backward=True))
-    scaler.scale(model(model.inputs())).backward()
-    with pytest.raises(UsageError, match="GradScaler"):
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_update_in_backward_refuses_a_scaled_loss_before_any_row_changes(model, recomputed):
+    twin, inputs, kind = copy.deepcopy(model), model.inputs(), model.bags.device.type
+    optimizer, _ = (optim.SGD(one, lr=0.1, in_backward=True) for one in (model, twin))
+    scaler, one = torch.amp.GradScaler(kind), torch.ones((), device=kind, requires_grad=True)
+    loss = checkpoint(lambda one: model(inputs) * one, one, use_reentrant=True) if recomputed else model(inputs)
+    with pytest.raises(UsageError, match="GradScaler") as refusal:
+        (scaler.scale(loss) / 2).backward()
+    assert_same_bits(weights_of(model.bags), weights_of(twin.bags))
+    with pytest.raises(UsageError, match=str(refusal.value)):
         scaler.step(optimizer)
+    scaler.scale(one).backward()  # another model's
+    torch.amp.GradScaler(kind, enabled=False).scale(model(inputs)).backward()
+    twin(inputs).backward()
+    assert_same_bits(weights_of(model.bags), weights_of(twin.bags))
 
 
 def test_gradient_of_per_sample_weights_queues_no_update(model):
@@ -486,9 +495,12 @@ def test_to_converts_and_training_goes_on(model):
 def test_meta_device(device):
     tables = [Table("t", 9, 16)]
     with torch.device("meta"):
-        EmbeddingBags([Table("huge", 2**32 - 1, 4096)]).state_dict()
-        bags, assigned = EmbeddingBags(tables), EmbeddingBags(tables)
-    optimizer, real = optim.Adagrad(bags, lr=0.1, initial_accumulator_value=1.0), EmbeddingBags(tables, device=device)
+        EmbeddingBags([Table("huge", 2**32 - 1, 4096)], seed=0).state_dict()
+        bags, assigned = EmbeddingBags(tables, seed=0), EmbeddingBags(tables, seed=0)
+    optimizer, real = (
+        optim.Adagrad(bags, lr=0.1, initial_accumulator_value=1.0),
+        EmbeddingBags(tables, device=device, seed=0),
+    )
     batch = random_batch(real)
     with pytest.raises(UsageError, match="to_empty"):
         bags(batch)
@@ -584,14 +596,6 @@ def test_options_are_checked_when_they_change():
         with pytest.raises(ConfigError, match=name):
             group[name] = value
     assert optimizer.param_groups[0]["max_norm"] is None
-
-
-def test_averaging_through_parameters_is_pointed_out():
-    model = Model("cpu")
-    averaged = torch.optim.swa_utils.AveragedModel(model)
-    averaged.update_parameters(model)
-    with pytest.warns(UserWarning, match="changes no row"):
-        averaged(model.inputs())
 
 
 @pytest.mark.long

@@ -354,8 +354,8 @@ def argument(value):
 
 
 def exported():
-    pooled = EmbeddingBags([Table("a", ID_SPACE, DIM, features={"a": "sum", "b": "mean"})])
-    unpooled = Embeddings([Table("a", ID_SPACE, DIM, pooling=None)], out_of_range="skip")
+    pooled = EmbeddingBags([Table("a", ID_SPACE, DIM, features={"a": "sum", "b": "mean"})], seed=0)
+    unpooled = Embeddings([Table("a", ID_SPACE, DIM, pooling=None)], out_of_range="skip", seed=0)
     served = embank.quantize(trained()[0], PRECISIONS)
     calls = []
     for bags, form in (pooled, "weighted"), (pooled, "variable"), (unpooled, "fixed"), (served, "inverse"):
@@ -399,7 +399,9 @@ def random_numbers():
     found = {}
     for dtype in torch.float32, torch.float16, torch.bfloat16:
         for init in Uniform(), Uniform(-1, 3), Normal(1, 2), Constant(0.1):
-            bags = EmbeddingBags([Table("ü", 2**40, 19, dtype=dtype, init=init, storage=Host())], cache=Cache(4096))
+            bags = EmbeddingBags(
+                [Table("ü", 2**40, 19, dtype=dtype, init=init, storage=Host())], cache=Cache(4096), seed=0
+            )
             found[f"{init} {dtype} in a store"] = digest(bags.read("ü", [0, 1, 2**32, 2**40 - 1]))
             bags.close()
             bags = EmbeddingBags([Table("a", 4, 19, dtype=dtype, init=init)], seed=2**40 + 1)

@@ -78,7 +78,7 @@ def test_many_chunks_on_any_device_and_threads(device, threads):
 @pytest.mark.parametrize("keep", [None, {"t": [7, 2]}])
 def test_a_table_in_a_store(tmp_path, keep):
     tables = [Table("t", 50, 64, storage=storage) for storage in (None, Disk(tmp_path))]
-    sources = [EmbeddingBags([table]) for table in tables]
+    sources = [EmbeddingBags([table], seed=0) for table in tables]
     for bags in sources:
         train(bags, optim.SGD(bags, lr=0.1), Batch([7, 9], [0, 2]))
     assert_same_bits(*(quantize(bags, "int8", keep=keep).state_dict() for bags in sources))

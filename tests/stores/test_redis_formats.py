@@ -22,7 +22,7 @@ IDS = torch.arange(12)
 def start(store):
     """With a store, it has room in its cache for only a few rows."""
     tables = [Table("a", 12, 4, storage=store), Table("b", 12, 3, dtype=torch.float16, init=Constant(2), storage=store)]
-    bags = EmbeddingBags(tables, cache=store and Cache(200))
+    bags = EmbeddingBags(tables, cache=store and Cache(200), seed=0)
     return bags, optim.Adagrad(bags, lr=0.5)
 
 

@@ -21,7 +21,7 @@ MAPS = {"pruned": Pruned(200, interval=2), "dynamic": Dynamic(interval=1, max_ag
 
 def trainer(kind, stored=False):
     table = Table("a", 40, 4, ids=MAPS.get(kind), storage=Host() if stored else None)
-    bags = EmbeddingBags([table], cache=Cache(200) if stored else None)
+    bags = EmbeddingBags([table], cache=Cache(200) if stored else None, seed=0)
     return bags, optim.SGD(bags, lr=0.1)
 
 

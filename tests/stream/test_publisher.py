@@ -274,7 +274,7 @@ def test_a_dropped_publisher_delivers_and_lets_go(tmp_path):
 
 @pytest.mark.cuda
 def test_tables_that_a_cuda_graph_steps_are_refused(tmp_path):
-    bags = EmbeddingBags([Table("a", 9, 4)], device="cuda")
+    bags = EmbeddingBags([Table("a", 9, 4)], device="cuda", seed=0)
     optimizer, batch = optim.SGD(bags), Batch.from_dict({"a": [1]}).to("cuda")
     with torch.cuda.stream(torch.cuda.Stream()):
         bags(batch).sum().backward(), optimizer.step()
@@ -336,7 +336,7 @@ def test_bad_options_are_refused_and_leave_the_log_free(tmp_path, options, probl
 @pytest.mark.parametrize("storage", [None, Host()])
 def test_a_published_step_does_not_wait_for_the_gpu(tmp_path, storage):
     tables = [Table("a", 10_000, 64, storage=storage)]
-    bags = EmbeddingBags(tables, device="cuda", cache=Cache("1MiB") if storage else None)
+    bags = EmbeddingBags(tables, device="cuda", cache=Cache("1MiB") if storage else None, seed=0)
     optimizer, dense = optim.SGD(bags, lr=0.1), torch.zeros(3, device="cuda")
     batch = random_batch(bags, 64)
     with Publisher(bags, tmp_path, extra=lambda: dense) as sender:

@@ -19,7 +19,7 @@ class Job:
 
     def __init__(self, device="cpu", storages=(None,), **options):
         tables = [Table(f"t{n}", 9, 2, init=embank.init.Constant(), storage=one) for n, one in enumerate(storages)]
-        self.bags, self.steps = EmbeddingBags(tables, device=device), 0
+        self.bags, self.steps = EmbeddingBags(tables, device=device, seed=0), 0
         self.dense = torch.nn.ParameterList(torch.zeros((), device=device) for _ in "ab")
         self.optimizers = {"t": optim.SGD(self.bags, lr=1, **options)}
 

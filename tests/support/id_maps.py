@@ -156,7 +156,7 @@ class Checked:
     """A module under Adagrad, beside the models of its maps and float64 copies of its rows."""
 
     def __init__(self, tables, device="cpu", **options):
-        self.bags = EmbeddingBags(tables, device=device, **options)
+        self.bags = EmbeddingBags(tables, device=device, seed=0, **options)
         self.optimizer = optim.Adagrad(self.bags, lr=0.1, initial_accumulator_value=0.5)
         self.models = {table: MODELS[type(table.ids)](table) for table in map(Named, tables)}
         self.weights = {table: first_values(table, range(table.rows)).double() for table in self.models}

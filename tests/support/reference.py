@@ -69,7 +69,7 @@ class Model(nn.Module):
     def __init__(self, device, rows=7):
         super().__init__()
         tables = [Table("a", rows, 16, init=Normal()), Table("b", 30, 10, pooling="mean", init=Normal())]
-        self.bags, self.head = EmbeddingBags(tables, device=device), nn.Linear(26, 1, device=device)
+        self.bags, self.head = EmbeddingBags(tables, device=device, seed=0), nn.Linear(26, 1, device=device)
 
     def inputs(self, samples=6):
         return {name: torch.randint(7, (samples, 3), device=self.bags.device) for name in "ab"}

@@ -11,13 +11,13 @@ PRECISIONS = ["fp32", "fp16", "bf16", "fp8", "int8", "int4", "int2"]
 MIXED = {"user": "int8", "item": "int4", "tag": "fp16"}
 
 
-def float_bags(device="cpu", **options):
+def float_bags(device="cpu", seed=0, **options):
     tables = [
         Table("user", 20, 16, init=Normal()),
         Table("item", 7, 11, features={"item": "sum", "history": None, "likes": "mean"}, init=Normal()),
         Table("tag", 300, 3, pooling=None, init=Normal()),
     ]
-    return EmbeddingBags(tables, device=device, **options)
+    return EmbeddingBags(tables, device=device, seed=seed, **options)
 
 
 def served(device="cpu", pruned=False, **options):

@@ -32,6 +32,7 @@ def plans(group):
 
 def twins(group, declared, plan=None, cache=None, **options):
     """The gradients of all ranks add up, as they do in one process that looks up each rank's batch."""
+    options.setdefault("seed", 0)
     sharded = ShardedBags(declared, group=group, plan=plan, average_gradients=False, cache=cache, **options)
     options.pop("wire_dtype", None)
     return sharded, EmbeddingBags([replace(table, storage=None) for table in declared], **options)

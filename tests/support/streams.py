@@ -16,7 +16,7 @@ class Trainer:
     """`history` has the rows after each step, by the count that `extra` carries."""
 
     def __init__(self, log, bags=None, precision="fp32", **options):
-        self.bags = bags or EmbeddingBags(TABLES)
+        self.bags = bags or EmbeddingBags(TABLES, seed=0)
         self.optimizer, self.precision, self.steps = optim.Adagrad(self.bags, lr=0.1), precision, 0
         self.history = {0: self.rows()}
         self.publisher = Publisher(self.bags, log, precision=precision, extra=lambda: self.steps, **options)

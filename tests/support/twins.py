@@ -19,6 +19,7 @@ class Twins:
     """`stores` has a store, or None, for each table. Whatever is done to both must give the same bits."""
 
     def __init__(self, stores, cache, device="cpu", tables=TABLES, **options):
+        options.setdefault("seed", 0)
         stores = stores if isinstance(stores, list) else [stores] * len(tables)
         away = [replace(table, storage=store) for table, store in zip(tables, stores, strict=True)]
         self.cached = EmbeddingBags(away, cache=cache, device=device, **options)

@@ -32,7 +32,7 @@ NOTES += [((*KEPT_MAP, "ids", "owners"), 1.5), ((*KEPT_MAP, "layouts", 0, 0, 1),
 
 def module(store, plain_rows=12):
     tables = [Table(name, 8 if ids else plain_rows, 8, ids=ids, storage=store) for name, ids in MAPS.items()]
-    return (bags := EmbeddingBags(tables, cache=store and Cache(500))), optim.Adagrad(bags, lr=0.1)
+    return (bags := EmbeddingBags(tables, cache=store and Cache(500), seed=0)), optim.Adagrad(bags, lr=0.1)
 
 
 def trained(store, plain_rows=12):

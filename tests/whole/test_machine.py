@@ -134,7 +134,7 @@ class Machine(RuleBasedStateMachine):
         for name, ((dim, dtype, _), (rows, ids), poolings) in zip("abc", declared, strict=False):
             features = {f"{name}{number}": pooling for number, pooling in enumerate(poolings)}
             self.tables.append(Table(name, rows, dim, features=features, dtype=dtype, init=Normal(), ids=ids))
-        self.model, self.twin = PlainBags(self.tables, self.rules), Trainer(self.tables, self.rules)
+        self.model, self.twin = PlainBags(self.tables, self.rules), Trainer(self.tables, self.rules, seed=0)
         self.place(self.where)
         self.build(cache)
         if publishing:

@@ -36,7 +36,9 @@ def test_the_last_row_past_2_to_the_31_elements_is_trained_quantized_streamed_an
 ):
     threads(1)
     monkeypatch.setattr(TableSet, "initialize", lambda self: None)  # untouched pages take no memory
-    bags = EmbeddingBags([Table("t", rows, 64, dtype=torch.float16, storage=Disk(roomy / "store") if stored else None)])
+    bags = EmbeddingBags(
+        [Table("t", rows, 64, dtype=torch.float16, storage=Disk(roomy / "store") if stored else None)], seed=0
+    )
     last, values = rows - 1, torch.arange(64.0)[None] % 4  # which int2 holds exactly
     batch = Batch(torch.tensor([last], dtype=torch.int32), torch.tensor([0, 1], dtype=torch.int32))
     bags.write("t", [last], values)
@@ -68,7 +70,7 @@ ROWS = 10 * BUDGET // (4 * DIM)
 def run(rows, folder=None):
     """Trains every row and serves some. Returns the module, its optimizer, and a digest of all outputs."""
     cache, digest = folder and Cache(BUDGET // 8), xxhash.xxh3_64()
-    bags = EmbeddingBags([Table("t", rows, DIM, storage=folder and Disk(f"{folder}/store"))], cache=cache)
+    bags = EmbeddingBags([Table("t", rows, DIM, storage=folder and Disk(f"{folder}/store"))], cache=cache, seed=0)
     optimizer = optim.RowwiseAdagrad(bags, lr=0.1)
 
     def batches(count):
@@ -122,5 +124,5 @@ def test_ten_times_the_memory_budget_is_trained_served_and_reopened_after_a_kill
     assert child.returncode == -signal.SIGKILL and growth < BUDGET
     in_memory, _, expected = run(ROWS)
     assert digest == expected
-    reopened, ids = EmbeddingBags([Table("t", ROWS, DIM, storage=Disk(roomy / "store"))]), range(0, ROWS, 97)
+    reopened, ids = EmbeddingBags([Table("t", ROWS, DIM, storage=Disk(roomy / "store"))], seed=0), range(0, ROWS, 97)
     assert_same_bits(reopened.read("t", ids), in_memory.read("t", ids))

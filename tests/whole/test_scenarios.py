@@ -48,7 +48,7 @@ def test_without_triton_tables_are_trained_quantized_and_served(tmp_path):
 @pytest.mark.parametrize("kind", RULES, ids=lambda kind: kind.__name__)
 def test_every_optimizer_under_every_pooling(device, kind):
     table = Table("t", 12, 8, features={"sum": "sum", "mean": "mean", "none": None}, init=Normal())
-    bags, plain = EmbeddingBags([table], device=device), PlainBags([table], [kind])
+    bags, plain = EmbeddingBags([table], device=device, seed=0), PlainBags([table], [kind])
     optimizer, batch = kind(bags, lr=LR, **RULES[kind][1]), random_batch(bags, 2)
     expected, rows, _ = plain.look_up(batch.to("cpu"))
     gradients = [torch.randn(one.shape) for one in expected]

@@ -345,10 +345,10 @@ def holding_all(locks: Iterable[Any]) -> Iterator[None]:
         queue.rotate(-number)
 
 
-def weakly(method: Callable[[], object]) -> Callable[[], object]:
+def weakly(method: Callable[..., object]) -> Callable[..., object]:
     """A bound method as a callback that does not keep its object alive."""
     reference = weakref.WeakMethod(method)
-    return lambda: alive() if (alive := reference()) else None
+    return lambda *args: alive(*args) if (alive := reference()) else None
 
 
 MAX_THREADS = 256  # in one kernel

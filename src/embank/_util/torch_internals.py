@@ -6,7 +6,9 @@ optimizers, and `_grad`, `__create_write_items__` and its kin on tensors.
 """
 
 import inspect
-from collections.abc import Callable, Iterable
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial, wraps
 from operator import attrgetter
 from typing import Any, ParamSpec, TypeVar
@@ -15,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.distributed._composable_state import _module_state_mapping
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -42,6 +45,12 @@ def shares_memory(tensor: Tensor) -> bool:
     """Whether any tensor other than this one and its base uses its storage."""
     own = 2 + (tensor._base is not None)  # the tensor, its base, and the storage object below
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > own
+
+
+def keep_hook(leaf: Tensor, hook: Callable[[Any], None]) -> None:
+    """`register_hook`, but also for a frozen leaf or after `swap_contents`. A second call replaces the first."""
+    leaf._backward_hooks = hooks = leaf._backward_hooks or OrderedDict()
+    hooks[-1] = hook
 
 
 # The running backward pass
@@ -144,6 +153,16 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag  # torch 2.11 traces the public is_exporting() as always true
 
 
+def is_called_by(package: str, frames: int = 1) -> bool:
+    """Whether any of the `frames` calls that led to the caller is in a module whose name starts with `package`."""
+    frame: Any = inspect.currentframe()
+    frame = frame.f_back
+    for _ in range(frames):
+        if (frame := frame and frame.f_back) and frame.f_globals.get("__name__", "").startswith(package):
+            return True
+    return False
+
+
 # Modules and optimizers
 
 
@@ -188,6 +207,26 @@ def ddp_parameters(ddp: Any) -> list[nn.Parameter]:
     return ddp._module_parameters
 
 
+def fsdp_roots() -> Iterator[tuple[nn.Module, list[int]]]:
+    """Each module of `fully_shard`, and each running FullyShardedDataParallel, with the ranks that share it."""
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
+        return
+    for root in [module for module in _module_state_mapping if isinstance(module, fsdp.FSDPModule)]:
+        inner: list[Any] = [module for module in root.modules() if isinstance(module, fsdp.FSDPModule)]
+        states = [module._get_fsdp_state() for module in inner]
+        lists = (getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group] for state in states)
+        groups = (group for some in lists for group in some if group)  # older releases of torch have one at most
+        yield root, next((group.mesh_info.mesh.mesh.flatten().tolist() for group in groups), [])
+    frame: Any = inspect.currentframe()
+    while frame := frame.f_back:  # nothing else leads from an ignored module to its wrapper
+        if frame.f_code is fsdp.FullyShardedDataParallel.forward.__code__:
+            yield (root := frame.f_locals["self"]), dist.get_process_group_ranks(root.process_group)
+
+
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
 def new_gloo_group(group: Any, name: str) -> Any:
     """A gloo group with the ranks and the timeout of `group`. Only those ranks call this.
 
@@ -198,7 +237,7 @@ def new_gloo_group(group: Any, name: str) -> Any:
     options = getattr(group._get_backend(group._device_types[0]), "options", None)
     timeout = options._timeout if options else dist.default_pg_timeout
     new, _ = c10d._new_process_group_helper(
-        len(members), group.rank(), members, "gloo", c10d._get_default_store(), name, timeout=timeout
+        len(members), group.rank(), members, "gloo", default_store(), name, timeout=timeout
     )
     c10d._world.pg_group_ranks[new] = {member: rank for rank, member in enumerate(members)}
     return new

@@ -17,17 +17,17 @@ from embank._util.communicator import together
 from embank._util.threads import between_calls
 from embank.checkpoint.reading import SavedFolder, open_folder
 from embank.checkpoint.saving import ModelNames, class_name, optimizers_in
-from embank.checkpoint.shards import ChunkedTensor, Mismatch, Resharder
+from embank.checkpoint.shards import ChunkedTensor, Mismatch, Resharder, shards_of
 from embank.checkpoint.stores import RecordRows, Rollback, restored_table
 from embank.engine.trainer import Trainer
 from embank.errors import CheckpointError
 from embank.formats.folder import StrPath
-from embank.formats.manifest import OptimizerEntry, TableEntry
+from embank.formats.manifest import ModuleEntry, OptimizerEntry, TableEntry
 from embank.formats.tensor_file import FileTensor, TensorFile, identity
 from embank.kernels import rng
 from embank.optim import TableOptimizer
 from embank.optim.combined import check_state_dict
-from embank.stores.metadata import WEIGHT
+from embank.stores.metadata import WEIGHT, InitSpec
 from embank.stores.record_store import RecordStore
 from embank.table import Table
 from embank.tables.commits import commit, provisionally, rolling_back
@@ -139,6 +139,7 @@ class LoadPlan:
         self._resharders: dict[TableStorage, Resharder] = {}  # for each table of which this process has rows
         self._for_stores: dict[TableStorage, dict[str, Any]] = {}  # the saved columns of each table in a store
         self.divisions: list[tuple[Trainer, int, ShardSpec]] = []
+        self._init_keys: dict[TableStorage, int | None] = {}
         self._loads = [self._match_model()]
         _check_same("embank module", self._modules, names.trainers)
         for path, trainer in names.trainers.items():
@@ -152,8 +153,8 @@ class LoadPlan:
         if optimizer is not None:
             self._loads += self._match_optimizers(optimizer)
         self._rollbacks = {
-            trainer.tables: self._match_stores(trainer.tables, self._modules[path]["seed"])
-            for path, trainer in names.trainers.items()
+            trainer.tables: self._match_stores(trainer.tables)
+            for trainer in names.trainers.values()
             if trainer.tables.stores_in_use()
         }
         self.reads_later = any(one.reads_later for rollbacks in self._rollbacks.values() for one in rollbacks)
@@ -162,7 +163,8 @@ class LoadPlan:
         for path, trainer in self._names.trainers.items():
             with trainer.lock:
                 trainer.zero_grad()
-                trainer.tables.reseed(self._modules[path]["seed"])
+                init_keys = [self._init_keys[trainer.tables.storage(n)] for n in range(len(trainer.handles))]
+                trainer.tables.reseed(self._modules[path]["seed"], init_keys)
         for tables, rollbacks in self._rollbacks.items():
             with rolling_back(tables):
                 for rollback in rollbacks:
@@ -172,7 +174,7 @@ class LoadPlan:
 
     def _match_model(self) -> StateLoad:
         model, encoded = self._names.model, self._saved.checkpoint["model"]
-        state = model.state_dict()
+        state = self._names.state_dict()
         keys = {self._names.unwrapped(key): key for key in state}
         _check_same("state", encoded, keys)
         result, of_tables = StateLoad(model, self._saved.files["model"], state), self._match_tables()
@@ -207,12 +209,20 @@ class LoadPlan:
         """This process's share of each table's saved weights and id map, by state-dict key."""
         encoded, values = self._saved.checkpoint["model"], dict[str, Any]()
         for path, trainer in self._names.trainers.items():
-            tables, seed = trainer.tables, self._modules[path]["seed"] if path in self._modules else 0
+            tables = trainer.tables
+            module = self._modules.get(path) or ModuleEntry(seed=0, noise=0, tables=[])
+            init_keys = {one["name"]: one.get("init_key") for one in module["tables"]}
             for table, key in enumerate(self._names.table_keys[path]):
+                storage = tables.storage(table)
+                self._init_keys[storage] = init_keys.get(storage.table.name)
                 if key in encoded and (not tables.sharding or table in tables.sharding.shards):
                     weights = self._saved.lazy(encoded[key], "model")
-                    resharder = Resharder(tables, table, weights, self._saved.id_map_arrays(key), seed)
-                    self._resharders[tables.storage(table)] = resharder
+                    start = getattr(shards_of(weights)[0], "start", None)
+                    if self._init_keys[storage] is not None and isinstance(start, InitSpec):
+                        self._init_keys[storage] = start.key  # the manifest's writer may not have had that store
+                    init = InitSpec.of(storage.table, module["seed"], self._init_keys[storage])
+                    resharder = Resharder(tables, table, weights, self._saved.id_map_arrays(key), init)
+                    self._resharders[storage] = resharder
                     values[key] = resharder.column(WEIGHT, weights)
                     values |= resharder.id_map(prefix=key.removesuffix(WEIGHT))
                     if spec := resharder.other_division():
@@ -274,14 +284,15 @@ class LoadPlan:
                 result.in_place[storage, name] = saved, own
             state[name] = tables.sharding.part(table, saved) if tables.sharding and is_column else saved
 
-    def _match_stores(self, tables: TableSet, seed: int) -> list[Rollback]:
+    def _match_stores(self, tables: TableSet) -> list[Rollback]:
         by_store: dict[RecordStore, dict[str, RecordRows]] = {store: {} for store in tables.stores_in_use()}
         for storage in map(tables.storage, range(len(tables.declared))):
             if storage.location is Location.STORE:
                 name = storage.table.name
                 if storage not in self._for_stores:
                     raise Mismatch(f"table {name!r} is in a store, but not in the model's state dict")
-                by_store[storage.in_store.store][name] = restored_table(storage, self._for_stores[storage], seed)
+                init = self._resharders[storage].init
+                by_store[storage.in_store.store][name] = restored_table(storage, self._for_stores[storage], init)
         declared = {table.name for table in tables.declared}
         return [Rollback(store, restored, declared) for store, restored in by_store.items()]
 

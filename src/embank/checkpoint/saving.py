@@ -11,13 +11,14 @@ from embank._util.files import local_path
 from embank._util.threads import between_calls, check_ranks_in_step
 from embank.checkpoint.stores import save_stores
 from embank.checkpoint.values import Encoder
+from embank.engine.handles import Handle
 from embank.engine.trainer import Trainer, between_steps, link
 from embank.errors import ConfigError
 from embank.formats.folder import StrPath, commit
 from embank.formats.manifest import KINDS, Checkpoint, ModuleEntry, OptimizerEntry, StoreEntry, TableEntry
 from embank.formats.tensor_file import dtype_name
 from embank.kernels import rng
-from embank.modules.bags import EmbeddingBags, trainers_of
+from embank.modules.bags import INIT_KEY, EmbeddingBags, trainers_of
 from embank.optim import Combined, TableOptimizer
 from embank.tables import commits
 from embank.tables.sharding import Part
@@ -65,7 +66,7 @@ def _save(path: Path, names: "ModelNames", optimizers: list[Optimizer], extra: A
     with together(ranks):
         for tables in table_sets:
             tables.check_usable()
-        state = {names.unwrapped(key): value for key, value in names.model.state_dict().items()}
+        state = {names.unwrapped(key): value for key, value in names.state_dict().items()}
         state = {key: encoders["model"].encode(value, key) for key, value in state.items()}
         manifest: Checkpoint = {
             "kind": "checkpoint",
@@ -129,13 +130,21 @@ class ModelNames:
         parts = tuple(path.split("."))
         return ".".join(part for end, part in enumerate(parts, 1) if parts[:end] not in self._wrapped)
 
+    def state_dict(self) -> dict[str, Any]:
+        """The model's, without the tables' `init_key`s, which the manifest has."""
+        state = self.model.state_dict()
+        own = {key.removesuffix("weight") + INIT_KEY for keys in self.table_keys.values() for key in keys}
+        for key in [key for key in state if key.endswith(INIT_KEY) and self.unwrapped(key) in own]:
+            del state[key]
+        return state
+
     def parameters(self, optimizer: Optimizer) -> list[str]:
         """The name and shape of each parameter. An optimizer's own state dict knows them only by position."""
         names = {parameter: self.unwrapped(path) for path, parameter in self.model.named_parameters()}
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         return [
-            f"{names.get(parameter, '(not in the model)')} {list(parameter.shape)}"
-            for group in optimizer.param_groups
-            for parameter in group["params"]
+            f"{names.get(one, '(not in the model)')} {[1] if isinstance(one, Handle) else list(one.shape)}"
+            for one in parameters
         ]
 
 
@@ -184,6 +193,9 @@ def _module(trainer: Trainer, keys: list[str], optimizers: list[Optimizer]) -> M
                 "steps": steps if optimizer else None,
             }
         )
+    for entry, init_key in zip(tables, own.init_keys, strict=True):
+        if init_key is not None:
+            entry["init_key"] = init_key
     return {"seed": own.seed, "noise": rng.VERSION, "tables": tables}
 
 

@@ -121,11 +121,11 @@ def shards_of(column: Any) -> list[Any]:
 class Resharder:
     """Picks this process's rows out of a saved table, however that was sharded, and moves its id map along.
 
-    `weights` and `id_map` are the checkpoint's values, unread.
+    `weights` and `id_map` are the checkpoint's values, unread. `init` gives the first values that it was saved with.
     """
 
-    def __init__(self, tables: TableSet, table: int, weights: Any, id_map: Mapping[str, Any], seed: int) -> None:
-        self._storage, self._id_map, self._seed = tables.storage(table), id_map, seed
+    def __init__(self, tables: TableSet, table: int, weights: Any, id_map: Mapping[str, Any], init: InitSpec) -> None:
+        self._storage, self._id_map, self.init = tables.storage(table), id_map, init
         sharding, self._own = tables.sharding, tables.declared[table]
         self._spec = sharding.specs[table] if sharding else ShardSpec(self._own, 1)
         self._shard, self._count = sharding.shards[table] if sharding else 0, len(shards_of(weights))
@@ -206,7 +206,7 @@ class Resharder:
     def _fresh(self, name: str) -> Fresh:
         """What gives the first values of rows that an id did not have before."""
         if name == WEIGHT:
-            init, ids = InitSpec.of(self._own, self._seed), self._resharded[2]
+            init, ids = self.init, self._resharded[2]
             return lambda rows: init.weights(ids[rows])
         storage = self._storage
         width = storage.state[name].shape[1:].numel() if name in storage.state else 1

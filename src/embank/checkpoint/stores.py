@@ -243,7 +243,7 @@ class PendingRecords:
         self._own.close()
 
 
-def restored_table(storage: TableStorage, saved: Mapping[str, Any], seed: int) -> RecordRows:
+def restored_table(storage: TableStorage, saved: Mapping[str, Any], init: InitSpec) -> RecordRows:
     """The metadata and rows that a table in a store is to have after a load. State that `saved` lacks starts afresh.
 
     `saved` has the table's weights, unread. If its optimizer is loaded, it also has that one's columns and "step".
@@ -255,11 +255,9 @@ def restored_table(storage: TableStorage, saved: Mapping[str, Any], seed: int) -
         copied = tuple(field for field in stored.fields if field.name in saved)
     else:
         columns = {name: saved_rows(column) for name, column in saved.items() if name != "step"}
-        init, starts = columns[WEIGHT].start, dict[str, Any](initials)
-        if isinstance(init, InitSpec):  # only written rows are copied, and the others must read as they did
-            starts = {name: column.start for name, column in columns.items() if name != WEIGHT}
-        else:
-            init = InitSpec.of(storage.table, seed)
+        start, starts = columns[WEIGHT].start, dict[str, Any](initials)
+        if isinstance(start, InitSpec):  # only written rows are copied, and the others must read as they did
+            init, starts = start, {name: column.start for name, column in columns.items() if name != WEIGHT}
         copied = _fields(columns, starts)
         stored = StoredTable(0, weights.shape[0], init, [copied])
     afresh = {name: column for name, column in storage.state.items() if name not in saved}

@@ -63,7 +63,7 @@ class ShardedBags(EmbeddingBags):
         average_gradients: bool = True,
         device: torch.device | str | int | None = None,
         cache: Cache | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         out_of_range: Literal["raise", "skip"] = "raise",
         output_dtype: torch.dtype = torch.float32,
     ) -> None:
@@ -78,6 +78,7 @@ class ShardedBags(EmbeddingBags):
         shard_ranks = tuple(plan[table.name] for table in tables)
         options = dict(seed=seed, wire_dtype=wire_dtype, average_gradients=average_gradients)
         _check_same(communicator, tables=[*map(_summary, tables)], plan=shard_ranks, **options)
+        self._drawn = communicator.first(super()._draw()) if seed is None else 0
         specs = tuple(ShardSpec(table, len(plan[table.name])) for table in tables)
         parts = StoreParts(communicator, specs, plan)
         specs, scale = parts.specs, 1 / communicator.size if average_gradients else 1
@@ -92,6 +93,9 @@ class ShardedBags(EmbeddingBags):
                 own, device=device, cache=cache, seed=seed, out_of_range=out_of_range, output_dtype=wire_dtype
             )
         self.plan, self._whole_schema = plan, schema
+
+    def _draw(self) -> int:
+        return self._drawn
 
     def _new_trainer(self, tables: list[Table], device: torch.device, settings: Settings, **options: Any) -> Trainer:
         return super()._new_trainer(tables, device, settings, sharding=self._sharding, **options)
@@ -178,12 +182,12 @@ class ShardedBags(EmbeddingBags):
             for name, whole in _whole_map(spec, key).items():
                 is_hash = spec.rule == CONTIGUOUS  # which has no state to divide
                 state[name] = whole if is_hash else Part(local.get(name), whole.shape, whole.dtype, 0, spec.count == 1)
-        return state
+        return state | self._init_keys()
 
     def _state_keys(self, given: Collection[str]) -> tuple[Collection[str], Collection[str]]:
         needed, _ = super()._state_keys(given)
         maps = map(_whole_map, self._sharding.specs, self.state_keys())  # also of tables that have no shard here
-        return needed, [name for arrays in maps for name in arrays]
+        return needed, [*(name for arrays in maps for name in arrays), *self._init_key_names.values()]
 
     def _load_state(self, given: dict[str, Any], prefix: str, assign: bool) -> None:
         local = dict(given)

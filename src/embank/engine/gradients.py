@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from embank._util.torch_internals import shares_memory, version_of
 from embank.engine.engine import Engine
-from embank.engine.handles import Handle
+from embank.engine.handles import VALUE, Handle
 from embank.errors import UsageError
 from embank.kernels.arrays import MAX_IDS, Gradient
 from embank.tables.storage import Location
@@ -34,11 +34,13 @@ class PendingGradients:
         passed_over: Those that a dense optimizer has passed over since their gradient came.
         lost: Those that were then cleared, with no step of their own.
         listed: Those whose handles are in the `inputs` of a running backward pass.
+        is_adapters: Whether the handles stand for FBGEMM's placeholder, which anyone may write to.
+        version: The first handle's, when it was last known not to have been written to.
         anchor: A leaf tensor that stands for all handles in the autograd graph. See `Handle`.
     """
 
-    def __init__(self, engine: Engine, handles: Sequence[nn.Parameter]) -> None:
-        self._engine, self.has_hooks = engine, False
+    def __init__(self, engine: Engine, handles: Sequence[nn.Parameter], is_adapters: bool) -> None:
+        self._engine, self.has_hooks, self.is_adapters = engine, False, is_adapters
         self.names = [table.name for table in engine.tables.declared]
         self.all = frozenset(range(len(handles)))
         self.tables = self.passed_over = self.lost = self.listed = NO_TABLES
@@ -56,6 +58,10 @@ class PendingGradients:
         """Makes `parameters` the handles. Call it again when they are on another device."""
         self.handles = [Handle.of(parameter, self, table) for table, parameter in enumerate(parameters)]
         self.anchor = new_parameter(parameters[0].device)
+        self.note_version()
+
+    def note_version(self) -> None:
+        self.version = version_of(self.handles[0])
 
     def trainable(self) -> frozenset[int]:
         """The tables that are not frozen."""
@@ -209,7 +215,8 @@ class PendingGradients:
 
 def new_parameter(device: torch.device, requires_grad: bool = True) -> nn.Parameter:
     with torch.inference_mode(False):
-        return nn.Parameter(torch.zeros(1, dtype=torch.float32, device=device), requires_grad)
+        # It has two axes, since loops that initialize or penalize weights often pass over the parameters with one.
+        return nn.Parameter(torch.full((1, 1), VALUE, dtype=torch.float32, device=device), requires_grad)
 
 
 def _spans(tables: Iterable[int], keep_order: bool = False) -> list[slice]:

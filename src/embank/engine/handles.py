@@ -4,7 +4,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,13 +13,27 @@ from torch.autograd.graph import GradientEdge
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from embank._util.threads import new_lock
-from embank._util.torch_internals import eager, intercept_backward_inputs, subclasses_off, unscale_and_check, untraced
+from embank._util.torch_internals import (
+    eager,
+    intercept_backward_inputs,
+    is_called_by,
+    keep_hook,
+    subclasses_off,
+    unscale_and_check,
+    untraced,
+)
 from embank.errors import UsageError
+from embank.tables.watched import Watcher, watch, writes_in_place
 
 if TYPE_CHECKING:
     from embank.engine.gradients import PendingGradients
 
 OWN_HOOKS = 2  # that `install_hooks` registers with all optimizers
+VALUE = 2.0**-30  # of every handle: too small to show in a norm, but a penalty on it has a gradient
+WRITTEN = (
+    "a write through parameters() cannot reach the rows of a table. To initialize, use Table(init=...) and "
+    "embank.optim.dense_parameters(model). To average, as AveragedModel does, use the tensors in state_dict()"
+)
 
 dense_step_hooks: list[Callable[[Any], object]] = []  # each is called with a dense optimizer that has just stepped
 
@@ -29,12 +43,15 @@ _listing = new_lock()  # held by the backward pass that `PendingGradients.listed
 class Handle(nn.Parameter):
     """A table's proxy parameter.
 
-    Its value means nothing, its `requires_grad` freezes the table, and its `.grad` is a `HandleGradient` for as long as
-    the table has a gradient. Each handle in an autograd graph would cost a step 2 µs, so a lookup has one anchor there
-    for them all, and `_with_anchors` adds that to any backward pass that lists a handle in its `inputs`.
+    Its value means nothing, so writing to it and training it are refused. Its `requires_grad` freezes the table, and
+    its `.grad` is a `HandleGradient` for as long as the table has a gradient.
+
+    Each handle in an autograd graph would cost a step 2 µs, so a lookup has one anchor there for them all, and
+    `_with_anchors` adds that to any backward pass that lists a handle in its `inputs`.
     """
 
     _pending: "Callable[[], PendingGradients | None]" = staticmethod(lambda: None)
+    _frozen_original: "Callable[[], Handle | None]" = staticmethod(lambda: None)
     _gradient: "HandleGradient | None" = None
     table = 0
 
@@ -44,10 +61,42 @@ class Handle(nn.Parameter):
         parameter.__class__ = Handle
         assert isinstance(parameter, Handle)
         parameter._pending, parameter.table, parameter._gradient = weakref.ref(pending), table, None
+        if not pending.is_adapters:
+            keep_hook(parameter, partial(_refuse_penalty, pending.names[table]))
         return parameter
 
     def belongs_to(self, pending: "PendingGradients") -> bool:
         return self._pending() is pending
+
+    def detach(self) -> Tensor:
+        if torch.compiler.is_compiling() or is_called_by("torch._", 2):  # the compiler takes no subclass
+            return Tensor.detach(self)
+        # A copy, so that DDP's broadcast is no write to the handle.
+        return watch(Tensor.detach(self).clone(), Watcher(lambda writes: self.check_write() if writes else None))
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        is_flattened = value.untyped_storage().nbytes() > value.nbytes  # as by `vector_to_parameters`
+        if value.device != self.device or not (is_flattened and (value == VALUE).all()):
+            self.check_write()
+
+    def check_write(self) -> None:
+        """Raises, unless it is right that a write to this handle leaves the rows as they are."""
+        if (pending := self._pending()) is None or pending.is_adapters or self.table in pending.assigned:
+            return
+        # An average of frozen rows is those rows, which a copy has already.
+        if (original := self._frozen_original()) is None or original.requires_grad or self.requires_grad:
+            raise UsageError(WRITTEN)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        copied = super().__deepcopy__(memo)
+        if not self.requires_grad:
+            copied._frozen_original = weakref.ref(self)
+        return copied
 
     @property
     @untraced
@@ -66,7 +115,8 @@ class Handle(nn.Parameter):
         if (pending := self._pending()) is None:
             return
         if value is None:
-            pending.assigned.pop(self.table, None)
+            if pending.assigned.pop(self.table, None) is not None:
+                pending.note_version()  # a dense optimizer may have stepped the handle
             if self.table in pending.tables:
                 pending.hidden.add(self.table)
         elif isinstance(value, HandleGradient) and (value.pending, value.table) == (pending, self.table):
@@ -98,9 +148,29 @@ class Handle(nn.Parameter):
             pending.has_hooks = True
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        plain = nn.Parameter(self.data, self.requires_grad)  # which `torch.load` accepts
+        plain = nn.Parameter(Tensor.detach(self), self.requires_grad)  # which `torch.load` accepts
         vars(plain).update({name: value for name, value in vars(self).items() if name not in vars(Handle)})
         return plain.__reduce_ex__(protocol)
+
+
+def _checked_write(handle: Handle, *_: Any, **__: Any) -> Handle:
+    handle.check_write()
+    return handle
+
+
+# With `__torch_function__` in their place, every read of a handle's `requires_grad` would cost a microsecond.
+for _name in dir(Tensor):
+    if writes_in_place(_name, {}):
+        setattr(Handle, _name, _checked_write)
+
+
+def _refuse_penalty(name: str, gradient: Tensor | None) -> None:
+    """Lookups give a handle no gradient, so one that is not zero comes from arithmetic on it."""
+    if gradient is not None and not (gradient.is_cuda and torch.cuda.is_current_stream_capturing()) and gradient.any():
+        raise UsageError(
+            f"a loss that is computed from parameters() cannot reach the rows of table {name!r}. Sum a penalty over "
+            "embank.optim.dense_parameters(model), and give the tables' optimizer weight_decay="
+        )
 
 
 @untraced

@@ -15,6 +15,7 @@ from embank._util.torch_internals import is_backward_intercepted, swap_contents,
 from embank.engine.engine import Engine, SavedBatch, in_memory
 from embank.engine.gradients import PendingGradients, new_parameter
 from embank.engine.handles import Handle, install_hooks
+from embank.engine.loss_scaling import SCALED, is_loss_scaled, watch_scalers
 from embank.errors import UsageError
 from embank.ids import Dynamic
 from embank.ids.trainable import TrainableIdIndex
@@ -57,12 +58,14 @@ class Trainer:
     ) -> None:
         self.engine, self.policy = Engine(tables, by_rank=bool(tables.sharding)), policy
         self.lock = self.engine.lock
-        self.pending = PendingGradients(self.engine, handles or [new_parameter(tables.device) for _ in tables.declared])
+        handles = handles or [new_parameter(tables.device) for _ in tables.declared]
+        self.pending = PendingGradients(self.engine, handles, is_adapters=policy is not None)
         self.handles = self.pending.handles
         self.all_tables, self.in_backward = self.pending.all, NO_TABLES
         self._passes, self._stepped = 0, NO_TABLES  # backward passes so far, and the tables that were ever stepped
         self._held, self._unannounced = 0, False  # open `one_step` contexts, and whether `_announce` has a step due
         self.was_captured = False  # a CUDA graph has a step, and its replays run no Python
+        self.is_compared = False  # whether its frozen rows were compared with those of other ranks
         self._pickled: list[Tensor] = []  # see `__reduce__`
         self.linked = weakref.WeakSet([self])
         tables.on_bad_input = weakly(self.pending.drop_all)
@@ -77,6 +80,16 @@ class Trainer:
         if with_handles or self.pending.has_hooks or not is_backward_intercepted():
             return self.pending.anchor, *self.handles
         return (self.pending.anchor,)
+
+    @property
+    def anchor(self) -> Tensor:
+        return self.pending.anchor
+
+    def check_handles(self) -> None:
+        """Raises once after a write that the first handle could not see, such as by a `_foreach_` operator."""
+        if version_of(self.handles[0]) != self.pending.version:
+            self.pending.note_version()
+            self.handles[0].check_write()
 
     def trainable(self) -> frozenset[int]:
         """The tables that are not frozen."""
@@ -140,6 +153,9 @@ class Trainer:
             if self.in_backward and pending.tables:
                 for update in {self.update_of(table) for table in self.in_backward}:
                     if update and update.in_backward:
+                        if is_loss_scaled():
+                            pending.drop_all()
+                            raise UsageError(SCALED)
                         update.in_backward()
                 self.step(self.in_backward)
             pending.end_backward()
@@ -264,6 +280,8 @@ class Trainer:
                 if (older := self.update_of(table)) and older.optimizer():
                     state = {} if own.storages[table].location is Location.STORE else own.optimizer_state(table)
                     older.retired[table] = {**state, "step": own.steps[table].clone()}
+            if update.in_backward:
+                watch_scalers()
             update.stochastic_rounding = self.policy.stochastic_rounding if self.policy else True
             placement.release(own, tables)
             placement.assign(own, tables, update)
@@ -346,7 +364,7 @@ class Trainer:
         maps = {table: {key: array.clone() for key, array in one.state().items()} for table, one in indexes.items()}
         # torch.multiprocessing moves these to shared memory, which must last until the other process has it.
         self._pickled = [*weights, *(array for state in maps.values() for array in state.values())]
-        options = dict(settings=tables.settings, seed=tables.seed, cache=tables.cache, allocator=tables.allocator)
+        options = {name: getattr(tables, name) for name in ("settings", "seed", "init_keys", "cache", "allocator")}
         return _restore, (self.handles, self.policy, tables.declared, options, weights, maps)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Trainer":

@@ -34,6 +34,7 @@ class TableEntry(TypedDict):
     features: dict[str, str | None]
     optimizer: str | None
     steps: int | None
+    init_key: NotRequired[int]  # if the module's seed does not decide its first values
 
 
 class ModuleEntry(TypedDict):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from embank._util import torch_internals as internals
+from embank.engine.data_parallel import DRIFT, check_copies, has_ranks
 from embank.engine.engine import NO_TRACING, BatchArrays, SavedBatch
 from embank.engine.schema import BatchShape
 from embank.engine.trainer import Trainer
@@ -18,6 +19,8 @@ def lookup(trainer: Trainer, training: bool, shape: BatchShape, arrays: BatchArr
     if trainer.policy:
         trainer.policy.on_lookup()
     if torch.is_grad_enabled():
+        if has_ranks():
+            check_copies(trainer)
         tables, weights = trainer.trainable(), arrays[2]
         if tables or (weights is not None and weights.requires_grad):
             if torch.jit.is_tracing():  # the engine cannot tell, as tracing pauses inside a Function
@@ -82,10 +85,7 @@ def is_under_ddp(trainer: Trainer) -> bool:
     if not any(id(parameter) in trained for parameter in internals.ddp_parameters(ddp)):
         return False
     if ddp.process_group.size() > 1:
-        raise UsageError(
-            "DistributedDataParallel does not exchange the gradients of embank tables, so each rank's copy would "
-            "drift apart. Use embank.distributed.ShardedBags, or freeze the tables"
-        )
+        raise UsageError(DRIFT.format("DistributedDataParallel"))
     if ddp.gradient_as_bucket_view:
         raise UsageError("gradient_as_bucket_view=True would replace the gradients of embank tables: turn it off")
     return True

@@ -1,8 +1,7 @@
 """`EmbeddingBags` and `Embeddings`, the modules that train."""
 
 import operator
-import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -11,16 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from embank._util.threads import between_calls, check_ranks_in_step, uninterrupted, weakly
-from embank._util.torch_internals import is_exporting, running_ddp, version_of
+from embank._util.torch_internals import is_called_by, is_exporting
 from embank.cache.settings import Cache, check_cache
 from embank.engine.engine import BatchArrays
 from embank.engine.lifetime import commit_unless_closed, release_dropped
 from embank.engine.schema import BatchShape, check_declared
 from embank.engine.trainer import Trainer, between_steps
 from embank.errors import CheckpointError, ConfigError, UsageError
+from embank.ids import Dynamic, Pruned
 from embank.ids.state import maps_in, misfit, state_dict_of
 from embank.ids.trainable import IdStats, TrainableIdIndex
 from embank.init import Constant
+from embank.kernels.rng import table_key
 from embank.modules import autograd, ops
 from embank.modules.base import LookupModule, TorchModules, by_name, check_assigns, escape, settings_with
 from embank.table import Table
@@ -29,6 +30,8 @@ from embank.tables.placement import new_tables
 from embank.tables.storage import Settings
 from embank.tables.stored_column import load_column
 from embank.tables.watched import unwatched
+
+INIT_KEY = "init_key"  # in a state dict, beside the weights of a table that gives rows to new ids
 
 
 class _AnyAttribute:
@@ -51,7 +54,8 @@ class EmbeddingBags(LookupModule):
 
     Args:
         cache: For tables with a `storage`. Without it, host tables are read in place and others get 256 MiB.
-        seed: Decides the first values of the rows, and the noise that rounds fp16 and bf16 updates.
+        seed: Decides the first values of the rows, and the noise that rounds fp16 and bf16 updates. Without
+            it, the first values follow from one draw of torch's CPU generator.
         out_of_range: `"raise"` refuses a batch with a bad id. `"skip"` drops such ids and counts them.
 
     Example:
@@ -69,21 +73,27 @@ class EmbeddingBags(LookupModule):
         *,
         device: torch.device | str | int | None = None,
         cache: Cache | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         out_of_range: Literal["raise", "skip"] = "raise",
         output_dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
         tables = self._declared(tables, cache)
-        if not hasattr(seed, "__index__"):
+        if seed is not None and not hasattr(seed, "__index__"):
             raise ConfigError(f"seed must be an integer, not {seed!r}")
         place = torch.get_default_device() if device is None else torch.device(device)
         settings = settings_with(Settings(sequence_output=self._sequence_output), out_of_range, output_dtype)
         release_dropped(tables)
-        self.trainer = self._new_trainer(tables, place, settings, seed=operator.index(seed), cache=cache)
+        # The noise does not follow the draw, so that plain weights are all that 16-bit training needs to resume.
+        self._is_drawn, number = seed is None, self._draw() if seed is None else operator.index(seed)
+        seeding = {"init_keys": [table_key(number, t.name) for t in tables]} if seed is None else {"seed": number}
+        self.trainer = self._new_trainer(tables, place, settings, cache=cache, **seeding)
         self.trainer.tables.initialize()
         self._connect()
         commit_unless_closed(self, self.trainer)
+
+    def _draw(self) -> int:
+        return int(torch.randint(2**63 - 1, (), device="cpu"))
 
     def _declared(self, tables: Iterable[Table], cache: Cache | None) -> list[Table]:
         tables = list(tables) if isinstance(tables, Iterable) else []
@@ -102,11 +112,21 @@ class EmbeddingBags(LookupModule):
         self.engine, self._key = self.trainer.engine, ops.register(self.trainer)
         for table, handle in zip(self.tables, self.trainer.handles, strict=True):
             self._parameters[f"{escape(table.name)}_handle"] = handle
-        self._handle_version = version_of(self.trainer.handles[0])
+
+    def named_parameters(self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> Iterator[Any]:
+        # FSDP would put parameters of its own in place of the handles.
+        is_hidden = not recurse and is_called_by("torch.distributed.fsdp", 2)
+        return iter(()) if is_hidden else super().named_parameters(prefix, recurse, remove_duplicate)
 
     @cached_property
     def _keys(self) -> list[str]:
         return [f"{escape(table.name)}.weight" for table in self.tables]
+
+    @cached_property
+    def _init_key_names(self) -> dict[int, str]:
+        """The state-dict key of each `init_key` that training goes on using, by table."""
+        mapped = [n for n, table in enumerate(self.tables) if isinstance(table.ids, Pruned | Dynamic)]
+        return {n: f"{escape(self.tables[n].name)}.{INIT_KEY}" for n in mapped}
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name not in ("engine", "_key")}
@@ -129,21 +149,11 @@ class EmbeddingBags(LookupModule):
 
     def _look_up(self, shape: BatchShape, arrays: BatchArrays) -> Tensor:
         if not torch.compiler.is_compiling():
-            if version_of(self.trainer.handles[0]) != self._handle_version:
-                self._warn_of_write()
+            self.trainer.check_handles()
             return autograd.lookup(self.trainer, self.training, shape, arrays)
         if is_exporting():
             return ops.export_lookup(self.engine, shape, arrays)
         return ops.lookup(self.trainer, self._key, self.training, shape, arrays)
-
-    def _warn_of_write(self) -> None:
-        self._handle_version = version_of(self.trainer.handles[0])
-        if running_ddp() is None:  # its broadcast writes to handles too
-            warnings.warn(
-                "a table's handle in parameters() was written to, as nn.init and AveragedModel do. That changes no "
-                "row: use Table(init=...), write(), or the tensors in state_dict()",
-                stacklevel=2,
-            )
 
     @uninterrupted
     def read(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
@@ -266,13 +276,17 @@ class EmbeddingBags(LookupModule):
                 if isinstance(index, TrainableIdIndex):  # a gradient would be for the rows' old ids
                     arrays = tables.live_map(table, arrays, on_write=weakly(self.trainer.zero_grad))
                 state.update(arrays)
-        return state
+        return state | self._init_keys()
+
+    def _init_keys(self) -> dict[str, Tensor]:
+        names = self._init_key_names.items() if self._is_drawn else ()
+        return {name: self.engine.tables.live_init_key(n) for n, name in names}
 
     def _state_keys(self, given: Collection[str]) -> tuple[Collection[str], Collection[str]]:
         tables, keys = self.engine.tables, self.state_keys()
         for table, key in enumerate(keys[:] if tables.is_mapped else ()):
             keys += state_dict_of(tables.index(table), key.removesuffix("weight"))
-        return keys, ()
+        return keys, self._init_key_names.values()
 
     def _load_state(self, given: dict[str, Any], prefix: str, assign: bool) -> None:
         tables, keys = self.engine.tables, self.state_keys()
@@ -289,6 +303,9 @@ class EmbeddingBags(LookupModule):
                 errors.append(f"size mismatch for {prefix}{keys[table]}: the table is {wanted}, and got {shape}.")
             if problem := misfit(tables.index(table), maps[table], table in weights):
                 errors.append(f"table {declared.name!r}: {problem}.")
+        init_keys = {n: given[name] for n, name in self._init_key_names.items() if name in given and n in weights}
+        if any(getattr(key, "dtype", None) != torch.int64 or key.numel() != 1 for key in init_keys.values()):
+            errors.append(f"a table's {INIT_KEY} must be one int64.")
         if errors:
             raise CheckpointError("\n\t".join(errors))
         if weights and self.device.type == "meta":
@@ -304,6 +321,8 @@ class EmbeddingBags(LookupModule):
                 for state in maps[table].values():
                     self.trainer.zero_grad(frozenset([table]))  # the gradient is for the rows' old ids
                     tables.load_index(table, state)
+                if self._is_drawn and table in init_keys:
+                    tables.load_init_key(table, int(init_keys[table]))
             tables.mark_loaded(weights)
 
 

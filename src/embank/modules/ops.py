@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from embank._util.torch_internals import current_node, traced_as_constant
+from embank.engine.data_parallel import check_copies, has_ranks
 from embank.engine.engine import BatchArrays, Engine
 from embank.engine.schema import BatchShape
 from embank.engine.trainer import Trainer
@@ -51,13 +52,14 @@ def _output_like(ids: Tensor, *arguments: Any) -> Tensor:
 def lookup(trainer: Trainer, key: Tensor, training: bool, shape: BatchShape, arrays: BatchArrays) -> Tensor:
     ids, offsets, weights, inverse = arrays
     trained = [handle for handle in trainer.handles if handle.requires_grad and torch.is_grad_enabled()]
+    leaves = [trainer.anchor, *trained] if trained else []
     save = len(trained) > 0 or (weights is not None and weights.requires_grad and torch.is_grad_enabled())
     arrays = ids, offsets, None if weights is None else weights.float(), inverse
     engine = trainer.engine
     output = engine.schema.result_shape(shape, ids), engine.tables.settings.output_dtype
     flags = save, save and engine.tables.is_mapped, training
     serial = _next_serial() if engine.tables.is_mapped else 0  # id maps count each lookup
-    return torch.ops.embank.lookup(trained, key, *arrays, shape.packed(), *output, *flags, serial)[0]
+    return torch.ops.embank.lookup(leaves, key, *arrays, shape.packed(), *output, *flags, serial)[0]
 
 
 @traced_as_constant
@@ -94,6 +96,8 @@ def _lookup(
     trainer: Trainer = _registered[int(key)]
     if trainer.policy:
         trainer.policy.on_lookup()
+    if has_ranks() and (handles or (training and not trainer.trainable())):
+        check_copies(trainer)
     if handles:
         is_under_ddp(trainer)
     observe = learning_tables(trainer, training, bool(handles))
@@ -125,7 +129,7 @@ def _lookup_backward(
     for_weights: bool,
     serial: int,
 ) -> tuple[Tensor, Tensor]:
-    """Returns zeros for the handles, which keeps the compiler from dropping it, and the weights' gradient."""
+    """Returns a zero for the anchor, which keeps the compiler from dropping it, and the weights' gradient."""
     trainer: Trainer = _registered[int(key)]
     tables = trainer.tables_reached(node) if (node := current_node()) else NO_TABLES
     version, flags = divmod(int(fields), 4)
@@ -155,9 +159,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _backward(ctx: Any, values: Tensor, *_: Any) -> tuple[Any, ...]:
-    settings = ctx.form, ctx.handles, ctx.for_weights, _next_serial()
+    settings = ctx.form, min(ctx.handles, 1), ctx.for_weights, _next_serial()
     zeros, for_weights = _lookup_backward(values, *ctx.saved_tensors, *settings)
-    handles = [zeros[index : index + 1] for index in range(ctx.handles)]
+    handles = [None if index else zeros.view(1, 1) for index in range(ctx.handles)]
     return handles, None, None, None, for_weights if ctx.for_weights else None, *[None] * 8
 
 

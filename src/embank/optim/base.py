@@ -18,6 +18,7 @@ from embank._util.torch_internals import (
     unhooked,
 )
 from embank.engine.handles import OWN_HOOKS
+from embank.engine.loss_scaling import SCALED
 from embank.engine.trainer import Trainer, link
 from embank.errors import ConfigError, UsageError
 from embank.kernels.rules import Row
@@ -175,7 +176,7 @@ class TableOptimizer(torch.optim.Optimizer):
     def _step_supports_amp_scaling(self) -> bool:
         # GradScaler reads this just before it steps. It then leaves skipping to the kernels, and never waits.
         if self.in_backward:
-            raise UsageError("in_backward=True applies gradients while they are still scaled: drop it or GradScaler")
+            raise UsageError(SCALED)
         return True
 
     @unhooked

@@ -48,11 +48,11 @@ class InitSpec(NamedTuple):
     id_step: int = 1
 
     @classmethod
-    def of(cls, table: Table, seed: int) -> "InitSpec":
+    def of(cls, table: Table, seed: int, key: int | None = None) -> "InitSpec":
         assert table.init
         kind = next(name for name, kind in _INITS.items() if isinstance(table.init, kind))
         values = tuple(map(float, table.init.values))
-        key = rng.table_key(seed, table.name)
+        key = rng.table_key(seed, table.name) if key is None else key
         return cls(key, kind, values, table.dim, DTYPES.index(table.dtype), *table.numbering)
 
     @classmethod

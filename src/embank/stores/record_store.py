@@ -92,9 +92,8 @@ class RecordStore:
     def poisoned(self) -> bool:
         return bool(self._poison)
 
-    def declare(self, table: Table, seed: int) -> StoredTable:
+    def declare(self, table: Table, init: InitSpec) -> StoredTable:
         """Finds or adds a table. One that the store has already keeps its rows and its initializer."""
-        init = InitSpec.of(table, seed)
         if (stored := self.tables.get(table.name)) is None:
             stored = self.add(table.name, table.rows, init, table.dim * table.dtype.itemsize)
         if (stored.init.dim, stored.init.dtype) != (init.dim, init.dtype) or stored.rows > table.rows:
@@ -125,6 +124,10 @@ class RecordStore:
         self.lay_out(stored, stored.fields, frozenset([WEIGHT]))
         stored.init = init
         self.changed = True
+
+    def rekey(self, stored: StoredTable, key: int) -> None:
+        """Gives a table's initializer another key. Only rows that were never written change."""
+        stored.init, self.changed, self._initializer = stored.init._replace(key=key), True, None
 
     def read(self, keys: np.ndarray) -> np.ndarray:
         """Reads a uint8 row, in the current layout, for each key. There must be at least one key."""

@@ -153,6 +153,7 @@ class IdMapTrainer:
             own[: len(values)] = values
         uploaded, records = self._backend.upload(options.ravel()), kernels.records()[self._in_memory]
         records["options"] = uploaded.data_ptr() + options.strides[0] * np.arange(len(options))
+        records["key"] = [self._storages[table].init.key for table in self._in_memory]
         in_kernel = self._backend.reinitializer(records, programs)
 
         def reinitialize(_options: Tensor = uploaded) -> None:  # which keeps them alive

@@ -13,7 +13,7 @@ from embank.errors import ConfigError
 from embank.kernels import Backend, backend_for, resolved
 from embank.stores import Host
 from embank.stores.joint import outlasts_module, reconcile
-from embank.stores.metadata import WEIGHT, map_name
+from embank.stores.metadata import WEIGHT, InitSpec, map_name
 from embank.stores.record_store import RecordStore, open_store
 from embank.table import DTYPES, MAX_ROWS, Table
 from embank.tables import commits
@@ -39,6 +39,7 @@ def new_tables(
     settings: Settings,
     *,
     seed: int = 0,
+    init_keys: Sequence[int | None] = (),
     cache: Cache | None = None,
     sharding: Sharding | None = None,
     allocator: Allocator = allocate_columns,
@@ -48,10 +49,12 @@ def new_tables(
     """Opens the tables' stores, and allocates the others, whose values are left for `TableSet.initialize`.
 
     Args:
+        init_keys: Each table's `TableStorage.init_key`.
         weights: Memory to use in place, for all tables.
         previous: A set whose open stores it shares.
     """
     backend, device = backend_of(declared, device), resolved(device)
+    init_keys = init_keys or [None] * len(declared)
     locations = [_location_of(table, backend, cache) for table in declared]
     stores = [store for store in previous.stores if not isinstance(store.store, Host)] if previous else []
     with contextlib.ExitStack() as undo:
@@ -72,7 +75,7 @@ def new_tables(
         for number, table in stored.items():
             store = next(store for store in stores if store.store == table.storage)
             reopened += [number] if table.name in store.tables else []
-            columns[number] = _declare(store, table, seed)
+            columns[number] = _declare(store, table, InitSpec.of(table, seed, init_keys[number]))
         requests = {
             number: ColumnRequest(table, WEIGHT, (table.rows, table.dim), table.dtype, location is Location.HOST)
             for number, (table, location) in enumerate(zip(declared, locations, strict=True))
@@ -87,6 +90,7 @@ def new_tables(
                 DTYPES.index(table.dtype),
                 table.ids.build(table.rows, device, backend) if table.ids else None,
                 seed,
+                init_keys[number],
             )
             for number, table in enumerate(declared)
         ]
@@ -126,13 +130,13 @@ def _location_of(table: Table, backend: Backend | None, cache: Cache | None) -> 
     return location
 
 
-def _declare(store: RecordStore, table: Table, seed: int) -> StoreRows:
+def _declare(store: RecordStore, table: Table, init: InitSpec) -> StoreRows:
     if table.name.endswith(map_name("")):
         raise ConfigError(f"table {table.name!r} has a name that stores reserve for id maps")
     ids, held = table.ids.describe(table.rows) if table.ids else None, store.tables.get(table.name)
     if held and held.ids != ids:
         raise ConfigError(f"table {table.name!r} has the id map {ids}, but {store.store} holds it under {held.ids}")
-    store.declare(table, seed).ids = ids
+    store.declare(table, init).ids = ids
     return StoreRows(store, table.name, WEIGHT, (table.rows, table.dim), table.dtype)
 
 
@@ -161,6 +165,7 @@ def moved(old: TableSet, device: torch.device, dtypes: Mapping[torch.dtype, torc
         device,
         old.settings if old.sharding else old.settings._replace(output_dtype=output_dtype),
         seed=old.seed,
+        init_keys=old.init_keys,
         cache=old.cache,
         sharding=old.sharding,
         allocator=old.allocator,

@@ -21,6 +21,7 @@ from embank.init import Constant
 from embank.kernels import Backend, Kernels, Updater, allocate
 from embank.kernels.arrays import TABLE, Problem
 from embank.kernels.precisions import FP32
+from embank.kernels.rng import table_key
 from embank.kernels.rules import Program, Rule, initializer
 from embank.stores import Host
 from embank.stores.metadata import WEIGHT, Field, InitSpec
@@ -101,6 +102,8 @@ class TableStorage:
     Attributes:
         precision: Of the weights, as an index into `PRECISIONS`. A quantized table's weights are uint8.
         index: From ids to rows, if the table has an id map.
+        seed: Keys the rounding noise, and the first values unless there is an `init_key`.
+        init_key: Keys the first values, if the module was given no seed. A store's own key comes before it.
         initials: The first value of each state.
         resumable: Whether its next optimizer may go on from the state that its store has.
         is_loaded: Whether its rows came from a state dict or a checkpoint.
@@ -114,6 +117,7 @@ class TableStorage:
     precision: int
     index: IdIndex | None = None
     seed: int = 0
+    init_key: int | None = None
     state: dict[str, Tensor | StoreRows] = field(default_factory=dict)
     initials: dict[str, float] = field(default_factory=dict)
     update: Update | None = None
@@ -138,10 +142,11 @@ class TableStorage:
 
     @cached_property
     def init(self) -> InitSpec:
-        return InitSpec.of(self.table, self.seed)
+        is_stores = self.init_key is not None and self.location is Location.STORE
+        return InitSpec.of(self.table, self.seed, self.in_store.stored.init.key if is_stores else self.init_key)
 
-    def reseed(self, seed: int) -> None:
-        self.seed = seed
+    def reseed(self, seed: int, init_key: int | None) -> None:
+        self.seed, self.init_key = seed, init_key
         vars(self).pop("init", None)
 
     def column(self, name: str) -> Tensor | StoreRows:
@@ -169,11 +174,8 @@ class TableStorage:
         record["strides"][: len(arrays)] = [math.prod(array.shape[1:]) * array.itemsize for array in arrays]
         if not self.is_quantized:
             first_id, id_step = table.numbering
-            record["key"], record["first_id"], record["id_gap"] = (
-                self.init.key,
-                first_id,
-                id_step - 1,
-            )
+            record["key"] = table_key(self.seed, table.name)
+            record["first_id"], record["id_gap"] = first_id, id_step - 1
             record["options"] = self.update.options.data_ptr() if self.update else 0
             record["changed"] = 0 if self.changed is None else self.changed.data_ptr()
 
@@ -186,7 +188,7 @@ class TableStorage:
         rule, values = initializer(self.table.init)
         record, options = np.zeros(1, TABLE), torch.tensor(values, dtype=torch.float64, device=device)
         self.describe(record[0])
-        record["options"] = options.data_ptr()
+        record["key"], record["options"] = self.init.key, options.data_ptr()
         backend.fill(record, rule.program(self.precision))
 
     def lay_out(self, update: Update) -> int | None:
@@ -208,6 +210,7 @@ class TableStorage:
         store, stored = self.in_store.store, self.in_store.stored
         if isinstance(start, InitSpec):
             store.reinitialize(stored, start)
+            vars(self).pop("init", None)
         else:
             fields = tuple(one._replace(initial=start) if one.name == name else one for one in stored.fields)
             store.lay_out(stored, fields, frozenset([name]))

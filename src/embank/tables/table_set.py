@@ -534,10 +534,30 @@ class TableSet:
     def seed(self) -> int:
         return self.storages[0].seed
 
-    def reseed(self, seed: int) -> None:
+    @property
+    def init_keys(self) -> list[int | None]:
+        """The key of each table's first values, or None where `seed` decides them."""
+        return [None if storage.init_key is None else storage.init.key for storage in self.storages]
+
+    def reseed(self, seed: int, init_keys: Sequence[int | None]) -> None:
         self.before_change()
-        for storage in self.storages:
-            storage.reseed(seed)
+        for storage, init_key in zip(self.storages, init_keys, strict=True):
+            storage.reseed(seed, init_key)
+        self.invalidate()
+
+    def live_init_key(self, table: int) -> Tensor:
+        """The key as a tensor for a state dict. Only torch.distributed.checkpoint may write to it."""
+        key, load = torch.tensor(self.storages[table].init.key, device="cpu"), weakly(self.load_init_key)
+        watcher = Watcher(lambda _: None, lambda: load(table, int(key)), by_id_only(self.declared[table].name))
+        return watch(alias(key), watcher)
+
+    def load_init_key(self, table: int, key: int) -> None:
+        """Has new ids start as they would have in the table whose rows were just loaded."""
+        storage = self.storages[table]
+        if storage.location is Location.STORE and storage.in_store.stored.init.key != key:
+            with self.without_caches():
+                storage.in_store.store.rekey(storage.in_store.stored, key)
+        storage.reseed(storage.seed, key)
         self.invalidate()
 
     @property

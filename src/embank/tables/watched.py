@@ -40,7 +40,10 @@ class WatchedTensor(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__.partition(".")[0], kwargs or {}
         given = [*args, *kwargs.values()]
-        own, written = _watched_in(given), _watched_in(given[:1] if _writes(name, kwargs) else kwargs.get("out"))
+        own, written = (
+            _watched_in(given),
+            _watched_in(given[:1] if writes_in_place(name, kwargs) else kwargs.get("out")),
+        )
         with subclasses_off():
             # The rows of a table that cannot be averaged in place cannot be added to a copy of another's either.
             for one in written + [one for one in own if name in _AVERAGING and one.ndim == 2]:
@@ -100,7 +103,7 @@ def by_id_only(table: str) -> str:
     )
 
 
-def _writes(name: str, kwargs: dict[str, Any]) -> bool:
+def writes_in_place(name: str, kwargs: dict[str, Any]) -> bool:
     """Whether an operation changes its first argument."""
     if name.endswith("__"):
         return name in _ASSIGNING
