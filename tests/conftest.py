@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from embank.engine import lifetime
 from embank.kernels import BACKENDS
+from tests.support import interpreter
 from tests.support.reference import ROOT
 from tests.support.servers import RedisServer
 
@@ -66,6 +67,7 @@ def device(request, monkeypatch):
         return torch.device(request.param)
     if not importlib.util.find_spec("triton"):
         pytest.skip("needs Triton")
+    interpreter.speed_up()
     monkeypatch.setitem(BACKENDS, "cpu", BACKENDS["cuda"])
     return torch.device("cpu")
 

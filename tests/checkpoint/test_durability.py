@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -101,7 +102,8 @@ def test_a_save_in_the_middle_of_a_load(tmp_path, moment, expected):
     def interrupt(frame, event, _):
         if event == "call" and frame.f_code.co_name == moment:
             sys.setprofile(None)
-            save(tmp_path, 2)
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(save, tmp_path, 2).result()
 
     save(tmp_path, 1)
     sys.setprofile(interrupt)

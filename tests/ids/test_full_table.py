@@ -55,7 +55,7 @@ def test_the_coldest_ids_go(device, evict):
 
 @pytest.mark.long_in_interpreter
 def test_lookups_of_one_step_keep_their_rows(device):
-    bags = EmbeddingBags([table(6)], device=device)
+    bags = EmbeddingBags([table(6)], device=device, seed=0)
     optimizer = optim.SGD(bags, lr=1)
     step(bags, optimizer, of(range(100, 106)))
     for ids in [1, 2], [3, 2, 105]:

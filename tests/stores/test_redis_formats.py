@@ -113,6 +113,7 @@ def test_damage_is_not_served_and_a_load_mends_it(redis_server, store, tmp_path,
     with pytest.raises(StoreError, match=r"damaged.*embank\.load"):
         bags.read("a", IDS)
     embank.load(tmp_path, bags, optimizer)
+    embank.save(tmp_path, bags, optimizer)
     bags.close()
     assert_trained(start(store)[0], 4)
 
