@@ -69,6 +69,30 @@ def test_torchs_checkpoint_loads_a_served_id_map_in_place(tmp_path, kind):
         [*state.values()][-1].zero_()
 
 
+def collective(name, tensor, values):
+    """As torch.distributed's function of that name writes to a tensor."""
+
+    def write(tensor):
+        tensor.copy_(values)
+
+    write.__name__ = name
+    torch.overrides.handle_torch_function(write, (tensor,), tensor)
+
+
+def test_a_broadcast_into_a_state_dict_brings_the_id_map_along_and_a_sum_is_refused():
+    (source, _), (bags, _) = (trained(ids, "cpu", "dynamic") for ids in ([30, 9, 17], [9, 21]))
+    for tensor, values in zip(bags.state_dict().values(), copy.deepcopy(source.state_dict()).values(), strict=True):
+        collective("broadcast", tensor, values)
+    assert_same_bits(looked_up(bags), looked_up(source))
+    with pytest.raises(UsageError, match="load_state_dict"):
+        collective("all_reduce", bags.state_dict()["t.weight"], torch.zeros(8, 4))
+
+
+def test_a_parameter_over_a_state_dicts_tensor_is_copied_as_a_parameter():
+    embedding = torch.nn.Embedding.from_pretrained(trained([3], "cpu", "dynamic")[0].state_dict()["t.weight"])
+    assert type(copy.deepcopy(embedding).weight) is torch.nn.Parameter
+
+
 AVERAGES = [
     lambda mean, new: mean.lerp_(new, 0.5),
     lambda mean, new: mean.mul_(0.5).add_(new, alpha=0.5),

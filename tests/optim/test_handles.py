@@ -26,6 +26,7 @@ WRITES = {
     "operator": lambda p: p.__imul__(0.5),
     "index": lambda p: p.data.__setitem__(0, 1),
     "average": lambda p: setattr(p, "data", 0.5 * p.data + 0.5 * p.data),
+    "another's": lambda p: setattr(p, "data", next(Model("cpu").parameters()).data),
     "foreach": lambda p: torch._foreach_mul_([p.detach()], 0.5),
 }
 
@@ -80,6 +81,24 @@ def test_averaged_model_is_refused_unless_the_tables_are_frozen():
     model.bags.unfreeze("b")
     with pytest.raises(UsageError, match="state_dict"):
         averaged.update_parameters(model)
+
+
+def test_a_handle_can_be_given_its_own_data_and_be_copied_in_inference_mode():
+    model = Model("cpu")
+    for parameter in model.parameters():
+        parameter.data = parameter.data.float().contiguous()
+    with torch.inference_mode():
+        copied = copy.deepcopy(model.bags)
+    assert_same_bits(weights_of(copied), weights_of(model.bags))
+
+
+def test_a_scaler_can_unscale_in_a_compiled_function():
+    model, scaler = Model("cpu"), torch.amp.GradScaler("cpu")
+    optimizer, twin, inputs = optim.SGD(model, lr=0.1), copy.deepcopy(model), model.inputs()
+    scaler.scale(model(inputs)).backward()
+    twin(inputs).backward()
+    torch.compile(lambda: scaler.unscale_(optimizer), backend="eager")()
+    assert_near(*(one.bags.gradients()["b"].to_dense() for one in (model, twin)))
 
 
 def test_parameters_can_be_logged():

@@ -23,7 +23,7 @@ from embank._util.torch_internals import (
     untraced,
 )
 from embank.errors import UsageError
-from embank.tables.watched import Watcher, watch, writes_in_place
+from embank.tables.watched import WatchedTensor, Watcher, watch, writes_in_place
 
 if TYPE_CHECKING:
     from embank.engine.gradients import PendingGradients
@@ -72,7 +72,11 @@ class Handle(nn.Parameter):
         if torch.compiler.is_compiling() or is_called_by("torch._", 2):  # the compiler takes no subclass
             return Tensor.detach(self)
         # A copy, so that DDP's broadcast is no write to the handle.
-        return watch(Tensor.detach(self).clone(), Watcher(lambda writes: self.check_write() if writes else None))
+        return watch(Tensor.detach(self).clone(), Watcher(self._before_use))
+
+    def _before_use(self, writes: bool) -> None:
+        if writes:
+            self.check_write()
 
     @property
     def data(self) -> Tensor:
@@ -80,6 +84,8 @@ class Handle(nn.Parameter):
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        if isinstance(value, WatchedTensor) and value._watcher.before == self._before_use:
+            return  # its own, as in `p.data = p.data.contiguous()`
         is_flattened = value.untyped_storage().nbytes() > value.nbytes  # as by `vector_to_parameters`
         if value.device != self.device or not (is_flattened and (value == VALUE).all()):
             self.check_write()
@@ -93,7 +99,8 @@ class Handle(nn.Parameter):
             raise UsageError(WRITTEN)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        copied = super().__deepcopy__(memo)
+        with torch.inference_mode(False):  # or it would have no version
+            copied = super().__deepcopy__(memo)
         if not self.requires_grad:
             copied._frozen_original = weakref.ref(self)
         return copied
@@ -227,6 +234,7 @@ class HandleGradient(Tensor):
         return None
 
     @classmethod
+    @untraced
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         name = func.__name__
         if name == "__get__":
@@ -278,6 +286,7 @@ def _zero(gradient: Tensor) -> Tensor:
     return gradient
 
 
+@eager
 def _unscale(gradients: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
     modules, others = by_module(gradients)
     if others:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from embank._util.torch_internals import subclasses_off, tree_leaves
 from embank.errors import UsageError
@@ -12,7 +12,8 @@ from embank.errors import UsageError
 _ASSIGNING = {"setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow"}
 _ASSIGNING = {f"__{name}__" for name in (*_ASSIGNING, "iand", "ior", "ixor", "ilshift", "irshift")}
 _KEEPING_VALUES = {"requires_grad_", "detach_", "share_memory_"}
-_AVERAGING = {"lerp_", "add_", "__iadd__", "_foreach_lerp_", "_foreach_add_"}
+_AVERAGING = {"lerp_", "add_", "__iadd__", "_foreach_lerp_", "_foreach_add_", "all_reduce", "reduce"}
+_RECEIVING = {"broadcast", "recv"}
 
 
 class Watcher(NamedTuple):
@@ -49,6 +50,8 @@ class WatchedTensor(Tensor):
             for one in written + [one for one in own if name in _AVERAGING and one.ndim == 2]:
                 if one._watcher.refusal:
                     raise UsageError(one._watcher.refusal)
+            if name in _RECEIVING:  # which loads an id map, as torch.distributed.checkpoint does
+                written = [one for one in own if one._watcher.refusal]
             for one in own if name != "__get__" else ():
                 one._watcher.before(any(one is other for other in written))
             result = func(*args, **kwargs)
@@ -68,7 +71,8 @@ class WatchedTensor(Tensor):
         return watch(unwatched(self), self._watcher._replace(refusal=None))
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.clone()
+        copied = self.detach().clone()  # `nn.Parameter(self)`, as in `from_pretrained`, is of this class too
+        return nn.Parameter(copied, self.requires_grad) if isinstance(self, nn.Parameter) else copied
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return unwatched(self).__reduce_ex__(protocol)
