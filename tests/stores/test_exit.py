@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -137,6 +138,15 @@ def test_a_dropped_module_is_committed_before_its_store_is_opened_again(tmp_path
     finally:
         gc.enable()
     check_steps(store, 4)
+
+
+@pytest.mark.parametrize("kind", ["disk", "redis"])
+def test_a_dropped_module_does_not_stop_a_fresh_start_in_a_removed_store(tmp_path, redis_server, kind):
+    store = Disk(tmp_path / "store") if kind == "disk" else Redis(redis_server.url, namespace="removed")
+    Run(store).train(0, 2).bags.close()
+    Run(store).train(2, 4)
+    shutil.rmtree(store.path) if kind == "disk" else redis_server.call("FLUSHALL")
+    check_steps(store, 0)
 
 
 def test_a_module_that_has_moved_or_was_only_written_is_committed(device, tmp_path):

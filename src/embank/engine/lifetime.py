@@ -11,6 +11,7 @@ from typing import Any
 
 from embank._util.exits import AtExit
 from embank.engine.trainer import Trainer
+from embank.errors import LostRowsError
 from embank.stores.joint import outlasts_module
 from embank.stores.record_store import name_of
 from embank.table import Table
@@ -73,6 +74,8 @@ def release_dropped(tables: Iterable[Table]) -> None:
                 try:
                     if _is_due(trainer):
                         trainer.commit()
+                except LostRowsError as error:  # as when the user has removed the store, to start afresh
+                    _log_failure(trainer, error)
                 finally:
                     trainer.abandon()
                     trainer.tables.close()
@@ -89,7 +92,11 @@ def _try_to_commit(trainer: Trainer) -> None:
     try:
         trainer.commit()
     except Exception as error:
-        _logger.error("could not commit %s, whose module was never closed: %s", _names(trainer), error)
+        _log_failure(trainer, error)
+
+
+def _log_failure(trainer: Trainer, error: Exception) -> None:
+    _logger.error("could not commit %s, whose module was never closed: %s", _names(trainer), error)
 
 
 def _lasting(tables: Iterable[Table]) -> list[object]:

@@ -8,7 +8,7 @@ from typing import NoReturn
 import numpy as np
 
 from embank._util.files import FileLock, explained, make_folder, sync_file, total_size
-from embank.errors import StoreError, UsageError
+from embank.errors import LostRowsError, StoreError, UsageError
 from embank.formats.atomic_dir import AtomicDir
 from embank.formats.folder import SEGMENTS
 from embank.formats.manifest import SegmentEntry
@@ -49,6 +49,7 @@ class DiskRecords:
         done = 0
         assert self._compactor
         with explained(f"cannot write to {self.path}", StoreError):
+            self._check_in_place()
             while done < len(keys):
                 count = log.append(keys[done:], records[done:])
                 self._compactor.wrote(count, records.shape[1])
@@ -63,6 +64,7 @@ class DiskRecords:
         log = self._opened()
         assert self._compactor
         with explained(f"cannot commit to {self.path}", StoreError):
+            self._check_in_place()
             self._compactor.before_commit()
             segments = log.sealed()
             for segment in segments:
@@ -148,8 +150,7 @@ class DiskRecords:
         def remember() -> None:
             self._last = commit
 
-        if not self._lock.is_in_place():
-            raise StoreError(f"{self.path} was replaced while it was open")
+        self._check_in_place()
         self._dir.commit(commit.encode(), new_name("tmp"), on_rename=remember)
 
     def _sweep(self, in_use: Sequence[SegmentEntry] = ()) -> None:
@@ -160,6 +161,10 @@ class DiskRecords:
     def _check_open(self) -> None:
         if not self._lock.release.alive:
             raise StoreError(f"the store at {self.path} is closed, or belongs to the process that this was forked from")
+
+    def _check_in_place(self) -> None:
+        if not self._lock.is_in_place():
+            raise LostRowsError(f"{self.path} was removed or replaced while it was open")
 
     def _opened(self) -> SegmentLog:
         self._check_open()
