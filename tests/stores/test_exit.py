@@ -149,6 +149,33 @@ def test_a_dropped_module_does_not_stop_a_fresh_start_in_a_removed_store(tmp_pat
     check_steps(store, 0)
 
 
+@pytest.mark.parametrize("kind", ["own", "redis"])
+def test_a_module_that_was_replaced_before_it_was_dropped_leaves_its_store_to_the_next(redis_server, kind, caplog):
+    store = DictStore() if kind == "own" else Redis(redis_server.url, namespace="replaced")
+    run = Run(store, cache=embank.Cache("1MiB")).train(5, 7)
+    run = Run(store)
+    assert "is not committed" in caplog.text
+    run.train(0, 3)
+    Run()
+    run.bags.close()
+    check_steps(store, 3)
+
+
+@pytest.mark.parametrize("remedy", ["load", "close"])
+def test_new_rows_that_a_failed_store_did_not_take_are_no_obstacle(tmp_path, redis_server, remedy):
+    store = Redis(redis_server.url, namespace="failed")
+    bags = embank.EmbeddingBags([embank.Table("a", 2, 4, ids=embank.ids.Dynamic(), storage=store)])
+    bags.write("a", [7], torch.ones(1, 4))
+    embank.save(tmp_path, bags)
+    redis_server.call("FLUSHALL")
+    with pytest.raises(embank.errors.StoreError, match="lost data"):
+        bags(embank.Batch.from_dict({"a": [8, 9]}))
+    if remedy == "load":
+        embank.load(tmp_path, bags)
+        assert bags.read("a", [7, 8, 9]).sum(1).tolist() == [4, 0, 0]
+    bags.close(commit=False)
+
+
 def test_a_module_that_has_moved_or_was_only_written_is_committed(device, tmp_path):
     bags = Run(Disk(tmp_path), None).bags
     embank.save(tmp_path / "saved", bags)

@@ -61,7 +61,10 @@ def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) ->
     roles = ["model", "extra", "optimizer"] if optimizers_in(optimizer, unwrap=False) else ["model", "extra"]
     ranks = names.ranks
     rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, contextlib.ExitStack() as maps:
+        for trainer in names.trainers.values():
+            if trainer.tables.map_trainer:
+                maps.enter_context(trainer.tables.map_trainer.awaiting_load())
         with together(ranks):
             saved = stack.enter_context(open_folder(path, "checkpoint", roles, open_stores_later=bool(ranks)))
             try:

@@ -36,7 +36,14 @@ class _Unclosed:
         return [trainer for reference in self.modules.keyrefs() if (trainer := reference())]
 
     def on_drop(self, trainer: Trainer) -> None:
-        if trainer in self.modules and _is_due(trainer):
+        if trainer not in self.modules or not _is_due(trainer):
+            return
+        trainers, own = self.trainers(), _lasting(trainer.tables.whole_tables)
+        later = [store.store for other in trainers[trainers.index(trainer) + 1 :] for store in other.tables.stores]
+        if any(store in own for store in later):  # which has gone on from the last commit, and needs the writer's lock
+            del self.modules[trainer]
+            _logger.warning("a later module has opened %s, so a dropped one is not committed", _names(trainer))
+        else:
             self.kept.add(trainer)
 
     def _end(self, is_normal: bool) -> None:

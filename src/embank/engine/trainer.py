@@ -347,7 +347,6 @@ class Trainer:
     def abandon(self) -> None:
         """Gives up all that the stores have not committed."""
         with self.lock:
-            self.tables.synchronize()
             commits.abandon(self.tables)
             self.linked.discard(self)
             self.linked = weakref.WeakSet([self])

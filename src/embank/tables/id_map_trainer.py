@@ -1,7 +1,7 @@
 """Trains a module's id maps: they observe ids in a forward pass, and evict cold ones at the end of a step."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -136,8 +136,18 @@ class IdMapTrainer:
                 kernels.reinitializer = kernels.reinitializer or self._bind_reinitializer(kernels)
                 kernels.reinitializer()
         for table in self._in_stores:
-            self._initialize_in_store(table)
+            if not self._storages[table].in_store.store.poisoned:
+                self._initialize_in_store(table)
         self._has_uninitialized = False
+
+    @contextlib.contextmanager
+    def awaiting_load(self) -> Iterator[None]:
+        """A context that leaves alone the new rows which a failed store did not take, as a load is to replace them."""
+        was_due, self._has_uninitialized = self._has_uninitialized, False
+        try:
+            yield
+        finally:
+            self._has_uninitialized |= was_due
 
     def _bind_reinitializer(self, kernels: KernelCache) -> Callable[[], object]:
         assert self._backend
