@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import embank
+from embank._util.threads import check_ranks_in_step
 from embank.compat import fbgemm
 from embank.stores import Disk, Redis
 from tests.support import sharded_runs
@@ -176,6 +177,19 @@ def test_new_rows_that_a_failed_store_did_not_take_are_no_obstacle(tmp_path, red
     bags.close(commit=False)
 
 
+def test_the_search_for_a_signal_handler_keeps_no_module_alive_and_leaves_locals_alone():
+    def caller(setting):
+        settings = locals()
+        check_ranks_in_step(2)
+        return settings["setting"]
+
+    bags = Run().bags
+    reference = weakref.ref(bags)
+    assert caller(5) == 5
+    del bags
+    assert reference() is None
+
+
 def test_a_module_that_has_moved_or_was_only_written_is_committed(device, tmp_path):
     bags = Run(Disk(tmp_path), None).bags
     embank.save(tmp_path / "saved", bags)
@@ -205,6 +219,19 @@ def test_a_dropped_module_that_cannot_commit_stops_only_its_own_successor(caplog
     runs.pop()
     with pytest.raises(OSError, match="full"):
         Run(stores[0])
+
+
+def test_the_dropped_modules_of_a_model_are_committed_all_or_none(tmp_path):
+    stores = [Watched(), Disk(tmp_path)]
+    runs = [Run(store, cache=embank.Cache("1MiB")).train(0, 2) for store in stores]
+    embank.optim.Combined(*(run.optimizer for run in runs))
+    stores[0].failing.add("write")
+    runs.clear()
+    with pytest.raises(OSError, match="full"):
+        Run(stores[0])
+    stores[0].failing.clear()
+    for store in stores:
+        check_steps(store, 0)
 
 
 def test_an_adapter_is_committed_too(tmp_path):

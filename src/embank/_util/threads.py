@@ -207,9 +207,13 @@ def _is_handler(frame: FrameType) -> bool:
     if frame.f_globals.get("__name__", "").startswith("embank."):
         return frame.f_code in _CALLING_HANDLERS
     names, rest, _, values = inspect.getargvalues(frame)
-    if any(name not in values for name in names):  # as after `del signum, frame`
-        return any(getattr(_signal.getsignal(number), "__code__", None) is frame.f_code for number in _NUMBERS)
     given = [*map(values.get, names), *(extra if isinstance(extra := values.get(rest or ""), tuple) else ())]
+    lacks_some = not values.keys() >= {*names}  # as after `del signum, frame`
+    # Before Python 3.13 the frame keeps this copy of its variables, so a module would outlive the caller's `del`.
+    if type(values) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(values) == 3:
+        values.clear()  # a higher count means that the caller has it, from `locals()`
+    if lacks_some:
+        return any(getattr(_signal.getsignal(number), "__code__", None) is frame.f_code for number in _NUMBERS)
     return frame.f_back is not None and any(value is frame.f_back for value in given)
 
 

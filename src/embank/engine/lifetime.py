@@ -83,6 +83,10 @@ def release_dropped(tables: Iterable[Table]) -> None:
                         trainer.commit()
                 except LostRowsError as error:  # as when the user has removed the store, to start afresh
                     _log_failure(trainer, error)
+                except Exception:
+                    for other in unclosed.kept.intersection(trainer.linked):  # which must not commit without it
+                        other.abandon()
+                    raise
                 finally:
                     trainer.abandon()
                     trainer.tables.close()
