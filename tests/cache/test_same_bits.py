@@ -298,20 +298,3 @@ def test_bad_offsets_are_named(device, store):
     bags = Twins(store, TINY, device, TABLES[1:2]).cached
     with pytest.raises(BatchError, match="offset 900 at position 1"):
         bags(Batch(torch.arange(3), torch.tensor([0, 900, 3])).to(device)), bags.check()
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize(("slots", "conflicts"), [(30_000, True), (300_000, False)])
-@pytest.mark.parametrize("depth", [1, 3])
-def test_steps_beside_long_moves(slots, conflicts, depth):
-    """Each batch's rows take the link long enough that the step before it overtakes them."""
-    twins = Twins(Host(), Cache(slots * 1024), "cuda", [Table("t", 600_000, 128, init=Normal())], seed=0)
-    twins.optimize(optim.Adagrad)
-    loader = [Batch.from_dict({"t": torch.randint(600_000, (10_000, 2), device="cuda")}) for _ in range(60)]
-    for bags, optimizer in zip(twins.both, twins.optimizers, strict=True):
-        for batch in embank.prefetching(loader, bags, depth):
-            bags(batch).square().sum().backward()
-            optimizer.step()
-    total = twins.cached.cache_stats().total
-    assert total.bytes_written and (total.conflict_misses > total.unique_misses / 100) == conflicts
-    twins.check()

@@ -180,11 +180,10 @@ class CacheSet:
         for prefetch in self.prefetches.waiting:
             prefetch.work.is_current = False
 
-    def using(self, changing: bool, leases: Sequence[Lease] = ()) -> contextlib.AbstractContextManager[Any]:
-        """See `RowCache.using`."""
+    def using(self, changing: bool) -> contextlib.AbstractContextManager[Any]:
+        """A context for kernels that read leased rows or, if `changing`, update them."""
         *others, last = self.built()
-        context = last.using(changing, leases)
-        return _nested(context, others[0].using(changing, leases)) if others else context
+        return _nested(last.using(changing), others[0].using(changing)) if others else last.using(changing)
 
     def flushed(self) -> contextlib.AbstractContextManager[Any]:
         """A context in which the stores hold every row, and nothing else uses them."""

@@ -3,9 +3,6 @@
 Every lease has a number, and a slot is pinned while its stamp is that of the oldest live lease or later. A row that
 finds no slot stays in host memory, where kernels use it. An update finds each row anew, so only the addresses
 that lookups were given can go stale, and those are renewed after each step.
-
-A step runs beside a later batch's moves, since those touch no pinned row. The exception is a row that found no slot,
-which a later batch may fetch. So while a live lease has one, the moves come before the event that steps wait for.
 """
 
 import contextlib
@@ -56,14 +53,12 @@ class DeviceCache:
         with torch.inference_mode(False):
             self._directories = [self._add_pool(members, capacity) for members, capacity in pools]
             self._total = torch.zeros(kernels.COUNTERS, dtype=torch.int64, device=device)
-            self._conflicted = self._streams.lend(self._words(1).fill_(-1))  # the last lease with a row without a slot
         self._upload, self._tables = (upload := Upload(device, self._records)), upload.parts[0]
         self._streams.share(upload)
         self._number, self._live, self._lock = 0, weakref.WeakSet[Lease](), new_lock()
         self._stalls: deque[tuple[Any, Any, Counters]] = deque()
         self._used, self._stalled = False, 0.0
         self._last_counts: Tensor | None = None
-        self._admitted: Any = None  # the event after the latest change to the directory
 
     def _add_pool(self, members: Mapping[int, Sequence[Tensor]], capacity: int) -> Tensor:
         sets = max(1, capacity // WAYS.value)
@@ -99,14 +94,11 @@ class DeviceCache:
                 arrays = keys, addresses, ids, offsets, *segments.parts, self._tables, cells, listed, counts
                 integers = self._number, count, spans, top_step(spans), len(cells) - 1
                 kernels.probe(blocks(count, _IDS), arrays, integers, _IDS)
-                programs, misses = min(_PROGRAMS, blocks(count, _MISSES)), counts[kernels.MISSES.value :]
-                lists = moves, cells, listed, self._tables, counts, self._conflicted
+                programs, lists = min(_PROGRAMS, blocks(count, _MISSES)), (moves, cells, listed, self._tables, counts)
                 with signals_deferred():  # the directory changes before the rows do
                     kernels.admit(programs, lists, (self._number, oldest), self._by_uses, _MISSES, warps=1)
-                    kernels.resolve(blocks(count, _IDS), (keys, addresses, self._tables, counts), (count,), True, _IDS)
-                    self._move(moves, misses, counts, oldest, if_conflicted=True)
-                    self._admitted = self._streams.mark()
-                    self._move(moves, misses, counts, oldest, if_conflicted=False)
+                    self._move(moves, counts[kernels.MISSES.value :], counts)
+                kernels.resolve(blocks(count, _IDS), (keys, addresses, self._tables, counts), (count,), True, _IDS)
                 self._total.add_(counts)
             lease.number, lease.keys, lease.addresses = self._number, keys, addresses
             lease.counts = self._last_counts = counts
@@ -133,15 +125,13 @@ class DeviceCache:
             self._streams.follow(torch.accelerator.current_stream(self._device))
 
     @contextlib.contextmanager
-    def using(self, changing: bool, leases: Sequence[Lease] = ()) -> Iterator[None]:
+    def using(self, changing: bool) -> Iterator[None]:
         """A context in which the caller's stream may search the directory and, if `changing`, write to rows."""
         with self._lock, OnDevice(self._streams, self._upload) as here:
-            is_pinned = leases and all(lease in self._live for lease in leases)
-            event = self._admitted if is_pinned else self._streams.mark()
-            if changing:
-                self._stall(event, Counters())
+            if changing:  # a step must not meet a later batch's fetch
+                self._stall(self._streams.mark(), Counters())
             else:
-                here.wait_for(event)
+                here.wait_for(self._streams.mark())
             try:
                 yield
             finally:
@@ -169,7 +159,7 @@ class DeviceCache:
                 kernels.select(
                     blocks(len(some), _IDS), (moves, length, some, self._tables), (len(some),), to_host, _IDS
                 )
-                self._move(moves, length, self._total, _NEVER_FREE, if_conflicted=False)
+                self._move(moves, length, self._total)
 
     def empty(self) -> None:
         """Writes every dirty row back, and forgets all rows and leases."""
@@ -201,11 +191,10 @@ class DeviceCache:
     def close(self) -> None:
         """No fetch outlasts its call on the host."""
 
-    def _move(self, moves: Tensor, length: Tensor, counts: Tensor, oldest: int, if_conflicted: bool) -> None:
+    def _move(self, moves: Tensor, length: Tensor, counts: Tensor) -> None:
         """Only the device knows the list's `length`, so programs stride over it."""
         programs = min(_PROGRAMS, blocks(len(moves) // MOVE.value, 4))
-        arrays = moves, length, self._tables, counts[kernels.TRAFFIC.value :], self._conflicted
-        move(programs, arrays, (oldest, int(if_conflicted)), warps=1)
+        move(programs, (moves, length, self._tables, counts[kernels.TRAFFIC.value :]), (), warps=1)
 
     def _words(self, count: int) -> Tensor:
         return torch.empty(count, dtype=torch.int64, device=self._device)

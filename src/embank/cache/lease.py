@@ -64,11 +64,8 @@ class RowCache(Protocol):
     def looked_up(self, lease: Lease) -> None:
         """Follows the launch of that lookup."""
 
-    def using(self, changing: bool, leases: Sequence[Lease] = ()) -> AbstractContextManager[Any]:
-        """A context for other kernels that read leased rows or, if `changing`, update them.
-
-        If there are `leases`, the kernels use only their rows.
-        """
+    def using(self, changing: bool) -> AbstractContextManager[Any]:
+        """A context for other kernels that read leased rows or, if `changing`, update them."""
 
     def describe(self, table: int, record: np.void, columns: Sequence[str]) -> None:
         """Points a `TABLE` record at the cache's memory, if the table is one of its own."""

@@ -184,7 +184,7 @@ class StoreCache:
             _release(lease.pinned, lease.trained, unpin=True)
 
     @contextlib.contextmanager
-    def using(self, changing: bool, leases: Sequence[Lease] = ()) -> Iterator[None]:
+    def using(self, changing: bool) -> Iterator[None]:
         with self._memory_lock:
             try:
                 yield

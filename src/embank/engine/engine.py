@@ -207,8 +207,7 @@ class Engine:
                 for gradient in gradients:
                     self.resolve(gradient.saved)
                     gradient.batch = gradient.saved.batch
-                leases = [gradient.saved.lease for gradient in gradients]
-                with tables.caches.using(changing, leases) if tables.caches else contextlib.nullcontext():
+                with tables.caches.using(changing) if tables.caches else contextlib.nullcontext():
                     # Or else a prefetch has moved the cache's memory just now.
                     if all(g.saved.rows is None or g.saved.generation == tables.generation for g in gradients):
                         yield tables.kernels.default

@@ -4,8 +4,8 @@ A key is a table's index and a row's number, and a row lies in one of the `WAYS`
 to. A pool's directory is `PLANES` arrays with an int64 per slot: its key or -1, the number of the last lease that used
 it, how many leases have, and whether it is dirty.
 
-A fetch has four kernels: `probe` finds a batch's cached rows, `admit` picks slots for the others, `resolve` gives
-their ids addresses, and `move` copies them.
+A fetch is four launches: `probe` finds a batch's cached rows, `admit` picks slots for the others, `move` copies them,
+and `resolve` gives their ids addresses.
 """
 
 import triton
@@ -93,24 +93,13 @@ def list_move(
 
 
 @Kernel
-def move(
-    moves: tl.tensor,
-    length: tl.tensor,
-    tables: tl.tensor,
-    traffic: tl.tensor,
-    conflicted: tl.tensor,
-    oldest: tl.int64,
-    if_conflicted: tl.int32,
-) -> None:
+def move(moves: tl.tensor, length: tl.tensor, tables: tl.tensor, traffic: tl.tensor) -> None:
     """Copies rows between host memory and slots: the first `length` of `moves`. It adds their bytes to `traffic`.
-
-    It does so only if `if_conflicted` says rightly whether a lease from `oldest` on has a row without a slot.
 
     This is the one kernel of a fetch that waits for the link to the host. It runs beside the model for milliseconds, so
     it must stay small: a program is one warp with one row, and all its addresses are scalars.
     """
-    at = tl.program_id(0).to(tl.int64)
-    end = tl.where((tl.load(conflicted) >= oldest) == (if_conflicted != 0), tl.load(length), 0)
+    at, end = tl.program_id(0).to(tl.int64), tl.load(length)
     read, written = tl.zeros_like(at), tl.zeros_like(at)
     while at < end:
         entry = moves + at * MOVE
@@ -245,7 +234,6 @@ def admit(
     listed: tl.tensor,
     tables: tl.tensor,
     counts: tl.tensor,
-    conflicted: tl.tensor,
     number: tl.int64,
     oldest: tl.int64,
     BY_USES: tl.constexpr,
@@ -283,7 +271,6 @@ def admit(
         tl.store(entry + DIRTY * plane, 0, placed)
         conflicts, evictions = conflicts + (live & ~placed).to(tl.int32), evictions + (victim >= 0).to(tl.int32)
         low += tl.num_programs(0) * TILE
-    tl.store(conflicted, number, tl.sum(conflicts) > 0)
     _count(counts, _CONFLICTS, conflicts)
     _count(counts, _EVICTIONS, evictions)
 
