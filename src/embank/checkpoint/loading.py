@@ -151,7 +151,7 @@ class LoadPlan:
             warnings.warn(
                 f"the checkpoint used version {min(others)} of embank's random numbers, and this is {rng.VERSION}: "
                 "its values load exactly, but fp16 and bf16 updates will round differently from here on",
-                stacklevel=3,
+                stacklevel=5,  # the caller of `load`, past its two wrappers
             )
         if optimizer is not None:
             self._loads += self._match_optimizers(optimizer)

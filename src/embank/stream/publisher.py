@@ -195,7 +195,7 @@ class Publisher:
             warnings.warn(
                 f"the tables were never trained, loaded or written, so {self._state.log_name} keeps its last version. "
                 "To replace that with their first values, call publish()",
-                stacklevel=2,
+                stacklevel=4,  # past the two wrappers
             )
             return
         self._engine.tables.record_new_rows()
