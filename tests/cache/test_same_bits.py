@@ -53,6 +53,7 @@ def test_any_cache_size(device, interpreted, store, cache):
         assert total.conflict_misses and not total.evictions
 
 
+@pytest.mark.long_in_interpreter
 @pytest.mark.parametrize("kind", RULES)
 def test_every_optimizer(device, interpreted, store, kind):
     count, size = (3, 400) if interpreted else (8, 2000)

@@ -91,6 +91,7 @@ def test_another_class_of_optimizer_starts_fresh(disk):
 
 
 @pytest.mark.parametrize("source", ["disk", "memory"])
+@pytest.mark.long
 def test_a_kill_before_each_file_call_of_training_saving_and_loading(disk, saved, tmp_path, source):
     def job():
         run, calls = Run(disk), itertools.count()

@@ -37,6 +37,7 @@ def started(folder, until):
             demo.kill()
 
 
+@pytest.mark.long
 def test_the_replica_learns_with_the_trainer_and_moves_to_disk(command, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     code, output, _ = command("demo", "--rows", 20_000, "--steps", 160)

@@ -29,6 +29,7 @@ def torchrun(ranks, *arguments):
             job.terminate()  # on which torchrun ends its workers
 
 
+@pytest.mark.long
 def test_two_ranks_train_as_one_process_does(train, save):  # noqa: F811
     options = [save(as_text(rows_of(shop_log(1000)))), "--multi", "tags", "--batch-size", "47"]
     options += ["--optimizer", "adagrad"]

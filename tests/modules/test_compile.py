@@ -49,7 +49,9 @@ def test_two_lookups_in_one_compiled_model(device):
     assert [int(state["step"]) for state in runs[1][2].optimizers[1].state.values()] == [4, 4]
 
 
-@pytest.mark.parametrize("tables", [pooled_tables, sequence_tables, mixed_tables])
+@pytest.mark.parametrize(
+    "tables", [*(pytest.param(one, marks=pytest.mark.long) for one in (pooled_tables, sequence_tables)), mixed_tables]
+)
 @pytest.mark.parametrize("form", ["fixed", "variable", "inverse"])
 def test_every_batch_form(device, tables, form):
     eager = (Embeddings if tables is sequence_tables else EmbeddingBags)(tables(), device=device)

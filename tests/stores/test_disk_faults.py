@@ -68,8 +68,10 @@ def test_a_killed_writer_leaves_its_last_commit(tmp_path):
             train(opened, step)
             reported.value = step
 
-    for delay in np.random.default_rng(0).uniform(0, 0.08, 30):
+    for turn, delay in enumerate(np.random.default_rng(0).uniform(0, 0.08, 30)):
         child = in_child(run)
+        while turn % 5 == 4 and reported.value <= done and child.is_alive():  # so that a slow machine commits too
+            time.sleep(0.001)
         time.sleep(delay)
         child.kill()
         child.join()

@@ -381,7 +381,7 @@ def grad_of(leaf):
         pytest.param(["disk"] * 3, id="disk", marks=pytest.mark.long),
         pytest.param(["redis"] * 3, id="redis", marks=pytest.mark.long),
         pytest.param(["disk", None, "other disk"], id="two disks", marks=pytest.mark.long),
-        pytest.param(["redis", "disk", "host"], id="mixed"),
+        pytest.param(["redis", "disk", "host"], id="mixed", marks=pytest.mark.long),
     ],
 )
 def test_every_feature_at_once(tmp_path, redis_server, where):

@@ -63,8 +63,7 @@ def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) ->
     rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as maps:
         for trainer in names.trainers.values():
-            if trainer.tables.map_trainer:
-                maps.enter_context(trainer.tables.map_trainer.awaiting_load())
+            maps.enter_context(trainer.tables.awaiting_load())
         with together(ranks):
             saved = stack.enter_context(open_folder(path, "checkpoint", roles, open_stores_later=bool(ranks)))
             try:

@@ -570,6 +570,10 @@ class TableSet:
         """Likewise the module's settings. Shards give their vectors in the dtype in which those travel."""
         return self.settings._replace(output_dtype=self.sharding.output_dtype) if self.sharding else self.settings
 
+    def awaiting_load(self) -> contextlib.AbstractContextManager[Any]:
+        """See `IdMapTrainer.awaiting_load`."""
+        return self.map_trainer.awaiting_load() if self.map_trainer else _NOTHING
+
     def check_usable(self) -> None:
         """Raises if a store's rows cannot be used until a checkpoint is loaded."""
         self.follow_maps()
