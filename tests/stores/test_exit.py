@@ -1,6 +1,8 @@
 """What a store has after its module was dropped, or its process has ended, without `close()`."""
 
 import gc
+import multiprocessing
+import os
 import shutil
 import signal
 import subprocess
@@ -9,13 +11,16 @@ import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import embank
 from embank._util.threads import check_ranks_in_step
 from embank.compat import fbgemm
 from embank.stores import Disk, Redis
+from tests.support import sharded_runs
 from tests.support.forks import child, forkable  # noqa: F401 (a fixture)
-from tests.support.reference import run_python
+from tests.support.ranks import run as run_on_ranks
+from tests.support.reference import assert_same_bits, run_python
 from tests.support.stored_runs import Run
 from tests.support.stores import DictStore, Watched
 
@@ -241,3 +246,42 @@ def test_an_adapter_is_committed_too(tmp_path):
     run_python(code, tmp_path)
     module = fbgemm.SSDTableBatchedEmbeddingBags([(10, 4)], None, 1, str(tmp_path), device="cpu")
     assert torch.allclose(module.debug_split_embedding_weights()[0].sum(1), -4.0 * (torch.arange(10) == 3))
+
+
+def sharded_rows(group, store, seeds):
+    bags, optimizer = sharded_runs.built(group, store)
+    sharded_runs.steps(group, bags, optimizer, seeds)
+    return sharded_runs.rows(bags)
+
+
+@pytest.mark.long
+def test_a_dropped_sharded_module_is_committed_before_its_store_is_opened_again(tmp_path):
+    run_on_ranks(2, sharded_rows, store=Disk(tmp_path), seeds=[0, 1])
+    found, expected = (
+        run_on_ranks(2, sharded_rows, store=store, seeds=seeds)[0]
+        for store, seeds in [(Disk(tmp_path), [2]), (None, [0, 1, 2])]
+    )
+    assert_same_bits(found, expected)
+    run_on_ranks(2, sharded_rows, store=None, seeds=[])
+
+
+def rank_of_job(rank, folder, failing):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{folder}/meeting", world_size=2, rank=rank)
+    sharded_rows(dist.group.WORLD, Disk(folder / "rows"), [0, 1])
+    dist.destroy_process_group()
+    assert rank != failing
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("failing", "seeds"), [(None, [0, 1]), (0, []), (1, [])])
+def test_the_ranks_of_a_job_commit_all_or_none(tmp_path, failing, seeds):
+    expected = run_on_ranks(2, sharded_rows, store=None, seeds=seeds)[0]
+    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+    ranks = [context.Process(target=rank_of_job, args=(rank, tmp_path, failing), daemon=True) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    for rank, process in enumerate(ranks):
+        process.join(100)
+        assert process.exitcode == (rank == failing)
+    assert_same_bits(run_on_ranks(2, sharded_rows, store=Disk(tmp_path / "rows"), seeds=[])[0], expected)
