@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -58,6 +59,13 @@ def pytest_runtest_logfinish():
     if unclosed := lifetime._unclosed:
         unclosed.modules.clear()
         unclosed.kept.clear()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_earlier_compilations():
+    """All tests compile the same `forward`, and torch keeps only eight versions of a function."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
 
 
 @pytest.fixture
