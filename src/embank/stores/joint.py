@@ -1,5 +1,7 @@
 """Joint commits: how the stores of one model, on any number of ranks, always open at the same commit.
 
+A stamp is the name of one store's commit, and a note is the metadata that is committed with its rows.
+
 Each store commits in turn, and its note lists the stamps that the later ones still have. It keeps its previous commit
 until all are done. So a store that lists the stamp of another is ahead of that one, and goes back when it is opened.
 A model opens its modules one by one, and only a store that is not yet in use can go back. So the stores commit in the

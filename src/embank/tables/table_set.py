@@ -410,7 +410,7 @@ class TableSet:
         return alias(self.verified(column) if self.files else column)
 
     def live_column(self, table: int, name: str = WEIGHT) -> Any:
-        """`column`, for a user to keep and to change. It is a plain tensor unless something has to know of that."""
+        """A column for a state dict: a `WatchedTensor` if a cache, id map or publisher must see writes to it."""
         column, storage = self.column(table, name), self.storages[table]
         if type(column) is not Tensor:
             return column
@@ -454,7 +454,7 @@ class TableSet:
         return {key: watch(alias(array), watcher) for key, array in arrays.items()}
 
     def follow_maps(self) -> None:
-        """Indexes the id maps whose arrays were written through `live_map`."""
+        """Rebuilds the index of each id map whose arrays were overwritten in a state dict. See `live_map`."""
         for table, state in list(self._written_maps.items()):
             storage, index = self.storages[table], self.storages[table].index
             assert index
@@ -521,7 +521,7 @@ class TableSet:
             self.storages[table].is_loaded = is_loaded
 
     def is_restored(self, counting_stores: bool) -> bool:
-        """Whether every table that has rows here was loaded or, if that counts, has rows in a store that lasts."""
+        """Whether all of this rank's tables were loaded. With `counting_stores`, a store's earlier rows count too."""
         held = self.sharding.shards if self.sharding else range(len(self.storages))
         others = [table for table in held if not self.storages[table].is_loaded]
         if others and counting_stores and all(has_external_store(self.declared[table]) for table in others):
@@ -571,7 +571,7 @@ class TableSet:
         return self.settings._replace(output_dtype=self.sharding.output_dtype) if self.sharding else self.settings
 
     def awaiting_load(self) -> contextlib.AbstractContextManager[Any]:
-        """See `IdMapTrainer.awaiting_load`."""
+        """A context for a checkpoint's load, in which rows that new ids were given are not initialized."""
         return self.map_trainer.awaiting_load() if self.map_trainer else _NOTHING
 
     def check_usable(self) -> None:

@@ -30,7 +30,7 @@ class Watcher(NamedTuple):
 
 
 class WatchedTensor(Tensor):
-    """A tensor whose operations, and those of its views, go past a `Watcher`. Its copies are plain tensors.
+    """A tensor that calls a `Watcher` around each operation on it or its views. Its copies are plain tensors.
 
     A version counter would not do: it tells of a write only afterwards, and not at all of one through `.data`.
     """
