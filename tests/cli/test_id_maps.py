@@ -5,8 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from embank.cli.clicklog.columns import ids_of
-from embank.ids import Hashed
+from embank.ids import Hashed, hash
 from tests.support.click_logs import as_text, rows_of, shop_log
 
 RELEASED = Path(__file__).parent / "released"  # a log, and the checkpoint of a version without id maps
@@ -23,16 +22,16 @@ def released_row(text, rows):
 @pytest.mark.parametrize("rows", [1, 37, 131_072, 10**9, 2**32 - 1])
 def test_every_text_keeps_its_released_row(rows):
     texts = ["", "São Paulo", *map(str, range(-1000, 1000))]
-    assert Hashed().build(rows).find(ids_of(pa.array(texts))).tolist() == [released_row(text, rows) for text in texts]
+    assert Hashed().build(rows).find(hash(pa.array(texts))).tolist() == [released_row(text, rows) for text in texts]
 
 
 def test_consecutive_texts_get_distinct_ids_that_spread_over_an_id_space():
     texts = pa.array(np.arange(500_000)).cast(pa.string())
-    assert len(np.unique(ids_of(texts))) == len(texts)  # 32 bits would collide
-    counts = np.bincount(ids_of(texts, 1024))
+    assert len(np.unique(hash(texts))) == len(texts)  # 32 bits would collide
+    counts = np.bincount(hash(texts, 1024).numpy())
     assert len(counts) == 1024
     assert counts.var() < 1.2 * counts.mean()  # as for random ids
-    assert ids_of(texts[7:9]).tolist() == ids_of(pa.array([" 7 ", "8.0"])).tolist()
+    assert hash(texts[7:9]).tolist() == hash(pa.array([" 7 ", "8.0"])).tolist()
 
 
 @pytest.mark.parametrize("storage", [[], ["--storage", "store"]])

@@ -34,6 +34,7 @@ from embank.kernels.arrays import NO_ROW
 from embank.stores.metadata import WEIGHT, width_of
 from embank.table import IdMap, Table
 from embank.tables.inputs import checked_ids
+from embank.tables.items import SavedItems
 from embank.tables.placement import backend_of
 from embank.tables.row_source import RowSource, StoreRows
 from embank.tables.sharding import ShardSpec
@@ -62,6 +63,29 @@ class SavedFolder:
         """A read-only view of the table that has this `key`. It gives verified rows, by slice or by ids."""
         rows, entry = self.rows(key), cast(TableEntry, next(one for one in self.tables if one["key"] == key))
         return MappedWeights(rows, entry, *self.id_map(entry)) if self.id_map_arrays(key) else rows
+
+    def items(self, name: str) -> SavedItems:
+        """Verified chunks `(ids, rows)` of the table that has this name or key, as a module's `items` gives them."""
+        _, entry = self.find(name)
+        rows, (ids, row_ids) = self.rows(entry["key"]), self.id_map(entry)
+        return SavedItems(Table(entry["name"], entry["rows"], entry["dim"], dtype=rows.dtype, ids=ids), rows, row_ids)
+
+    @cached_property
+    def by_name(self) -> dict[str, TableEntry]:
+        """`tables` by name. If two modules use one name, all have their module's path in front."""
+        tables = cast(list[TableEntry], self.tables)
+        named = {table["name"]: table for table in tables}
+        return named if len(named) == len(tables) else {t["key"].removesuffix(f".{WEIGHT}"): t for t in tables}
+
+    def find(self, name: str) -> tuple[str, TableEntry]:
+        """The item of `by_name` that a name or a key stands for."""
+        if name in self.by_name:
+            return name, self.by_name[name]
+        found = [(label, table) for label, table in self.by_name.items() if name in (table["name"], table["key"])]
+        if len(found) != 1:
+            problem = "several tables have" if found else "no table has"
+            raise CheckpointError(f"{problem} the name {name!r}; there are {list(self.by_name)}")
+        return found[0]
 
     def rows(self, key: str) -> RowSource:
         """The same view, indexed by row even if the table has an id map."""
@@ -171,7 +195,7 @@ class MappedWeights:
 
 
 def open_tables(path: StrPath) -> contextlib.AbstractContextManager[SavedFolder]:
-    """A context in which the checkpoint's `tables` and their `weights(key)` can be read without a model."""
+    """A context in which the checkpoint's `tables`, `weights(key)` and `items(name)` can be read without a model."""
     return open_folder(path, "checkpoint", ["model"])
 
 

@@ -38,6 +38,10 @@ class FileRows(RowSource):
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         tensor = self._tensor
+        if rows[-1] - rows[0] + 1 == len(rows):
+            values = np.empty((len(rows), tensor.nbytes // len(self)), np.uint8)
+            tensor.file.shared.read_into(values.ravel(), tensor.offset + int(rows[0]) * values.shape[1])
+            return values
         # Mapped anew each time, so that the pages read so far do not count against the process.
         pages = mmap.mmap(tensor.file.shared.fileno(), 0, access=mmap.ACCESS_READ)
         return np.frombuffer(pages, np.uint8, tensor.nbytes, tensor.offset).reshape(len(self), -1).take(rows, 0)

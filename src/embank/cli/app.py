@@ -13,6 +13,7 @@ import typer
 from embank._util.threads import start_thread
 from embank.cli.checkpoints import TERMINATING_SIGNALS
 from embank.cli.demo.command import demo
+from embank.cli.export import export
 from embank.cli.follow import follow
 from embank.cli.inspect import inspect
 from embank.cli.quantize import quantize
@@ -27,6 +28,7 @@ app = typer.Typer(
 app.command()(train)
 app.command()(follow)
 app.command()(quantize)
+app.command()(export)
 app.command()(inspect)
 app.command()(demo)
 

@@ -1,7 +1,7 @@
 """`ShardedBags`: the module, its state dict, and its calls by id. Its lookups are in exchange.py."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, NoReturn
 
 import torch
@@ -14,6 +14,7 @@ from embank.batch import Batch
 from embank.cache.settings import Cache
 from embank.distributed.exchange import Exchange
 from embank.distributed.plan import Plan, ShardRanks
+from embank.distributed.search import search_shards
 from embank.distributed.stores import StoreParts
 from embank.engine.lifetime import release_dropped
 from embank.engine.schema import Schema
@@ -36,7 +37,8 @@ class ShardedBags(EmbeddingBags):
     """`EmbeddingBags` whose tables are spread over the ranks of a process group. Each rank looks up its own batch.
 
     Every rank makes the same calls in the same order: the constructor, lookups and their backward passes,
-    prefetches, `read`, `write`, gradient norms, saving, loading and publishing. `gradients` gives this rank's part.
+    prefetches, `read`, `write`, `topk`, gradient norms, saving, loading and publishing. `gradients` and `items` give
+    this rank's part.
 
     Args:
         group: By default, all processes.
@@ -160,6 +162,13 @@ class ShardedBags(EmbeddingBags):
         if shard is None and spec.rule != CONTIGUOUS:
             return torch.empty(0, dtype=torch.int64, device=self.device)
         return spec.whole_ids(shard or 0, super().ids_of(name))
+
+    @eager
+    def topk(self, name: str, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """As for `EmbeddingBags`, over the whole table. Each rank gives queries of its own choice, or none."""
+        with self._sharding.communicator.together():
+            search = self._search(name, queries, k)
+        return search_shards(self._sharding.communicator, name, search, partial(super().topk, name, k=k))
 
     def reset_parameters(self) -> None:
         if any(spec.bounds[-1] != spec.table.rows for spec in self._sharding.specs):

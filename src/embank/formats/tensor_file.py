@@ -211,7 +211,9 @@ def entries_of(tensors: Mapping[str, Tensor]) -> dict[str, TensorEntry]:
     }
 
 
-def _layout(entries: Mapping[str, TensorEntry]) -> tuple[bytes, dict[str, int], int]:
+def layout(
+    entries: Mapping[str, TensorEntry], metadata: Mapping[str, str] | None = None
+) -> tuple[bytes, dict[str, int], int]:
     """A file's header, each tensor's offset, and its size. A reader compares the header, and so need not parse it."""
     fields: dict[str, Any] = {}
     end = 0
@@ -220,7 +222,7 @@ def _layout(entries: Mapping[str, TensorEntry]) -> tuple[bytes, dict[str, int], 
         start, end = end, end + math.prod(shape) * dtype.itemsize
         shape = [*shape, 2] if dtype.is_complex else shape
         fields[name] = {"dtype": DTYPES[entry["dtype"]], "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(fields, separators=(",", ":")).encode()
+    text = json.dumps({"__metadata__": metadata, **fields} if metadata else fields, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
     header = len(text).to_bytes(8, "little") + text
     return header, {name: len(header) + fields[name]["data_offsets"][0] for name in fields}, len(header) + end
@@ -229,7 +231,7 @@ def _layout(entries: Mapping[str, TensorEntry]) -> tuple[bytes, dict[str, int], 
 def write_tensors(file: FileIO, tensors: Mapping[str, Tensor], workers: BlockThreadPool) -> dict[str, TensorEntry]:
     """Writes a safetensors file. Returns its manifest entries, with their checksums."""
     entries, shared = entries_of(tensors), SharedFile(file)
-    header, offsets, size = _layout(entries)
+    header, offsets, size = layout(entries)
     checksums = {name: Checksum(tensor.nbytes) for name, tensor in tensors.items()}
 
     def write(name: str, memory: Any, span: slice, buffer: BlockBuffer) -> None:
@@ -302,7 +304,7 @@ class TensorFile:
         for name, entry in entries.items():
             if entry["dtype"] not in DTYPES or not _is_shape(entry["shape"]):
                 raise DamagedError(self.path, f"the manifest gives {name!r} an impossible dtype or shape")
-        header, offsets, self.size = _layout(entries)
+        header, offsets, self.size = layout(entries)
         if (found := os.fstat(file.fileno()).st_size) != self.size:
             raise DamagedError(self.path, f"it has {found:,} bytes, and was saved with {self.size:,}")
         self.shared.read_into(start := bytearray(len(header)), 0)

@@ -7,9 +7,10 @@ A new kind of map needs a class of each here, a case in `declaration_of` and in 
 `kernels.cpu.index` and `kernels.gpu.id_maps`. `tables.sharding` says how each kind is split among ranks.
 """
 
+from embank.hashing import hash
 from embank.ids.declarations import Dynamic, Hashed, Pruned, torchrec_schedule
 from embank.ids.pruned import remap
 from embank.ids.trainable import IdStats
 from embank.table import IdMap
 
-__all__ = ["Dynamic", "Hashed", "IdMap", "IdStats", "Pruned", "remap", "torchrec_schedule"]
+__all__ = ["Dynamic", "Hashed", "IdMap", "IdStats", "Pruned", "hash", "remap", "torchrec_schedule"]

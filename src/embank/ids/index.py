@@ -185,6 +185,11 @@ class RemapIndex(IdIndex):
         row_ids[self._remap[ids]] = ids.int()
         return row_ids
 
+    @cached_property
+    def shares_rows(self) -> bool:
+        """Whether several ids read one row, as a remap that was made elsewhere may have it. `row_ids` gives one."""
+        return type(self) is RemapIndex and bool((self._remap >= 0).sum() > (self._row_ids >= 0).sum())
+
     def describe(self, record: np.void) -> None:
         record["id_space"], record["remap"] = self.id_space, self._remap.data_ptr()
 

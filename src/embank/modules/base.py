@@ -1,6 +1,6 @@
 """What all of embank's modules share: a batch goes to an engine, and its buffer comes back as the output."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
@@ -15,6 +15,8 @@ from embank.engine.schema import BatchShape, Schema
 from embank.errors import BatchError, CheckpointError, ConfigError, RangeError, UsageError
 from embank.modules.outputs import split_bags, split_sequence, unpack
 from embank.table import DTYPES, Table
+from embank.tables.items import CHUNK, LiveItems
+from embank.tables.search import Search
 from embank.tables.storage import Settings
 
 TorchModules = Mapping[str, nn.Module] | nn.ModuleDict | Iterable[nn.Module]
@@ -126,6 +128,44 @@ class LookupModule(OwnStateDict):
         engine, batch = self.engine, as_batch(batch)
         if engine.tables.is_cached:
             engine.prefetch(engine.schema.shape_of(batch), batch.ids, batch.offsets)
+
+    def items(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
+        """Every id of table `name` that has a row, as chunks `(ids, rows)` in which `rows` is `read(name, ids)`.
+
+        A chunk is a copy of at most 16 MiB of rows. A `Hashed` table does not know its ids, so it gives one id for
+        each row, in order, that hashes to it. A sharded module gives this rank's rows.
+
+        Example:
+            >>> bags = embank.EmbeddingBags([embank.Table("item", 500, 4, ids=embank.ids.Dynamic())])
+            >>> bags.write("item", [10**12], torch.ones(1, 4))
+            >>> [(ids.tolist(), rows.tolist()) for ids, rows in bags.items("item")]
+            [([1000000000000], [[1.0, 1.0, 1.0, 1.0]])]
+        """
+        return self._chunks(name, CHUNK, copy=True)
+
+    @eager
+    def topk(self, name: str, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The `k` ids of table `name` whose rows have the highest inner product with each query, as `(scores, ids)`.
+
+        It is exact, and reads the table once, chunk by chunk. Queries of shape (..., dim) give results of shape
+        (..., k), highest first, or with fewer columns if the table has fewer ids. Scores are float32, with no gradient.
+
+        Example:
+            >>> bags = embank.EmbeddingBags([embank.Table("item", 500, 4)])
+            >>> bags.write("item", [7, 9], torch.tensor([[1.0, 0, 0, 0], [2, 0, 0, 0]]))
+            >>> bags.topk("item", torch.ones(1, 4), k=2)
+            (tensor([[2., 1.]]), tensor([[9, 7]]))
+        """
+        search = self._search(name, queries, k)
+        with self.engine.tables.ids_held():
+            return search.over(self._chunks(name, search.size, copy=False))
+
+    def _search(self, name: str, queries: Tensor, k: int) -> Search:
+        return Search(self.tables[self.engine.tables.number(name)], queries, k, self.device)
+
+    def _chunks(self, name: str, size: int, copy: bool) -> Iterator[tuple[Tensor, Tensor]]:
+        """Without `copy`, rows may be the table's own memory."""
+        return iter(LiveItems(lambda: self.engine.tables, name, size, copy))
 
     @uninterrupted
     def cache_stats(self) -> CacheStats:

@@ -1,6 +1,6 @@
 """`QuantizedBags`, the module that serves."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
@@ -23,6 +23,7 @@ from embank.serving.placement import Offloading, Prefetcher, blank_like, place, 
 from embank.serving.table import QuantizedTable, tables_in
 from embank.stores.metadata import chunks
 from embank.table import Table
+from embank.tables.items import LiveItems
 from embank.tables.storage import Location, Settings
 from embank.tables.table_set import TableSet
 from embank.tables.watched import unwatched
@@ -201,11 +202,10 @@ class QuantizedBags(LookupModule):
         with self.engine.lookup_lock:
             tables = self.engine.tables
             rows = tables.read(table := tables.number(name), ids)
-        dim, precision = tables.declared[table].dim, PRECISIONS[tables.storage(table).precision]
-        values = tables.new_result((len(rows), dim), torch.float32)
-        for span in chunks(len(rows), 16 * dim):  # small, so that their temporaries stay in cache
-            values[span] = decode(rows[span], dim, precision)
-        return values
+        return _decoded(tables, table, rows)
+
+    def _chunks(self, name: str, size: int, copy: bool) -> Iterator[tuple[Tensor, Tensor]]:
+        return iter(LiveItems(lambda: self.engine.tables, name, size, copy, _decoded))
 
     @uninterrupted
     def write(self, name: str, ids: Ids, values: Tensor) -> None:
@@ -313,6 +313,14 @@ class _Served:
         # torch.multiprocessing moves these to shared memory, which must last until the other process has it.
         self._pickled = tables_in(self.engine.tables, for_user=True)
         return _restore, (self._pickled, self.engine.tables.settings)
+
+
+def _decoded(tables: TableSet, table: int, rows: Tensor) -> Tensor:
+    dim, precision = tables.declared[table].dim, PRECISIONS[tables.storage(table).precision]
+    values = tables.new_result((len(rows), dim), torch.float32)
+    for span in chunks(len(rows), 16 * dim):  # small, so that their temporaries stay in cache
+        values[span] = decode(rows[span], dim, precision)
+    return values
 
 
 def _restore(sources: list[QuantizedTable], settings: Settings) -> _Served:

@@ -50,6 +50,12 @@ class Pinned:
     def read(self, name: str, ids: Ids) -> Tensor:
         return self._held().read(name, ids)
 
+    def items(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
+        return self._held().items(name)
+
+    def topk(self, name: str, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        return self._held().topk(name, queries, k)
+
     def _held(self) -> "Replica":
         if self._replica is None:
             raise UsageError(f"version {self.version} is no longer pinned: use it inside its `with` block")
@@ -219,6 +225,17 @@ class Replica(QuantizedBags):
 
     def write(self, name: str, ids: Ids, values: Tensor) -> NoReturn:
         raise UsageError("a replica's rows come from its log: write to the trainer's tables")
+
+    def _chunks(self, name: str, size: int, copy: bool) -> Iterator[tuple[Tensor, Tensor]]:
+        """All from one version: it is pinned from the first chunk until the iterator ends or is dropped."""
+        chunks = partial(super()._chunks, name, size, copy)
+        chunks()  # which refuses a bad name at once
+
+        def pinned() -> Iterator[tuple[Tensor, Tensor]]:
+            with self.pinned():
+                yield from chunks()
+
+        return pinned()
 
     def _load(self, *_: Any) -> NoReturn:
         raise UsageError("a replica's rows come from its log, so it cannot load others.")

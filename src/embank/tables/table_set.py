@@ -301,6 +301,15 @@ class TableSet:
         with self._store_lock, self._on_host(table, torch.from_numpy(rows), changing=False):
             return TensorRows(column).read(rows).copy()
 
+    def read_rows(self, table: int, rows: Tensor | slice) -> Tensor:
+        """Rows as they are stored, on the device. A slice may give the table's own memory: do not write to it."""
+        self._await_steps(table)
+        if isinstance(rows, slice):
+            if self.storages[table].location in (Location.DEVICE, Location.FILE) and not self.files:
+                return self.own_column(table)[rows]
+            rows = torch.arange(rows.start, rows.stop, device=self.device)
+        return self._gather(table, rows)
+
     def written_rows(self) -> dict[int, np.ndarray]:
         """Every stored table's written rows, sorted, from one pass over each store."""
         stored = {table: self.storages[table].in_store for table in self._at(Location.STORE)}
@@ -706,6 +715,10 @@ class TableSet:
     def wait_for_device(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+    def ids_held(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which training in another thread moves no id to another row."""
+        return self.lock if self.map_trainer else _NOTHING
 
     @contextlib.contextmanager
     def no_lookups(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -23,8 +23,6 @@ from embank.cli.clicklog.files import (
     is_unnamed,
     normalize,
 )
-from embank.kernels.cpu.intrinsics import pointer
-from embank.kernels.cpu.jit import entry, helper
 
 Role = Literal["label", "dense", "ids", "multi", "ignore"]
 
@@ -38,9 +36,6 @@ _WITH_UNIT = rf"(\p{{Sc}}\pZ?[+-]?)?{_DECIMAL}(\pZ?(\p{{Sc}}|%|°?\pL{{1,3}}))?"
 _FRACTION = rf"^[+-]?({_WITH_UNIT}|[\d.]+[eE]-\d+|\d\.\d+[eE]\+\d+)$"  # not the hex id 12e45678
 _MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", r"\n"]
 _WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"} | dict.fromkeys(_MISSING)
-
-_SPACE, _POINT, _ZERO = b" .0"
-_FIRST_INVERSE, _SECOND_INVERSE = (np.uint64(pow(n, -1, 2**64)) for n in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 
 
 @dataclass(frozen=True)
@@ -235,39 +230,3 @@ def _refuse(block: CellBlock, name: str, bad: np.ndarray | pa.BooleanArray, prob
             problem = "repeats the header. Name the files one by one, and do not join them"
         shown = "an empty cell" if row[name] is None else repr(row[name])[:60]
         raise block.error(name, rows[0], f"{shown} {problem}")
-
-
-def ids_of(texts: pa.StringArray, id_space: int | None = None) -> np.ndarray:
-    """Hashes each text to an int64, below `id_space` if there is one. Checkpoints depend on it, so it must not change.
-
-    Padding is no part of a text, nor is the ".0" that pandas adds to integers.
-    """
-    _, offsets, text = texts.buffers()
-    ids = np.empty(len(texts), np.uint64)
-    entry(_hash)(text.address, offsets.address + 4 * texts.offset, len(texts), ids.ctypes.data)
-    return (ids % np.uint64(id_space) if id_space else ids).view(np.int64)
-
-
-def _hash(text_at: int, bounds_at: int, count: int, ids_at: int) -> int:
-    text, bounds, ids = pointer(text_at, np.uint8), pointer(bounds_at, np.int32), pointer(ids_at, np.uint64)
-    for index in range(count):
-        start, end = bounds[index], bounds[index + 1]
-        while start < end and text[start] == _SPACE:
-            start += 1
-        while start < end and text[end - 1] == _SPACE:
-            end -= 1
-        if end - start > 2 and text[end - 2] == _POINT and text[end - 1] == _ZERO:
-            end -= 2
-        state = np.uint64(0xCBF29CE484222325)  # FNV-1a
-        for at in range(start, end):
-            state = (state ^ np.uint64(text[at])) * np.uint64(0x100000001B3)
-        ids[index] = _unmix((state ^ (state >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15))
-    return 0
-
-
-@helper
-def _unmix(mixed: Any) -> Any:
-    """The inverse of the mix in `Hashed`, so that ids keep the rows that they had in checkpoints without id maps."""
-    mixed *= _SECOND_INVERSE
-    mixed = (mixed ^ (mixed >> np.uint64(27)) ^ (mixed >> np.uint64(54))) * _FIRST_INVERSE
-    return mixed ^ (mixed >> np.uint64(30)) ^ (mixed >> np.uint64(60))

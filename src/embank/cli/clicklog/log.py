@@ -12,12 +12,11 @@ import pyarrow.parquet
 import torch
 from torch import Tensor
 
-from embank import Batch
+from embank import Batch, hashing
 from embank.cli.clicklog.columns import (
     ColumnOptions,
     ColumnRoles,
     choose_columns,
-    ids_of,
     named_roles,
     parse_bags,
     parse_ids,
@@ -146,7 +145,7 @@ class ShuffleWindow:
         self._dense = dense_values(blocks, columns)
         self._ids = np.empty((len(columns.ids), len(self)), np.int64)
         for ids, name in zip(self._ids, columns.ids, strict=True):
-            np.concatenate([ids_of(parse_ids(block, name), id_space) for block in blocks], out=ids)
+            np.concatenate([hashing.hash(parse_ids(block, name), id_space).numpy() for block in blocks], out=ids)
         self._bags = [_bags_of(blocks, name, columns.multi_separator, id_space) for name in columns.multi]
 
     def __len__(self) -> int:
@@ -174,7 +173,7 @@ def dense_values(blocks: Sequence[CellBlock], columns: ColumnRoles) -> np.ndarra
 
 def _bags_of(blocks: Sequence[CellBlock], name: str, separator: str, id_space: int | None) -> pa.LargeListArray:
     texts, lengths = zip(*(parse_bags(block, name, separator) for block in blocks), strict=True)
-    ids = np.concatenate([ids_of(part, id_space) for part in texts])
+    ids = np.concatenate([hashing.hash(part, id_space).numpy() for part in texts])
     return pa.LargeListArray.from_arrays(np.concatenate([[0], *lengths]).cumsum(), ids)
 
 

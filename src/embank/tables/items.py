@@ -1,0 +1,139 @@
+"""A table's ids with their rows, chunk by chunk, from a module or a checkpoint. Exports and searches iterate them."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank._util.threads import uninterrupted
+from embank.errors import UsageError
+from embank.hashing.mixing import ids_hashed_to
+from embank.ids import Hashed
+from embank.ids.index import RemapIndex
+from embank.table import Table
+from embank.tables.row_source import RowSource
+from embank.tables.storage import Location
+from embank.tables.table_set import TableSet, check_has_rows
+
+CHUNK = 16 << 20  # bytes of rows, counted as float32
+
+Chunk = tuple[Tensor, Tensor]  # int64 ids, and a row for each
+
+
+class LiveItems:
+    """The chunks of one table of a module. Each is read under the lookups' lock, and between two the table may change.
+
+    A sharded table gives this rank's rows. It has as many chunks on every rank, so that a loop over them may make
+    collective calls, and some of them are empty.
+
+    Args:
+        current: Gives the module's table set, which may be replaced meanwhile.
+        size: The most bytes in a chunk.
+        copy: Without it, a chunk's rows may be the table's own memory.
+        decode: Gives the values of a quantized table's rows.
+    """
+
+    def __init__(
+        self,
+        current: Callable[[], TableSet],
+        name: str,
+        size: int,
+        copy: bool,
+        decode: Callable[[TableSet, int, Tensor], Tensor] | None = None,
+    ) -> None:
+        self._current, self._copy, self._decode, tables = current, copy, decode, current()
+        self._table = table = tables.number(name)
+        check_has_rows(tables.device)
+        self._rows, self._step = tables.declared[table].rows, _rows_per_chunk(tables.declared[table], size)
+        self._is_sharded = tables.sharding is not None
+        if sharding := tables.sharding:
+            self._end = int(np.diff(sharding.specs[table].bounds).max())
+        else:
+            with tables.lookup_lock:
+                self._end = _extent(tables, table)
+
+    def __iter__(self) -> Iterator[Chunk]:
+        for start in range(0, self._end, self._step):
+            ids, rows = self._chunk(start)
+            if len(ids) or self._is_sharded:
+                yield ids, rows
+
+    @uninterrupted
+    def _chunk(self, start: int) -> Chunk:
+        with self._current().lookup_lock:
+            return self._read(self._current(), start)
+
+    def _read(self, tables: TableSet, start: int) -> Chunk:
+        table, sharding = self._table, tables.sharding
+        check_has_rows(tables.device)
+        if tables.declared[table].rows != self._rows:
+            raise UsageError(f"table {tables.declared[table].name!r} was resized while its items were read")
+        tables.check_usable()
+        end = 0 if sharding and table not in sharding.shards else min(start + self._step, _extent(tables, table))
+        span, index = slice(min(start, end), end), tables.index(table)
+        ids = torch.arange(span.start, span.stop, device=tables.device)
+        rows: Tensor | slice = span
+        used = None
+        if isinstance(index, RemapIndex) and index.shares_rows:
+            used = (rows := index.find(ids)) >= 0
+        elif index:
+            ids, used = index.row_ids(span, latest=True)
+        if sharding:
+            ids = sharding.specs[table].whole_ids(sharding.shards.get(table, 0), ids)
+        ids, kept = _named(tables.whole_tables[table], ids, used)
+        if kept is not None:
+            rows = kept + span.start if isinstance(rows, slice) else rows[kept]
+        values = tables.read_rows(table, rows)
+        if self._decode:
+            return ids, self._decode(tables, table, values)
+        is_view = isinstance(rows, slice) and tables.storage(table).location is Location.DEVICE
+        return ids, values.clone() if self._copy and is_view else values
+
+
+class SavedItems(Iterator[Chunk]):
+    """The chunks of a table in a checkpoint.
+
+    Args:
+        row_ids: What `IdIndex.row_ids` would give for all rows, if they have ids of their own.
+    """
+
+    def __init__(self, table: Table, rows: RowSource, row_ids: tuple[Tensor, Tensor] | None) -> None:
+        self.table, self._source, self._row_ids = table, rows, row_ids
+        self._chunks = self._read()
+
+    def count(self) -> int:
+        """How many ids there are in all chunks."""
+        return int(self._row_ids[1].sum()) if self._row_ids else self.table.rows
+
+    def __next__(self) -> Chunk:
+        return next(self._chunks)
+
+    def _read(self) -> Iterator[Chunk]:
+        for rows in self._source.all_rows():
+            numbers = torch.from_numpy(rows)
+            ids, used = (array[numbers] for array in self._row_ids) if self._row_ids else (numbers, None)
+            ids, kept = _named(self.table, ids, used)
+            if len(ids):
+                values = np.require(self._source.read(rows if kept is None else rows[kept.numpy()]), None, "CWO")
+                yield ids, torch.from_numpy(values).view(self._source.dtype)
+
+
+def _named(table: Table, ids: Tensor, used: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The ids by which a user knows some rows, and the positions of the rows that have one, unless all do."""
+    if isinstance(table.ids, Hashed):  # its rows count as their own ids, but only a real id can be written back
+        return torch.from_numpy(ids_hashed_to(ids.cpu().numpy(), table.rows)).to(ids.device), None
+    if used is None or used.all():
+        return ids, None
+    kept = used.nonzero()[:, 0]
+    return ids[kept], kept
+
+
+def _extent(tables: TableSet, table: int) -> int:
+    """How many rows there are to go through, or ids if several of those share a row."""
+    index = tables.index(table)
+    return index.id_space if isinstance(index, RemapIndex) and index.shares_rows else len(tables.own_column(table))
+
+
+def _rows_per_chunk(table: Table, size: int) -> int:
+    return max(1, size // (4 * max(table.dim, 16)))
