@@ -27,6 +27,9 @@ class Records(Protocol):
 
     Keys are distinct, non-negative int64. Records are the rows of a contiguous uint8 matrix, and their width may
     differ from one `write` to the next. No argument may be kept after the call.
+
+    For `bags.purge()` it also needs `purge(keys)`, which comes straight after a commit. That removes these records for
+    good, and with them any old copy that it keeps of any record. If it is cut short, each key has its record or none.
     """
 
     def read(self, keys: np.ndarray, out: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from embank import stores
+from embank.stores.joint import outlasts_module
 from tests.support.stores import Checked, DictStore, ids
 
 # Each makes a new, empty store. `fixture` gives a fixture by its name.
@@ -177,3 +178,22 @@ def test_hosts_are_equal_and_each_opens_empty():
     store = stores.Host()
     Checked(store.open()).write([1], 8)
     Checked(store.open()).check([1], 8)
+
+
+@pytest.mark.parametrize("count", [0, 2500, 3000])
+def test_a_purge_removes_its_keys_and_no_others(store, count):
+    keys = sparse_keys(3000)
+    with closing(store.open()) as records:
+        opened = Checked(records)
+        for some, width in (keys, 12), (keys[::2], 20), (keys[::3], 12):
+            opened.write(some, width)
+            records.commit(b"note")
+        records.purge(keys[:count].copy())
+        opened.model = {key: opened.model[key] for key in keys[count:].tolist()}
+        opened.check(keys, 20)
+        opened.write(keys[:5], 12)
+        records.commit(b"later")
+        opened.check_all()
+    if outlasts_module(store):
+        with closing(store.open()) as records:
+            Checked(records, opened.model).check_all()

@@ -37,6 +37,10 @@ class DictStore:
     def clear(self):
         self.rows.clear()
 
+    def purge(self, keys):
+        for key in keys.tolist():
+            del self.rows[key]
+
     def close(self):
         pass
 

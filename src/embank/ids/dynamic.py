@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from embank.errors import UsageError
-from embank.ids.index import MAX_INT32, Device, KeyIndex, State
+from embank.ids.index import MAX_INT32, Device, HashIndex, KeyIndex, State
 from embank.ids.trainable import Localize, Progress, TrainableIdIndex, decayed, highest, smallest
 from embank.kernels import Backend
-from embank.kernels.arrays import IDLE_STEPS, NO_RANK
+from embank.kernels.arrays import IDLE_STEPS, NO_RANK, NO_ROW, SECOND_HASH
 
 if TYPE_CHECKING:
     from embank.ids.declarations import Dynamic
@@ -70,6 +70,17 @@ class DynamicIndex(TrainableIdIndex, KeyIndex):
         self._set(taken=taken + len(ids))
         self._least_free = room - taken - len(ids)
 
+    def delete(self, ids: Tensor) -> None:
+        if (sketch := self._sketch) is not None:
+            counter_of = HashIndex({"rows": len(sketch), "id_space": None}, self.device, self._backend).find
+            counters = torch.cat([counter_of(ids), counter_of(ids ^ SECOND_HASH)])
+            seen = sketch[counters].view(2, -1).amin(0).long().repeat(2)
+            counters, which = counters.unique(return_inverse=True)
+            sketch[counters] = sketch[counters].long().index_add_(0, which, -seen).clamp_(min=0).int()
+        rows = self.find(ids)
+        if len(rows := rows[rows != NO_ROW]):
+            self._list_more(self._evict(rows))
+
     def flaw_in(self, state: State) -> str | None:
         negative = [name for name in self._saved() if name != "owners" and state[name].min() < 0]
         if negative:
@@ -100,6 +111,20 @@ class DynamicIndex(TrainableIdIndex, KeyIndex):
 
     def _list_free(self) -> None:
         self._list((self._stamps == 0).nonzero()[:, 0], taken=0)
+
+    def _list_more(self, rows: Tensor) -> None:
+        """Merges freed rows into the list. They go in front of it, so that only the lower free rows have to move."""
+        listed, (taken, room) = self._listed, self._get("taken", "room")
+        if taken < len(rows):  # at most once after each pass over the whole map
+            listed[self.rows - room + taken :] = listed[taken:room].clone()
+            taken, room = self.rows - room + taken, self.rows
+        first, end = taken - len(rows), taken + int(torch.searchsorted(listed[taken:room], rows.max().int()))
+        listed[first:taken] = rows
+        if listed.is_cpu:
+            listed.numpy()[first:end].sort(kind="stable")  # which copies sorted runs whole
+        else:
+            listed[first:end] = listed[first:end].sort().values
+        self._set(room=room, taken=first, initialized=first, stepped=first)
 
     def _used(self) -> int:
         taken, room = self._get("taken", "room")

@@ -14,6 +14,7 @@ from embank.ids.index import Device, IdIndex, RemapIndex, State, check_inside
 from embank.ids.trainable import (
     NEW_ROW,
     Localize,
+    Progress,
     TrainableIdIndex,
     decayed,
     highest,
@@ -37,6 +38,7 @@ class PrunedIndex(TrainableIdIndex, RemapIndex):
     """A remap whose sweeps hand the rows of cold ids to hotter ones.
 
     An id with a row has its count in `_uses`. One without has it, inverted, in the remap, so an id takes 4 bytes.
+    The row of a deleted id is free until a sweep finds an id for it.
     """
 
     def __init__(self, options: "Pruned", description: dict[str, Any], device: Device, backend: Backend | None) -> None:
@@ -67,11 +69,18 @@ class PrunedIndex(TrainableIdIndex, RemapIndex):
     def end_sweep(self) -> None:
         self._list(self._listed.new_empty(0), taken=0)
 
+    def delete(self, ids: Tensor) -> None:
+        rows = self._remap[ids]
+        rows = rows[rows >= 0]
+        self._remap[ids], self._row_ids[rows], self._uses[rows] = NO_ROW, -1, 0
+        self._free_rows += len(rows)
+
     def flaw_in(self, state: State) -> str | None:
-        ids, entries = state["owners"][: self._kept], state["entries"]
-        sound = bool(ids.min() >= 0 and ids.max() < len(entries) and (state["owners"][self._kept :] < 0).all())
-        sound = sound and sum(int(torch.count_nonzero(piece >= 0)) for piece in pieces(entries)) == self._kept
-        sound = sound and bool((entries[ids] == torch.arange(self._kept, device=entries.device)).all())
+        ids, entries = state["owners"], state["entries"]
+        rows = (ids[: self._kept] >= 0).nonzero()[:, 0]
+        sound = bool(ids.max() < len(entries) and (ids[self._kept :] < 0).all())
+        sound = sound and sum(int(torch.count_nonzero(piece >= 0)) for piece in pieces(entries)) == len(rows)
+        sound = sound and bool((entries[ids[rows]] == rows).all())
         if not sound or state["uses"].min() < 0:
             return "its entries, owners and uses do not agree"
         return super().flaw_in(state)
@@ -85,13 +94,17 @@ class PrunedIndex(TrainableIdIndex, RemapIndex):
         self._row_ids.fill_(-1)
         self._remap[: self._kept] = self._row_ids[: self._kept] = torch.arange(self._kept, device=self.device)
 
+    def _begin(self, progress: Progress, traffic: list[int]) -> None:
+        super()._begin(progress, traffic)
+        self._free_rows = int(torch.count_nonzero(self._row_ids[: self._kept] < 0)) if self._backend else 0
+
     def _used(self) -> int:
-        return self._kept
+        return self._kept - self._free_rows
 
     def _sweeps_after(self, step: int) -> bool:
         if step < self._interval:
-            return self._kept < self.id_space and step.bit_count() == 1
-        return self._kept < self.id_space and step % (self._options.interval or _QUICK) == 0
+            return self._used() < self.id_space and step.bit_count() == 1
+        return self._used() < self.id_space and step % (self._options.interval or _QUICK) == 0
 
     def _sweep(self) -> Tensor:
         intervals, into = divmod(self._progress.steps, self._interval)  # a sweep may have been put off a few steps
@@ -105,12 +118,15 @@ class PrunedIndex(TrainableIdIndex, RemapIndex):
         entries, row_ids, uses = self._remap, self._row_ids, self._uses
         factor = self._options.decay if decay else 1
         ids, inverted = self._contenders(int(uses.min()) + lead, factor)
+        ranks = uses.masked_fill(row_ids[: self._kept] < 0, -1) if self._free_rows else uses
         # Only as many of the weakest ids can lose. Of equals, the last row does.
-        weakest = self._kept - 1 - smallest([uses.flip(0)], len(ids))[0].flip(0) if 0 < len(ids) < self._kept else None
+        weakest = self._kept - 1 - smallest([ranks.flip(0)], len(ids))[0].flip(0) if 0 < len(ids) < self._kept else None
         weakest = torch.arange(min(len(ids), self._kept), device=self.device) if weakest is None else weakest
-        staying, winners = smallest([~uses[weakest], inverted], len(weakest)) if len(ids) else (ids, ids)
+        staying, winners = smallest([~ranks[weakest], inverted], len(weakest)) if len(ids) else (ids, ids)
         rows = weakest[torch.ones_like(weakest, dtype=torch.bool).index_fill_(0, staying, False)]
-        entries[row_ids[rows]] = ~(decayed(uses[rows], factor) if factor < 1 else uses[rows])
+        lost = rows[row_ids[rows] >= 0]
+        entries[row_ids[lost]] = ~(decayed(uses[lost], factor) if factor < 1 else uses[lost])
+        self._free_rows -= len(rows) - len(lost)
         uses[rows] = ~inverted[winners]
         self._give(rows, ids[winners])
         for piece in pieces(uses) if factor < 1 else ():

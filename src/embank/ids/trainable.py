@@ -151,6 +151,10 @@ class TrainableIdIndex(IdIndex):
         """If it `admits`: gives rows to `ids`, which have none, however rarely they were seen. It is all or none."""
         raise NotImplementedError
 
+    def delete(self, ids: Tensor) -> None:
+        """Takes the rows and counts of distinct `ids`. Every listed row must have been initialized and stepped."""
+        raise NotImplementedError
+
     def uninitialized_rows(self) -> Tensor:
         """The rows that have a new id, but not yet its first values. It waits for a GPU."""
         return self._listed_between("initialized", "taken")

@@ -61,6 +61,11 @@ class HostRecords:
     def clear(self) -> None:
         self._arenas = {}
 
+    def purge(self, keys: np.ndarray) -> None:
+        for arena in self._arenas.values():
+            arena.remove(keys)
+            arena.zero_freed()
+
     def close(self) -> None:
         self.clear()
 
@@ -88,6 +93,10 @@ class _Arena:
         if len(here):
             self.index.remove(keys[here])
             self._freed.append(indices[here])
+
+    def zero_freed(self) -> None:
+        for indices in self._freed:
+            self.rows[indices] = 0
 
     def _take(self, count: int) -> np.ndarray:
         """Allocates `count` rows, freed ones first."""

@@ -13,6 +13,7 @@ from embank.kernels.arrays import ID_BITS, ID_MASK
 from embank.protocols import Records, is_store
 from embank.stores import Disk, Redis, metadata
 from embank.stores.metadata import (
+    MAP_RECORD,
     TAG,
     WEIGHT,
     Field,
@@ -20,7 +21,9 @@ from embank.stores.metadata import (
     Joint,
     RowInitializer,
     StoredTable,
+    chunks,
     fresh_state,
+    map_name,
     new_revision,
     quantize_weights,
     spans,
@@ -44,6 +47,7 @@ class RecordStore:
         joint: That of the last commit.
         rows_read: How many rows were asked for, those without a record included.
         parts: How a sharded module had divided the store when it was opened, or None.
+        can_purge: Whether its own records have the method `purge`.
         suspects: The numbers of the tables in reads that found damage.
     """
 
@@ -53,6 +57,7 @@ class RecordStore:
         self.rows_read = self.rows_written = 0
         self.parts: dict[str, Any] | None = None
         self.suspects: set[int] = set()
+        self.can_purge = hasattr(records, "purge")
         self.adopt(note)
         self._names = list(names)  # of the tables that it is opened for
         self.joint = metadata.joint_of(note, self._names)
@@ -151,6 +156,15 @@ class RecordStore:
                 self._upgrade(records[:, TAG:], older, old_records, numbers[older], fields)
         return records[:, TAG : TAG + width_of(fields)]
 
+    def unwritten(self, keys: np.ndarray) -> np.ndarray:
+        """What `read` would give for keys of one table, if they had no record."""
+        if self._initializer is None:
+            self._index()
+        fields = self._by_number[keys[0] >> ID_BITS].fields
+        rows = np.empty((len(keys), width_of(fields)), np.uint8)
+        self._initialize(rows, np.arange(len(keys)), keys, fields)
+        return rows
+
     def blank(self, count: int, width: int) -> tuple[np.ndarray, np.ndarray]:
         """Allocates records for `write`. Returns them, and the view of them that takes the rows."""
         records = np.empty((count, TAG + width), np.uint8)
@@ -205,6 +219,24 @@ class RecordStore:
             self.records.commit(note, **undoable)
             self.joint = joint or metadata.joint_of(note, self._names)
         self.changed = False
+
+    def purge(self) -> None:
+        """Follows a commit. Removes the replaced records, and those that no read could tell from an unwritten row.
+
+        A deleted row is one of those, so no list of deleted ids has to be kept, and a kill cannot lose one.
+        """
+        self.check()
+        names, needless = {stored.number: name for name, stored in self.tables.items()}, [np.empty(0, np.int64)]
+        for number, rows in self.ids_by_table():
+            if not (stored := self.tables[names[number]]).quantized:
+                end = stored.rows
+                if names[number].endswith(map_name("")) and stored.ids:  # its arrays may have shrunk
+                    end = sum(-(-size // MAP_RECORD) for size in stored.ids.values())
+                keys, beyond = np.split(rows + stored.first_key, [rows.searchsorted(end)])
+                needless.append(beyond)
+                for some in (keys[span] for span in chunks(len(keys), width_of(stored.fields))):
+                    needless.append(some[(self.read(some) == self.unwritten(some)).all(axis=1)])
+        self.records.purge(np.concatenate(needless))  # type: ignore[attr-defined]
 
     def undo(self) -> bool:
         """Goes back from a commit that awaits other stores, if it can. Nothing may have used the store yet."""

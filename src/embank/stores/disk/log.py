@@ -278,8 +278,19 @@ class SegmentLog:
     def are_live(self, keys: np.ndarray, locations: np.ndarray) -> np.ndarray:
         return self._index.find(keys) == locations
 
+    def live_keys(self, segment: Segment) -> np.ndarray:
+        """The keys whose newest entries are in a sealed segment, in the order of the file."""
+        assert segment.entry
+        listed = read_keys(self.folder, segment.entry)[1]
+        at = np.flatnonzero(listed >= 0)
+        return listed[at[self.are_live(listed[at], segment.first + at)]]
+
     def live_rows(self, segment: Segment | None = None) -> int:
         return int(self._zones["live"][segment.zones if segment else slice(self._zones_used)].sum())
+
+    def sealed_rows(self, segment: Segment) -> int:
+        """How many entries a sealed segment has, the replaced ones included."""
+        return int(self._zones["sealed"][segment.zones].sum())
 
     def usage(self) -> tuple[np.ndarray, np.ndarray]:
         """Each zone's live bytes, and its dead bytes if it is sealed."""

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from embank._util.files import FileLock, explained, make_folder, sync_file, total_size
+from embank._util.files import FileLock, explained, make_folder, sync_file, sync_folder, total_size
 from embank.errors import LostRowsError, StoreError, UsageError
 from embank.formats.atomic_dir import AtomicDir
 from embank.formats.folder import SEGMENTS
@@ -15,7 +15,7 @@ from embank.formats.manifest import SegmentEntry
 from embank.protocols import Size
 from embank.stores.disk import MANIFEST, OWN_FILE, Commit, damaged, read_commit
 from embank.stores.disk.log import Compactor, Segment, SegmentLog, checked_keys, new_name, read_keys
-from embank.stores.disk.snapshots import link_segments
+from embank.stores.disk.snapshots import link_segments, purged_segments
 
 _LOCK = "embank-store.lock"
 
@@ -90,6 +90,16 @@ class DiskRecords:
     def clear(self) -> None:
         self._check_open()
         self._use(SegmentLog(self._dir.files, []))
+
+    def purge(self, keys: np.ndarray) -> None:
+        """Commits new segments in place of those that have these keys or any replaced record, and deletes the old."""
+        entries = purged_segments(self._opened(), keys)
+        with explained(f"cannot purge {self.path}", StoreError):
+            self._write_manifest(Commit(entries, self.note()))
+            self._use(None)
+            for name in self._dir.own_files() - {entry["name"] for entry in entries}:
+                (self._dir.files / name).unlink()  # a sweep would pass over a failure
+            sync_folder(self._dir.files)
 
     def close(self) -> None:
         if self._lock.release.alive:

@@ -12,6 +12,7 @@ import numpy as np
 from embank._util.files import explained, make_folder, sync_file, sync_folder
 from embank.errors import StoreError
 from embank.formats.manifest import SegmentEntry
+from embank.kernels.cpu.index import MISSING, Index
 from embank.stores.disk.log import (
     MOST_BYTES,
     MOST_ROWS,
@@ -23,6 +24,7 @@ from embank.stores.disk.log import (
     path_of,
     verify,
 )
+from embank.stores.metadata import chunks
 
 
 class Snapshot:
@@ -102,6 +104,29 @@ def write_segments(folder: Path, batches: Iterable[tuple[np.ndarray, np.ndarray]
         for width in list(filling):
             seal(width)
     return entries
+
+
+def purged_segments(log: SegmentLog, unwanted: np.ndarray) -> list[SegmentEntry]:
+    """A snapshot in the log's folder with no replaced entry, and none for the keys `unwanted`. The log stays as it is.
+
+    A segment that has neither is kept, so that checkpoints go on sharing it.
+    """
+    clean, dropped = list[SegmentEntry](), Index()
+    dropped.put(unwanted, np.zeros_like(unwanted))
+
+    def rest() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for segment in log.sealed():
+            keys = log.live_keys(segment)
+            keys = keys[dropped.find(keys) == MISSING]
+            if segment.entry and len(keys) == log.sealed_rows(segment):
+                clean.append(segment.entry)
+                continue
+            for span in chunks(len(keys), segment.width):
+                records = np.empty((span.stop - span.start, segment.width), np.uint8)
+                log.read(keys[span], records)
+                yield keys[span], records
+
+    return write_segments(log.folder, rest()) + clean
 
 
 def link_segments(source: Path, entries: Iterable[SegmentEntry], target: Path, distrust: bool = False) -> None:

@@ -233,6 +233,17 @@ call('HSET', state, 'rows', number('rows') + number('draft'), 'format', get('dra
 {_DROP_DRAFT}
 """
 
+# Arguments: the keys to remove. Just after a commit, only a private store has a draft, and that has all its records.
+PURGE = f"""{_IN_TURN}{_INTACT}{_EVEN_IF_FULL}
+if unfolded then return 0 end
+if drafter == me then
+    call('HSET', state, 'draft_version', ARGV[2], 'draft', number('draft') - call('HDEL', draft, unpack(ARGV, 6)))
+else
+    call('HSET', state, 'writer', me, 'version', ARGV[2], 'rows', number('rows') - call('HDEL', rows, unpack(ARGV, 6)))
+end
+return 1
+"""
+
 # Arguments: a cursor and a count, with the hash as the last key. A cursor means nothing after a restart, so this
 # also says which run it is of.
 SCAN = """

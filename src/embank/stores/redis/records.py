@@ -20,6 +20,7 @@ from embank.stores.redis.namespace import (
     FORMAT,
     MAX_ROWS,
     PLAIN_FORMAT,
+    PURGE,
     SCAN,
     UNDO,
     UNFOLDED_FORMAT,
@@ -222,6 +223,13 @@ class RedisRecords:
         self._change(CLEAR)
         self._widest, self._format, self._drafted = 0, FORMAT, Index()
         self._view = _View(in_rows=False, in_draft=True, is_unfolded=False)
+
+    def purge(self, keys: np.ndarray) -> None:
+        """The fold has overwritten the replaced records already."""
+        self._prepare_change(0)
+        for part in _parts(len(keys), _FOLDED_ROWS):
+            self._change(PURGE, *keys[part].astype("<i8").view("V8").tolist())
+        self._see(self._lock.look())
 
     def close(self) -> None:
         self._release()
