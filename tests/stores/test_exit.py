@@ -69,6 +69,9 @@ ENDINGS = {
     "run = Run(store).train(0, 3); sys.exit(0)": 3,
     "raise SystemExit(main())": 3,
     "try: main(lambda: sys.exit(1))\nexcept SystemExit: pass": 3,
+    "try: main(lambda: sys.exit(1))\nexcept SystemExit as error: raise SystemExit(error.code - 1)": 3,
+    "main(); raise SystemExit(1)": 0,
+    "raise SystemExit(main() or 'diverged')": 0,
     "main(); 1 / 0": 0,
     "main(lambda: signal.raise_signal(signal.SIGINT))": 0,
     "main(lambda: sys.exit('diverged'))": 0,
@@ -86,7 +89,7 @@ ENDINGS = {
 def test_a_script_commits_unless_it_fails(tmp_path, redis_server):
     command = [sys.executable, "-c", SCRIPT, tmp_path, redis_server.url, *ENDINGS]
     errors = subprocess.run(command, check=True, capture_output=True, text=True, timeout=200).stderr
-    assert errors.count("stays at its last commit") == 4, errors
+    assert errors.count("stays at its last commit") == 6, errors
     for number, steps in enumerate(ENDINGS.values()):
         if steps is None:
             run = Run(Disk(tmp_path / str(number)))
@@ -94,6 +97,20 @@ def test_a_script_commits_unless_it_fails(tmp_path, redis_server):
             run.bags.close()
         check_steps(Disk(tmp_path / str(number)), steps)
     check_steps(Redis(redis_server.url, namespace="job"), 3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("status", "steps"), [(0, 3), (1, 0)])
+def test_a_console_script_commits_by_the_status_that_its_main_returns(tmp_path, status, steps):
+    """In a new process, where `sys.exit` is looked up before there is any table."""
+    code = f"""
+import sys
+from embank.stores import Disk
+from tests.support.stored_runs import Run
+sys.exit(Run(Disk(sys.argv[1])).train(0, 3) and {status})
+"""
+    assert subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, timeout=200).returncode == status
+    check_steps(Disk(tmp_path), steps)
 
 
 def worker(_, store, ending):
