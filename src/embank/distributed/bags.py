@@ -37,8 +37,8 @@ class ShardedBags(EmbeddingBags):
     """`EmbeddingBags` whose tables are spread over the ranks of a process group. Each rank looks up its own batch.
 
     Every rank makes the same calls in the same order: the constructor, lookups and their backward passes,
-    prefetches, `read`, `write`, `topk`, gradient norms, saving, loading and publishing. `gradients` and `items` give
-    this rank's part.
+    prefetches, `read`, `write`, `resize`, `topk`, gradient norms, saving, loading and publishing. `gradients` and
+    `items` give this rank's part.
 
     Args:
         group: By default, all processes.
@@ -146,6 +146,13 @@ class ShardedBags(EmbeddingBags):
         self.trainer.before_sharded_edit()
         with self._sharding.communicator.together():
             super().write(name, request.ids, request.values)
+
+    def resize(self, name: str, rows: int) -> int:
+        """As for `EmbeddingBags`. All ranks call it alike, and each gets the count for the whole table."""
+        skipped = self._exchange.skipped
+        dropped = super().resize(name, rows)
+        self._exchange.skipped = skipped
+        return dropped
 
     def rows_of(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
         """Each id's row in the whole table, or -1. Each rank asks for ids of its own choice, or for none."""

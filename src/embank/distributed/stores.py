@@ -7,6 +7,7 @@ import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import xxhash
@@ -29,7 +30,7 @@ class StoreParts:
     Attributes:
         problem: Why the current parts cannot be used. Then `own` gives new ones, which `make_current` switches to.
         stamps: For the commits of the parts.
-        specs: Those that it was given, with the sizes that a load has given to stored shards.
+        specs: Those that it was given, with the sizes that a load or a resize has given to stored shards.
     """
 
     def __init__(self, communicator: Communicator, specs: Sequence[ShardSpec], plan: Mapping[str, Any]) -> None:
@@ -50,8 +51,22 @@ class StoreParts:
         current = [contents.get(metadata.PARTS) for contents in found]
         with communicator.together():
             lost = [_lacks_part(store, parts, rank) for store, parts in zip(self._stores, current, strict=True)]
-        lost_by_store = zip(*communicator.gather(lost), strict=True)
-        problems = list(map(_problem, self._stores, found, divisions, lost_by_store))
+        lost_by_store = list(zip(*communicator.gather(lost), strict=True))
+        # Only the parts know a table's size, as a resize lasts from their commit.
+        held, stamps = self._open(plan, found, divisions, lost_by_store, {})
+        if misfits := {} if self.problem else _misfits(specs, held):
+            held, stamps = self._open(plan, found, divisions, lost_by_store, misfits)
+        self.specs = tuple(_as_held(spec, held[spec.table.name], grows=not self.problem) for spec in specs)
+        first, earlier = sum(map(len, stamps[:rank])), [stamp for theirs in stamps for stamp in theirs]
+        self.stamps = SharedStamps(communicator.first(new_revision()), first, len(earlier), earlier)
+
+    def _open(
+        self, plan: Mapping[str, Any], found: list[Json], divisions: list[Json], lost: list[Any], misfits: Json
+    ) -> tuple[dict[str, list[int | None]], list[list[str]]]:
+        """Chooses the parts, and brings them to one commit. Returns the rows of each shard, and each rank's stamps."""
+        communicator, rank = self._communicator, self._communicator.rank
+        current = [contents.get(metadata.PARTS) for contents in found]
+        problems = list(map(partial(_problem, misfits), self._stores, found, divisions, lost))
         self.problem = next(filter(None, problems), None)
         self._wanted = list(map(_wanted, current, divisions, problems))
 
@@ -73,14 +88,8 @@ class StoreParts:
             if mismatch := reconcile(own, communicator):
                 self.problem = self.problem or f"{mismatch}. Use embank.load to go back to a checkpoint"
         held = communicator.gather({name: table.rows for one in own for name, table in one.tables.items()})
-        self.specs = tuple(
-            _as_held(spec, [held[n].get(spec.table.name) for n in plan[spec.table.name]]) for spec in specs
-        )
-        if any(spec.bounds[-1] != spec.table.rows for spec in self.specs):
-            self.problem = self.problem or "a job was stopped in the middle of a load. Use embank.load again"
-        stamps = communicator.gather([one.joint.stamp for one in own])
-        first, earlier = sum(map(len, stamps[:rank])), [stamp for theirs in stamps for stamp in theirs]
-        self.stamps = SharedStamps(communicator.first(new_revision()), first, len(earlier), earlier)
+        sizes = {name: [held[rank].get(name) for rank in ranks] for name, ranks in plan.items()}
+        return sizes, communicator.gather([one.joint.stamp for one in own])
 
     def own(self, store: Any) -> Store | None:
         """This rank's part."""
@@ -102,10 +111,23 @@ class StoreParts:
                             empty(part(store, old, rank))
 
 
-def _as_held(spec: ShardSpec, sizes: Sequence[int | None]) -> ShardSpec:
+def _misfits(specs: Sequence[ShardSpec], held: Mapping[str, Sequence[int | None]]) -> dict[str, int]:
+    """The rows that the parts have of each table which cannot take its declared size as it is opened."""
+    found = {}
+    for spec in specs:
+        table, sizes = spec.table, held[spec.table.name]
+        rows = sum(size or len(spec.rows(shard)) for shard, size in enumerate(sizes))
+        can_grow = spec.rule != CONTIGUOUS or (spec.count == 1 and not table.ids)
+        if _is_shared(table.storage) and (rows > table.rows or (rows < table.rows and not can_grow)):
+            found[table.name] = rows
+    return found
+
+
+def _as_held(spec: ShardSpec, sizes: Sequence[int | None], grows: bool) -> ShardSpec:
     if spec.rule == CONTIGUOUS or spec.count == 1 or not _is_shared(spec.table.storage):
         return spec
-    return replace(spec, sizes=tuple(size or len(spec.rows(shard)) for shard, size in enumerate(sizes)))
+    held = replace(spec, sizes=tuple(size or len(spec.rows(shard)) for shard, size in enumerate(sizes)))
+    return spec.holding(held.sizes) if grows and held.bounds[-1] < spec.table.rows else held
 
 
 def _is_shared(store: Any) -> bool:
@@ -122,13 +144,15 @@ def _lacks_part(store: Any, parts: Json | None, rank: int) -> bool:
     return parts is not None and rank in ranks_with_parts(parts) and not _has_metadata(part(store, parts, rank))
 
 
-def _problem(store: Any, contents: Json, division: Json, lost: Sequence[bool]) -> str | None:
+def _problem(misfits: Json, store: Any, contents: Json, division: Json, lost: Sequence[bool]) -> str | None:
     """What keeps the rows from being used as they are. `lost` says of each rank whether its part is gone."""
     parts = contents.get(metadata.PARTS)
     held: Json = parts["tables"] if parts else dict.fromkeys(contents["tables"])
-    if moved := [name for name in division if held.get(name, division[name]) != division[name]]:
+    if moved := [name for name in division if name in held and (held[name] or [None])[0] != division[name][0]]:
         was = f"ranks {held[moved[0]][0]}" if parts else "one process"
-        problem = f"holds table {moved[0]!r} as it was divided for {was}, which does not fit the plan or its rows now"
+        problem = f"holds table {moved[0]!r} as it was divided for {was}, which does not fit the plan now"
+    elif resized := sorted(misfits.keys() & division.keys()):
+        problem = f"holds table {resized[0]!r} with {misfits[resized[0]]:,} rows, which does not fit its rows now"
     elif any(lost):
         problem = f"has lost the part of rank {lost.index(True)}, or that rank is on another machine now"
     else:
@@ -147,7 +171,7 @@ def _problem(store: Any, contents: Json, division: Json, lost: Sequence[bool]) -
 def _wanted(parts: Json | None, division: Json, problem: str | None) -> Json:
     """The current parts if they will do. Otherwise new ones, with a name of their own."""
     if parts and not problem:
-        return {"name": parts["name"], "tables": parts["tables"] | division}
+        return {"name": parts["name"], "tables": division | parts["tables"]}
     text = json.dumps([parts and parts["name"], division], sort_keys=True)
     return {"name": xxhash.xxh3_64_hexdigest(text.encode()), "tables": division}
 

@@ -10,7 +10,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from embank._util.threads import holding_all, uninterrupted, weakly
+from embank._util.communicator import together
+from embank._util.threads import holding_all, signals_deferred, uninterrupted, weakly
 from embank._util.torch_internals import is_backward_intercepted, swap_contents, version_of, will_execute
 from embank.engine.engine import Engine, SavedBatch, in_memory
 from embank.engine.gradients import PendingGradients, new_parameter
@@ -22,7 +23,7 @@ from embank.ids.trainable import TrainableIdIndex
 from embank.kernels.arrays import Gradient
 from embank.stores.joint import outlasts_module
 from embank.table import Table
-from embank.tables import commits, placement
+from embank.tables import commits, placement, resizing
 from embank.tables.sharding import ShardSpec
 from embank.tables.storage import Location, Update, has_external_store
 from embank.tables.table_set import NO_TABLES, TableSet
@@ -122,8 +123,8 @@ class Trainer:
             values = values.contiguous()
         with self.lock:
             own = engine.tables
-            if saved.backend is not own.backend:
-                raise UsageError("the tables were moved between the forward pass and its backward pass")
+            if saved.backend is not own.backend or 0 <= saved.generation < own.first_generation:
+                raise UsageError("the tables were moved or resized between the forward pass and its backward pass")
             if for_weights and saved.version != own.version and not policy:
                 raise UsageError(
                     "the tables were stepped or written after this lookup, and the gradient of its per-sample weights "
@@ -340,9 +341,32 @@ class Trainer:
             old = self.tables
             old.synchronize()
             self.zero_grad()
-            new = placement.divided(old, table, spec)
-            new.on_bad_input = old.on_bad_input
-            self.engine.use(new)
+            self.engine.use(placement.divided(old, table, spec))
+
+    def resize(self, table: int, spec: ShardSpec) -> int:
+        """Sizes a table as `spec` says, and returns how many ids lose their rows. If sharded, it is collective."""
+        with self.lock, self.tables.no_lookups():
+            old, sharding = self.tables, self.tables.sharding
+            ranks, declared = sharding.communicator if sharding else None, spec.table
+            with together(ranks):
+                if self.was_captured:
+                    raise UsageError("a CUDA graph has these tables' addresses: save, and load into larger tables")
+                if self.pending.refresh():
+                    raise UsageError("tables cannot be resized while they have a gradient: call step() or zero_grad()")
+                old.synchronize()
+                old.check_usable()
+                for store in old.stores:
+                    store.check()
+            if sharding:
+                self.before_sharded_edit()
+                declared = old.declared[table]
+                if (shard := sharding.shards.get(table)) is not None:
+                    declared = spec.shard(shard, features=declared.features, storage=declared.storage)
+            with signals_deferred():
+                new, dropped = resizing.with_size(old, table, declared, spec)
+                new.has_edits, self._pickled = True, []
+                self.engine.use(new)
+        return sum(ranks.gather(dropped)) if ranks else dropped
 
     def abandon(self) -> None:
         """Gives up all that the stores have not committed."""

@@ -25,6 +25,7 @@ from embank.kernels.rng import table_key
 from embank.modules import autograd, ops
 from embank.modules.base import LookupModule, TorchModules, by_name, check_assigns, escape, settings_with
 from embank.table import Table
+from embank.tables import resizing
 from embank.tables.inputs import checked_values
 from embank.tables.placement import new_tables
 from embank.tables.storage import Settings
@@ -176,6 +177,24 @@ class EmbeddingBags(LookupModule):
                 follow := getattr(update.optimizer(), "follow_write", None)
             ):
                 follow(self.trainer.handles[table], tables.rows_of(table, ids), tables.read(table, ids))
+
+    @between_calls
+    def resize(self, name: str, rows: int) -> int:
+        """Gives a table another number of rows, between two steps. Returns how many ids have lost their rows.
+
+        Rows, optimizer state and ids stay, and optimizers, publishers and replicas go on. Only a `Pruned` or `Dynamic`
+        table can shrink, and it keeps its strongest ids. A `Hashed` table cannot be resized.
+
+        Example:
+            >>> bags = embank.EmbeddingBags([embank.Table("item", 500, 4)])
+            >>> bags.resize("item", 800), bags.tables[0].rows
+            (0, 800)
+        """
+        with self.engine.lock:
+            table, spec = resizing.division(self.engine.tables, name, rows)
+            dropped = 0 if spec.table.rows == self.tables[table].rows else self.trainer.resize(table, spec)
+            self._connect()
+        return dropped
 
     def gradients(self) -> dict[str, Tensor]:
         """A copy of the gradient of each table that has one, as a coalesced fp32 sparse tensor.

@@ -3,20 +3,20 @@
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from embank.cache.settings import Cache
 from embank.errors import ConfigError
+from embank.ids import Dynamic, Pruned
 from embank.kernels import Backend, backend_for, resolved
 from embank.stores import Host
 from embank.stores.joint import outlasts_module, reconcile
 from embank.stores.metadata import WEIGHT, InitSpec, map_name
 from embank.stores.record_store import RecordStore, open_store
 from embank.table import DTYPES, MAX_ROWS, Table
-from embank.tables import commits
+from embank.tables import commits, resizing
 from embank.tables.row_source import StoreRows
 from embank.tables.sharding import Sharding, ShardSpec
 from embank.tables.storage import (
@@ -48,6 +48,8 @@ def new_tables(
 ) -> TableSet:
     """Opens the tables' stores, and allocates the others, whose values are left for `TableSet.initialize`.
 
+    A table that its store holds with fewer rows grows.
+
     Args:
         init_keys: Each table's `TableStorage.init_key`.
         weights: Memory to use in place, for all tables.
@@ -72,8 +74,10 @@ def new_tables(
         if lasting and (mismatch := reconcile(lasting, undo=not sharding)):
             for store in lasting:
                 store.poison(mismatch)
+        wanted, declared = declared, list(declared)
         for number, table in stored.items():
             store = next(store for store in stores if store.store == table.storage)
+            declared[number] = table = _as_held(table, store)
             reopened += [number] if table.name in store.tables else []
             columns[number] = _declare(store, table, InitSpec.of(table, seed, init_keys[number]))
         requests = {
@@ -108,6 +112,9 @@ def new_tables(
         )
         if tables.map_trainer and not (previous and previous.stores):
             tables.map_trainer.read_from_stores(reopened)
+        for number in stored:
+            if declared[number] is not wanted[number]:
+                tables = resizing.with_size(tables, number, wanted[number])[0]
         undo.pop_all()
     return tables
 
@@ -130,11 +137,24 @@ def _location_of(table: Table, backend: Backend | None, cache: Cache | None) -> 
     return location
 
 
+def _as_held(table: Table, store: RecordStore) -> Table:
+    """A store's id map can be read only at the size that it was written with."""
+    held = store.tables.get(table.name)
+    if held and 0 < held.rows < table.rows and isinstance(table.ids, Pruned | Dynamic):
+        return replace(table, rows=held.rows) if held.ids == table.ids.describe(held.rows) else table
+    return table
+
+
 def _declare(store: RecordStore, table: Table, init: InitSpec) -> StoreRows:
     if table.name.endswith(map_name("")):
         raise ConfigError(f"table {table.name!r} has a name that stores reserve for id maps")
     ids, held = table.ids.describe(table.rows) if table.ids else None, store.tables.get(table.name)
     if held and held.ids != ids:
+        if isinstance(table.ids, Pruned | Dynamic) and held.ids == table.ids.describe(held.rows):
+            raise ConfigError(
+                f"table {table.name!r} is declared with {table.rows:,} rows, but {store.store} holds it with "
+                f"{held.rows:,}. Declare it so, and shrink it with resize()"
+            )
         raise ConfigError(f"table {table.name!r} has the id map {ids}, but {store.store} holds it under {held.ids}")
     store.declare(table, init).ids = ids
     return StoreRows(store, table.name, WEIGHT, (table.rows, table.dim), table.dtype)
@@ -214,14 +234,10 @@ def divided(old: TableSet, table: int, spec: ShardSpec) -> TableSet:
     with old.without_caches(write_back=not old.stores):
         for store in old.stores:  # without the cache's rows, theirs are of mixed steps
             store.poison(f"a load into {store.store} did not finish")
-    options: dict[str, Any] = dict(cache=old.cache, stores=old.stores, sharding=sharding, allocator=old.allocator)
-    new = TableSet(storages, old.device, old.backend, old.settings, previous=old, **options)
-    new.steps.copy_(old.steps)
+    new = old.successor(storages)
     with new.without_caches(write_back=False):
         if before.update:
             _add_state(new, [storages[table]], before.update)
-    for cursor in old.cursors:
-        new.watch(cursor)
     sharding.divide(table, spec)
     return new
 

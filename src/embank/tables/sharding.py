@@ -1,6 +1,7 @@
 """Row-wise sharding: a table's `ShardSpec`, a module's `Sharding`, and the `Part`s in its state dict."""
 
 import copy
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -74,6 +75,12 @@ class ShardSpec:
                 f"its {sum(counts)} ids leave no row for one of {self.count} shards: plan fewer ranks for it"
             )
         return replace(even, sizes=tuple(rows + self.share(left, shard) for shard, rows in enumerate(least)))
+
+    def holding_most(self, counts: Sequence[int]) -> "ShardSpec":
+        """`holding`, for ids that may be too many. Then the fullest shards give some up."""
+        least = np.maximum(counts, 1)
+        level = bisect_right(range(1, least.max() + 1), self.table.rows, key=lambda most: least.clip(max=most).sum())
+        return self.holding(least.clip(max=level).tolist())
 
     def rows(self, shard: int) -> range:
         return range(*self.bounds[shard : shard + 2].tolist())

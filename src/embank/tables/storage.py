@@ -179,16 +179,20 @@ class TableStorage:
             record["options"] = self.update.options.data_ptr() if self.update else 0
             record["changed"] = 0 if self.changed is None else self.changed.data_ptr()
 
-    def fill(self, backend: Backend, device: torch.device) -> None:
-        """Gives weights that are in memory their first values."""
+    def fill(self, backend: Backend, device: torch.device, first: int = 0) -> None:
+        """Gives weights that are in memory their first values, from row `first` on."""
         assert isinstance(self.weight, Tensor)
+        if not len(rows := self.weight[first:]):
+            return
         if self.table.init == Constant() and math.copysign(1, self.init.values[0]) > 0:
-            self.weight.zero_()  # which needs no kernel to be compiled
+            rows.zero_()  # which needs no kernel to be compiled
             return
         rule, values = initializer(self.table.init)
         record, options = np.zeros(1, TABLE), torch.tensor(values, dtype=torch.float64, device=device)
         self.describe(record[0])
         record["key"], record["options"] = self.init.key, options.data_ptr()
+        record["rows"], record["columns"][0, 0] = len(rows), rows.data_ptr()
+        record["first_id"] += first * self.table.numbering[1]
         backend.fill(record, rule.program(self.precision))
 
     def lay_out(self, update: Update) -> int | None:

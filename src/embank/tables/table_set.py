@@ -73,6 +73,7 @@ class TableSet:
         is_mapped: Whether any table has an id map.
         is_indirect: Whether kernels take rows or slots in place of the ids, which can then go out of date.
         generation: Rises whenever the rows or slots that a saved batch has may be out of date.
+        first_generation: The one that it began with. A batch that was saved earlier is for tables of other sizes.
         has_edits: Whether any table was stepped or written since the last commit or load.
         is_provisional: Whether the stores hold a load that is not yet committed.
         version: Rises whenever weights that train are stepped, written or loaded.
@@ -126,6 +127,20 @@ class TableSet:
         self.is_indirect = self.is_mapped or bool(stored)
         self.use_locks(hold_across_fork(new_lock()), SharedLock())
         self.invalidate()
+        self.first_generation = self.generation
+        self._latest = [weakref.ref(self)]  # which its successors share, for the views that outlive it
+
+    def successor(self, storages: Sequence[TableStorage]) -> "TableSet":
+        """A set to go on in its place, where some tables have another size. No cache of this one may hold rows."""
+        shared: dict[str, Any] = {name: getattr(self, name) for name in ("cache", "stores", "sharding", "allocator")}
+        new = TableSet(storages, self.device, self._backend, self.settings, previous=self, **shared)
+        for name in "steps", "version", "is_touched", "has_edits", "is_provisional", "on_bad_input", "_unwatched":
+            setattr(new, name, getattr(self, name))
+        new._latest, self._latest[0] = self._latest, weakref.ref(new)
+        new.invalidate()
+        for cursor in self.cursors:
+            new.watch(cursor)
+        return new
 
     def use_locks(self, lock: Any, readers: SharedLock) -> None:
         self.lock, self.readers = lock, readers
@@ -434,10 +449,10 @@ class TableSet:
         return column
 
     def _watcher(self, table: int, name: str = WEIGHT) -> Watcher:
-        reference, storage = weakref.ref(self), self.storages[table]
+        latest, storage = self._latest, self.storages[table]
 
         def before(writes: bool) -> None:
-            if tables := reference():
+            if tables := latest[0]():
                 if writes and name == WEIGHT:
                     tables.before_change([table])
                 if tables.storages[table].location is Location.HOST:
@@ -451,10 +466,10 @@ class TableSet:
 
         It writes one array after another, so `follow_maps` indexes them at the map's next use.
         """
-        reference = weakref.ref(self)
+        latest, storage = self._latest, weakref.ref(self.storages[table])
 
         def before(writes: bool) -> None:
-            if writes and (tables := reference()):
+            if writes and (tables := latest[0]()) and tables.storages[table] is storage():
                 on_write()
                 tables.before_change([table])
                 tables._written_maps[table] = {key.rpartition(".")[2]: array for key, array in arrays.items()}

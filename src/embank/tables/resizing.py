@@ -1,0 +1,236 @@
+"""Gives one table another number of rows, as a new `TableSet` that shares all the other tables with the old one.
+
+In memory the table is copied, so an error leaves it as it was. In a store only the rows that get another number are
+rewritten, and that lasts from the next commit, together with the new size and id map.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank._util.communicator import together
+from embank.errors import ConfigError, UsageError
+from embank.ids import Hashed
+from embank.ids.resizing import Fitted, RowMoves, resized
+from embank.ids.trainable import NEW_ROW, TrainableIdIndex
+from embank.kernels.arrays import CONTIGUOUS
+from embank.stores.metadata import WEIGHT, InitSpec, chunks, fresh_state, width_of
+from embank.table import MAX_ROWS, Table
+from embank.tables.row_source import StoreRows, TensorRows
+from embank.tables.sharding import ShardSpec
+from embank.tables.storage import ColumnRequest, Location, TableStorage
+from embank.tables.table_set import TableSet, check_has_rows
+
+
+def division(tables: TableSet, name: str, rows: int) -> tuple[int, ShardSpec]:
+    """A table's number, and how it is to be divided once it has `rows`. It is collective, and may refuse that size."""
+    sharding = tables.sharding
+    ranks = sharding.communicator if sharding else None
+    with together(ranks):
+        check_has_rows(tables.device)
+        before = tables.whole_tables[table := tables.number(name)]
+        old = sharding.specs[table] if sharding else ShardSpec(before, 1)
+        new = ShardSpec(replace(before, rows=rows), old.count)
+        rows, index = new.table.rows, tables.index(table)
+        if isinstance(before.ids, Hashed) and rows != before.rows:
+            raise ConfigError(
+                f"table {before.name!r} is Hashed, so with another number of rows every id would read another's row. "
+                "Declare a new table, and give it Dynamic ids if it may have to grow again"
+            )
+        if not before.ids and rows < before.rows:
+            raise ConfigError(
+                f"table {before.name!r} has no id map, so shrinking it would drop the ids from {rows:,} on. To do "
+                "that, declare a smaller table and fill it with embank.warm_start"
+            )
+        if rows < old.count:
+            raise ConfigError(f"table {before.name!r} needs a row for each of its {old.count} shards")
+    if ranks and len(asked := set(ranks.gather((name, rows)))) > 1:
+        raise UsageError(f"all ranks must resize the same table to the same size, and they ask for {sorted(asked)}")
+    if old.rule == CONTIGUOUS or not sharding:
+        return table, new
+    if rows >= before.rows:
+        return table, new.holding(np.diff(old.bounds).tolist())
+    used = sharding.communicator.gather(index.stats().used if isinstance(index, TrainableIdIndex) else 0)
+    return table, new.holding_most([used[rank] for rank in sharding.shard_ranks[table]])
+
+
+def with_size(old: TableSet, table: int, declared: Table, spec: ShardSpec | None = None) -> tuple[TableSet, int]:
+    """A set to replace `old`, whose `table` is as `declared`, and the number of ids that it has no row for.
+
+    With `spec`, the whole table's new division, it is collective. Hold `no_lookups` until the new set is in use.
+    """
+    before, sharding = old.storages[table], old.sharding if spec else None
+    ranks = sharding.communicator if sharding else None
+    shifts = bool(spec and spec.rule == CONTIGUOUS and spec.count > 1)
+    with contextlib.ExitStack() as stack:
+        with together(ranks):
+            old.record_new_rows()
+            old.before_change([table])
+            stack.enter_context(old.without_caches())
+            after, fitted = _allocated(old, before, declared, shifts)
+        with _poisoning(before):
+            if shifts and spec:
+                _shift_rows(old, table, after, spec)
+            with together(ranks):
+                if not _awaits_load(before):
+                    _move_rows(before, after, fitted.moves)
+    if after.location is Location.STORE:
+        store, stored = after.in_store.store, after.in_store.stored
+        stored.rows, stored.ids = declared.rows, after.index.description if after.index else None
+        stored.init = stored.init._replace(first_id=declared.numbering[0])
+        store.rekey(stored, stored.init.key)
+    if sharding and spec:
+        sharding.divide(table, spec)
+    return old.successor([after if one is before else one for one in old.storages]), fitted.dropped
+
+
+def _allocated(old: TableSet, before: TableStorage, declared: Table, shifts: bool) -> tuple[TableStorage, Fitted]:
+    """The new table with its id map. In memory, it has the rows that keep their numbers, and then first values."""
+    backend = old.backend
+    shapes = {name: (declared.rows, *before.column(name).shape[1:]) for name in (WEIGHT, *before.state)}
+    columns: dict[str, Any] = {}
+    if isinstance(rows := before.weight, StoreRows):
+        for name, shape in shapes.items():
+            columns[name] = StoreRows(rows.store, rows.table, name, shape, before.column(name).dtype)
+    elif declared.rows > MAX_ROWS:
+        raise ConfigError(f"table {declared.name!r} lies whole in memory, so it can have {MAX_ROWS:,} rows")
+    else:
+        on_host = before.location is Location.HOST
+        requests = [ColumnRequest(declared, n, shape, before.column(n).dtype, on_host) for n, shape in shapes.items()]
+        columns.update(zip(shapes, old.allocator(backend, requests), strict=True))
+    index = declared.ids.build(declared.rows, old.device, backend) if declared.ids else None
+    weight, initials = columns.pop(WEIGHT), dict(before.initials)
+    after = replace(before, table=declared, weight=weight, index=index, state=columns, initials=initials, changed=None)
+
+    fitted = Fitted({}, RowMoves(min(before.table.rows, declared.rows)), 0)
+    if before.index and isinstance(index, TrainableIdIndex):
+        fitted = resized(index, before.index.state())
+        index.load(fitted.state)
+    if after.location is not Location.STORE:
+        kept = 0 if shifts else fitted.moves.kept
+        for name in shapes:
+            _tensor(after, name)[:kept].copy_(_tensor(before, name)[:kept])
+        after.fill(backend, old.device, first=kept)
+        for name in after.state:
+            _tensor(after, name)[kept:].fill_(initials[name])
+        old.wait_for_device()
+    return after, fitted
+
+
+def _move_rows(before: TableStorage, after: TableStorage, moves: RowMoves) -> None:
+    """The sources all lie beyond the new table's end, so in a store no row is overwritten before it is read."""
+    for span in chunks(len(moves.rows), _width(after)):
+        sources, ids = moves.sources[span], moves.ids[span]
+        is_new = sources[0] == NEW_ROW  # a table either grows or shrinks
+        _write(
+            after, moves.rows[span], _first(after, after.init, ids) if is_new else _read(before, sources)
+        )
+    if after.location is Location.STORE and after.table.rows < before.table.rows:
+        beyond = [rows[rows >= after.table.rows] for rows in before.in_store.written_rows()]
+        for rows in filter(len, beyond):
+            _write(after, rows, np.zeros((len(rows), _width(after)), np.uint8))
+
+
+def _shift_rows(old: TableSet, table: int, after: TableStorage, spec: ShardSpec) -> None:
+    """Collective. Sends the rows of a table without an id map to the shards that have them once its blocks are larger.
+
+    A row's number in its shard only falls. So in rising order, each is read before another takes its place in a store.
+    """
+    assert old.sharding
+    before, ranks, shard_ranks = old.storages[table], old.sharding.communicator, old.sharding.shard_ranks[table]
+    first_id, is_stored = after.table.numbering[0], before.location is Location.STORE
+    for sender in shard_ranks:
+        with ranks.together():
+            batches: Iterator[np.ndarray] = iter(())
+            if sender == ranks.rank:
+                own = old.written_rows()[table] if is_stored else range(before.table.rows)
+                batches = (np.asarray(own[span]) for span in chunks(len(own), _width(before)))
+        while True:
+            leaving, sent = np.zeros(ranks.size, np.int64), np.empty((0, 0), np.uint8)
+            with ranks.together():
+                if (rows := next(batches, None)) is not None:
+                    ids = rows + before.table.numbering[0]
+                    sent = np.concatenate([ids[:, None].view(np.uint8), _read(before, rows)], axis=1)
+                    leaving[list(shard_ranks)] = np.diff(ids.searchsorted(spec.bounds)) * sent.shape[1]
+                    if is_stored:
+                        _write(
+                            after, rows, _first(after, before.in_store.stored.init._replace(first_id=first_id), rows)
+                        )
+            if not any(sizes := ranks.gather(leaving.tolist())[sender]):
+                break
+            arriving = [sizes[ranks.rank] * (rank == sender) for rank in range(ranks.size)]
+            received = torch.empty(sum(arriving), dtype=torch.uint8, device="cpu")
+            ranks.all_to_all(received, torch.from_numpy(sent.ravel()), arriving, leaving.tolist())
+            with ranks.together():
+                if len(received):
+                    records = received.numpy().reshape(-1, 8 + _width(after))
+                    _write(after, records[:, :8].copy().view(np.int64)[:, 0] - first_id, records[:, 8:])
+
+
+@contextlib.contextmanager
+def _poisoning(storage: TableStorage) -> Iterator[None]:
+    """After an error in this context, a store has only some of its rows in their new places."""
+    try:
+        yield
+    except BaseException as error:
+        if storage.location is Location.STORE:
+            storage.in_store.store.poison(f"table {storage.table.name!r} was only partly resized ({error!r})")
+        raise
+
+
+def _awaits_load(storage: TableStorage) -> bool:
+    """Whether it was opened in a store that only a load can mend."""
+    is_orphaned = isinstance(storage.index, TrainableIdIndex) and storage.index.is_orphaned
+    return storage.location is Location.STORE and (is_orphaned or storage.in_store.store.poisoned)
+
+
+# Whole rows as bytes, with all columns side by side. No cache may hold the table.
+
+
+def _read(storage: TableStorage, rows: np.ndarray) -> np.ndarray:
+    if isinstance(weight := storage.weight, StoreRows):
+        return weight.store.read(rows + weight.stored.first_key)
+    return np.concatenate([TensorRows(column).read(rows) for column in _tensors(storage)], axis=1)
+
+
+def _write(storage: TableStorage, rows: np.ndarray, values: np.ndarray) -> None:
+    if isinstance(weight := storage.weight, StoreRows):
+        records, room = weight.store.blank(len(rows), values.shape[1])
+        room[:] = values
+        weight.store.write(rows + weight.stored.first_key, records)
+        return
+    for column in _tensors(storage):
+        own, values = np.hsplit(values, [column[0].nbytes])
+        own = torch.from_numpy(own.copy()).view(column.dtype).view(-1, *column.shape[1:])
+        column.index_copy_(0, torch.from_numpy(rows).to(column.device), own.to(column.device))
+
+
+def _first(storage: TableStorage, init: InitSpec, ids: np.ndarray) -> np.ndarray:
+    if isinstance(weight := storage.weight, StoreRows):
+        state = fresh_state(weight.stored.fields)
+    else:
+        names = sorted(storage.state)
+        sizes = [_tensor(storage, name)[0].numel() for name in names]
+        state = np.array([storage.initials[name] for name in names], np.float32).repeat(sizes).view(np.uint8)
+    return np.concatenate([init.weights(ids), np.broadcast_to(state, (len(ids), len(state)))], axis=1)
+
+
+def _width(storage: TableStorage) -> int:
+    if isinstance(weight := storage.weight, StoreRows):
+        return width_of(weight.stored.fields)
+    return sum(column[0].nbytes for column in _tensors(storage))
+
+
+def _tensors(storage: TableStorage) -> list[Tensor]:
+    return [_tensor(storage, name) for name in (WEIGHT, *sorted(storage.state))]
+
+
+def _tensor(storage: TableStorage, name: str) -> Tensor:
+    column = storage.column(name)
+    assert isinstance(column, Tensor)
+    return column

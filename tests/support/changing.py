@@ -1,0 +1,25 @@
+"""Tables as dicts of rows by id, for the tests of tables that change."""
+
+import torch
+
+from embank import Batch
+from embank.ids import Dynamic, Pruned
+from tests.support.id_maps import first_values, step
+
+__all__ = ["by_id", "first_values", "train"]
+
+
+def train(bags, optimizer, *steps):
+    """Each step is a list of ids, which every feature looks up."""
+    for ids in steps:
+        step(bags, optimizer, Batch.from_dict({name: list(ids) for name in bags.features}))
+
+
+def by_id(bags, optimizer, name):
+    """For each id that has a row, in rising order: its weights, and then its optimizer state."""
+    number = [table.name for table in bags.tables].index(name)
+    table = bags.tables[number]
+    ids = bags.ids_of(name).sort().values if isinstance(table.ids, Dynamic | Pruned) else torch.arange(table.rows)
+    state, rows = optimizer.state[bags.trainer.handles[number]] if optimizer else {}, bags.rows_of(name, ids).cpu()
+    columns = [bags.read(name, ids).cpu(), *(column[:].cpu()[rows] for key, column in state.items() if key != "step")]
+    return {key: [column[at] for column in columns] for at, key in enumerate(ids.tolist())}
