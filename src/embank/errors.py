@@ -39,3 +39,7 @@ class LostRowsError(StoreError):
 
 class CheckpointError(EmbankError, ValueError):
     """A checkpoint is missing or damaged, or was saved from a different model."""
+
+
+class PretrainedFileError(CheckpointError):
+    """The file of a table's `FromFile` is missing or unreadable, or is not the one that the table started from."""

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import torch
 
 from embank.errors import ConfigError
-from embank.init import Constant, Init, Normal, Uniform
+from embank.init import Constant, FromFile, Init, Normal, Uniform
 from embank.protocols import Store, is_store
 
 Pooling = Literal["sum", "mean"] | None
@@ -76,14 +76,16 @@ class Table:
                 raise self._error(f"pooling must be 'sum', 'mean' or None, not {pooling!r}")
         if self.dtype not in DTYPES:
             raise self._error(f"dtype must be torch.float32, float16 or bfloat16, not {self.dtype!r}")
-        if not isinstance(self.init, Uniform | Normal | Constant):
-            raise self._error(f"init must be embank.init.Uniform, Normal or Constant, not {self.init!r}")
+        if not isinstance(self.init, Uniform | Normal | Constant | FromFile):
+            raise self._error(f"init must be embank.init.Uniform, Normal, Constant or FromFile, not {self.init!r}")
         if self.storage is not None and not is_store(self.storage):
             raise self._error("storage must be embank.stores.Host(), Disk(path), Redis(url) or a Store of your own")
         if self.ids is not None:
             if not isinstance(self.ids, IdMap):
                 raise self._error("ids must be embank.ids.Hashed(), Pruned(id_space), Dynamic() or None")
             self._size("rows", self.ids.max_rows)
+            if self.ids.kind == "hashed" and isinstance(self.init, FromFile):
+                raise self._error("Hashed() would give each id another id's row of the file: leave ids= out")
 
     @property
     def poolings(self) -> dict[str, Pooling]:

@@ -95,7 +95,9 @@ def test_every_form_of_file_gives_its_rows_in_every_dtype(tmp_path, saved):
     fingerprints, ids = set(), torch.randperm(ROWS)
     for init in layouts(tmp_path / "files", VALUES.to(saved)):
         for dtype in DTYPES:
-            tables = [Table(f"t{n}", ROWS, DIM, init=init, dtype=dtype, storage=s) for n, s in enumerate([None, Host()])]
+            tables = [
+                Table(f"t{n}", ROWS, DIM, init=init, dtype=dtype, storage=s) for n, s in enumerate([None, Host()])
+            ]
             bags = EmbeddingBags(tables, cache=Cache("1MiB"))
             for table in bags.tables:
                 assert_same_bits(bags.read(table.name, ids), VALUES.to(saved).to(dtype)[ids])

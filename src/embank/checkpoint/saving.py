@@ -17,6 +17,7 @@ from embank.errors import ConfigError
 from embank.formats.folder import StrPath, commit
 from embank.formats.manifest import KINDS, Checkpoint, ModuleEntry, OptimizerEntry, StoreEntry, TableEntry
 from embank.formats.tensor_file import dtype_name
+from embank.init import FromFile
 from embank.kernels import rng
 from embank.modules.bags import INIT_KEY, EmbeddingBags, trainers_of
 from embank.optim import Combined, TableOptimizer
@@ -193,7 +194,9 @@ def _module(trainer: Trainer, keys: list[str], optimizers: list[Optimizer]) -> M
                 "steps": steps if optimizer else None,
             }
         )
-    for entry, init_key in zip(tables, own.init_keys, strict=True):
+    for entry, table, init_key in zip(tables, own.whole_tables, own.init_keys, strict=True):
+        if isinstance(table.init, FromFile):
+            entry["pretrained"] = table.init.file.encode()
         if init_key is not None:
             entry["init_key"] = init_key
     return {"seed": own.seed, "noise": rng.VERSION, "tables": tables}

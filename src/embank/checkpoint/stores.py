@@ -129,6 +129,9 @@ class SavedStore(RecordStore):
         return counts
 
     def verify(self) -> None:
+        for stored in self.tables.values():
+            if stored.init.file:
+                stored.init.file.open()
         with _unless_deleted():
             return self._snapshot.verify()
         self.open()
@@ -260,6 +263,9 @@ def restored_table(storage: TableStorage, saved: Mapping[str, Any], init: InitSp
             init, starts = start, {name: column.start for name, column in columns.items() if name != WEIGHT}
         copied = _fields(columns, starts)
         stored = StoredTable(0, weights.shape[0], init, [copied])
+    if problem := storage.init.other_file(stored.init):
+        raise Mismatch(f"it has table {storage.table.name!r}, but {problem}")
+    stored.init = stored.init._replace(file=storage.init.file or stored.init.file)  # at the path that it has now
     afresh = {name: column for name, column in storage.state.items() if name not in saved}
     stored.lay_out(copied + _fields(afresh, initials), frozenset(afresh))
     stored.ids = storage.index.description if storage.index else None

@@ -21,6 +21,7 @@ from embank.engine.schema import Schema
 from embank.engine.trainer import Trainer
 from embank.errors import CheckpointError, ConfigError, UsageError
 from embank.ids.state import state_dict_of
+from embank.init import FromFile
 from embank.kernels.arrays import CONTIGUOUS
 from embank.modules.bags import EmbeddingBags
 from embank.modules.base import settings_with
@@ -274,7 +275,8 @@ def _plan_for(tables: list[Table], ranks: int, given: Mapping[str, ShardRanks] |
 def _summary(table: Table) -> tuple[Any, ...]:
     """What must be the same on all ranks."""
     ids, features = table.ids and table.ids.describe(table.rows), list(table.poolings.items())
-    return table.name, table.rows, table.dim, features, table.dtype, table.init, ids, type(table.storage)
+    init = (table.init.file.fingerprint, table.init.others) if isinstance(table.init, FromFile) else table.init
+    return table.name, table.rows, table.dim, features, table.dtype, init, ids, type(table.storage)
 
 
 def _check_same(communicator: Communicator, **arguments: Any) -> None:

@@ -35,6 +35,7 @@ class TableEntry(TypedDict):
     optimizer: str | None
     steps: int | None
     init_key: NotRequired[int]  # if the module's seed does not decide its first values
+    pretrained: NotRequired[Any]  # the file that it was declared to start from
 
 
 class ModuleEntry(TypedDict):

@@ -24,6 +24,7 @@ from embank.init import Constant
 from embank.kernels.rng import table_key
 from embank.modules import autograd, ops
 from embank.modules.base import LookupModule, TorchModules, by_name, check_assigns, escape, settings_with
+from embank.stores.pretrained import pinned
 from embank.table import Table
 from embank.tables import resizing
 from embank.tables.inputs import checked_values
@@ -104,7 +105,7 @@ class EmbeddingBags(LookupModule):
         if cache and all(table.storage is None for table in tables):
             raise ConfigError("a cache is for tables with a storage=, and these all lie in the device's own memory")
         check_declared(tables)
-        return tables
+        return list(map(pinned, tables))
 
     def _new_trainer(self, tables: list[Table], device: torch.device, settings: Settings, **options: Any) -> Trainer:
         return Trainer(new_tables(tables, device, settings, **options))

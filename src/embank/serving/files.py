@@ -159,5 +159,7 @@ def _written(entry: QuantizedEntry, contents: SavedFolder) -> StoreRows | None:
         stored = store.tables[entry["name"]]
         if not stored.quantized or stored.quantized.precision != entry["precision"]:
             raise ConfigError(f"the written rows of table {entry['name']!r} are of another precision")
+        if stored.init.file:
+            stored.init.file.open()
         return StoreRows(store, entry["name"], WEIGHT, (stored.rows, stored.fields[0].size), torch.uint8)
     return None

@@ -4,6 +4,7 @@ A record is one row's bytes: a tag, then the weights, then the optimizer's state
 high bits and the row's id in the low ones. The metadata is JSON, and is committed with the records as their "note".
 """
 
+import copy
 import dataclasses
 import json
 import os
@@ -17,14 +18,15 @@ import torch
 import xxhash
 
 from embank.errors import RangeError, StoreError
-from embank.init import Constant, Init, Normal, Uniform
+from embank.init import Constant, FromFile, Init, Normal, Uniform
 from embank.kernels import cpu, rng
 from embank.kernels.arrays import ID_BITS, TABLE
 from embank.kernels.precisions import PRECISIONS, row_bytes
 from embank.kernels.rules import Program, initializer
+from embank.stores.pretrained import PretrainedFile, pinned
 from embank.table import DTYPES, MAX_DIM, MAX_STORED_ROWS, Table
 
-VERSION = 1
+VERSION = 2  # the newest that is read. It adds pretrained files, and only a note that names one has it
 PARTS = "parts"  # a key in the metadata of a store whose rows are in parts, one for each rank
 WEIGHT = "weight"
 TAG = 4  # bytes before a record's fields: the index of its layout
@@ -46,29 +48,34 @@ class InitSpec(NamedTuple):
     dtype: int  # an index into DTYPES
     first_id: int = 0  # as in `Table.numbering`
     id_step: int = 1
+    file: PretrainedFile | None = None  # gives the rows that it has, and `init` the others
 
     @classmethod
     def of(cls, table: Table, seed: int, key: int | None = None) -> "InitSpec":
-        assert table.init
-        kind = next(name for name, kind in _INITS.items() if isinstance(table.init, kind))
-        values = tuple(map(float, table.init.values))
+        init, file = pinned(table).init, None
+        if isinstance(init, FromFile):
+            init, file = init.others, copy.copy(init.file)  # so that a declaration keeps no file open
+        assert init
+        kind = next(name for name, kind in _INITS.items() if isinstance(init, kind))
+        values = tuple(map(float, init.values))
         key = rng.table_key(seed, table.name) if key is None else key
-        return cls(key, kind, values, table.dim, DTYPES.index(table.dtype), *table.numbering)
+        return cls(key, kind, values, table.dim, DTYPES.index(table.dtype), *table.numbering, file)
 
     @classmethod
     def zeros(cls, dim: int) -> "InitSpec":
         return cls(0, "Constant", (0.0,), dim, 0)
 
     def encode(self) -> list[Any]:
-        """Its stored form, a JSON list. Only a shard's has the last two fields."""
-        numbering = [] if (self.first_id, self.id_step) == (0, 1) else [self.first_id, self.id_step]
-        return [self.key, self.init, self.values, self.dim, self.dtype, *numbering]
+        """Its stored form, a JSON list. It ends with the numbering only for a shard or a file, and then with that."""
+        more: list[Any] = [self.first_id, self.id_step, *([self.file.encode()] if self.file else [])]
+        return [self.key, self.init, self.values, self.dim, self.dtype, *([] if more == [0, 1] else more)]
 
     @classmethod
     def decode(cls, listed: Any) -> "InitSpec":
         """The inverse of `encode`. It raises ValueError, TypeError, LookupError or OverflowError for nonsense."""
-        key, name, values, dim, dtype, *numbering = listed
-        spec = cls(key, name, tuple(map(float, values)), dim, dtype, *numbering)
+        key, name, values, dim, dtype, *more = listed
+        spec = cls(key, name, tuple(map(float, values)), dim, dtype, *more)
+        spec = spec._replace(file=PretrainedFile.decode(more[2])) if more[2:] else spec
         _require(_within(key, -(2**63), 2**63 - 1) and _within(dim, 1, MAX_DIM) and _within(dtype, 0, 2), "recipe")
         _require(_within(spec.first_id, 0, MAX_STORED_ROWS) and _within(spec.id_step, 1, MAX_STORED_ROWS), "recipe")
         _require(spec.initializer().values == spec.values, "recipe")
@@ -79,7 +86,8 @@ class InitSpec(NamedTuple):
         if not len(ids):
             return np.empty((0, self.dim * DTYPES[self.dtype].itemsize), np.uint8)
         ids = np.ascontiguousarray(ids, np.int64)
-        return _initializer_of(self, repr(self.values)).weights(np.zeros_like(ids), ids)
+        initializer = RowInitializer([self]) if self.file else _initializer_of(self, repr(self.values))
+        return initializer.weights(np.zeros_like(ids), ids)
 
     def quantized(self, ids: np.ndarray, precision: str) -> np.ndarray:
         """`weights`, quantized to `precision`."""
@@ -87,6 +95,14 @@ class InitSpec(NamedTuple):
 
     def initializer(self) -> Init:
         return _INITS[self.init](*self.values)
+
+    def other_file(self, held: "InitSpec") -> str | None:
+        """If it has a file, and `held` does not take its rows from the same one: why not."""
+        if self.file and not held.file:
+            return f"it did not start from {self.file.path}"
+        if self.file and held.file and (difference := held.file.difference(self.file)):
+            return f"it started from {held.file.path}, and {difference}"
+        return None
 
 
 class Field(NamedTuple):
@@ -207,6 +223,7 @@ class RowInitializer:
     def __init__(self, specs: Sequence[InitSpec]) -> None:
         self._tables, self._options = np.zeros(len(specs), TABLE), np.zeros((len(specs), 2))
         self._programs: list[Program] = []
+        self._with_files = {number: spec for number, spec in enumerate(specs) if spec.file}
         for number, (spec, table) in enumerate(zip(specs, self._tables, strict=True)):
             rule, self._options[number] = initializer(spec.initializer())
             self._programs.append(rule.program(spec.dtype))
@@ -217,6 +234,21 @@ class RowInitializer:
 
     def weights(self, numbers: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """The bytes of row `ids[i]` of spec `numbers[i]`. `numbers` is sorted, and its rows have one size."""
+        pieces = []  # positions, and the rows that a file has for them
+        for number, spec in self._with_files.items():
+            first, end = numbers.searchsorted([number, number + 1]).tolist()
+            if spec.file and first < end:
+                rows = spec.first_id + spec.id_step * ids[first:end]
+                if len(at := np.flatnonzero((rows >= 0) & (rows < spec.file.open().rows))):
+                    pieces.append((first + at, spec.file.weights(rows[at], spec.dim, spec.dtype)))
+        if pieces and len(pieces[0][0]) == len(ids):
+            return pieces[0][1]
+        weights = self._drawn(numbers, ids)
+        for at, values in pieces:
+            cpu.copy_rows(weights, at, values, None)
+        return weights
+
+    def _drawn(self, numbers: np.ndarray, ids: np.ndarray) -> np.ndarray:
         counts = np.bincount(numbers)
         used = np.flatnonzero(counts)
         tables, starts = self._tables[used], np.searchsorted(numbers, used)
@@ -238,7 +270,8 @@ def quantize_weights(weights: np.ndarray, spec: InitSpec, precision: str) -> np.
     code = PRECISIONS.index(precision)
     rows = np.empty((len(weights), row_bytes(spec.dim, code)), np.uint8)
     if cpu.encode_rows(torch.from_numpy(weights).view(DTYPES[spec.dtype]), code, torch.from_numpy(rows)):
-        raise RangeError(f"{precision} cannot hold the rows that {spec.initializer()} gives")
+        source = spec.file.path if spec.file else spec.initializer()
+        raise RangeError(f"{precision} cannot hold the rows that {source} gives")
     return rows
 
 
@@ -255,7 +288,7 @@ def part(store: Any, parts: Mapping[str, Any], rank: int) -> Any:
 def encode(tables: Mapping[str, StoredTable], joint: Joint | None = None) -> bytes:
     """The metadata to commit with a store's records."""
     contents = {
-        "version": VERSION,
+        "version": 2 if any(table.init.file for table in tables.values()) else 1,
         "noise": rng.VERSION,
         "tables": {name: _encode_table(table) for name, table in tables.items()},
         "marks": {name: table.revision for name, table in tables.items()},  # apart, so that older releases skip them

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from embank._util.threads import between_calls, hold_across_fork, new_lock, reset_after_fork, start_thread, weakly
 from embank.batch import Batch
-from embank.errors import ConfigError, StreamError, UsageError
+from embank.errors import ConfigError, PretrainedFileError, StreamError, UsageError
 from embank.modules.base import settings_with
 from embank.serving.bags import Device, OutOfRange, Placed, QuantizedBags
 from embank.serving.codec import Ids
@@ -183,7 +183,7 @@ class Replica(QuantizedBags):
                     for _ in self._follower.catch_up(self):
                         changes += 1
                     self._report(None)
-                except (StreamError, target.TooLargeError) as error:
+                except (StreamError, PretrainedFileError, target.TooLargeError) as error:
                     self._report(error)
         return changes
 

@@ -45,6 +45,8 @@ class _Awaited(InitialRows):
     def __init__(self, table: StreamedTable) -> None:
         super().__init__(table.rows, table.dim, table.precision, table.start)
         self._all_come = table.is_sent_whole
+        if table.start and table.start.file:
+            table.start.file.open()
 
     def copy_into(self, tensor: Tensor) -> None:
         if not self._all_come:

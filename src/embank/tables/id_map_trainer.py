@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from embank.cache.caches import CacheSet
 from embank.errors import UsageError
 from embank.ids.state import read_from_store, write_to_stores
 from embank.ids.trainable import TrainableIdIndex
+from embank.init import FromFile
 from embank.kernels import Backend
 from embank.kernels.arrays import MAX_COLUMNS, Layout
 from embank.kernels.rules import initializer
@@ -33,14 +34,18 @@ class IdMapTrainer:
         admissions: How many forward passes have done so. Each may have evicted ids that its step had not yet used.
     """
 
-    def __init__(self, storages: Sequence[TableStorage], backend: Backend | None, caches: CacheSet | None) -> None:
-        self._storages, self._backend, self._caches = storages, backend, caches
+    def __init__(
+        self, storages: Sequence[TableStorage], backend: Backend | None, caches: CacheSet | None, on_host: Any
+    ) -> None:
+        self._storages, self._backend, self._caches, self._on_host = storages, backend, caches, on_host
         self.indexes = {n: one.index for n, one in enumerate(storages) if isinstance(one.index, TrainableIdIndex)}
         self.admits = any(index.admits for index in self.indexes.values())
         self.admissions = 0
         self._unlearned = frozenset[int]()  # the tables whose latest gradient came from a lookup in eval mode
         self._in_stores = [table for table in self.indexes if storages[table].location is Location.STORE]
-        self._in_memory = [table for table in self.indexes if table not in self._in_stores]
+        in_memory = [table for table in self.indexes if table not in self._in_stores]
+        self._from_files = [table for table in in_memory if isinstance(storages[table].table.init, FromFile)]
+        self._in_memory = [table for table in in_memory if table not in self._from_files]  # which a kernel initializes
         self.lasting = [table for table in self._in_stores if has_external_store(storages[table].table)]
         self._unread: dict[int, str] = {}  # by table, why its store could not give the index back
         self._mask = cache(partial(_mask_of, backend, len(storages)))
@@ -135,6 +140,8 @@ class IdMapTrainer:
             with self._caches.using(changing=False) if self._caches else contextlib.nullcontext():
                 kernels.reinitializer = kernels.reinitializer or self._bind_reinitializer(kernels)
                 kernels.reinitializer()
+        for table in self._from_files:
+            self._initialize_from_file(table)
         for table in self._in_stores:
             if not self._storages[table].in_store.store.poisoned:
                 self._initialize_in_store(table)
@@ -172,6 +179,19 @@ class IdMapTrainer:
             in_kernel()
 
         return reinitialize
+
+    def _initialize_from_file(self, table: int) -> None:
+        index, storage = self.indexes[table], self._storages[table]
+        if len(listed := index.uninitialized_rows()):
+            ids, weight = index.row_ids(listed, latest=True)[0].cpu().numpy(), cast(Tensor, storage.weight)
+            rows, is_on_host = listed.to(weight.device, torch.int64), storage.location is Location.HOST
+            with self._on_host(table, rows, True) if is_on_host else contextlib.nullcontext():
+                for span in chunks(len(rows), weight[0].nbytes):
+                    values = torch.from_numpy(storage.init.weights(ids[span])).view(weight.dtype)
+                    weight.index_copy_(0, rows[span], values.to(weight.device))
+                for name, column in storage.state.items():
+                    cast(Tensor, column).index_fill_(0, rows, storage.initials[name])
+            index.mark_initialized()
 
     def _initialize_in_store(self, table: int) -> None:
         assert self._caches

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from embank.cache.settings import Cache
-from embank.errors import ConfigError
+from embank.errors import ConfigError, PretrainedFileError
 from embank.ids import Dynamic, Pruned
 from embank.kernels import Backend, backend_for, resolved
 from embank.stores import Host
@@ -156,7 +156,12 @@ def _declare(store: RecordStore, table: Table, init: InitSpec) -> StoreRows:
                 f"{held.rows:,}. Declare it so, and shrink it with resize()"
             )
         raise ConfigError(f"table {table.name!r} has the id map {ids}, but {store.store} holds it under {held.ids}")
-    store.declare(table, init).ids = ids
+    if held and (problem := init.other_file(held.init)):
+        raise PretrainedFileError(f"{store.name} holds table {table.name!r}, but {problem}: use another store")
+    (stored := store.declare(table, init)).ids = ids
+    if file := init.file or stored.init.file:
+        file.open()
+        stored.init = stored.init._replace(file=file)  # at the path that it has now
     return StoreRows(store, table.name, WEIGHT, (table.rows, table.dim), table.dtype)
 
 

@@ -1,5 +1,6 @@
 """Rows that are read on demand. Saving, loading, quantizing and offloading all copy by iterating a `RowSource`."""
 
+import copy
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from embank.errors import UsageError
 from embank.kernels import cpu
 from embank.stores.metadata import WEIGHT, InitSpec, StoredTable, chunks, spans, width_of
 from embank.stores.record_store import RecordStore
+from embank.table import DTYPES
 
 _MAX_COPY = 4 << 30  # bytes that may be made a tensor without being asked to
 
@@ -151,6 +153,17 @@ class TensorRows(RowSource):
             return source[first : last + 1]
         cpu.copy_rows(result := np.empty((len(rows), source.shape[1]), np.uint8), None, source, rows)
         return result
+
+
+class FirstRows(RowSource):
+    """The rows that a table starts with. If they are a file's, that is open only for as long as this lives."""
+
+    def __init__(self, init: InitSpec, rows: int) -> None:
+        super().__init__((rows, init.dim), DTYPES[init.dtype])
+        self._init = copy.deepcopy(init)
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        return self._init.weights(rows)
 
 
 class StoreRows(RowSource):

@@ -26,7 +26,7 @@ from embank.kernels.rules import Program, Rule, initializer
 from embank.stores import Host
 from embank.stores.metadata import WEIGHT, Field, InitSpec
 from embank.table import Table
-from embank.tables.row_source import StoreRows
+from embank.tables.row_source import FirstRows, StoreRows
 
 ON_META = "these tables are on the meta device: call module.to_empty(device=...) first"
 
@@ -184,6 +184,8 @@ class TableStorage:
         assert isinstance(self.weight, Tensor)
         if not len(rows := self.weight[first:]):
             return
+        if self.init.file:
+            return FirstRows(self.init, len(self.weight)).copy_into(self.weight)
         if self.table.init == Constant() and math.copysign(1, self.init.values[0]) > 0:
             rows.zero_()  # which needs no kernel to be compiled
             return

@@ -121,7 +121,7 @@ class TableSet:
             self._show_host_columns()
 
         self.is_mapped = any(storage.index for storage in storages)
-        map_trainer = IdMapTrainer(self.storages, backend, self.caches)
+        map_trainer = IdMapTrainer(self.storages, backend, self.caches, weakly(self._on_host))
         self.map_trainer = map_trainer if map_trainer.indexes else None
         self.is_on_device = not stored and not self._at(Location.HOST)
         self.is_indirect = self.is_mapped or bool(stored)

@@ -17,7 +17,7 @@ _madvise = types.ExternalFunction("madvise", types.int32(types.int64, types.int6
 
 
 def gather(addresses: int, count: int, width: int, out: int, is_cold: int) -> int:
-    """Copies `width` bytes from each address. If `is_cold`, it first asks for all pages, so that their reads overlap."""
+    """Copies `width` bytes from each address. If `is_cold`, it first asks for all pages, so that reads overlap."""
     rows = pointer(addresses, np.int64)
     if is_cold:
         start = end = 0
