@@ -54,6 +54,17 @@ def test_every_name_has_a_canary():
     }
 
 
+def test_a_kept_post_hook_runs_and_only_other_hooks_count():
+    x, seen = leaf(), []
+    internals.keep_hook(x, lambda _: None)
+    internals.keep_post_hook(x, lambda one: seen.append(one.grad.tolist()))
+    x.sum().backward()
+    assert seen == [[1, 1]] and not internals.has_hooks(x)
+    for register in x.register_hook, x.register_post_accumulate_grad_hook:
+        with register(print):
+            assert internals.has_hooks(x)
+
+
 def test_a_version_rises_with_a_change_through_any_alias():
     tensor = torch.zeros(2)
     before = internals.version_of(tensor.detach())

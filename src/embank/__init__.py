@@ -1,12 +1,13 @@
 """Batched embedding tables for PyTorch."""
 
-from embank import checkpoint, distributed, errors, ids, init, metrics, optim, serving, stores
+from embank import checkpoint, distributed, errors, ids, init, metrics, nn, optim, serving, stores
 from embank.batch import Batch
 from embank.cache.settings import Cache, CacheStats
 from embank.checkpoint import load, save
 from embank.engine.vbe import VBEMetadata, generate_vbe_metadata
 from embank.modules.bags import EmbeddingBags, Embeddings
 from embank.modules.prefetching import prefetching
+from embank.nn.conversion import convert, to_torch
 from embank.serving import Prefetcher, QuantizedBags, quantize
 from embank.stream import Publisher, Replica
 from embank.table import Table
@@ -24,6 +25,7 @@ __all__ = [
     "Table",
     "VBEMetadata",
     "checkpoint",
+    "convert",
     "distributed",
     "errors",
     "generate_vbe_metadata",
@@ -31,10 +33,12 @@ __all__ = [
     "init",
     "load",
     "metrics",
+    "nn",
     "optim",
     "prefetching",
     "quantize",
     "save",
     "serving",
     "stores",
+    "to_torch",
 ]

@@ -53,6 +53,17 @@ def keep_hook(leaf: Tensor, hook: Callable[[Any], None]) -> None:
     hooks[-1] = hook
 
 
+def keep_post_hook(leaf: Tensor, hook: Callable[[Any], None]) -> None:
+    """The same for `register_post_accumulate_grad_hook`."""
+    leaf._post_accumulate_grad_hooks = hooks = leaf._post_accumulate_grad_hooks or OrderedDict()
+    hooks[-1] = hook
+
+
+def has_hooks(leaf: Tensor) -> bool:
+    """Whether it has a hook of either kind, other than those that were kept."""
+    return any(key != -1 for hooks in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) for key in hooks or ())
+
+
 # The running backward pass
 
 current_node = torch._C._current_autograd_node

@@ -149,7 +149,7 @@ class SavedFolder:
         """The model's state, grouped so that finding every table's id map takes one pass."""
         groups: dict[str, dict[str, Any]] = {}
         for key, tree in self.checkpoint["model"].items():
-            groups.setdefault(key.rsplit(".", 2)[0], {})[key] = tree
+            groups.setdefault(".".join(key.split(".")[:-2]), {})[key] = tree
         return groups
 
     @cached_property

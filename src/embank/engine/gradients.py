@@ -4,7 +4,8 @@ They are kept as they arrived: a saved batch and the output's gradient. Clearing
 through PyTorch's usual calls on the `.grad` of each table's `Handle`.
 """
 
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from operator import attrgetter
 
@@ -47,6 +48,7 @@ class PendingGradients:
         self.hidden: set[int] = set()
         self.assigned: dict[int, Tensor] = {}
         self._gradients: list[Gradient] = []
+        self._dense: Callable[[], Tensor | None] = lambda: None  # the values of the latest dense gradient
         self._squares: Tensor | None = None
         self._unscaled: Tensor | None = None
         sharding = engine.tables.sharding
@@ -89,6 +91,23 @@ class PendingGradients:
             gradient.scales = self._ones().mul_(self._scale)
         self._gradients.append(gradient)
         self._squares = None
+
+    def add_tensor(self, table: int, gradient: Tensor) -> None:
+        """Takes what autograd has collected for a plain table's rows as one tensor, dense or sparse."""
+        if gradient.is_sparse and gradient.sparse_dim() == 1:
+            gradient = gradient.coalesce()
+            rows, values = gradient.indices()[0], gradient.values().flatten()
+        else:
+            rows, values = None, gradient.to_dense().flatten()
+            earlier = [kept for kept in self.of(self.refresh()) if kept.values is self._dense() and kept.scales is None]
+            if earlier:  # so that accumulation needs no further table's worth of memory
+                earlier[0].version, self._squares = version_of(earlier[0].values.add_(values)), None
+                return
+            self._dense = weakref.ref(values)
+        saved = self._engine.save_sums(
+            {table: torch.arange(len(gradient), device=values.device) if rows is None else rows}
+        )
+        self.add(Gradient(saved.batch, values, frozenset([table]), None, version_of(values), saved.id_count, saved))
 
     def refresh(self) -> frozenset[int]:
         """Drops the gradients that were cleared through their handles, and returns `tables`."""

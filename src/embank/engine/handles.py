@@ -369,18 +369,28 @@ def _run_dense_step_hooks(optimizer: Any) -> None:
 
 
 def _hide_gradients(optimizer: Any) -> None:
-    modules, _ = by_module(p.grad for group in optimizer.param_groups for p in group["params"] if type(p) is Handle)
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    modules, _ = by_module(parameter.grad for parameter in parameters if issubclass(type(parameter), Handle))
     for pending, tables in modules.items():
         if untrained := [table for table in tables if not pending.has_optimizer(table)]:
             raise UsageError(
-                f"{type(optimizer).__name__} cannot train table {pending.names[untrained[0]]!r}. Add an optimizer "
-                "from embank.optim, such as embank.optim.RowwiseAdagrad(model, lr=0.05), or freeze the table"
+                f"{type(optimizer).__name__} cannot train table {pending.names[untrained[0]]!r}. Freeze it, or add "
+                f"an optimizer from embank.optim: optimizer = embank.optim.Combined(optimizer, {_like(optimizer)})"
             )
     for pending, tables in modules.items():
         pending.hidden.update(tables)
         pending.passed_over = pending.passed_over.union(tables)
     if modules:
         _hidden[optimizer] = modules
+
+
+def _like(optimizer: Any) -> str:
+    """The code for an optimizer of tables that is like one of torch's."""
+    kind, options = type(optimizer).__name__.removeprefix("Sparse"), getattr(optimizer, "defaults", {})
+    if kind not in ("SGD", "Adagrad", "Adam", "AdamW"):
+        return "embank.optim.RowwiseAdagrad(model, lr=0.05)"
+    names = [name for name in ("lr", "momentum", "betas", "eps", "weight_decay") if name in options]
+    return f"embank.optim.{kind}(model{''.join(f', {name}={options[name]}' for name in names)})"
 
 
 def _show_gradients(optimizer: Any) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -69,6 +69,7 @@ class Trainer:
         self.is_compared = False  # whether its frozen rows were compared with those of other ranks
         self._pickled: list[Tensor] = []  # see `__reduce__`
         self.linked = weakref.WeakSet([self])
+        self.on_step: Callable[[], object] | None = None  # see `Weight`
         tables.on_bad_input = weakly(self.pending.drop_all)
         install_hooks()
 
@@ -201,6 +202,8 @@ class Trainer:
                 (own.kernels.updaters.get(tables) or own.kernels.updater(tables))(gradients, skip)
             pending.drop(tables)
             self._pickled = []
+            if self.on_step:
+                self.on_step()
             if self._stepped is not tables:
                 self._stepped = tables if self._stepped <= tables else self._stepped | tables
             if own.map_trainer:

@@ -80,6 +80,17 @@ class EmbeddingBags(LookupModule):
         output_dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
+        self._open(tables, device, cache, seed, out_of_range, output_dtype)
+
+    def _open(
+        self,
+        tables: Iterable[Table],
+        device: torch.device | str | int | None,
+        cache: Cache | None,
+        seed: int | None,
+        out_of_range: str,
+        output_dtype: torch.dtype,
+    ) -> None:
         tables = self._declared(tables, cache)
         if seed is not None and not hasattr(seed, "__index__"):
             raise ConfigError(f"seed must be an integer, not {seed!r}")
@@ -128,7 +139,7 @@ class EmbeddingBags(LookupModule):
     def _init_key_names(self) -> dict[int, str]:
         """The state-dict key of each `init_key` that training goes on using, by table."""
         mapped = [n for n, table in enumerate(self.tables) if isinstance(table.ids, Pruned | Dynamic)]
-        return {n: f"{escape(self.tables[n].name)}.{INIT_KEY}" for n in mapped}
+        return {n: self._keys[n].removesuffix("weight") + INIT_KEY for n in mapped}
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name not in ("engine", "_key")}
@@ -314,7 +325,7 @@ class EmbeddingBags(LookupModule):
         weights = {table: given[key] for table, key in enumerate(keys) if key in given}
         others: dict[str, dict[str, Any]] = {}  # by the key of their table's weights
         for key in sorted(given.keys() - keys):
-            others.setdefault(f"{key.partition('.')[0]}.weight", {})[key] = given[key]
+            others.setdefault(keys[0] if len(keys) == 1 else f"{key.partition('.')[0]}.weight", {})[key] = given[key]
         maps = [maps_in(others[key], key.removesuffix("weight")) if key in others else {} for key in keys]
         errors = []
         for table, declared in enumerate(tables.declared):
@@ -368,10 +379,14 @@ class Embeddings(EmbeddingBags):
 
 
 def trainers_of(model: nn.Module) -> dict[str, Trainer]:
-    """The trainer of every embank module in `model`, by the module's path."""
+    """The trainer of every embank module in `model`, by the module's path. One that modules share has the first."""
     if not isinstance(model, nn.Module):
         raise ConfigError(f"expected the model itself, an nn.Module, not {type(model).__name__}")
-    return {path: module.trainer for path, module in model.named_modules() if isinstance(module, EmbeddingBags)}
+    paths: dict[Trainer, str] = {}
+    for path, module in model.named_modules():
+        if isinstance(module, EmbeddingBags):
+            paths.setdefault(module.trainer, path)
+    return {path: trainer for trainer, path in paths.items()}
 
 
 def dense_parameters(model: nn.Module) -> list[nn.Parameter]:

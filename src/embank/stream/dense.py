@@ -60,5 +60,5 @@ def _gradients(optimizers: list[Optimizer]) -> dict[int, Tensor | None]:
         id(one): one.grad
         for group in groups
         for one in group.get("params", ())
-        if type(one) is Tensor or (isinstance(one, nn.Parameter) and type(one) is not Handle)
+        if type(one) is Tensor or (isinstance(one, nn.Parameter) and not issubclass(type(one), Handle))
     }
