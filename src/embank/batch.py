@@ -1,7 +1,7 @@
 """The ids of one batch, for all features, in FBGEMM's feature-major layout."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
@@ -10,6 +10,8 @@ import torch
 from numpy.ma import MaskedArray
 from torch import Tensor
 
+from embank import hashing
+from embank._util import arrow
 from embank.errors import BatchError
 from embank.prefetch_token import pass_token_on
 
@@ -86,6 +88,68 @@ class Batch:
             batch_sizes=sizes if any(size != sizes[0] for size in sizes) else None,
             id_counts=[len(flat) for flat in values],
         )
+
+    @classmethod
+    def from_lengths(cls, ids: Any, lengths: Any, weights: Any = None, **options: Any) -> "Batch":
+        """The constructor, with the length of each bag in place of `offsets`. `lengths` may be features x samples.
+
+        Example:
+            >>> batch = embank.Batch.from_lengths([3, 7, 1, 2, 5], [[1, 1], [3, 0]], features=["user", "history"])
+            >>> batch.offsets.tolist()
+            [0, 1, 2, 5, 5]
+        """
+        ids, lengths = as_indices("ids", ids), lengths if isinstance(lengths, Tensor) else _as_tensor("lengths", lengths)
+        if lengths.ndim == 2 and (names := options.get("features")) is not None and len(lengths) != len(names):
+            raise BatchError(f"lengths has shape {tuple(lengths.shape)}, but needs a row for each of {names!r}")
+        lengths = as_indices("lengths", lengths.reshape(-1) if lengths.ndim == 2 else lengths)
+        offsets = torch.cat([lengths.new_zeros(1), lengths]).cumsum(0)
+        # On a GPU this would wait, so there the lookup finds the bad offset.
+        if lengths.is_cpu and not torch.compiler.is_compiling() and (offsets[-1] != len(ids) or (lengths < 0).any()):
+            raise BatchError(f"lengths cannot be negative, and must add up to the {len(ids)} ids, not {int(offsets[-1])}")
+        return cls(ids, offsets.to(ids.device), weights, **options)
+
+    @classmethod
+    def from_arrow(
+        cls,
+        data: Any,
+        features: Sequence[str] | Mapping[str, str] | None = None,
+        *,
+        weights: Mapping[str, str] | None = None,
+        hashed: Collection[str] = (),
+    ) -> "Batch":
+        """Takes a sample from each row of an Arrow table or record batch, or of a DataFrame. It needs PyArrow.
+
+        A column has one id or a list of ids in each row. Nulls are left out, so a null row is an empty bag.
+
+        Args:
+            features: The columns to take, or each feature's column. By default all but those in `weights`.
+            weights: For some features, a column of the same form that has a factor for each id.
+            hashed: The features whose values go through `embank.ids.hash`, as strings must.
+
+        Example:
+            >>> import pyarrow
+            >>> rows = pyarrow.table({"user": ["ann", None], "history": [[1, 2, 5], None]})
+            >>> embank.Batch.from_arrow(rows, hashed=["user"]).offsets.tolist()
+            [0, 1, 1, 4, 4]
+        """
+        names, weights = arrow.column_names(data), dict(weights or {})
+        if not isinstance(features, Mapping):
+            chosen = [name for name in names if name not in weights.values()] if features is None else features
+            features = {name: name for name in _as_names(chosen)}
+        if not features or not all(isinstance(name, str) for name in features):
+            raise BatchError(f"a batch needs at least one feature, each named by a string, not {list(features)}")
+        if isinstance(hashed, str | bool) or not {*hashed, *weights} <= features.keys():
+            raise BatchError(f"hashed must be a list, and it and weights can name only the features {list(features)}")
+        if bad := [name for name in (*features.values(), *weights.values()) if names.count(name) != 1]:
+            raise BatchError(f"the data must have one column named {bad[0]!r}, and its columns are {names}")
+        parts = [
+            _from_column(name, data[column], data[weights[name]] if name in weights else None, name in hashed)
+            for name, column in features.items()
+        ]
+        ids, lengths, factors = zip(*parts, strict=True)
+        factors = tuple(np.ones(len(one), np.float32) if f is None else f for one, _, f in parts) if weights else ()
+        joined = (torch.from_numpy(np.concatenate(arrays)) for arrays in (ids, lengths, factors) if arrays)
+        return cls.from_lengths(*joined, features=list(features), id_counts=list(map(len, ids)))
 
     @classmethod
     def from_keyed_jagged(cls, jagged: Any) -> "Batch":
@@ -267,7 +331,7 @@ def _flatten(what: str, bags: Any) -> tuple[Tensor, Tensor]:
             return torch.cat(filled or [lengths[:0]]), lengths
         for kind in kinds:
             if issubclass(kind, (str, bytes, bytearray, memoryview)):
-                raise BatchError(f"{what} must be numbers, not text or bytes: hash or number those first")
+                raise BatchError(f"{what} must be numbers, not text or bytes: give those to embank.ids.hash first")
             if issubclass(kind, MaskedArray):
                 bags = [bag.compressed() if isinstance(bag, MaskedArray) else bag for bag in bags]
         lengths = torch.from_numpy(np.fromiter(map(len, bags), np.int64, len(bags)))
@@ -277,6 +341,28 @@ def _flatten(what: str, bags: Any) -> tuple[Tensor, Tensor]:
         raise BatchError(f"{what} must be 1-D or 2-D, not of shape {tuple(values.shape)}")
     length = 1 if values.ndim == 1 else values.shape[1]
     return values.reshape(-1), torch.full(values.shape[:1], length, device=values.device)
+
+
+def _from_column(name: str, column: Any, weights: Any, hashed: bool) -> tuple[np.ndarray, np.ndarray, Any]:
+    """One feature's ids, the length of each bag, and any weights, all without the ids that are null."""
+    types, what = arrow.pyarrow().types, f"feature {name!r}"
+    values, lengths = arrow.flattened(what, column)
+    present = arrow.is_present(values)
+    if weights is not None:
+        factors, found = arrow.flattened(f"the weights of {what}", weights)
+        is_numeric = types.is_integer(factors.type) or types.is_floating(factors.type) or types.is_null(factors.type)
+        if not (is_numeric and np.array_equal(found, lengths) and arrow.is_present(factors)[present].all()):
+            raise BatchError(f"the weights of {what} must have one number for each of its ids")
+        weights = factors.to_numpy(zero_copy_only=False)[present].astype(np.float32)
+    if not present.all():
+        values, lengths = values.filter(present), np.diff(np.r_[0, present.cumsum()][np.r_[0, lengths.cumsum()]])
+    if hashed or not len(values):
+        return hashing.hash(values if len(values) else []).numpy(), lengths, weights
+    if types.is_floating(values.type):
+        return arrow.whole_numbers(what, values.to_numpy()), lengths, weights
+    if not types.is_integer(values.type):
+        raise BatchError(f"{what} holds {values.type}, not integers. If those are strings, name it in hashed=[...]")
+    return values.to_numpy().astype(np.int64, copy=False), lengths, weights
 
 
 def _join_weights(

@@ -1,13 +1,12 @@
 """Stable ids for strings and integers: `embank.ids.hash`, which `embank train` uses too."""
 
-import math
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from embank._util.arrow import as_arrow, is_arrow, pyarrow
+from embank._util.arrow import as_arrow, is_arrow, pyarrow, whole_numbers
 from embank.errors import BatchError
 from embank.kernels import cpu
 from embank.table import checked_size
@@ -43,6 +42,8 @@ def hash(values: Any, id_space: int | None = None) -> Tensor:
 
 def _as_array(values: Any) -> np.ndarray:
     if isinstance(values, Tensor):
+        if values.is_floating_point():
+            raise _refusal(values.dtype)
         return values.numpy(force=True)
     if isinstance(values, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(values), None, values.data.astype(object))
@@ -108,15 +109,8 @@ def _of_arrow(values: Any) -> np.ndarray:
 
 
 def _of_floats(values: np.ndarray) -> np.ndarray:
-    """pandas makes floats of integers that have gaps."""
-    is_missing, limit = np.isnan(values), math.ldexp(1, min(np.finfo(values.dtype).nmant + 1, 63))
-    values = np.where(is_missing, 0, values)
-    if (bad := (np.abs(values) >= limit) | (values != np.floor(values))).any():
-        raise BatchError(
-            f"{values[bad][0]} is no integer, or too large for {values.dtype} to have kept its digits: read the column "
-            "as integers or as text"
-        )
-    return np.where(is_missing, _of_bytes(b"", [b""]), _of_integers(values.astype(np.int64)))
+    numbers = whole_numbers("the values to hash", np.where(is_missing := np.isnan(values), 0, values))
+    return np.where(is_missing, _of_bytes(b"", [b""]), _of_integers(numbers))
 
 
 def _of_bytes(text: bytes, parts: list[Any]) -> np.ndarray:
