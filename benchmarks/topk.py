@@ -36,7 +36,10 @@ def tables(rows, device):
     yield "fp32, Dynamic", dynamic, weight.__getitem__
     served = embank.quantize(plain, "int8")
     stored = served.stored()["t"].rows
-    codes, (scale, bias) = stored[:, 4:].contiguous(), stored[:, :4].contiguous().view(torch.float16).float().T[..., None]
+    codes, (scale, bias) = (
+        stored[:, 4:].contiguous(),
+        stored[:, :4].contiguous().view(torch.float16).float().T[..., None],
+    )
     yield "int8", served, lambda span: codes[span].float().mul_(scale[span]).add_(bias[span])
 
 
@@ -61,7 +64,9 @@ def main():
             torch.testing.assert_close(scores, expected, rtol=1e-4, atol=1e-4)
             again = (bags.read("t", ids.flatten()).view(count, k, DIM) * queries[:, None]).sum(2)
             torch.testing.assert_close(again, expected, rtol=1e-4, atol=1e-4)
-            times = race({key: partial(finished, call) for key, call in calls.items()}, rounds, 0.1 * (rounds - 1) + 1e-3)
+            times = race(
+                {key: partial(finished, call) for key, call in calls.items()}, rounds, 0.1 * (rounds - 1) + 1e-3
+            )
             ours, size = times.pop("embank"), min(times, key=lambda size: times[size].median)
             print_row(name, count, k, ours, times[size], f"{size:,}", f"{times[size].median / ours.median:.2f}x")
 

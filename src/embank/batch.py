@@ -98,14 +98,19 @@ class Batch:
             >>> batch.offsets.tolist()
             [0, 1, 2, 5, 5]
         """
-        ids, lengths = as_indices("ids", ids), lengths if isinstance(lengths, Tensor) else _as_tensor("lengths", lengths)
+        ids, lengths = (
+            as_indices("ids", ids),
+            lengths if isinstance(lengths, Tensor) else _as_tensor("lengths", lengths),
+        )
         if lengths.ndim == 2 and (names := options.get("features")) is not None and len(lengths) != len(names):
             raise BatchError(f"lengths has shape {tuple(lengths.shape)}, but needs a row for each of {names!r}")
         lengths = as_indices("lengths", lengths.reshape(-1) if lengths.ndim == 2 else lengths)
         offsets = torch.cat([lengths.new_zeros(1), lengths]).cumsum(0)
         # On a GPU this would wait, so there the lookup finds the bad offset.
         if lengths.is_cpu and not torch.compiler.is_compiling() and (offsets[-1] != len(ids) or (lengths < 0).any()):
-            raise BatchError(f"lengths cannot be negative, and must add up to the {len(ids)} ids, not {int(offsets[-1])}")
+            raise BatchError(
+                f"lengths cannot be negative, and must add up to the {len(ids)} ids, not {int(offsets[-1])}"
+            )
         return cls(ids, offsets.to(ids.device), weights, **options)
 
     @classmethod

@@ -127,9 +127,7 @@ def _move_rows(before: TableStorage, after: TableStorage, moves: RowMoves) -> No
     for span in chunks(len(moves.rows), _width(after)):
         sources, ids = moves.sources[span], moves.ids[span]
         is_new = sources[0] == NEW_ROW  # a table either grows or shrinks
-        _write(
-            after, moves.rows[span], _first(after, after.init, ids) if is_new else _read(before, sources)
-        )
+        _write(after, moves.rows[span], _first(after, after.init, ids) if is_new else _read(before, sources))
     if after.location is Location.STORE and after.table.rows < before.table.rows:
         beyond = [rows[rows >= after.table.rows] for rows in before.in_store.written_rows()]
         for rows in filter(len, beyond):
