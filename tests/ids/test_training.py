@@ -41,7 +41,7 @@ def test_any_int64_starts_as_in_a_plain_table(device):
 
 
 def test_a_batch_with_more_new_ids_than_room_serves_the_first(device):
-    bags = single(Dynamic(interval=1, spare=0.5), 4, device)
+    bags = single(Dynamic(evict="lru", interval=1, spare=0.5), 4, device)
     optimizer = optim.SGD(bags, lr=0.1)
     (out,) = step(bags, optimizer, of([9, 8, 9, 7, 6, 5, 6, 4, 5]))
     assert out.any(1).tolist() == [True] * 5 + [False, True, False, False]

@@ -128,6 +128,10 @@ class DynamicModel(PlainModel):
         elif self.moved and len(self.free) < self.spare / 2:
             self.evict_coldest(min(self.spare - len(self.free), self.idle()), self.steps)
             self.uses = Counter({key: decayed(uses, 1 - options.spare) for key, uses in self.uses.items()})
+            for key in sorted(self.rows, key=lambda key: (self.stamps[key], self.rows[key]))[
+                : max(0, (self.size + 1) // 2 - len(self.free))
+            ]:
+                self.uses[key] //= 2
         self.free.sort()
 
     def idle(self):
@@ -270,7 +274,9 @@ def mixed_tables(**options):
     common = {"init": Normal(), **options}
     lfu = Dynamic(admit_after=2, evict="lfu", interval=2, spare=0.4, sightings=64)
     return [
-        Table("lru", 9, 4, features={"a": "mean", "b": None}, ids=Dynamic(interval=1, spare=0.3), **common),
+        Table(
+            "lru", 9, 4, features={"a": "mean", "b": None}, ids=Dynamic(evict="lru", interval=1, spare=0.3), **common
+        ),
         Table("plain", 7, 4, pooling="mean", **common),
         Table("pruned", 5, 4, features={"c": "mean", "d": "sum"}, ids=Pruned(40, interval=3, decay=0.5), **common),
         Table("hashed", 11, 4, ids=Hashed(), **common),

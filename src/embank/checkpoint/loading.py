@@ -24,6 +24,7 @@ from embank.errors import CheckpointError
 from embank.formats.folder import StrPath
 from embank.formats.manifest import ModuleEntry, OptimizerEntry, TableEntry
 from embank.formats.tensor_file import FileTensor, TensorFile, identity
+from embank.ids.state import may_be_absent
 from embank.kernels import rng
 from embank.optim import TableOptimizer
 from embank.optim.combined import check_state_dict
@@ -178,6 +179,8 @@ class LoadPlan:
         model, encoded = self._names.model, self._saved.checkpoint["model"]
         state = self._names.state_dict()
         keys = {self._names.unwrapped(key): key for key in state}
+        for name in filter(may_be_absent, keys.keys() - encoded.keys()):
+            del state[keys.pop(name)]
         _check_same("state", encoded, keys)
         result, of_tables = StateLoad(model, self._saved.files["model"], state), self._match_tables()
         weights = {key for own in self._names.table_keys.values() for key in own}

@@ -82,7 +82,7 @@ class DynamicIndex(TrainableIdIndex, KeyIndex):
             self._list_more(self._evict(rows))
 
     def flaw_in(self, state: State) -> str | None:
-        negative = [name for name in self._saved() if name != "owners" and state[name].min() < 0]
+        negative = [name for name in self._saved() if name != "owners" and name in state and state[name].min() < 0]
         if negative:
             return f"it has negative {negative[0]}"
         if Progress.decode(state["counters"])[0].steps >= MAX_INT32:
@@ -149,8 +149,9 @@ class DynamicIndex(TrainableIdIndex, KeyIndex):
                 kept = (stamps == 0) | (stamps == steps)
                 ranks = (stamps if self._uses is None else self._uses).masked_fill(kept, NO_RANK)
                 rows = self._evict(smallest([ranks], count)[0])
-            if self._uses is not None:  # so that once-hot ids leave too
+            if self._uses is not None:  # so that once-hot ids leave too, and soon if they have fallen silent
                 self._uses.copy_(decayed(self._uses, 1 - options.spare))
+                self._uses[smallest([stamps], (self.rows + 1) // 2)[0]] >>= 1
         if len(rows):
             self._list_free()
         return rows
@@ -168,7 +169,7 @@ class DynamicIndex(TrainableIdIndex, KeyIndex):
         for shard, arrays in saved:
             ids = arrays["owners"]
             rows = ((arrays["stamps"] > 0) & localize(shard, ids)[0]).nonzero()[:, 0]
-            found.append([rows + first, *(arrays[name][rows] for name in names)])
+            found.append([rows + first, *(arrays.get(name, arrays["stamps"])[rows] for name in names)])
             first += len(ids)
         rows, *columns = map(torch.cat, zip(*found, strict=True))
         kept = highest(columns[-1], self.rows)

@@ -39,6 +39,11 @@ def maps_in(state_dict: Mapping[str, Any], prefix: str) -> dict[str, dict[str, A
     return found
 
 
+def may_be_absent(key: str) -> bool:
+    """Whether a load can do without this entry: a table that was saved with `evict="lru"` starts to count uses."""
+    return key.endswith(".dynamic_v1.uses")
+
+
 def misfit(index: IdIndex | None, found: Mapping[str, Mapping[str, Any]], has_weights: bool) -> str | None:
     """Why a table cannot load the maps that `maps_in` has found for it, or None if it can."""
     if not (found or has_weights):
@@ -52,6 +57,9 @@ def misfit(index: IdIndex | None, found: Mapping[str, Mapping[str, Any]], has_we
         return "its id map cannot be loaded without its weights"
     state = found[index.label]
     wanted, given = ({name: _type_of(array) for name, array in one.items()} for one in (index.state(), state))
+    wanted = {
+        name: kind for name, kind in wanted.items() if name in given or not may_be_absent(f".{index.label}.{name}")
+    }
     if wanted != given:
         return f"its id map needs {wanted}, and got {given}"
     flaw = None if any(array.is_meta for array in state.values()) else index.flaw_in(state)

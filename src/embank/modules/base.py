@@ -13,6 +13,7 @@ from embank.cache.settings import CacheStats
 from embank.engine.engine import BatchArrays, Engine
 from embank.engine.schema import BatchShape, Schema
 from embank.errors import BatchError, CheckpointError, ConfigError, RangeError, UsageError
+from embank.ids.state import may_be_absent
 from embank.modules.outputs import split_bags, split_sequence, unpack
 from embank.table import DTYPES, Table
 from embank.tables.items import CHUNK, LiveItems
@@ -57,7 +58,7 @@ class OwnStateDict(nn.Module):
         given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         needed, accepted = self._state_keys(given)
         known = {*needed, *accepted}
-        missing_keys += [prefix + key for key in needed if key not in given]
+        missing_keys += [prefix + key for key in needed if key not in given and not may_be_absent(key)]
         unexpected_keys += [prefix + key for key in given if key not in known]
         try:
             self._load_state(given, prefix, local_metadata.get("assign_to_params_buffers", False))
