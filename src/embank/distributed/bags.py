@@ -38,8 +38,8 @@ class ShardedBags(EmbeddingBags):
     """`EmbeddingBags` whose tables are spread over the ranks of a process group. Each rank looks up its own batch.
 
     Every rank makes the same calls in the same order: the constructor, lookups and their backward passes,
-    prefetches, `read`, `write`, `resize`, `topk`, gradient norms, saving, loading and publishing. `gradients` and
-    `items` give this rank's part.
+    prefetches, `read`, `write`, `delete`, `purge`, `resize`, `topk`, gradient norms, saving, loading and publishing.
+    `gradients` and `items` give this rank's part.
 
     Args:
         group: By default, all processes.
@@ -95,7 +95,7 @@ class ShardedBags(EmbeddingBags):
             super().__init__(
                 own, device=device, cache=cache, seed=seed, out_of_range=out_of_range, output_dtype=wire_dtype
             )
-        self.plan, self._whole_schema = plan, schema
+        self.plan, self._whole_schema, self._parts = plan, schema, parts
 
     def _draw(self) -> int:
         return self._drawn
@@ -154,6 +154,18 @@ class ShardedBags(EmbeddingBags):
         dropped = super().resize(name, rows)
         self._exchange.skipped = skipped
         return dropped
+
+    def delete(self, name: str, ids: Tensor | Sequence[int]) -> None:
+        """As for `EmbeddingBags`. Each rank gives ids of its own choice, or none."""
+        request = _IdRequest(self.engine.tables, self._sharding, name, ids)
+        self.trainer.before_sharded_edit()
+        with self._sharding.communicator.together():
+            super().delete(name, request.ids)
+
+    def purge(self) -> None:
+        """As for `EmbeddingBags`, on all ranks together."""
+        super().purge()
+        self._parts.purge_undivided()
 
     def rows_of(self, name: str, ids: Tensor | Sequence[int]) -> Tensor:
         """Each id's row in the whole table, or -1. Each rank asks for ids of its own choice, or for none."""

@@ -10,14 +10,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from embank._util.communicator import Communicator
 from embank.errors import ConfigError, LostRowsError, StoreError
-from embank.kernels.arrays import CONTIGUOUS
+from embank.kernels.arrays import CONTIGUOUS, ID_BITS
 from embank.stores import Store, metadata
 from embank.stores.joint import SharedStamps, outlasts_module, reconcile
-from embank.stores.metadata import Joint, new_revision, part, ranks_with_parts
+from embank.stores.metadata import Joint, map_name, new_revision, part, ranks_with_parts
 from embank.stores.record_store import empty, open_store, opened
 from embank.tables.sharding import ShardSpec
 
@@ -121,6 +122,18 @@ def _misfits(specs: Sequence[ShardSpec], held: Mapping[str, Sequence[int | None]
         if _is_shared(table.storage) and (rows > table.rows or (rows < table.rows and not can_grow)):
             found[table.name] = rows
     return found
+
+    def purge_undivided(self) -> None:
+        """Collective. Removes what one process had written to the stores, of the tables that are in parts now."""
+        with self._communicator.together():
+            for store, parts in zip(self._stores, self._wanted, strict=True) if self._communicator.rank == 0 else ():
+                with opened(store) as records:
+                    held = metadata.decode(note := records.note(), store)
+                    names = held.keys() & {*parts["tables"], *map(map_name, parts["tables"])}
+                    if numbers := [held[name].number for name in names]:
+                        records.commit(note)
+                        keys = np.concatenate([np.empty(0, np.int64), *records.keys()])
+                        records.purge(keys[np.isin(keys >> ID_BITS, numbers)])
 
 
 def _as_held(spec: ShardSpec, sizes: Sequence[int | None], grows: bool) -> ShardSpec:

@@ -138,11 +138,18 @@ class PendingGradients:
                 gradient.version = version_of(gradient.values) if unchanged else -1
         # Folding only once the newer gradients outweigh the first keeps the total work linear.
         if len(gradients) >= _FOLD_FROM and sum(g.values.numel() for g in gradients) >= 2 * gradients[0].values.numel():
-            self._fold()
+            self._fold(self.sums(self.tables))
 
-    def _fold(self) -> None:
+    def leave_out(self, table: int, rows: Tensor) -> None:
+        """Drops the gradient of some rows of one table."""
+        if table in self.refresh():
+            sums, self._squares = self.sums(self.tables), None
+            own, values = sums[table]
+            if not (kept := ~torch.isin(own, rows)).all():
+                self._fold(sums | {table: (own[kept], values[kept])})
+
+    def _fold(self, sums: dict[int, tuple[Tensor, Tensor]]) -> None:
         """Replaces the gradients by their sums, so that they never take much more memory than the tables."""
-        sums = self.sums(self.tables)
         saved = self._engine.save_sums({table: rows for table, (rows, _) in sums.items()})
         values = torch.cat([sums[table][1].flatten() for table in sorted(sums)])
         self._gradients = [Gradient(saved.batch, values, self.tables, id_count=saved.id_count, saved=saved)]

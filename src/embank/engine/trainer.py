@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from embank._util.communicator import together
-from embank._util.threads import holding_all, signals_deferred, uninterrupted, weakly
+from embank._util.threads import check_ranks_in_step, holding_all, signals_deferred, uninterrupted, weakly
 from embank._util.torch_internals import is_backward_intercepted, swap_contents, version_of, will_execute
 from embank.engine.engine import Engine, SavedBatch, in_memory
 from embank.engine.gradients import PendingGradients, new_parameter
@@ -23,7 +23,7 @@ from embank.ids.trainable import TrainableIdIndex
 from embank.kernels.arrays import Gradient
 from embank.stores.joint import outlasts_module
 from embank.table import Table
-from embank.tables import commits, placement, resizing
+from embank.tables import commits, erasing, placement, resizing
 from embank.tables.sharding import ShardSpec
 from embank.tables.storage import Location, Update, has_external_store
 from embank.tables.table_set import NO_TABLES, TableSet
@@ -270,6 +270,30 @@ class Trainer:
                     ids[None], values, _sparse_shape(table), is_coalesced=True, check_invariants=False
                 )
         return result
+
+    def delete(self, table: int, ids: Tensor) -> None:
+        """Forgets checked ids, with any gradient that they have."""
+        with self.lock:
+            rows = erasing.rows_with_ids(self.tables, table, ids)
+            self.pending.leave_out(table, rows)
+            erasing.delete(self.tables, table, ids, rows)
+
+    def purge(self) -> None:
+        """Commits, and rids the stores and logs of deleted rows. If a `linked` trainer is sharded, it is collective."""
+        shardings = [one.tables.sharding for one in (self, *self.linked) if one.tables.sharding]
+        ranks = shardings[0].communicator if shardings else None
+        check_ranks_in_step(ranks.size if ranks else 1)
+        with between_steps(self.linked):
+            with together(ranks):
+                erasing.check_purgeable(self.tables)
+            with together(ranks):
+                erasing.prepare_purge(self.tables)
+            if self.tables.stores or ranks:
+                self.commit(ranks=ranks, with_load=True)
+            with together(ranks):
+                erasing.purge_stores(self.tables)
+        for cursor in self.tables.cursors:
+            cursor.purge()
 
     # Optimizers
 

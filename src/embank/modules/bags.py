@@ -208,6 +208,33 @@ class EmbeddingBags(LookupModule):
             self._connect()
         return dropped
 
+    @uninterrupted
+    def delete(self, name: str, ids: Tensor | Sequence[int]) -> None:
+        """Forgets ids: their rows, optimizer state, gradients and entries in the id map. Absent ids are passed over.
+
+        An id of a `Pruned` or `Dynamic` table then reads zeros, and any other row goes back to its first value. Stores
+        and logs keep the old bytes until `purge`.
+
+        Example:
+            >>> bags = embank.EmbeddingBags([embank.Table("user", 1000, 8, ids=embank.ids.Dynamic())])
+            >>> bags.write("user", [71, 72], torch.ones(2, 8))
+            >>> bags.delete("user", [71, 99])
+            >>> bags.ids_of("user").tolist()
+            [72]
+        """
+        with self.engine.lock:
+            tables = self.engine.tables
+            self.trainer.delete(table := tables.number(name), tables.checked_ids(table, ids))
+
+    @between_calls
+    def purge(self) -> None:
+        """Rewrites the stores, and the logs of open publishers, so that nothing of a deleted id is left in them.
+
+        It commits the stores, reads all of their rows and publishes a new snapshot, so call it once for many deletes.
+        A checkpoint folder is clean after the next `embank.save` to it. If a purge is cut short, call it again.
+        """
+        self.trainer.purge()
+
     def gradients(self) -> dict[str, Tensor]:
         """A copy of the gradient of each table that has one, as a coalesced fp32 sparse tensor.
 

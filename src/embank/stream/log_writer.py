@@ -64,6 +64,8 @@ class LogWriter:
                 self._write_delta(delta)
             else:  # this finds out if the log has lost data, or a replica wants a snapshot
                 self._commit(lambda pointer: pointer)
+                if self.state.purge_due:
+                    self._purge()
         except Cancelled:
             pass
         except Exception as error:
@@ -104,11 +106,7 @@ class LogWriter:
         state, log = self.state, self.log
         run, base, partition = scan.label.run, scan.label.version, scan.label.partition
 
-        pointer = state.pointer
-        if pointer and pointer.earlier and self._needed_snapshot() != pointer.earlier.snapshot:
-            self._commit(lambda pointer: pointer and pointer._replace(earlier=None))
-        self._remove_dead_partitions()
-
+        self._make_room()
         count = 0
         for data in scan.parts:
             state.check_scan(scan)
@@ -139,6 +137,31 @@ class LogWriter:
         if previous:  # a replica that is a little behind still finds its deltas
             oldest = needed.version if needed and needed.run == run else previous.base
             self._retry(partial(log.trim, previous.delta(0).partition, oldest), may_be_slow=True)
+
+    def _make_room(self) -> None:
+        pointer = self.state.pointer
+        if pointer and pointer.earlier and self._needed_snapshot() != pointer.earlier.snapshot:
+            self._commit(lambda pointer: pointer and pointer._replace(earlier=None))
+        self._remove_dead_partitions()
+
+    def _purge(self) -> None:
+        """Follows a new run that all ranks have. The first one also empties the logs that a larger job has left."""
+        self._make_room()
+        rank = self._ranks
+        while self._rank == 0 and self._retry(partial(self._empty_log_of, rank), may_be_slow=True):
+            rank += 1
+        self.state.end_purge()
+
+    def _empty_log_of(self, rank: int) -> bool:
+        """Returns whether that rank has ever published."""
+        with contextlib.closing(self._first_log.of_rank(rank)) as log:
+            if not log.pointer():
+                return False
+            log.acquire()
+            for partition in log.partitions():
+                log.trim(partition)
+            log.sync(0)
+        return True
 
     def _needed_snapshot(self) -> Label | None:
         """This rank's snapshot that must stay: that of the newest version which all ranks have, or else its oldest."""

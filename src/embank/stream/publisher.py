@@ -117,7 +117,7 @@ class Publisher:
                 self._writer = LogWriter(self._state, own_log, first_log, self._rank, ranks.size if ranks else 1)
             undo.pop_all()
 
-        hooks = map(weakly, (self._after_step, self.close, self._before_backward))
+        hooks = map(weakly, (self._after_step, self.close, self._before_backward, self._purge))
         self._copier = Copier(engine, precisions, self._writer, *hooks)
         if extra:
             dense_step_hooks.append(hook := partial(_call_if_alive, weakref.WeakMethod(self._after_dense_step)))
@@ -265,6 +265,22 @@ class Publisher:
         held, self._held, self._awaited = self._held, None, set()
         if held and not self._owner.is_forked and not self._copier.is_any_replaced():  # as by a load, after `held`
             self._submit(held)
+
+    def _purge(self) -> None:
+        """Starts a new run, whose snapshot has only today's rows, and has the log drop all earlier ones."""
+        self._check_open()
+        if self._is_withheld and not self._has_own_rows():
+            raise UsageError(
+                f"the tables were never trained, loaded or written, so a purge would replace the rows in "
+                f"{self._state.log_name} by first values. Load the model first, and then delete and purge"
+            )
+        with together(self._ranks):
+            self.publish(whole=True)
+        self.flush()  # until all ranks have the new run, each must keep the old one
+        self._state.request_purge()
+        self.flush()
+        with together(self._ranks):
+            self._state.raise_failure()
 
     def _take_extra(self) -> Extra:
         extra = self._extra() if self._extra else None  # on all ranks, as it may gather from them

@@ -117,6 +117,7 @@ class PublisherState:
         pointer: The log's commit pointer. It may be an earlier publisher's, which stays servable until our run is.
         scan: The snapshot to make. The scan thread gives up on one that is no longer here.
         snapshot_size: The bytes of the last complete snapshot.
+        purge_due: Whether the send thread is to remove all but the newest snapshot's run from the log.
     """
 
     def __init__(self, log_name: str, timeout: float, snapshot_after: int | None) -> None:
@@ -131,6 +132,7 @@ class PublisherState:
         self.next_version = 0
         self.pointer: CommitPointer | None = None
         self._queue: deque[StagedDelta] = deque()
+        self.purge_due = False
         self._check_due = self._checking = False  # for a flush: does the log still have our pointer?
 
         self.scan: Scan | None = None
@@ -190,7 +192,7 @@ class PublisherState:
         return not (self._copying or self._can_copy())
 
     def _is_sender_idle(self) -> bool:
-        return not (self._queue or self._check_due or self._checking)
+        return not (self._queue or self._check_due or self._checking or self.purge_due)
 
     def _is_delivered(self) -> bool:
         if not (self.request and self.request.copied and self._is_copier_idle() and self._is_sender_idle()):
@@ -225,6 +227,11 @@ class PublisherState:
             self._check_due = True
             self._changed.notify_all()
             return not self.request or self.request.failed or not (self.servable or self.scan)
+
+    def request_purge(self) -> None:
+        with self._changed:
+            self.purge_due = True
+            self._changed.notify_all()
 
     def wait_for_copy(self) -> None:
         with self._changed:
@@ -324,10 +331,14 @@ class PublisherState:
             self._checking, self._check_due = self._check_due, False
             return self._queue[0] if self._queue else None
 
+    def end_purge(self) -> None:
+        with self._changed:
+            self.purge_due = False
+
     def fail_send(self, error: Exception) -> None:
         """Gives up the run: after a failure that is not the log's, such as a lack of memory, it may have a gap."""
         with self._changed:
-            self._write_error = error
+            self._write_error, self.purge_due = error, False
             self._abandon_run()
 
     def end_send(self, delta: StagedDelta | None) -> None:

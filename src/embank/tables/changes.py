@@ -27,6 +27,7 @@ class Cursor:
         after_step: Called once every optimizer of a step has run.
         before_backward: Called before a lookup's gradient is kept, and so before any optimizer's next step.
         before_close: Called when the rows are about to be freed, and can still be read.
+        purge: Called to have it remove all that it has kept of earlier rows.
     """
 
     def __init__(
@@ -35,9 +36,10 @@ class Cursor:
         after_step: Hook,
         before_close: Hook = lambda: None,
         before_backward: Hook = lambda: None,
+        purge: Hook = lambda: None,
     ) -> None:
         self.before_change, self.after_step = before_change, after_step
-        self.before_close, self.before_backward = before_close, before_backward
+        self.before_close, self.before_backward, self.purge = before_close, before_backward, purge
         self.rows: dict[int, IdSet | None] = {}  # by table; None stands for all of its rows
 
 

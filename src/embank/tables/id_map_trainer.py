@@ -88,6 +88,13 @@ class IdMapTrainer:
             self.indexes[table].admit(ids, self._storages[table].table.name)
         self.initialize_new_rows(kernels)
 
+    def delete(self, kernels: KernelCache, changes: ChangeLog | None, table: int, ids: Tensor) -> None:
+        """Takes distinct ids out of a table's map."""
+        if self.admits:
+            self.record_new_rows(kernels, changes, frozenset())
+        with signals_deferred():
+            self.indexes[table].delete(ids)
+
     def on_backward(self, tables: frozenset[int], training: bool) -> None:
         self._unlearned = self._unlearned - tables if training else self._unlearned | tables
         for table in tables & self.indexes.keys() if training else ():

@@ -292,6 +292,12 @@ class TableSet:
         values = values.to(weight.device, weight.dtype, copy=storage.is_quantized)  # they may be the table's own
         self.write_rows(table, *last_values(rows.to(weight.device), values))
 
+    def forget_ids(self, table: int, ids: Tensor) -> None:
+        """Takes distinct ids out of a `Pruned` or `Dynamic` map. `tables.erasing` sees to their rows."""
+        assert self.map_trainer
+        self._on_ids_evicted()
+        self.map_trainer.delete(self.kernels, self.changes, table, ids)
+
     def _await_steps(self, table: int) -> None:
         if not self.storages[table].is_quantized:  # a served table has none, and another request's error is not ours
             self.synchronize()
@@ -337,14 +343,14 @@ class TableSet:
             found[table] = keys[rows.store][first:end] - first_key
         return found
 
-    def write_rows(self, table: int, rows: Tensor, values: Tensor, state: StoreRows | None = None) -> None:
-        """Replaces sorted, distinct rows of the weights, or of stored `state`. All is on the column's device."""
+    def write_rows(self, table: int, rows: Tensor, values: Tensor, state: Tensor | StoreRows | None = None) -> None:
+        """Replaces sorted, distinct rows of the weights, or of `state`. All is on the column's device."""
         storage = self.storages[table]
         column = storage.weight if state is None else state
         if storage.is_quantized:
             return self.replace_rows([{table: (rows, values)}])
         self.has_edits = True
-        if state is None or state.name == WEIGHT:
+        if state is None or (isinstance(state, StoreRows) and state.name == WEIGHT):
             self.version, self.is_touched = self.version + 1, True
             if self.changes:
                 self.before_change()
