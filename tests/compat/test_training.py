@@ -230,8 +230,8 @@ def test_managed_tables_train_as_plain_ones(device):
     assert {view.device for view in views} == {cached.current_device}
     for seed in range(2):
         assert_same_bits(step(cached, seed, rows, device), step(plain, seed, rows, device))
-    cached.flush()
-    assert_same_bits([view.clone().cpu() for view in views], everything(plain)[:3])
+        assert_same_bits([view.clone().cpu() for view in views], everything(plain)[:3])
+    assert_same_bits(step(cached, 3, rows, device), step(plain, 3, rows, device))
     assert_same_bits(sums.clone(), torch.cat(everything(plain)[3:]))
 
     for module in (plain, cached):
@@ -319,6 +319,10 @@ def test_an_assignment_that_would_do_nothing_raises(location):
     for name, value in dict(momentum1_dev=copy.deepcopy(module.momentum1_dev), pooling_mode=PoolingMode.MEAN).items():
         with pytest.raises(UsageError, match=name):
             setattr(module, name, value)
+    with pytest.raises(UsageError, match="copy_"):
+        module.momentum1_dev.data = torch.zeros(57)
+    module.momentum1_dev.data.mul_(2)
+    assert pickled(module.momentum1_dev).tolist() == [2] * 57
 
 
 def test_inside_a_model_with_a_dense_optimizer():

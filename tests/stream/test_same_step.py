@@ -72,6 +72,16 @@ def test_a_skipped_dense_step_holds_a_version_only_until_the_next_backward(tmp_p
         assert replica.poll() == 1 and [served(replica), *replica.extra] == [2, 2, 2, 0]
 
 
+def test_a_flush_sends_dense_weights_that_no_optimizer_has_changed(tmp_path):
+    job = Job()
+    with Publisher(job.bags, tmp_path, extra=job.dense.state_dict) as publisher:
+        job.step()
+        job.dense[0].data += 1
+        publisher.flush(), publisher.flush()
+    replica = Replica(tmp_path)
+    assert [replica.version, served(replica), *replica.extra.values()] == [2, 1, 1, 0]
+
+
 @pytest.mark.long
 def test_a_version_waits_for_a_compiled_dense_step(tmp_path):
     job = Job()

@@ -200,7 +200,7 @@ class Publisher:
             return
         self._engine.tables.record_new_rows()
         with record_function("embank.publish.flush"):
-            is_stale = self._on_any_rank(self._state.begin_flush())
+            is_stale = self._on_any_rank(self._state.begin_flush()) or self._has_new_extra()
             with together(self._ranks):
                 if is_stale:
                     self.publish()
@@ -293,6 +293,13 @@ class Publisher:
         request = CopyRequest(extra, self._sequence, _event_on(self._engine.tables.device))
         if self._state.submit(request, self._blocking):
             self._copier.copy(request)
+
+    def _has_new_extra(self) -> bool:
+        """Collective. Whether the dense state has changed since the last version, as it may without a step."""
+        if not self._extra:
+            return False
+        now, request = self._take_extra(), self._state.request
+        return self._on_any_rank(not (request and np.array_equal(now.encode(), request.extra.encode())))
 
     def _has_own_rows(self) -> bool:
         """Collective. Whether the tables may hold anything but their first values."""

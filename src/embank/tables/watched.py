@@ -92,7 +92,7 @@ def watch(tensor: Any, watcher: Watcher) -> Tensor:
 
 def unwatched(value: Any) -> Any:
     """For a `WatchedTensor`, a plain one over the same memory, which is up to date. Any other value as it is."""
-    if type(value) is not WatchedTensor:
+    if not isinstance(value, WatchedTensor):
         return value
     value._watcher.before(False)
     with subclasses_off():

@@ -46,7 +46,7 @@ from embank.compat.fbgemm.enums import (
     member,
 )
 from embank.compat.fbgemm.training import PLACEHOLDER, Fused, FusedBags, names_of
-from embank.compat.fbgemm.views import Joined, StoredTensor, as_one, in_memory, spans
+from embank.compat.fbgemm.views import Joined, StoredTensor, as_buffer, as_one, in_memory, spans
 from embank.engine.engine import SavedBatch
 from embank.errors import BatchError, CheckpointError, ConfigError, UsageError
 from embank.init import Constant
@@ -229,7 +229,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(Fused, OwnStateDict):
                 if state.prefix == match[1]:
                     part = self._part(state, match[2])
                     if match[2] in _BUFFERS:
-                        _latest_views[id(self), name] = part
+                        _latest_views[id(self), name] = as_buffer(part)
                     return part
         if name in ("hash_size_cumsum", "rows_per_table"):
             return self._spec_buffers()[name].to(self.current_device)

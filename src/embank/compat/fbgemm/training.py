@@ -28,7 +28,7 @@ from embank.stores.metadata import WEIGHT
 from embank.stream import Publisher
 from embank.table import Table
 from embank.tables.placement import new_tables
-from embank.tables.storage import ColumnRequest, Settings, alias
+from embank.tables.storage import ColumnRequest, Location, Settings, alias
 from embank.tables.watched import Watcher, watch
 
 PLACEHOLDER = "placeholder_autograd_tensor"
@@ -299,9 +299,18 @@ class Fused(Trained):
         self._step_in_backward()
 
     def _hand_out(self, column: Tensor) -> Tensor:
-        view, will_replace = super()._hand_out(column), weakly(self._will_replace_weights)
-        is_streamed = self._streaming and type(view) is Tensor
-        return watch(view, Watcher(lambda writes: writes and will_replace())) if is_streamed else view
+        """The view is watched if a publisher must see writes to it, or if a GPU's cache may have newer rows."""
+        view, tables = super()._hand_out(column), self.bags.engine.tables
+        is_cached = tables.cache and column.is_cpu and any(one.location is Location.HOST for one in tables.storages)
+        if type(view) is not Tensor or not (self._streaming or is_cached):
+            return view
+        return watch(view, Watcher(weakly(self._before_view_is_used)))
+
+    def _before_view_is_used(self, writes: bool) -> None:
+        if writes:
+            self._will_replace_weights()
+        if not (tables := self.bags.engine.tables).is_on_device:
+            tables.write_back_to_host()
 
     def _step_in_backward(self) -> None:
         # The optimizer's own in_backward=True would make a cycle, which keeps the tables until a garbage collection.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate, pairwise
 from operator import setitem
 from types import SimpleNamespace
@@ -217,6 +217,33 @@ def as_one(columns: Sequence[Tensor]) -> Tensor | None:
     if any(one.storage_offset() + one.numel() != after.storage_offset() for one, after in pairwise(columns)):
         return None
     return alias(first.as_strided((size,), (1,)))
+
+
+def as_buffer(view: Tensor) -> Tensor:
+    """Has a flat view refuse a new `.data`, which in FBGEMM would replace the tables. It changes `view` in place."""
+    view.__class__ = _buffer_class(type(view))
+    return view
+
+
+class _LikeAnyTensor(type(Tensor)):  # type: ignore[misc]
+    """`torch.testing` compares two tensors only if one is an instance of the other's class."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, Tensor)
+
+
+@cache
+def _buffer_class(kind: type[Tensor]) -> type[Tensor]:
+    def refuse(*_: Any) -> None:
+        raise UsageError("this buffer is a view of the tables, so its .data cannot be replaced: use copy_(...)")
+
+    members: dict[str, Any] = {"data": property(lambda view: super(buffer, view).data, refuse)}
+    if kind is Tensor:  # so that all that is made from it is a plain tensor
+        members["__torch_function__"] = no_torch_function
+        members["__deepcopy__"] = lambda view, memo: view.clone()
+        members["__reduce_ex__"] = lambda view, protocol: view.detach().__reduce_ex__(protocol)
+    buffer: Any = _LikeAnyTensor(kind.__name__, (kind,), members)
+    return buffer
 
 
 def handed_out(tensor: Tensor, device: torch.device) -> Tensor:
