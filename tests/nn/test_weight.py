@@ -95,6 +95,23 @@ def test_a_stock_optimizer_raises_with_a_line_that_works():
     assert_same_state(original, model)
 
 
+def test_an_assigned_gradient_replaces_the_lookups():
+    def assign(model):
+        model.item.weight.grad = torch.randn(20, 4)
+
+    assert_train_alike(twins(Tied()), softmax, before_step=assign)
+
+
+def test_a_resized_table_keeps_its_weight_tied():
+    _, model = twins(Tied())
+    before, optimizer = model.item.weight.detach().clone(), optim.SGD(model, lr=1)
+    model.item.resize("weight", 30)
+    (model.head.weight.sum() + model.item(torch.tensor([29])).sum()).backward()
+    optimizer.step()
+    assert torch.equal(model.head.weight, torch.cat([before - 1, -torch.ones(9, 4), torch.full((1, 4), -2)]))
+    assert model.item.num_embeddings == 30
+
+
 def test_a_grad_scaler_sees_both_gradients():
     models = twins(Tied())
     for model in models:

@@ -20,6 +20,7 @@ from embank.tables.storage import alias
 from embank.tables.watched import unwatched, writes_in_place
 
 _accumulated: Any = Tensor.grad  # autograd's own `.grad`, which a handle hides
+_handle_gradient: Any = Handle.grad
 
 
 class Weight(Handle):
@@ -64,6 +65,18 @@ class Weight(Handle):
 
     def _join_graphs(self) -> None:
         self.has_hooks = True
+
+    def _set_gradient(self, value: Tensor | None) -> None:
+        # torch.distributed.checkpoint assigns zeros only to have an optimizer make its state.
+        if type(value) is not Tensor or is_called_by("torch.distributed.checkpoint"):
+            return _handle_gradient.__set__(self, value)
+        if (value.shape, value.device) != (self.shape, self.device):
+            raise UsageError(f"the gradient of this weight must be {tuple(self.shape)}, and on {self.device}")
+        with (trainer := self.trainer()).lock:
+            trainer.zero_grad()
+            trainer.pending.add_tensor(0, value.detach().clone())
+
+    grad = property(_handle_gradient.fget, _set_gradient, _handle_gradient.fdel)
 
     def check_write(self) -> None:
         with self.trainer().lock:

@@ -218,8 +218,8 @@ class TableModule(EmbeddingBags):
             super().__setattr__(name, value)
 
     def _replace_weight(self, weight: Any) -> None:
-        old = self._parameters["weight"]
-        if weight is self.weight:
+        old = self._parameters.get("weight")
+        if weight is vars(self).get("weight", old):
             return
         if not self._is_whole:
             raise UsageError("the weight of a table with storage= or ids= cannot be replaced: use load_state_dict()")
@@ -323,11 +323,7 @@ class Embedding(TableModule, nn.Embedding):  # type: ignore[misc]
         batch = self._batch(input)
         out = self._look_up_batch(input, batch)
         if self.padding_idx is not None and out.requires_grad and not self._table.ids:
-            is_padding = (batch.ids == self.padding_idx).unsqueeze(1)
-            if torch.compiler.is_compiling():
-                out = torch.where(is_padding, out.detach(), out)
-            else:  # which spares a pass over the output
-                out.register_hook(lambda gradient: None if gradient is None else gradient.masked_fill(is_padding, 0))
+            out = _without_gradient(out, batch.ids == self.padding_idx)
         return out.view(*input.shape, self.embedding_dim)
 
 
@@ -392,6 +388,14 @@ class EmbeddingBag(TableModule, nn.EmbeddingBag):  # type: ignore[misc]
 
     def look_up_rows(self, ids: Tensor) -> Tensor:
         return self.forward(ids.reshape(-1, 1)).view(*ids.shape, self.embedding_dim)
+
+
+def _without_gradient(rows: Tensor, is_padding: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() or not rows.is_cpu:  # a GPU would have to be waited for
+        return torch.where(is_padding.unsqueeze(1), rows.detach(), rows)
+    if len(positions := is_padding.nonzero()[:, 0]):
+        rows.register_hook(lambda gradient: None if gradient is None else gradient.index_fill(0, positions, 0))
+    return rows
 
 
 def _even_offsets(bags: int, length: int, like: Tensor) -> Tensor:
