@@ -15,8 +15,8 @@ demo: .venv/runs
 test: redis-server .venv/tests
 	$(PYTEST) -m "not long"
 
-# The rest: killed processes, huge tables, the examples, and more compile targets.
-test-long: redis-server .venv/tests
+# The rest: killed processes, huge tables, the examples, published models, and more compile targets.
+test-long: redis-server .venv/long
 	$(PYTEST) -m long
 
 lint: .venv/tests
@@ -28,6 +28,7 @@ benchmarks: .venv/tests
 	$(BIN)/python -m benchmarks.cpu
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m benchmarks.cpu --no-torch
 	$(BIN)/python -m benchmarks.optimizers
+	$(BIN)/python -m benchmarks.convert
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.stores
@@ -65,4 +66,8 @@ gpu-check:
 	$(INSTALL) -r requirements-dev.txt
 	$(INSTALL) --no-deps torchrec==1.8.0
 	[ "$$(uname)" != Linux ] || $(BIN)/pip show --quiet triton 2>/dev/null || $(INSTALL) triton==3.6.0
+	touch $@
+
+.venv/long: .venv/tests requirements-long.txt
+	$(INSTALL) --no-deps -r requirements-long.txt
 	touch $@

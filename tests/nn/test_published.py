@@ -71,7 +71,10 @@ MODELS = {
     "ranking.DCNv2": (lambda kind: kind(fields(), 2, MLP, low_rank=4), clicks),
     "ranking.DIN": (lambda kind: kind(*history_and_target(), MLP, MLP), clicks),
     "ranking.BST": (lambda kind: kind(*history_and_target(), MLP, nhead=2), clicks),
-    "matching.DSSM": (lambda kind: kind([feature("user"), sequence("seq", "mean")], [feature("item")], MLP, MLP), clicks),
+    "matching.DSSM": (
+        lambda kind: kind([feature("user"), sequence("seq", "mean")], [feature("item")], MLP, MLP),
+        clicks,
+    ),
     "matching.SASRec": (
         lambda kind: kind([sequence("seq"), *(sequence(name, shared_with="seq") for name in ("pos", "neg"))], LENGTH),
         pairs,
