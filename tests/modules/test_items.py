@@ -132,6 +132,21 @@ def test_a_replica_gives_one_version(tmp_path):
             replica.items("u")
 
 
+@pytest.mark.parametrize("ids", [Pruned(400, interval=2), Dynamic(interval=1)], ids=["pruned", "dynamic"])
+def test_a_replica_follows_ids_that_change_rows(ids, tmp_path):
+    bags = EmbeddingBags([Table("t", 20, 16, ids=ids)])
+    optimizer = optim.Adagrad(bags, lr=0.5)
+    with Publisher(bags, tmp_path, precision="fp32") as publisher, Replica(tmp_path) as replica:
+        for step in range(12):
+            bags(Batch.from_dict({"t": torch.randint(9, (40,)) + step * 7 % 45})).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            publisher.flush()
+            replica.poll()
+            assert_same_bits(check(replica, sorted(bags.ids_of("t").tolist())), joined(bags.items("t")))
+    assert bags.id_stats()["t"].moved > 20
+
+
 def test_damage_is_never_given_out(tmp_path):
     embank.save(tmp_path / "run", bags := holding(torch.randn(9, 16)))
     embank.quantize(bags, "int8").save(tmp_path / "served")

@@ -46,7 +46,7 @@ def _as_array(values: Any) -> np.ndarray:
             raise _refusal(values.dtype)
         return values.numpy(force=True)
     if isinstance(values, np.ma.MaskedArray):
-        return np.where(np.ma.getmaskarray(values), None, values.data.astype(object))
+        return np.array(values.tolist(), object)
     if hasattr(values, "to_numpy") and not isinstance(getattr(values, "dtype", None), np.dtype):
         return values.to_numpy(object)
     # A list becomes objects, since NumPy would give all its values one type, and all its strings one length.

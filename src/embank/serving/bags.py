@@ -205,7 +205,8 @@ class QuantizedBags(LookupModule):
         return _decoded(tables, table, rows)
 
     def _chunks(self, name: str, size: int, copy: bool) -> Iterator[tuple[Tensor, Tensor]]:
-        return iter(LiveItems(lambda: self.engine.tables, name, size, copy, _decoded))
+        # A quarter, so that a chunk is decoded in one piece, and is still in cache when it is used.
+        return iter(LiveItems(lambda: self.engine.tables, name, size // 4, copy, _decoded))
 
     @uninterrupted
     def write(self, name: str, ids: Ids, values: Tensor) -> None:
@@ -317,8 +318,10 @@ class _Served:
 
 def _decoded(tables: TableSet, table: int, rows: Tensor) -> Tensor:
     dim, precision = tables.declared[table].dim, PRECISIONS[tables.storage(table).precision]
+    if len(spans := list(chunks(len(rows), 16 * dim))) == 1:  # small, so that their temporaries stay in cache
+        return decode(rows, dim, precision)
     values = tables.new_result((len(rows), dim), torch.float32)
-    for span in chunks(len(rows), 16 * dim):  # small, so that their temporaries stay in cache
+    for span in spans:
         values[span] = decode(rows[span], dim, precision)
     return values
 

@@ -115,8 +115,8 @@ class SavedItems(Iterator[Chunk]):
             ids, used = (array[numbers] for array in self._row_ids) if self._row_ids else (numbers, None)
             ids, kept = _named(self.table, ids, used)
             if len(ids):
-                values = np.require(self._source.read(rows if kept is None else rows[kept.numpy()]), None, "CWO")
-                yield ids, torch.from_numpy(values).view(self._source.dtype)
+                values = self._source.read(rows if kept is None else rows[kept.numpy()])
+                yield ids, torch.from_numpy(np.require(values, None, ["C", "W", "O"])).view(self._source.dtype)
 
 
 def _named(table: Table, ids: Tensor, used: Tensor | None) -> tuple[Tensor, Tensor | None]:

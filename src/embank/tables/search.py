@@ -67,18 +67,18 @@ class Search:
         count, groups = len(queries), len(rows) // _GROUP
         if len(self._scores) < count * len(rows):
             self._scores = queries.new_empty(count * len(rows))
-        # Autocast leaves a call with `out` alone.
-        scores = torch.mm(queries, rows.T, out=self._scores[: count * len(rows)].view(count, -1))
+        # BLAS is faster with the rows on the left. Autocast leaves a call with `out` alone.
+        scores = torch.mm(rows, queries.T, out=self._scores[: count * len(rows)].view(-1, count))
         places = torch.arange(groups * _GROUP, len(rows), device=rows.device).expand(count, -1)
         if groups:
             # A group is every `groups`-th score, so that the maximum is taken across vector registers, not within one.
-            peaks = scores[:, : groups * _GROUP].unflatten(1, (_GROUP, groups)).amax(1)
+            peaks = scores[: groups * _GROUP].view(_GROUP, groups, count).amax(0)
             needed = min(self.k, groups)
             if best.shape[1] == self.k:  # NaN counts as highest, as it does for torch.topk
-                needed = min(needed, groups - int((peaks <= best.amin(1, keepdim=True)).sum(1).min()))
+                needed = min(needed, groups - int((peaks <= best.amin(1)).sum(0).min()))
             members = torch.arange(0, groups * _GROUP, groups, device=rows.device)
-            chosen = peaks.topk(needed, sorted=False).indices[:, None] + members[:, None]
+            chosen = peaks.T.topk(needed, sorted=False).indices[:, None] + members[:, None]
             places = torch.cat([chosen.flatten(1), places], 1)
-        scores = torch.cat([best, scores.gather(1, places)], 1)
+        scores = torch.cat([best, scores.T.gather(1, places)], 1)
         best, order = scores.topk(min(self.k, scores.shape[1]), sorted=False)
-        return best, torch.cat([best_ids, ids[places]], 1).gather(1, order)
+        return best, torch.cat([best_ids, ids.take(places)], 1).gather(1, order)
