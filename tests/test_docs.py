@@ -9,6 +9,7 @@ import gc
 import os
 import re
 import shlex
+import string
 import subprocess
 import sys
 import textwrap
@@ -109,6 +110,18 @@ def test_page(blocks, prepared):
         gc.collect()  # lets go of stores and logs while their servers still run
 
 
+def write_model(folder):
+    """A made-up language model whose only usable tokens are letters."""
+    from safetensors.torch import save_file
+
+    folder.mkdir()
+    letters = [prefix + letter for prefix in ("", "##") for letter in string.ascii_lowercase]
+    (folder / "vocab.txt").write_text("\n".join([*(f"[unused{n}]" for n in range(500 - len(letters))), *letters]))
+    rows = 0.05 * torch.randn(500, 16, generator=torch.Generator().manual_seed(0))
+    save_file({"embeddings.word_embeddings.weight": rows.half()}, folder / "model.safetensors")
+    return folder
+
+
 @pytest.mark.parametrize("block", list(programs()))
 @pytest.mark.long
 def test_program(block, prepared, tmp_path):
@@ -121,6 +134,8 @@ def test_program(block, prepared, tmp_path):
         command = ["-m", "torch.distributed.run", *loopback, *command]
     if block.page == "examples/movielens.py":
         command.append(write_ratings(tmp_path / "ratings.csv"))
+    if block.page == "examples/pretrained.py":
+        command += [write_model(tmp_path / "model"), "--dim=16", "--epochs=1"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     with subprocess.Popen([sys.executable, *command], env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -130,6 +145,9 @@ def test_program(block, prepared, tmp_path):
     assert process.returncode == 0
     if block.page == "examples/movielens.py":
         assert float(output.split()[-1]) > 0.75
+    if block.page == "examples/pretrained.py":
+        before, after = map(float, output.split()[-2:])
+        assert after > before and "52 of 500 rows" in output
     if block.page == "examples/online_learning.py":
         trainer, replica, export = map(float, output.split()[-3:])
         assert replica > 0.7 and abs(replica - trainer) < 0.02 and export < 0.6

@@ -24,7 +24,7 @@ SEARCH_PATH = "EMBANK_PRETRAINED_PATH"
 
 # Part of the format: a larger table's fingerprint is of evenly spaced rows, which take about `_SAMPLE_BYTES`.
 HASHED_WHOLE, _SAMPLE_BYTES, _MAX_SAMPLES = 128 << 20, 4 << 20, 1024
-_STEP = 2048  # rows between looks at the disk's counters
+_WARM_STEP, _COLD_STEP = 256, 4096  # rows between looks at the disk's counters
 _ROWS_PER_DISK_READ = 96  # about as many needless requests as one wait for the disk costs
 
 _last_seen: dict[str, tuple[str, tuple[str, ...]]] = {}  # by fingerprint, where this process has opened it
@@ -66,12 +66,13 @@ class FileMatrix:
             if self.parts[number].was_changed():
                 raise PretrainedFileError(f"{self.parts[number].path} was changed while a table was reading it")
         addresses = self._origins[numbers] + rows * self._width
-        values, disk_reads = np.empty((len(rows), self._width), np.uint8), _disk_reads()
-        for start in range(0, len(rows), _STEP):
-            some, before = addresses[start : start + _STEP], disk_reads
-            cpu.entry(gather)(some.ctypes.data, len(some), self._width, values[start:].ctypes.data, int(self._is_cold))
-            disk_reads = _disk_reads()
-            self._is_cold = (disk_reads - before) * _ROWS_PER_DISK_READ > len(some)
+        values = np.empty((len(rows), width := self._width), np.uint8)
+        kernel, source, target = cpu.entry(gather), addresses.ctypes.data, values.ctypes.data
+        done, disk_reads = 0, _disk_reads()
+        while count := min(len(rows) - done, _COLD_STEP if self._is_cold else _WARM_STEP):
+            kernel(source + 8 * done, count, width, target + width * done, int(self._is_cold))
+            done, before, disk_reads = done + count, disk_reads, _disk_reads()
+            self._is_cold = (disk_reads - before) * _ROWS_PER_DISK_READ > count
         return values
 
 
