@@ -3,7 +3,7 @@
 from embank import checkpoint, distributed, errors, ids, init, metrics, nn, optim, serving, stores
 from embank.batch import Batch
 from embank.cache.settings import Cache, CacheStats
-from embank.checkpoint import load, save
+from embank.checkpoint import load, save, warm_start
 from embank.engine.vbe import VBEMetadata, generate_vbe_metadata
 from embank.modules.bags import EmbeddingBags, Embeddings
 from embank.modules.prefetching import prefetching
@@ -41,4 +41,5 @@ __all__ = [
     "serving",
     "stores",
     "to_torch",
+    "warm_start",
 ]

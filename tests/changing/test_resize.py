@@ -1,33 +1,19 @@
 """`resize`, against tables that had their size from the start, and against a dict of rows by id."""
 
+import numpy as np
 import pytest
 import torch
 
 import embank
-from embank import Batch, Cache, EmbeddingBags, Publisher, Replica, Table, optim
+from embank import Batch, Cache, EmbeddingBags, Publisher, Replica, Table
 from embank.errors import CheckpointError, ConfigError, UsageError
 from embank.ids import Dynamic, Hashed, Pruned
-from embank.init import Normal
-from embank.stores import Disk, Host, Redis
-from tests.support.changing import by_id, first_values, train
-from tests.support.id_maps import everything
+from embank.init import FromFile
+from embank.stores import Disk, Host
+from tests.support.changing import MAPS, build, by_id, train
+from tests.support.id_maps import everything, first_values
 from tests.support.reference import assert_same_bits
 from tests.support.stores import Watched
-
-MAPS = {"plain": None, "lru": Dynamic(), "lfu": Dynamic(admit_after=2, evict="lfu"), "pruned": Pruned(60)}
-
-
-@pytest.fixture(params=[None, "host", "disk", "redis"])
-def storage(request, tmp_path):
-    if request.param == "redis":
-        return Redis(request.getfixturevalue("redis_server").url, namespace="rows")
-    return {None: None, "host": Host(), "disk": Disk(tmp_path / "store")}[request.param]
-
-
-def build(rows, ids, storage=None, device="cpu", seed=0):
-    tables = [Table(name, size, 4, ids=ids, init=Normal(), storage=storage) for name, size in [("t", rows), ("u", 50)]]
-    bags = EmbeddingBags(tables, device=device, cache=Cache(600) if storage else None, seed=seed)
-    return bags, optim.Adagrad(bags, lr=0.1, initial_accumulator_value=0.5)
 
 
 def check_growth(ids, storage, device="cpu"):
@@ -41,9 +27,9 @@ def check_growth(ids, storage, device="cpu"):
     grown[0].close()
 
 
-def test_a_grown_table_trains_as_one_that_was_large_from_the_start(storage):
+def test_a_grown_table_trains_as_one_that_was_large_from_the_start(new_storage):
     for name, ids in MAPS.items():
-        check_growth(ids, storage and (storage if isinstance(storage, Host) else storage.part(name)))
+        check_growth(ids, new_storage(name))
 
 
 @pytest.mark.long_in_interpreter
@@ -65,13 +51,13 @@ def check_shrinking(ids, storage, device="cpu"):
     bags.close()
 
 
-def test_shrinking_keeps_the_strongest_ids(storage):
+def test_shrinking_keeps_the_strongest_ids(new_storage):
     for name in "lru", "lfu", "pruned":
-        check_shrinking(MAPS[name], storage and (storage if isinstance(storage, Host) else storage.part(name)))
+        check_shrinking(MAPS[name], new_storage(name))
 
 
-def test_a_pruned_table_gives_its_new_rows_to_the_most_used_ids(storage):
-    bags, optimizer = build(3, Pruned(60), storage)
+def test_a_pruned_table_gives_its_new_rows_to_the_most_used_ids(new_storage):
+    bags, optimizer = build(3, Pruned(60), new_storage("t"))
     train(bags, optimizer, [0, 1, 2] * 4 + [50, 50, 50, 40, 40, 30])
     before = by_id(bags, optimizer, "t")
     bags.resize("t", 5)
@@ -142,3 +128,65 @@ def test_a_store_that_fails_midway_commits_nothing(tmp_path):
     assert store.note() == note
     embank.load(tmp_path, bags, optimizer)
     assert_same_bits(by_id(bags, optimizer, "t"), before)
+
+
+def test_a_checkpoint_loads_into_a_larger_table(tmp_path, new_storage):
+    for name, ids in MAPS.items():
+        small = build(12, ids, new_storage(name))
+        train(*small, range(2, 12), range(5, 10), [*range(9), *([] if ids is None else [50])])
+        embank.save(tmp_path / "saved", *small)
+        small[0].resize("t", 40)
+        train(*small, range(10, 40), range(30))
+        for storage in None, new_storage(f"{name}-large"):
+            large = build(40, ids, storage, seed=1)
+            embank.load(tmp_path / "saved", *large)
+            train(*large, range(10, 40), range(30))
+            assert_same_bits(everything(*large), everything(*small))
+            large[0].close()
+        small[0].close()
+
+
+def test_load_refuses_a_smaller_table_or_a_hashed_one_and_names_warm_start(tmp_path):
+    for ids, rows in (None, 11), (Dynamic(), 11), (Hashed(), 13):
+        embank.save(tmp_path, build(12, ids)[0])
+        with pytest.raises(CheckpointError, match=r"has shape \(12, 4\).*embank.warm_start"):
+            embank.load(tmp_path, build(rows, ids)[0])
+
+
+@pytest.mark.parametrize("name", MAPS)
+def test_a_store_keeps_its_size_from_the_next_commit_and_grows_as_it_is_opened(tmp_path, name):
+    (twin, twins), stored = build(12, MAPS[name]), build(12, MAPS[name], Disk(tmp_path))
+    for one in (twin, twins), stored:
+        train(*one, range(12), range(12), range(4))
+    stored[0].close()
+    for commit in False, True:
+        stored = build(12, MAPS[name], Disk(tmp_path))
+        assert_same_bits(everything(*stored), everything(twin, twins))
+        stored[0].resize("t", 20)
+        stored[0].close(commit)
+    with pytest.raises(ConfigError, match="20"):
+        build(12, MAPS[name], Disk(tmp_path))
+    twin.resize("t", 20), twin.resize("t", 30)
+    stored = build(30, MAPS[name], Disk(tmp_path))
+    for one in (twin, twins), stored:
+        train(*one, range(30), range(30))
+    assert_same_bits(everything(*stored), everything(twin, twins))
+
+
+def test_a_pretrained_table_grows_into_its_file(tmp_path, new_storage):
+    np.save(tmp_path / "rows.npy", vectors := np.random.default_rng(0).random((30, 4), np.float32))
+
+    def new(rows, name):
+        table = Table("t", rows, 4, init=FromFile(tmp_path / "rows.npy"), storage=new_storage(name))
+        return EmbeddingBags([table], cache=table.storage and Cache(600))
+
+    (bags := new(30, "old")).write("t", [3], torch.ones(1, 4))
+    vectors[3] = 1
+    embank.save(tmp_path / "saved", bags)
+    bags.resize("t", 40)
+    embank.load(tmp_path / "saved", loaded := new(40, "loaded"))
+    embank.warm_start(tmp_path / "saved", started := new(40, "started"))
+    for one in bags, loaded, started:
+        assert_same_bits(one.read("t", range(30)), torch.from_numpy(vectors))
+        assert 0 < one.read("t", range(30, 40)).abs().max() <= 0.01
+        one.close()

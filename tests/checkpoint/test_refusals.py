@@ -37,7 +37,7 @@ def target():
 
 
 def test_other_tables(saved):
-    assert_refused(saved, *trained(1, rows=51), r"'bags.user.weight' has shape \(50, 4\) .* \(51, 4\) in the model")
+    assert_refused(saved, *trained(1, rows=49), r"'bags.user.weight' has shape \(50, 4\) .* \(49, 4\) in the model")
     assert_refused(saved, *trained(1, dtype=torch.bfloat16), "em.weight' is torch.float16 in the checkpoint")
 
 

@@ -2,11 +2,19 @@
 
 import torch
 
-from embank import Batch
+from embank import Batch, Cache, EmbeddingBags, Table, optim
 from embank.ids import Dynamic, Pruned
-from tests.support.id_maps import first_values, step
+from embank.init import Normal
+from tests.support.id_maps import step
 
-__all__ = ["by_id", "first_values", "train"]
+MAPS = {"plain": None, "lru": Dynamic(evict="lru"), "lfu": Dynamic(admit_after=2, evict="lfu"), "pruned": Pruned(60)}
+
+
+def build(rows, ids, storage=None, device="cpu", seed=0, kind=EmbeddingBags, **options):
+    """A table "t" of this size, and a table "u" that stays as it is."""
+    tables = [Table(name, size, 4, ids=ids, init=Normal(), storage=storage) for name, size in [("t", rows), ("u", 50)]]
+    bags = kind(tables, device=device, cache=Cache(600) if storage else None, seed=seed, **options)
+    return bags, optim.Adagrad(bags, lr=0.1, initial_accumulator_value=0.5)
 
 
 def train(bags, optimizer, *steps):

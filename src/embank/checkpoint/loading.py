@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from embank._util.communicator import together
+from embank._util.communicator import Communicator, together
 from embank._util.threads import between_calls
 from embank.checkpoint.reading import SavedFolder, open_folder
+from embank.checkpoint.resharding import Resharder
 from embank.checkpoint.saving import ModelNames, class_name, optimizers_in
-from embank.checkpoint.shards import ChunkedTensor, Mismatch, Resharder, shards_of
+from embank.checkpoint.shards import ChunkedTensor, Mismatch, shards_of
 from embank.checkpoint.stores import RecordRows, Rollback, restored_table
 from embank.engine.trainer import Trainer
 from embank.errors import CheckpointError
@@ -39,13 +40,16 @@ from embank.tables.stored_column import StoredColumn
 from embank.tables.table_set import TableSet
 from embank.tables.watched import unwatched
 
+_REMEDY = ". For a model that has changed, embank.warm_start loads what still fits"
+
 
 @between_calls
 def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) -> Any:
     """Restores `model` and `optimizer` in place from the folder `path`, and returns the `extra` saved with them.
 
     Each store is rolled back to the checkpoint, but keeps its last commit unless the model then trains, writes or is
-    saved. Without `optimizer`, the optimizer state in a store starts afresh.
+    saved. Without `optimizer`, the optimizer state in a store starts afresh. A table that is not `Hashed` may have more
+    rows than it was saved with. For any other change to the model, see `warm_start`.
     If the model has a `ShardedBags`, all ranks call this. It may have been saved by any number of them.
 
     Raises:
@@ -75,30 +79,34 @@ def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) ->
             saved.verify(rank, size)
             table_sets = [trainer.tables for trainer in names.trainers.values()]
             has_commit = any(store.has_commit() for tables in table_sets for store in tables.stores_in_use())
-        if ranks and len(set(ranks.gather(saved.manifest["files"]["model"]["name"]))) > 1:
-            raise CheckpointError(f"cannot load {path}: the ranks have found different checkpoints there")
+        check_same_checkpoint(path, saved, ranks)
         if ranks and ranks.any(bool(divisions := plan.divisions)):
             del plan, table_sets  # so that each old shard is freed at once
-            with together(ranks), _as_partial_load(path):
+            with together(ranks), as_partial_load(path):
                 for trainer, table, spec in divisions:
                     trainer.divide(table, spec)
                 plan = LoadPlan(saved, names, optimizer)
             table_sets = [trainer.tables for trainer in names.trainers.values()]
         if plan.reads_later:
             weakref.finalize(saved, stack.pop_all().close).atexit = False
-        with together(ranks), _as_partial_load(path), provisionally(table_sets):
+        with together(ranks), as_partial_load(path), provisionally(table_sets):
             plan.apply()
     has_new_parts = any(sharding.store_problem for sharding in names.shardings)
     for sharding in names.shardings:
         sharding.has_new_parts, sharding.stamps.is_due = has_new_parts, True
     if not has_new_parts and not (ranks.any(has_commit) if ranks else has_commit):
-        with _as_partial_load(path):
+        with as_partial_load(path):
             commit(*table_sets, ranks=ranks, with_load=True)
     return extra
 
 
+def check_same_checkpoint(path: StrPath, saved: SavedFolder, ranks: Communicator | None) -> None:
+    if ranks and len(set(ranks.gather(saved.manifest["files"]["model"]["name"]))) > 1:
+        raise CheckpointError(f"cannot load {path}: the ranks have found different checkpoints there")
+
+
 @contextlib.contextmanager
-def _as_partial_load(path: StrPath) -> Iterator[None]:
+def as_partial_load(path: StrPath) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # such as from the model's own hooks
@@ -119,12 +127,15 @@ class StateLoad:
     in_chunks: list[tuple[FileTensor | ChunkedTensor, Tensor]] = field(default_factory=list)  # from or to a DTensor
 
     def apply(self) -> None:
+        self.fill()
+        self.target.load_state_dict(self.state_dict)
+
+    def fill(self) -> None:
         self.file.fill(list(self.in_place.values()))
         if self.in_chunks:
             from embank.checkpoint import collective  # torch.distributed.checkpoint takes a second to import
 
             collective.fill(self.in_chunks)
-        self.target.load_state_dict(self.state_dict)
 
 
 class LoadPlan:
@@ -255,16 +266,16 @@ class LoadPlan:
         options = self._saved.value(saved["options"], "optimizer")
         try:
             result = StateLoad(optimizer, self._saved.files["optimizer"], {"state": state, **options})
-            check_state_dict(optimizer, result.state_dict)
-            _keep_devices(options["param_groups"], optimizer.param_groups)
-            if isinstance(optimizer, TableOptimizer):
+            if isinstance(optimizer, TableOptimizer):  # first, as it gives the columns of a smaller table their size
                 trainers = self._names.trainers.values()
                 tables = {id(handle): (one.tables, n) for one in trainers for n, handle in enumerate(one.handles)}
                 for number, live in optimizer.state_dict()["state"].items():
                     self._match_table_state(result, *tables[id(parameters[number])], state[number], live)
-            elif lazy:
+            check_state_dict(optimizer, result.state_dict)
+            _keep_devices(options["param_groups"], optimizer.param_groups)
+            if lazy and not isinstance(optimizer, TableOptimizer):
                 for number, values in state.items():
-                    values.update({name: _dense_state(result, parameters[number], one) for name, one in values.items()})
+                    values.update({name: dense_state(result, parameters[number], one) for name, one in values.items()})
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise Mismatch(f"the state of its {saved['type']} does not fit: {error}") from error
         return result
@@ -276,9 +287,7 @@ class LoadPlan:
         storage = tables.storage(table)
         for name, saved in state.items():
             is_column = name != "step"
-            if is_column:
-                if storage not in self._resharders:
-                    continue  # another rank has the table
+            if is_column and storage in self._resharders:  # or else another rank has the table
                 saved = self._resharders[storage].column(name, saved)
             if storage.location is Location.STORE:
                 self._for_stores[storage][name] = saved
@@ -309,7 +318,7 @@ def _check_same(what: str, saved: Iterable[str], own: Iterable[str]) -> None:
             more = f" and {len(keys) - 5} more" if len(keys) > 5 else ""
             problems.append(f"the {side} lacks the {what} {', '.join(map(repr, keys[:5]))}{more}")
     if problems:
-        raise Mismatch("; ".join(problems))
+        raise Mismatch("; ".join(problems) + _REMEDY)
 
 
 def _check_same_output(saved: Sequence[TableEntry], tables: Sequence[Table]) -> None:
@@ -336,16 +345,16 @@ def _check_fits(name: str, saved: Any, live: Tensor | StoredColumn, other_kind: 
     if not (plain or is_spread(live)) or not issubclass(type(saved), FileTensor | other_kind):
         raise Mismatch(f"{name!r} must be a plain tensor, both in the checkpoint and in the model")
     if (found := tuple(saved.shape)) != live.shape:
-        raise Mismatch(f"{name!r} has shape {found} in the checkpoint, and {tuple(live.shape)} in the model")
+        raise Mismatch(f"{name!r} has shape {found} in the checkpoint, and {tuple(live.shape)} in the model{_REMEDY}")
     if saved.dtype != live.dtype:
-        raise Mismatch(f"{name!r} is {saved.dtype} in the checkpoint, and {live.dtype} in the model")
+        raise Mismatch(f"{name!r} is {saved.dtype} in the checkpoint, and {live.dtype} in the model{_REMEDY}")
 
 
 def _local(value: Any) -> Any:
     return unwatched(value.local if isinstance(value, Part) else value)
 
 
-def _dense_state(result: StateLoad, parameter: Tensor, saved: Any) -> Any:
+def dense_state(result: StateLoad, parameter: Tensor, saved: Any) -> Any:
     """A value for a dense optimizer. One that has the shape of a DTensor parameter is sharded as that is."""
     if not isinstance(saved, FileTensor | ChunkedTensor):
         return saved

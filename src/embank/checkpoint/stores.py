@@ -254,7 +254,7 @@ def restored_table(storage: TableStorage, saved: Mapping[str, Any], init: InitSp
     weights, update = saved[WEIGHT], storage.update
     initials = {column.name: column.initial for column in update.rule.columns[1:]} if update else {}
     if _saved_store(weights):
-        stored = replace(weights.stored)
+        stored = replace(weights.stored, rows=len(weights))
         copied = tuple(field for field in stored.fields if field.name in saved)
     else:
         columns = {name: saved_rows(column) for name, column in saved.items() if name != "step"}

@@ -90,10 +90,12 @@ def resized(index: TrainableIdIndex, saved: State) -> Fitted:
         is_free = torch.ones(room, dtype=torch.bool, device=device).index_fill_(0, staying[staying < room], False)
         rows = is_free.nonzero()[: len(sources), 0]
         for name in by_row:
-            state[name][:room].masked_fill_(is_free, 0)[rows] = saved[name][sources]
+            blank = -1 if is_pruned and name == "owners" else 0
+            state[name][:room].masked_fill_(is_free, blank)[rows] = saved[name][sources]
         if is_pruned:  # an id without a row has its count, inverted, as its entry
             state["entries"][held.ids] = ~held.ranks
-            state["entries"][state["owners"]] = torch.arange(room, dtype=torch.int32, device=device)
+            now = held_in(state)
+            state["entries"][now.ids] = now.rows.int()
     elif room > before and is_pruned:
         rows, ids = torch.arange(before, room, device=device), smallest([state["entries"]], room - before)[0]
         state["uses"][rows], state["owners"][rows] = ~state["entries"][ids], ids.int()

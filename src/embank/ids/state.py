@@ -112,12 +112,6 @@ class SavedMap:
             raise ValueError("is damaged: an id owns two rows")
         return ids, used
 
-    def held_ids(self) -> Iterator[Tensor]:
-        """For one shard after another, the ids that have rows."""
-        for shard, owners in enumerate(self._shards("owners")):
-            ids = owners.read().long()
-            yield ids[ids >= 0 if isinstance(self.declared, Pruned) else self._shards("stamps")[shard].read() != 0]
-
     def states(self) -> Iterator[State]:
         """Reads one shard's state after another, for `TrainableIdIndex.reshard`."""
         arrays = {name: shards for name, shards in self._arrays.items() if name != "sightings"}  # those start afresh

@@ -1,11 +1,12 @@
-"""Gives one table another number of rows, as a new `TableSet` that shares all the other tables with the old one.
+"""Rewrites one table of a set: with another number of rows, or with other contents.
 
-In memory the table is copied, so an error leaves it as it was. In a store only the rows that get another number are
-rewritten, and that lasts from the next commit, together with the new size and id map.
+A resize makes a new `TableSet`, which shares all the other tables with the old one. In memory the table is copied, so
+an error leaves it as it was. In a store only the rows that get another number are rewritten, and that lasts from the
+next commit, together with the new size and id map.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,12 +17,13 @@ from torch import Tensor
 from embank._util.communicator import together
 from embank.errors import ConfigError, UsageError
 from embank.ids import Hashed
+from embank.ids.index import State
 from embank.ids.resizing import Fitted, RowMoves, resized
 from embank.ids.trainable import NEW_ROW, TrainableIdIndex
 from embank.kernels.arrays import CONTIGUOUS
-from embank.stores.metadata import WEIGHT, InitSpec, chunks, fresh_state, width_of
+from embank.stores.metadata import WEIGHT, InitSpec, StoredTable, chunks, fresh_state, width_of
 from embank.table import MAX_ROWS, Table
-from embank.tables.row_source import StoreRows, TensorRows
+from embank.tables.row_source import RowSource, StoreRows, TensorRows
 from embank.tables.sharding import ShardSpec
 from embank.tables.storage import ColumnRequest, Location, TableStorage
 from embank.tables.table_set import TableSet, check_has_rows
@@ -73,7 +75,7 @@ def with_size(old: TableSet, table: int, declared: Table, spec: ShardSpec | None
             old.before_change([table])
             stack.enter_context(old.without_caches())
             after, fitted = _allocated(old, before, declared, shifts)
-        with _poisoning(before):
+        with _poisoning(before, "resized"):
             if shifts and spec:
                 _shift_rows(old, table, after, spec)
             with together(ranks):
@@ -87,6 +89,44 @@ def with_size(old: TableSet, table: int, declared: Table, spec: ShardSpec | None
     if sharding and spec:
         sharding.divide(table, spec)
     return old.successor([after if one is before else one for one in old.storages]), fitted.dropped
+
+
+def refill(tables: TableSet, table: int, columns: Mapping[str, RowSource], id_map: State | None, step: int) -> None:
+    """Replaces all of a table. `columns` are sparse, and state that is not among them starts afresh. Hold `lock`.
+
+    A rank that has only a stand-in for the table gives no columns.
+    """
+    storage = tables.storages[table]
+    tables.synchronize()
+    tables.before_change([table])
+    with tables.without_caches(), _poisoning(storage, "loaded"):
+        tables.has_edits = storage.is_loaded = True
+        tables.steps[table].fill_(step)
+        if storage.location is Location.STORE:
+            _refill_in_store(storage, columns, step)
+        elif columns:
+            for name, source in columns.items():
+                source.copy_into(_tensor(storage, name))
+            for name in storage.state.keys() - columns.keys():
+                _tensor(storage, name).fill_(storage.initials[name])
+        tables.load_index(table, id_map)
+
+
+def _refill_in_store(storage: TableStorage, columns: Mapping[str, RowSource], step: int) -> None:
+    stored = storage.in_store.stored
+    for name, _, initial in stored.fields:
+        start = columns[name].start if name in columns else None
+        storage.restart_in_store(str(name), initial if start is None else start)
+    stored.step = step
+    for rows in columns[WEIGHT].written_rows():
+        fetched: dict[StoredTable, np.ndarray] = {}
+        parts = [
+            columns[name].read_beside(rows, fetched)
+            if name in columns
+            else np.full((len(rows), size // 4), initial, np.float32).view(np.uint8)
+            for name, size, initial in stored.fields
+        ]
+        _write(storage, rows, *parts)
 
 
 def _allocated(old: TableSet, before: TableStorage, declared: Table, shifts: bool) -> tuple[TableStorage, Fitted]:
@@ -113,12 +153,12 @@ def _allocated(old: TableSet, before: TableStorage, declared: Table, shifts: boo
         index.load(fitted.state)
     if after.location is not Location.STORE:
         kept = 0 if shifts else fitted.moves.kept
+        after.fill(backend, old.device, first=kept)
+        old.wait_for_device()
         for name in shapes:
             _tensor(after, name)[:kept].copy_(_tensor(before, name)[:kept])
-        after.fill(backend, old.device, first=kept)
         for name in after.state:
             _tensor(after, name)[kept:].fill_(initials[name])
-        old.wait_for_device()
     return after, fitted
 
 
@@ -129,9 +169,10 @@ def _move_rows(before: TableStorage, after: TableStorage, moves: RowMoves) -> No
         is_new = sources[0] == NEW_ROW  # a table either grows or shrinks
         _write(after, moves.rows[span], _first(after, after.init, ids) if is_new else _read(before, sources))
     if after.location is Location.STORE and after.table.rows < before.table.rows:
+        # So that they hold no copy of a row that is later deleted, should the table grow again.
         beyond = [rows[rows >= after.table.rows] for rows in before.in_store.written_rows()]
         for rows in filter(len, beyond):
-            _write(after, rows, np.zeros((len(rows), _width(after)), np.uint8))
+            _write(after, rows, _first(after, after.in_store.stored.init, rows))
 
 
 def _shift_rows(old: TableSet, table: int, after: TableStorage, spec: ShardSpec) -> None:
@@ -171,13 +212,13 @@ def _shift_rows(old: TableSet, table: int, after: TableStorage, spec: ShardSpec)
 
 
 @contextlib.contextmanager
-def _poisoning(storage: TableStorage) -> Iterator[None]:
+def _poisoning(storage: TableStorage, what: str) -> Iterator[None]:
     """After an error in this context, a store has only some of its rows in their new places."""
     try:
         yield
     except BaseException as error:
         if storage.location is Location.STORE:
-            storage.in_store.store.poison(f"table {storage.table.name!r} was only partly resized ({error!r})")
+            storage.in_store.store.poison(f"table {storage.table.name!r} was only partly {what} ({error!r})")
         raise
 
 
@@ -196,12 +237,13 @@ def _read(storage: TableStorage, rows: np.ndarray) -> np.ndarray:
     return np.concatenate([TensorRows(column).read(rows) for column in _tensors(storage)], axis=1)
 
 
-def _write(storage: TableStorage, rows: np.ndarray, values: np.ndarray) -> None:
+def _write(storage: TableStorage, rows: np.ndarray, *parts: np.ndarray) -> None:
     if isinstance(weight := storage.weight, StoreRows):
-        records, room = weight.store.blank(len(rows), values.shape[1])
-        room[:] = values
+        records, room = weight.store.blank(len(rows), _width(storage))
+        np.concatenate(parts, axis=1, out=room)
         weight.store.write(rows + weight.stored.first_key, records)
         return
+    values = np.concatenate(parts, axis=1)
     for column in _tensors(storage):
         own, values = np.hsplit(values, [column[0].nbytes])
         own = torch.from_numpy(own.copy()).view(column.dtype).view(-1, *column.shape[1:])
