@@ -36,6 +36,7 @@ benchmarks: .venv/tests
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.offloaded
 	$(BIN)/python -m benchmarks.topk
+	$(BIN)/python -m benchmarks.pretrained
 	$(BIN)/python -m benchmarks.stream
 	$(BIN)/python -m benchmarks.command
 	$(BIN)/python -m benchmarks.ids
