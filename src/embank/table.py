@@ -48,6 +48,8 @@ class Table:
         init: A value from `embank.init`; by default uniform in ±0.01.
         storage: A value from `embank.stores`, or your own store; by default the compute device's memory.
         ids: A value from `embank.ids`, which maps ids to the `rows`; by default an id is its row's number.
+        padding_id: An id that reads zeros, trains nothing, is left out of a mean and takes no row of an id map. It may
+            lie outside the table: -1 is the id -1, and not the last row as in torch.
 
     Example:
         >>> table = embank.Table("item", rows=50_000, dim=32, features=["clicked", "bought"], pooling="mean")
@@ -63,6 +65,7 @@ class Table:
     init: Init | None = None
     storage: Store | None = None
     ids: IdMap | None = None
+    padding_id: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -80,6 +83,10 @@ class Table:
             raise self._error(f"init must be embank.init.Uniform, Normal, Constant or FromFile, not {self.init!r}")
         if self.storage is not None and not is_store(self.storage):
             raise self._error("storage must be embank.stores.Host(), Disk(path), Redis(url) or a Store of your own")
+        if (padding := self.padding_id) is not None:
+            if isinstance(padding, bool) or not hasattr(padding, "__index__") or not -(2**63) <= padding < 2**63:
+                raise self._error(f"padding_id must be a 64-bit integer or None, not {padding!r}")
+            self._set("padding_id", operator.index(padding))
         if self.ids is not None:
             if not isinstance(self.ids, IdMap):
                 raise self._error("ids must be embank.ids.Hashed(), Pruned(id_space), Dynamic() or None")
@@ -122,6 +129,16 @@ class Table:
 
     def _error(self, problem: str) -> ConfigError:
         return ConfigError(f"table {self.name!r}: {problem}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrozenRowTable(Table):
+    """A table without an id map, one of whose rows gets no gradient from lookups: `nn.Embedding`'s `padding_idx`.
+
+    Unlike a `padding_id`, it reads what the row holds, and can be written. So it needs nothing of a served table.
+    """
+
+    frozen_row: int
 
 
 def checked_size(name: str, value: Any, most: int) -> int:

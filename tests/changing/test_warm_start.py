@@ -171,9 +171,7 @@ def test_another_optimizer_starts_afresh_and_keeps_the_weights(tmp_path, storage
     assert embank.warm_start(tmp_path, bags, optimizer).without_state == ["t"]
     train(bags, optimizer, range(20))
     weights = torch.stack([row[0] for row in saved.values()])
-    torch.testing.assert_close(
-        bags.read("t", range(20)), weights, atol=2e-3, rtol=0
-    )
+    torch.testing.assert_close(bags.read("t", range(20)), weights, atol=2e-3, rtol=0)
 
 
 def test_between_torchs_embeddings_and_tables(tmp_path):

@@ -199,9 +199,9 @@ def test_from_torch_keeps_sharing_modes_and_freezing():
     assert_same_bits(weights_of(bags)["target"], modules["target"].weight.detach())
 
 
-@pytest.mark.parametrize("options", [{"padding_idx": 0}, {"max_norm": 1.0}, {"mode": "max"}])
+@pytest.mark.parametrize("options", [{"max_norm": 1.0}, {"mode": "max"}])
 def test_from_torch_refuses_what_it_cannot_honour(options):
-    with pytest.raises(ConfigError, match=r"padding_idx|max_norm|max"):
+    with pytest.raises(ConfigError, match=r"max_norm|max"):
         EmbeddingBags.from_torch([nn.EmbeddingBag(5, 3, **options)])
 
 

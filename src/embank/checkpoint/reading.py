@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -26,6 +26,7 @@ from embank.formats.manifest import (
     Quantized,
     TableEntry,
     map_keys,
+    table_of,
     writer_of,
 )
 from embank.formats.tensor_file import FileTensor, TensorFile
@@ -35,6 +36,7 @@ from embank.stores.metadata import WEIGHT, width_of
 from embank.table import IdMap, Table
 from embank.tables.inputs import checked_ids
 from embank.tables.items import SavedItems
+from embank.tables.padding import padding_as_no_row
 from embank.tables.placement import backend_of
 from embank.tables.row_source import RowSource, StoreRows
 from embank.tables.sharding import ShardSpec
@@ -68,7 +70,7 @@ class SavedFolder:
         """Verified chunks `(ids, rows)` of the table that has this name or key, as a module's `items` gives them."""
         _, entry = self.find(name)
         rows, (ids, row_ids) = self.rows(entry["key"]), self.id_map(entry)
-        return SavedItems(Table(entry["name"], entry["rows"], entry["dim"], dtype=rows.dtype, ids=ids), rows, row_ids)
+        return SavedItems(replace(table_of(entry, ids), dtype=rows.dtype), rows, row_ids)
 
     @cached_property
     def by_name(self) -> dict[str, TableEntry]:
@@ -176,7 +178,7 @@ class MappedWeights:
         self, rows: RowSource, entry: TableEntry, ids: IdMap | None, row_ids: tuple[Tensor, Tensor] | None
     ) -> None:
         self._rows, self.shape, self.dtype = rows, rows.shape, rows.dtype
-        self._table = table = Table(entry["name"], entry["rows"], entry["dim"], ids=ids)
+        self._table = table = table_of(entry, ids)
         arrays = served_arrays(table.id_limit, *row_ids) if row_ids else {}
         self._index = served_index(table, len(rows), arrays, rows.device, backend_of([table], rows.device))
 
@@ -188,7 +190,8 @@ class MappedWeights:
             return self._rows[ids]
         assert self._index
         ids = ids if isinstance(ids, Tensor) else np.asarray(ids)
-        rows = self._index.find(checked_ids(self._table, ids.flatten(), self._rows.device, True))
+        flat = checked_ids(self._table, ids.flatten(), self._rows.device, True)
+        rows = padding_as_no_row(self._table, flat, self._index.find(flat))
         values = torch.zeros((len(rows), *self.shape[1:]), dtype=self.dtype, device="cpu")
         values[rows != NO_ROW] = self._rows[rows[rows != NO_ROW]]
         return values.view(*ids.shape, *self.shape[1:])

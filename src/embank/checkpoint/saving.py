@@ -15,7 +15,15 @@ from embank.engine.handles import Handle
 from embank.engine.trainer import Trainer, between_steps, link
 from embank.errors import ConfigError
 from embank.formats.folder import StrPath, commit
-from embank.formats.manifest import KINDS, Checkpoint, ModuleEntry, OptimizerEntry, StoreEntry, TableEntry
+from embank.formats.manifest import (
+    KINDS,
+    Checkpoint,
+    ModuleEntry,
+    OptimizerEntry,
+    StoreEntry,
+    TableEntry,
+    padding_entry,
+)
 from embank.formats.tensor_file import dtype_name
 from embank.init import FromFile
 from embank.kernels import rng
@@ -69,9 +77,10 @@ def _save(path: Path, names: "ModelNames", optimizers: list[Optimizer], extra: A
             tables.check_usable()
         state = {names.unwrapped(key): value for key, value in names.state_dict().items()}
         state = {key: encoders["model"].encode(value, key) for key, value in state.items()}
+        is_padded = any(padding_entry(table) for tables in table_sets for table in tables.whole_tables)
         manifest: Checkpoint = {
             "kind": "checkpoint",
-            "version": 3 if ranks else 2 if stores else 1,  # the oldest that can hold it
+            "version": 4 if is_padded else 3 if ranks else 2 if stores else 1,  # the oldest that can hold it
             "modules": {name: _module(one, names.table_keys[name], optimizers) for name, one in names.trainers.items()},
             "model": state,
             "optimizers": [_optimizer(one, n, names, encoders["optimizer"]) for n, one in enumerate(optimizers)],
@@ -192,6 +201,7 @@ def _module(trainer: Trainer, keys: list[str], optimizers: list[Optimizer]) -> M
                 "features": {**table.poolings},
                 "optimizer": class_name(optimizer) if optimizer else None,
                 "steps": steps if optimizer else None,
+                **padding_entry(table),
             }
         )
     for entry, table, init_key in zip(tables, own.whole_tables, own.init_keys, strict=True):

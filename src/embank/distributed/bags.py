@@ -22,13 +22,14 @@ from embank.engine.trainer import Trainer
 from embank.errors import CheckpointError, ConfigError, UsageError
 from embank.ids.state import state_dict_of
 from embank.init import FromFile
-from embank.kernels.arrays import CONTIGUOUS
+from embank.kernels.arrays import CONTIGUOUS, NO_ROW
 from embank.modules.bags import EmbeddingBags
 from embank.modules.base import settings_with
 from embank.modules.outputs import unpack
 from embank.stores.metadata import WEIGHT
 from embank.table import Table
 from embank.tables.inputs import checked_ids, checked_values
+from embank.tables.padding import refuse_padding, without_padding
 from embank.tables.sharding import Part, Sharding, ShardSpec
 from embank.tables.storage import Settings
 from embank.tables.table_set import TableSet
@@ -173,7 +174,7 @@ class ShardedBags(EmbeddingBags):
         with self._sharding.communicator.together():
             rows = super().rows_of(name, request.ids).cpu()
         first = request.spec.rows(self._sharding.shards.get(request.table, 0)).start
-        return request.reply(rows.where(rows < 0, rows + first)).to(self.device)
+        return request.reply(rows.where(rows < 0, rows + first), NO_ROW).to(self.device)
 
     def ids_of(self, name: str) -> Tensor:
         """The ids that have a row on this rank."""
@@ -181,7 +182,7 @@ class ShardedBags(EmbeddingBags):
         spec, shard = self._sharding.specs[table], self._sharding.shards.get(table)
         if shard is None and spec.rule != CONTIGUOUS:
             return torch.empty(0, dtype=torch.int64, device=self.device)
-        return spec.whole_ids(shard or 0, super().ids_of(name))
+        return without_padding(spec.table, spec.whole_ids(shard or 0, super().ids_of(name)))
 
     @eager
     def topk(self, name: str, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -255,21 +256,27 @@ class _IdRequest:
         with communicator.together():
             self.table = tables.number(name)
             self.spec = spec = sharding.specs[self.table]
-            shards, ids = spec.locate(checked_ids(spec.table, ids, torch.device("cpu")))
+            ids = checked_ids(spec.table, ids, torch.device("cpu"))
             if values is not None:
+                refuse_padding(spec.table, ids)
                 values = checked_values(spec.table, len(ids), values).to("cpu", spec.table.dtype)
         if len(names := set(communicator.gather(name))) > 1:
             raise UsageError(f"all ranks must name the same table, and they have named {sorted(names)}")
-        ranks, self._order = shards.new_tensor(sharding.shard_ranks[self.table])[shards].sort(stable=True)
+        self._count, sent = len(ids), torch.arange(len(ids), device="cpu")
+        if spec.table.padding_id is not None:
+            sent = sent[ids != spec.table.padding_id]
+        shards, ids = spec.locate(ids[sent])
+        ranks, order = shards.new_tensor(sharding.shard_ranks[self.table])[shards].sort(stable=True)
+        self._order = sent[order]
         counts, ones = ranks.bincount(minlength=communicator.size), [1] * communicator.size
         self._leaving, self._arriving = counts.tolist(), self._send(counts, ones, ones).tolist()
-        self.ids = self._send(ids[self._order], self._arriving, self._leaving)
+        self.ids = self._send(ids[order], self._arriving, self._leaving)
         self.values: Any = None if values is None else self._send(values[self._order], self._arriving, self._leaving)
 
-    def reply(self, results: Tensor) -> Tensor:
+    def reply(self, results: Tensor, for_padding: int = 0) -> Tensor:
         """Collective. Takes a CPU result for each of `ids`, and returns those for the ids that this rank gave."""
         received = self._send(results, self._leaving, self._arriving)
-        return torch.empty_like(received).index_copy_(0, self._order, received)
+        return received.new_full((self._count, *received.shape[1:]), for_padding).index_copy_(0, self._order, received)
 
     def _send(self, rows: Tensor, arriving: list[int], leaving: list[int]) -> Tensor:
         received = rows.new_empty(sum(arriving), *rows.shape[1:])
@@ -288,7 +295,7 @@ def _summary(table: Table) -> tuple[Any, ...]:
     """What must be the same on all ranks."""
     ids, features = table.ids and table.ids.describe(table.rows), list(table.poolings.items())
     init = (table.init.file.fingerprint, table.init.others) if isinstance(table.init, FromFile) else table.init
-    return table.name, table.rows, table.dim, features, table.dtype, init, ids, type(table.storage)
+    return table.name, table.rows, table.dim, features, table.dtype, init, ids, table.padding_id, type(table.storage)
 
 
 def _check_same(communicator: Communicator, **arguments: Any) -> None:

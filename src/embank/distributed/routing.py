@@ -99,6 +99,7 @@ class Router:
         self._tables = sharding.tables
         self._rank, self._ranks = sharding.communicator.rank, sharding.communicator.size
         self._has_mean = MEAN in schema.poolings
+        self._sends_all = strict and all(table.padding_id is None for table in sharding.tables)
         self.dims = np.array(schema.dims)
         self.unit = math.gcd(*schema.dims)  # every vector starts at a multiple of this many elements
         narrow = all(spec.rule != HASH and len(spec.rows(0)) < 2**31 for spec in specs)
@@ -153,7 +154,7 @@ class Router:
         _point(job, features=features, buckets=buckets, segments=template.output.segments, first_equal=first_equal)
         _point(job, ids=ids, offsets=offsets, shard_keys=keys, row_offsets=row_offsets)
         job["wide_ids"], job["wide_offsets"] = ids.dtype is torch.int64, offsets.dtype is torch.int64
-        job["strict"], job["weighted"], job["unit"] = self._strict, weighted, self.unit
+        job["strict"], job["weighted"], job["unit"] = self._sends_all, weighted, self.unit
         job["wide_send"] = self._id_dtype is torch.int64
         arguments = job.ctypes.data, len(features), thread_count()
         if cpu.entry(cpu.bucketize.count_partial_bags)(*arguments):

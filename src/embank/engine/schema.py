@@ -17,7 +17,7 @@ from embank.batch import Batch
 from embank.engine.vbe import block_offsets
 from embank.errors import BatchError, ConfigError
 from embank.kernels.arrays import MEAN, SEGMENT, SUM, TABLE, UNPOOLED, Layout, prefix_sums
-from embank.table import Table
+from embank.table import FrozenRowTable, Table
 
 _NOTHING: tuple[int, ...] = ()
 
@@ -78,7 +78,8 @@ class Schema:
         template["pooling"] = self.poolings = [
             {"sum": SUM, "mean": MEAN, None: UNPOOLED}[feature[2]] for feature in features
         ]
-        self._dims = np.array(self.dims)
+        frozen = np.array([table.frozen_row + 1 if isinstance(table, FrozenRowTable) else 0 for table in tables])
+        self._frozen, self._dims = frozen[template["table"]], np.array(self.dims)
         self._pooled_dims = self._dims * (template["pooling"] != UNPOOLED)
         template["start"] = prefix_sums(self._pooled_dims)[:-1]
         template["stride"] = np.where(self._pooled_dims, self.width, self._dims)
@@ -164,7 +165,7 @@ class Schema:
         starts = first_bags[:-1].reshape(sizes.shape, order="F" if self._by_rank else "C")
         sizes, ranks = sizes[order], sizes.shape[1]
         segments = self._template.repeat(ranks).reshape(sizes.shape)
-        segments["first_bag"], segments["bags"] = starts[order], sizes
+        segments["first_bag"], segments["bags"], segments["frozen"] = starts[order], sizes, self._frozen[:, None]
         if shape.ranks:
             blocks = block_offsets(sizes, self._pooled_dims)
             segments["start"], segments["stride"] = blocks[:-1].reshape(ranks, -1).T, self._dims[:, None]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict, cast, get_args, get_
 
 from embank.errors import CheckpointError
 from embank.formats.atomic_dir import has_checksum, with_checksum
+from embank.table import IdMap, Table
 
 NAME = "embank.json"
 SIGNATURE = b'{"format": "embank",'
@@ -35,6 +36,7 @@ class TableEntry(TypedDict):
     optimizer: str | None
     steps: int | None
     init_key: NotRequired[int]  # if the module's seed does not decide its first values
+    padding_id: NotRequired[int]
     pretrained: NotRequired[Any]  # the file that it was declared to start from
 
 
@@ -93,6 +95,18 @@ class QuantizedEntry(TypedDict):
     ids: NotRequired[Any]  # the description of a hashed or dynamic id map, or None
     owners: NotRequired[str | None]  # the keys of a dynamic map's arrays
     used: NotRequired[str | None]
+    padding_id: NotRequired[int]
+
+
+def padding_entry(table: Table) -> Any:
+    """The field that only the entry of a table with padding has. An older reader would pass it over."""
+    return {} if table.padding_id is None else {"padding_id": table.padding_id}
+
+
+def table_of(entry: TableEntry | QuantizedEntry, ids: IdMap | None) -> Table:
+    """The declaration that a saved table is looked up by."""
+    features, padding_id = cast(dict, entry["features"]), entry.get("padding_id")
+    return Table(entry["name"], entry["rows"], entry["dim"], features=features, ids=ids, padding_id=padding_id)
 
 
 def map_keys(entry: QuantizedEntry) -> dict[str, str]:
@@ -115,8 +129,8 @@ class FolderKind(NamedTuple):
 
 
 KINDS = {
-    "checkpoint": FolderKind(3, Checkpoint, ("model", "optimizer", "extra")),
-    "quantized": FolderKind(1, Quantized, ("rows", "remaps", "digests")),
+    "checkpoint": FolderKind(4, Checkpoint, ("model", "optimizer", "extra")),
+    "quantized": FolderKind(2, Quantized, ("rows", "remaps", "digests")),
 }
 
 

@@ -90,7 +90,7 @@ class Kernels(Protocol):
         """
 
     def rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor, check: bool = True) -> Tensor:
-        """Maps each id to its int64 row, `NO_ROW` or `BAD_ROW`.
+        """Maps each id to its int64 row, `NO_ROW`, `BAD_ROW` or `PADDING`.
 
         All tables must have an `id_space`. With `check`, bad input is reported to the back end.
         """

@@ -26,8 +26,9 @@ HALF_LIFE_BITS = 10  # an LFU cache halves a row's count for every 1,024 batches
 
 SUM, MEAN, UNPOOLED = range(3)
 
-# Results of mapping an id that are no row. `NO_ROW` reads zeros and counts in a mean; `BAD_ROW` marks a bad id.
-NO_ROW, BAD_ROW = -1, -2
+# Results of mapping an id that are no row. `NO_ROW` reads zeros and counts in a mean; a mean leaves out the other two,
+# which mark a bad id and a table's padding id.
+NO_ROW, BAD_ROW, PADDING = -1, -2, -3
 ANY_ID = -1  # as an id space
 
 # How a table is sharded: into ranges of rows, by id modulo the shard count, or by the id's hash modulo that.
@@ -67,6 +68,8 @@ TABLE = record(
     "id_space",  # if ids are mapped to rows before a lookup, how many there are, or `ANY_ID`; else 0
     "remap",  # the address of each id's row as an int32, negative for none; or 0 if that is the id
     "map",  # the address of its `MAP` record, or 0. `ANY_ID` needs one
+    "padded",  # 1 if one id is mapped to `PADDING`,
+    "padding_id",  # and which
     columns=MAX_COLUMNS,  # the address of row 0 in each column
     strides=MAX_COLUMNS,  # bytes from one row to the next
     cached=MAX_COLUMNS,  # the address of slot 0 in each column of that pool
@@ -84,6 +87,7 @@ SEGMENT = record(
     "ids",  # how many ids the output has room for; -1 if it has room for all
     "start",
     "stride",
+    "frozen",  # 1 + the row that gets no gradient from these bags, or 0
 )
 
 

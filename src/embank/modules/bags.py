@@ -25,9 +25,10 @@ from embank.kernels.rng import table_key
 from embank.modules import autograd, ops
 from embank.modules.base import LookupModule, TorchModules, by_name, check_assigns, escape, settings_with
 from embank.stores.pretrained import pinned
-from embank.table import Table
+from embank.table import FrozenRowTable, Table
 from embank.tables import resizing
 from embank.tables.inputs import checked_values
+from embank.tables.padding import without_padding
 from embank.tables.placement import new_tables
 from embank.tables.storage import Settings
 from embank.tables.stored_column import load_column
@@ -256,7 +257,7 @@ class EmbeddingBags(LookupModule):
                 raise UsageError(f"table {name!r} is neither Pruned nor Dynamic, so every id has a row")
             tables.follow_maps()
             ids, used = index.row_ids(latest=True)
-        return ids[used]
+        return without_padding(tables.declared[tables.number(name)], ids[used])
 
     def id_stats(self) -> dict[str, IdStats]:
         """For each `Pruned` or `Dynamic` table: rows in use and moved, traffic and memory. It waits for a GPU."""
@@ -298,7 +299,10 @@ class EmbeddingBags(LookupModule):
 
     def extra_repr(self) -> str:
         return "\n".join(
-            f"{t.name}: {t.rows} x {t.dim}, {t.dtype}, {t.poolings}" + f", {t.ids}" * bool(t.ids) for t in self.tables
+            f"{t.name}: {t.rows} x {t.dim}, {t.dtype}, {t.poolings}"
+            + f", {t.ids}" * bool(t.ids)
+            + f", padding_id={t.padding_id}" * (t.padding_id is not None)
+            for t in self.tables
         )
 
     def _dtypes(self) -> set[torch.dtype]:
@@ -433,6 +437,8 @@ def _tables_like(named: Any) -> tuple[list[Table], list[Tensor]]:
     for name, module in named.items():
         table = _table_like(name, module)
         if (shared := tables.get(id(module.weight))) is not None:
+            if _padding_of(shared) != _padding_of(table):
+                raise ConfigError(f"{shared.name!r} and {name!r} share a weight, but not its padding")
             table = replace(shared, features={**shared.poolings, **table.poolings})
         tables[id(module.weight)] = table
     if [feature for table in tables.values() for feature in table.poolings] != [name for name, _ in named.items()]:
@@ -443,9 +449,15 @@ def _tables_like(named: Any) -> tuple[list[Table], list[Tensor]]:
 def _table_like(name: str, module: nn.Module) -> Table:
     if not isinstance(module, nn.EmbeddingBag | nn.Embedding):
         raise ConfigError(f"{name!r} must be an nn.EmbeddingBag or nn.Embedding, not {type(module).__name__}")
-    for option in ("padding_idx", "max_norm", "scale_grad_by_freq"):
+    for option in ("max_norm", "scale_grad_by_freq"):
         if (value := getattr(module, option)) is not None and value is not False:
             raise ConfigError(f"{name!r} has {option}={value}, which a Table cannot honour")
-    pooling: Any = getattr(module, "mode", None)
-    rows, dim = module.weight.shape
-    return Table(name, rows, dim, pooling=pooling, dtype=module.weight.dtype, init=Constant())
+    weight, padding = module.weight, module.padding_idx
+    options: dict[str, Any] = dict(pooling=getattr(module, "mode", None), dtype=weight.dtype, init=Constant())
+    if padding is not None and isinstance(module, nn.Embedding) and not weight.is_meta and weight[padding].any():
+        return FrozenRowTable(name, *weight.shape, frozen_row=padding, **options)  # torch reads what that row holds
+    return Table(name, *weight.shape, padding_id=padding, **options)
+
+
+def _padding_of(table: Table) -> tuple[int | None, int | None]:
+    return table.padding_id, getattr(table, "frozen_row", None)

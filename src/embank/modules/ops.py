@@ -28,7 +28,7 @@ from embank.tables.storage import Settings, alias
 from embank.tables.table_set import NO_TABLES, TableSet
 
 _TAGS = (torch.Tag.cudagraph_unsafe,)  # the operators do work in Python that a replay would leave out
-_EXPORT_VERSION = 1  # of the exported operators' arguments
+_EXPORT_VERSION = 2  # of the exported operators' arguments. The second adds padding ids
 
 _registered: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _serials = itertools.count()
@@ -58,7 +58,7 @@ def lookup(trainer: Trainer, key: Tensor, training: bool, shape: BatchShape, arr
     engine = trainer.engine
     output = engine.schema.result_shape(shape, ids), engine.tables.settings.output_dtype
     flags = save, save and engine.tables.is_mapped, training
-    serial = _next_serial() if engine.tables.is_mapped else 0  # id maps count each lookup
+    serial = _next_serial() if engine.tables.map_trainer else 0  # id maps count each lookup
     return torch.ops.embank.lookup(leaves, key, *arrays, shape.packed(), *output, *flags, serial)[0]
 
 
@@ -196,7 +196,7 @@ def export_lookup(engine: Engine, shape: BatchShape, arrays: BatchArrays) -> Ten
     tables = engine.tables
     if not tables.is_on_device:
         raise UsageError("an exported program holds its rows, so tables with a storage= cannot be exported")
-    if tables.is_mapped:
+    if any(table.ids for table in tables.declared):
         raise UsageError("tables with ids= cannot be exported as they are: use embank.quantize")
     rows = [alias(tables.own_column(table)) for table in range(len(tables.declared))]
     output = engine.schema.result_shape(shape, arrays[0]), tables.settings.output_dtype
@@ -205,8 +205,10 @@ def export_lookup(engine: Engine, shape: BatchShape, arrays: BatchArrays) -> Ten
 
 def encode_description(tables: TableSet, **more: Any) -> str:
     """The JSON from which an exported operator builds its tables again, around their rows."""
+    padding_ids = {table.name: table.padding_id for table in tables.declared if table.padding_id is not None}
     description = {
-        "version": _EXPORT_VERSION,
+        "version": 2 if padding_ids else 1,
+        "padding_ids": padding_ids,
         "strict": tables.settings.strict,
         "joined": tables.settings.sequence_output,
         "tables": [[table.name, table.poolings] for table in tables.declared],
@@ -232,7 +234,7 @@ def define_exported(name: str, tables_over: Callable[[list[Tensor], dict[str, An
     ) -> Tensor:
         key = description, dtype, *((tensor.data_ptr(), tensor.shape, tensor.dtype) for tensor in rows)
         if (engine := engines.get(key)) is None:
-            if (fields := json.loads(description))["version"] != _EXPORT_VERSION:
+            if (fields := {"padding_ids": {}} | json.loads(description))["version"] > _EXPORT_VERSION:
                 raise UsageError("this program was exported by a newer embank")
             own = [tensor.detach().contiguous() for tensor in rows]  # new objects, so that the program's can die
             engine = engines[key] = Engine(
@@ -246,8 +248,9 @@ def define_exported(name: str, tables_over: Callable[[list[Tensor], dict[str, An
 
 
 def _float_tables(rows: list[Tensor], description: dict[str, Any], settings: Settings) -> TableSet:
+    padding_ids = description["padding_ids"]
     declared = [
-        Table(name, weight.shape[0], weight.shape[1], features=features, dtype=weight.dtype)
+        Table(name, *weight.shape, features=features, dtype=weight.dtype, padding_id=padding_ids.get(name))
         for (name, features), weight in zip(description["tables"], rows, strict=True)
     ]
     return new_tables(declared, rows[0].device, settings, weights=rows)

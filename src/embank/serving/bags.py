@@ -334,7 +334,8 @@ def _exported_tables(tensors: list[Tensor], description: dict[str, Any], setting
     sources, rest = [], iter(tensors)
     for (name, features), listed in zip(description["tables"], description["formats"], strict=True):
         rows, dim, precision, ids, parts = listed
-        table = Table(name, rows, dim, features=features, ids=ids and declaration_of(ids))
+        padding_id = description["padding_ids"].get(name)
+        table = Table(name, rows, dim, features=features, ids=ids and declaration_of(ids), padding_id=padding_id)
         sources.append(QuantizedTable(table, precision, **{part: next(rest) for part in parts}))
     return serve_in_place(sources, tensors[0].device, settings)
 

@@ -21,14 +21,23 @@ from embank.checkpoint.stores import RecordRows, write_store
 from embank.engine.schema import check_declared
 from embank.errors import BatchError, CheckpointError, ConfigError
 from embank.formats.folder import StrPath, commit
-from embank.formats.manifest import KINDS, NAME, DamagedError, Quantized, QuantizedEntry, StoreEntry, map_keys
+from embank.formats.manifest import (
+    KINDS,
+    NAME,
+    DamagedError,
+    Quantized,
+    QuantizedEntry,
+    StoreEntry,
+    map_keys,
+    padding_entry,
+    table_of,
+)
 from embank.formats.mapped import MappedFiles, digests_of, map_file
 from embank.formats.tensor_file import TABLE_DTYPES, dtype_name
 from embank.ids.declarations import declaration_of
 from embank.serving.placement import serve_in_place
 from embank.serving.table import PARTS, QuantizedTable
 from embank.stores.metadata import WEIGHT, Field, InitSpec, QuantizedSpec, StoredTable
-from embank.table import Table
 from embank.tables.row_source import RowSource, StoreRows, as_source
 from embank.tables.storage import Settings
 from embank.tables.table_set import TableSet
@@ -86,7 +95,7 @@ def _save_sparse(stored: dict[str, QuantizedTable], folder: Path) -> list[StoreE
 def _commit(path: StrPath, stored: Sequence[QuantizedTable], settings: Settings, add_stores: Any) -> None:
     manifest: Quantized = {
         "kind": _KIND,
-        "version": KINDS[_KIND].version,
+        "version": 2 if any(padding_entry(one.table) for one in stored) else 1,  # the oldest that can hold it
         "tables": [_entry(one) for one in stored],
         "strict": settings.strict,
         "output_dtype": dtype_name(settings.output_dtype),
@@ -116,6 +125,7 @@ def _entry(stored: QuantizedTable) -> QuantizedEntry:
         "ids": table.ids.describe(table.rows) if table.ids else None,
         "owners": keys.get("owners"),
         "used": keys.get("used"),
+        **padding_entry(table),
     }
 
 
@@ -140,7 +150,7 @@ def _table(entry: QuantizedEntry, folder: SavedFolder, mapped: MappedFiles, sums
         return result
 
     ids, arrays = None if entry.get("ids") is None else declaration_of(entry["ids"]), dict[str, Tensor]()
-    table = Table(entry["name"], entry["rows"], entry["dim"], features=cast(dict, entry["features"]), ids=ids)
+    table = table_of(entry, ids)
     if ids and ids.describe(table.rows) != entry["ids"]:
         raise ConfigError(f"the id map of table {table.name!r} is that of another")
     for part, key in map_keys(entry).items():

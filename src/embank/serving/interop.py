@@ -110,5 +110,7 @@ def for_fbgemm(stored: QuantizedTable) -> tuple[Tensor, Tensor | None]:
         raise ConfigError(f"table {stored.table.name!r} is bf16, which FBGEMM's inference tables lack")
     if stored.table.ids:
         raise ConfigError(f"table {stored.table.name!r} has a {stored.kind} id map, which FBGEMM's tables lack")
+    if stored.table.padding_id is not None:
+        raise ConfigError(f"table {stored.table.name!r} has a padding id, which FBGEMM's tables lack")
     rows = stored.rows[:]
     return (rows[:, HEADER:], rows[:, :HEADER]) if has_codes(code_of(stored.precision)) else (rows, None)

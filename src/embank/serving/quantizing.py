@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from embank.checkpoint import open_tables
 from embank.errors import ConfigError, UsageError
 from embank.formats.folder import StrPath
-from embank.formats.manifest import Checkpoint, TableEntry
+from embank.formats.manifest import Checkpoint, TableEntry, table_of
 from embank.ids.index import IdIndex
 from embank.ids.state import served_arrays
 from embank.ids.trainable import TrainableIdIndex
@@ -141,10 +141,7 @@ def quantize_checkpoint(
     with open_tables(path) as contents:
         entries = _entries(contents.checkpoint, module)
         maps = [contents.id_map(entry) for entry in entries]
-        tables = [
-            Table(e["name"], e["rows"], e["dim"], features=cast(dict, e["features"]), ids=ids)
-            for e, (ids, _) in zip(entries, maps, strict=True)
-        ]
+        tables = [table_of(entry, ids) for entry, (ids, _) in zip(entries, maps, strict=True)]
         precisions = precisions_of(tables, {**{table.name: precision for table in tables}, **others})
         meters, sources = [], []
         for table, chosen, entry, (_, row_ids) in zip(tables, precisions, entries, maps, strict=True):

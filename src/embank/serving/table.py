@@ -28,7 +28,7 @@ class QuantizedTable:
     """A quantized table's declaration, rows and id map, from which `QuantizedBags` is built.
 
     Attributes:
-        table: Gives the name, dim, features and poolings. Its `rows` is the number of ids, pruned ones included,
+        table: Gives the name, dim, features, poolings and padding. Its `rows` is the number of ids, pruned ones too,
             unless its `ids` are `Hashed` or `Dynamic`. One that is `Pruned` becomes a table with a remap.
         rows: A (stored rows, bytes per row) uint8 tensor, in FBGEMM's layout without padding. For a table in
             a store, it is a stand-in that can be indexed.
@@ -132,6 +132,6 @@ def tables_in(tables: TableSet, for_user: bool = False) -> list[QuantizedTable]:
 
 def _declared(table: Table) -> Table:
     """`table` without the options that only training needs."""
-    if isinstance(table.ids, Pruned):
-        return Table(table.name, table.ids.id_space, table.dim, features=table.poolings)
-    return Table(table.name, table.rows, table.dim, features=table.poolings, ids=table.ids and type(table.ids)())
+    is_pruned = isinstance(table.ids, Pruned)
+    rows, ids = table.id_limit or table.rows, type(table.ids)() if table.ids and not is_pruned else None
+    return Table(table.name, rows, table.dim, features=table.poolings, ids=ids, padding_id=table.padding_id)

@@ -11,6 +11,7 @@ from torch import Tensor
 from embank._util.communicator import MAX_RANKS
 from embank.checkpoint.values import MALFORMED, Encoder, rebuild
 from embank.errors import CheckpointError, ConfigError, RangeError
+from embank.formats.manifest import padding_entry
 from embank.formats.tensor_file import DTYPES, TABLE_DTYPES, dtype_name
 from embank.ids import Hashed
 from embank.ids.declarations import declaration_of
@@ -37,6 +38,7 @@ class StreamedTable(NamedTuple):
     precision: str
     start: InitSpec | None = None
     ids: dict[str, Any] | None = None
+    padding_id: int | None = None
 
     @property
     def has_row_ids(self) -> bool:
@@ -51,7 +53,7 @@ class StreamedTable(NamedTuple):
     @property
     def declared(self) -> Table:
         ids = None if self.ids is None else declaration_of(self.ids)
-        return Table(self.name, self.rows, self.dim, features=dict(self.features), ids=ids)
+        return Table(self.name, self.rows, self.dim, features=dict(self.features), ids=ids, padding_id=self.padding_id)
 
     @property
     def width(self) -> int:
@@ -67,15 +69,17 @@ class StreamedTable(NamedTuple):
             "precision": self.precision,
             "start": self.start.encode() if self.start else None,
             "ids": self.ids,
+            **padding_entry(self.declared),
         }
 
     @classmethod
     def decode(cls, fields: dict[str, Any]) -> "StreamedTable":
-        if unknown := fields.keys() - {"name", "rows", "dim", "features", "precision", "start", "ids"}:
+        if unknown := fields.keys() - {"name", "rows", "dim", "features", "precision", "start", "ids", "padding_id"}:
             raise ValueError(f"a table has the unknown field {min(unknown)!r}")
         name, rows, dim = fields["name"], fields["rows"], fields["dim"]
         start = None if fields.get("start") is None else InitSpec.decode(fields["start"])
-        table = cls(name, rows, dim, fields["features"], fields["precision"], start, fields.get("ids"))
+        optional = start, fields.get("ids"), fields.get("padding_id")
+        table = cls(name, rows, dim, fields["features"], fields["precision"], *optional)
         id_map = table.declared.ids
         if not table.width or table.ids != (id_map and id_map.describe(rows)) or (table.has_row_ids and start):
             raise ValueError(f"table {name!r} is impossible")

@@ -47,7 +47,9 @@ class Source:
             self._firsts = {table: sharding.specs[table].rows(shard).start for table, shard in sharding.shards.items()}
         for number, (table, precision) in enumerate(zip(tables.whole_tables, precisions, strict=True)):
             ids, storage = table.ids.describe(table.rows) if table.ids else None, tables.storage(number)
-            streamed = StreamedTable(table.name, table.rows, table.dim, table.poolings, precision, ids=ids)
+            streamed = StreamedTable(
+                table.name, table.rows, table.dim, table.poolings, precision, ids=ids, padding_id=table.padding_id
+            )
             if storage.location is Location.STORE and not streamed.has_row_ids:  # a row with an id is sent anyway
                 streamed = streamed._replace(start=storage.in_store.stored.init._replace(first_id=0, id_step=1))
             self._tables.append(streamed)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from embank.errors import ConfigError
 from embank.stores.metadata import chunks, width_of
+from embank.tables.padding import without_padding
 from embank.tables.storage import Location
 from embank.tables.table_set import TableSet, check_has_rows
 
@@ -27,7 +28,7 @@ def delete(tables: TableSet, table: int, ids: Tensor, rows: Tensor) -> None:
     tables.has_edits = True
     if tables.storages[table].has_moving_ids:
         tables.note_changed(table, rows.cpu().numpy())
-        tables.forget_ids(table, ids.unique())
+        tables.forget_ids(table, without_padding(tables.declared[table], ids.unique()))
     _reset(tables, table, rows.cpu().numpy())
 
 

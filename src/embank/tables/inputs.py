@@ -13,11 +13,15 @@ from embank.table import Table
 
 
 def checked_ids(table: Table, ids: Any, device: torch.device, remapped: bool = False) -> Tensor:
-    """`ids` as int64 on `device`, all inside the table. `remapped` says that its `rows` counts ids, not rows."""
+    """`ids` as int64 on `device`, all inside the table or padding. `remapped` says that its `rows` counts ids."""
     ids = as_indices("ids", ids).to(device, torch.int64)
-    if (limit := table.id_limit) is not None and (bad := (ids < 0) | (ids >= limit)).any():
-        at = int(bad.nonzero()[0])
-        raise IdError(_outside(table, int(ids[at]), at, remapped))
+    if (limit := table.id_limit) is not None:
+        bad = (ids < 0) | (ids >= limit)
+        if table.padding_id is not None:
+            bad &= ids != table.padding_id
+        if bad.any():
+            at = int(bad.nonzero()[0])
+            raise IdError(_outside(table, int(ids[at]), at, remapped))
     return ids
 
 

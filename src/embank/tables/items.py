@@ -104,7 +104,10 @@ class SavedItems(Iterator[Chunk]):
 
     def count(self) -> int:
         """How many ids there are in all chunks."""
-        return int(self._row_ids[1].sum()) if self._row_ids else self.table.rows
+        if self._row_ids:
+            return len(_named(self.table, *self._row_ids)[0])
+        padding_id = None if self.table.ids else self.table.padding_id
+        return self.table.rows - (padding_id is not None and 0 <= padding_id < self.table.rows)
 
     def __next__(self) -> Chunk:
         return next(self._chunks)
@@ -123,6 +126,8 @@ def _named(table: Table, ids: Tensor, used: Tensor | None) -> tuple[Tensor, Tens
     """The ids by which a user knows some rows, and the positions of the rows that have one, unless all do."""
     if isinstance(table.ids, Hashed):  # its rows count as their own ids, but only a real id can be written back
         return torch.from_numpy(ids_hashed_to(ids.cpu().numpy(), table.rows)).to(ids.device), None
+    if table.padding_id is not None:
+        used = ids != table.padding_id if used is None else used & (ids != table.padding_id)
     if used is None or used.all():
         return ids, None
     kept = used.nonzero()[:, 0]

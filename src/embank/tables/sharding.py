@@ -19,6 +19,7 @@ from embank.ids.index import MAX_INT32, IdIndex
 from embank.kernels.arrays import CONTIGUOUS, HASH, ROUND_ROBIN, prefix_sums
 from embank.stores.joint import SharedStamps
 from embank.table import Table
+from embank.tables.padding import describe_padding
 from embank.tables.watched import WatchedTensor
 
 
@@ -107,7 +108,7 @@ class ShardSpec:
         else:
             ids = None
         declared = {field.name: getattr(self.table, field.name) for field in fields(Table)}
-        declared.update(changes, rows=len(self.rows(shard)), ids=ids)
+        declared.update(changes, rows=len(self.rows(shard)), ids=ids, padding_id=None)  # padding is never sent
         first_id, id_step = self.numbering(shard)
         return Shard(**declared, first_id=first_id, id_step=id_step)
 
@@ -128,6 +129,7 @@ class ShardSpec:
     def describe_keys(self, record: np.void) -> None:
         """Fills a `TABLE` record with which the kernels' `rows_of` checks ids and gives their keys."""
         record["dim"], record["id_space"] = 1, self.table.id_limit or self.table.rows
+        describe_padding(self.table, record)
         if self.hasher:
             self.hasher.describe(record)
 

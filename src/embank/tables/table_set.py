@@ -29,6 +29,7 @@ from embank.table import Table
 from embank.tables.changes import ChangeLog, Cursor, Hook
 from embank.tables.id_map_trainer import IdMapTrainer
 from embank.tables.inputs import batch_error, checked_ids, last_values
+from embank.tables.padding import describe_padding, padding_as_no_row, refuse_padding
 from embank.tables.row_source import StoreRows, TensorRows, bytes_of
 from embank.tables.sharding import Sharding
 from embank.tables.storage import (
@@ -52,6 +53,17 @@ _NOTHING = contextlib.nullcontext()
 _DEFAULT_CACHE = Cache("256MiB")  # rows in a store can only be used through a cache
 
 
+class _Kernels(KernelCache):
+    def records(self) -> np.ndarray:
+        records = super().records()
+        for storage, record in zip(self._storages, records, strict=True):
+            describe_padding(storage.table, record)
+        if records["padded"].any():
+            for storage, record in zip(self._storages, records, strict=True):
+                record["id_space"] = record["id_space"] or storage.table.rows
+        return records
+
+
 class TableSet:
     """A module's tables on one device: their storage, id maps, caches and change log. Tables are given by number.
 
@@ -70,7 +82,7 @@ class TableSet:
         declared: The tables as this process holds them. With a `sharding`, they are one rank's shards.
         steps: How many updates each table has had, on the device.
         is_on_device: Whether all weights lie in the device's own memory.
-        is_mapped: Whether any table has an id map.
+        is_mapped: Whether any table has an id map or a padding id.
         is_indirect: Whether kernels take rows or slots in place of the ids, which can then go out of date.
         generation: Rises whenever the rows or slots that a saved batch has may be out of date.
         first_generation: The one that it began with. A batch that was saved earlier is for tables of other sizes.
@@ -120,7 +132,7 @@ class TableSet:
             self.caches = CacheSet(cache or _DEFAULT_CACHE, backend, device, sizes, stored, *shared)
             self._show_host_columns()
 
-        self.is_mapped = any(storage.index for storage in storages)
+        self.is_mapped = any(storage.index or storage.table.padding_id is not None for storage in storages)
         map_trainer = IdMapTrainer(self.storages, backend, self.caches, weakly(self._on_host))
         self.map_trainer = map_trainer if map_trainer.indexes else None
         self.is_on_device = not stored and not self._at(Location.HOST)
@@ -280,6 +292,7 @@ class TableSet:
         """Replaces the rows of `checked_ids`. If an id repeats, its last value counts. A `Dynamic` map admits it."""
         self._await_steps(table)
         storage, rows = self.storages[table], self._find(table, ids)
+        refuse_padding(storage.table, ids)
         if storage.index and (missing := rows == NO_ROW).any():
             if not (self.map_trainer and table in self.map_trainer.indexes and self.map_trainer.indexes[table].admits):
                 at, lack = int(missing.nonzero()[0]), "has no row in" if storage.table.ids else "was pruned from"
@@ -303,10 +316,11 @@ class TableSet:
             self.synchronize()
 
     def _find(self, table: int, ids: Tensor) -> Tensor:
-        if (index := self.storages[table].index) is None:
-            return ids
-        self.check_usable()
-        return index.find(ids)
+        rows = ids
+        if index := self.storages[table].index:
+            self.check_usable()
+            rows = index.find(ids)
+        return padding_as_no_row(self.declared[table], ids, rows)
 
     # Rows by number
 
@@ -793,7 +807,7 @@ class TableSet:
 
     def invalidate(self) -> None:
         """Follows a change to a column's address, to a cache or to an update rule."""
-        self.kernels = KernelCache(self.storages, self._backend, self.caches, self.steps, self.settings)
+        self.kernels = _Kernels(self.storages, self._backend, self.caches, self.steps, self.settings)
         self.generation += 1  # last, so that a lookup in another thread cannot pair it with the old kernels
 
     def _on_ids_evicted(self) -> None:

@@ -6,7 +6,7 @@ import threading
 import weakref
 from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from embank.kernels.cpu.index import CpuRowIndex, end_step, observe, remap_kerne
 from embank.kernels.cpu.jit import entry
 from embank.kernels.cpu.lookup import (
     BAD_OFFSETS,
-    BAD_ROWS,
+    MARKED,
     NOTHING,
     OUTSIDE,
     pool_kernel,
@@ -146,7 +146,10 @@ class CpuKernels:
         self._kinds = list(zip(tables["dim"].tolist(), tables["dtype"].tolist(), strict=True))
         self._pool = _TableRecords(tables, [pool_kernel(*kind, DTYPES.index(dtype)) for kind in self._kinds])
         self._skip_counts = 0 if on_bad_id else backend.skip_counts.ctypes.data
-        self._dropping = NOTHING if on_bad_id else BAD_ROWS if tables["id_space"].any() else OUTSIDE
+        self._is_padded = bool(tables["padded"].any())
+        self._dropping = NOTHING if on_bad_id else MARKED if tables["id_space"].any() else OUTSIDE
+        if self._is_padded:
+            self._dropping = MARKED
         self._read_rows = entry(read_rows)
         self._summaries: dict[int, _TableRecords] = {}
 
@@ -167,7 +170,7 @@ class CpuKernels:
         bad = self._read_rows(call.buffer_info()[0], self._pool.address, base, self._skip_counts, thread_count())
         if bad == BAD_OFFSETS or (bad and self._on_bad_id):
             self._report(batch, "rows")
-        return batch._replace(dropping=NOTHING) if batch.dropping and not bad else batch
+        return batch._replace(dropping=NOTHING) if batch.dropping and not (bad or self._is_padded) else batch
 
     def rows_of(self, layout: Layout, ids: Tensor, offsets: Tensor, check: bool = True) -> Tensor:
         batch = self._arrays(layout, ids, offsets, None)
@@ -204,7 +207,9 @@ class CpuKernels:
         return _TableRecords(self._tables, [remap_kernel()])
 
     def _report(self, batch: Arrays, limit: str) -> None:
-        found = first_bad_input(batch.layout, self._tables[limit], batch.ids, batch.offsets, self._on_bad_id)
+        tables = self._tables
+        padding = {int(table): tables["padding_id"][table] for table in np.flatnonzero(tables["padded"])}
+        found = first_bad_input(batch.layout, tables[limit], batch.ids, batch.offsets, self._on_bad_id, padding)
         self.backend.bad_inputs[threading.get_ident()] = found
 
     def save(self, layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Arrays:
@@ -310,7 +315,12 @@ def _update(
 
 
 def first_bad_input(
-    layout: Layout, rows: np.ndarray, ids: Tensor, offsets: Tensor, on_bad_id: Problem | None
+    layout: Layout,
+    rows: np.ndarray,
+    ids: Tensor,
+    offsets: Tensor,
+    on_bad_id: Problem | None,
+    padding_ids: Mapping[int, int] | None = None,
 ) -> BadInput:
     """Locates the bad id or offset in a batch that a kernel refused. Kernels only count them, which is faster."""
     values, bounds, segments = ids.numpy(), offsets.numpy(), layout.segments
@@ -330,6 +340,8 @@ def first_bad_input(
         if segment["ids"] >= 0 and (first, end - first) != (segment["first_id"], segment["ids"]):
             return BadInput(Problem.ID_COUNT, feature, first, end - first)
         bad = (values[first:end] < 0) | (values[first:end] >= rows[segment["table"]])
+        if padding_ids and segment["table"] in padding_ids:
+            bad &= values[first:end] != padding_ids[segment["table"]]
         if on_bad_id and rows[segment["table"]] != ANY_ID and bad.any():
             at = first + int(bad.argmax())
             return BadInput(on_bad_id, feature, at, int(values[at]))

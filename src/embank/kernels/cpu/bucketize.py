@@ -23,7 +23,7 @@ JOB = record(
     "segments",  # of the output
     "ids",
     "wide_ids",
-    "shard_keys",  # int64 per id: the number that picks its shard, or negative for a bad id
+    "shard_keys",  # int64 per id: the number that picks its shard, or negative for a bad id or padding
     "offsets",
     "wide_offsets",
     "strict",  # whether no shard key is negative

@@ -25,6 +25,7 @@ from embank.kernels.arrays import (
     NO_RANK,
     NO_ROW,
     ONE_USE,
+    PADDING,
     SECOND_HASH,
     SEGMENT,
     TABLE,
@@ -347,17 +348,27 @@ def remap_kernel() -> int:
         if item(segment_at, SEGMENT, 0).pooling != UNPOOLED:
             at, end = index_at(call.offsets, call.wide_offsets, at), index_at(call.offsets, call.wide_offsets, end)
         ids, wide, rows = call.ids, call.wide_ids, pointer(call.values, np.int64)
-        if table.id_space != ANY_ID:
-            return _from_array(ids, wide, rows, at, end, table.remap, table.id_space)
-        record = item(table.map, MAP, 0)
-        if record.kind != HASHED:
-            return _from_index(ids, wide, rows, at, end, item(record.index, HEADER, 0))
-        size = record.rows
-        for position in range(at, end):
-            rows[position] = spread(index_at(ids, wide, position), size)
-        return 0
+        bad, padding_id = _map(table, ids, wide, rows, at, end), table.padding_id
+        for position in range(at, end if table.padded else at):
+            is_padding = index_at(ids, wide, position) == padding_id
+            bad -= is_padding & (rows[position] == BAD_ROW)
+            rows[position] = PADDING if is_padding else rows[position]
+        return bad
 
     return address_of(remap)
+
+
+@helper
+def _map(table: Any, ids: int, wide: int, rows: Any, at: int, end: int) -> int:
+    if table.id_space != ANY_ID:
+        return _from_array(ids, wide, rows, at, end, table.remap, table.id_space)
+    record = item(table.map, MAP, 0)
+    if record.kind != HASHED:
+        return _from_index(ids, wide, rows, at, end, item(record.index, HEADER, 0))
+    size = record.rows
+    for position in range(at, end):
+        rows[position] = spread(index_at(ids, wide, position), size)
+    return 0
 
 
 @helper
@@ -485,7 +496,7 @@ def _observe_dynamic(call: Any, record: Any, copies: int, start: int, end: int) 
             if sketch:
                 for counter in _counters_of(record, index_at(call.ids, call.wide_ids, at)):
                     _add_saturating(counter, amount)
-        elif amount:
+        elif amount and row >= 0:
             pointer(stamps, np.int32)[row], found = clock, found + amount
             if uses:
                 _add_saturating(uses + 4 * row, amount * ONE_USE)

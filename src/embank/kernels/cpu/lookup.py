@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from embank.kernels import precisions
-from embank.kernels.arrays import BAD_ROW, MEAN, NO_ROW, SEGMENT, TABLE, UNPOOLED, record
+from embank.kernels.arrays import MEAN, NO_ROW, PADDING, SEGMENT, TABLE, UNPOOLED, record
 from embank.kernels.cpu.intrinsics import (
     address,
     atomic_add,
@@ -28,8 +28,8 @@ from embank.kernels.cpu.jit import address_of, entry, helper
 from embank.kernels.cpu.quantized import add_codes, put_codes
 from embank.kernels.cpu.simd import ITEM_SIZE, add, clear, dot, new_row, prefetch, put
 
-# Which ids a mean leaves out: none, those outside their table or, where ids were mapped, those that became `BAD_ROW`.
-NOTHING, OUTSIDE, BAD_ROWS = range(3)
+# Which ids a mean leaves out: none, those outside their table or, where ids were mapped, bad ones and padding.
+NOTHING, OUTSIDE, MARKED = range(3)
 
 # One batch, with its output or the gradient of that. `backend.call_fields` gives the fields.
 CALL = record(
@@ -91,11 +91,11 @@ def pooling_factor(pooling: int, length: int) -> np.float32:
 
 @helper
 def bag_factor(call: Any, pooling: int, rows: int, start: int, end: int) -> np.float32:
-    """`pooling_factor` for the bag of ids `start` to `end`, without its bad ids."""
+    """`pooling_factor` for the bag of ids `start` to `end`, without its bad ids and padding."""
     length = end - start
     while call.dropping and pooling == MEAN and start < end:
         row = index_at(call.ids, call.wide_ids, start)
-        length -= row == BAD_ROW if call.dropping == BAD_ROWS else not inside(row, rows)
+        length -= row < NO_ROW if call.dropping == MARKED else not inside(row, rows)
         start += 1
     return pooling_factor(pooling, length)
 
@@ -147,18 +147,20 @@ def pool_kernel(dim: int, dtype: int, out_dtype: int) -> int:
             start, end = at, index_at(offsets, wide_offsets, first) if pooled else first
             prefetch(out + least(out_ahead, last - first) * step, out_bytes)
             clear(total)
-            bad_before, bias = bad, np.float32(0)
+            left_out, bias = 0, np.float32(0)
             while at < end:
                 prefetch(rows + index_at(ids, wide, least(at + ahead, final)) * stride, row_bytes)
                 row = index_at(ids, wide, at)
                 if not inside(row, count):
-                    bad += (row != NO_ROW) | (table.id_space == 0)
+                    is_raw = table.id_space == 0
+                    left_out += is_raw | (row != NO_ROW)
+                    bad += is_raw | ((row != NO_ROW) & (row != PADDING))
                 elif coded:
                     bias += add_codes(total, rows + row * stride, bits, weight_at(weights, at))
                 else:
                     add(total, rows + row * stride, dtype, weight_at(weights, at))
                 at += 1
-            factor = pooling_factor(pooling, end - start - (bad - bad_before))
+            factor = pooling_factor(pooling, end - start - left_out)
             if coded:
                 put_codes(total, bias, bits, out, out_dtype, factor)
             else:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from embank.kernels.arrays import BAD_ROW, ID_BITS, NO_ROW, SEGMENT, record
+from embank.kernels.arrays import BAD_ROW, ID_BITS, PADDING, SEGMENT, record
 from embank.kernels.cpu.index import MISSING, find, home_of
 from embank.kernels.cpu.intrinsics import address, copy, index_at, inside, item, least, most, parallel_for, pointer
 from embank.kernels.cpu.jit import helper
@@ -23,7 +23,7 @@ REQUEST = record(
     "index", "buckets", "slots", "stamp", "members", "member_count", "hits", "missed", "keys", "hit_count", "miss_count"
 )
 
-_MISSED = BAD_ROW - 1
+_MISSED = PADDING - 1
 _AHEAD = 160  # ids to prefetch
 _TASK = 4096  # ids
 
@@ -88,7 +88,7 @@ def _find_share(task: int, share: int, call_at: int, request_at: int) -> int:
                         slot = find(index, buckets, slots[at], first_key + row)
                         slots[at] = _MISSED if slot == MISSING else slot
                     else:
-                        slots[at], bad = NO_ROW if row == NO_ROW else BAD_ROW, bad + 1
+                        slots[at], bad = row if inside(row - PADDING, -PADDING) else BAD_ROW, bad + 1
     return bad
 
 

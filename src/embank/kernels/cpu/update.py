@@ -50,12 +50,13 @@ _MIX = 0x2545F4914F6CDD1D
 
 
 @helper
-def list_occurrences(calls: int, call_count: int, table: int, rows: int, low: int, high: int, out: int) -> int:
+def list_occurrences(calls: int, call_count: int, table: int, tables: int, low: int, high: int, out: int) -> int:
     """Writes a table's occurrences `low` to `high` to `out`, and returns how many had a good id.
 
     They are numbered by call, then feature, then position, and that is the order in which they are summed.
     """
-    written = 0
+    record = item(tables, TABLE, table)
+    rows, written = record.rows, 0
     for number in range(call_count):
         call = item(calls, CALL, number)
         if call.live and not pointer(call.live, np.uint8)[table]:
@@ -69,7 +70,7 @@ def list_occurrences(calls: int, call_count: int, table: int, rows: int, low: in
             at, stop = first_id + most(low, 0), least(first_id + high, end_id)
             low, high, index = low - (end_id - first_id), high - (end_id - first_id), index + 1
             pooling, step = segment.pooling, (call.row_stride or segment.stride) * 4
-            source, bag = call.values + segment.start * 4, segment.first_bag
+            source, bag, before = call.values + segment.start * 4, segment.first_bag, written
             if pooling == UNPOOLED:
                 source += (at - segment.first_id) * step
             elif first_id < at < stop:
@@ -90,7 +91,19 @@ def list_occurrences(calls: int, call_count: int, table: int, rows: int, low: in
                     written += inside(row, rows)
                     at, source = at + 1, source + advance
                 bag, source = bag + 1, source + step
+            if segment.frozen:
+                written = _drop_row(out, before, written, record, segment.frozen - 1)
     return written
+
+
+@helper
+def _drop_row(occurrences: int, kept: int, end: int, table: Any, row: int) -> int:
+    """Removes a row's occurrences from those between `kept` and `end`, and returns their new end."""
+    for at in range(kept, end):
+        source, target = item(occurrences, OCCURRENCE, at), item(occurrences, OCCURRENCE, kept)
+        target.source, target.factor, target.row = source.source, source.factor, source.row
+        kept += id_of(table, np.int64(source.row)) != row
+    return kept
 
 
 @helper
@@ -240,7 +253,7 @@ def update(calls: int, call_count: int, tables: int, table_count: int, base: int
         plan.first_task, plan.buckets = tasks, plan.count > 0
         unbalanced = threads > 1 and plan.count * (table.dim + _ROW_COST) * threads > cost * 0.6
         if plan.count > _CACHED or (unbalanced and plan.count > CHUNK):
-            failed += _bucketize(calls, call_count, index, table.rows, address(plan), threads)
+            failed += _bucketize(calls, call_count, index, tables, address(plan), threads)
         tasks += plan.buckets
     if not failed:
         arguments = (calls, call_count, tables, table_count, plans, base)
@@ -255,7 +268,7 @@ def update(calls: int, call_count: int, tables: int, table_count: int, base: int
 
 
 @helper
-def _bucketize(calls: int, call_count: int, table: int, rows: int, plan_at: int, threads: int) -> int:
+def _bucketize(calls: int, call_count: int, table: int, tables: int, plan_at: int, threads: int) -> int:
     """Picks a large table's hot rows from a sample, and splits its occurrences into buckets."""
     plan = item(plan_at, _PLAN, 0)
     plan.slices = most(threads, least(plan.count // _SLICE, _MAX_BUCKETS))
@@ -270,7 +283,7 @@ def _bucketize(calls: int, call_count: int, table: int, rows: int, plan_at: int,
     for sample in range(_SAMPLES):
         at = (scramble(sample + 1) & 0x7FFFFFFFFFFF) % plan.count
         out = plan.bucketed + sampled * OCCURRENCE_SIZE
-        sampled += list_occurrences(calls, call_count, table, rows, at, at + 1, out)
+        sampled += list_occurrences(calls, call_count, table, tables, at, at + 1, out)
     for sample in range(sampled):
         row, seen = item(plan.bucketed, OCCURRENCE, sample).row, 0
         for earlier in range(sample + 1):
@@ -278,18 +291,18 @@ def _bucketize(calls: int, call_count: int, table: int, rows: int, plan_at: int,
         if seen == _SAMPLES // _MAX_HOT:
             plan.hot[plan.hot_count] = row
             plan.hot_count += 1
-    return parallel_for(threads, plan.slices, _bucketize_slice, (calls, call_count, table, rows, plan_at))
+    return parallel_for(threads, plan.slices, _bucketize_slice, (calls, call_count, table, tables, plan_at))
 
 
 @helper
-def _bucketize_slice(number: int, calls: int, call_count: int, table: int, rows: int, plan_at: int) -> int:
+def _bucketize_slice(number: int, calls: int, call_count: int, table: int, tables: int, plan_at: int) -> int:
     plan = item(plan_at, _PLAN, 0)
     low, high = number * plan.count // plan.slices, (number + 1) * plan.count // plan.slices
     listed = malloc((high - low + 1) * (OCCURRENCE_SIZE + 2))
     if not listed:
         return 1
     bucket_of = pointer(listed + (high - low) * OCCURRENCE_SIZE, np.int16)
-    count = list_occurrences(calls, call_count, table, rows, low, high, listed)
+    count = list_occurrences(calls, call_count, table, tables, low, high, listed)
     buckets, hot_count, bucketed = plan.buckets, plan.hot_count, plan.bucketed
     bounds = pointer(plan.bounds + number * (buckets + _MAX_HOT + 2) * 8, np.int64)
     for bucket in range(buckets + _MAX_HOT + 2):
@@ -352,7 +365,7 @@ def _update_bucket(
         grouped, runs = listed + size, listed + 2 * size
         scratch = runs + count * RUN_SIZE
         if not plan.bucketed:
-            count = list_occurrences(calls, call_count, index, table.rows, np.int64(0), count, listed)
+            count = list_occurrences(calls, call_count, index, tables, np.int64(0), count, listed)
         found = group(listed, count, scratch, runs, grouped)
     for number in range(found if table.seen else 0):
         pointer(table.seen, np.int64)[before + number] = item(runs, RUN, number).row

@@ -112,7 +112,7 @@ class DeviceLayout:
         self.by_bag, self.first_bags, self.by_group, self.first_tiles = self.upload.parts
         self.count, pooled_bags = len(by_bag), by_bag["bags"][by_bag["pooling"] != UNPOOLED]
         self.bag_step = top_step(int(pooled_bags.max(initial=0)))
-        self.has_mean = bool((by_bag["pooling"] == MEAN).any())
+        self.has_mean, self.has_frozen = bool((by_bag["pooling"] == MEAN).any()), bool(by_bag["frozen"].any())
         self.align = alignment(by_bag["start"], by_bag["stride"])  # in elements
         self.spacing = layout.shape[1] if layout.shape[0] < 0 else 0  # where id i simply goes to row i
 
@@ -127,7 +127,7 @@ class GpuKernels:
 
     def __init__(self, backend: GpuBackend, tables: np.ndarray, on_bad_id: Problem | None, memory: object) -> None:
         self.backend, self.keys, self._on_bad_id = backend, SortKeys(tables, backend.device), on_bad_id
-        self._memory = memory
+        self._memory, self._is_padded = memory, bool(tables["padded"].any())
         backend.streams.share(self.keys.upload)
 
     def lookup(
@@ -271,7 +271,7 @@ class GpuKernels:
     def _save(self, plan: DeviceLayout, layout: Layout, batch: _Batch, check: bool) -> GpuBatch:
         ids, _, weights = batch
         dropped = None
-        if plan.has_mean and not self._on_bad_id:
+        if plan.has_mean and (self._is_padded or not self._on_bad_id):
             dropped = torch.zeros(layout.bags, dtype=torch.int32, device=ids.device)
             self._inspect(plan, layout, batch, False, dropped)
         occurrences = Occurrences.empty(self.keys, ids.numel(), ids.device, plan.has_mean or weights is not None)
@@ -294,4 +294,5 @@ class GpuKernels:
         arrays = *batch, self.keys.tables, plan.by_bag, plan.first_bags, *reports, dropped, *results, rows
         integers = count, layout.bags, plan.count, top_step(plan.count), plan.bag_step, self.keys.no_key
         programs = max(count, layout.bags, plan.count) // _BLOCK + 1
-        lookup.inspect_batch(programs, arrays, integers, int(self._on_bad_id or 0), _BLOCK, warps=2)
+        constants = int(self._on_bad_id or 0), self._is_padded, plan.has_frozen, _BLOCK
+        lookup.inspect_batch(programs, arrays, integers, *constants, warps=2)

@@ -34,12 +34,13 @@ SLOT_IDS, CACHE_KEY, DIRECTORY, SETS, STRIDES, CACHED = (
     field_index(arrays.TABLE, name) for name in ("ids", "first_key", "directory", "sets", "strides", "cached")
 )
 ID_SPACE, REMAP, MAP = (field_index(arrays.TABLE, name) for name in ("id_space", "remap", "map"))
-OF_TABLE, FEATURE, POOLING, FIRST_BAG, BAGS, FIRST_ID, IDS, START, STRIDE = (
+PADDED, PADDING_ID = (field_index(arrays.TABLE, name) for name in ("padded", "padding_id"))
+OF_TABLE, FEATURE, POOLING, FIRST_BAG, BAGS, FIRST_ID, IDS, START, STRIDE, FROZEN = (
     field_index(arrays.SEGMENT, name) for name in arrays.SEGMENT.names or ()
 )
 MAX_COLUMNS = tl.constexpr(arrays.MAX_COLUMNS)
 MEAN, UNPOOLED = tl.constexpr(arrays.MEAN), tl.constexpr(arrays.UNPOOLED)
-NO_ROW, BAD_ROW, ANY_ID = map(tl.constexpr, (arrays.NO_ROW, arrays.BAD_ROW, arrays.ANY_ID))
+NO_ROW, BAD_ROW, PADDING, ANY_ID = map(tl.constexpr, (arrays.NO_ROW, arrays.BAD_ROW, arrays.PADDING, arrays.ANY_ID))
 
 
 class Kernel:

@@ -19,17 +19,22 @@ from embank.kernels.gpu.common import (
     FIRST_BAG,
     FIRST_ID,
     FIRST_KEY,
+    FROZEN,
     ID_SPACE,
     IDS,
     MAP,
     MEAN,
     NO_ROW,
     OF_TABLE,
+    PADDED,
+    PADDING,
+    PADDING_ID,
     POOLING,
     REMAP,
     ROWS,
     SAW_BAD_ID,
     SEGMENT,
+    SLOT_IDS,
     START,
     STRIDE,
     TABLE,
@@ -282,6 +287,8 @@ def inspect_batch(
     bag_step: tl.int32,
     no_key: tl.int64,
     ON_BAD_ID: tl.constexpr,
+    IS_PADDED: tl.constexpr,
+    HAS_FROZEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Checks a batch, maps its ids to rows, and saves what backward needs, in one pass over the ids.
@@ -291,7 +298,8 @@ def inspect_batch(
     - With `status`, it reports bad input, or counts bad ids in `skipped`.
     - With `rows`, it maps ids to rows.
     - With `keys`, it writes per id: its row's sort key, where its gradient lies in the output, and a factor.
-    - `dropped` counts each bag's bad ids. A launch without `keys` fills it, and one with them corrects a mean by it.
+    - `dropped` counts each bag's bad ids and padding. A launch without `keys` fills it, and one with them corrects a
+      mean by it.
     """
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     if status is not None:
@@ -307,6 +315,13 @@ def inspect_batch(
     end_bag = first_bag + tl.load(segment + BAGS)
     row = tl.load(ids + at, read, other=0).to(tl.int64)
     id_space = tl.load(table + ID_SPACE)
+    padding = tl.zeros_like(read)
+    if IS_PADDED:  # then it is passed over, as are the ids of a feature that is not read
+        if rows is None:
+            padding = read & (row == PADDING)
+        else:
+            padding = read & (tl.load(table + PADDED) != 0) & (row == tl.load(table + PADDING_ID))
+        read &= ~padding
     if rows is None:
         bad = read & ((row < 0) | (row >= tl.load(table + ROWS))) & ((row != NO_ROW) | (id_space == 0))
     else:
@@ -315,7 +330,7 @@ def inspect_batch(
         entry = tl.load(remap.to(tl.pointer_type(tl.int32)) + row, read & ~bad & (remap != 0), other=0)
         mapped = tl.where(remap != 0, tl.maximum(entry, NO_ROW), row)
         mapped = tl.where(raw, row_of(array_of(table, MAP, tl.int64, raw), row, raw), mapped)
-        tl.store(rows + at, tl.where(bad, BAD_ROW, mapped), at < id_count)
+        tl.store(rows + at, tl.where(padding, PADDING, tl.where(bad, BAD_ROW, mapped)), at < id_count)
     if status is not None:
         if ON_BAD_ID:
             report(status, host_flag, ON_BAD_ID, bad, tl.load(segment + FEATURE), at, row)
@@ -324,12 +339,16 @@ def inspect_batch(
     if keys is not None or dropped is not None:
         pooling = tl.load(segment + POOLING)
         pooled = pooling != UNPOOLED
-        bag = last_at_most(offsets, at, first_bag, tl.where(pooled & read, end_bag, first_bag), bag_step)
+        bag = last_at_most(offsets, at, first_bag, tl.where(pooled & (read | padding), end_bag, first_bag), bag_step)
         if keys is None:
-            tl.atomic_add(dropped + bag, 1, bad & pooled, sem="relaxed")
+            tl.atomic_add(dropped + bag, 1, (bad | padding) & pooled, sem="relaxed")
         else:
             place, room = tl.where(pooled, bag - first_bag, at - tl.load(segment + FIRST_ID)), tl.load(segment + IDS)
             good = read & ~bad & (row >= 0) & (place >= 0) & ((room < 0) | (place < room))
+            if HAS_FROZEN:
+                in_slots = tl.load(table + SLOT_IDS)
+                own = tl.load(in_slots.to(tl.pointer_type(tl.int64)) + row, good & (in_slots != 0), other=0)
+                good &= tl.where(in_slots != 0, own, row) + 1 != tl.load(segment + FROZEN)
             tl.store(keys + at, tl.where(good, tl.load(table + FIRST_KEY) + row, no_key), at < id_count)
             tl.store(sources + at, tl.load(segment + START) + place * tl.load(segment + STRIDE), at < id_count)
             if factors is not None:
