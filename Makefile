@@ -31,6 +31,7 @@ benchmarks: .venv/tests
 	$(BIN)/python -m benchmarks.convert
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.checkpoint
+	$(BIN)/python -m benchmarks.changing
 	$(BIN)/python -m benchmarks.stores
 	$(BIN)/python -m benchmarks.cache
 	$(BIN)/python -m benchmarks.serving

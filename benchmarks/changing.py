@@ -1,0 +1,130 @@
+"""Changing a large table, against a plain copy of its bytes, with the memory that it takes beyond the tables.
+
+Run it as `python -m benchmarks.changing`, or name some of its parts. The plain copy goes from memory to new memory
+where the job does, and from a cached file to mapped memory where that reads a checkpoint.
+"""
+
+import argparse
+import gc
+import re
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import embank
+from benchmarks.timing import print_header, print_row, touch_memory
+from embank.ids import Dynamic
+
+DIM = 32
+MAPS = {"plain": None, "Dynamic": Dynamic()}
+
+
+def build(rows, ids=None, used=0):
+    """A table under row-wise Adagrad, in which `used` ids have rows."""
+    bags = embank.EmbeddingBags([embank.Table("t", rows, DIM, ids=ids)], seed=0)
+    optimizer = embank.optim.RowwiseAdagrad(bags, lr=0.1)
+    for part in torch.arange(used).split(1 << 18) if used else ():
+        bags(embank.Batch(part, torch.arange(len(part) + 1))).sum().backward()
+        optimizer.step()
+    return bags, optimizer
+
+
+def arrays_of(bags, optimizer):
+    """Views of a table's weights, id map and optimizer state."""
+    tensors = [*bags.state_dict().values(), *(one for state in optimizer.state.values() for one in state.values())]
+    return [torch.from_dlpack(one).numpy() for one in tensors if one.numel() > 16]
+
+
+def resident(field="VmRSS"):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+
+def measure(call):
+    """Its seconds, and the most bytes that the process held beyond those that it holds afterwards. Linux only."""
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")
+    start = time.perf_counter()
+    result = call()
+    seconds, extra = time.perf_counter() - start, resident("VmHWM") - resident()
+    del result
+    return seconds, extra
+
+
+def report(job, size, plain, ours):
+    """`plain` and `ours` are what `measure` gave in each round, for `size` bytes."""
+    baseline, seconds = (statistics.median(one[0] for one in side) for side in (plain, ours))
+    cells = f"{baseline:.2f}", f"{seconds:.2f}", f"{seconds / baseline:.1f}", f"{max(one[1] for one in ours) >> 20:,}"
+    print_row(job, f"{size >> 20:,}", *cells)
+
+
+def check(bags, ids, expected):
+    if not bags.read("t", ids).equal(expected):
+        raise SystemExit("the rows differ from those before")
+
+
+def grow(options, folder):
+    """By a tenth each round. While it runs, the old table is held beside the new one."""
+    for name, ids in MAPS.items():
+        bags, optimizer = build(options.rows, ids, options.rows)
+        expected, plain, ours = bags.read("t", sample := torch.randint(options.rows, (1000,))), [], []
+        size = sum(array.nbytes for array in arrays_of(bags, optimizer))
+        for _ in range(options.rounds):
+            rows = bags.tables[0].rows
+            plain.append(measure(lambda: [array.copy() for array in arrays_of(bags, optimizer)]))  # noqa: B023
+            ours.append(measure(lambda: bags.resize("t", rows + rows // 10)))  # noqa: B023
+            check(bags, sample, expected)
+        report(f"grow, {name}", size, plain, ours)
+        del bags, optimizer
+
+
+def warm_start(options, folder):
+    """Into a table with a tenth more rows."""
+    for name, ids in MAPS.items():
+        old = build(options.rows, ids, options.rows)
+        expected, plain, ours = old[0].read("t", sample := torch.randint(options.rows, (1000,))), [], []
+        embank.save(folder / name, *old)
+        del old
+        new, files = build(options.rows + options.rows // 10, ids), [*(folder / name).glob("*.safetensors")]
+        room = np.ones(max(file.stat().st_size for file in files), np.uint8)
+
+        def read(files=files, room=room):
+            for path in files:
+                with open(path, "rb") as file:
+                    file.readinto(room)
+
+        for _ in range(options.rounds):
+            plain.append(measure(read))
+            ours.append(measure(lambda: embank.warm_start(folder / name, *new)))  # noqa: B023
+            check(new[0], sample, expected)
+        report(f"warm start, {name}", sum(file.stat().st_size for file in files), plain, ours)
+        del new, room, read
+
+
+PARTS = [grow, warm_start]  # each takes the options and an empty folder, and prints its rows with `report`
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"some of {[part.__name__ for part in PARTS]}")
+    parser.add_argument("--rows", type=int, default=10_000_000)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--quick", action="store_true", help="only to see that it works")
+    parser.add_argument("--folder", type=Path, default=Path(), help="on the disk to measure")
+    options = parser.parse_args()
+    if options.quick:
+        options.rows, options.rounds = 20_000, 1
+    touch_memory(options.rows * DIM * 8 / 2**30)
+    print(f"{options.rows:,} rows of dim {DIM}, {torch.get_num_threads()} threads, median of {options.rounds} rounds")
+    print_header("job", "MiB", "plain copy, s", "embank, s", "embank / plain", "peak beyond the tables, MiB")
+    for part in PARTS:
+        if not options.parts or part.__name__ in options.parts:
+            with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+                part(options, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
