@@ -193,7 +193,7 @@ def test_only_written_rows_move(place, saved, source, target):
     embank.load(saved, *second.both)
     assert_same_bits(*(run.bags.read("t", torch.cat([ids, ids - 1])) for run in (first, second)))
     summary = checkpoint.describe(saved)
-    assert summary["tables"][0]["stored"] == {"type": source.title(), "rows": 3, "bytes": 3 * 3 * 8 * 4}
+    assert summary["tables"][0]["stored"] == {"type": source.title(), "rows": 3, "bytes": 3 * (3 * 8 + 2) * 4}
     assert summary["optimizers"][0]["steps"] == 1 and summary["bytes"] < 2000
     shown = CliRunner().invoke(app, ["inspect", str(saved), "--verify"]).output
     assert ["t", source.title(), "3", "288", "bytes"] in [line.split() for line in shown.splitlines()]

@@ -98,6 +98,9 @@ def main():
     wide = EmbeddingBags([Table("t", 9, 2048)])  # a tile of one row
     backward(wide, weighted=False)
     optim.SGD(wide).step()
+    plain = EmbeddingBags([Table("t", 99, 128)])
+    backward(plain, weighted=False)
+    optim.Adam(plain, weight_decay=0.1).step()
     cached = EmbeddingBags([Table("t", 99, 64, storage=Host())], cache=Cache(9000, "lfu"))
     optimizer = optim.RowwiseAdam(cached)
     backward(cached, weighted=True)

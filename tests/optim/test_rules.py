@@ -7,7 +7,7 @@ from embank import Batch, Cache, EmbeddingBags, Embeddings, Table, optim
 from embank.errors import ConfigError
 from embank.init import Constant, Normal
 from embank.stores import Host
-from tests.support.formulas import adam_family, ftrl, lars, rowwise_adagrad
+from tests.support.formulas import adam, adam_family, ftrl, lars, rowwise_adagrad
 from tests.support.reference import Reference, assert_near, assert_same_bits, random_batch, train, weights_of
 
 ALL = [optim.SGD, optim.Adagrad, optim.RowwiseAdagrad, optim.Adam, optim.AdamW]
@@ -19,7 +19,7 @@ def sgd_with_limits(w, g, s, t, lr, clip_value, max_norm):
     return w * min(1, max_norm / w.norm())
 
 
-def lazy_adamw(w, g, s, t, lr, weight_decay):
+def lazy_adamw(w, g, s, t, lr, weight_decay, lazy):
     return adam_family(False, False)(w, g, s, t, lr, weight_decay=weight_decay)
 
 
@@ -94,7 +94,8 @@ def test_same_arguments_give_torchs_result(device, kind, options):
         (optim.RowwiseAdagrad, rowwise_adagrad, dict(initial_accumulator_value=0.5)),
         (optim.RowwiseAdagrad, rowwise_adagrad, dict(weight_decay=0.1)),
         (optim.RowwiseAdagrad, rowwise_adagrad, dict(weight_decay=0.1, decoupled_weight_decay=True)),
-        (optim.AdamW, lazy_adamw, dict(weight_decay=0.1)),
+        (optim.AdamW, lazy_adamw, dict(weight_decay=0.1, lazy=True)),
+        (optim.AdamW, adam, dict(weight_decay=0.1)),
         (optim.RowwiseAdam, adam_family(True, False), dict(weight_decay=0.1, betas=(0.8, 0.9))),
         (optim.Lamb, adam_family(False, True), dict(weight_decay=0.1)),
         (optim.RowwiseLamb, adam_family(True, True), dict()),
@@ -157,6 +158,7 @@ def test_options_can_be_switched_on_later(device):
         dict(lr=None),
         dict(betas=(0.9, 1.0)),
         dict(betas=0.9),
+        dict(betas=(0.9, 0.8)),
         dict(max_norm=0),
         dict(tables="t"),
         dict(tables=["x"]),

@@ -11,6 +11,7 @@ length is a power of two: the kernels fuse a multiplication with an addition onl
 import base64
 import contextlib
 import hashlib
+import inspect
 import json
 import os
 import runpy
@@ -413,10 +414,11 @@ def random_numbers():
     return found
 
 
+LAZY = {"lazy": True} if "lazy" in inspect.signature(optim.Adam).parameters else {}  # what Adam was before that option
 RULES = {
     "SGD": (torch.float32, lambda bags: optim.SGD(bags, lr=0.1, momentum=0.9, weight_decay=0.01)),
     "Adagrad": (torch.float32, lambda bags: optim.Adagrad(bags, lr=0.1)),
-    "Adam": (torch.float32, lambda bags: optim.Adam(bags, lr=0.1)),
+    "Adam": (torch.float32, lambda bags: optim.Adam(bags, lr=0.1, **LAZY)),
     "RowwiseAdagrad": (torch.bfloat16, lambda bags: optim.RowwiseAdagrad(bags, lr=0.1)),
 }
 

@@ -22,6 +22,26 @@ def adam_family(per_row, trust):
     return formula
 
 
+def adam(w, g, s, t, lr, eps=1e-8, weight_decay=0, beta1=0.9, beta2=0.999):
+    """AdamW that makes up for idle steps. `s` also keeps the row's last step, and the drift applied in advance."""
+    r, last = beta1 / beta2**0.5, s.get("last", 0)
+    idle = t - 1 - last
+
+    def drift(step):
+        correction = (1 - beta2 ** (step + 1 / (1 - r))) ** 0.5
+        size = r / (1 - r) * correction / (1 - beta1 ** (step + 1 / (1 - r)))
+        return size, s["m"] / (s["v"].sqrt() + correction * eps)
+
+    size, direction = drift(last)
+    w = w - lr * (size - r**idle * drift(t - 1)[0] - s.get("advance", 0)) * direction
+    s["m"] *= beta1**idle
+    s["v"] *= beta2**idle
+    w = adam_family(False, False)(w * (1 - lr * weight_decay) ** idle, g, s, t, lr, (beta1, beta2), eps, weight_decay)
+    size, direction = drift(t)
+    s["last"], s["advance"] = t, (1 - r**idle) * size
+    return w - lr * s["advance"] * direction
+
+
 def lars(w, g, s, t, lr, momentum=0.9, eta=1e-3, weight_decay=0):
     s["m"][:] = momentum * s["m"] + lr * eta * w.norm() / (g.norm() + weight_decay * w.norm()) * (g + weight_decay * w)
     return w - s["m"]

@@ -10,7 +10,7 @@ import torch
 from embank import Batch, optim
 from embank.errors import IdError, UsageError
 from embank.ids import Dynamic
-from tests.support.formulas import adam_family, ftrl, lars, rowwise_adagrad
+from tests.support.formulas import adam, adam_family, ftrl, lars, rowwise_adagrad
 from tests.support.id_maps import MODELS, first_values
 from tests.support.reference import Reference
 
@@ -25,8 +25,8 @@ RULES = {
     optim.SGD: (lambda w, g, s, t, lr: w - lr * g, dict()),
     optim.Adagrad: (adagrad, dict(eps=0.01, initial_accumulator_value=0.5)),
     optim.RowwiseAdagrad: (rowwise_adagrad, dict(eps=0.01, initial_accumulator_value=0.25)),
-    optim.Adam: (adam_family(False, False), dict(eps=0.01)),
-    optim.AdamW: (adam_family(False, False), dict(eps=0.01, weight_decay=0.1)),
+    optim.Adam: (adam, dict(eps=0.01)),
+    optim.AdamW: (adam, dict(eps=0.01, weight_decay=0.1)),
     optim.RowwiseAdam: (adam_family(True, False), dict(eps=0.01)),
     optim.Lamb: (adam_family(False, True), dict(eps=0.01)),
     optim.RowwiseLamb: (adam_family(True, True), dict(eps=0.01)),
@@ -78,6 +78,9 @@ class PlainTable:
                 weights = self.weights[self.row(key)]
                 state = self.states.setdefault(self.row(key), {"v": torch.zeros_like(weights)})
                 state["m"] = -weights * (RULES[self.rule][1]["beta"] + state["v"].sqrt()) / LR
+            if self.rule is optim.AdamW:  # no decay is due from before the write
+                zeros = torch.zeros_like(self.weights[0])
+                self.states.setdefault(self.row(key), {"m": zeros, "v": zeros.clone()})["last"] = self.steps
         return None
 
     def _restart(self):

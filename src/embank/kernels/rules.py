@@ -1,7 +1,7 @@
 """The rule tracer: it runs an optimizer's formula once on symbolic values, and gives a `Program` to compile."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, cached_property
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -9,8 +9,11 @@ from embank.errors import ConfigError
 from embank.init import Init
 from embank.kernels import rng
 from embank.kernels.arrays import MAX_COLUMNS
-from embank.kernels.symbolic import Level, Operand, Value, as_value, is_condition, total, where
+from embank.kernels.symbolic import Level, Operand, Value, as_value, floor, is_condition, total, where
 from embank.table import DTYPES, Table
+
+LAST_STEP = "last_step"  # the state behind `Row.idle`, which is 0 until a row's first update
+_PERIOD = 2**24  # float32 counts exactly up to here
 
 
 class Column(NamedTuple):
@@ -51,6 +54,15 @@ class Row:
         self._columns = [Column("weight")]
         self._states: dict[str, Value] = {}
 
+    @cached_property
+    def idle(self) -> Value:
+        """How many steps have passed this row by since its last update, or else since the first. It takes one state."""
+        last, now = self.state(LAST_STEP, per_row=True), stamp_of(self.step)
+        self.store(**{LAST_STEP: now})
+        passed = now - 1 - last
+        passed = where(last == 0, self.step - 1, where(passed < 0, passed + _PERIOD, passed))
+        return where(passed > self.step - 1, 0, passed)  # the count of steps was set back
+
     def state(self, name: str, *, per_row: bool = False, initial: float | Option = 0.0) -> Value:
         """fp32 state that lasts between steps: one number per element, or per row."""
         if name not in self._states:
@@ -72,6 +84,12 @@ class Row:
             if value.level == Level.ELEMENT and any(c.per_row and c.name == name for c in self._columns):
                 raise ConfigError(f"state {name!r} holds one number per row: reduce it with mean() or total()")
             self._states[name] = value
+
+
+def stamp_of(step: Any) -> Any:
+    """A step, symbolic or not, as `LAST_STEP` holds it: after `_PERIOD` comes 1 again."""
+    periods = (step - 1) / _PERIOD
+    return step - _PERIOD * (floor(periods) if isinstance(step, Value) else max(int(periods), 0))
 
 
 class Node(NamedTuple):
@@ -114,7 +132,7 @@ class Rule:
     def __init__(self, formula: Callable[[Row], Any], rounding: bool = True) -> None:
         row = Row()
         formula(row)
-        self.columns = tuple(row._columns)
+        self.columns, self.counts_idle_steps = tuple(row._columns), LAST_STEP in row._states
         results = [as_value(result) for result in (row.weight, *row._states.values())]
         self._results = {
             index: where(value, 1, 0) if is_condition(value) else value

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -82,6 +83,7 @@ class TableOptimizer(torch.optim.Optimizer):
     """
 
     trains_tables = True
+    earlier_options: Mapping[str, Any] = MappingProxyType({})  # for saved groups from before an option existed
 
     def __init__(
         self,
@@ -253,7 +255,7 @@ class TableOptimizer(torch.optim.Optimizer):
                 raise ConfigError(
                     f"the saved optimizer is {saved_group.get('rule')}, and this one {type(self).__name__}"
                 )
-            columns = group.trace({**group, **saved_group}).columns[1:]
+            columns = group.trace({**group, **self.earlier_options, **saved_group}).columns[1:]
             for number, (trainer, index) in zip(saved_group["params"], tables, strict=False):
                 table, state = trainer.tables.whole_tables[index], state_dict["state"].get(number, {})
                 column_of = {column.name: column.shape(trainer.tables.declared[index]) for column in columns}
@@ -284,9 +286,8 @@ class TableOptimizer(torch.optim.Optimizer):
             state_dict = hook(self, state_dict) or state_dict
         self.check_state_dict(state_dict)
         for group, saved in zip(self._groups, state_dict["param_groups"], strict=True):
-            group.update(
-                {key: _own(value, group.get(key)) for key, value in saved.items() if key not in ("params", "rule")}
-            )
+            options = {**self.earlier_options, **saved}
+            group.update({key: _own(options[key], group.get(key)) for key in options if key not in ("params", "rule")})
         numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
         for number, (trainer, table) in zip(numbers, self._tables(), strict=True):
             for name, column in trainer.tables.optimizer_state(table).items():

@@ -4,16 +4,17 @@ All take the keyword arguments of `TableOptimizer` as well.
 """
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor, nn
 
 from embank.errors import ConfigError
-from embank.kernels.rules import Row
+from embank.kernels.rules import LAST_STEP, Row, stamp_of
 from embank.kernels.symbolic import Value, maximum, mean, norm, sign, sqrt, where
 from embank.optim.base import TableOptimizer
-
-_TINY = 1e-37  # keeps 0 / 0 out when eps is 0, and vanishes beside any other eps
+from embank.optim.groups import is_number
+from embank.optim.idle_steps import TINY, IdleSteps
 
 
 class SGD(TableOptimizer):
@@ -69,7 +70,7 @@ class Adagrad(TableOptimizer):
         grad = _with_decay(row, weight_decay)
         squares = row.state("sum", initial=initial_accumulator_value) + grad * grad
         row.store(sum=squares)
-        row.weight -= lr / (1 + (row.step - 1) * lr_decay) * (grad / (sqrt(squares) + (eps + _TINY)))
+        row.weight -= lr / (1 + (row.step - 1) * lr_decay) * (grad / (sqrt(squares) + (eps + TINY)))
 
 
 class RowwiseAdagrad(TableOptimizer):
@@ -105,7 +106,13 @@ class RowwiseAdagrad(TableOptimizer):
 
 
 class Adam(TableOptimizer):
-    """`torch.optim.Adam` on the rows that have a gradient. Bias correction follows the table's step count."""
+    """`torch.optim.Adam`, at the cost of the rows that have a gradient.
+
+    An update also makes up for the steps in which its row had none: for their momentum, and for the decay of moments
+    and weights. With `lazy=True` it does not, as in `torch.optim.SparseAdam`.
+    """
+
+    earlier_options = MappingProxyType({"lazy": True})
 
     def __init__(
         self,
@@ -117,10 +124,22 @@ class Adam(TableOptimizer):
         amsgrad: bool = False,
         *,
         decoupled_weight_decay: bool = False,
+        lazy: bool = False,
         **common: Any,
     ) -> None:
         options = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
-        super().__init__(model, options | {"decoupled_weight_decay": decoupled_weight_decay}, **common)
+        super().__init__(model, options | {"decoupled_weight_decay": decoupled_weight_decay, "lazy": lazy}, **common)
+
+    def check(self, options: Mapping[str, Any]) -> None:
+        super().check(options)
+        if options.get("lazy", True) or options["amsgrad"]:
+            return
+        first, second = map(float, _pair(options["betas"]))
+        if first and first**2 >= second:
+            raise ConfigError(
+                f"with betas={options['betas']}, the steps of a row without a gradient never shrink. "
+                "Make the second beta larger than the square of the first, or pass lazy=True"
+            )
 
     def rule(
         self,
@@ -131,13 +150,24 @@ class Adam(TableOptimizer):
         weight_decay: Value,
         amsgrad: bool,
         decoupled_weight_decay: bool,
+        lazy: bool = True,  # which an optimizer that an earlier release pickled does not pass
     ) -> None:
+        if idle_steps := None if lazy else IdleSteps(row, lr, _pair(betas), eps, amsgrad):
+            idle_steps.catch_up(weight_decay, decoupled_weight_decay)
         grad = _decay(row, lr, weight_decay, decoupled_weight_decay)
         row.weight -= lr * adam_direction(row, grad, betas, eps, amsgrad=amsgrad)
+        if idle_steps:
+            idle_steps.anticipate()
+
+    def follow_write(self, handle: Tensor, rows: Tensor, weights: Tensor) -> None:
+        """Marks `rows` as up to date. Their next update would otherwise decay them for the steps before the write."""
+        if (group := _group_of(self, handle))["weight_decay"] and not group.get("lazy", True):
+            state = self.state[handle]
+            state[LAST_STEP][rows.cpu()] = stamp_of(int(state["step"]))
 
 
 class AdamW(Adam):
-    """`torch.optim.AdamW` on the rows that have a gradient."""
+    """`torch.optim.AdamW`, at the cost of the rows that have a gradient. It takes `lazy`, as `Adam` does."""
 
     def __init__(
         self,
@@ -248,12 +278,16 @@ class Ftrl(TableOptimizer):
 
     def follow_write(self, handle: Tensor, rows: Tensor, weights: Tensor) -> None:
         """Gives `rows` the state that solves to `weights`. Their next update would otherwise undo a write."""
-        group = next(group for group in self.param_groups if any(handle is one for one in group["params"]))
+        group = _group_of(self, handle)
         lr, l1, l2, beta = (float(group[name]) for name in ("lr", "l1", "l2", "beta"))
         state = self.state[handle]
         sums = state["sum"][rows := rows.cpu()]
         weights = weights.to(sums)
         state["linear"][rows] = -weights * (beta + sums.sqrt() + lr * l2) - weights.sign() * (lr * l1)
+
+
+def _group_of(optimizer: TableOptimizer, handle: Tensor) -> dict[str, Any]:
+    return next(group for group in optimizer.param_groups if any(handle is one for one in group["params"]))
 
 
 def _with_decay(row: Row, weight_decay: Value) -> Value:
@@ -278,9 +312,7 @@ def adam_direction(
     step: Value | None = None,
 ) -> Value:
     """Updates Adam's moments. Their bias is corrected for `step` updates: by default, the table's."""
-    if not isinstance(betas, tuple) or len(betas) != 2:
-        raise ConfigError("betas must be two numbers")
-    beta1, beta2 = betas
+    beta1, beta2 = _pair(betas)
     first = beta1 * row.state("exp_avg") + (1 - beta1) * grad
     square = mean(grad * grad) if per_row else grad * grad
     second = beta2 * row.state("exp_avg_sq", per_row=per_row) + (1 - beta2) * square
@@ -291,8 +323,18 @@ def adam_direction(
     # Both bias corrections are folded into constants of the step.
     step = row.step if step is None else step
     correction = 1 - beta1**step
-    spread = sqrt(second) * (correction / sqrt(1 - beta2**step)) + (correction * eps + _TINY)
+    spread = sqrt(second) * (correction / sqrt(1 - beta2**step)) + (correction * eps + TINY)
     return first * (1 / spread) if per_row else first / spread
+
+
+def _pair(betas: Any) -> tuple[Any, Any]:
+    if (
+        not isinstance(betas, tuple | list)
+        or len(betas) != 2
+        or not all(isinstance(b, Value) or is_number(b) for b in betas)
+    ):
+        raise ConfigError("betas must be two numbers")
+    return betas[0], betas[1]
 
 
 def _ratio(numerator: Value, denominator: Value, otherwise: float) -> Value:

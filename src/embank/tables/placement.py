@@ -11,6 +11,7 @@ from embank.cache.settings import Cache
 from embank.errors import ConfigError, PretrainedFileError
 from embank.ids import Dynamic, Pruned
 from embank.kernels import Backend, backend_for, resolved
+from embank.kernels.rules import LAST_STEP
 from embank.stores import Host
 from embank.stores.joint import outlasts_module, reconcile
 from embank.stores.metadata import WEIGHT, InitSpec, map_name
@@ -279,6 +280,8 @@ def assign(tables: TableSet, numbers: Iterable[int], update: Update) -> None:
 def _add_state(tables: TableSet, storages: Iterable[TableStorage], update: Update) -> None:
     requests, owners = [], []
     for storage in storages:
+        if not update.rule.counts_idle_steps:
+            storage.state.pop(LAST_STEP, None)  # it would fall behind, and mislead a later rule
         for column in update.rule.columns[1:]:
             shape = column.shape(storage.table)
             if getattr(storage.state.get(column.name), "shape", None) == shape:

@@ -22,7 +22,7 @@ from embank.kernels import Backend, Kernels, Updater, allocate
 from embank.kernels.arrays import TABLE, Problem
 from embank.kernels.precisions import FP32
 from embank.kernels.rng import table_key
-from embank.kernels.rules import Program, Rule, initializer
+from embank.kernels.rules import LAST_STEP, Program, Rule, initializer
 from embank.stores import Host
 from embank.stores.metadata import WEIGHT, Field, InitSpec
 from embank.table import Table
@@ -207,6 +207,7 @@ class TableStorage:
             stored.optimizer, step, self.resumable = update.kind, stored.step, False
         state = [Field(c.name, 4 if c.per_row else 4 * self.table.dim, c.initial) for c in update.rule.columns[1:]]
         kept = tuple(old for old in kept if all(new.name != old.name or new.size == old.size for new in state))
+        kept = tuple(old for old in kept if old.name != LAST_STEP or update.rule.counts_idle_steps)
         added = [new for new in state if all(new.name != old.name for old in kept)]
         self.in_store.store.lay_out(stored, (*kept, *added), frozenset(str(new.name) for new in added))
         return step

@@ -64,6 +64,8 @@ class StoredColumn(StoreRows):
         rows, which = self._distinct(index)
         values = torch.as_tensor(unwatched(values)).detach().to("cpu", self.dtype)
         values = values.expand(*(rows if which is None else which).shape, *self.shape[1:]).reshape(-1, *self.shape[1:])
+        if values.numel() == 1:  # `contiguous` would leave it a stride of 0
+            values = values.clone(memory_format=torch.contiguous_format)
         if which is not None:
             last = np.empty(len(rows), np.int64)
             last[which.ravel()] = np.arange(which.size)

@@ -242,7 +242,7 @@ _RULES: dict[OptimType, tuple[type[optim.TableOptimizer], tuple[str, ...], tuple
     OptimType.EXACT_SGD: (optim.SGD, (), ()),
     OptimType.EXACT_ADAGRAD: (optim.Adagrad, ("eps",), (StateSpec("momentum1", "sum"),)),
     OptimType.EXACT_ROWWISE_ADAGRAD: (optim.RowwiseAdagrad, ("eps",), (StateSpec("momentum1", "sum", True),)),
-    OptimType.ADAM: (optim.AdamW, _ADAM, (_FIRST, _SECOND)),
+    OptimType.ADAM: (optim.AdamW, (*_ADAM, "lazy"), (_FIRST, _SECOND)),
     OptimType.PARTIAL_ROWWISE_ADAM: (optim.RowwiseAdam, _ADAM, (_FIRST, _ROWWISE_SECOND)),
     OptimType.LAMB: (optim.Lamb, _ADAM, (_FIRST, _SECOND)),
     OptimType.PARTIAL_ROWWISE_LAMB: (optim.RowwiseLamb, _ADAM, (_FIRST, _ROWWISE_SECOND)),
@@ -269,7 +269,7 @@ def optimizer_for(arguments: Arguments, counts_rows: bool) -> OptimizerSpec:
         if member(SparseType, "optimizer_state_dtypes", dtype) is not SparseType.FP32:
             refuse("optimizer_state_dtypes", dtype, "state is FP32")
     kind, names, states = _RULES[optimizer]
-    given = {**vars(arguments), "betas": (arguments.beta1, arguments.beta2)}
+    given = {**vars(arguments), "betas": (arguments.beta1, arguments.beta2), "lazy": True}
     options = {"lr": float(arguments.learning_rate), **{name: given[name] for name in names}}
     if optimizer is OptimType.EXACT_ROWWISE_ADAGRAD and mode:
         options |= dict(weight_decay=arguments.weight_decay, decoupled_weight_decay=mode is WeightDecayMode.DECOUPLE)
@@ -279,6 +279,7 @@ def optimizer_for(arguments: Arguments, counts_rows: bool) -> OptimizerSpec:
     if counts_rows:
         if optimizer is not OptimType.ADAM:
             refuse("use_rowwise_bias_correction", True, "it is for ADAM")
+        del options["lazy"]
         kind, states = RowCountingAdam, (*states, StateSpec("row_counter", "row_counter", True))
     return OptimizerSpec(kind, options | {"max_norm": arguments.max_norm or None}, states)
 
