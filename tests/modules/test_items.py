@@ -107,6 +107,24 @@ def test_chunks_are_bounded_copies_and_the_table_may_be_written_meanwhile():
         next(chunks)
 
 
+@pytest.mark.parametrize("kind", ["plain", "pruned", "dynamic"])
+def test_padding_and_deleted_ids_are_never_found(kind, tmp_path):
+    bags = EmbeddingBags([Table("t", 150, 16, ids=MAPS[kind], padding_id=0)])
+    bags.write("t", range(1, 150), -torch.rand(149, 16) - 1)  # so that zeros would be the best row
+    bags.delete("t", [70] * (kind != "plain"))
+    embank.save(tmp_path, bags)
+    expected = [id for id in range(1, 150) if id != 70 or kind == "plain"]
+    for module in bags, embank.quantize(bags, "int8"):
+        check(module, expected)
+        assert sorted(module.topk("t", torch.ones(16), 200)[1].tolist()) == expected
+    with open_tables(tmp_path) as saved:
+        assert joined(items := saved.items("t"))[0].tolist() == expected and items.count() == len(expected)
+    next(chunks := bags.items("t"))
+    bags.resize("t", 200)
+    with pytest.raises(UsageError, match="resized"):
+        next(chunks)
+
+
 def test_a_served_remap_may_leave_rows_out_and_share_them():
     stored = embank.quantize(holding(torch.randn(5, 16)), "int8").stored()["t"]
     for remap in [4, -1, 0, -1, 2], [4, -1, 4, 0, *[-1] * 100, 4], [-1, -1]:

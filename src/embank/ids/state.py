@@ -108,7 +108,7 @@ class SavedMap:
                 raise ValueError(f"is damaged: id {int(ids.max())} is outside its {self.declared.id_space} ids")
         else:
             used = torch.cat(self._by_row("stamps")) != 0
-        if len(ids[used].unique()) != used.sum():
+        if not np.diff(np.sort(ids.numpy()[used.numpy()])).all():  # NumPy sorts with vector instructions
             raise ValueError("is damaged: an id owns two rows")
         return ids, used
 
