@@ -187,6 +187,12 @@ def test_grad_scaler_leaves_skipping_to_an_optimizer_that_asks():
 
 
 def test_the_running_pass_can_be_asked():
+    assert (
+        internals.current_pass()
+        == -1
+        < during_backward(internals.current_pass)
+        < during_backward(internals.current_pass)
+    )
     assert internals.current_node() is None and during_backward(internals.current_node).name() == "MulBackward0"
     assert [during_backward(internals.retains_graph, retain_graph=keep) for keep in (True, False)] == [True, False]
     x = leaf()

@@ -224,6 +224,27 @@ def test_stores_that_were_committed_together_can_go_on_apart(tmp_path):
         assert [int(bags.read("t0", [0])[0, 0]) for bags in model] == [0, 2]
 
 
+def test_modules_that_share_only_a_loss_commit_as_one(tmp_path):
+    layout = stores_of("d d", tmp_path / "stores")
+
+    def job():
+        towers = [Model([stores]) for stores in layout]
+        sum(-tower[0](Batch.from_dict({"t0": IDS})).sum() for tower in towers).backward()
+        for tower in towers:
+            tower.optimizer.step()
+        towers[0].close()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    assert was_killed(job) and steps_in(layout) == 1
+
+
+def test_modules_that_train_apart_commit_apart(tmp_path):
+    layout = stores_of("d d", tmp_path / "stores")
+    first, second = (Model([stores]).step() for stores in layout)
+    first.close(), second.close(commit=False)
+    assert [steps_in([stores]) for stores in layout] == [1, 0]
+
+
 def test_closing_without_a_commit_commits_no_other_module(tmp_path):
     Model(layout := stores_of("d d", tmp_path / "stores")).step().close(commit=False)
     assert steps_in(layout) == 0

@@ -66,6 +66,7 @@ def has_hooks(leaf: Tensor) -> bool:
 
 # The running backward pass
 
+current_pass = torch._C._current_graph_task_id  # a number of its own, or -1 outside one
 current_node = torch._C._current_autograd_node
 will_execute = torch._C._will_engine_execute_node
 is_full_backward = torch.autograd._is_checkpoint_valid  # false if the pass was given `inputs`

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from embank._util.communicator import together
 from embank._util.threads import check_ranks_in_step, holding_all, signals_deferred, uninterrupted, weakly
-from embank._util.torch_internals import is_backward_intercepted, swap_contents, version_of, will_execute
+from embank._util.torch_internals import current_pass, is_backward_intercepted, swap_contents, version_of, will_execute
 from embank.engine.engine import Engine, SavedBatch, in_memory
 from embank.engine.gradients import PendingGradients, new_parameter
 from embank.engine.handles import Handle, install_hooks
@@ -29,6 +29,8 @@ from embank.tables.storage import Location, Update, has_external_store
 from embank.tables.table_set import NO_TABLES, TableSet
 
 _WARN_AFTER = 256  # backward passes without a step
+
+_last_reached: tuple[int, Callable[[], "Trainer | None"]] = -1, lambda: None  # see `_link_within_pass`
 
 
 class StepPolicy(Protocol):
@@ -68,6 +70,8 @@ class Trainer:
         self.was_captured = False  # a CUDA graph has a step, and its replays run no Python
         self.is_compared = False  # whether its frozen rows were compared with those of other ranks
         self._pickled: list[Tensor] = []  # see `__reduce__`
+        self._loads: dict[int, int] = {}  # see `note_load`
+        self.has_lasting_stores = any(outlasts_module(table.storage) for table in tables.whole_tables)
         self.linked = weakref.WeakSet([self])
         self.on_step: Callable[[], object] | None = None  # see `Weight`
         tables.on_bad_input = weakly(self.pending.drop_all)
@@ -122,6 +126,8 @@ class Trainer:
         # A slice of a wider matrix, as `torch.cat` hands back, is read where it lies.
         if not values.is_contiguous() and (values.ndim != 2 or values.stride(1) != 1 or not values.stride(0)):
             values = values.contiguous()
+        if self.has_lasting_stores and tables:
+            _link_within_pass(self)
         with self.lock:
             own = engine.tables
             if saved.backend is not own.backend or 0 <= saved.generation < own.first_generation:
@@ -187,6 +193,9 @@ class Trainer:
             own.check()
             if own.sharding:
                 self.before_sharded_edit()
+            if self._loads:
+                self.follow_loads()
+                self._loads = {}
             gradients = pending.of(tables)
             for gradient in gradients if own.map_trainer else ():
                 self.engine.resolve(gradient.saved)
@@ -299,6 +308,24 @@ class Trainer:
 
     def update_of(self, table: int) -> Update | None:
         return self.engine.tables.storages[table].update
+
+    def after_write(self, table: int, ids: Tensor | None) -> None:
+        """Tells the table's optimizer that the rows of `ids` were replaced, or with None that any may have been."""
+        if (update := self.update_of(table)) and (optimizer := update.optimizer()):
+            optimizer.after_write(self, table, ids)
+
+    def note_load(self, tables: Iterable[int], of_state: bool = False) -> None:
+        """Notes a load of weights or of optimizer state. A resume has one of each, in either order."""
+        for table in tables:
+            balance = self._loads.get(table, 0)
+            self._loads[table] = max(balance - 1, -1) if of_state else min(balance + 1, 1)
+
+    def follow_loads(self) -> None:
+        """Calls `after_write` for the tables whose weights were loaded without their state since the last step."""
+        with self.lock:
+            for table, balance in self._loads.items():
+                if balance > 0:
+                    self.after_write(table, None)
 
     def attach(self, tables: frozenset[int], update: Update) -> None:
         """Has `update` train `tables` from fresh state. An earlier optimizer keeps a view of the state that it had."""
@@ -429,10 +456,17 @@ def between_steps(trainers: Iterable[Trainer]) -> contextlib.AbstractContextMana
 
 def link(trainers: Iterable[Trainer]) -> None:
     """Notes that these are of one model. Closing one then commits all, so that no kill can come between them."""
-    stored = [one for one in trainers if any(outlasts_module(table.storage) for table in one.tables.whole_tables)]
-    linked = weakref.WeakSet(other for one in stored for other in one.linked)
+    linked = weakref.WeakSet(other for one in trainers if one.has_lasting_stores for other in one.linked)
     for one in linked:
         one.linked = linked
+
+
+def _link_within_pass(trainer: Trainer) -> None:
+    """Modules that one backward pass reaches are of one model."""
+    global _last_reached
+    (number, earlier), _last_reached = _last_reached, (current_pass(), weakref.ref(trainer))
+    if number == current_pass() >= 0 and (other := earlier()) and other not in trainer.linked:
+        link([other, trainer])
 
 
 def _restore(

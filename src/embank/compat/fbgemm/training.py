@@ -301,8 +301,8 @@ class Fused(Trained):
     def _hand_out(self, column: Tensor) -> Tensor:
         """The view is watched if a publisher must see writes to it, or if a GPU's cache may have newer rows."""
         view, tables = super()._hand_out(column), self.bags.engine.tables
-        is_cached = tables.cache and column.is_cpu and any(one.location is Location.HOST for one in tables.storages)
-        if type(view) is not Tensor or not (self._streaming or is_cached):
+        is_on_host = column.is_cpu and any(tables.storage(n).location is Location.HOST for n in range(len(self.dims)))
+        if type(view) is not Tensor or not (self._streaming or (tables.is_cached and is_on_host)):
             return view
         return watch(view, Watcher(weakly(self._before_view_is_used)))
 
