@@ -8,14 +8,16 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import embank
 from embank import Batch, Cache, EmbeddingBags, Prefetcher, Publisher, QuantizedBags, Replica, Table, checkpoint, optim
+from embank.checkpoint.export import export_checkpoint
 from embank.distributed import ShardedBags
-from embank.errors import CheckpointError, ConfigError, PretrainedFileError, RangeError
+from embank.errors import CheckpointError, ConfigError, PretrainedFileError, RangeError, UsageError
 from embank.ids import Dynamic, Hashed, Pruned
 from embank.init import Constant, FromFile
+from embank.modules import base
 from embank.serving import files
 from embank.stores import Disk, Host, Redis, pretrained
 from embank.table import DTYPES
@@ -106,13 +108,13 @@ def test_every_form_of_file_gives_its_rows_in_every_dtype(tmp_path, saved):
 
 
 @pytest.mark.long_in_interpreter
-def test_it_trains_as_torch_does_in_memory_and_in_every_store(path, tmp_path, device, redis_server):
+def test_it_trains_as_torch_does_in_memory_and_in_every_store(path, tmp_path, device, interpreted, redis_server):
     before, stores = path.read_bytes(), [None, Host(), Disk(tmp_path / "disk"), Redis(redis_server.url), DictStore()]
-    for storage in stores:
+    for storage in stores[1:3] if interpreted else stores:
         bags = module(path, storage, device=device)
         dense = torch.nn.Embedding.from_pretrained(VALUES.clone(), freeze=False)
         optimizer, reference = optim.SGD(bags, lr=0.1), torch.optim.SGD(dense.parameters(), lr=0.1)
-        for ids in torch.randint(ROWS, (5, 30)):
+        for ids in torch.randint(ROWS, (2 if interpreted else 5, 30)):
             bags(Batch.from_dict({"t": ids}).to(device)).square().sum().backward()
             optimizer.step()
             dense(ids).square().sum().backward()
@@ -269,7 +271,10 @@ def test_shards_start_from_their_own_rows(group, path, tmp_path):
         shutil.copyfile(path, copied := tmp_path / f"{group.rank()}.safetensors")  # each machine may have its own
         step(bags := sharded(storage, copied), optim.SGD(bags, lr=1), own)
         assert_same_bits(bags.read("t", ALL), after(TRAINED))
+        assert joined(bags.items("t", changed=True))[0].tolist() == TRAINED[2 * group.rank() :][:2]
         embank.save(tmp_path / "saved", bags)
+        with checkpoint.open_tables(tmp_path / "saved") as saved:
+            assert joined(saved.items("t", changed=True))[0].tolist() == TRAINED
         embank.load(tmp_path / "saved", single := module(path, Host()))
         assert_same_bits(single.read("t", ALL), after(TRAINED))
         bags.close()
@@ -308,3 +313,49 @@ def test_what_cannot_be_a_table_is_refused_by_name(path, tmp_path):
     for arguments in [5], ["https://example.com/model"], [path, []], [path, 3]:
         with pytest.raises(ConfigError, match="FromFile"):
             FromFile(*arguments)
+
+
+def joined(chunks):
+    ids, rows = zip(*chunks, strict=True)
+    return torch.cat(ids).cpu(), torch.cat(rows).cpu()
+
+
+@pytest.mark.parametrize("kind", ["memory", "store", "dynamic"])
+def test_export_gives_the_changed_rows_alone_or_the_merged_table(path, tmp_path, kind, monkeypatch):
+    monkeypatch.setattr(base, "CHUNK", 100 * 4 * DIM)
+    ids = Dynamic() if kind == "dynamic" else None
+    bags, expected = module(path, None if kind == "memory" else Disk(tmp_path / "disk"), ids=ids), after(TRAINED)
+    step(bags, optim.SGD(bags, lr=1))
+    bags.write("t", [9], VALUES[[9]])  # written, and yet unchanged
+    embank.save(saved := tmp_path / "saved", bags)
+    export_checkpoint(saved, tmp_path / "changed.safetensors", changed=True)
+    exported = load_file(tmp_path / "changed.safetensors")
+    for found, rows in joined(bags.items("t", changed=True)), (exported["t.ids"], exported["t.weight"]):
+        assert sorted(found.tolist()) == TRAINED
+        assert_same_bits(rows, expected[found])
+    if not ids:
+        assert_same_bits(joined(bags.items("t"))[1], expected)
+        export_checkpoint(saved, merged := tmp_path / "merged.safetensors")
+        again = EmbeddingBags([Table("t", ROWS, DIM, init=FromFile(merged, "t.weight"))])
+        assert_same_bits(again.read("t", ALL), expected)
+        assert not list(again.items("t", changed=True))
+    embank.save(saved, drawn := EmbeddingBags([Table("t", ROWS, DIM)]))
+    with checkpoint.open_tables(saved) as tables:
+        for other in drawn, embank.quantize(bags, "fp32"), tables:
+            with pytest.raises(UsageError, match="FromFile"):
+                other.items("t", changed=True)
+
+
+def test_a_table_grows_into_the_rest_of_its_file_and_keeps_what_it_has_learned(path, tmp_path):
+    for storage in None, Disk(tmp_path / "disk"):
+        step(bags := module(path, storage, rows=200), optim.SGD(bags, lr=1), [3, 150])
+        bags.resize("t", ROWS + 5)
+        assert_same_bits(bags.read("t", ALL), after([3, 150]))
+        assert_same_bits(bags.read("t", [ROWS + 4]), module(path, rows=ROWS + 5).read("t", [ROWS + 4]))
+
+
+def test_a_deleted_row_is_the_files_again(path):
+    for storage in None, Host():
+        (bags := trained(path, storage)).delete("t", [3, 4])
+        bags.purge()
+        assert_same_bits(bags.read("t", ALL), after(TRAINED[1:]))

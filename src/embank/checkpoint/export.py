@@ -34,12 +34,15 @@ class Exported(NamedTuple):
     path: Path
 
 
-def export_checkpoint(path: Path, out: Path, names: Sequence[str] = (), kind: str | None = None) -> list[Exported]:
+def export_checkpoint(
+    path: Path, out: Path, names: Sequence[str] = (), kind: str | None = None, changed: bool = False
+) -> list[Exported]:
     """Writes the tables `names`, or all. A file appears only once it is whole, and replaces no other.
 
     Args:
         out: A file, if it ends in the name of a format, or else a folder that gets a file for each table.
         kind: One of `FORMATS`. By default that of `out`, or else Parquet.
+        changed: Writes only the rows that differ from those of each table's `FromFile`.
     """
     suffix = out.suffix[1:].lower()
     is_file = suffix in FORMATS and not out.is_dir()
@@ -55,7 +58,7 @@ def export_checkpoint(path: Path, out: Path, names: Sequence[str] = (), kind: st
         for file in files.values():
             if os.path.lexists(file):
                 raise ConfigError(f"{file} exists: remove it, or export to another place")
-        tables = {name: saved.items(name) for name in entries}
+        tables = {name: saved.items(name, changed=changed) for name in entries}
         exported = [Exported(name, one.count(), one.table.dim, files[name]) for name, one in tables.items()]
         groups = {out: tables} if is_file else {files[name]: {name: one} for name, one in tables.items()}
         _write_all(out.parent if is_file else out, groups, kind)

@@ -32,10 +32,10 @@ from embank.formats.manifest import (
 from embank.formats.tensor_file import FileTensor, TensorFile
 from embank.ids.state import SavedMap, maps_in, served_arrays, served_index
 from embank.kernels.arrays import NO_ROW
-from embank.stores.metadata import WEIGHT, width_of
-from embank.table import IdMap, Table
+from embank.stores.metadata import WEIGHT, InitSpec, width_of
+from embank.table import DTYPES, IdMap, Table
 from embank.tables.inputs import checked_ids
-from embank.tables.items import SavedItems
+from embank.tables.items import SavedItems, not_pretrained
 from embank.tables.padding import padding_as_no_row
 from embank.tables.placement import backend_of
 from embank.tables.row_source import RowSource, StoreRows
@@ -66,11 +66,25 @@ class SavedFolder:
         rows, entry = self.rows(key), cast(TableEntry, next(one for one in self.tables if one["key"] == key))
         return MappedWeights(rows, entry, *self.id_map(entry)) if self.id_map_arrays(key) else rows
 
-    def items(self, name: str) -> SavedItems:
+    def items(self, name: str, *, changed: bool = False) -> SavedItems:
         """Verified chunks `(ids, rows)` of the table that has this name or key, as a module's `items` gives them."""
         _, entry = self.find(name)
         rows, (ids, row_ids) = self.rows(entry["key"]), self.id_map(entry)
-        return SavedItems(replace(table_of(entry, ids), dtype=rows.dtype), rows, row_ids)
+        init = self._pretrained_start(entry, rows) if changed else None
+        return SavedItems(replace(table_of(entry, ids), dtype=rows.dtype), rows, row_ids, init)
+
+    def _pretrained_start(self, entry: TableEntry, rows: RowSource) -> InitSpec:
+        if isinstance(rows.start, InitSpec) and rows.start.file:
+            return rows.start
+        if "pretrained" not in entry:
+            raise not_pretrained(entry["name"])
+        try:
+            init = InitSpec.decode(entry["pretrained"])
+            if (init.dim, DTYPES[init.dtype]) != (entry["dim"], rows.dtype):
+                raise ValueError("of another dim or dtype")
+        except MALFORMED as error:
+            raise DamagedError(self.folder / NAME, f"a table's first rows are malformed ({error!r})") from error
+        return init
 
     @cached_property
     def by_name(self) -> dict[str, TableEntry]:

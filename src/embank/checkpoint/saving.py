@@ -29,6 +29,7 @@ from embank.init import FromFile
 from embank.kernels import rng
 from embank.modules.bags import INIT_KEY, EmbeddingBags, trainers_of
 from embank.optim import Combined, TableOptimizer
+from embank.stores.metadata import InitSpec
 from embank.tables import commits
 from embank.tables.sharding import Part
 from embank.tables.stored_column import StoredColumn
@@ -206,7 +207,7 @@ def _module(trainer: Trainer, keys: list[str], optimizers: list[Optimizer]) -> M
         )
     for entry, table, init_key in zip(tables, own.whole_tables, own.init_keys, strict=True):
         if isinstance(table.init, FromFile):
-            entry["pretrained"] = table.init.file.encode()
+            entry["pretrained"] = InitSpec.of(table, own.seed, init_key).encode()
         if init_key is not None:
             entry["init_key"] = init_key
     return {"seed": own.seed, "noise": rng.VERSION, "tables": tables}

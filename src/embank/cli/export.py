@@ -13,6 +13,7 @@ from embank.cli.options import folder
 from embank.cli.terminal import listing
 
 _OUT = "A folder, which gets a file for each table, or one .parquet or .safetensors file."
+_CHANGED = "Of tables that start from a pretrained file, only the rows that have changed."
 _FORMAT = f"One of {', '.join(FORMATS)}. By default that of OUT, or parquet."
 
 
@@ -21,10 +22,11 @@ def export(
     out: Annotated[Path, typer.Argument(help=_OUT, show_default=False)],
     kind: Annotated[str | None, typer.Option("--format", help=_FORMAT)] = None,
     table: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this table. Repeatable.")] = None,
+    changed: Annotated[bool, typer.Option("--changed", help=_CHANGED)] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Write a checkpoint's tables to Parquet or safetensors, as ids and their vectors."""
-    tables = export_checkpoint(folder(checkpoint, "CHECKPOINT"), local_path(out, "OUT"), table or (), kind)
+    tables = export_checkpoint(folder(checkpoint, "CHECKPOINT"), local_path(out, "OUT"), table or (), kind, changed)
     if as_json:
         print(json.dumps({"tables": [one._asdict() for one in tables]}, indent=2, default=str))
     else:

@@ -37,7 +37,7 @@ class TableEntry(TypedDict):
     steps: int | None
     init_key: NotRequired[int]  # if the module's seed does not decide its first values
     padding_id: NotRequired[int]
-    pretrained: NotRequired[Any]  # the file that it was declared to start from
+    pretrained: NotRequired[Any]  # if it starts from a file, its encoded `InitSpec`
 
 
 class ModuleEntry(TypedDict):

@@ -130,11 +130,14 @@ class LookupModule(OwnStateDict):
         if engine.tables.is_cached:
             engine.prefetch(engine.schema.shape_of(batch), batch.ids, batch.offsets)
 
-    def items(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
+    def items(self, name: str, *, changed: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
         """Every id of table `name` that has a row, as chunks `(ids, rows)` in which `rows` is `read(name, ids)`.
 
         A chunk is a copy of at most 16 MiB of rows. A `Hashed` table does not know its ids, so it gives one id for
         each row, in order, that hashes to it. A sharded module gives this rank's rows.
+
+        Args:
+            changed: For a table that starts from `embank.init.FromFile`, gives only the rows that have changed since.
 
         Example:
             >>> bags = embank.EmbeddingBags([embank.Table("item", 500, 4, ids=embank.ids.Dynamic())])
@@ -142,6 +145,8 @@ class LookupModule(OwnStateDict):
             >>> [(ids.tolist(), rows.tolist()) for ids, rows in bags.items("item")]
             [([1000000000000], [[1.0, 1.0, 1.0, 1.0]])]
         """
+        if changed:
+            return iter(LiveItems(lambda: self.engine.tables, name, CHUNK, copy=False, changed=True))
         return self._chunks(name, CHUNK, copy=True)
 
     @eager

@@ -1,6 +1,8 @@
 """A table's ids with their rows, chunk by chunk, from a module or a checkpoint. Exports and searches iterate them."""
 
 from collections.abc import Callable, Iterator
+from copy import deepcopy
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -11,8 +13,9 @@ from embank.errors import UsageError
 from embank.hashing.mixing import ids_hashed_to
 from embank.ids import Hashed
 from embank.ids.index import RemapIndex
+from embank.stores.metadata import InitSpec
 from embank.table import Table
-from embank.tables.row_source import RowSource
+from embank.tables.row_source import RowSource, bytes_of
 from embank.tables.storage import Location
 from embank.tables.table_set import TableSet, check_has_rows
 
@@ -32,6 +35,7 @@ class LiveItems:
         size: The most bytes in a chunk.
         copy: Without it, a chunk's rows may be the table's own memory.
         decode: Gives the values of a quantized table's rows.
+        changed: Leaves out the rows that are as `FromFile` gave them.
     """
 
     def __init__(
@@ -41,12 +45,19 @@ class LiveItems:
         size: int,
         copy: bool,
         decode: Callable[[TableSet, int, Tensor], Tensor] | None = None,
+        changed: bool = False,
     ) -> None:
         self._current, self._copy, self._decode, tables = current, copy, decode, current()
         self._table = table = tables.number(name)
         check_has_rows(tables.device)
         self._rows, self._step = tables.declared[table].rows, _rows_per_chunk(tables.declared[table], size)
         self._is_sharded = tables.sharding is not None
+        self._init = _pretrained_start(tables, table) if changed else None
+        self._listed: np.ndarray | None = None  # the only rows that can have changed
+        if changed and tables.storage(table).location is Location.STORE and not tables.index(table):
+            with tables.lookup_lock:
+                tables.synchronize()
+                self._listed = tables.written_rows()[table]
         if sharding := tables.sharding:
             self._end = int(np.diff(sharding.specs[table].bounds).max())
         else:
@@ -56,6 +67,8 @@ class LiveItems:
     def __iter__(self) -> Iterator[Chunk]:
         for start in range(0, self._end, self._step):
             ids, rows = self._chunk(start)
+            if self._init:
+                ids, rows = _differing(self._init, ids, rows)
             if len(ids) or self._is_sharded:
                 yield ids, rows
 
@@ -75,7 +88,9 @@ class LiveItems:
         ids = torch.arange(span.start, span.stop, device=tables.device)
         rows: Tensor | slice = span
         used = None
-        if isinstance(index, RemapIndex) and index.shares_rows:
+        if (listed := self._listed) is not None:
+            ids = rows = torch.from_numpy(listed[slice(*listed.searchsorted([span.start, end]))].copy()).to(ids.device)
+        elif isinstance(index, RemapIndex) and index.shares_rows:
             used = (rows := index.find(ids)) >= 0
         elif index:
             ids, used = index.row_ids(span, latest=True)
@@ -96,30 +111,66 @@ class SavedItems(Iterator[Chunk]):
 
     Args:
         row_ids: What `IdIndex.row_ids` would give for all rows, if they have ids of their own.
+        init: Leaves out the rows that are as this gives them.
     """
 
-    def __init__(self, table: Table, rows: RowSource, row_ids: tuple[Tensor, Tensor] | None) -> None:
-        self.table, self._source, self._row_ids = table, rows, row_ids
+    def __init__(
+        self, table: Table, rows: RowSource, row_ids: tuple[Tensor, Tensor] | None, init: InitSpec | None = None
+    ) -> None:
+        self.table, self._source, self._row_ids, self._init = table, rows, row_ids, init
         self._chunks = self._read()
 
     def count(self) -> int:
         """How many ids there are in all chunks."""
+        if self._init:
+            return self._changed_count
         if self._row_ids:
             return len(_named(self.table, *self._row_ids)[0])
         padding_id = None if self.table.ids else self.table.padding_id
         return self.table.rows - (padding_id is not None and 0 <= padding_id < self.table.rows)
 
+    @cached_property
+    def _changed_count(self) -> int:
+        return sum(len(ids) for ids, _ in self._read())
+
     def __next__(self) -> Chunk:
         return next(self._chunks)
 
     def _read(self) -> Iterator[Chunk]:
-        for rows in self._source.all_rows():
+        source, batches = self._source, self._source.all_rows()
+        if self._init and source.start == self._init and not self._row_ids:
+            batches = source.batches(np.sort(np.concatenate([np.empty(0, np.int64), *source.written_rows()])))
+        for rows in batches:
             numbers = torch.from_numpy(rows)
             ids, used = (array[numbers] for array in self._row_ids) if self._row_ids else (numbers, None)
             ids, kept = _named(self.table, ids, used)
             if len(ids):
-                values = self._source.read(rows if kept is None else rows[kept.numpy()])
-                yield ids, torch.from_numpy(np.require(values, None, ["C", "W", "O"])).view(self._source.dtype)
+                values = source.read(rows if kept is None else rows[kept.numpy()])
+                chunk = ids, torch.from_numpy(np.require(values, None, ["C", "W", "O"])).view(source.dtype)
+                chunk = _differing(self._init, *chunk) if self._init else chunk
+                if len(chunk[0]):
+                    yield chunk
+
+
+def not_pretrained(name: str) -> UsageError:
+    return UsageError(f"only a table that trains from FromFile can give its changed rows alone, and {name!r} does not")
+
+
+def _pretrained_start(tables: TableSet, table: int) -> InitSpec:
+    """What gives the whole table's first rows, by id."""
+    storage = tables.storage(table)
+    is_stores = storage.location is Location.STORE and not storage.index
+    if storage.is_quantized or not (init := storage.in_store.stored.init if is_stores else storage.init).file:
+        raise not_pretrained(storage.table.name)
+    return deepcopy(init._replace(first_id=0, id_step=1))  # which keeps the file open no longer than the iteration
+
+
+def _differing(init: InitSpec, ids: Tensor, rows: Tensor) -> Chunk:
+    if not len(ids):
+        return ids, rows
+    differs = (bytes_of(rows.cpu().contiguous()) != init.weights(ids.cpu().numpy())).any(axis=1)
+    kept = torch.from_numpy(np.flatnonzero(differs)).to(ids.device)
+    return ids[kept], rows[kept]
 
 
 def _named(table: Table, ids: Tensor, used: Tensor | None) -> tuple[Tensor, Tensor | None]:
