@@ -7,16 +7,22 @@ where the job does, and from a cached file to mapped memory where that reads a c
 import argparse
 import gc
 import re
+import shutil
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import torch
+from safetensors import safe_open
 
 import embank
 from benchmarks.timing import print_header, print_row, touch_memory
+from embank._util.files import sync_file
+from embank.checkpoint.export import export_checkpoint
 from embank.ids import Dynamic
 
 DIM = 32
@@ -104,7 +110,47 @@ def warm_start(options, folder):
         del new, room, read
 
 
-PARTS = [grow, warm_start]  # each takes the options and an empty folder, and prints its rows with `report`
+def export(options, folder):
+    """To each format, against a copy of the checkpoint's weights and id map to a file that is synced as well."""
+    for name, ids in MAPS.items():
+        bags = build(options.rows, ids, options.rows)[0]
+        embank.save(folder / name, bags)
+        (source,), out = (folder / name).glob("*-model.safetensors"), folder / "out"
+
+        def copy(source=source, out=out):
+            sync_file(shutil.copyfile(source, out / "copy"))
+
+        jobs = {kind: partial(export_checkpoint, folder / name, out, kind=kind) for kind in ("safetensors", "parquet")}
+        results = {job: [] for job in ("copy", *jobs)}
+        for _ in range(options.rounds):
+            for job, call in {"copy": copy, **jobs}.items():
+                out.mkdir()
+                results[job].append(measure(call))
+                if job != "copy":
+                    check(bags, *last_exported(out / f"t.{job}", options.rows))
+                shutil.rmtree(out)
+        for kind in jobs:
+            report(f"export to {kind}, {name}", source.stat().st_size, results["copy"], results[kind])
+        del bags
+
+
+def last_exported(path, rows):
+    """Some ids and their rows, as another library reads them."""
+    if path.suffix == ".parquet":
+        file = pyarrow.parquet.ParquetFile(path)
+        count, last = file.metadata.num_rows, file.read_row_group(file.num_row_groups - 1)
+        ids, values = (torch.tensor(np.array(one)) for one in (last["id"], last["vector"].combine_chunks().flatten()))
+    else:
+        with safe_open(path, "pt") as file:
+            ids, values = file.get_slice("t.ids"), file.get_slice("t.weight")
+            count = ids.get_shape()[0]
+            ids, values = ids[count - 1000 :], values[count - 1000 :]
+    if not 0.9 * rows <= count <= rows:  # a full Dynamic table keeps some rows free
+        raise SystemExit(f"{count:,} of {rows:,} rows were exported")
+    return ids, values.view(-1, DIM)
+
+
+PARTS = [grow, warm_start, export]  # each takes the options and an empty folder, and prints its rows with `report`
 
 
 def main():
