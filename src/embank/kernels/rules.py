@@ -1,7 +1,7 @@
 """The rule tracer: it runs an optimizer's formula once on symbolic values, and gives a `Program` to compile."""
 
 from collections.abc import Callable, Mapping
-from functools import cache, cached_property
+from functools import cache
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -53,11 +53,13 @@ class Row:
         self.step = Value("step", (), Level.TABLE)
         self._columns = [Column("weight")]
         self._states: dict[str, Value] = {}
+        self._loads: dict[str, Value] = {}  # the states as they were before this update
 
-    @cached_property
+    @property
     def idle(self) -> Value:
         """How many steps have passed this row by since its last update, or else since the first. It takes one state."""
-        last, now = self.state(LAST_STEP, per_row=True), stamp_of(self.step)
+        self.state(LAST_STEP, per_row=True)
+        last, now = self._loads[LAST_STEP], stamp_of(self.step)
         self.store(**{LAST_STEP: now})
         passed = now - 1 - last
         passed = where(last == 0, self.step - 1, where(passed < 0, passed + _PERIOD, passed))
@@ -71,7 +73,7 @@ class Row:
             if not isinstance(initial, Option | Real):
                 raise ConfigError(f"state {name!r} must start at a number, not {initial!r}")
             level = Level.ROW if per_row else Level.ELEMENT
-            self._states[name] = Value("load", (), level, detail=len(self._columns))
+            self._states[name] = self._loads[name] = Value("load", (), level, detail=len(self._columns))
             self._columns.append(Column(name, per_row, initial.value if isinstance(initial, Option) else initial))
         return self._states[name]
 
