@@ -19,6 +19,7 @@ from embank.ids.index import KeyIndex
 from embank.kernels import BACKENDS
 from embank.kernels.gpu import GpuBackend
 from embank.stores import Host
+from embank.table import FrozenRowTable
 from tests.support.reference import random_batch, tensors_of
 
 
@@ -88,14 +89,14 @@ def serve():
 def main():
     backend, arch, warp = sys.argv[1:]
     compiled = compile_instead_of_launching(GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(warp)))
-    table = Table("t", 99, 128, features={"a": "mean", "b": None}, dtype=torch.bfloat16)
+    table = Table("t", 99, 128, features={"a": "mean", "b": None}, dtype=torch.bfloat16, padding_id=0)
     bags = EmbeddingBags([table], out_of_range="skip")
     optimizer = optim.Lamb(bags, max_norm=1.0)
     backward(bags, weighted=True)
     backward(bags, weighted=True)
     optim.clip_grad_norm_(bags, 1.0)
     optimizer.step()
-    wide = EmbeddingBags([Table("t", 9, 2048)])  # a tile of one row
+    wide = EmbeddingBags([FrozenRowTable("t", 9, 2048, frozen_row=0)])  # a tile of one row
     backward(wide, weighted=False)
     optim.SGD(wide).step()
     plain = EmbeddingBags([Table("t", 99, 128)])
@@ -106,7 +107,7 @@ def main():
     backward(cached, weighted=True)
     optimizer.step()
     cached.state_dict()
-    tables = [Table("d", 99, 64, storage=Host(), ids=Dynamic()), Table("p", 99, 8, ids=Pruned(99))]
+    tables = [Table("d", 99, 64, storage=Host(), ids=Dynamic()), Table("p", 99, 8, ids=Pruned(99), padding_id=0)]
     mapped = EmbeddingBags(tables, cache=Cache(9000))
     optimizer = optim.RowwiseAdam(mapped)
     backward(mapped, weighted=False)

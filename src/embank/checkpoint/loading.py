@@ -333,9 +333,8 @@ def _check_same_output(saved: Sequence[TableEntry], tables: Sequence[Table]) -> 
             raise Mismatch(f"its {what} are in another order: it has {swapped[0]!r} where the model has {swapped[1]!r}")
     for entry, table in zip(saved, tables, strict=False):
         if (padding_id := entry.get("padding_id")) != table.padding_id:
-            raise Mismatch(
-                f"table {table.name!r} has padding_id={padding_id} in the checkpoint, and {table.padding_id} in the model"
-            )
+            own_id = f"{table.padding_id} in the model"
+            raise Mismatch(f"table {table.name!r} has padding_id={padding_id} in the checkpoint, and {own_id}")
     for feature in own:
         if found.get(feature, own[feature]) != own[feature]:
             was, is_now = ("table {!r} with pooling {!r}".format(*one[feature]) for one in (found, own))

@@ -74,7 +74,7 @@ class ShardedBags(EmbeddingBags):
         communicator = Communicator(group)
         with communicator.together():
             tables = self._declared(tables, cache)
-            schema = Schema(tables, sequence_output=False)
+            schema = Schema.of(tables, sequence_output=False)
             if wire_dtype not in (torch.float32, torch.bfloat16):
                 raise ConfigError(f"wire_dtype must be torch.float32 or bfloat16, not {wire_dtype!r}")
             plan = _plan_for(tables, communicator.size, plan)
@@ -117,19 +117,20 @@ class ShardedBags(EmbeddingBags):
         vars(self).pop("_exchange", None)
 
     @eager
-    def forward(self, batch: Batch) -> Any:
+    def forward(self, batch: Batch, *, features: Sequence[str] | None = None) -> Any:
         self._sharding.check_stores()
-        out, shape = self._exchange.look_up(batch, self._look_up)
-        return unpack(self._schema, out, shape, self.engine) if self._schema.unpooled else out
+        out, shape = self._exchange.look_up(batch, features, self._look_up)
+        schema = self._schema.part(shape.chosen)
+        return unpack(schema, out, shape, self.engine) if schema.unpooled else out
 
     @eager
-    def prefetch(self, batch: Batch) -> None:
+    def prefetch(self, batch: Batch, *, features: Sequence[str] | None = None) -> None:
         """Sends a later batch's ids to their shards while other work goes on, and then has those fetch their rows.
 
         It is a hint, and changes no result. The batch may then be moved with `to` or `pin_memory`.
         """
         self._sharding.check_stores()
-        self._exchange.prefetch(batch)
+        self._exchange.prefetch(batch, features)
 
     def skipped_ids(self) -> dict[str, int]:
         """How many ids of each feature `out_of_range="skip"` has dropped from this rank's batches."""

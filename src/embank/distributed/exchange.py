@@ -6,7 +6,7 @@ collective calls.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -29,7 +29,8 @@ from embank.prefetch_token import token_for, token_of
 from embank.table import DTYPES
 from embank.tables.sharding import Sharding
 
-# A header's fields. From `_BAG_COUNTS` on, it has the number of partial bags of each feature.
+# A header's fields. From `_BAG_COUNTS` on, it has the number of partial bags of each feature, or -1 for one that
+# the rank does not look up.
 _REFUSED, _CALL, _PREFETCH_NUMBER, _WEIGHTS, _ID_COUNT, _BAG_COUNTS = range(6)
 _PREFETCH, _LOOKUP, _TRAINING = range(3)
 _CALL_NAMES = "a prefetch", "a lookup without gradients", "a lookup with gradients"
@@ -50,12 +51,14 @@ class Exchange:
         self._prefetch_count = 0
         self.skipped = np.zeros(len(schema.names), np.int64)
 
-    def look_up(self, batch: Any, look_up_shards: Callable[..., Tensor]) -> tuple[Tensor, BatchShape]:
+    def look_up(
+        self, batch: Any, features: Sequence[str] | None, look_up_shards: Callable[..., Tensor]
+    ) -> tuple[Tensor, BatchShape]:
         """The batch's output buffer, and its shape. `look_up_shards` is the module's own `_look_up`."""
         route = prefetched = weights = error = None
         try:
             batch = as_batch(batch)
-            shape, inverse = self._router.shape_of(batch)
+            shape, inverse = self._router.shape_of(batch, features)
             weights, prefetched = batch.weights, self._prefetch_of(batch, shape)
             route = prefetched.route if prefetched else self._router.route(batch, shape, inverse)
         except Exception as refusal:
@@ -84,12 +87,12 @@ class Exchange:
         self._advance()
         return out, route.shape
 
-    def prefetch(self, batch: Any) -> None:
+    def prefetch(self, batch: Any, features: Sequence[str] | None) -> None:
         """Starts a later batch's input_dist. Each call after this one takes it a stage further."""
         route = token = None
         with contextlib.suppress(Exception), torch.inference_mode(False):  # the batch's lookup says what is wrong
             batch = as_batch(batch)
-            route = self._router.route(batch, *self._router.shape_of(batch))
+            route = self._router.route(batch, *self._router.shape_of(batch, features))
             token = token_for(batch.ids, batch.offsets, for_gpu=False)
         # Every call starts with its header, so that a wrong one shows.
         input_dist = self._start(route, _PREFETCH, self._prefetch_count + 1, None)
@@ -104,6 +107,8 @@ class Exchange:
         headers[:, :_ID_COUNT] = route is None, call, number, kind
         if route:
             headers[:, _ID_COUNT], headers[:, _BAG_COUNTS:] = route.id_counts, route.bag_counts
+            if chosen := route.shape.chosen:
+                headers[:, _BAG_COUNTS:][:, np.isin(range(len(self._router.dims)), chosen, invert=True)] = -1
         return InputDist(self._communicator, self._device, route, number, torch.from_numpy(headers))
 
     def _prefetch_of(self, batch: Any, shape: BatchShape) -> "InputDist | None":
@@ -146,6 +151,7 @@ class InputDist:
         self.route, self.number = route, number
         self.received: Tensor | None = None
         self.is_fetching = False
+        self._chosen: tuple[int, ...] = ()  # the features that any rank looks up, as only their tables get a gradient
         self._sent, self._headers = sent, torch.empty_like(sent)
         self._work = communicator.all_to_all(self._headers, sent, async_op=True)
 
@@ -160,6 +166,9 @@ class InputDist:
                 f"rank 0 has come to {_CALL_NAMES[calls[0]]}, and rank {rank} to {_CALL_NAMES[calls[rank]]}. "
                 "All ranks must make the same calls: fill a shorter loader up with empty batches"
             )
+        if (bag_counts := headers[:, _BAG_COUNTS:]).min() < 0:
+            self._chosen = tuple(np.flatnonzero((bag_counts >= 0).any(0)).tolist())
+            bag_counts[bag_counts < 0] = 0
         return headers
 
     def send_ids(self) -> Tensor:
@@ -186,7 +195,8 @@ class InputDist:
         order = [*range(own), *range(own + 1, self._communicator.size), own]
         offsets = torch.cat([received.new_zeros(1), *(lengths[rank] for rank in order)]).cumsum(0, dtype=received.dtype)
         sizes = tuple(bag_counts[order].T.ravel().tolist())
-        shape = BatchShape(bag_counts.shape[1], (), len(order), sizes, (), (), room=sum(self.route.vector_sizes))
+        room = sum(self.route.vector_sizes)
+        shape = BatchShape(bag_counts.shape[1], self._chosen, len(order), sizes, (), (), room, self._chosen)
         return shape, torch.cat([ids[rank] for rank in order]), offsets
 
     def send_weights(self, weights: Tensor | None) -> Tensor:

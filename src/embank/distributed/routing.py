@@ -9,6 +9,7 @@ and c, the output rows are a + b and c. That is itself a lookup, of the bags [0,
 """
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -127,12 +128,13 @@ class Router:
         self._own_first = np.argsort(np.arange(self._ranks) != self._rank, kind="stable")
         self._vector_cell = self._own_first.argsort()[self._bucket_rank] * len(features) + self._bucket_feature
 
-    def shape_of(self, batch: Batch) -> tuple[BatchShape, Tensor | None]:
+    def shape_of(self, batch: Batch, features: Sequence[str] | None) -> tuple[BatchShape, Tensor | None]:
         """The batch's shape, and what `Schema.expand` makes of its `inverse`."""
-        shape = self._schema.shape_of(batch)
+        schema = self._schema.only(features)
+        shape = schema.shape_of(batch)
         if batch.weights is not None and batch.weights.shape != batch.ids.shape:
             raise BatchError(f"weights has shape {tuple(batch.weights.shape)}, but there are {len(batch.ids)} ids")
-        return (shape, None) if batch.inverse is None else self._schema.expand(batch, shape)
+        return (shape, None) if batch.inverse is None else schema.expand(batch, shape)
 
     def route(self, batch: Batch, shape: BatchShape, inverse: Tensor | None) -> Route:
         """Bucketizes a batch. The other arguments are from `shape_of`."""
@@ -228,6 +230,7 @@ class _RouteTemplate(NamedTuple):
 
 
 def _template_for(schema: Schema, features: np.ndarray, shape: BatchShape) -> _RouteTemplate:
+    schema = schema.part(shape.chosen)
     batch, features = schema.layout(shape), features.copy()
     sources = batch.segments[::-1]  # so that a feature's first segment is the last to be assigned
     unpooled = sources["pooling"] == UNPOOLED
@@ -241,7 +244,8 @@ def _template_for(schema: Schema, features: np.ndarray, shape: BatchShape) -> _R
     np.add.at(features["rows"], segments["feature"], segments["bags"])
     np.add.at(features["segments"], segments["feature"], 1)
     features["first_row"], features["first_segment"] = (prefix_sums(features[n])[:-1] for n in ("rows", "segments"))
-    starts = prefix_sums(np.array(shape.expanded or [0] * shape.features))[list(shape.order or range(shape.features))]
+    starts, order = np.zeros(len(features), np.int64), list(shape.order or range(shape.features))
+    starts[schema.numbers] = prefix_sums(np.array(shape.expanded or [0] * shape.features))[order]
     return _RouteTemplate(batch, Layout(segments, int(features["rows"].sum()), output.shape), features, starts)
 
 

@@ -76,7 +76,7 @@ class Engine:
 
     def __init__(self, tables: TableSet, by_rank: bool = False) -> None:
         check_declared(tables.declared, tables.settings.sequence_output)
-        self.schema = Schema(tables.declared, tables.settings.sequence_output, by_rank)
+        self.schema = Schema.of(tables.declared, tables.settings.sequence_output, by_rank)
         self.tables, self.lock, self.lookup_lock = tables, tables.lock, tables.lookup_lock
         self._layouts: dict[BatchShape, tuple[Layout, Expansion | None]] = {}
 
@@ -233,9 +233,10 @@ class Engine:
         return self._layouts.get(shape) or self._lay_out(shape)
 
     def _lay_out(self, shape: BatchShape) -> tuple[Layout, "Expansion | None"]:
-        layout, expansion = self.schema.layout(shape), None
+        schema = self.schema.part(shape.chosen)
+        layout, expansion = schema.layout(shape), None
         if shape.expanded:
-            expansion = Expansion(self.tables, *self.schema.expansion(shape, layout))
+            expansion = Expansion(self.tables, *schema.expansion(shape, layout))
         if len(self._layouts) >= _MAX_LAYOUTS:
             self._layouts.clear()
         self._layouts[shape] = layout, expansion

@@ -6,8 +6,9 @@ The methods that take a `Batch` are plain Python and torch, so that torch.compil
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,8 @@ from embank.kernels.arrays import MEAN, SEGMENT, SUM, TABLE, UNPOOLED, Layout, p
 from embank.table import FrozenRowTable, Table
 
 _NOTHING: tuple[int, ...] = ()
+_POOLINGS = {"sum": SUM, "mean": MEAN, None: UNPOOLED}
+_MAX_PARTS = 256  # that are kept
 
 
 class BatchShape(NamedTuple):
@@ -33,6 +36,7 @@ class BatchShape(NamedTuple):
         id_counts: Ids per feature, where the layout depends on them.
         expanded: Output rows per feature after `inverse`, if there is one.
         room: Elements that a shard's output has to spare at its end, for the vectors that other ranks send.
+        chosen: The numbers of the features to look up, in the output's order; empty for all. See `Schema.part`.
     """
 
     features: int
@@ -42,17 +46,34 @@ class BatchShape(NamedTuple):
     id_counts: tuple[int, ...]
     expanded: tuple[int, ...]
     room: int = 0
+    chosen: tuple[int, ...] = ()
+
+    @property
+    def prefetch_key(self) -> tuple[Any, ...]:
+        """What decides, with a batch's ids and offsets, which rows it reads."""
+        return *self[:4], frozenset(self.chosen)
 
     def packed(self) -> list[int]:
         """As one list, which an operator can take."""
         lengths = [len(self.order), len(self.sizes), len(self.id_counts), len(self.expanded)]
-        return [*lengths, self.features, self.ranks, *self.order, *self.sizes, *self.id_counts, *self.expanded]
+        sequences = *self.order, *self.sizes, *self.id_counts, *self.expanded, *self.chosen
+        return [*lengths, self.features, self.ranks, *sequences]
 
     @classmethod
     def unpacked(cls, packed: list[int]) -> "BatchShape":
         numbers = iter(packed[6:])
         order, sizes, id_counts, expanded = (tuple(islice(numbers, length)) for length in packed[:4])
-        return cls(packed[4], order, packed[5], sizes, id_counts, expanded)
+        return cls(packed[4], order, packed[5], sizes, id_counts, expanded, 0, tuple(numbers))
+
+
+class Feature(NamedTuple):
+    """One feature of a module. `table` is its table's number, and `pooling` and `frozen` are as in a `SEGMENT`."""
+
+    name: str
+    table: int
+    dim: int
+    pooling: int
+    frozen: int
 
 
 class Schema:
@@ -61,31 +82,85 @@ class Schema:
     Args:
         sequence_output: Asks for the output of `Embeddings`: all ids' rows as one matrix.
         by_rank: Says that a batch has all bags of one rank before those of the next, as after an all-to-all.
+        chosen: Makes it the schema of only these of `features`, by number. It counts them from 0 in their declared
+            order, but its layouts name them by their `numbers`.
+
+    Attributes:
+        pooled: Those features, in the output's order. `unpooled` has the others.
     """
 
-    def __init__(self, tables: Sequence[Table], sequence_output: bool, by_rank: bool = False) -> None:
-        features = [(index, *entry) for index, table in enumerate(tables) for entry in table.poolings.items()]
-        self.names = tuple(name for _, name, _ in features)
-        self.sequence_output, self._by_rank = sequence_output, by_rank
-        self.tables = tuple(index for index, _, _ in features)
-        self.dims = tuple(tables[index].dim for index in self.tables)
-        self.pooled = tuple(index for index, feature in enumerate(features) if feature[2])
-        self.unpooled = tuple(index for index, feature in enumerate(features) if not feature[2])
+    def __init__(
+        self, features: Sequence[Feature], sequence_output: bool, by_rank: bool, chosen: tuple[int, ...] = ()
+    ) -> None:
+        self._features, self.sequence_output, self._by_rank, self.chosen = features, sequence_output, by_rank, chosen
+        self.numbers = sorted(chosen) if chosen else list(range(len(features)))
+        own = [features[number] for number in self.numbers]
+        self.names, self.tables = tuple(one.name for one in own), tuple(one.table for one in own)
+        self.dims, self.poolings = tuple(one.dim for one in own), [one.pooling for one in own]
+        self._listed = [self.numbers.index(number) for number in chosen] if chosen else self.numbers
+        self.pooled = tuple(index for index in self._listed if own[index].pooling != UNPOOLED)
+        self.unpooled = tuple(index for index in self._listed if own[index].pooling == UNPOOLED)
         self.width = sum(self.dims[index] for index in self.pooled)
+        self._parts: dict[tuple[int, ...], Schema] = {}
 
-        self._template = template = np.zeros(len(features), SEGMENT)
-        template["table"], template["feature"], template["ids"] = self.tables, range(len(features)), -1
-        template["pooling"] = self.poolings = [
-            {"sum": SUM, "mean": MEAN, None: UNPOOLED}[feature[2]] for feature in features
+    @classmethod
+    def of(cls, tables: Sequence[Table], sequence_output: bool, by_rank: bool = False) -> "Schema":
+        frozen = [table.frozen_row + 1 if isinstance(table, FrozenRowTable) else 0 for table in tables]
+        features = [
+            Feature(name, number, table.dim, _POOLINGS[pooling], frozen[number])
+            for number, table in enumerate(tables)
+            for name, pooling in table.poolings.items()
         ]
-        frozen = np.array([table.frozen_row + 1 if isinstance(table, FrozenRowTable) else 0 for table in tables])
-        self._frozen, self._dims = frozen[template["table"]], np.array(self.dims)
-        self._pooled_dims = self._dims * (template["pooling"] != UNPOOLED)
-        template["start"] = prefix_sums(self._pooled_dims)[:-1]
-        template["stride"] = np.where(self._pooled_dims, self.width, self._dims)
+        return cls(features, sequence_output, by_rank)
+
+    def only(self, names: Sequence[str] | None) -> "Schema":
+        """The `part` for a user's `features=`."""
+        if names is None:
+            return self
+        if not isinstance(names, list | tuple) or not names or any(name not in self.names for name in names):
+            raise BatchError(f"features must be a list of some of {list(self.names)}, not {names!r}")
+        if len(set(names)) < len(names):
+            raise BatchError(f"features names one twice: {names!r}")
+        return self.part(tuple(self.names.index(name) for name in names))
+
+    def part(self, chosen: tuple[int, ...]) -> "Schema":
+        """The schema of a lookup whose shape has this `chosen`."""
+        if chosen == self.chosen:
+            return self
+        if torch.compiler.is_compiling():  # a change to `_parts` would have it compile again
+            return Schema(self._features, self.sequence_output, self._by_rank, chosen)
+        if (part := self._parts.get(chosen)) is None:
+            if len(self._parts) >= _MAX_PARTS:
+                self._parts.clear()
+            part = self._parts[chosen] = Schema(self._features, self.sequence_output, self._by_rank, chosen)
+        return part
+
+    # These are made late, since torch.compile traces the constructor of a part.
+
+    @cached_property
+    def _dims(self) -> np.ndarray:
+        return np.array(self.dims)
+
+    @cached_property
+    def _pooled_dims(self) -> np.ndarray:
+        return self._dims * (np.array(self.poolings) != UNPOOLED)
+
+    @cached_property
+    def _frozen(self) -> np.ndarray:
+        return np.array([self._features[number].frozen for number in self.numbers])
+
+    @cached_property
+    def _template(self) -> np.ndarray:
+        template = np.zeros(len(self.names), SEGMENT)
+        template["table"], template["feature"], template["ids"] = self.tables, self.numbers, -1
+        template["start"][self._listed] = prefix_sums(self._pooled_dims[self._listed])[:-1]
+        template["pooling"], template["stride"] = self.poolings, np.where(self._pooled_dims, self.width, self._dims)
+        return template
 
     def shape_of(self, batch: Batch) -> BatchShape:
         """The shape of a batch, before any `inverse` is applied."""
+        if self.chosen and batch.features is None:
+            raise BatchError("features= needs a batch that names its own: give it features=, or use Batch.from_dict")
         names, order = batch.features or self.names, _NOTHING
         if names != self.names:
             order = self._order(names)
@@ -94,11 +169,11 @@ class Schema:
         if self.unpooled and not (self.sequence_output and len(names) == len(self.names) and batch.inverse is None):
             counts = batch.ids_per_feature(len(names))
         if batch.inverse is not None:
-            return BatchShape(len(names), order, 1, bags, counts, ())
+            return BatchShape(len(names), order, 1, bags, counts, (), 0, self.chosen)
         if batch.batch_sizes is None:
-            return BatchShape(len(names), order, 0, bags[:1], counts, ())
+            return BatchShape(len(names), order, 0, bags[:1], counts, (), 0, self.chosen)
         sizes = tuple(size for ranks in batch.batch_sizes for size in ranks)
-        return BatchShape(len(names), order, len(batch.batch_sizes[0]), sizes, counts, ())
+        return BatchShape(len(names), order, len(batch.batch_sizes[0]), sizes, counts, (), 0, self.chosen)
 
     def _order(self, names: tuple[str, ...]) -> tuple[int, ...]:
         positions = {name: position for position, name in enumerate(names)}
@@ -116,14 +191,14 @@ class Schema:
             raise BatchError(f"inverse has shape {tuple(inverse.shape)}, but needs {shape.features} features x samples")
         rows = [inverse.shape[1]] * shape.features
         if not self.unpooled:
-            return BatchShape(*shape[:5], tuple(rows)), inverse.reshape(-1)
+            return BatchShape(*shape[:5], tuple(rows), 0, self.chosen), inverse.reshape(-1)
         parts = list(inverse.long())
         for feature in self.unpooled:
             position = shape.order[feature] if shape.order else feature
             bounds = offsets[sum(shape.sizes[:position]) :][: shape.sizes[position] + 1]
             parts[position] = _ids_of_bags(parts[position], bounds.long().clamp(0, batch.ids.shape[0]))
             rows[position] = parts[position].shape[0]
-        return BatchShape(*shape[:5], tuple(rows)), torch.cat(parts)
+        return BatchShape(*shape[:5], tuple(rows), 0, self.chosen), torch.cat(parts)
 
     def output_parts(self, shape: BatchShape) -> tuple[tuple[int, ...], list[tuple[int, int]]]:
         """The shape of the pooled output, and each unpooled feature with its rows, in the output's order."""
@@ -150,12 +225,10 @@ class Schema:
         return (size + sum(rows * self.dims[feature] for feature, rows in unpooled),)
 
     def result_shape(self, shape: BatchShape, ids: Tensor) -> list[int]:
-        """`output_shape` with the number of ids filled in."""
-        return (
-            [ids.shape[0], self.dims[0]]
-            if self.sequence_output and not shape.id_counts
-            else list(self.output_shape(shape))
-        )
+        """The `output_shape` of the shape's own `part`, with the number of ids filled in."""
+        if self.sequence_output and not shape.id_counts:
+            return [ids.shape[0], self.dims[0]]
+        return list(self.part(shape.chosen).output_shape(shape))
 
     def layout(self, shape: BatchShape) -> Layout:
         """Where the lookup puts every bag, before any `inverse` is applied."""
@@ -167,8 +240,9 @@ class Schema:
         segments = self._template.repeat(ranks).reshape(sizes.shape)
         segments["first_bag"], segments["bags"], segments["frozen"] = starts[order], sizes, self._frozen[:, None]
         if shape.ranks:
-            blocks = block_offsets(sizes, self._pooled_dims)
-            segments["start"], segments["stride"] = blocks[:-1].reshape(ranks, -1).T, self._dims[:, None]
+            listed = self._listed if self.chosen else slice(None)
+            blocks = block_offsets(sizes[listed], self._pooled_dims[listed])
+            segments["start"][listed], segments["stride"] = blocks[:-1].reshape(ranks, -1).T, self._dims[:, None]
         used = sizes > 0
         if shape.ranks and not self.unpooled:
             return Layout(segments[used], int(first_bags[-1]), (int(blocks[-1]) + shape.room,))
@@ -185,17 +259,17 @@ class Schema:
         Returns those tables, addressed from the output's start, the second layout, and its offsets.
         """
         order, blocks = np.array(shape.order or range(shape.features)), layout.segments
-        tables = np.zeros(len(self.names), TABLE)
+        tables, own = np.zeros(len(self.names), TABLE), self._template["feature"].searchsorted(blocks["feature"])
         tables["dim"], tables["strides"][:, 0] = self._dims, 4 * self._dims
-        tables["rows"][blocks["feature"]] = np.where(blocks["pooling"] == UNPOOLED, blocks["ids"], blocks["bags"])
-        tables["columns"][blocks["feature"], 0] = 4 * blocks["start"]
+        tables["rows"][own] = np.where(blocks["pooling"] == UNPOOLED, blocks["ids"], blocks["bags"])
+        tables["columns"][own, 0] = 4 * blocks["start"]
         offsets = prefix_sums(np.array(shape.expanded))
         segments = self._template.copy()
-        segments["table"], segments["pooling"] = segments["feature"], UNPOOLED
+        segments["table"], segments["pooling"] = range(len(tables)), UNPOOLED
         segments["first_bag"], segments["bags"] = order, 1
         segments["first_id"], segments["ids"] = offsets[order], np.array(shape.expanded)[order]
         self._place_unpooled(segments, order, shape.expanded, int(segments["ids"] @ self._pooled_dims))
-        return tables, Layout(segments[blocks["feature"]], shape.features, self.output_shape(shape)), offsets
+        return tables, Layout(segments[own], shape.features, self.output_shape(shape)), offsets
 
     def rows_layout(self, counts: Mapping[int, int]) -> tuple[Layout, np.ndarray]:
         """The layout and offsets of an unpooled batch that has `counts[table]` ids for some tables, in order."""

@@ -22,6 +22,8 @@ def lookup(trainer: Trainer, training: bool, shape: BatchShape, arrays: BatchArr
         if has_ranks():
             check_copies(trainer)
         tables, weights = trainer.trainable(), arrays[2]
+        if shape.chosen:
+            tables = tables.intersection(trainer.engine.schema.part(shape.chosen).tables)
         if tables or (weights is not None and weights.requires_grad):
             if torch.jit.is_tracing():  # the engine cannot tell, as tracing pauses inside a Function
                 raise UsageError(NO_TRACING)

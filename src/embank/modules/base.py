@@ -1,6 +1,6 @@
 """What all of embank's modules share: a batch goes to an engine, and its buffer comes back as the output."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -99,8 +99,10 @@ class LookupModule(OwnStateDict):
         """The schema of the caller's batches. A sharded module's engine has another."""
         return self.engine.schema
 
-    def forward(self, batch: Batch) -> Any:
-        schema, batch = self.engine.schema, batch if type(batch) is Batch else as_batch(batch)
+    def forward(self, batch: Batch, *, features: Sequence[str] | None = None) -> Any:
+        """The lookup. With `features`, it is as if the module had only those, in that order."""
+        schema = self.engine.schema if features is None else self.engine.schema.only(features)
+        batch = batch if type(batch) is Batch else as_batch(batch)
         shape, inverse = schema.shape_of(batch), None
         if batch.inverse is not None:
             shape, inverse = schema.expand(batch, shape)
@@ -111,24 +113,24 @@ class LookupModule(OwnStateDict):
         """The output buffer, from `Engine.forward` by way of autograd or an operator."""
         raise NotImplementedError
 
-    def split(self, output: Any, batch: Batch) -> dict[str, Tensor]:
+    def split(self, output: Any, batch: Batch, *, features: Sequence[str] | None = None) -> dict[str, Tensor]:
         """A (bags, dim) or (ids, dim) view of `output` for each feature, by name.
 
         With several ranks a feature's bags are not adjacent, so they are copied together, rank after rank.
         """
-        schema = self._schema
+        schema = self._schema.only(features)
         found = (split_sequence if schema.sequence_output else split_bags)(schema, output, as_batch(batch))
-        return {name: found[name] for name in schema.names}
+        return {name: found[name] for name in features or schema.names}
 
     @eager
-    def prefetch(self, batch: Batch) -> None:
+    def prefetch(self, batch: Batch, *, features: Sequence[str] | None = None) -> None:
         """Starts to fetch the rows of a later batch into the cache, and returns at once.
 
         It is a hint, and changes no result. The batch may then be moved with `to` or `pin_memory`.
         """
         engine, batch = self.engine, as_batch(batch)
         if engine.tables.is_cached:
-            engine.prefetch(engine.schema.shape_of(batch), batch.ids, batch.offsets)
+            engine.prefetch(engine.schema.only(features).shape_of(batch), batch.ids, batch.offsets)
 
     def items(self, name: str, *, changed: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
         """Every id of table `name` that has a row, as chunks `(ids, rows)` in which `rows` is `read(name, ids)`.

@@ -28,7 +28,7 @@ from embank.tables.storage import Settings, alias
 from embank.tables.table_set import NO_TABLES, TableSet
 
 _TAGS = (torch.Tag.cudagraph_unsafe,)  # the operators do work in Python that a replay would leave out
-_EXPORT_VERSION = 2  # of the exported operators' arguments. The second adds padding ids
+_EXPORT_VERSION = 2  # of the exported operators' arguments. The second adds padding ids and `BatchShape.chosen`
 
 _registered: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _serials = itertools.count()
@@ -51,7 +51,9 @@ def _output_like(ids: Tensor, *arguments: Any) -> Tensor:
 
 def lookup(trainer: Trainer, key: Tensor, training: bool, shape: BatchShape, arrays: BatchArrays) -> Tensor:
     ids, offsets, weights, inverse = arrays
-    trained = [handle for handle in trainer.handles if handle.requires_grad and torch.is_grad_enabled()]
+    read = trainer.engine.schema.part(shape.chosen).tables if shape.chosen else ()
+    handles = [handle for table, handle in enumerate(trainer.handles) if not read or table in read]
+    trained = [handle for handle in handles if handle.requires_grad and torch.is_grad_enabled()]
     leaves = [trainer.anchor, *trained] if trained else []
     save = len(trained) > 0 or (weights is not None and weights.requires_grad and torch.is_grad_enabled())
     arrays = ids, offsets, None if weights is None else weights.float(), inverse
@@ -207,7 +209,7 @@ def encode_description(tables: TableSet, **more: Any) -> str:
     """The JSON from which an exported operator builds its tables again, around their rows."""
     padding_ids = {table.name: table.padding_id for table in tables.declared if table.padding_id is not None}
     description = {
-        "version": 2 if padding_ids else 1,
+        "version": _EXPORT_VERSION,
         "padding_ids": padding_ids,
         "strict": tables.settings.strict,
         "joined": tables.settings.sequence_output,

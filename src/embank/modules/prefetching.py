@@ -13,7 +13,7 @@ from embank._util.torch_internals import base_of, version_of
 from embank.batch import Batch
 from embank.cache.lease import MAX_DEPTH
 from embank.errors import BatchError, ConfigError, UsageError
-from embank.modules.base import LookupModule
+from embank.modules.base import LookupModule, as_batch
 
 Item = TypeVar("Item")
 _MAX_NESTING = 8
@@ -25,7 +25,8 @@ class prefetching(Generic[Item]):
     """A wrapper for a data loader. It yields the loader's items, having prefetched their batches `depth` items earlier.
 
     Batches and `KeyedJaggedTensor`s are found inside lists, tuples, dicts and the attributes of objects. Each goes to
-    every module in `bags` that it fits. Like a `DataLoader`, the result has a length and can be iterated again.
+    every module in `bags` that has features of it.
+    Like a `DataLoader`, the result has a length and can be iterated again.
 
     Raises:
         UsageError: The loader changes an item that is still waiting, as one that refills a buffer does.
@@ -80,9 +81,19 @@ class prefetching(Generic[Item]):
         for batch in batches if self._depth else ():
             for module in self._modules:
                 try:
-                    module.prefetch(batch)
+                    _prefetch_present(module, as_batch(batch))
                 except BatchError:
                     continue  # it is for another module, or else its own lookup will say what is wrong
+
+
+def _prefetch_present(module: LookupModule, batch: Batch) -> None:
+    """A batch that names only some of the module's features is for a lookup of those."""
+    named = set(batch.features or ())
+    present = [name for name in module.features if name in named]
+    if 0 < len(present) < len(module.features):
+        module.prefetch(batch, features=present)
+    else:
+        module.prefetch(batch)
 
 
 def _batches(item: Any, levels: int) -> Iterator[Any]:

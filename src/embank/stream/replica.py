@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, Self
 
@@ -44,8 +44,8 @@ class Pinned:
         self._replica: Replica | None = replica
         self.version, self.extra, self.run = version.label.version, version.extra, version.label.run
 
-    def __call__(self, batch: Batch) -> Any:
-        return self._held()(batch)
+    def __call__(self, batch: Batch, *, features: Sequence[str] | None = None) -> Any:
+        return self._held()(batch, features=features)
 
     def read(self, name: str, ids: Ids) -> Tensor:
         return self._held().read(name, ids)

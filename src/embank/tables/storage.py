@@ -26,6 +26,7 @@ from embank.kernels.rules import LAST_STEP, Program, Rule, initializer
 from embank.stores import Host
 from embank.stores.metadata import WEIGHT, Field, InitSpec
 from embank.table import Table
+from embank.tables.padding import describe_padding
 from embank.tables.row_source import FirstRows, StoreRows
 
 ON_META = "these tables are on the meta device: call module.to_empty(device=...) first"
@@ -131,6 +132,11 @@ class TableStorage:
         return self.weight.dtype == torch.uint8
 
     @property
+    def is_mapped(self) -> bool:
+        """Whether some id is not its row's number."""
+        return self.index is not None or self.table.padding_id is not None
+
+    @property
     def has_moving_ids(self) -> bool:
         """Whether training decides which id a row has."""
         return isinstance(self.index, TrainableIdIndex)
@@ -170,6 +176,7 @@ class TableStorage:
         """Fills in a `TABLE` record, but for what a cache or an id map adds."""
         table, arrays = self.table, [array for array in self.used_columns().values() if isinstance(array, Tensor)]
         record["rows"], record["dim"], record["dtype"] = len(self.weight), table.dim, self.precision
+        describe_padding(table, record)
         record["columns"][: len(arrays)] = [array.data_ptr() for array in arrays]
         record["strides"][: len(arrays)] = [math.prod(array.shape[1:]) * array.itemsize for array in arrays]
         if not self.is_quantized:
@@ -274,7 +281,7 @@ class KernelCache(dict[torch.dtype, Kernels]):
     def records(self) -> np.ndarray:
         """A `TABLE` record for each table."""
         records = np.zeros(len(self._storages), TABLE)
-        is_mapped = any(storage.index for storage in self._storages)
+        is_mapped = any(storage.is_mapped for storage in self._storages)
         for table, (storage, record) in enumerate(zip(self._storages, records, strict=True)):
             storage.describe(record)
             for cache in self._caches.built() if self._caches else ():

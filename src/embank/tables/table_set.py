@@ -29,7 +29,7 @@ from embank.table import Table
 from embank.tables.changes import ChangeLog, Cursor, Hook
 from embank.tables.id_map_trainer import IdMapTrainer
 from embank.tables.inputs import batch_error, checked_ids, last_values
-from embank.tables.padding import describe_padding, padding_as_no_row, refuse_padding
+from embank.tables.padding import padding_as_no_row, refuse_padding
 from embank.tables.row_source import StoreRows, TensorRows, bytes_of
 from embank.tables.sharding import Sharding
 from embank.tables.storage import (
@@ -51,17 +51,6 @@ LARGE = 32 << 20  # bytes. glibc recycles no larger block, so torch's CPU alloca
 
 _NOTHING = contextlib.nullcontext()
 _DEFAULT_CACHE = Cache("256MiB")  # rows in a store can only be used through a cache
-
-
-class _Kernels(KernelCache):
-    def records(self) -> np.ndarray:
-        records = super().records()
-        for storage, record in zip(self._storages, records, strict=True):
-            describe_padding(storage.table, record)
-        if records["padded"].any():
-            for storage, record in zip(self._storages, records, strict=True):
-                record["id_space"] = record["id_space"] or storage.table.rows
-        return records
 
 
 class TableSet:
@@ -132,7 +121,7 @@ class TableSet:
             self.caches = CacheSet(cache or _DEFAULT_CACHE, backend, device, sizes, stored, *shared)
             self._show_host_columns()
 
-        self.is_mapped = any(storage.index or storage.table.padding_id is not None for storage in storages)
+        self.is_mapped = any(storage.is_mapped for storage in storages)
         map_trainer = IdMapTrainer(self.storages, backend, self.caches, weakly(self._on_host))
         self.map_trainer = map_trainer if map_trainer.indexes else None
         self.is_on_device = not stored and not self._at(Location.HOST)
@@ -208,7 +197,8 @@ class TableSet:
         if not (caches := self.caches):
             return rows, None
         token = token_of(*given[1:]) if caches.prefetches.waiting else None
-        lease = caches.acquire(token, given[0][:4], layout, rows, offsets, self.settings.strict and not self.is_mapped)
+        key, strict = token and given[0].prefetch_key, self.settings.strict and not self.is_mapped
+        lease = caches.acquire(token, key, layout, rows, offsets, strict)
         if lease.bad_input:
             raise self._error(lease.bad_input, is_late=False)
         return lease.slots if caches.stored else rows, lease  # a prefetch's own rows may be on the host
@@ -229,7 +219,7 @@ class TableSet:
         # A forward pass that admits ids needs the cache, so a fetch that began just before it would hold it up.
         if not (self.map_trainer and self.map_trainer.admits and self.caches.prefetches.waiting):
             self._start_prefetch(token, prefetched)
-        self.caches.prefetches.add(token, shape[:4], prefetched)
+        self.caches.prefetches.add(token, shape.prefetch_key, prefetched)
 
     def _start_prefetch(self, token: PrefetchToken, prefetched: PrefetchedBatch) -> None:
         assert self.caches
@@ -807,7 +797,7 @@ class TableSet:
 
     def invalidate(self) -> None:
         """Follows a change to a column's address, to a cache or to an update rule."""
-        self.kernels = _Kernels(self.storages, self._backend, self.caches, self.steps, self.settings)
+        self.kernels = KernelCache(self.storages, self._backend, self.caches, self.steps, self.settings)
         self.generation += 1  # last, so that a lookup in another thread cannot pair it with the old kernels
 
     def _on_ids_evicted(self) -> None:
