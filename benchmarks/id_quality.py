@@ -22,8 +22,8 @@ SHARES = (0.01, 0.03, 0.1, 0.3)
 MAPS = {
     "Hashed": lambda items: Hashed(),
     "Pruned": lambda items: Pruned(items, interval=100),
-    "Dynamic, lru": lambda items: Dynamic(),
-    "Dynamic, lfu": lambda items: Dynamic(evict="lfu"),
+    "Dynamic": lambda items: Dynamic(),
+    "Dynamic, lru": lambda items: Dynamic(evict="lru"),
 }
 
 
@@ -39,19 +39,31 @@ class Log:
 
 
 def drifting_zipf(rng, samples, users=1000, items=100_000, periods=20):
-    """Each user and item adds a planted number to the logit. In each period, 5% of items trade places in popularity."""
+    """In each period, 5% of items trade places in popularity."""
     law, ranking = np.cumsum(np.arange(1, items + 1) ** -1.05), rng.permutation(items)
     parts = []
     for _ in range(periods):
         parts.append(ranking[np.searchsorted(law, rng.random(samples // periods) * law[-1])])
         moving = rng.choice(items, items // 20, replace=False)
         ranking[moving] = ranking[np.roll(moving, 1)]
-    item = np.concatenate(parts)
+    return labelled(rng, np.concatenate(parts), users, items, held_out=len(parts[-1]) // 2)
+
+
+def fading_items(rng, samples, users=1000, items=100_000, life=0.05):
+    """Items appear one after another, as news does, and fade over the share `life` of the log."""
+    appeal = np.minimum(rng.pareto(1.2, items) + 1, 300)
+    item = rng.choice(items, samples, p=appeal / appeal.sum())
+    time = item / items + rng.exponential(life, samples)
+    item = item[time.argsort()][: np.count_nonzero(time < 1)]
+    return labelled(rng, rng.permutation(items)[item], users, items, held_out=samples // 200)
+
+
+def labelled(rng, item, users, items, held_out):
+    """Each user and item adds a planted number to the logit. The last samples are held out."""
     user = rng.integers(users, size=len(item))
     logit = rng.normal(0, 0.5, users)[user] + rng.normal(0, 1.5, items)[item] - 1
     log = np.stack([user, item, rng.logistic(size=len(item)) < logit])
-    end = len(item) - len(parts[-1]) // 2  # the second half of the last period is held out
-    return Log(users, items, log[:, :end], log[:, end:], batch=1024)
+    return Log(users, items, log[:, :-held_out], log[:, -held_out:], batch=1024)
 
 
 def movielens(rng, folder, epochs=2):
@@ -120,7 +132,7 @@ def plot(studies, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--movielens", type=Path, help="a folder with ratings.csv")
-    parser.add_argument("--samples", type=int, default=1_000_000, help="in the synthetic log")
+    parser.add_argument("--samples", type=int, default=1_000_000, help="in each synthetic log")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
@@ -129,6 +141,7 @@ def main():
     logs = {"Drifting Zipf log": [drifting_zipf(rng, options.samples) for rng in generators]}
     if options.movielens:
         logs["MovieLens"] = [movielens(rng, options.movielens) for rng in generators]
+    logs["Fading items"] = [fading_items(rng, options.samples) for rng in generators]
     studies = {title: study(title, own) for title, own in logs.items()}
     if options.plot:
         plot(studies, options.plot)

@@ -53,6 +53,50 @@ def test_the_coldest_ids_go(device, evict):
     run.check()
 
 
+def test_by_default_popular_ids_outlast_a_burst_of_rare_ones_and_leave_when_they_fall_silent():
+    bags = EmbeddingBags([table(100)])
+    optimizer, rare = optim.SGD(bags, lr=0), iter(range(1000, 10**6, 30))
+
+    def train(popular, steps):
+        for _ in range(steps):
+            step(bags, optimizer, of([*popular, *range(first := next(rare), first + 30)]))
+
+    train(range(40), 64)
+    train([], 8)
+    assert (bags.rows_of("t", range(40)) >= 0).all()
+    train(range(40, 80), 160)
+    assert (bags.rows_of("t", range(40)) < 0).all()
+
+
+@pytest.mark.parametrize("way", ["checkpoint", "state dict"])
+def test_a_table_that_was_saved_without_counts_loads_by_default(tmp_path, way):
+    saved, bags = (EmbeddingBags([table(6, ids)]) for ids in (Dynamic(evict="lru"), Dynamic()))
+    step(saved, optim.SGD(saved, lr=1), of([5, 7]))
+    step(bags, optim.SGD(bags, lr=1), of([1, 2, 3]))
+    embank.save(tmp_path, saved)
+    embank.load(tmp_path, bags) if way == "checkpoint" else bags.load_state_dict(saved.state_dict())
+    assert_same_bits(bags.read("t", range(9)), saved.read("t", range(9)))
+    assert not bags.state_dict()["t.dynamic_v1.uses"].any()
+
+
+@pytest.mark.parametrize("evict", ["lru", "lfu"])
+def test_a_late_backward_pass_loses_no_more_than_a_timely_one(evict):
+    """An evicted id loses its row, and so the same whether or not its gradient was applied first."""
+    results = []
+    for is_late in False, True:
+        bags = EmbeddingBags([table(5, Dynamic(evict=evict))], seed=0)
+        optimizer, first = optim.SGD(bags, lr=1), bags(of([1, 2, 3])).sum()
+        if not is_late:
+            first.backward()
+        step(bags, optimizer, of([4]))
+        second = bags(of([5, 6, 7])).sum()
+        (first + second if is_late else second).backward()
+        optimizer.step()
+        results.append(bags.read("t", range(8)))
+    assert results[0].any(1).tolist() == [False] * 3 + [True] * 5
+    assert_same_bits(*results)
+
+
 @pytest.mark.long_in_interpreter
 def test_lookups_of_one_step_keep_their_rows(device):
     bags = EmbeddingBags([table(6)], device=device, seed=0)

@@ -1,5 +1,7 @@
 """Every update rule, against torch's own optimizer or a float64 formula."""
 
+import copy
+
 import pytest
 import torch
 
@@ -220,3 +222,46 @@ def test_ftrl_goes_on_from_a_written_row(device, cached):
     bags.write("t", [3], written := torch.tensor([[5.0, -5.0, 7.0, 9.0]]))
     bags(batch).sum().backward(), optimizer.step()
     assert_near(bags.read("t", [3]).cpu(), written - 0.1 / (1 + 2**0.5 + 0.025))
+
+
+class FtrlRun:
+    """Its steps train row 3, with a gradient that leaves the first weight at 0."""
+
+    def __init__(self, device="cpu", cached=False, **options):
+        table = Table("t", 9, 4, storage=Host() if cached else None)
+        self.bags = EmbeddingBags([table], device=device, cache=Cache("4KiB") if cached else None, seed=0)
+        self.optimizer = optim.Ftrl(self.bags, lr=0.1, l1=0.5, l2=0.25, beta=1.0, **options)
+
+    def step(self):
+        out = self.bags(Batch.from_dict({"t": [3]}).to(self.bags.device))
+        out.backward(out.new_tensor([[0.2, 1, 1, 1]]))
+        self.optimizer.step()
+        return self.bags.read("t", [3]).cpu()
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_ftrl_goes_on_from_weights_that_are_loaded_alone(device, cached):
+    run, resumed = FtrlRun(device, cached), FtrlRun(device)
+    run.step()
+    run.bags.load_state_dict({"t.weight": torch.full((9, 4), 5.0)})
+    if cached:  # a save comes before the next step
+        resumed.optimizer.load_state_dict(copy.deepcopy(run.optimizer.state_dict()))
+        resumed.bags.load_state_dict(copy.deepcopy(run.bags.state_dict()))
+    assert_near((resumed if cached else run).step()[0, 1:], torch.full((3,), 5 - 0.1 / (1 + 2**0.5 + 0.025)))
+
+
+def test_ftrl_keeps_its_bits_if_weights_are_swapped_out_and_back():
+    run, twin = FtrlRun(), FtrlRun()
+    run.step(), twin.step()
+    for state in {"t.weight": torch.ones(9, 4)}, copy.deepcopy(run.bags.state_dict()):
+        run.bags.load_state_dict(state)
+    assert_same_bits([run.step(), run.step()], [twin.step(), twin.step()])
+
+
+@pytest.mark.parametrize("order", [("bags", "optimizer"), ("optimizer", "bags")])
+def test_ftrl_resumes_in_either_order_though_its_state_does_not_solve_to_its_weights(order):
+    run, resumed = FtrlRun(max_norm=0.01), FtrlRun(max_norm=0.01)
+    run.step(), run.step(), resumed.step()
+    for part in order:
+        getattr(resumed, part).load_state_dict(getattr(run, part).state_dict())
+    assert_same_bits(resumed.step(), run.step())

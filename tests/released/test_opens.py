@@ -73,6 +73,18 @@ def test_full_dynamic_tables_open_whole_and_then_turn_no_id_away(tmp_path, monke
         assert bags(embank.Batch.from_dict(dict.fromkeys(write.MAPS, [20, 21, 22, 23] * 2)))[:, -2 * write.DIM :].all()
 
 
+@pytest.mark.parametrize("name", ["checkpoint_1", "checkpoint_2_disk", "disk_store", "sharded/checkpoint"])
+def test_a_table_with_that_releases_default_eviction_opens_with_ours(copy, tmp_path, monkeypatch, name):
+    monkeypatch.setitem(write.MAPS, "lru", embank.ids.Dynamic())
+    root, _, inner = name.partition("/")
+    folder = copy(root) / inner
+    store = Disk(folder if name == "disk_store" else tmp_path / "new") if "disk" in name else None
+    with contextlib.closing(write.module(store, seed=7)) as bags:
+        if name != "disk_store":
+            embank.load(folder, bags)
+        assert write.rows_of(bags) == recorded("sharded_0" if inner else name)["now"]["rows"]
+
+
 def resumed_on_ranks(group, folder):
     rank = dist.get_rank(group)
     for saved, store in ("checkpoint", None), ("stored", None), ("stored", Disk(folder / "new")):

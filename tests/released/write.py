@@ -39,7 +39,7 @@ MAPS = {
     "plain": None,
     "hashed": Hashed(),
     "pruned": Pruned(ID_SPACE, interval=2),
-    "lru": Dynamic(spare=0.25, max_age=3),
+    "lru": Dynamic(evict="lru", spare=0.25, max_age=3),
     "lfu": Dynamic(evict="lfu", admit_after=2, spare=0.25, sightings=32),
 }
 ROWS = {"plain": ID_SPACE, "hashed": 8, "pruned": 8, "lru": ID_SPACE, "lfu": 32}  # so no Dynamic table lacks a row

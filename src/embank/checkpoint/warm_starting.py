@@ -281,10 +281,8 @@ class _TableStart:
         with together(ranks):
             sources, fitted = self._sources or self._own_columns(), self._resharder and self._resharder.fitted
             refill(trainer.tables, table, sources, (fitted and fitted.state) or None, self._step)
-            update = trainer.update_of(table)
-            follow = getattr(update and update.optimizer(), "follow_write", None)
-            for rows in sources[WEIGHT].written() if follow and len(sources) == 1 else ():
-                follow(trainer.handles[table], rows, sources[WEIGHT][rows])  # type: ignore[misc]
+            if len(sources) == 1:
+                trainer.follow_write(table, sources[WEIGHT].written())
         self._resharder, self._sources, dropped = None, {}, fitted.dropped if fitted else 0
         return sum(ranks.gather(dropped)) if ranks else dropped
 

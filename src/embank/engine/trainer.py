@@ -309,10 +309,10 @@ class Trainer:
     def update_of(self, table: int) -> Update | None:
         return self.engine.tables.storages[table].update
 
-    def after_write(self, table: int, ids: Tensor | None) -> None:
-        """Tells the table's optimizer that the rows of `ids` were replaced, or with None that any may have been."""
+    def follow_write(self, table: int, batches: Iterable[Tensor]) -> None:
+        """Tells the table's optimizer that these batches of rows were written. Few optimizers iterate them."""
         if (update := self.update_of(table)) and (optimizer := update.optimizer()):
-            optimizer.after_write(self, table, ids)
+            optimizer.follow_write(self, table, batches)
 
     def note_load(self, tables: Iterable[int], of_state: bool = False) -> None:
         """Notes a load of weights or of optimizer state. A resume has one of each, in either order."""
@@ -321,11 +321,11 @@ class Trainer:
             self._loads[table] = max(balance - 1, -1) if of_state else min(balance + 1, 1)
 
     def follow_loads(self) -> None:
-        """Calls `after_write` for the tables whose weights were loaded without their state since the last step."""
+        """Tells optimizers of the tables whose weights were loaded without their state since the last step."""
         with self.lock:
             for table, balance in self._loads.items():
-                if balance > 0:
-                    self.after_write(table, None)
+                if balance > 0 and (update := self.update_of(table)) and (optimizer := update.optimizer()):
+                    optimizer.follow_load(self, table)
 
     def attach(self, tables: frozenset[int], update: Update) -> None:
         """Has `update` train `tables` from fresh state. An earlier optimizer keeps a view of the state that it had."""

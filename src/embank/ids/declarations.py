@@ -70,7 +70,7 @@ class Dynamic(IdMap):
 
     Args:
         admit_after: How often training must have seen an id before it gets a row.
-        evict: Who makes room: the ids used least recently (`"lru"`), or least often (`"lfu"`).
+        evict: Who makes room: the ids used least often of late (`"lfu"`), or least recently (`"lru"`).
         max_age: An id that has gone this many steps without use loses its row, whether or not room is short.
         interval: Steps between sweeps, which evict by age and ahead of need. By default 16, or 1 under 64 rows.
         spare: The share of rows that a full table frees at once.
@@ -84,7 +84,7 @@ class Dynamic(IdMap):
 
     _: KW_ONLY
     admit_after: int = 1
-    evict: Literal["lru", "lfu"] = "lru"
+    evict: Literal["lru", "lfu"] = "lfu"
     max_age: int | None = None
     interval: int | None = None
     spare: float = 0.05

@@ -186,10 +186,7 @@ class EmbeddingBags(LookupModule):
             tables = self.engine.tables
             ids = tables.checked_ids(table := tables.number(name), ids)
             tables.write(table, ids, checked_values(self.tables[table], len(ids), values))
-            if (update := self.trainer.update_of(table)) and (
-                follow := getattr(update.optimizer(), "follow_write", None)
-            ):
-                follow(self.trainer.handles[table], tables.rows_of(table, ids), tables.read(table, ids))
+            self.trainer.follow_write(table, (tables.rows_of(table, one) for one in [ids]))
 
     @between_calls
     def resize(self, name: str, rows: int) -> int:
@@ -282,6 +279,7 @@ class EmbeddingBags(LookupModule):
         with self.engine.lock:
             self.trainer.zero_grad(frozenset(n for n, table in enumerate(self.tables) if table.ids))
             self.engine.tables.initialize(everything=True)
+            self.trainer.note_load(self.trainer.all_tables)
 
     @between_calls
     def close(self, commit: bool = True) -> None:
@@ -386,6 +384,7 @@ class EmbeddingBags(LookupModule):
                 if self._is_drawn and table in init_keys:
                     tables.load_init_key(table, int(init_keys[table]))
             tables.mark_loaded(weights)
+            self.trainer.note_load(weights)
 
 
 class Embeddings(EmbeddingBags):

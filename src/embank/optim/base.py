@@ -132,6 +132,12 @@ class TableOptimizer(torch.optim.Optimizer):
         """Raises `ConfigError` unless a group's options make sense. By default, no number may be negative."""
         check_options(options)
 
+    def follow_write(self, trainer: Trainer, table: int, batches: Iterable[Tensor]) -> None:
+        """Brings the state of rows that were written into line with them. Most rules have nothing to do."""
+
+    def follow_load(self, trainer: Trainer, table: int) -> None:
+        """Likewise for a table whose weights were loaded without their state."""
+
     def full_rule(self, row: Row, options: dict[str, Any]) -> None:
         """`rule`, with the options that every optimizer has applied before and after it."""
         clip_value, max_norm = options.pop("clip_value"), options.pop("max_norm")
@@ -268,6 +274,7 @@ class TableOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         for trainer in self.members:
             trainer.tables.synchronize()
+            trainer.follow_loads()
         state_dict = plain_state_dict(self)
         states = state_dict["state"] = {number: dict(view) for number, view in state_dict["state"].items()}
         if any(trainer.tables.sharding for trainer in self.members):
@@ -293,6 +300,8 @@ class TableOptimizer(torch.optim.Optimizer):
             for name, column in trainer.tables.optimizer_state(table).items():
                 if (saved := state_dict["state"][number].get(name)) is not None:
                     load_column(column, saved if name == "step" else _own_column(trainer, table, saved, column))
+        for trainer, tables in self.members.items():
+            trainer.note_load(tables, of_state=True)
         for post_hook in after:
             post_hook(self)
 

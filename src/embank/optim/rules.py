@@ -3,18 +3,21 @@
 All take the keyword arguments of `TableOptimizer` as well.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from embank.engine.trainer import Trainer
 from embank.errors import ConfigError
 from embank.kernels.rules import LAST_STEP, Row, stamp_of
 from embank.kernels.symbolic import Value, maximum, mean, norm, sign, sqrt, where
 from embank.optim.base import TableOptimizer
 from embank.optim.groups import is_number
 from embank.optim.idle_steps import TINY, IdleSteps
+from embank.tables.row_source import RowSource, TensorRows
 
 
 class SGD(TableOptimizer):
@@ -159,11 +162,12 @@ class Adam(TableOptimizer):
         if idle_steps:
             idle_steps.anticipate()
 
-    def follow_write(self, handle: Tensor, rows: Tensor, weights: Tensor) -> None:
-        """Marks `rows` as up to date. Their next update would otherwise decay them for the steps before the write."""
-        if (group := _group_of(self, handle))["weight_decay"] and not group.get("lazy", True):
-            state = self.state[handle]
-            state[LAST_STEP][rows.cpu()] = stamp_of(int(state["step"]))
+    def follow_write(self, trainer: Trainer, table: int, batches: Iterable[Tensor]) -> None:
+        """Marks the rows as up to date. Their next update would otherwise decay them for the steps before the write."""
+        if (group := _group_of(self, trainer.handles[table]))["weight_decay"] and not group.get("lazy", True):
+            state = trainer.tables.optimizer_state(table)
+            for rows in batches:
+                state[LAST_STEP][rows.cpu()] = stamp_of(int(state["step"]))
 
 
 class AdamW(Adam):
@@ -249,7 +253,7 @@ class Lars(TableOptimizer):
 class Ftrl(TableOptimizer):
     """FTRL-Proximal (McMahan et al., 2013), whose alpha is `lr`. `l1` drives weights to exactly zero.
 
-    A weight is a function of its state, so `write` also changes the state of its rows.
+    A weight is a function of its state, so `write`, and a load of weights alone, also change the state.
     """
 
     def __init__(
@@ -276,14 +280,28 @@ class Ftrl(TableOptimizer):
         solved = where(abs(linear) <= lr * l1, 0, (sign(linear) * (lr * l1) - linear) / curvature)
         row.weight = where(curvature == 0, row.weight, solved)
 
-    def follow_write(self, handle: Tensor, rows: Tensor, weights: Tensor) -> None:
-        """Gives `rows` the state that solves to `weights`. Their next update would otherwise undo a write."""
-        group = _group_of(self, handle)
+    def follow_write(self, trainer: Trainer, table: int, batches: Iterable[Tensor], only_stale: bool = False) -> None:
+        """Gives the rows the state that solves to their weights. Their next update would otherwise undo the write."""
+        group = _group_of(self, trainer.handles[table])
         lr, l1, l2, beta = (float(group[name]) for name in ("lr", "l1", "l2", "beta"))
-        state = self.state[handle]
-        sums = state["sum"][rows := rows.cpu()]
-        weights = weights.to(sums)
-        state["linear"][rows] = -weights * (beta + sums.sqrt() + lr * l2) - weights.sign() * (lr * l1)
+        column, state = trainer.tables.column(table), trainer.tables.optimizer_state(table)
+        for rows in map(Tensor.cpu, batches):
+            sums, weights = state["sum"][rows], column[rows].float()
+            curvature = beta + sums.sqrt() + lr * l2
+            fitting = -weights * curvature - weights.sign() * (lr * l1)
+            if only_stale:
+                linear, precision = state["linear"][rows], torch.finfo(column.dtype)
+                solved = -linear.sign() * (linear.abs() - lr * l1).relu() / curvature
+                is_current = solved.isclose(weights, max(precision.eps, 1e-5), precision.tiny) | (curvature == 0)
+                is_untrained = (sums == group["initial_accumulator_value"]).all(1, keepdim=True)
+                fitting = linear.where(is_current | is_untrained, fitting)
+            state["linear"][rows] = fitting
+
+    def follow_load(self, trainer: Trainer, table: int) -> None:
+        if trainer.tables.steps[table]:
+            column = trainer.tables.column(table)
+            rows = column if isinstance(column, RowSource) else TensorRows(column)
+            self.follow_write(trainer, table, rows.written(), only_stale=True)
 
 
 def _group_of(optimizer: TableOptimizer, handle: Tensor) -> dict[str, Any]:
