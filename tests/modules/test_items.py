@@ -165,6 +165,17 @@ def test_a_replica_follows_ids_that_change_rows(ids, tmp_path):
     assert bags.id_stats()["t"].moved > 20
 
 
+@pytest.mark.parametrize("ids", [Pruned(10**6), Dynamic()], ids=["pruned", "dynamic"])
+def test_a_saved_id_map_is_read_in_chunks(ids, tmp_path):
+    bags = EmbeddingBags([Table("t", 300_000, 16, ids=ids)])
+    bags.write("t", torch.randperm(280_000), torch.rand(280_000, 16))
+    embank.save(tmp_path, bags)
+    with open_tables(tmp_path) as saved:
+        first, second = items = saved.items("t")
+        assert_same_bits(both := joined([first, second]), joined(bags.items("t")))
+        assert items.count() == len(both[0]) >= 280_000
+
+
 def test_damage_is_never_given_out(tmp_path):
     embank.save(tmp_path / "run", bags := holding(torch.randn(9, 16)))
     embank.quantize(bags, "int8").save(tmp_path / "served")

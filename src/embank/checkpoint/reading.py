@@ -69,7 +69,9 @@ class SavedFolder:
     def items(self, name: str, *, changed: bool = False) -> SavedItems:
         """Verified chunks `(ids, rows)` of the table that has this name or key, as a module's `items` gives them."""
         _, entry = self.find(name)
-        rows, (ids, row_ids) = self.rows(entry["key"]), self.id_map(entry)
+        rows = self.rows(entry["key"])
+        with self._saved_map(entry) as (saved, spec):
+            ids, row_ids = saved.declared, saved.id_reader(spec.whole_ids, _verified_rows)
         init = self._pretrained_start(entry, rows) if changed else None
         return SavedItems(replace(table_of(entry, ids), dtype=rows.dtype), rows, row_ids, init)
 
@@ -122,13 +124,18 @@ class SavedFolder:
 
     def id_map(self, table: TableEntry) -> tuple[IdMap | None, tuple[Tensor, Tensor] | None]:
         """A table's id map and, if its rows have ids of their own, what `IdIndex.row_ids` would give."""
+        with self._saved_map(table) as (saved, spec):
+            return saved.declared, saved.row_ids(spec.whole_ids)
+
+    @contextlib.contextmanager
+    def _saved_map(self, table: TableEntry) -> Iterator[tuple[SavedMap, ShardSpec]]:
+        """A context for reading a table's id map, in which any flaw raises `CheckpointError`."""
         found = self.id_map_arrays(table["key"])
         arrays = {label: {name: shards_of(array) for name, array in one.items()} for label, one in found.items()}
         count = len(shards_of(self.lazy(self.checkpoint["model"].get(table["key"]), "model")))
         try:
             saved = SavedMap(arrays, table["rows"])
-            spec = ShardSpec(Table(table["name"], table["rows"], table["dim"], ids=saved.declared), count)
-            return saved.declared, saved.row_ids(spec.whole_ids)
+            yield saved, ShardSpec(Table(table["name"], table["rows"], table["dim"], ids=saved.declared), count)
         except ValueError as error:
             raise CheckpointError(f"the id map of table {table['name']!r} {error}") from None
 
@@ -183,6 +190,11 @@ class SavedFolder:
                 file.verify()
         for store in self.stores[rank::ranks]:
             store.verify()
+
+
+def _verified_rows(tensor: FileTensor) -> FileRows:
+    tensor.file.verify([tensor])
+    return FileRows(tensor)
 
 
 class MappedWeights:

@@ -20,6 +20,8 @@ from embank.stores.metadata import MAP_RECORD, InitSpec, StoredTable, chunks, ma
 from embank.stores.record_store import RecordStore
 from embank.table import IdMap, Table
 
+IdReader = Callable[[slice], tuple[Tensor, Tensor]]  # `IdIndex.row_ids` of a saved table
+
 # In a state dict. A key names the kind of map and its version, as in `item.dynamic_v1.owners`.
 
 _KEY = re.compile(r"([a-z]+_v\d+)\.\w+")
@@ -98,19 +100,33 @@ class SavedMap:
 
         `whole_ids(shard, ids)` turns the ids of one shard into the table's.
         """
-        if not isinstance(self.declared, Pruned | Dynamic):
+        if (read := self.id_reader(whole_ids, lambda array: array.read())) is None:
             return None
-        shards = self._by_row("owners")
-        ids = torch.cat([whole_ids(shard, own) for shard, own in enumerate(shards)])
-        if isinstance(self.declared, Pruned):
-            used = torch.cat(shards) >= 0
-            if ids.max() >= self.declared.id_space:
-                raise ValueError(f"is damaged: id {int(ids.max())} is outside its {self.declared.id_space} ids")
-        else:
-            used = torch.cat(self._by_row("stamps")) != 0
+        ids, used = read(slice(0, self._rows))
+        if isinstance(self.declared, Pruned) and ids.max() >= self.declared.id_space:
+            raise ValueError(f"is damaged: id {int(ids.max())} is outside its {self.declared.id_space} ids")
         if not np.diff(np.sort(ids.numpy()[used.numpy()])).all():  # NumPy sorts with vector instructions
             raise ValueError("is damaged: an id owns two rows")
         return ids, used
+
+    def id_reader(self, whole_ids: Callable[[int, Tensor], Tensor], view: Callable[[Any], Any]) -> IdReader | None:
+        """`row_ids` for one slice of rows at a time, unchecked. `view` makes a file's tensor one that can be sliced."""
+        if not isinstance(self.declared, Pruned | Dynamic):
+            return None
+        owners = list(map(view, self._by_row("owners")))
+        stamps = list(map(view, self._by_row("stamps"))) if isinstance(self.declared, Dynamic) else []
+        if stamps and list(map(len, stamps)) != list(map(len, owners)):
+            raise ValueError("is damaged: its arrays are not divided alike")
+
+        def read(rows: slice) -> tuple[Tensor, Tensor]:
+            ids, used, first = [], [], 0
+            for shard, array in enumerate(owners):
+                part, first = slice(max(rows.start - first, 0), max(rows.stop - first, 0)), first + len(array)
+                ids.append(whole_ids(shard, own := array[part].long()))
+                used.append(stamps[shard][part] != 0 if stamps else own >= 0)
+            return torch.cat(ids), torch.cat(used)
+
+        return read
 
     def states(self) -> Iterator[State]:
         """Reads one shard's state after another, for `TrainableIdIndex.reshard`."""
@@ -124,10 +140,10 @@ class SavedMap:
             raise ValueError(f"is damaged: it has no {name}")
         return shards
 
-    def _by_row(self, name: str) -> list[Tensor]:
+    def _by_row(self, name: str) -> Sequence[Any]:
         if (count := sum(one.shape[0] for one in self._shards(name))) != self._rows:
             raise ValueError(f"is damaged: it has {count} {name} for {self._rows} rows")
-        return [one.read().long() for one in self._shards(name)]
+        return self._shards(name)
 
 
 # In its table's store, so that one commit covers the rows and their ids. The store holds it as one more table, whose

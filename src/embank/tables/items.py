@@ -13,7 +13,8 @@ from embank.errors import UsageError
 from embank.hashing.mixing import ids_hashed_to
 from embank.ids import Hashed
 from embank.ids.index import RemapIndex
-from embank.stores.metadata import InitSpec
+from embank.ids.state import IdReader
+from embank.stores.metadata import InitSpec, chunks
 from embank.table import Table
 from embank.tables.row_source import RowSource, bytes_of
 from embank.tables.storage import Location
@@ -110,27 +111,25 @@ class SavedItems(Iterator[Chunk]):
     """The chunks of a table in a checkpoint.
 
     Args:
-        row_ids: What `IdIndex.row_ids` would give for all rows, if they have ids of their own.
+        row_ids: Gives the ids of the rows, if they have ids of their own.
         init: Leaves out the rows that are as this gives them.
     """
 
-    def __init__(
-        self, table: Table, rows: RowSource, row_ids: tuple[Tensor, Tensor] | None, init: InitSpec | None = None
-    ) -> None:
+    def __init__(self, table: Table, rows: RowSource, row_ids: IdReader | None, init: InitSpec | None = None) -> None:
         self.table, self._source, self._row_ids, self._init = table, rows, row_ids, init
         self._chunks = self._read()
 
     def count(self) -> int:
         """How many ids there are in all chunks."""
-        if self._init:
-            return self._changed_count
-        if self._row_ids:
-            return len(_named(self.table, *self._row_ids)[0])
+        if self._init or self._row_ids:
+            return self._counted
         padding_id = None if self.table.ids else self.table.padding_id
         return self.table.rows - (padding_id is not None and 0 <= padding_id < self.table.rows)
 
     @cached_property
-    def _changed_count(self) -> int:
+    def _counted(self) -> int:
+        if self._row_ids and not self._init:
+            return sum(len(_named(self.table, *self._row_ids(span))[0]) for span in chunks(self.table.rows, 8))
         return sum(len(ids) for ids, _ in self._read())
 
     def __next__(self) -> Chunk:
@@ -141,8 +140,8 @@ class SavedItems(Iterator[Chunk]):
         if self._init and source.start == self._init and not self._row_ids:
             batches = source.batches(np.sort(np.concatenate([np.empty(0, np.int64), *source.written_rows()])))
         for rows in batches:
-            numbers = torch.from_numpy(rows)
-            ids, used = (array[numbers] for array in self._row_ids) if self._row_ids else (numbers, None)
+            span = slice(int(rows[0]), int(rows[-1]) + 1)
+            ids, used = self._row_ids(span) if self._row_ids else (torch.from_numpy(rows), None)
             ids, kept = _named(self.table, ids, used)
             if len(ids):
                 values = source.read(rows if kept is None else rows[kept.numpy()])
