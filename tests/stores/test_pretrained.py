@@ -359,3 +359,21 @@ def test_a_deleted_row_is_the_files_again(path):
         (bags := trained(path, storage)).delete("t", [3, 4])
         bags.purge()
         assert_same_bits(bags.read("t", ALL), after(TRAINED[1:]))
+
+
+def test_a_state_dict_carries_the_file_and_cannot_replace_it(path):
+    bags, drawn = trained(path, Host()), EmbeddingBags([Table("t", ROWS, DIM, storage=Host())], cache=Cache("1MiB"))
+    with pytest.raises(RuntimeError, match=f"did not start from {path}"):
+        bags.load_state_dict(drawn.state_dict())
+    drawn.load_state_dict(bags.state_dict())
+    assert_same_bits(drawn.read("t", ALL), after(TRAINED))
+
+
+def test_a_warm_start_takes_a_tuned_table_into_a_larger_one(path, tmp_path):
+    embank.save(saved := tmp_path / "saved", trained(path, Host()))
+    for name, init in ("same", FromFile(path, KEY)), ("drawn", None):
+        table = Table("t", ROWS + 5, DIM, init=init, storage=Disk(tmp_path / name))
+        embank.warm_start(saved, bags := EmbeddingBags([table]))
+        bags.close()
+        assert_same_bits((bags := EmbeddingBags([table])).read("t", ALL), after(TRAINED))
+        assert joined(bags.items("t", changed=True))[0].tolist() == TRAINED

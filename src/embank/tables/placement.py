@@ -158,7 +158,8 @@ def _declare(store: RecordStore, table: Table, init: InitSpec) -> StoreRows:
             )
         raise ConfigError(f"table {table.name!r} has the id map {ids}, but {store.store} holds it under {held.ids}")
     if held and (problem := init.other_file(held.init)):
-        raise PretrainedFileError(f"{store.name} holds table {table.name!r}, but {problem}: use another store")
+        remedy = "Give it the original file" if held.init.file else "Declare it without FromFile"
+        raise PretrainedFileError(f"{store.name} holds {table.name!r}, but {problem}. {remedy}, or use another store")
     (stored := store.declare(table, init)).ids = ids
     if file := init.file or stored.init.file:
         file.open()

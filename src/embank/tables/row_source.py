@@ -156,14 +156,14 @@ class TensorRows(RowSource):
 
 
 class FirstRows(RowSource):
-    """The rows that a table starts with. If they are a file's, that is open only for as long as this lives."""
+    """The first values of `count` rows from `first` on. A file that gives them is open only while this lives."""
 
-    def __init__(self, init: InitSpec, rows: int) -> None:
-        super().__init__((rows, init.dim), DTYPES[init.dtype])
-        self._init = copy.deepcopy(init)
+    def __init__(self, init: InitSpec, first: int, count: int) -> None:
+        super().__init__((count, init.dim), DTYPES[init.dtype])
+        self._init, self._first = copy.deepcopy(init), first
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        return self._init.weights(rows)
+        return self._init.weights(self._first + rows)
 
 
 class StoreRows(RowSource):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from embank.cache.caches import CacheSet
-from embank.errors import UsageError
+from embank.errors import PretrainedFileError, UsageError
 from embank.ids.index import IdIndex
 from embank.ids.trainable import TrainableIdIndex
 from embank.init import Constant
@@ -192,7 +192,7 @@ class TableStorage:
         if not len(rows := self.weight[first:]):
             return
         if self.init.file:
-            return FirstRows(self.init, len(self.weight)).copy_into(self.weight)
+            return FirstRows(self.init, first, len(rows)).copy_into(rows)
         if self.table.init == Constant() and math.copysign(1, self.init.values[0]) > 0:
             rows.zero_()  # which needs no kernel to be compiled
             return
@@ -223,6 +223,10 @@ class TableStorage:
         """Has every row of one column read as `start` until it is written again. No cache may hold the table."""
         store, stored = self.in_store.store, self.in_store.stored
         if isinstance(start, InitSpec):
+            if problem := self.init.other_file(start):  # the store would no longer open as it is declared
+                raise PretrainedFileError(f"{self.table.name!r} cannot load that table, as {problem}: use warm_start")
+            if start.file:
+                start.file.open()
             store.reinitialize(stored, start)
             vars(self).pop("init", None)
         else:
