@@ -42,6 +42,9 @@ class PlainModel:
     def step(self):
         self.steps += 1
 
+    def delete(self, keys):
+        pass
+
 
 class HashedModel(PlainModel):
     def row(self, key):
@@ -67,14 +70,19 @@ class PrunedModel(PlainModel):
         super().step()
         interval, rows = self.options.interval or 1000, self.rows
         if self.steps % interval == 0 or (self.steps < interval and math.log2(self.steps).is_integer()):
-            ranked = sorted({*rows, *self.counts}, key=lambda k: (-self.counts[k], k not in rows, rows.get(k, k)))
-            hot = set(ranked[: len(rows)])
-            freed = sorted(rows.pop(key) for key in set(rows) - hot)
+            ranked = sorted({*rows, *+self.counts}, key=lambda k: (-self.counts[k], k not in rows, rows.get(k, k)))
+            hot = set(ranked[: self.size])
+            free = sorted(set(range(min(self.size, self.options.id_space))) - set(rows.values()), reverse=True)
+            freed = sorted(free[: len(hot) - len(rows)] + [rows.pop(key) for key in set(rows) - hot])
             self.fresh += zip(sorted(hot - set(rows)), freed, strict=True)
             rows.update(self.fresh)
             self.moved += len(freed)
             if self.steps >= interval:
                 self.counts = Counter({key: decayed(n, self.options.decay) for key, n in self.counts.items()})
+
+    def delete(self, keys):
+        for key in keys:
+            self.rows.pop(key, None), self.counts.pop(key, None)
 
 
 class DynamicModel(PlainModel):
@@ -133,6 +141,16 @@ class DynamicModel(PlainModel):
             ]:
                 self.uses[key] //= 2
         self.free.sort()
+
+    def delete(self, keys):
+        seen = Counter()
+        for cells in map(self.cells, keys):
+            for cell in cells:
+                seen[cell] += min(self.sketch[one] for one in cells)
+        self.sketch -= seen
+        for key in keys & self.rows.keys():
+            self.free = sorted([*self.free, self.rows.pop(key)])
+            del self.uses[key]
 
     def idle(self):
         return sum(self.steps - self.stamps[key] >= 8 for key in self.rows)

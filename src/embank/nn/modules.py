@@ -1,6 +1,6 @@
 """`Embedding` and `EmbeddingBag`: torch's interfaces over an `EmbeddingBags` of one table, named "weight"."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
 from embank._util.torch_internals import eager, is_exporting
-from embank.batch import Batch
+from embank.batch import Batch, as_indices
 from embank.cache.settings import Cache
 from embank.engine.trainer import Trainer
 from embank.engine.weight import Weight, handle_in_place_of
@@ -143,6 +143,11 @@ class TableModule(EmbeddingBags):
             super().reset_parameters()
             self.engine.tables.mark_loaded([0], False)
             self._clear_padding()
+
+    def delete(self, name: str, ids: Tensor | Sequence[int]) -> None:
+        """As for `EmbeddingBags`. The padding's row stays as it is."""
+        ids = as_indices("ids", ids)
+        super().delete(name, ids if self.padding_idx is None else ids[ids != self.padding_idx])
 
     def _move(self, device: torch.device, dtypes: Mapping[torch.dtype, torch.dtype]) -> None:
         is_new = self.device.type == "meta"

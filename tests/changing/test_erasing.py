@@ -8,17 +8,19 @@ import sys
 import threading
 from functools import partial
 
+import numpy as np
 import pytest
+import torch
 
 import embank
 from embank import Batch, Cache, EmbeddingBags, Publisher, Replica, Table, optim
 from embank.errors import ConfigError, IdError, StoreError, UsageError
 from embank.ids import Dynamic, Pruned
-from embank.init import Normal
+from embank.init import FromFile, Normal
 from embank.stores import Disk, Host, Redis
 from embank.stores.redis import namespace
 from embank.stores.redis.connection import RedisConnection
-from tests.support.erasing import GONE, KEPT, among, declared, delete, in_files, in_redis, rows, traces, train
+from tests.support.erasing import GONE, ID_SPACE, KEPT, among, declared, delete, in_files, in_redis, rows, traces, train
 from tests.support.forks import child, watch_file_calls
 from tests.support.id_maps import everything, first_values, step
 from tests.support.reference import assert_same_bits
@@ -41,7 +43,7 @@ def one(*ids):
     return Batch.from_dict({"t": list(ids)})
 
 
-@pytest.mark.long_in_interpreter
+@pytest.mark.native
 @pytest.mark.parametrize("place", ["memory", "host", "disk"])
 def test_a_deleted_id_starts_afresh_and_the_others_go_on(device, tmp_path, place):
     storage = {"memory": None, "host": Host(), "disk": Disk(tmp_path)}[place]
@@ -104,15 +106,19 @@ def test_the_next_id_in_a_row_gets_nothing_of_a_lookup_before_the_delete():
     assert_same_bits(bags.read("t", [6]), first_values(table, [6]))
 
 
-def test_a_deleted_id_must_be_seen_as_often_as_a_new_one():
-    bags, optimizer = built([Table("t", 4, 4, ids=Dynamic(admit_after=3))])
+@pytest.mark.long_in_interpreter
+def test_a_deleted_id_must_be_seen_as_often_as_a_new_one(device):
+    table = Table("t", 4, 4, init=Normal(), ids=Dynamic(admit_after=3, sightings=64), storage=Host())
+    bags, optimizer = built([table], device, Cache(4096))
     step(bags, optimizer, one(5, 5, 5, 6, 6, 7, 7))
     bags.delete("t", [5, 6])
+    state = everything(bags, optimizer)
+    assert_same_bits([state["t.weight"], state["0.sum"]], [first_values(table, range(4)), torch.full((4, 4), 0.5)])
     step(bags, optimizer, one(5, 5, 6, 6, 7))
     assert bags.ids_of("t").tolist() == [7]
 
 
-@pytest.mark.parametrize("ids", [Pruned(6, interval=1), Pruned(50, interval=1), Dynamic()], ids=repr)
+@pytest.mark.parametrize("ids", [Pruned(6, interval=1), Pruned(50, interval=1), Dynamic()], ids=["all fit", "pruned", "dynamic"])
 def test_freed_rows_are_used_again_alike_with_and_without_a_load(tmp_path, ids):
     (bags, optimizer), loaded = (built([Table("t", 6, 4, ids=ids)]) for _ in "12")
     step(bags, optimizer, one(0, 1, 2, 3, 4))
@@ -192,6 +198,52 @@ def test_a_purge_removes_what_an_evicted_id_has_left_in_its_row(tmp_path, place)
     bags.purge()
     embank.save(tmp_path / "saved", bags, optimizer)
     assert not among(row, in_files(tmp_path))
+
+
+@pytest.mark.parametrize("ids", [Dynamic(), Pruned(ID_SPACE, interval=1)], ids=["dynamic", "pruned"])
+@pytest.mark.parametrize("rows_after", [4, 500])
+def test_a_purge_after_a_resize(tmp_path, ids, rows_after):
+    bags, optimizer = built([Table("t", 300, 4, ids=ids, storage=Disk(tmp_path))])
+    every = list(range(0x13500, 0x13500 + 300))
+    for _ in range(2):
+        step(bags, optimizer, one(*every))
+    bags.purge()
+    kept, gone = {key: bags.read("t", [key]) for key in every[149::150]}, [*every[:149], *every[150:-1]]
+    wanted = {row.numpy().tobytes() for row in bags.read("t", gone)}
+
+    def ids_in_files():
+        words = [np.fromfile(path, "<i4") for path in tmp_path.rglob("*.rows")]
+        return np.intersect1d(np.concatenate(words), gone).tolist()
+
+    assert among(wanted, in_files(tmp_path)) == wanted and ids_in_files() == gone
+    bags.delete("t", gone)
+    assert bags.resize("t", rows_after) == 0
+    bags.purge()
+    assert not among(wanted, in_files(tmp_path)) and not ids_in_files()
+    assert_same_bits({key: bags.read("t", [key]) for key in kept}, kept)
+    bags.close()
+    assert_same_bits(built(bags.tables)[0].read("t", list(kept)), torch.cat([*kept.values()]))
+
+
+@pytest.mark.parametrize("place", ["memory", "disk"])
+def test_a_pretrained_row_goes_back_to_that_of_its_file(tmp_path, place):
+    np.save(path := tmp_path / "rows.npy", values := np.random.default_rng(0).random((9, 4), np.float32))
+    storage = Disk(tmp_path / "store") if place == "disk" else None
+    bags, optimizer = built([Table("t", 9, 4, init=FromFile(path), storage=storage)])
+    step(bags, optimizer, one(3, 4))
+    row = {bags.read("t", [3]).numpy().tobytes()}
+    bags.delete("t", [3])
+    bags.purge()
+    assert (bags.read("t", range(9)).numpy() != values).any(1).nonzero()[0].tolist() == [4]
+    assert not among(row | {values[3].tobytes()}, in_files(tmp_path / "store"))
+
+
+def test_the_padding_of_an_embedding_stays_zero(tmp_path):
+    embedding = embank.nn.Embedding(9, 4, padding_idx=0, storage=Disk(tmp_path))
+    first = embedding.read("weight", [0, 1])
+    embedding.write("weight", [1], torch.ones(1, 4))
+    embedding.delete("weight", [0, 1])
+    assert_same_bits(embedding.read("weight", [0, 1]), first)
 
 
 def test_a_purge_keeps_the_files_that_have_nothing_to_remove(tmp_path):
