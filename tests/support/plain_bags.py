@@ -83,6 +83,14 @@ class PlainTable:
                 self.states.setdefault(self.row(key), {"m": zeros, "v": zeros.clone()})["last"] = self.steps
         return None
 
+    def delete(self, ids):
+        for row in {self.map.row(key) for key in ids} - {-1}:
+            self.weights[row] = first_values(self.table, [row])[0]
+            self.states.pop(row, None)
+            if self.gradient is not None:
+                self.gradient[row] = 0
+        self.map.delete(set(ids))
+
     def _restart(self):
         for key, row in self.map.fresh:
             self.weights[row] = first_values(self.table, [key])[0]

@@ -254,6 +254,19 @@ class Machine(RuleBasedStateMachine):
             with pytest.raises(error) if error else contextlib.nullcontext():
                 one.bags.write(table.name, ids, values)
 
+    @rule(number=seeds, ranks=st.lists(st.integers(0, SPAN - 1), max_size=8), purge=st.booleans())
+    def delete(self, number, ranks, purge):
+        self.backward()
+        table = self.tables[number % len(self.tables)]
+        self.model.tables[table.name].delete(ids := ids_for(table, ranks))
+        for one in self.twin, self.subject:
+            one.bags.delete(table.name, ids)
+            if purge:
+                one.bags.purge()
+        if purge:
+            self.committed = self.copies(self.model, self.twin)
+        self.read()
+
     @rule()
     def read(self):
         for name, one in self.model.tables.items():
