@@ -20,18 +20,19 @@ import torch
 from safetensors import safe_open
 
 import embank
-from benchmarks.timing import print_header, print_row, touch_memory
+from benchmarks.timing import Timing, print_header, print_row, touch_memory
 from embank._util.files import sync_file
 from embank.checkpoint.export import export_checkpoint
-from embank.ids import Dynamic
+from embank.ids import Dynamic, Pruned
+from embank.stores import Disk
 
 DIM = 32
 MAPS = {"plain": None, "Dynamic": Dynamic()}
 
 
-def build(rows, ids=None, used=0):
+def build(rows, ids=None, used=0, storage=None):
     """A table under row-wise Adagrad, in which `used` ids have rows."""
-    bags = embank.EmbeddingBags([embank.Table("t", rows, DIM, ids=ids)], seed=0)
+    bags = embank.EmbeddingBags([embank.Table("t", rows, DIM, ids=ids, storage=storage)], seed=0)
     optimizer = embank.optim.RowwiseAdagrad(bags, lr=0.1)
     for part in torch.arange(used).split(1 << 18) if used else ():
         bags(embank.Batch(part, torch.arange(len(part) + 1))).sum().backward()
@@ -150,7 +151,32 @@ def last_exported(path, rows):
     return ids, values.view(-1, DIM)
 
 
-PARTS = [grow, warm_start, export]  # each takes the options and an empty folder, and prints its rows with `report`
+def delete(options, folder):
+    """As many ids from two trained tables, of which one is 100 times as large. It prints a table of its own."""
+    sizes, calls = (options.rows // 100, options.rows), 20
+    count = sizes[0] // 100
+    print_header(f"delete {count:,} ids", *(f"of {rows:,} rows, ms" for rows in sizes), "large / small", "purge, s")
+    for name in "plain", "Dynamic", "Pruned", "plain on Disk":
+        times = []
+        for rows in sizes:
+            ids = Pruned(2 * rows) if name == "Pruned" else MAPS.get(name)
+            bags, optimizer = build(rows, ids, rows, Disk(folder / str(rows)) if "Disk" in name else None)
+            order, seconds = torch.randperm(rows), []
+            bags.delete("t", order[-rows // 20 :])  # as many rows are free in a full Dynamic table
+            for some in order[: calls * count].split(count):
+                before, start = bags.read("t", some), time.perf_counter()
+                bags.delete("t", some)
+                seconds.append(time.perf_counter() - start)
+                if (bags.read("t", some) == before).all(1).any():
+                    raise SystemExit("a deleted id still reads its row")
+            times.append(Timing.of(seconds))
+            purging = measure(bags.purge)[0]
+            bags.close()
+            del bags, optimizer
+        print_row(name, *times, f"{times[1].median / times[0].median:.1f}", f"{purging:.2f}")
+
+
+PARTS = [grow, warm_start, export, delete]  # each takes the options and an empty folder, and prints its rows with `report`
 
 
 def main():
