@@ -176,7 +176,12 @@ def delete(options, folder):
         print_row(name, *times, f"{times[1].median / times[0].median:.1f}", f"{purging:.2f}")
 
 
-PARTS = [grow, warm_start, export, delete]  # each takes the options and an empty folder, and prints its rows with `report`
+PARTS = [
+    grow,
+    warm_start,
+    export,
+    delete,
+]  # each takes the options and an empty folder, and prints its rows with `report`
 
 
 def main():

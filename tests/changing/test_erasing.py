@@ -118,7 +118,9 @@ def test_a_deleted_id_must_be_seen_as_often_as_a_new_one(device):
     assert bags.ids_of("t").tolist() == [7]
 
 
-@pytest.mark.parametrize("ids", [Pruned(6, interval=1), Pruned(50, interval=1), Dynamic()], ids=["all fit", "pruned", "dynamic"])
+@pytest.mark.parametrize(
+    "ids", [Pruned(6, interval=1), Pruned(50, interval=1), Dynamic()], ids=["all fit", "pruned", "dynamic"]
+)
 def test_freed_rows_are_used_again_alike_with_and_without_a_load(tmp_path, ids):
     (bags, optimizer), loaded = (built([Table("t", 6, 4, ids=ids)]) for _ in "12")
     step(bags, optimizer, one(0, 1, 2, 3, 4))

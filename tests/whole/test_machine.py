@@ -292,6 +292,8 @@ class Machine(RuleBasedStateMachine):
             self.build(cache, seed=1)
         self.model, self.twin = self.copies(*self.saved)
         embank.load(self.folder / "saved", self.subject.bags, self.subject.optimizer)
+        if restart == "after a close" or self.committed is not self.saved:  # a load leaves a later commit in place
+            embank.save(self.folder / "saved", self.subject.bags, self.subject.optimizer)
         self.committed = self.saved
         if crash and self.is_on_disk():
             self.crash(cache)
