@@ -9,6 +9,7 @@ import gc
 import os
 import re
 import shlex
+import shutil
 import string
 import subprocess
 import sys
@@ -19,7 +20,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from tests.support.movielens import write_ratings
+from tests.support.movielens import write_ratings, write_tastes
 from tests.support.reference import ROOT
 
 FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
@@ -136,6 +137,9 @@ def test_program(block, prepared, tmp_path):
         command.append(write_ratings(tmp_path / "ratings.csv"))
     if block.page == "examples/pretrained.py":
         command += [write_model(tmp_path / "model"), "--dim=16", "--epochs=1"]
+    if block.page == "examples/two_tower.py":
+        shutil.copy(ROOT / "examples/movielens.py", tmp_path)
+        command += [write_tastes(tmp_path / "ratings.csv"), "-k", "20"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     with subprocess.Popen([sys.executable, *command], env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -148,6 +152,9 @@ def test_program(block, prepared, tmp_path):
     if block.page == "examples/pretrained.py":
         before, after = map(float, output.split()[-2:])
         assert after > before and "52 of 500 rows" in output
+    if block.page == "examples/two_tower.py":
+        trained, served, popular = map(float, output.split()[-3:])
+        assert min(trained, served) > 0.9 and popular < 0.2
     if block.page == "examples/online_learning.py":
         trainer, replica, export = map(float, output.split()[-3:])
         assert replica > 0.7 and abs(replica - trainer) < 0.02 and export < 0.6

@@ -17,3 +17,12 @@ def write_ratings(path):
     header = "userId,movieId,rating,timestamp" if path.suffix == ".csv" else ""
     np.savetxt(path, np.column_stack(made_up_ratings()), "%d", SEPARATORS[path.suffix], header=header, comments="")
     return path
+
+
+def write_tastes(path):
+    """A ratings.csv in which each user rates movies of only one of ten kinds, of 20 movies each."""
+    users = np.arange(4000) % 100
+    movies = 1000 * (users % 10 + 10 * np.random.default_rng(0).integers(20, size=len(users)))
+    ratings = np.column_stack([7 * users, movies, np.full_like(users, 4), np.arange(len(users))])
+    np.savetxt(path, ratings, "%d", ",", header="userId,movieId,rating,timestamp", comments="")
+    return path
