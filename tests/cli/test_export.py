@@ -12,7 +12,7 @@ from embank import Cache, EmbeddingBags, Table
 from embank.ids import Dynamic, Hashed, Pruned
 from embank.init import Normal
 from embank.stores import Disk, Host
-from tests.support.reference import assert_same_bits
+from tests.support.reference import ROOT, assert_same_bits
 from tests.support.serving import flip, holding
 
 RAW = torch.tensor([-(2**63), -1, 0, 10**15, 2**63 - 1])
@@ -67,6 +67,16 @@ def test_many_chunks_and_the_printed_table(command, tmp_path, monkeypatch, kind)
     assert f"t 70,000 64 t.{kind}" in " ".join(command("export", "run", f"t.{kind}").stdout.split())
     ids, rows, _ = globals()[f"from_{kind}"](f"t.{kind}", "t")
     assert ids.tolist() == list(range(70_000)) and torch.equal(rows, values)
+
+
+def test_the_manuals_way_back(command, tmp_path):
+    bags, other, blocks = module(0), module(1), (ROOT / "docs/export.md").read_text().split("```")
+    bags.write("../a b", RAW, torch.randn(5, 16))
+    embank.save(tmp_path / "run", bags)
+    command("export", tmp_path / "run", tmp_path / "t.parquet", "--table", "../a b")
+    exec(next(block for block in blocks if "def write_back" in block).removeprefix("python"), names := {"torch": torch})
+    names["write_back"](other, "../a b", tmp_path / "t.parquet")
+    assert_same_bits(other.read("../a b", RAW), bags.read("../a b", RAW))
 
 
 def test_tables_are_chosen_by_name_and_a_refusal_leaves_nothing(command, tmp_path, monkeypatch):
