@@ -260,7 +260,7 @@ class TableModule(EmbeddingBags):
     _keys = ["weight"]  # noqa: RUF012
 
     def _fqn_modifiers(self) -> dict[str, str]:
-        return {}
+        return {key.partition(".")[0]: "_any_attribute" for key in self._state(False) if key != "weight"}
 
     def _state(self, keep_vars: bool) -> dict[str, Any]:
         return {"weight": self.weight} if keep_vars and self._is_whole else super()._state(keep_vars)
