@@ -98,7 +98,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="small tables, to see that it works")
     quick = parser.parse_args().quick
     logging.getLogger("embank.convert").setLevel(logging.ERROR)
-    rows, small, tables = (20_000, 5_000, 3) if quick else (1_000_000, 100_000, 26)
+    rows, small, tables = (20_000, 10_000, 3) if quick else (1_000_000, 100_000, 26)
     least = MIN_SIZE // 16
     cases = {
         f"clicks, 2 x {rows:,} x 32": (lambda: Clicks(2, rows, 32, 4096), "Adam", "SparseAdam"),

@@ -64,7 +64,7 @@ def test_shared_tables_are_copied_and_saved(tmp_path):
 
 
 def mixed_model():
-    hooked = nn.Embedding(2**16, 4)
+    hooked = nn.Embedding(2**17, 4)
     hooked.weight.register_hook(lambda gradient: gradient)
     odd = {
         "normed": nn.Embedding(20, 4, max_norm=1),
@@ -74,12 +74,12 @@ def mixed_model():
         "hooked": hooked,
         "wrapped": nn.utils.parametrizations.weight_norm(nn.Embedding(20, 4)),
     }
-    return nn.ModuleDict({"large": nn.Embedding(2**16, 4), "small": nn.Sequential(nn.Embedding(20, 4)), **odd})
+    return nn.ModuleDict({"large": nn.Embedding(2**17, 4), "small": nn.Sequential(nn.Embedding(20, 4)), **odd})
 
 
 def test_it_says_which_it_left_and_why(caplog):
     assert converted(embank.convert(mixed_model())) == ["large"]
-    reasons = ["min_size=262,144", "max_norm=1", "mode='max'", "float64", "Scaled", "hooks", "ParametrizedEmbedding"]
+    reasons = ["min_size=524,288", "max_norm=1", "mode='max'", "float64", "Scaled", "hooks", "ParametrizedEmbedding"]
     for message, name, reason in zip(caplog.messages, list(mixed_model())[1:], reasons, strict=True):
         assert f"left {name}" in message and reason in message
 

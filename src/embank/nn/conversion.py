@@ -22,7 +22,7 @@ from embank.tables.stored_column import load_column
 
 Model = TypeVar("Model", bound=nn.Module)
 
-MIN_SIZE = 2**18  # numbers in a table. Below it, torch's dense step costs less than a step of the engine does
+MIN_SIZE = 2**19  # numbers in a table. Below it, torch's dense step costs less than a step of the engine does
 _STAND_INS: dict[type, type[TableModule]] = {nn.Embedding: Embedding, nn.EmbeddingBag: EmbeddingBag}
 _LISTED = 8  # names in a message
 
@@ -45,7 +45,7 @@ def convert(
 
     Args:
         names: The modules to convert, by their paths in `named_modules()` or by patterns such as "towers.*".
-        min_size: Tables of fewer numbers stay torch's, which is faster for them. By default 262,144, or 0 with `names`.
+        min_size: Tables of fewer numbers stay torch's, which is faster for them. By default 524,288, or 0 with `names`.
         storage: A store for some modules, by path. Each is converted whatever its size, and gets a `cache` of its own.
 
     Raises:

@@ -15,13 +15,13 @@ from embank.cache.settings import Cache
 from embank.engine.trainer import Trainer
 from embank.engine.weight import Weight, handle_in_place_of
 from embank.errors import BatchError, ConfigError, UsageError
-from embank.init import Constant, Init, Normal
+from embank.init import Constant, FromFile, Init, Normal
 from embank.modules import ops
 from embank.modules.bags import EmbeddingBags
 from embank.nn.indexed_weight import IndexedWeight
 from embank.prefetch_token import pass_token_on
 from embank.protocols import Store
-from embank.table import IdMap, Pooling, Table
+from embank.table import FrozenRowTable, IdMap, Pooling, Table
 from embank.tables.placement import new_tables
 from embank.tables.storage import Settings
 from embank.tables.stored_column import load_column
@@ -46,7 +46,10 @@ class TableModule(EmbeddingBags):
     """
 
     stock: ClassVar[Any]  # torch's class
-    own_attributes = ("trainer", "engine", "weight", "_key", "_table", "_is_whole", "_is_drawn", "_init_key_names")
+    own_attributes = (  # which torch's class lacks
+        *("trainer", "engine", "weight", "_key", "_is_drawn", "_init_key_names"),
+        *("_table", "_padding", "_is_whole"),
+    )
     num_embeddings: int
     embedding_dim: int
     padding_idx: int | None
@@ -55,10 +58,6 @@ class TableModule(EmbeddingBags):
     @property
     def _pooling(self) -> Pooling:
         return vars(self).get("mode")
-
-    def _padding_id(self, is_mapped: bool) -> int | None:
-        """The table's. It reads zeros, while the padding of torch's `Embedding` reads whatever its row holds."""
-        return self.padding_idx if is_mapped or self._pooling else None
 
     def _construct(
         self,
@@ -89,10 +88,12 @@ class TableModule(EmbeddingBags):
         values, is_whole = weight.detach(), storage is None and ids is None
         if ids and not values.is_meta:
             raise ConfigError('given weights have no ids, so they cannot go with ids=: use write("weight", ids, rows)')
-        padding = {} if (padding_id := self._padding_id(bool(ids))) is None else {"padding_id": padding_id}
         first = init or (Constant() if is_whole else Normal())
-        options: Any = dict(pooling=self._pooling, dtype=values.dtype, init=first, storage=storage, ids=ids, **padding)
-        table = Table("weight", *values.shape, **options)
+        options: Any = dict(pooling=self._pooling, dtype=values.dtype, init=first, storage=storage, ids=ids)
+        if self.padding_idx is None or self._pooling or ids:
+            table = Table("weight", *values.shape, padding_id=self.padding_idx, **options)
+        else:
+            table = FrozenRowTable("weight", *values.shape, frozen_row=self.padding_idx, **options)
         # Unless the table draws its own rows, the model's later random numbers stay those that it has with torch's.
         with torch.random.fork_rng([], enabled=first == Constant() or not values.is_meta):
             self._open([table], device, cache, None, "raise", values.dtype)
@@ -121,6 +122,7 @@ class TableModule(EmbeddingBags):
     def _connect(self) -> None:
         self.engine, self._key = self.trainer.engine, ops.register(self.trainer)
         self._table = table = self.tables[0]
+        self._padding: Any = getattr(table, "frozen_row", table.padding_id)
         self.num_embeddings, self.embedding_dim = table.rows, table.dim
         self._is_whole = table.storage is None and table.ids is None
         self._parameters["weight"] = self.trainer.handles[0]
@@ -130,11 +132,11 @@ class TableModule(EmbeddingBags):
             vars(self)["weight"] = IndexedWeight(self)
 
     def _clear_padding(self) -> None:
-        """Zeros the padding row of a table with first values."""
-        tables = self.engine.tables
-        has_row = self.padding_idx is not None and not self._table.ids and self.device.type != "meta"
-        if has_row and not tables.is_restored(counting_stores=True):
-            self.write("weight", [self.padding_idx], torch.zeros(1, self.embedding_dim))  # type: ignore[list-item]
+        """Zeros the padding row among a table's first values, unless they are pretrained."""
+        table, tables = self._table, self.engine.tables
+        is_due = isinstance(table, FrozenRowTable) and not isinstance(table.init, FromFile)
+        if is_due and self.device.type != "meta" and not tables.is_restored(counting_stores=True):
+            self.write("weight", [self._padding], torch.zeros(1, table.dim))
 
     def reset_parameters(self) -> None:
         if self._is_whole and self._table.init == Constant():
@@ -164,10 +166,7 @@ class TableModule(EmbeddingBags):
     # Calls
 
     def _uses_engine(self, input: Tensor) -> bool:
-        table = self._table
-        fits = table.pooling == self._pooling and getattr(table, "padding_id", None) == self._padding_id(
-            bool(table.ids)
-        )
+        fits = self._table.pooling == self._pooling and self._padding == self.padding_idx
         if not self._is_whole:
             if not fits or input.is_nested:
                 raise UsageError(
@@ -175,8 +174,8 @@ class TableModule(EmbeddingBags):
                     "it was made with"
                 )
             return True
-        weight: Any = self._parameters["weight"]
-        if weight is not self.trainer.handles[0] or weight.has_hooks or not fits or input.is_nested or input.is_meta:
+        weight: Any = self.trainer.handles[0]
+        if self._parameters["weight"] is not weight or weight.has_hooks or not fits or input.is_nested or input.is_meta:
             return False
         return not (is_exporting() or torch.jit.is_tracing())
 
@@ -325,14 +324,10 @@ class Embedding(TableModule, nn.Embedding):  # type: ignore[misc]
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         if not self._uses_engine(input):
             return functional.embedding(input, self.weight, self.padding_idx, sparse=self._has_sparse_gradient(input))
-        batch = self._batch(input)
-        out = self._look_up_batch(input, batch)
-        if self.padding_idx is not None and out.requires_grad and not self._table.ids:
-            out = _without_gradient(out, batch.ids == self.padding_idx)
-        return out.view(*input.shape, self.embedding_dim)
+        return self._look_up_batch(input, self._batch(input)).view(*input.shape, self.embedding_dim)
 
 
-class EmbeddingBag(TableModule, nn.EmbeddingBag):  # type: ignore[misc]
+class EmbeddingBag(TableModule, nn.EmbeddingBag):
     """A stand-in for `torch.nn.EmbeddingBag`. `Embedding` describes what it adds.
 
     Raises:
@@ -371,7 +366,7 @@ class EmbeddingBag(TableModule, nn.EmbeddingBag):  # type: ignore[misc]
         shape = num_embeddings, embedding_dim
         self._construct(shape, options, _weight, device, dtype, storage=storage, ids=ids, cache=cache, init=init)
 
-    def _batch(self, input: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None) -> Batch:  # type: ignore[override]
+    def _batch(self, input: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None) -> Batch:
         if input.ndim != (2 if offsets is None else 1):
             raise BatchError(f"input must be 2-D, or 1-D with offsets, and it has shape {tuple(input.shape)}")
         if weights is not None and (self.mode != "sum" or weights.shape != input.shape):
@@ -393,14 +388,6 @@ class EmbeddingBag(TableModule, nn.EmbeddingBag):  # type: ignore[misc]
 
     def look_up_rows(self, ids: Tensor) -> Tensor:
         return self.forward(ids.reshape(-1, 1)).view(*ids.shape, self.embedding_dim)
-
-
-def _without_gradient(rows: Tensor, is_padding: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() or not rows.is_cpu:  # a GPU would have to be waited for
-        return torch.where(is_padding.unsqueeze(1), rows.detach(), rows)
-    if len(positions := is_padding.nonzero()[:, 0]):
-        rows.register_hook(lambda gradient: None if gradient is None else gradient.index_fill(0, positions, 0))
-    return rows
 
 
 def _even_offsets(bags: int, length: int, like: Tensor) -> Tensor:
