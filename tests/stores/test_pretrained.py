@@ -377,3 +377,15 @@ def test_a_warm_start_takes_a_tuned_table_into_a_larger_one(path, tmp_path):
         bags.close()
         assert_same_bits((bags := EmbeddingBags([table])).read("t", ALL), after(TRAINED))
         assert joined(bags.items("t", changed=True))[0].tolist() == TRAINED
+
+
+def test_a_file_far_larger_than_memory_is_trained_without_being_read(tmp_path):
+    rows, path = 5 * 10**9, tmp_path / "vast.npy"  # 160 GB, nearly all of it a hole
+    np.lib.format.open_memmap(path, "w+", np.float16, (rows, DIM))[-1] = 3
+    bags = EmbeddingBags([Table("t", rows, DIM, init=FromFile(path), storage=Disk(tmp_path / "disk"))])
+    step(bags, optim.SGD(bags, lr=1), [2**32, rows - 1])
+    embank.save(tmp_path / "saved", bags)
+    with checkpoint.open_tables(tmp_path / "saved") as saved:
+        ids, values = joined(saved.items("t", changed=True))
+    path.unlink()
+    assert (ids.tolist(), values[:, 0].tolist()) == ([2**32, rows - 1], [-1, 2])

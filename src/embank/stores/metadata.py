@@ -54,7 +54,7 @@ class InitSpec(NamedTuple):
     def of(cls, table: Table, seed: int, key: int | None = None) -> "InitSpec":
         init, file = pinned(table).init, None
         if isinstance(init, FromFile):
-            init, file = init.others, copy.copy(init.file)  # so that a declaration keeps no file open
+            file, init = copy.copy(init.file), init.others  # so that a declaration keeps no file open
         assert init
         kind = next(name for name, kind in _INITS.items() if isinstance(init, kind))
         values = tuple(map(float, init.values))
@@ -287,7 +287,7 @@ def part(store: Any, parts: Mapping[str, Any], rank: int) -> Any:
 
 def encode(tables: Mapping[str, StoredTable], joint: Joint | None = None) -> bytes:
     """The metadata to commit with a store's records."""
-    contents = {
+    contents: dict[str, Any] = {
         "version": 2 if any(table.init.file for table in tables.values()) else 1,
         "noise": rng.VERSION,
         "tables": {name: _encode_table(table) for name, table in tables.items()},
