@@ -28,10 +28,10 @@ DIM = 64
 
 
 def build(megabytes: int, count: int) -> tuple[embank.EmbeddingBags, torch.optim.Optimizer, list[np.ndarray]]:
-    """Tables under Adam, and views of all their bytes."""
+    """Tables under lazy Adam, and views of all their bytes."""
     rows = max(1, (megabytes << 20) // (count * 3 * DIM * 4))
     bags = embank.EmbeddingBags([embank.Table(f"t{index}", rows, DIM) for index in range(count)])
-    optimizer = embank.optim.Adam(bags, lr=0.01)
+    optimizer = embank.optim.Adam(bags, lr=0.01, lazy=True)
     moments = [state[name].uniform_() for state in optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
     return bags, optimizer, [t.numpy().reshape(-1).view(np.uint8) for t in [*bags.state_dict().values(), *moments]]
 

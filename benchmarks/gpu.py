@@ -1,5 +1,7 @@
 """Times the GPU back end beside `nn.EmbeddingBag(sparse=True)` and a plain copy: `python -m benchmarks.gpu`."""
 
+from functools import partial
+
 import torch
 
 from benchmarks.timing import Timing, looker, output_gradients, print_header, print_row, stepper
@@ -17,7 +19,7 @@ POOLED = [
 ]
 PAIRS = {
     "SGD": (optim.SGD, torch.optim.SGD, 0),
-    "Adam": (optim.Adam, torch.optim.SparseAdam, 2),
+    "Adam": (partial(optim.Adam, lazy=True), torch.optim.SparseAdam, 2),
     "RowwiseAdagrad": (optim.RowwiseAdagrad, torch.optim.Adagrad, 0),
 }
 

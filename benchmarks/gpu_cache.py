@@ -6,6 +6,7 @@ By default the tables take three quarters of the machine's memory, or as many ro
 import os
 import sys
 import time
+from functools import partial
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -17,7 +18,8 @@ from embank.stores import Host
 
 DEVICE = "cuda"
 TABLES, ROWS, IDS, DIM, BATCHES, SHARE = 10, 26_843_545, 104_857, 128, 100, 0.8
-RULES = {"SGD": (optim.SGD, 1, 4.8), "Adam": (optim.Adam, 3, 15)}  # columns, and FBGEMM's published ms
+# Each optimizer with its columns, and FBGEMM's published ms. Lazy Adam has FBGEMM's formula.
+RULES = {"SGD": (optim.SGD, 1, 4.8), "Adam": (partial(optim.Adam, lazy=True), 3, 15)}
 SPREADS = {"adjacent": 1, "scattered": 2654435761}  # the distance between rows of neighbouring popularity
 KERNELS = ("probe", "admit", "resolve", "move", "lookup", "update")
 

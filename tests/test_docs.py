@@ -133,6 +133,10 @@ def test_program(block, prepared, tmp_path):
             pytest.skip("needs several GPUs")
         loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         command = ["-m", "torch.distributed.run", *loopback, *command]
+    if block.page == "examples/sasrec.py":  # each user buys five of 300 items in a row
+        lines = (f"{user} {' '.join(str((user + n) % 300) for n in range(5))}\n" for user in range(3000))
+        (tmp_path / "purchases.txt").write_text("".join(lines))
+        command += [tmp_path / "purchases.txt", "--length=4", "--epochs=6"]
     if block.page == "examples/movielens.py":
         command.append(write_ratings(tmp_path / "ratings.csv"))
     if block.page == "examples/pretrained.py":
@@ -147,7 +151,7 @@ def test_program(block, prepared, tmp_path):
         finally:
             process.terminate()  # on which torchrun ends its workers
     assert process.returncode == 0
-    if block.page == "examples/movielens.py":
+    if block.page in ("examples/movielens.py", "examples/sasrec.py"):
         assert float(output.split()[-1]) > 0.75
     if block.page == "examples/pretrained.py":
         before, after = map(float, output.split()[-2:])

@@ -196,7 +196,7 @@ def test_only_written_rows_move(place, saved, source, target):
     assert summary["tables"][0]["stored"] == {"type": source.title(), "rows": 3, "bytes": 3 * (3 * 8 + 2) * 4}
     assert summary["optimizers"][0]["steps"] == 1 and summary["bytes"] < 2000
     shown = CliRunner().invoke(app, ["inspect", str(saved), "--verify"]).output
-    assert ["t", source.title(), "3", "288", "bytes"] in [line.split() for line in shown.splitlines()]
+    assert ["t", source.title(), "3", "312", "bytes"] in [line.split() for line in shown.splitlines()]
 
 
 @pytest.mark.parametrize("kind", ["memory", "disk"])
