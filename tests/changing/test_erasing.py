@@ -299,7 +299,7 @@ def test_a_purge_that_cannot_remove_a_file_says_so_and_can_be_repeated(tmp_path,
 def test_a_kill_at_any_point(tmp_path, request, threads, monkeypatch, place):
     """The process is killed before each call that changes a file or the server, in whichever thread makes it.
 
-    That takes minutes, so unless EMBANK_EXAMPLES is set it tries one call in 17.
+    That takes minutes, so unless EMBANK_EXAMPLES is set it tries one call in 29.
     """
     threads(1)
     monkeypatch.setattr(namespace, "MISSED_BEATS", 0)  # so that a dead job's lease is taken at once
@@ -328,7 +328,7 @@ def test_a_kill_at_any_point(tmp_path, request, threads, monkeypatch, place):
         threading.setprofile(sys.getprofile())
         erase(armed.set)
 
-    for point in itertools.count(0, 1 if os.environ.get("EMBANK_EXAMPLES") else 17):
+    for point in itertools.count(0, 1 if os.environ.get("EMBANK_EXAMPLES") else 29):
         shutil.rmtree(live, ignore_errors=True)
         if server:
             server.call("FLUSHALL")

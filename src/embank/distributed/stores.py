@@ -111,18 +111,6 @@ class StoreParts:
                         if rank % communicator.size == communicator.rank:
                             empty(part(store, old, rank))
 
-
-def _misfits(specs: Sequence[ShardSpec], held: Mapping[str, Sequence[int | None]]) -> dict[str, int]:
-    """The rows that the parts have of each table which cannot take its declared size as it is opened."""
-    found = {}
-    for spec in specs:
-        table, sizes = spec.table, held[spec.table.name]
-        rows = sum(size or len(spec.rows(shard)) for shard, size in enumerate(sizes))
-        can_grow = spec.rule != CONTIGUOUS or (spec.count == 1 and not table.ids)
-        if _is_shared(table.storage) and (rows > table.rows or (rows < table.rows and not can_grow)):
-            found[table.name] = rows
-    return found
-
     def purge_undivided(self) -> None:
         """Collective. Removes what one process had written to the stores, of the tables that are in parts now."""
         with self._communicator.together():
@@ -134,6 +122,18 @@ def _misfits(specs: Sequence[ShardSpec], held: Mapping[str, Sequence[int | None]
                         records.commit(note)
                         keys = np.concatenate([np.empty(0, np.int64), *records.keys()])
                         records.purge(keys[np.isin(keys >> ID_BITS, numbers)])
+
+
+def _misfits(specs: Sequence[ShardSpec], held: Mapping[str, Sequence[int | None]]) -> dict[str, int]:
+    """The rows that the parts have of each table which cannot take its declared size as it is opened."""
+    found = {}
+    for spec in specs:
+        table, sizes = spec.table, held[spec.table.name]
+        rows = sum(size or len(spec.rows(shard)) for shard, size in enumerate(sizes))
+        can_grow = spec.rule != CONTIGUOUS or (spec.count == 1 and not table.ids)
+        if _is_shared(table.storage) and (rows > table.rows or (rows < table.rows and not can_grow)):
+            found[table.name] = rows
+    return found
 
 
 def _as_held(spec: ShardSpec, sizes: Sequence[int | None], grows: bool) -> ShardSpec:

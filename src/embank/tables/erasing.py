@@ -76,9 +76,8 @@ def _reset(tables: TableSet, table: int, rows: np.ndarray) -> None:
         tables.write_rows(table, some, weights.to(some.device))
         for name, column in storage.state.items():
             assert isinstance(column, Tensor)
-            tables.write_rows(
-                table, some, column.new_full((len(some), *column.shape[1:]), storage.initials[name]), column
-            )
+            fresh = column.new_full((len(some), *column.shape[1:]), storage.initials[name])
+            tables.write_rows(table, some, fresh, column)
     tables.is_touched = was_touched  # a publisher must not take first values for a model worth serving
 
 
