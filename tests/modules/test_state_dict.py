@@ -122,6 +122,26 @@ def test_rows_of_different_ids_are_not_averaged(kind, storage):
     assert_same_bits(looked_up(mean), looked_up(new))
 
 
+@pytest.mark.parametrize("storage", [None, Host()])
+def test_whole_tables_of_different_ids_are_not_averaged_out_of_place_but_can_be_read(storage):
+    one, other = (trained(ids, "cpu", "dynamic", storage)[0].state_dict()["t.weight"][:] for ids in ([30, 9], [9, 21]))
+    for mean in one, one.clone():
+        for average in (
+            lambda a, b: (a + b) / 2,
+            lambda a, b: 0.9 * a + 0.1 * b,
+            lambda a, b: a + 0.1 * (b - a),
+            lambda a, b: sum([a, b]),
+            lambda a, b: a.lerp(b, 0.5),
+            lambda a, b: torch.stack([a, b]).mean(0),
+        ):
+            with pytest.raises(UsageError, match="cannot be averaged"):
+                average(mean, other)
+    total = torch.ones(2, 4)
+    total += one[:2]
+    assert_same_bits(total, one[:2].clone() + 1)
+    assert_same_bits((one * 2).add_(1).clone(), one.clone() * 2 + 1)
+
+
 @pytest.mark.parametrize("kind", MAPS)
 def test_the_manuals_average_goes_by_id(kind):
     mean, new = (trained(ids, "cpu", kind)[0] for ids in ([30, 9, 9, 17], [21, 9]))
@@ -191,3 +211,23 @@ def test_replicas_get_every_change(tmp_path, stored):
         publisher.flush()
         assert replica.poll() == 1 and replica.run == run  # reading sends nothing
     bags.close()
+
+
+def test_replicas_get_changes_through_earlier_views_and_collectives(tmp_path):
+    bags, _ = trained([1, 2])
+    view, detached = bags.state_dict()["t.weight"][2:], bags.state_dict()["t.weight"].detach()
+    writes = [lambda: view.add_(1), lambda: detached.data.mul_(3)]
+    writes += [lambda name=name: collective(name, view, torch.rand(6, 4)) for name in ("broadcast", "all_reduce")]
+    with Publisher(bags, tmp_path) as publisher, Replica(tmp_path) as replica:
+        for write in writes:
+            write()
+            publisher.flush()
+            assert replica.poll() == 1
+            assert_same_bits(looked_up(replica, IDS[:8]), looked_up(bags, IDS[:8]))
+        with pytest.raises(UsageError, match="DLPack"):
+            torch.from_dlpack(view)
+
+
+def test_a_state_dict_is_all_on_the_modules_device(device):
+    bags = EmbeddingBags([Table("t", 8, 4, ids=Dynamic())], device=device)
+    assert {tensor.device for tensor in bags.state_dict().values()} == {bags.device}

@@ -72,7 +72,7 @@ class Handle(nn.Parameter):
         if torch.compiler.is_compiling() or is_called_by("torch._", 2):  # the compiler takes no subclass
             return Tensor.detach(self)
         # A copy, so that DDP's broadcast is no write to the handle.
-        return watch(Tensor.detach(self).clone(), Watcher(self._before_use))
+        return watch(Tensor.detach(self).clone(), Watcher(self._before_use, is_copy=True))
 
     def _before_use(self, writes: bool) -> None:
         if writes:

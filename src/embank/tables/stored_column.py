@@ -11,7 +11,7 @@ from embank._util.threads import uninterrupted
 from embank.errors import UsageError
 from embank.stores.metadata import WEIGHT
 from embank.tables.row_source import RowSource, StoreRows
-from embank.tables.watched import Watcher, by_id_only, unwatched, watch
+from embank.tables.watched import Watcher, unwatched, watch
 
 if TYPE_CHECKING:
     from embank.tables.table_set import TableSet
@@ -53,8 +53,9 @@ class StoredColumn(StoreRows):
             if writes and not torch.equal(*(one.reshape(-1).view(torch.uint8) for one in (rows, read(index)))):
                 raise UsageError(f"these rows of {self} have changed since: index it again, or change a clone()")
 
-        refusal = by_id_only(storage.table.name) if self.name == WEIGHT and storage.has_moving_ids else None
-        return watch(rows.detach(), Watcher(before, lambda: self.__setitem__(index, rows), refusal))
+        watcher = Watcher(before, lambda: self.__setitem__(index, rows))
+        is_mapped = self.name == WEIGHT and storage.has_moving_ids
+        return watch(rows.detach(), watcher.over_weights_of(storage.table) if is_mapped else watcher)
 
     def __create_write_items__(self, *_: Any) -> NoReturn:
         # It would pickle the column, and a load would then replace the state dict's entry and leave the table alone.

@@ -23,6 +23,7 @@ from embank.ids.trainable import IdStats
 from embank.kernels import Backend, cpu
 from embank.kernels.arrays import ID_BITS, NO_ROW, BadInput, Layout
 from embank.prefetch_token import PrefetchToken, token_of
+from embank.stores.joint import outlasts_module
 from embank.stores.metadata import WEIGHT, chunks, width_of
 from embank.stores.record_store import RecordStore
 from embank.table import Table
@@ -41,10 +42,9 @@ from embank.tables.storage import (
     TableStorage,
     alias,
     allocate_columns,
-    has_external_store,
 )
 from embank.tables.stored_column import StoredColumn
-from embank.tables.watched import Watcher, by_id_only, watch
+from embank.tables.watched import Watcher, by_id_only, watch, watch_views
 
 NO_TABLES = frozenset[int]()
 LARGE = 32 << 20  # bytes. glibc recycles no larger block, so torch's CPU allocator gets fresh small pages for each
@@ -102,7 +102,7 @@ class TableSet:
         self.version, self.is_touched = 0, False
         self.has_edits = self.is_provisional = False
         self.changes: ChangeLog | None = None
-        self._unwatched = [list[weakref.ref[Tensor]]() for _ in storages]  # see `live_column`
+        self._unwatched = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()  # see `live_column`
         self._written_maps: dict[int, State] = {}  # see `live_map`
         self.on_bad_input: Callable[[], object] | None = None
         self._store_lock: Any = previous._store_lock if previous else new_lock()
@@ -452,10 +452,7 @@ class TableSet:
         if is_cached or (name == WEIGHT and (self.changes or (storage.index and storage.has_moving_ids))):
             return watch(column, self._watcher(table, name))
         if name == WEIGHT:  # a publisher may yet come
-            columns = self._unwatched[table]
-            columns.append(weakref.ref(column))
-            if len(columns) % 64 == 0:
-                columns[:] = [one for one in columns if one() is not None]
+            self._unwatched[column.untyped_storage()] = table
         return column
 
     def _watcher(self, table: int, name: str = WEIGHT) -> Watcher:
@@ -468,8 +465,8 @@ class TableSet:
                 if tables.storages[table].location is Location.HOST:
                     tables.write_back_to_host()
 
-        is_refused = name == WEIGHT and storage.has_moving_ids
-        return Watcher(before, refusal=by_id_only(storage.table.name) if is_refused else None)
+        watcher = Watcher(before)
+        return watcher.over_weights_of(storage.table) if name == WEIGHT and storage.has_moving_ids else watcher
 
     def live_map(self, table: int, arrays: State, on_write: Hook = lambda: None) -> dict[str, Tensor]:
         """Views of an id map's entries in a state dict. Only torch.distributed.checkpoint may write to them.
@@ -558,7 +555,7 @@ class TableSet:
         """Whether all of this rank's tables were loaded. With `counting_stores`, a store's earlier rows count too."""
         held = self.sharding.shards if self.sharding else range(len(self.storages))
         others = [table for table in held if not self.storages[table].is_loaded]
-        if others and counting_stores and all(has_external_store(self.declared[table]) for table in others):
+        if others and counting_stores and all(outlasts_module(self.declared[table].storage) for table in others):
             with self.flushed():
                 columns = (self.storages[table].in_store for table in others)
                 return all(rows.stored.step or any(map(len, rows.store.written(rows.stored))) for rows in columns)
@@ -581,7 +578,8 @@ class TableSet:
 
     def live_init_key(self, table: int) -> Tensor:
         """The key as a tensor for a state dict. Only torch.distributed.checkpoint may write to it."""
-        key, load = torch.tensor(self.storages[table].init.key, device="cpu"), weakly(self.load_init_key)
+        device = "cpu" if self.device.type == "meta" else self.device  # where it has a value
+        key, load = torch.tensor(self.storages[table].init.key, device=device), weakly(self.load_init_key)
         watcher = Watcher(lambda _: None, lambda: load(table, int(key)), by_id_only(self.declared[table].name))
         return watch(alias(key), watcher)
 
@@ -653,10 +651,8 @@ class TableSet:
             self.changes = ChangeLog(self.storages, self._backend, self.caches)
             self.invalidate()
         self.changes.cursors = [*self.changes.cursors, cursor]
-        for table, columns in enumerate(self._unwatched):
-            while columns:
-                if (column := columns.pop()()) is not None:
-                    watch(column, self._watcher(table))
+        watch_views({memory: self._watcher(table) for memory, table in self._unwatched.items()})
+        self._unwatched.clear()
 
     def unwatch(self, cursor: Cursor) -> None:
         if changes := self.changes:

@@ -1,19 +1,26 @@
 """`WatchedTensor`: a tensor in a state dict, for when its table has to know of a change to it."""
 
-from collections.abc import Callable
+import contextlib
+import gc
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from embank._util.torch_internals import subclasses_off, tree_leaves
 from embank.errors import UsageError
+from embank.table import Table
 
 _ASSIGNING = {"setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow"}
 _ASSIGNING = {f"__{name}__" for name in (*_ASSIGNING, "iand", "ior", "ixor", "ilshift", "irshift")}
 _KEEPING_VALUES = {"requires_grad_", "detach_", "share_memory_"}
-_AVERAGING = {"lerp_", "add_", "__iadd__", "_foreach_lerp_", "_foreach_add_", "all_reduce", "reduce"}
-_RECEIVING = {"broadcast", "recv"}
+_SCALING = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "sub", "__sub__", "__rsub__", "_foreach_mul"}
+_AVERAGING = {"add", "add_", "__add__", "__radd__", "__iadd__", "_foreach_add", "_foreach_add_", "stack"}
+_AVERAGING |= {"lerp", "lerp_", "_foreach_lerp", "_foreach_lerp_"}
+# Collectives that write to their first argument
+_REDUCING = {"all_reduce", "all_reduce_coalesced", "reduce", "reduce_scatter", "reduce_scatter_single"}
+_RECEIVING = {"broadcast", "recv", "irecv", "scatter"}
 
 
 class Watcher(NamedTuple):
@@ -21,16 +28,24 @@ class Watcher(NamedTuple):
 
     Attributes:
         before: It is told whether the operation writes.
-        refusal: The message with which a write is refused, unless `torch.distributed.checkpoint` makes it.
+        refusal: The message with which a write is refused, unless a checkpoint's load or a broadcast makes it.
+        mapped: The table, if these are weights whose rows change their ids. They cannot be averaged with another's.
+        is_copy: Whether its memory is no table's, so that writes by a collective, DLPack or NumPy need not be seen.
     """
 
-    before: Callable[[bool], object]
+    before: Callable[[bool], object] = bool
     after_write: Callable[[], object] = lambda: None
     refusal: str | None = None
+    mapped: Table | None = None
+    is_copy: bool = False
+
+    def over_weights_of(self, table: Table) -> "Watcher":
+        """The same, for the weights of a table whose rows change their ids."""
+        return self._replace(refusal=by_id_only(table.name), mapped=table)
 
 
 class WatchedTensor(Tensor):
-    """A tensor that calls a `Watcher` around each operation on it or its views. Its copies are plain tensors.
+    """A tensor that calls a `Watcher` around each operation on it or its views. Its clones are plain tensors.
 
     A version counter would not do: it tells of a write only afterwards, and not at all of one through `.data`.
     """
@@ -41,24 +56,28 @@ class WatchedTensor(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__.partition(".")[0], kwargs or {}
         given = [*args, *kwargs.values()]
-        own, written = (
-            _watched_in(given),
-            _watched_in(given[:1] if writes_in_place(name, kwargs) else kwargs.get("out")),
-        )
+        own, first = _watched_in(given), _watched_in(given[:1])
+        written = first if writes_in_place(name, kwargs) else _watched_in(kwargs.get("out"))
+        if name in _REDUCING or name in _RECEIVING:
+            written = [one for one in first if not one._watcher.is_copy]
+        if name == "__dlpack__" and not own[0]._watcher.is_copy:
+            raise UsageError("embank has to see every change to this tensor, and DLPack would hide them: clone() it")
         with subclasses_off():
-            # The rows of a table that cannot be averaged in place cannot be added to a copy of another's either.
-            for one in written + [one for one in own if name in _AVERAGING and one.ndim == 2]:
+            for one in written if name not in _RECEIVING else ():
                 if one._watcher.refusal:
                     raise UsageError(one._watcher.refusal)
-            if name in _RECEIVING:  # which loads an id map, as torch.distributed.checkpoint does
-                written = [one for one in own if one._watcher.refusal]
+            mapped = next(filter(None, (one._watcher.mapped for one in own)), None)
+            if mapped and name in _AVERAGING and len(_whole_in(given, mapped)) > 1:
+                raise UsageError(by_id_only(mapped.name))
             for one in own if name != "__get__" else ():
                 one._watcher.before(any(one is other for other in written))
             result = func(*args, **kwargs)
             for one in written:
                 one._watcher.after_write()
+            for part in _whole_in(result, mapped) if mapped and name in _SCALING and "out" not in kwargs else ():
+                watch(part, Watcher(mapped=mapped, is_copy=True))  # a term of an average, perhaps
             for part in result if isinstance(result, tuple) else [result]:
-                if isinstance(part, np.ndarray) and not part.flags.owndata:
+                if isinstance(part, np.ndarray) and not part.flags.owndata and not own[0]._watcher.is_copy:
                     part.flags.writeable = False  # nothing would see a write
                 elif type(part) is Tensor and part.layout == own[0].layout and not any(part is one for one in given):
                     for one in own:
@@ -90,6 +109,14 @@ def watch(tensor: Any, watcher: Watcher) -> Tensor:
     return tensor
 
 
+def watch_views(watchers: Mapping[UntypedStorage, Watcher]) -> None:
+    """Turns every plain tensor over one of these storages into a `WatchedTensor`."""
+    for tensor in gc.get_referrers(Tensor) if watchers else ():  # torch keeps no list of a storage's views
+        with contextlib.suppress(NotImplementedError):  # it has no storage
+            if type(tensor) is Tensor and (watcher := watchers.get(tensor.untyped_storage())):
+                watch(tensor, watcher)
+
+
 def unwatched(value: Any) -> Any:
     """For a `WatchedTensor`, a plain one over the same memory, which is up to date. Any other value as it is."""
     if not isinstance(value, WatchedTensor):
@@ -102,7 +129,7 @@ def unwatched(value: Any) -> Any:
 def by_id_only(table: str) -> str:
     """The refusal for a table whose rows change their ids."""
     return (
-        f"table {table!r} has an id map, so its tensors in a state dict cannot be changed or averaged in place: a row "
+        f"table {table!r} has an id map, so its tensors in a state dict cannot be averaged, or changed in place: a row "
         "of one is not the same id's in another. Use read() and write(), or change a clone and load_state_dict()"
     )
 
@@ -116,3 +143,7 @@ def writes_in_place(name: str, kwargs: dict[str, Any]) -> bool:
 
 def _watched_in(values: Any) -> list[WatchedTensor]:
     return [one for one in tree_leaves(values) if isinstance(one, WatchedTensor)]
+
+
+def _whole_in(values: Any, table: Table) -> list[Tensor]:
+    return [one for one in tree_leaves(values) if isinstance(one, Tensor) and one.shape == (table.rows, table.dim)]
