@@ -71,7 +71,7 @@ class StateView(dict[Any, Any]):
 class TableOptimizer(torch.optim.Optimizer):
     """The base of the optimizers for tables. A `step()` updates each row that has a gradient once.
 
-    Other rows are not touched, not even by decay. A subclass passes its options as `defaults` and defines `rule`.
+    Other rows are not touched. A subclass passes its options as `defaults` and defines `rule`.
 
     Args:
         model: An `EmbeddingBags`, or any module that holds some.

@@ -46,12 +46,8 @@ class IdleSteps:
             midway = maximum(midway, row.state("max_exp_avg_sq")) if self.amsgrad else midway
             correction = sqrt(1 - _power(self.beta2, row.step - count / 2))
             steps = count - (1 - kept1) * (self.beta1 / (1 - self.beta1))  # less those that the drift stands for
-            rate = (
-                maximum(steps, 0)
-                * (self.lr * weight_decay)
-                * correction
-                / (sqrt(midway) + (correction * self.eps + TINY))
-            )
+            spread = sqrt(midway) + (correction * self.eps + TINY)
+            rate = maximum(steps, 0) * (self.lr * weight_decay) * correction / spread
             shrunk = 1 / (1 + rate * (1 + rate / 2))  # about exp(-rate), and vectorized
             row.weight *= shrunk
             first += (1 - kept1) * shrunk * pull
