@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -309,6 +309,25 @@ def test_ddp_shows_itself_and_its_parameters(one_rank):
     assert list(map(id, internals.ddp_parameters(ddp))) == list(map(id, module.parameters()))
 
 
+def test_wrappers_show_when_they_are_built_and_when_they_sync(one_rank):
+    def on_submodule(root, name, inner):
+        if internals.is_wrapping(root, name):
+            seen.append(
+                isinstance(root, DistributedDataParallel) and internals.hide_from_ddp(root, inner, [inner.bias])
+            )
+
+    seen = []
+    with nn.modules.module.register_module_module_registration_hook(on_submodule):
+        ddp = DistributedDataParallel(nn.Linear(1, 1))
+        fsdp = FullyShardedDataParallel(nn.Linear(1, 1), device_id=torch.device("cpu"))
+    assert seen == [True, False] and len(ddp._build_params_for_reducer()[0]) == 1 and not internals.is_joining(ddp)
+    for wrapper in ddp, fsdp:
+        assert internals.data_parallel_groups(wrapper) == [dist.group.WORLD] and internals.syncs_gradients(wrapper)
+        with wrapper.no_sync():
+            assert not internals.syncs_gradients(wrapper)
+    assert len(list(internals.tensors_in({"a": [leaf(), 1], "b": leaf()}))) == 2
+
+
 def test_a_gloo_group_works(one_rank):
     group = internals.new_gloo_group(dist.group.WORLD, "canary")
     dist.all_reduce(tensor := torch.ones(1), group=group)
@@ -354,5 +373,8 @@ def test_fsdp_shows_its_modules_and_asks_each_for_its_parameters(one_rank):
 
     asked = []
     module = fully_shard(Module(1, 1), mesh=DeviceMesh.from_group(dist.group.WORLD, "cpu"))
-    assert any(asked) and (module, [0]) in internals.fsdp_roots()
+    assert any(asked) and module in internals.fully_sharded_modules()
+    assert internals.data_parallel_groups(module) == [dist.group.WORLD] and internals.syncs_gradients(module)
+    module.set_requires_gradient_sync(False)
+    assert not internals.syncs_gradients(module)
     assert internals.default_store().compare_set("canary", "", "first") == b"first"

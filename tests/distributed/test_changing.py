@@ -31,7 +31,10 @@ def test_a_grown_table_trains_as_one_that_was_large_from_the_start(group, tmp_pa
     for number, (name, ranks) in enumerate([("plain", None), ("plain", [0, 2]), ("plain", [1]), ("lfu", None)]):
         for storage in None, Disk(tmp_path / str(number)):
             first = 13 if name == "plain" else 30
-            grown, large = sharded(group, first, MAPS[name], storage, ranks), sharded(group, 100, MAPS[name], None, ranks)
+            grown, large = (
+                sharded(group, first, MAPS[name], storage, ranks),
+                sharded(group, 100, MAPS[name], None, ranks),
+            )
             for one in grown, large:
                 train(*one, range(2, 12), [12, 5, 6], range(4))
             embank.save(tmp_path / "saved", *grown)

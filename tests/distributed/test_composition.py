@@ -153,24 +153,6 @@ def wrapped(how, model, group):
 WRAPPERS = ["ddp", "fsdp1", "fsdp1 ignored", "fsdp2", "fsdp2 ignored"]
 
 
-@on_ranks(1, 2)
-@pytest.mark.parametrize("how", WRAPPERS)
-def test_plain_tables_train_on_one_rank_and_are_refused_on_more(group, how):
-    model, twin, batch = plain_model(seed=1), plain_model(seed=1), Batch.from_dict({"p": [1, 2]})
-    twin.load_state_dict(model.state_dict())
-    outer = wrapped(how, model, group)
-    if group.size() > 1:
-        with pytest.raises(UsageError, match="drift apart"):
-            outer(batch)
-        return
-    for one in outer, twin:
-        optimizer = optim.SGD(one, lr=1.0)
-        one(batch).sum().backward()
-        optim.clip_grad_norm_(one, 0.1)
-        optimizer.step()
-    assert_near(weights_of(model[0])["p"], weights_of(twin[0])["p"])
-
-
 @on_ranks(2)
 @pytest.mark.parametrize("how", WRAPPERS)
 @pytest.mark.parametrize("rows", ["drawn alike", "drawn apart", "loaded"])
@@ -184,7 +166,8 @@ def test_frozen_plain_tables_must_start_alike_on_all_ranks(group, how, rows):
     model[0].forward = catching(model[0].forward, refusals)  # so that both ranks go on to the wrapper's calls
     outer(Batch.from_dict({"p": [1, 2]})).sum().backward()
     dist.all_reduce(refused.add_(len(refusals)), group=group)
-    assert refused == (rows == "drawn apart") and all("seed=" in str(error) for error in refusals)
+    assert refused == (rows == "drawn apart" and how != "ddp")  # which copies the first rank's
+    assert all("seed=" in str(error) for error in refusals)
 
 
 def catching(forward, errors):

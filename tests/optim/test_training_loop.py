@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from embank import Batch, EmbeddingBags, Table, optim
 from embank.errors import ConfigError, UsageError
 from embank.init import Constant, Normal
-from tests.support.reference import Model, assert_near, assert_same_bits, random_batch, run_python, train, weights_of
+from tests.support.reference import Model, assert_near, assert_same_bits, random_batch, train, weights_of
 
 
 @pytest.fixture
@@ -521,39 +521,6 @@ def test_memory_is_freed_without_the_garbage_collector():
         assert rows() is None
     finally:
         gc.enable()
-
-
-@pytest.mark.long
-def test_distributed_data_parallel(tmp_path):
-    code = """
-        import os, sys, torch, torch.distributed as dist
-        from embank import optim
-        from tests.support.reference import Model
-
-        def run(rank, ranks):
-            dist.init_process_group("gloo", f"file://{sys.argv[1]}/{ranks}", rank=rank, world_size=ranks)
-            model = Model("cpu")
-            ddp, tables = torch.nn.parallel.DistributedDataParallel(model), optim.Adam(model)
-            try:
-                for _ in range(3):
-                    ddp(model.inputs()).backward()
-                    tables.step()
-                    ddp.zero_grad()
-                print(ranks, [int(state["step"]) for state in tables.state.values()], flush=True)
-            except RuntimeError as error:
-                print(ranks, error, flush=True)
-            dist.barrier()
-            dist.destroy_process_group()
-
-        child = os.fork()
-        run(int(child == 0), 2)
-        if child:
-            os.wait()
-            run(0, 1)
-    """
-    printed = run_python(code, tmp_path, GLOO_SOCKET_IFNAME="lo")
-    assert printed.count("DistributedDataParallel does not exchange") == 2
-    assert "1 [3, 3]" in printed
 
 
 def test_a_dense_gradient_in_the_same_memory(model):

@@ -43,8 +43,7 @@ class Communicator:
         self, received: Tensor, sent: Tensor, arriving: Any = None, leaving: Any = None, async_op: bool = False
     ) -> Any:
         """`all_to_all_single` on the group for the tensors' device. `arriving` and `leaving` are its split sizes."""
-        group = self.host if sent.is_cpu else self.group
-        work = dist.all_to_all_single(received, sent, arriving, leaving, group, async_op=async_op)
+        work = dist.all_to_all_single(received, sent, arriving, leaving, self._group_for(sent), async_op=async_op)
         if async_op and sent.is_cpu:
             _started[:] = [*(earlier for earlier in _started if not earlier.is_completed()), work]
         return work
@@ -66,9 +65,24 @@ class Communicator:
 
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's `tensor`, along a new first axis. Reducing that gives all ranks the same bits."""
+        return torch.stack(self.each(tensor))
+
+    def each(self, tensor: Tensor) -> list[Tensor]:
+        """Every rank's `tensor`. All have one shape."""
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(parts, tensor.contiguous(), self.host if tensor.is_cpu else self.group)
-        return torch.stack(parts)
+        dist.all_gather(parts, tensor.contiguous(), self._group_for(tensor))
+        return parts
+
+    def add_up(self, tensor: Tensor) -> None:
+        """Replaces `tensor` by the sum of every rank's."""
+        dist.all_reduce(tensor, group=self._group_for(tensor))
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrites `tensor` with the first rank's."""
+        dist.broadcast(tensor, group=self._group_for(tensor), group_src=0)
+
+    def _group_for(self, tensor: Tensor) -> Any:
+        return self.host if tensor.is_cpu else self.group
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

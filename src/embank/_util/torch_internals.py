@@ -2,7 +2,7 @@
 
 A few are hooks that torch looks for on our own classes, so those classes must spell them: `_apply`,
 `_save_to_state_dict`, `_load_from_state_dict` and `_fqn_modifiers` on modules, `_step_supports_amp_scaling` on
-optimizers, and `_grad`, `__create_write_items__` and its kin on tensors.
+optimizers, and `_grad`, `_fsdp_flattened`, `__create_write_items__` and its kin on tensors.
 """
 
 import inspect
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.distributed._composable_state import _module_state_mapping
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel.distributed import _find_tensors
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -219,20 +220,61 @@ def ddp_parameters(ddp: Any) -> list[nn.Parameter]:
     return ddp._module_parameters
 
 
-def fsdp_roots() -> Iterator[tuple[nn.Module, list[int]]]:
-    """Each module of `fully_shard`, and each running FullyShardedDataParallel, with the ranks that share it."""
-    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
-        return
-    for root in [module for module in _module_state_mapping if isinstance(module, fsdp.FSDPModule)]:
-        inner: list[Any] = [module for module in root.modules() if isinstance(module, fsdp.FSDPModule)]
-        states = [module._get_fsdp_state() for module in inner]
-        lists = (getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group] for state in states)
-        groups = (group for some in lists for group in some if group)  # older releases of torch have one at most
-        yield root, next((group.mesh_info.mesh.mesh.flatten().tolist() for group in groups), [])
-    frame: Any = inspect.currentframe()
-    while frame := frame.f_back:  # nothing else leads from an ignored module to its wrapper
-        if frame.f_code is fsdp.FullyShardedDataParallel.forward.__code__:
-            yield (root := frame.f_locals["self"]), dist.get_process_group_ranks(root.process_group)
+tensors_in = _find_tensors  # of a wrapper's output
+
+
+def is_wrapping(module: nn.Module, name: str) -> bool:
+    """Whether a submodule of this name is the model of a DistributedDataParallel or a FullyShardedDataParallel."""
+    return name == ("module" if isinstance(module, DistributedDataParallel) else "_fsdp_wrapped_module")
+
+
+def hide_from_ddp(ddp: Any, model: nn.Module, hidden: Iterable[nn.Parameter]) -> bool:
+    """Has a DDP that is being built around `model` ignore some parameters. Returns whether any is left to reduce."""
+    known = set(map(id, hidden))
+    for path, parameter in model.named_parameters(remove_duplicate=False):
+        if id(parameter) in known:
+            ddp.parameters_to_ignore |= {path, path if "." in path else f".{path}"}  # it spells the root's both ways
+    own = (
+        (f"{path}.{name}", parameter)
+        for path, module in model.named_modules()
+        for name, parameter in module.named_parameters(recurse=False)
+    )
+    return any(parameter.requires_grad and name not in ddp.parameters_to_ignore for name, parameter in own)
+
+
+def is_joining(wrapper: nn.Module) -> bool:
+    """Whether it is a DDP inside `Join`."""
+    return isinstance(wrapper, DistributedDataParallel) and wrapper._join_config.enable
+
+
+def fully_sharded_modules() -> list[nn.Module]:
+    """Each module of `fully_shard`."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [module for module in _module_state_mapping if isinstance(module, fsdp.FSDPModule)] if fsdp else []
+
+
+def _parameter_groups(root: nn.Module) -> Iterator[Any]:
+    for module in root.modules():
+        if isinstance(module, sys.modules["torch.distributed.fsdp"].FSDPModule):
+            state = module._get_fsdp_state()  # older releases of torch have one group at most
+            yield from filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group])
+
+
+def data_parallel_groups(wrapper: Any) -> list[Any]:
+    """The process groups over which a DDP, or a module of either FSDP, averages gradients, one after another."""
+    if "process_group" in vars(wrapper):
+        return [group for group in (wrapper.process_group, vars(wrapper).get("_inter_node_pg")) if group is not None]
+    group = next(_parameter_groups(wrapper), None)
+    return group.mesh_info.mesh.get_all_groups() if group else []
+
+
+def syncs_gradients(wrapper: Any) -> bool:
+    """False inside its `no_sync`, or after `set_requires_gradient_sync(False)`."""
+    if isinstance(wrapper, DistributedDataParallel):
+        return wrapper.require_backward_grad_sync
+    if "_sync_gradients" in vars(wrapper):
+        return wrapper._sync_gradients
+    return any(group.reduce_grads for group in _parameter_groups(wrapper))
 
 
 def default_store() -> Any:

@@ -2,5 +2,6 @@
 
 from embank.distributed.bags import ShardedBags
 from embank.distributed.plan import Plan
+from embank.engine.data_parallel import keep_local
 
-__all__ = ["Plan", "ShardedBags"]
+__all__ = ["Plan", "ShardedBags", "keep_local"]

@@ -42,6 +42,7 @@ class SavedBatch:
         observed: Whether the id maps learned from it. Then its ids keep their rows until the next step.
         training: Whether the module was in training mode.
         lease: Keeps its slots.
+        is_shared: Whether it has the rows of all ranks, for a gradient that is the same on each.
     """
 
     backend: Backend
@@ -61,6 +62,7 @@ class SavedBatch:
     admissions: int = 0
     observed: bool = False
     training: bool = True
+    is_shared: bool = False
 
 
 class Engine:

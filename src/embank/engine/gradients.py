@@ -10,6 +10,7 @@ from itertools import groupby
 from operator import attrgetter
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from embank._util.torch_internals import shares_memory, version_of
@@ -19,6 +20,8 @@ from embank.errors import UsageError
 from embank.kernels.arrays import MAX_IDS, Gradient
 from embank.tables.storage import Location
 from embank.tables.table_set import NO_TABLES
+
+Sums = dict[int, tuple[Tensor, Tensor]]  # by table: some rows' numbers, and their gradients
 
 _FOLD_FROM = 32  # backward passes that are kept as they came
 _requires_grad = attrgetter("requires_grad")
@@ -35,6 +38,7 @@ class PendingGradients:
         passed_over: Those that a dense optimizer has passed over since their gradient came.
         lost: Those that were then cleared, with no step of their own.
         listed: Those whose handles are in the `inputs` of a running backward pass.
+        replicated: Those of which every rank has a copy. Their gradients must be shared before a step.
         is_adapters: Whether the handles stand for FBGEMM's placeholder, which anyone may write to.
         version: The first handle's, when it was last known not to have been written to.
         anchor: A leaf tensor that stands for all handles in the autograd graph. See `Handle`.
@@ -44,7 +48,7 @@ class PendingGradients:
         self._engine, self.has_hooks, self.is_adapters = engine, False, is_adapters
         self.names = [table.name for table in engine.tables.declared]
         self.all = frozenset(range(len(handles)))
-        self.tables = self.passed_over = self.lost = self.listed = NO_TABLES
+        self.tables = self.passed_over = self.lost = self.listed = self.replicated = NO_TABLES
         self.hidden: set[int] = set()
         self.assigned: dict[int, Tensor] = {}
         self._gradients: list[Gradient] = []
@@ -136,23 +140,58 @@ class PendingGradients:
                 unchanged = version_of(values) == gradient.version
                 gradient.values = values.clone(memory_format=torch.contiguous_format)
                 gradient.version = version_of(gradient.values) if unchanged else -1
-        # Folding only once the newer gradients outweigh the first keeps the total work linear.
-        if len(gradients) >= _FOLD_FROM and sum(g.values.numel() for g in gradients) >= 2 * gradients[0].values.numel():
-            self._fold(self.sums(self.tables))
+        for kind in self._kinds() if len(gradients) >= _FOLD_FROM else ():
+            # Folding only once the newer gradients outweigh the first keeps the total work linear.
+            if len(kind) >= _FOLD_FROM and sum(one.values.numel() for one in kind) >= 2 * kind[0].values.numel():
+                self._fold(kind, self._sums(kind, self.all))
 
     def leave_out(self, table: int, rows: Tensor) -> None:
         """Drops the gradient of some rows of one table."""
-        if table in self.refresh():
-            sums, self._squares = self.sums(self.tables), None
-            own, values = sums[table]
-            if not (kept := ~torch.isin(own, rows)).all():
-                self._fold(sums | {table: (own[kept], values[kept])})
+        for kind in self._kinds():
+            if table in (sums := self._sums(kind, self.all)):
+                own, values = sums[table]
+                if not (kept := ~torch.isin(own, rows)).all():
+                    self._fold(kind, sums | {table: (own[kept], values[kept])})
+                self._squares = None
 
-    def _fold(self, sums: dict[int, tuple[Tensor, Tensor]]) -> None:
-        """Replaces the gradients by their sums, so that they never take much more memory than the tables."""
+    def _kinds(self) -> list[list[Gradient]]:
+        """The gradients that the ranks have shared, and the others. The two are never summed before a step."""
+        gradients = self.of(self.refresh())
+        kinds = ([one for one in gradients if one.saved.is_shared == is_shared] for is_shared in (True, False))
+        return list(filter(None, kinds))
+
+    def _fold(self, gradients: list[Gradient], sums: Sums) -> None:
+        """Replaces gradients by their sums, so that they never take much more memory than the tables."""
+        folded = set(gradients)
+        others = [one for one in self._gradients if one not in folded]
+        self._gradients = [self._of_rows(sums, gradients[0].saved.is_shared), *others]
+
+    def _of_rows(self, sums: Sums, is_shared: bool) -> Gradient:
         saved = self._engine.save_sums({table: rows for table, (rows, _) in sums.items()})
-        values = torch.cat([sums[table][1].flatten() for table in sorted(sums)])
-        self._gradients = [Gradient(saved.batch, values, self.tables, id_count=saved.id_count, saved=saved)]
+        saved.is_shared, parts = is_shared, [sums[table][1].flatten() for table in sorted(sums)]
+        values = torch.cat(parts)
+        return Gradient(saved.batch, values, frozenset(sums), id_count=saved.id_count, saved=saved)
+
+    def unshared(self) -> list[Gradient]:
+        """The gradients of replicated tables that only this rank has."""
+        if not (self.replicated and dist.is_initialized()):
+            return []
+        return [one for one in self.of(self.replicated & self.refresh()) if not one.saved.is_shared]
+
+    def take_unshared(self) -> Sums:
+        """Removes those, and returns their sums. `add_sums` must follow."""
+        sums = self._sums(gradients := self.unshared(), self.replicated)
+        for gradient in gradients:
+            gradient.tables -= self.replicated
+        self._gradients = [gradient for gradient in self._gradients if gradient.tables]
+        return sums
+
+    def add_sums(self, sums: Sums, scale: float, is_shared: bool) -> None:
+        """Adds `scale` times the gradients of all ranks, in which a row may repeat."""
+        if sums:
+            self._gradients.append(gradient := self._of_rows(sums, is_shared))
+            gradient.scales = self._ones().mul_(scale)
+            self.tables, self.assigned, self._squares = self.tables | gradient.tables, {}, None
 
     def clear(self, tables: frozenset[int]) -> None:
         """Drops gradients for someone other than their optimizer, and notes those that missed their step."""
@@ -188,12 +227,15 @@ class PendingGradients:
                 )
         return gradients
 
-    def sums(self, tables: frozenset[int]) -> dict[int, tuple[Tensor, Tensor]]:
+    def sums(self, tables: frozenset[int]) -> Sums:
         """For each of `tables` that has a gradient: its distinct rows in order, and their gradients."""
-        tables &= self.refresh()
+        return self._sums(self.of(tables & self.refresh()), tables)
+
+    def _sums(self, gradients: list[Gradient], tables: frozenset[int]) -> Sums:
+        tables &= NO_TABLES.union(*(gradient.tables for gradient in gradients))
         if not tables:
             return {}
-        with self._engine.resolved(gradients := self.of(tables)) as kernels:
+        with self._engine.resolved(gradients) as kernels:
             sums, own = kernels.sums(gradients, tables), self._engine.tables
             for table, (slots, values) in sums.items():
                 if own.caches and own.storages[table].location is Location.STORE:

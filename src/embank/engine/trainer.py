@@ -29,6 +29,11 @@ from embank.tables.storage import Location, Update, has_external_store
 from embank.tables.table_set import NO_TABLES, TableSet
 
 _WARN_AFTER = 256  # backward passes without a step
+UNSHARED = (
+    "these tables have a gradient that the other ranks lack, so a step would make their copies drift apart. Call the "
+    "model through its DDP or FSDP wrapper, with the last backward pass outside no_sync(). To train each rank's copy "
+    "by itself, call embank.distributed.keep_local(model)"
+)
 
 _last_reached: tuple[int, Callable[[], "Trainer | None"]] = -1, lambda: None  # see `_link_within_pass`
 
@@ -158,7 +163,7 @@ class Trainer:
         """Runs at the end of each backward pass that reached the tables."""
         pending = self.pending
         with self.lock:
-            if self.in_backward and pending.tables:
+            if self.in_backward and pending.tables and not pending.unshared():
                 for update in {self.update_of(table) for table in self.in_backward}:
                     if update and update.in_backward:
                         if is_loss_scaled():
@@ -185,6 +190,8 @@ class Trainer:
                 tables = tables & pending.tables
             if not tables:
                 return
+            if pending.replicated and pending.unshared():
+                raise UsageError(UNSHARED)
             if own.map_trainer:
                 own.map_trainer.check_step(tables)
             if loss_scale is not None:

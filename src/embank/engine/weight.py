@@ -11,6 +11,7 @@ from torch.autograd.graph import increment_version
 
 from embank._util.threads import uninterrupted, weakly
 from embank._util.torch_internals import after_backward, eager, is_called_by, keep_hook, keep_post_hook, swap_contents
+from embank.engine.data_parallel import before_lookup, has_ranks, on_gradient
 from embank.engine.gradients import new_parameter
 from embank.engine.handles import Handle
 from embank.engine.trainer import Trainer
@@ -35,6 +36,7 @@ class Weight(Handle):
 
     trainer: Callable[[], Any] = staticmethod(lambda: None)
     has_hooks = False
+    _fsdp_flattened = True  # so that FullyShardedDataParallel leaves it in a tied layer
 
     @staticmethod
     def over(trainer: Trainer) -> None:
@@ -77,6 +79,14 @@ class Weight(Handle):
             trainer.pending.add_tensor(0, value.detach().clone())
 
     grad = property(_handle_gradient.fget, _set_gradient, _handle_gradient.fdel)
+
+    def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
+        if is_called_by("torch.distributed.fsdp._fully_shard"):  # which is about to give a tied layer a shard of it
+            raise UsageError(
+                "fully_shard would untie a layer from the table whose weight it shares. Give it "
+                "ignored_params={embedding.weight}, and embank replicates that weight"
+            )
+        return super().is_contiguous(*args, **kwargs)
 
     def check_write(self) -> None:
         with self.trainer().lock:
@@ -159,6 +169,9 @@ def _pass_gradient_on(weight: Tensor) -> None:
     if type(weight) is Weight and (gradient := _accumulated.__get__(weight)) is not None:
         _accumulated.__set__(weight, None)
         trainer = weight.trainer()
+        if has_ranks():
+            before_lookup(trainer)  # there may have been none
+            on_gradient(trainer)
         after_backward(trainer.end_backward)
         with trainer.lock:
             for cursor in trainer.tables.cursors:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from embank._util import torch_internals as internals
-from embank.engine.data_parallel import DRIFT, check_copies, has_ranks
+from embank.engine.data_parallel import before_lookup, has_ranks, on_gradient
 from embank.engine.engine import NO_TRACING, BatchArrays, SavedBatch
 from embank.engine.schema import BatchShape
 from embank.engine.trainer import Trainer
@@ -20,7 +20,7 @@ def lookup(trainer: Trainer, training: bool, shape: BatchShape, arrays: BatchArr
         trainer.policy.on_lookup()
     if torch.is_grad_enabled():
         if has_ranks():
-            check_copies(trainer)
+            before_lookup(trainer)
         tables, weights = trainer.trainable(), arrays[2]
         if shape.chosen:
             tables = tables.intersection(trainer.engine.schema.part(shape.chosen).tables)
@@ -75,19 +75,24 @@ def backward(
     trainer: Trainer, saved: SavedBatch, values: Tensor, tables: frozenset[int], for_weights: bool
 ) -> Tensor | None:
     if tables:
+        if has_ranks():
+            on_gradient(trainer)
         internals.after_backward(trainer.end_backward)
     return trainer.backward(saved, values, tables, for_weights)
 
 
 def is_under_ddp(trainer: Trainer) -> bool:
-    """Whether DistributedDataParallel is waiting for these tables' handles. It may do so on one rank only."""
-    if (ddp := internals.running_ddp()) is None or trainer.tables.sharding:
+    """Whether DistributedDataParallel is waiting for an adapter's handles. It may do so on one rank only."""
+    if not trainer.policy or trainer.tables.sharding or (ddp := internals.running_ddp()) is None:
         return False
     trained = {id(trainer.handles[table]) for table in trainer.trainable()}
     if not any(id(parameter) in trained for parameter in internals.ddp_parameters(ddp)):
         return False
     if ddp.process_group.size() > 1:
-        raise UsageError(DRIFT.format("DistributedDataParallel"))
+        raise UsageError(
+            "DistributedDataParallel does not exchange the gradients of FBGEMM's tables, so each rank's copy would "
+            "drift apart. Use embank.EmbeddingBags or embank.distributed.ShardedBags, or freeze the tables"
+        )
     if ddp.gradient_as_bucket_view:
         raise UsageError("gradient_as_bucket_view=True would replace the gradients of embank tables: turn it off")
     return True

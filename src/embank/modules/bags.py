@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from embank._util.threads import between_calls, check_ranks_in_step, uninterrupted, weakly
 from embank._util.torch_internals import is_called_by, is_exporting
 from embank.cache.settings import Cache, check_cache
+from embank.engine.data_parallel import stand_ins
 from embank.engine.engine import BatchArrays
 from embank.engine.lifetime import commit_unless_closed, release_dropped
 from embank.engine.schema import BatchShape, check_declared
@@ -128,6 +129,8 @@ class EmbeddingBags(LookupModule):
             self._parameters[f"{escape(table.name)}_handle"] = handle
 
     def named_parameters(self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> Iterator[Any]:
+        if not recurse and is_called_by("torch.nn.parallel.distributed", 2) and self.trainer in stand_ins:
+            return iter([("stand_in", stand_ins[self.trainer])])
         # FSDP would put parameters of its own in place of the handles.
         is_hidden = not recurse and is_called_by("torch.distributed.fsdp", 2)
         return iter(()) if is_hidden else super().named_parameters(prefix, recurse, remove_duplicate)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from embank._util.torch_internals import current_node, traced_as_constant
-from embank.engine.data_parallel import check_copies, has_ranks
+from embank.engine.data_parallel import before_lookup, has_ranks
 from embank.engine.engine import BatchArrays, Engine
 from embank.engine.schema import BatchShape
 from embank.engine.trainer import Trainer
@@ -99,7 +99,7 @@ def _lookup(
     if trainer.policy:
         trainer.policy.on_lookup()
     if has_ranks() and (handles or (training and not trainer.trainable())):
-        check_copies(trainer)
+        before_lookup(trainer)
     if handles:
         is_under_ddp(trainer)
     observe = learning_tables(trainer, training, bool(handles))

@@ -1,6 +1,7 @@
 """One optimizer over the dense and the table parts of a model."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -139,6 +140,11 @@ def clip_grad_norm_(
         raise UsageError("with in_backward=True rows are updated before they can be clipped: use clip_value=")
     if not max_norm >= 0:
         raise ConfigError(f"max_norm must not be negative, but it is {max_norm}")
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):  # only it knows which gradients are shards
+        if isinstance(model, fsdp.FullyShardedDataParallel):
+            return _finite(model.clip_grad_norm_(max_norm, norm_type), error_if_nonfinite)
+        if fsdp.FullyShardedDataParallel.fsdp_modules(model):
+            raise UsageError("a model with FullyShardedDataParallel parts must be given inside its outermost one")
     modules, dense = by_module(p.grad for p in model.parameters() if p.grad is not None)
     norms = [pending.norms(tables, float(norm_type)) for pending, tables in modules.items()]
     kinds = [[gradient for gradient in dense if is_spread(gradient) == spread] for spread in (False, True)]
@@ -149,12 +155,16 @@ def clip_grad_norm_(
     if not norms:
         return torch.zeros(())
     total = torch.linalg.vector_norm(torch.cat([norm.to(norms[0]) for norm in norms]), float(norm_type))
-    if error_if_nonfinite and not total.isfinite():
-        raise UsageError(f"the gradient norm is {float(total)}, so it cannot be clipped")
-    factor = (max_norm / (total + 1e-6)).clamp(max=1)
+    factor = (max_norm / (_finite(total, error_if_nonfinite) + 1e-6)).clamp(max=1)
     for pending, tables in modules.items():
         pending.scale(tables, factor.to(pending.anchor.device))
     parameters = dense_parameters(model)
     for spread in (False, True):
         nn.utils.clip_grads_with_norm_([p for p in parameters if is_spread(p) == spread], max_norm, total)
     return total
+
+
+def _finite(norm: Tensor, is_checked: bool) -> Tensor:
+    if is_checked and not norm.isfinite():
+        raise UsageError(f"the gradient norm is {float(norm)}, so it cannot be clipped")
+    return norm
