@@ -375,6 +375,7 @@ def test_fsdp_shows_its_modules_and_asks_each_for_its_parameters(one_rank):
     module = fully_shard(Module(1, 1), mesh=DeviceMesh.from_group(dist.group.WORLD, "cpu"))
     assert any(asked) and module in internals.fully_sharded_modules()
     assert internals.data_parallel_groups(module) == [dist.group.WORLD] and internals.syncs_gradients(module)
+    assert len(list(internals.fsdp_parameter_groups(module))) == 1
     module.set_requires_gradient_sync(False)
     assert not internals.syncs_gradients(module)
     assert internals.default_store().compare_set("canary", "", "first") == b"first"

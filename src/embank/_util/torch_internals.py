@@ -253,7 +253,7 @@ def fully_sharded_modules() -> list[nn.Module]:
     return [module for module in _module_state_mapping if isinstance(module, fsdp.FSDPModule)] if fsdp else []
 
 
-def _parameter_groups(root: nn.Module) -> Iterator[Any]:
+def fsdp_parameter_groups(root: nn.Module) -> Iterator[Any]:
     for module in root.modules():
         if isinstance(module, sys.modules["torch.distributed.fsdp"].FSDPModule):
             state = module._get_fsdp_state()  # older releases of torch have one group at most
@@ -264,7 +264,7 @@ def data_parallel_groups(wrapper: Any) -> list[Any]:
     """The process groups over which a DDP, or a module of either FSDP, averages gradients, one after another."""
     if "process_group" in vars(wrapper):
         return [group for group in (wrapper.process_group, vars(wrapper).get("_inter_node_pg")) if group is not None]
-    group = next(_parameter_groups(wrapper), None)
+    group = next(fsdp_parameter_groups(wrapper), None)
     return group.mesh_info.mesh.get_all_groups() if group else []
 
 
@@ -274,7 +274,7 @@ def syncs_gradients(wrapper: Any) -> bool:
         return wrapper.require_backward_grad_sync
     if "_sync_gradients" in vars(wrapper):
         return wrapper._sync_gradients
-    return any(group.reduce_grads for group in _parameter_groups(wrapper))
+    return any(group.reduce_grads for group in fsdp_parameter_groups(wrapper))
 
 
 def default_store() -> Any:

@@ -60,7 +60,7 @@ def lookup(trainer: Trainer, key: Tensor, training: bool, shape: BatchShape, arr
     engine = trainer.engine
     output = engine.schema.result_shape(shape, ids), engine.tables.settings.output_dtype
     flags = save, save and engine.tables.is_mapped, training
-    serial = _next_serial() if engine.tables.map_trainer else 0  # id maps count each lookup
+    serial = _next_serial() if trainer.has_learning_maps() else 0  # id maps count each lookup
     return torch.ops.embank.lookup(leaves, key, *arrays, shape.packed(), *output, *flags, serial)[0]
 
 
