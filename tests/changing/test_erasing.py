@@ -248,10 +248,15 @@ def test_the_padding_of_an_embedding_stays_zero(tmp_path):
     assert_same_bits(embedding.read("weight", [0, 1]), first)
 
 
-def test_a_purge_keeps_the_files_that_have_nothing_to_remove(tmp_path):
+def test_a_later_job_can_purge_and_then_keeps_the_files_that_have_nothing_to_remove(tmp_path):
     bags, optimizer = built(declared(Disk(tmp_path)))
     train(bags, optimizer, GONE, KEPT)
-    bags.purge()
+    gone = traces(bags, GONE, optimizer)
+    delete(bags)
+    bags.close()
+    assert among(gone, in_files(tmp_path))
+    (bags := EmbeddingBags(declared(Disk(tmp_path)))).purge()
+    assert not among(gone, in_files(tmp_path))
     files = set(tmp_path.rglob("*.rows"))
     bags.purge()
     assert files and set(tmp_path.rglob("*.rows")) == files
