@@ -155,7 +155,8 @@ def test_inference_mode_and_weights_that_need_a_gradient(tmp_path):
     assert_same_bits(opened(batch), expected)
     for module in (bags, opened):
         module.write("user", [0], torch.ones(1, 16))
-        assert not module(batch)[0].requires_grad
+        with pytest.raises(UsageError, match="detach"):
+            module(batch)[0].sum().backward()
 
 
 @pytest.mark.native
@@ -170,6 +171,8 @@ def test_compile_follows_writes_and_swaps_without_recompiling(device):
             assert_same_bits(compiled(*arrays), model(*arrays))
         model.bags.load_state_dict(pruned_table().state_dict())
         model.bags.write("t", [1], torch.randn(1, 64))
+    with pytest.raises(UsageError, match="detach"):
+        compiled(*arrays).sum().backward()
 
 
 def test_compile_with_unpooled_features_in_inference_mode():

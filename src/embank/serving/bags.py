@@ -21,6 +21,7 @@ from embank.serving import files, interop
 from embank.serving.codec import Ids, check_finite, decode, encode
 from embank.serving.placement import Offloading, Prefetcher, blank_like, place, serve_in_place
 from embank.serving.table import QuantizedTable, tables_in
+from embank.serving.weight_gradient import RefusingGradient
 from embank.stores.metadata import chunks
 from embank.table import Table
 from embank.tables.items import LiveItems
@@ -159,10 +160,12 @@ class QuantizedBags(LookupModule):
         self.engine.use(place(sources, device, current.settings, offloading, current))
 
     def _look_up(self, shape: BatchShape, arrays: BatchArrays) -> Tensor:
-        engine = self.engine
+        engine, (ids, offsets, weights, inverse) = self.engine, arrays
+        if weights is not None and weights.requires_grad and torch.is_grad_enabled() and not is_exporting():
+            out = self._look_up(shape, (ids, offsets, weights.detach(), inverse))
+            return RefusingGradient.apply(out, weights)
         if not torch.compiler.is_compiling():
             return engine.forward(shape, arrays)[0]
-        ids, offsets, weights, inverse = arrays
         arrays = ids, offsets, None if weights is None else weights.detach(), inverse
         call = *arrays, shape.packed(), engine.schema.result_shape(shape, ids), self._output_dtype
         if not is_exporting():
