@@ -120,6 +120,15 @@ def test_a_stored_table_trains_as_torchs_does_and_opens_again(kind, tmp_path):
     again.close()
 
 
+def test_a_new_store_with_padding_does_not_replace_what_was_published(tmp_path):
+    with embank.Publisher(trained := embank.nn.Embedding(20, 4, padding_idx=0), tmp_path / "log"):
+        pass
+    module = embank.nn.Embedding(20, 4, padding_idx=0, storage=Disk(tmp_path / "store"), cache=CACHE)
+    with embank.Publisher(module, tmp_path / "log"), embank.Replica(tmp_path / "log") as replica:
+        assert torch.equal(replica(embank.Batch.from_dict({"weight": torch.arange(20)})), trained.weight)
+    module.close()
+
+
 def test_a_vast_table_has_zero_padding_and_prefetches():
     module = embank.nn.Embedding(10**10, 4, padding_idx=0, storage=Host(), cache=CACHE, init=Constant(1))
     ids = torch.tensor([[0, 10**9]])

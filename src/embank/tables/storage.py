@@ -151,6 +151,11 @@ class TableStorage:
         is_stores = self.init_key is not None and self.location is Location.STORE
         return InitSpec.of(self.table, self.seed, self.in_store.stored.init.key if is_stores else self.init_key)
 
+    def has_own_rows(self) -> bool:
+        """Whether its store has had a step or a write. The zeros that a frozen row starts with do not count."""
+        store, stored, frozen = self.in_store.store, self.in_store.stored, getattr(self.table, "frozen_row", -1)
+        return bool(stored.step) or any((rows != frozen).any() for rows in store.written(stored))
+
     def reseed(self, seed: int, init_key: int | None) -> None:
         self.seed, self.init_key = seed, init_key
         vars(self).pop("init", None)

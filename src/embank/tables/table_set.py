@@ -557,8 +557,7 @@ class TableSet:
         others = [table for table in held if not self.storages[table].is_loaded]
         if others and counting_stores and all(outlasts_module(self.declared[table].storage) for table in others):
             with self.flushed():
-                columns = (self.storages[table].in_store for table in others)
-                return all(rows.stored.step or any(map(len, rows.store.written(rows.stored))) for rows in columns)
+                return all(self.storages[table].has_own_rows() for table in others)
         return not others
 
     @property
