@@ -6,6 +6,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -14,11 +15,13 @@ from torch.utils.checkpoint import checkpoint
 
 import embank
 from embank import Batch, EmbeddingBags, Table, optim
-from embank.distributed import keep_local
+from embank.distributed import Plan, keep_local
 from embank.errors import ConfigError, UsageError
 from embank.ids import Dynamic, Hashed
 from tests.support.ranks import on_ranks
-from tests.support.reference import assert_near, assert_same_bits, weights_of
+from tests.support.reference import assert_near, assert_same_bits, random_batch, weights_of
+from tests.support.sharding import assert_same_rows, tables, train_both
+from tests.support.sharding import twins as sharded_twins
 
 WRAPPERS = ["ddp", "fsdp1", "fsdp2"]
 
@@ -124,10 +127,14 @@ def test_ddps_options(group, case):
 
 @on_ranks(1, 2)
 def test_a_module_without_dense_layers_stays_the_same_bit_for_bit(group):
-    tables = [Table("half", 50, 16, dtype=torch.bfloat16), Table("hashed", 50, 16, ids=Hashed()), Table("idle", 9, 16)]
-    bags = EmbeddingBags(tables, seed=group.rank())
+    declared = [
+        Table("half", 50, 16, dtype=torch.bfloat16),
+        Table("hashed", 50, 16, ids=Hashed()),
+        Table("idle", 9, 16),
+    ]
+    bags = EmbeddingBags(declared, seed=group.rank())
     outer, optimizer = wrapped("ddp", bags, group), optim.Adagrad(bags, lr=0.1)
-    assert_same_bits(weights_of(bags), weights_of(EmbeddingBags(tables, seed=0)))
+    assert_same_bits(weights_of(bags), weights_of(EmbeddingBags(declared, seed=0)))
     torch.manual_seed(group.rank())
     for turn in range(70):  # enough to be folded, at a different turn on each rank
         with no_sync(outer) if turn < 35 else contextlib.nullcontext():
@@ -170,3 +177,50 @@ def test_other_refusals(group):
     outer = wrapped("ddp", embank.convert(Model(), min_size=0), group)
     with pytest.raises(UsageError, match="Join"), outer.join():
         outer(torch.ones(1, 1, dtype=torch.int64))
+
+
+def planned(group, plan=None):
+    declared = [*tables(), Table("hashed", 40, 16, ids=Hashed(), padding_id=3)]
+    return sharded_twins(group, declared, plan or dict.fromkeys(["a", "d", "hashed"], "replicated"))
+
+
+@on_ranks(2)
+def test_a_plan_replicates_tables(group, tmp_path):
+    sharded, single = planned(group)
+    assert sharded.plan["a"] == "replicated" and "replicated" in str(sharded.plan)
+    optimizers = [optim.Adagrad(bags, lr=0.1) for bags in (sharded, single)]
+    with embank.Publisher(sharded, tmp_path / "log", precision="fp32") as publisher:
+        for step in range(3):
+            batches = [random_batch(single, 4 * (rank + step != 1), weighted=True) for rank in range(2)]
+            train_both(group, sharded, single, [], batches)
+            for order in (2, 1):
+                assert_near(*(optim.clip_grad_norm_(bags, 1.0, order) for bags in (sharded, single)))
+            for optimizer in optimizers:
+                optimizer.step()
+        sharded.write("a", [group.rank(), 5], torch.full((2, 16), 1.0 + group.rank()))
+        single.write("a", [0, 1, 5], torch.tensor([[1.0], [2.0], [2.0]]).expand(3, 16))
+        sharded.delete("d", [7] * group.rank())
+        single.delete("d", [7])
+        publisher.flush()
+    assert_same_rows(sharded, single)
+    assert_same_on_all_ranks(group, rows := weights_of(sharded))
+    with embank.Replica(tmp_path / "log") as replica:
+        assert_same_bits(weights_of(replica), rows)
+    queries = torch.randn(2, 16)
+    assert_same_bits(sharded.topk("d", queries, 5)[1], single.topk("d", queries, 5)[1])
+
+    # Through a plan that divides the tables, and back.
+    for plan in ({"a": (0, 1), "d": 1}, None):
+        embank.save(tmp_path / "run", sharded, optimizers[0])
+        sharded, _ = planned(group, plan)
+        embank.load(tmp_path / "run", sharded, optimizer := optim.Adagrad(sharded, lr=0.1))
+        optimizers[0] = optimizer
+    assert sharded.resize("a", 9) == single.resize("a", 9)
+    train_both(group, sharded, single, optimizers, batches)
+    assert_same_rows(sharded, single)
+    dcp.save(sharded.state_dict(), checkpoint_id=tmp_path / "dcp", process_group=group)
+    (other := planned(group)[0]).resize("a", 9)
+    dcp.load(other.state_dict(), checkpoint_id=tmp_path / "dcp", process_group=group)
+    assert_same_bits(weights_of(other), weights_of(sharded))
+    with pytest.raises(ConfigError, match="cannot be replicated"):
+        Plan([Table("t", 9, 16, ids=Dynamic())], 2, {"t": "replicated"})

@@ -65,7 +65,8 @@ class Encoder:
         if kind in (Tensor, nn.Parameter):
             return {"tensor": self._add(value, keys)}
         if kind is Part and self._role != "extra":
-            self.shards.append([] if value.local is None else [self.encode(value.local, *keys, f"@{self._rank}")])
+            is_held = value.local is not None and not value.is_copy
+            self.shards.append([self.encode(value.local, *keys, f"@{self._rank}")] if is_held else [])
             return {"shards": self.shards[-1]}
         if is_spread(value) and self._rank is not None and self._role != "extra" and value.numel():
             return {"chunks": [list(value.shape), self.chunks.setdefault(self._add(value, keys), [])]}

@@ -13,7 +13,7 @@ from embank._util.torch_internals import eager
 from embank.batch import Batch
 from embank.cache.settings import Cache
 from embank.distributed.exchange import Exchange
-from embank.distributed.plan import Plan, ShardRanks
+from embank.distributed.plan import REPLICATED, Plan, ShardRanks
 from embank.distributed.search import search_shards
 from embank.distributed.stores import StoreParts
 from embank.engine.lifetime import release_dropped
@@ -44,7 +44,7 @@ class ShardedBags(EmbeddingBags):
 
     Args:
         group: By default, all processes.
-        plan: A `Plan`, or a dict that gives some tables a rank or several. The rest are placed for you.
+        plan: A `Plan`, or a dict that gives tables a rank, several or `"replicated"`. The rest are placed for you.
         wire_dtype: What vectors and their gradients travel as: float32, or bfloat16 at half the bytes.
         average_gradients: Divides the tables' gradients by the number of ranks, as DDP and FSDP do with dense ones.
         cache: Each rank has one of this size.
@@ -79,16 +79,18 @@ class ShardedBags(EmbeddingBags):
                 raise ConfigError(f"wire_dtype must be torch.float32 or bfloat16, not {wire_dtype!r}")
             plan = _plan_for(tables, communicator.size, plan)
             release_dropped(tables)
-        shard_ranks = tuple(plan[table.name] for table in tables)
         options = dict(seed=seed, wire_dtype=wire_dtype, average_gradients=average_gradients)
-        _check_same(communicator, tables=[*map(_summary, tables)], plan=shard_ranks, **options)
-        self._drawn = communicator.first(super()._draw()) if seed is None else 0
-        specs = tuple(ShardSpec(table, len(plan[table.name])) for table in tables)
-        parts = StoreParts(communicator, specs, plan)
-        specs, scale = parts.specs, 1 / communicator.size if average_gradients else 1
-        self._sharding = Sharding(
-            communicator, specs, shard_ranks, output_dtype, scale, parts.problem, parts.make_current, parts.stamps
+        _check_same(
+            communicator, tables=[*map(_summary, tables)], plan=[plan[table.name] for table in tables], **options
         )
+        self._drawn = communicator.first(super()._draw()) if seed is None else 0
+        places = {name: (communicator.rank,) if isinstance(place, str) else place for name, place in plan.items()}
+        shard_ranks = tuple(places[table.name] for table in tables)
+        replicated = frozenset(number for number, table in enumerate(tables) if plan[table.name] == REPLICATED)
+        parts = StoreParts(communicator, [ShardSpec(table, len(places[table.name])) for table in tables], places)
+        specs, scale = parts.specs, 1 / communicator.size if average_gradients else 1
+        stores = parts.problem, parts.make_current, parts.stamps
+        self._sharding = Sharding(communicator, specs, shard_ranks, output_dtype, scale, *stores, replicated)
         with communicator.together():
             settings_with(Settings(), out_of_range, output_dtype)  # to check them
             own = [_local_table(spec, self._sharding.shards.get(n), parts) for n, spec in enumerate(specs)]
@@ -145,7 +147,7 @@ class ShardedBags(EmbeddingBags):
 
     def write(self, name: str, ids: Tensor | Sequence[int], values: Tensor) -> None:
         """As for `EmbeddingBags`. Each rank gives ids of its own choice, or none. The highest rank's value counts."""
-        request = _IdRequest(self.engine.tables, self._sharding, name, ids, values)
+        request = _IdRequest(self.engine.tables, self._sharding, name, ids, values, changes=True)
         self.trainer.before_sharded_edit()
         with self._sharding.communicator.together():
             super().write(name, request.ids, request.values)
@@ -159,7 +161,7 @@ class ShardedBags(EmbeddingBags):
 
     def delete(self, name: str, ids: Tensor | Sequence[int]) -> None:
         """As for `EmbeddingBags`. Each rank gives ids of its own choice, or none."""
-        request = _IdRequest(self.engine.tables, self._sharding, name, ids)
+        request = _IdRequest(self.engine.tables, self._sharding, name, ids, changes=True)
         self.trainer.before_sharded_edit()
         with self._sharding.communicator.together():
             super().delete(name, request.ids)
@@ -247,11 +249,16 @@ class ShardedBags(EmbeddingBags):
 class _IdRequest:
     """Takes each rank's ids of one table, and any values for them, to their shards. Making one is collective.
 
+    Args:
+        changes: Says that the rows will change, and so every copy of a replicated table needs them.
+
     Attributes:
         ids: Those that have arrived here, in rank order and as this rank's shard knows them. `values` go with them.
     """
 
-    def __init__(self, tables: TableSet, sharding: Sharding, name: str, ids: Any, values: Any = None) -> None:
+    def __init__(
+        self, tables: TableSet, sharding: Sharding, name: str, ids: Any, values: Any = None, changes: bool = False
+    ) -> None:
         sharding.check_stores()
         self._communicator = communicator = sharding.communicator
         with communicator.together():
@@ -268,6 +275,9 @@ class _IdRequest:
             sent = sent[ids != spec.table.padding_id]
         shards, ids = spec.locate(ids[sent])
         ranks, order = shards.new_tensor(sharding.shard_ranks[self.table])[shards].sort(stable=True)
+        if changes and self.table in sharding.replicated:
+            ranks = torch.arange(communicator.size, device="cpu").repeat_interleave(len(order))
+            order = order.repeat(communicator.size)
         self._order = sent[order]
         counts, ones = ranks.bincount(minlength=communicator.size), [1] * communicator.size
         self._leaving, self._arriving = counts.tolist(), self._send(counts, ones, ones).tolist()

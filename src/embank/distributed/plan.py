@@ -2,21 +2,26 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Final, Literal
 
 import numpy as np
 
 from embank._util.communicator import MAX_RANKS
 from embank.errors import ConfigError
+from embank.ids import Hashed
 from embank.table import Table
 from embank.tables.storage import has_external_store
 
 _FAIR = 1.15  # the most that a rank may have of memory, storage or load, against the mean
 _NEGLIGIBLE = 64 << 20  # bytes on a rank that are not worth dividing a table for
 
-ShardRanks = int | Iterable[int]
+REPLICATED: Final = "replicated"
+
+ShardRanks = int | Iterable[int] | Literal["replicated"]
+Place = tuple[int, ...] | Literal["replicated"]
 
 
-class Plan(Mapping[str, tuple[int, ...]]):
+class Plan(Mapping[str, Place]):
     """Each table's ranks, by name. One rank holds a table whole, and several share its rows. Print it to see why.
 
     It balances memory, stored bytes and lookup load, and divides a table only where whole ones cannot do that.
@@ -24,6 +29,7 @@ class Plan(Mapping[str, tuple[int, ...]]):
     Args:
         ranks: How many there are.
         fixed: The rank, or ranks, of the tables that you place yourself. The others are fitted around them.
+            `"replicated"` gives every rank a copy of a table, so that its ids and vectors need not travel.
         lengths: The usual number of ids per sample, for features where that is not 1.
     """
 
@@ -44,10 +50,12 @@ class Plan(Mapping[str, tuple[int, ...]]):
             raise ConfigError(f"lengths must be numbers from 0, not {dict(lengths)}")
         self._costs = np.array([_costs(table, lengths) for table in self._tables], float).reshape(-1, 3)
         given = {n: self._checked(t, fixed[t.name]) for n, t in enumerate(self._tables) if t.name in fixed}
+        self._replicated = {name for name, place in fixed.items() if isinstance(place, str)}
+        self._costs[[table.name in self._replicated for table in self._tables], 0] *= ranks
         self._shard_ranks = {self._tables[n].name: ranks for n, ranks in sorted(self._balance(given).items())}
 
-    def __getitem__(self, name: str) -> tuple[int, ...]:
-        return self._shard_ranks[name]
+    def __getitem__(self, name: str) -> Place:
+        return REPLICATED if name in self._replicated else self._shard_ranks[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._shard_ranks)
@@ -56,15 +64,17 @@ class Plan(Mapping[str, tuple[int, ...]]):
         return len(self._shard_ranks)
 
     def __repr__(self) -> str:
-        return f"Plan({self._shard_ranks})"
+        return f"Plan({dict(self)})"
 
     def __str__(self) -> str:
         totals, tables = np.zeros((self.ranks, 3)), [("table", "rows", "dim", "ranks")]
         for table, costs in zip(self._tables, self._costs, strict=True):
-            shard_ranks = self[table.name]
+            shard_ranks = self._shard_ranks[table.name]
             totals[list(shard_ranks)] += costs / len(shard_ranks)
             where = "all" if len(shard_ranks) == self.ranks > 2 else ", ".join(map(str, shard_ranks))
-            tables.append((table.name, f"{table.rows:,}", str(table.dim), where))
+            tables.append(
+                (table.name, f"{table.rows:,}", str(table.dim), REPLICATED if table.name in self._replicated else where)
+            )
         ranks = [("rank", "memory", "stored", "load")]
         for rank, (memory, stored, load) in enumerate(totals):
             sizes = (f"{size / 2**20:,.1f} MiB" for size in (memory, stored))
@@ -72,9 +82,15 @@ class Plan(Mapping[str, tuple[int, ...]]):
         return f"{_columns(tables)}\n\n{_columns(ranks)}"
 
     def _checked(self, table: Table, given: ShardRanks) -> tuple[int, ...]:
+        if isinstance(given, str) and given == REPLICATED:
+            if table.storage is not None or not isinstance(table.ids, Hashed | None):
+                raise ConfigError(f"table {table.name!r} cannot be replicated: it has a storage, or a map that learns")
+            return tuple(range(self.ranks))
         shard_ranks = list(given) if isinstance(given, Iterable) else [given]
         if not shard_ranks or any(type(rank) is not int or not 0 <= rank < self.ranks for rank in shard_ranks):
-            raise ConfigError(f"table {table.name!r} needs ranks from 0 to {self.ranks - 1}, not {given!r}")
+            raise ConfigError(
+                f"table {table.name!r} needs {REPLICATED!r} or ranks from 0 to {self.ranks - 1}, not {given!r}"
+            )
         if len(set(shard_ranks)) < len(shard_ranks):
             raise ConfigError(f"table {table.name!r} has a rank twice: {given!r}")
         if len(shard_ranks) > _most_shards(table):

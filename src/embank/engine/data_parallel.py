@@ -6,7 +6,7 @@ of every backward pass in which torch shares the dense ones.
 
 import weakref
 from collections import Counter
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -205,8 +205,16 @@ def on_gradient(trainer: Trainer) -> None:
     """Precedes the arrival of a table's gradient in a job with ranks."""
     if wrapper := _replicating.get(trainer):
         wrapper.on_gradient()
+    elif (sharding := trainer.tables.sharding) and sharding.replicated:  # whose lookups all ranks make together
+        internals.after_backward(partial(_share_of_plan, trainer, sharding.communicator))
     elif _is_plain(trainer) and trainer not in _local:
         _outside.add(trainer)
+
+
+@uninterrupted
+def _share_of_plan(trainer: Trainer, ranks: Communicator) -> None:
+    with trainer.lock:
+        share_gradients(ranks, [trainer], 1)  # a sharded module has scaled them already
 
 
 def _all_wrappers(ddp: nn.Module | None) -> list[Wrapper]:

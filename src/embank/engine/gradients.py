@@ -48,7 +48,7 @@ class PendingGradients:
         self._engine, self.has_hooks, self.is_adapters = engine, False, is_adapters
         self.names = [table.name for table in engine.tables.declared]
         self.all = frozenset(range(len(handles)))
-        self.tables = self.passed_over = self.lost = self.listed = self.replicated = NO_TABLES
+        self.tables = self.passed_over = self.lost = self.listed = NO_TABLES
         self.hidden: set[int] = set()
         self.assigned: dict[int, Tensor] = {}
         self._gradients: list[Gradient] = []
@@ -57,6 +57,7 @@ class PendingGradients:
         self._unscaled: Tensor | None = None
         sharding = engine.tables.sharding
         self._ranks = sharding.communicator if sharding else None
+        self.replicated = sharding.replicated if sharding else NO_TABLES
         self._scale = sharding.gradient_scale if sharding else 1
         self.follow(handles)
 
@@ -250,11 +251,14 @@ class PendingGradients:
             sums = self.sums(frozenset(tables := list(tables)))
             flat = [sums[table][1] if len(sums[table][1]) else sums[table][1].new_zeros(1) for table in tables]
             norms = torch.stack([torch.linalg.vector_norm(values, order) for values in flat])
-            return torch.linalg.vector_norm(ranks.stack(norms), order or 1, 0) if ranks else norms
+            if not ranks:
+                return norms
+            wholes = torch.linalg.vector_norm(ranks.stack(norms), order or 1, 0)
+            return _replaced(wholes, norms, [at for at, table in enumerate(tables) if table in self.replicated])
         if self._squares is None:
             with self._engine.resolved(gradients := self.of(self.tables)) as kernels:
                 squares = kernels.squares(gradients)
-            self._squares = ranks.stack(squares).sum(0) if ranks else squares
+            self._squares = _replaced(ranks.stack(squares).sum(0), squares, self.replicated) if ranks else squares
         return torch.cat([self._squares[span] for span in _spans(tables, keep_order=True)]).sqrt().float()
 
     def scale(self, tables: Iterable[int], factor: Tensor | float) -> None:
@@ -285,6 +289,12 @@ def new_parameter(device: torch.device, requires_grad: bool = True) -> nn.Parame
     with torch.inference_mode(False):
         # It has two axes, since loops that initialize or penalize weights often pass over the parameters with one.
         return nn.Parameter(torch.full((1, 1), VALUE, dtype=torch.float32, device=device), requires_grad)
+
+
+def _replaced(target: Tensor, source: Tensor, places: Iterable[int]) -> Tensor:
+    for span in _spans(places):
+        target[span] = source[span]
+    return target
 
 
 def _spans(tables: Iterable[int], keep_order: bool = False) -> list[slice]:

@@ -44,7 +44,8 @@ class Source:
         # Where each table that has rows here starts in the whole one.
         self._firsts = dict.fromkeys(range(len(tables.declared)), 0)
         if sharding:
-            self._firsts = {table: sharding.specs[table].rows(shard).start for table, shard in sharding.shards.items()}
+            shards = {table: shard for table, shard in sharding.shards.items() if table not in sharding.copies}
+            self._firsts = {table: sharding.specs[table].rows(shard).start for table, shard in shards.items()}
         for number, (table, precision) in enumerate(zip(tables.whole_tables, precisions, strict=True)):
             ids, storage = table.ids.describe(table.rows) if table.ids else None, tables.storage(number)
             streamed = StreamedTable(
@@ -85,8 +86,8 @@ class Source:
         yield make(part, True, metadata, pieces)
 
     def _pieces(self, rows: Mapping[int, RowList], with_deletes: bool) -> Iterator[_Piece]:
-        for table, listed in rows.items():
-            width, first = self._tables[table].width, self._firsts.get(table, 0)
+        for table in filter(self._firsts.__contains__, rows):
+            listed, width, first = rows[table], self._tables[table].width, self._firsts[table]
             step = max(1, message.PART_BYTES // (width + 16))
             for start in range(0, len(listed), step):
                 own, first_row = listed[start : start + step], None

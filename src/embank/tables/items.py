@@ -84,7 +84,8 @@ class LiveItems:
         if tables.declared[table].rows != self._rows:
             raise UsageError(f"table {tables.declared[table].name!r} was resized while its items were read")
         tables.check_usable()
-        end = 0 if sharding and table not in sharding.shards else min(start + self._step, _extent(tables, table))
+        is_held = not sharding or (table in sharding.shards and table not in sharding.copies)
+        end = min(start + self._step, _extent(tables, table)) if is_held else 0
         span, index = slice(min(start, end), end), tables.index(table)
         ids = torch.arange(span.start, span.stop, device=tables.device)
         rows: Tensor | slice = span

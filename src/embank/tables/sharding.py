@@ -154,11 +154,13 @@ class Part(Tensor):
         local: This rank's rows, live: a tensor, a `StoredColumn`, or None if the rank has none.
         rows: Which ones those are.
         portable: Whether a row means the same however the table is divided.
+        is_copy: Whether it is a replicated table's on any rank but the first, and so need not be saved.
     """
 
     local: Any
     rows: range
     portable: bool
+    is_copy = False
 
     def __new__(cls, local: Any, shape: tuple[int, ...], dtype: torch.dtype, first: int, portable: bool) -> Self:
         device = local.device if isinstance(local, Tensor) else torch.device("cpu")
@@ -171,7 +173,9 @@ class Part(Tensor):
         """`__new__` has done it all."""
 
     def holding(self, local: Any) -> "Part":
-        return Part(local, self.shape, self.dtype, self.rows.start, self.portable)
+        part = Part(local, self.shape, self.dtype, self.rows.start, self.portable)
+        part.is_copy = self.is_copy
+        return part
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
@@ -231,6 +235,7 @@ class Sharding:
 
     Attributes:
         shard_ranks: For each table, the rank of each of its shards, in ascending order.
+        replicated: The tables that every rank has whole. To each rank, it is their one shard's rank.
         gradient_scale: What the tables' gradients are multiplied by.
         store_problem: Why the stores' rows cannot be used before they are replaced. `use_new_parts` follows that.
         has_new_parts: Whether a load has replaced such rows in any module of the model, and `use_new_parts` is due.
@@ -244,6 +249,7 @@ class Sharding:
     store_problem: str | None
     use_new_parts: Callable[[], None]
     stamps: SharedStamps
+    replicated: frozenset[int]
     has_new_parts: bool = False
 
     @property
@@ -255,6 +261,11 @@ class Sharding:
         """Which shard this rank has, by table."""
         rank = self.communicator.rank
         return {table: ranks.index(rank) for table, ranks in enumerate(self.shard_ranks) if rank in ranks}
+
+    @property
+    def copies(self) -> frozenset[int]:
+        """The tables here that saving, publishing and searching leave to the first rank."""
+        return self.replicated if self.communicator.rank else frozenset()
 
     def divide(self, table: int, spec: ShardSpec) -> None:
         self.specs = (*self.specs[:table], spec, *self.specs[table + 1 :])
@@ -270,7 +281,9 @@ class Sharding:
         shape, portable = (spec.table.rows, *column.shape[1:]), spec.rule == CONTIGUOUS or spec.count == 1
         if shard is None:
             return Part(None, shape, column.dtype, 0, portable)
-        return Part(column, shape, column.dtype, spec.rows(shard).start, portable)
+        part = Part(column, shape, column.dtype, spec.rows(shard).start, portable)
+        part.is_copy = table in self.copies
+        return part
 
     def own(self, table: int, value: Any, column: Any) -> Any:
         """What `column` is to take from a value of a state dict: a `Part`, or the whole table's column."""
