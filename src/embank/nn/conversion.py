@@ -52,7 +52,7 @@ def convert(
         ConfigError: A name matches no module, or one that cannot be converted. Nothing has changed then.
 
     Example:
-        >>> model = embank.convert(torch.nn.Sequential(torch.nn.Embedding(100_000, 4), torch.nn.Linear(4, 1)))
+        >>> model = embank.convert(torch.nn.Sequential(torch.nn.Embedding(200_000, 4), torch.nn.Linear(4, 1)))
         >>> dense = torch.optim.Adam(embank.optim.dense_parameters(model))
         >>> optimizer = embank.optim.Combined(dense, embank.optim.Adam(model))
     """
