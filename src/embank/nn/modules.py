@@ -175,7 +175,7 @@ class TableModule(EmbeddingBags):
                 )
             return True
         weight: Any = self.trainer.handles[0]
-        if self._parameters["weight"] is not weight or weight.has_hooks or not fits or input.is_nested or input.is_meta:
+        if weight.has_hooks or self._parameters["weight"] is not weight or not fits or input.is_nested or input.is_meta:
             return False
         return not (is_exporting() or torch.jit.is_tracing())
 
