@@ -42,6 +42,7 @@ benchmarks: .venv/tests
 	$(BIN)/python -m benchmarks.command
 	$(BIN)/python -m benchmarks.ids
 	$(BIN)/python -m benchmarks.sharded
+	$(BIN)/python -m benchmarks.replicated
 	$(BIN)/python -m benchmarks.entry_points
 	$(BIN)/python -m benchmarks.compat
 	$(BIN)/python -m benchmarks.endurance

@@ -83,7 +83,7 @@ def assert_same_tables(group, model, stock):
 @on_ranks(2)
 @pytest.mark.parametrize("tied", [False, True], ids=["apart", "tied"])
 @pytest.mark.parametrize("how", WRAPPERS)
-def test_accumulated_and_clipped_steps_are_torchs(group, how, tied):
+def test_accumulated_and_clipped_steps_are_torchs(group, tmp_path, how, tied):
     stock, model = twins(group, tied)
     outer = wrapped(how, model, group, **{"ignored_params": {model.small.weight}} if tied and how == "fsdp2" else {})
     optimizer = optim.Combined(optim.SGD(outer, lr=0.5), torch.optim.SGD(optim.dense_parameters(outer), lr=0.5))
@@ -100,6 +100,10 @@ def test_accumulated_and_clipped_steps_are_torchs(group, how, tied):
         for one in optimizer, reference:
             one.step()
             one.zero_grad()
+        if how == "fsdp2" and step == 1:
+            embank.save(tmp_path, outer, optimizer)
+            nn.init.zeros_(model.large.weight)
+            embank.load(tmp_path, outer, optimizer)
         assert_same_tables(group, model, stock)
 
 

@@ -11,6 +11,7 @@ from embank._util.files import local_path
 from embank._util.threads import between_calls, check_ranks_in_step
 from embank.checkpoint.stores import save_stores
 from embank.checkpoint.values import Encoder
+from embank.engine.data_parallel import ranks_of_fully_sharded
 from embank.engine.handles import Handle
 from embank.engine.trainer import Trainer, between_steps, link
 from embank.errors import ConfigError
@@ -43,8 +44,8 @@ def save(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, ex
 
     Args:
         model: Any module. Its tables and the rest of its `state_dict()` are saved together. Its stores are
-            committed first, so a failed save can leave them newer than the checkpoint. If it has a `ShardedBags`,
-            all ranks call this, with a folder that they share.
+            committed first, so a failed save can leave them newer than the checkpoint. If it has a `ShardedBags`
+            or is under `fully_shard`, all ranks call this, with a folder that they share.
         optimizer: One of embank's or of torch's, or several joined by `embank.optim.Combined`.
         extra: What else resuming needs, such as a scheduler's `state_dict()`: plain containers of numbers, text,
             bytes, tensors and NumPy arrays. `load` returns it.
@@ -134,7 +135,7 @@ class ModelNames:
         self.shardings = [trainer.tables.sharding for trainer in trainers.values() if trainer.tables.sharding]
         if len({id(sharding.communicator.group) for sharding in self.shardings}) > 1:
             raise ConfigError("the sharded modules of one checkpoint need the same process group")
-        self.ranks = self.shardings[0].communicator if self.shardings else None
+        self.ranks = self.shardings[0].communicator if self.shardings else ranks_of_fully_sharded(model)
         check_ranks_in_step(self.ranks.size if self.ranks else 1)
 
     def unwrapped(self, path: str) -> str:

@@ -4,6 +4,7 @@ torch's wrappers leave the tables alone. A `Wrapper` follows each of them, and s
 of every backward pass in which torch shares the dense ones.
 """
 
+import math
 import weakref
 from collections import Counter
 from functools import cached_property, partial
@@ -215,6 +216,15 @@ def on_gradient(trainer: Trainer) -> None:
 def _share_of_plan(trainer: Trainer, ranks: Communicator) -> None:
     with trainer.lock:
         share_gradients(ranks, [trainer], 1)  # a sharded module has scaled them already
+
+
+def ranks_of_fully_sharded(model: nn.Module) -> Communicator | None:
+    """Collective. Those that must save and load a model together, if `fully_shard` has divided any of it."""
+    roots = internals.fully_sharded_modules()
+    groups = internals.data_parallel_groups(model) if roots and not set(roots).isdisjoint(model.modules()) else []
+    if len(groups) == 1:
+        return Communicator(groups[0])
+    return Communicator() if groups and math.prod(group.size() for group in groups) == dist.get_world_size() else None
 
 
 def _all_wrappers(ddp: nn.Module | None) -> list[Wrapper]:
