@@ -43,7 +43,7 @@ def build(rows, ids=None, used=0, storage=None):
 def arrays_of(bags, optimizer):
     """Views of a table's weights, id map and optimizer state."""
     tensors = [*bags.state_dict().values(), *(one for state in optimizer.state.values() for one in state.values())]
-    return [torch.from_dlpack(one).numpy() for one in tensors if one.numel() > 16]
+    return [torch.from_dlpack(torch.utils.dlpack.to_dlpack(one)).numpy() for one in tensors if one.numel() > 16]
 
 
 def resident(field="VmRSS"):

@@ -101,7 +101,7 @@ def test_dense_state_is_of_the_same_step_as_the_rows(tmp_path):
             scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
             outputs.append(head(bags(batch)))
             head.bias.data += 1  # after the step, so not in its version
-            sender.flush()
+            eventually(lambda: sender.version == len(outputs))
             replica.poll()
             with replica.pinned() as held:
                 served.load_state_dict(held.extra)
@@ -146,7 +146,7 @@ def test_a_load_a_move_and_a_close_reach_the_replica(start, tmp_path, stored):
 
 def test_changes_to_raw_memory_need_a_whole_publication(start, tmp_path):
     trainer = start(tmp_path)
-    torch.from_dlpack(trainer.bags.state_dict()["a.weight"]).fill_(3)
+    torch.from_dlpack(torch.utils.dlpack.to_dlpack(trainer.bags.state_dict()["a.weight"])).fill_(3)
     trainer.publisher.publish(whole=True)
     trainer.publisher.flush()
     assert Replica(tmp_path).read("a", range(60)).eq(3).all()

@@ -185,8 +185,8 @@ class Extra:
             self._tree = encoder.encode(value)
         except CheckpointError as error:
             raise ConfigError(str(error).replace("cannot save", "cannot publish", 1)) from None
-        self._tensors = {name: _contiguous_copy(tensor) for name, tensor in encoder.tensors.items()}
-        devices = {tensor.device for tensor in self._tensors.values() if tensor.is_cuda}
+        self.tensors = {name: _contiguous_copy(tensor) for name, tensor in encoder.tensors.items()}
+        devices = {tensor.device for tensor in self.tensors.values() if tensor.is_cuda}
         self._copied = [torch.cuda.current_stream(device).record_event() for device in devices]
 
     def encode(self) -> np.ndarray:
@@ -198,10 +198,10 @@ class Extra:
         for keys, maximum in self._maxima.items():
             if math.isnan(maximum):
                 raise RangeError(f"cannot publish extra{''.join(f'[{key!r}]' for key in keys)}: it has NaN")
-        shapes = {name: [dtype_name(tensor.dtype), list(tensor.shape)] for name, tensor in self._tensors.items()}
+        shapes = {name: [dtype_name(tensor.dtype), list(tensor.shape)] for name, tensor in self.tensors.items()}
         text = json.dumps({"value": self._tree, "tensors": shapes}).encode()
         pieces = [np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8)]
-        pieces += [one.view(-1).view(torch.uint8).cpu().numpy() for one in self._tensors.values() if one.numel()]
+        pieces += [one.view(-1).view(torch.uint8).cpu().numpy() for one in self.tensors.values() if one.numel()]
         return np.concatenate([run for one in pieces for run in (one, np.zeros(padded(len(one)) - len(one), np.uint8))])
 
     @staticmethod

@@ -200,7 +200,7 @@ class Publisher:
             return
         self._engine.tables.record_new_rows()
         with record_function("embank.publish.flush"):
-            is_stale = self._on_any_rank(self._state.begin_flush()) or self._has_new_extra()
+            is_stale = self._on_any_rank(self._state.begin_flush()) or self._has_new_dense_weights()
             with together(self._ranks):
                 if is_stale:
                     self.publish()
@@ -294,12 +294,13 @@ class Publisher:
         if self._state.submit(request, self._blocking):
             self._copier.copy(request)
 
-    def _has_new_extra(self) -> bool:
-        """Collective. Whether the dense state has changed since the last version, as it may without a step."""
-        if not self._extra:
+    def _has_new_dense_weights(self) -> bool:
+        """Collective. Whether a tensor of `extra` has changed since the last version, as it may without a step."""
+        sent = request.extra.tensors if (request := self._state.request) else {}
+        if not (self._extra and self._on_any_rank(bool(sent))):
             return False
-        now, request = self._take_extra(), self._state.request
-        return self._on_any_rank(not (request and np.array_equal(now.encode(), request.extra.encode())))
+        now = self._take_extra().tensors
+        return self._on_any_rank(now.keys() != sent.keys() or not all(torch.equal(now[n], sent[n]) for n in now))
 
     def _has_own_rows(self) -> bool:
         """Collective. Whether the tables may hold anything but their first values."""
