@@ -81,7 +81,7 @@ def assert_same_tables(group, model, stock):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("tied", [False, True], ids=["apart", "tied"])
+@pytest.mark.parametrize("tied", [pytest.param(False, marks=pytest.mark.long), True], ids=["apart", "tied"])
 @pytest.mark.parametrize("how", WRAPPERS)
 def test_accumulated_and_clipped_steps_are_torchs(group, tmp_path, how, tied):
     stock, model = twins(group, tied)
@@ -107,6 +107,7 @@ def test_accumulated_and_clipped_steps_are_torchs(group, tmp_path, how, tied):
         assert_same_tables(group, model, stock)
 
 
+@pytest.mark.long
 @on_ranks(3)
 @pytest.mark.parametrize(
     "case", ["find_unused_parameters", "static_graph", "gradient_as_bucket_view", "in_backward", "recomputed"]

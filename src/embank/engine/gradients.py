@@ -171,7 +171,7 @@ class PendingGradients:
         saved = self._engine.save_sums({table: rows for table, (rows, _) in sums.items()})
         saved.is_shared, parts = is_shared, [sums[table][1].flatten() for table in sorted(sums)]
         values = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return Gradient(saved.batch, values, frozenset(sums), id_count=saved.id_count, saved=saved)
+        return Gradient(saved.batch, values, frozenset(sums), None, version_of(values), saved.id_count, saved)
 
     def unshared(self) -> list[Gradient]:
         """The gradients of replicated tables that only this rank has."""
