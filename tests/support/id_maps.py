@@ -45,6 +45,22 @@ class PlainModel:
     def delete(self, keys):
         pass
 
+    def resize(self, size):
+        """Returns how many ids lose their rows."""
+        self.size = size
+        return 0
+
+    def keep_strongest(self, ranks):
+        """The ids in rows that are gone take the first free ones. Returns those that get none."""
+        rows = self.rows
+        dropped = sorted(rows, key=lambda key: (-ranks[key], rows[key]))[self.size :]
+        for key in dropped:
+            del rows[key]
+        moving = sorted((key for key in rows if rows[key] >= self.size), key=rows.get)
+        rows.update(zip(moving, sorted({*range(self.size)} - {*rows.values()}), strict=False))
+        self.moved += len(dropped)
+        return dropped
+
 
 class HashedModel(PlainModel):
     def row(self, key):
@@ -83,6 +99,13 @@ class PrunedModel(PlainModel):
     def delete(self, keys):
         for key in keys:
             self.rows.pop(key, None), self.counts.pop(key, None)
+
+    def resize(self, size):
+        added, self.size = range(self.size, size), size
+        others = sorted({*range(self.options.id_space)} - {*self.rows}, key=lambda key: (-self.counts[key], key))
+        self.fresh += zip(sorted(others[: len(added)]), added, strict=False)
+        self.rows.update(self.fresh)
+        return len(self.keep_strongest(self.counts))
 
 
 class DynamicModel(PlainModel):
@@ -151,6 +174,14 @@ class DynamicModel(PlainModel):
         for key in keys & self.rows.keys():
             self.free = sorted([*self.free, self.rows.pop(key)])
             del self.uses[key]
+
+    def resize(self, size):
+        self.size, self.spare = size, math.ceil(self.options.spare * size)
+        dropped = self.keep_strongest(self.uses if self.options.evict == "lfu" else self.stamps)
+        for key in dropped:
+            del self.uses[key]
+        self.free = sorted({*range(size)} - {*self.rows.values()})
+        return len(dropped)
 
     def idle(self):
         return sum(self.steps - self.stamps[key] >= 8 for key in self.rows)

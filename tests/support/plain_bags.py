@@ -1,5 +1,6 @@
 """A whole module and its optimizers in plain Python and float64: id maps, rows, gradients and steps."""
 
+import copy
 import itertools
 from collections import Counter
 from dataclasses import replace
@@ -90,6 +91,27 @@ class PlainTable:
             if self.gradient is not None:
                 self.gradient[row] = 0
         self.map.delete(set(ids))
+
+    def resize(self, size):
+        """Returns how many ids lose their rows."""
+        if size == self.table.rows:
+            return 0
+        before, weights, states = dict(getattr(self.map, "rows", {})), self.weights, self.states
+        dropped, self.table = self.map.resize(size), replace(self.table, rows=size)
+        sources = {row: row for row in range(min(size, len(weights) - 1))}
+        sources |= {row: before[key] for key, row in getattr(self.map, "rows", {}).items() if key in before}
+        self.weights = torch.cat([first_values(self.table, range(size)).double(), weights[-1:]])
+        self.weights[list(sources)] = weights[list(sources.values())]
+        self.states = {row: copy.deepcopy(states[source]) for row, source in sources.items() if source in states}
+        self._restart()
+        return dropped
+
+    def warm_start(self, saved, with_state):
+        size, self.gradient = self.table.rows, None
+        vars(self).update(copy.deepcopy(vars(saved)))
+        if not with_state:
+            self.states, self.steps = {}, 0
+        return self.resize(size)
 
     def _restart(self):
         for key, row in self.map.fresh:

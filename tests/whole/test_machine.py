@@ -80,7 +80,9 @@ forms = st.builds(Form, seeds, st.sampled_from(LAYOUTS), st.booleans(), st.boole
 
 
 def ids_for(table, ranks):
-    return list(map(raw_id, ranks)) if isinstance(table.ids, Dynamic | Hashed) else list(ranks)
+    if isinstance(table.ids, Dynamic | Hashed):
+        return list(map(raw_id, ranks))
+    return [rank * table.id_limit // SPAN for rank in ranks]  # a plain table may have grown
 
 
 def batch_of(tables, form):
@@ -228,10 +230,10 @@ class Machine(RuleBasedStateMachine):
         self.twin.bags.train(), self.subject.bags.train()
 
     @precondition(lambda self: not isinstance(self.tables[-1].ids, Dynamic | Hashed))
-    @rule(bad=st.sampled_from([-1, SPAN]), ahead=st.booleans())
-    def refuse_a_bad_id(self, bad, ahead):
+    @rule(is_negative=st.booleans(), ahead=st.booleans())
+    def refuse_a_bad_id(self, is_negative, ahead):
         """Only the subject sees it, so any trace that it leaves will show."""
-        *others, last = self.subject.bags.features
+        (*others, last), bad = self.subject.bags.features, -1 if is_negative else self.tables[-1].id_limit
         batch = Batch.from_dict({**{name: [[SPAN - 1, 2]] for name in others}, last: [[3, bad]]})
         if ahead:
             self.subject.bags.prefetch(batch)
@@ -267,6 +269,32 @@ class Machine(RuleBasedStateMachine):
             self.committed = self.copies(self.model, self.twin)
         self.read()
 
+    @rule(number=seeds, rows=st.integers(1, SPAN - 1))
+    def resize(self, number, rows):
+        self.step()
+        table = self.tables[number := number % len(self.tables)]
+        if isinstance(table.ids, Hashed):
+            return
+        rows += 0 if table.ids else table.rows
+        dropped = self.model.tables[table.name].resize(rows)
+        assert [one.bags.resize(table.name, rows) for one in (self.twin, self.subject)] == [dropped] * 2
+        self.tables[number] = replace(table, rows=rows)
+        self.read()
+
+    @precondition(lambda self: self.saved)
+    @rule(number=seeds, with_state=st.booleans())
+    def warm_start(self, number, with_state):
+        self.step()
+        name = self.tables[number % len(self.tables)].name
+        with_state |= self.model.tables[name].rule is optim.Ftrl  # whose state would follow from the weights
+        dropped = self.model.tables[name].warm_start(self.saved[0].tables[name], with_state)
+        for one in self.twin, self.subject:
+            report = embank.warm_start(
+                self.folder / "saved", one.bags, one.optimizer if with_state else None, only=name
+            )
+            assert (report.loaded, report.dropped.get(name, 0)) == ([name], dropped)
+        self.read()
+
     @rule()
     def read(self):
         for name, one in self.model.tables.items():
@@ -285,15 +313,19 @@ class Machine(RuleBasedStateMachine):
     @rule(restart=st.sampled_from(RESTARTS), where=places, cache=caches, crash=st.booleans())
     def load(self, restart, where, cache, crash):
         self.backward()
+        self.make_room_for(self.saved, self.committed)
         if restart:
             self.close(commit=restart == "after a close")
             if restart == "elsewhere":
                 self.place(where)
             self.build(cache, seed=1)
-        self.model, self.twin = self.copies(*self.saved)
+        self.subject.optimizer.zero_grad()
+        for table in self.tables:
+            self.subject.bags.resize(table.name, table.rows)
+        has_grown = self.go_back_to(self.saved)
         embank.load(self.folder / "saved", self.subject.bags, self.subject.optimizer)
-        if restart == "after a close" or self.committed is not self.saved:  # a load leaves a later commit in place
-            embank.save(self.folder / "saved", self.subject.bags, self.subject.optimizer)
+        if restart == "after a close" or self.committed is not self.saved or has_grown:
+            self.save()  # a load leaves a later commit in place
         self.committed = self.saved
         if crash and self.is_on_disk():
             self.crash(cache)
@@ -315,8 +347,22 @@ class Machine(RuleBasedStateMachine):
     def crash(self, cache):
         self.backward()
         self.close(commit=False)
+        self.make_room_for(self.committed)
         self.build(cache)
-        self.model, self.twin = self.copies(*self.committed)
+        self.go_back_to(self.committed)
+
+    def make_room_for(self, *earlier):
+        """A checkpoint or a store fits only tables that are at least as large as its own."""
+        for model, _ in earlier:
+            self.tables = [replace(t, rows=max(t.rows, model.tables[t.name].table.rows)) for t in self.tables]
+
+    def go_back_to(self, earlier):
+        """Returns whether any table is larger now."""
+        self.model, self.twin = self.copies(*earlier)
+        grown = [table for table in self.tables if table.rows > self.model.tables[table.name].table.rows]
+        for table in grown:
+            self.model.tables[table.name].resize(table.rows), self.twin.bags.resize(table.name, table.rows)
+        return bool(grown)
 
     def copies(self, model, twin):
         """Without their gradients."""

@@ -180,7 +180,8 @@ class Resharder:
                 return self._by_ids()
             if self._count == spec.count:
                 [arrays] = self._id_map.values()
-                return resized(index, {name: shards_of(one)[self._shard].read() for name, one in arrays.items()})
+                fitted = resized(index, {name: shards_of(one)[self._shard].read() for name, one in arrays.items()})
+                return fitted.without_free_end() if self._by_id else fitted
             sources, state, ids = index.reshard(self._saved_map.states(), self._localize, self._share)
             rows = np.flatnonzero(sources != UNUSED_ROW)
             dropped = self._counts[self._shard] - int((sources >= 0).sum()) if self._by_id else 0
@@ -204,7 +205,8 @@ class Resharder:
     def _held(self) -> Iterator[tuple[HeldIds, Tensor]]:
         """Batches of saved ids as their new shards know them, and those shards: -1 for an id that the table lacks."""
         for held in self._whole_ids():
-            limit = self._spec.table.id_limit
+            limit, padding_id = self._spec.table.id_limit, self._spec.table.padding_id
+            held = held if padding_id is None else held.only(held.ids != padding_id)
             inside = (held.ids >= 0) & (held.ids < limit) if limit else torch.ones_like(held.ids, dtype=torch.bool)
             shards, ids = self._spec.locate(held.ids * inside)
             yield held._replace(ids=ids), shards.masked_fill(~inside, -1)

@@ -35,6 +35,12 @@ class Fitted(NamedTuple):
     moves: RowMoves
     dropped: int
 
+    def without_free_end(self) -> "Fitted":
+        """Keeps no row after the last that has an id, so that a table which is far from full is cheap to copy."""
+        is_held = _is_held(self.state)[: self.moves.kept].numpy()
+        kept = len(is_held) - int(is_held[::-1].argmax()) if is_held.any() else 0
+        return self._replace(moves=self.moves._replace(kept=kept))
+
 
 class HeldIds(NamedTuple):
     """The ids that have rows.
@@ -59,9 +65,13 @@ class HeldIds(NamedTuple):
 
 def held_in(state: State) -> HeldIds:
     """Those of a map's state, in the order of their rows."""
-    rows = (state["stamps"] != 0 if "stamps" in state else state["owners"] >= 0).nonzero()[:, 0]
+    rows = _is_held(state).nonzero()[:, 0]
     ranks = state["uses" if "uses" in state else "stamps"]
     return HeldIds(state["owners"][rows].long(), rows, ranks[rows], "uses" in state)
+
+
+def _is_held(state: State) -> Tensor:
+    return state["stamps"] != 0 if "stamps" in state else state["owners"] >= 0
 
 
 def resized(index: TrainableIdIndex, saved: State) -> Fitted:
@@ -100,9 +110,6 @@ def resized(index: TrainableIdIndex, saved: State) -> Fitted:
         rows, ids = torch.arange(before, room, device=device), smallest([state["entries"]], room - before)[0]
         state["uses"][rows], state["owners"][rows] = ~state["entries"][ids], ids.int()
         state["entries"][ids], sources = rows.int(), torch.full_like(rows, NEW_ROW)
-    elif not is_pruned:  # so that a copy of a table that is far from full costs only its used rows
-        used = np.flatnonzero(state["stamps"][:kept].cpu().numpy())
-        kept = int(used[-1]) + 1 if len(used) else 0
 
     progress, traffic = Progress.decode(saved["counters"])
     progress.evicted += dropped
