@@ -75,40 +75,44 @@ def check(bags, ids, expected):
 
 def grow(options, folder):
     """By a tenth each round. While it runs, the old table is held beside the new one."""
-    for name, ids in MAPS.items():
+
+    def run(name, ids):
         bags, optimizer = build(options.rows, ids, options.rows)
         expected, plain, ours = bags.read("t", sample := torch.randint(options.rows, (1000,))), [], []
         size = sum(array.nbytes for array in arrays_of(bags, optimizer))
         for _ in range(options.rounds):
-            rows = bags.tables[0].rows
-            plain.append(measure(lambda: [array.copy() for array in arrays_of(bags, optimizer)]))  # noqa: B023
-            ours.append(measure(lambda: bags.resize("t", rows + rows // 10)))  # noqa: B023
+            plain.append(measure(lambda: [array.copy() for array in arrays_of(bags, optimizer)]))
+            ours.append(measure(partial(bags.resize, "t", bags.tables[0].rows * 11 // 10)))
             check(bags, sample, expected)
         report(f"grow, {name}", size, plain, ours)
-        del bags, optimizer
+
+    for name, ids in MAPS.items():
+        run(name, ids)
 
 
 def warm_start(options, folder):
     """Into a table with a tenth more rows."""
-    for name, ids in MAPS.items():
-        old = build(options.rows, ids, options.rows)
-        expected, plain, ours = old[0].read("t", sample := torch.randint(options.rows, (1000,))), [], []
-        embank.save(folder / name, *old)
-        del old
-        new, files = build(options.rows + options.rows // 10, ids), [*(folder / name).glob("*.safetensors")]
+
+    def run(name, ids):
+        model = build(options.rows, ids, options.rows)
+        expected, plain, ours = model[0].read("t", sample := torch.randint(options.rows, (1000,))), [], []
+        embank.save(folder / name, *model)
+        model, files = build(options.rows * 11 // 10, ids), [*(folder / name).glob("*.safetensors")]
         room = np.ones(max(file.stat().st_size for file in files), np.uint8)
 
-        def read(files=files, room=room):
+        def read():
             for path in files:
                 with open(path, "rb") as file:
                     file.readinto(room)
 
         for _ in range(options.rounds):
             plain.append(measure(read))
-            ours.append(measure(lambda: embank.warm_start(folder / name, *new)))  # noqa: B023
-            check(new[0], sample, expected)
+            ours.append(measure(partial(embank.warm_start, folder / name, *model)))
+            check(model[0], sample, expected)
         report(f"warm start, {name}", sum(file.stat().st_size for file in files), plain, ours)
-        del new, room, read
+
+    for name, ids in MAPS.items():
+        run(name, ids)
 
 
 def export(options, folder):
@@ -176,12 +180,8 @@ def delete(options, folder):
         print_row(name, *times, f"{times[1].median / times[0].median:.1f}", f"{purging:.2f}")
 
 
-PARTS = [
-    grow,
-    warm_start,
-    export,
-    delete,
-]  # each takes the options and an empty folder, and prints its rows with `report`
+# Each takes the options and an empty folder.
+PARTS = [grow, warm_start, export, delete]
 
 
 def main():

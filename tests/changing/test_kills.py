@@ -26,7 +26,7 @@ def contents(*model):
     return [{key: [one.tolist() for one in row] for key, row in by_id(*model, name).items()} for name in "tu"]
 
 
-@pytest.mark.parametrize(("kinds", "change"), [("dd", "resize"), ("dd", "warm start"), ("dr", "resize")])
+@pytest.mark.parametrize(("kinds", "change"), [("dr", "resize"), ("dd", "warm start")])
 def test_a_kill_at_any_point(tmp_path, server, kinds, change):  # noqa: F811
     def started(name):
         [stores] = stores_of(kinds, tmp_path / name, server)

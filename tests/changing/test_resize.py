@@ -33,7 +33,19 @@ def test_a_grown_table_trains_as_one_that_was_large_from_the_start(new_storage):
 
 
 @pytest.mark.long_in_interpreter
-def test_on_each_back_end(device):
+def test_each_back_end_fills_the_new_rows_and_finds_the_moved_ones(tmp_path, device):
+    bags, large = (build(rows, None, None, device)[0] for rows in (5, 9))
+    bags.resize("t", 9)
+    assert_same_bits(bags.read("t", range(9)), large.read("t", range(9)))
+    embank.save(tmp_path, bags)
+    embank.warm_start(tmp_path, mapped := build(9, Dynamic(), Host(), device)[0], only="t")
+    mapped.delete("t", range(5))
+    assert mapped.resize("t", 4) == 0
+    assert_same_bits(mapped.read("t", range(5, 9)), large.read("t", range(5, 9)))
+
+
+@pytest.mark.native
+def test_training_goes_on_on_each_back_end(device):
     check_growth(None, None, device)
     check_growth(Dynamic(), Host(), device)
     check_shrinking(Pruned(60, interval=1), None, device)

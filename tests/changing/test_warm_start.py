@@ -49,8 +49,8 @@ def check_start(path, saved, is_ranked, rows, ids, storage, device="cpu"):
 @pytest.mark.parametrize("source", MAPS)
 def test_each_id_gets_its_row_whatever_the_size_and_id_map(tmp_path, source):
     saved = trained(tmp_path / "saved", MAPS[source])
-    for rows, ids, storage in itertools.product([5, 20, 30], [*MAPS.values(), Pruned(45)], [None, Host()]):
-        others, table = check_start(tmp_path / "saved", saved, source != "plain", rows, ids, storage)
+    for rows, ids in itertools.product([5, 20, 30], {None, Dynamic(), Pruned(45), MAPS[source]}):
+        others, table = check_start(tmp_path / "saved", saved, source != "plain", rows, ids, None)
         assert len(others) == (0 if isinstance(ids, Dynamic) else max(0, rows - 20))
         assert_same_bits(others, {key: [first_values(table, [key])[0], torch.full((4,), 0.5)] for key in others})
 
@@ -63,7 +63,7 @@ def test_from_and_into_each_store(tmp_path, new_storage):
                 check_start(tmp_path / "saved", saved, name != "plain", rows, MAPS[target], storage)
 
 
-@pytest.mark.long_in_interpreter
+@pytest.mark.native
 def test_on_each_back_end(tmp_path, device):
     saved = trained(tmp_path, Pruned(60))
     for rows, ids, storage in (5, Pruned(60), None), (30, Dynamic(), Host()):

@@ -26,6 +26,7 @@ def rows_in(bags, count=60):
     return bags.read("t", range(min(count, bags.tables[0].id_limit or count)))
 
 
+@pytest.mark.long
 @on_ranks(3)
 def test_a_grown_table_trains_as_one_that_was_large_from_the_start(group, tmp_path):
     for number, (name, ranks) in enumerate([("plain", None), ("plain", [0, 2]), ("plain", [1]), ("lfu", None)]):
@@ -110,6 +111,7 @@ def test_all_ranks_refuse_together(group):
         bags.resize("t", 1)
 
 
+@pytest.mark.long
 @on_ranks(3)
 def test_a_warm_start_finds_each_id_in_any_shard(group, tmp_path):
     for number, (source, ranks) in enumerate([("plain", None), ("lfu", [0, 1]), ("pruned", None)]):

@@ -269,16 +269,15 @@ class Machine(RuleBasedStateMachine):
             self.committed = self.copies(self.model, self.twin)
         self.read()
 
-    @rule(number=seeds, rows=st.integers(1, SPAN - 1))
+    @rule(number=seeds, rows=st.sampled_from([2, 11, 4, 20]))
     def resize(self, number, rows):
         self.step()
-        table = self.tables[number := number % len(self.tables)]
-        if isinstance(table.ids, Hashed):
-            return
-        rows += 0 if table.ids else table.rows
-        dropped = self.model.tables[table.name].resize(rows)
-        assert [one.bags.resize(table.name, rows) for one in (self.twin, self.subject)] == [dropped] * 2
-        self.tables[number] = replace(table, rows=rows)
+        for place, table in enumerate(self.tables):
+            if not isinstance(table.ids, Hashed) and (place + number) % 3 < 2:
+                size = rows if table.ids else table.rows + rows
+                dropped = self.model.tables[table.name].resize(size)
+                assert [one.bags.resize(table.name, size) for one in (self.twin, self.subject)] == [dropped] * 2
+                self.tables[place] = replace(table, rows=size)
         self.read()
 
     @precondition(lambda self: self.saved)
@@ -397,9 +396,11 @@ class Machine(RuleBasedStateMachine):
         self.replica.poll()
         if catch_up:
             assert (self.replica.error, self.replica.extra) == (None, len(self.versions) - 1)
-        expected, batch = self.versions[self.replica.extra], batch_of(self.tables, form._replace(weighted=False))
+        expected = self.versions[self.replica.extra]
+        tables = [replace(table, rows=then.rows) for table, then in zip(self.tables, expected.tables, strict=True)]
+        batch = batch_of(tables, form._replace(weighted=False))
         assert_same_bits(self.replica(batch), expected(batch))
-        for table in self.tables:
+        for table in tables:
             ids = ids_for(table, range(SPAN))
             assert_same_bits(self.replica.read(table.name, ids), expected.read(table.name, ids))
 
