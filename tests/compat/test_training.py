@@ -321,7 +321,7 @@ def test_an_assignment_that_would_do_nothing_raises(location):
             setattr(module, name, value)
     with pytest.raises(UsageError, match="copy_"):
         module.momentum1_dev.data = torch.zeros(57)
-    module.momentum1_dev.data.mul_(2)
+    torch.nn.Parameter(module.momentum1_dev).data.mul_(2)
     assert pickled(module.momentum1_dev).tolist() == [2] * 57
 
 

@@ -188,7 +188,7 @@ class TrainableIdIndex(IdIndex):
         if not self._backend:
             return
         for name, array in self._saved().items():
-            array.copy_(state.get(name, 0))
+            array.copy_(state[name]) if name in state else array.zero_()
         self._begin(*Progress.decode(state["counters"]))
 
     def reset(self) -> None:

@@ -241,7 +241,8 @@ def _buffer_class(kind: type[Tensor]) -> type[Tensor]:
     if kind is Tensor:  # so that all that is made from it is a plain tensor
         members["__torch_function__"] = no_torch_function
         members["__deepcopy__"] = lambda view, memo: view.clone()
-        members["__reduce_ex__"] = lambda view, protocol: view.detach().__reduce_ex__(protocol)
+        members["__reduce_ex__"] = lambda view, protocol: Tensor.detach(view).__reduce_ex__(protocol)
+        members["detach"] = lambda view: as_buffer(Tensor.detach(view))  # but this, as nn.Parameter demands
     buffer: Any = _LikeAnyTensor(kind.__name__, (kind,), members)
     return buffer
 
