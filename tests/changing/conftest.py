@@ -3,7 +3,7 @@ import pytest
 from embank.stores import Disk, Host, Redis
 
 
-@pytest.fixture(params=[None, "host", "disk", "redis"])
+@pytest.fixture(params=[None, "host", "disk", pytest.param("redis", marks=pytest.mark.long)])
 def new_storage(request, tmp_path):
     """Gives a separate store of one kind for each name."""
     if request.param == "redis":

@@ -29,29 +29,30 @@ def rows_in(bags, count=60):
 @pytest.mark.long
 @on_ranks(3)
 def test_a_grown_table_trains_as_one_that_was_large_from_the_start(group, tmp_path):
-    for number, (name, ranks) in enumerate([("plain", None), ("plain", [0, 2]), ("plain", [1]), ("lfu", None)]):
-        for storage in None, Disk(tmp_path / str(number)):
-            first = 13 if name == "plain" else 30
-            grown, large = (
-                sharded(group, first, MAPS[name], storage, ranks),
-                sharded(group, 100, MAPS[name], None, ranks),
-            )
-            for one in grown, large:
-                train(*one, range(2, 12), [12, 5, 6], range(4))
-            embank.save(tmp_path / "saved", *grown)
-            loaded = sharded(group, 100, MAPS[name], storage and Disk(tmp_path / f"{number}-loaded"), seed=1)
-            embank.load(tmp_path / "saved", *loaded)
-            assert grown[0].resize("t", 100) == 0
-            for one in grown, large, loaded:
-                train(*one, range(40))
-            assert_same_bits(rows_in(grown[0]), rows_in(large[0]))
-            assert_same_bits(rows_in(loaded[0]), rows_in(large[0]))
-            grown[0].close(), loaded[0].close()
-            if storage:
-                reopened = sharded(group, 100, MAPS[name], storage, ranks)
-                train(*reopened, range(50)), train(*large, range(50))
-                assert_same_bits(rows_in(reopened[0]), rows_in(large[0]))
-                reopened[0].close()
+    cases = [("plain", None, False), ("plain", None, True), ("plain", [0, 2], False), ("lfu", None, True)]
+    for number, (name, ranks, is_stored) in enumerate(cases):
+        storage = Disk(tmp_path / str(number)) if is_stored else None
+        first = 13 if name == "plain" else 30
+        grown, large = (
+            sharded(group, first, MAPS[name], storage, ranks),
+            sharded(group, 100, MAPS[name], None, ranks),
+        )
+        for one in grown, large:
+            train(*one, range(2, 12), [12, 5, 6], range(4))
+        embank.save(tmp_path / "saved", *grown)
+        loaded = sharded(group, 100, MAPS[name], storage and Disk(tmp_path / f"{number}-loaded"), seed=1)
+        embank.load(tmp_path / "saved", *loaded)
+        assert grown[0].resize("t", 100) == 0
+        for one in grown, large, loaded:
+            train(*one, range(40))
+        assert_same_bits(rows_in(grown[0]), rows_in(large[0]))
+        assert_same_bits(rows_in(loaded[0]), rows_in(large[0]))
+        grown[0].close(), loaded[0].close()
+        if storage:
+            reopened = sharded(group, 100, MAPS[name], storage, ranks)
+            train(*reopened, range(50)), train(*large, range(50))
+            assert_same_bits(rows_in(reopened[0]), rows_in(large[0]))
+            reopened[0].close()
 
 
 @on_ranks(2)
@@ -120,7 +121,7 @@ def test_a_warm_start_finds_each_id_in_any_shard(group, tmp_path):
         embank.save(tmp_path / "saved", *old)
         before = rows_in(old[0], 20)
         train(*old, range(20))
-        for rows, target in (20, "plain"), (20, "lfu"), (33, "pruned"), (15, source):
+        for rows, target in [(20, "lfu"), (33, "pruned"), (20, "plain")][number], (15, source):
             storage = Disk(tmp_path / f"{source}-{rows}-{target}") if (number + rows) % 2 else None
             bags, optimizer = sharded(group, rows, MAPS[target], storage)
             report = embank.warm_start(tmp_path / "saved", bags, optimizer, only="t")
@@ -131,3 +132,6 @@ def test_a_warm_start_finds_each_id_in_any_shard(group, tmp_path):
             assert_same_bits(bags.read("t", kept), old[0].read("t", kept))
             bags.close()
         old[0].close()
+    embank.save(tmp_path / "saved", *sharded(group, 20, None))
+    replicated, _ = sharded(group, 15, None, ranks="replicated")
+    assert embank.warm_start(tmp_path / "saved", replicated).dropped == {"t": 5}

@@ -87,7 +87,7 @@ class MovedRows(RowSource):
         return np.full((len(ids), self.shape[1:].numel()), start, np.float32).view(np.uint8)
 
     def _as_tensor(self, values: np.ndarray, dtype: torch.dtype) -> Tensor:
-        return torch.from_numpy(np.require(values, requirements="CW")).view(dtype).view(-1, *self.shape[1:])
+        return torch.from_numpy(np.require(values, requirements=["C", "W"])).view(dtype).view(-1, *self.shape[1:])
 
     def _written(self) -> Iterator[np.ndarray]:
         moves = self._moves
@@ -193,7 +193,7 @@ class Resharder:
         for held, shards in self._held():
             parts.append(held.only(shards == self._shard))
             outside += int((shards < 0).sum()) * (self._shard == 0)
-        ids, rows, ranks = (torch.cat([part[field] for part in parts]) for field in range(3))
+        ids, rows, ranks = map(torch.cat, zip(*(part[:3] for part in parts), strict=True))
         rows, order = rows.sort()  # a store lists its rows in any order
         held = HeldIds(ids[order], rows, ranks[order], parts[0].are_uses)
         if isinstance(index, TrainableIdIndex):

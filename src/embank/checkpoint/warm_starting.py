@@ -182,7 +182,7 @@ class _Plan:
         """By the name of each parameter that has state: its optimizer's class, its group, and that state, unread."""
         found = {}
         for one in self._saved.checkpoint["optimizers"]:
-            state, options = (self._saved.lazy(one[part], "optimizer") for part in ("state", "options"))  # type: ignore[literal-required]
+            state, options = (self._saved.lazy(one[part], "optimizer") for part in ("state", "options"))
             numbered = [(number, group) for group in options.get("param_groups", []) for number in group["params"]]
             for parameter, (number, group) in zip(one["parameters"], numbered, strict=False):
                 if number in state:
@@ -283,7 +283,8 @@ class _TableStart:
             refill(trainer.tables, table, sources, (fitted and fitted.state) or None, self._step)
             if len(sources) == 1:
                 trainer.follow_write(table, sources[WEIGHT].written())
-        self._resharder, self._sources, dropped = None, {}, fitted.dropped if fitted else 0
+        dropped = fitted.dropped if fitted and not (sharding and table in sharding.copies) else 0
+        self._resharder, self._sources = None, {}
         return sum(ranks.gather(dropped)) if ranks else dropped
 
     def _new_resharder(self) -> Resharder | None:

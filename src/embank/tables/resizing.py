@@ -114,9 +114,10 @@ def refill(tables: TableSet, table: int, columns: Mapping[str, RowSource], id_ma
 
 def _refill_in_store(storage: TableStorage, columns: Mapping[str, RowSource], step: int) -> None:
     stored = storage.in_store.stored
-    for name, _, initial in stored.fields:
+    fields = [(str(name), size, initial) for name, size, initial in stored.fields]
+    for name, _, initial in fields:
         start = columns[name].start if name in columns else None
-        storage.restart_in_store(str(name), initial if start is None else start)
+        storage.restart_in_store(name, initial if start is None else start)
     stored.step = step
     for rows in columns[WEIGHT].written_rows():
         fetched: dict[StoredTable, np.ndarray] = {}
@@ -124,7 +125,7 @@ def _refill_in_store(storage: TableStorage, columns: Mapping[str, RowSource], st
             columns[name].read_beside(rows, fetched)
             if name in columns
             else np.full((len(rows), size // 4), initial, np.float32).view(np.uint8)
-            for name, size, initial in stored.fields
+            for name, size, initial in fields
         ]
         _write(storage, rows, *parts)
 
@@ -246,8 +247,8 @@ def _write(storage: TableStorage, rows: np.ndarray, *parts: np.ndarray) -> None:
     values = np.concatenate(parts, axis=1)
     for column in _tensors(storage):
         own, values = np.hsplit(values, [column[0].nbytes])
-        own = torch.from_numpy(own.copy()).view(column.dtype).view(-1, *column.shape[1:])
-        column.index_copy_(0, torch.from_numpy(rows).to(column.device), own.to(column.device))
+        typed = torch.from_numpy(own.copy()).view(column.dtype).view(-1, *column.shape[1:])
+        column.index_copy_(0, torch.from_numpy(rows).to(column.device), typed.to(column.device))
 
 
 def _first(storage: TableStorage, init: InitSpec, ids: np.ndarray) -> np.ndarray:
