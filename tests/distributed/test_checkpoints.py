@@ -137,7 +137,7 @@ def test_a_failure_on_one_rank_is_raised_on_all_and_keeps_what_there_was(group, 
         else:
             embank.load(tmp_path / "run", bags, optimizer)
         assert_same_bits(rows(bags), trained if refused else saved)
-    for other in (replace(declared(None)[0], rows=61), replace(declared(None)[4], ids=Pruned(201))):
+    for other in (replace(declared(None)[0], rows=59), replace(declared(None)[4], ids=Pruned(201))):
         changed = [other if table.name == other.name else table for table in declared(None)]
         with pytest.raises(CheckpointError, match=other.name):
             embank.load(tmp_path / "run", ShardedBags(changed, group=group, plan={other.name: 0}))

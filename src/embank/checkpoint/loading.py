@@ -100,6 +100,12 @@ def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) ->
     return extra
 
 
+def check_whole(key: str, weights: Any, rows: int | None) -> None:
+    """A table that has lost a shard must not pass for a smaller one. `rows` is what the manifest says of it."""
+    if rows is not None and (found := tuple(getattr(weights, "shape", ()))[:1]) != (rows,):
+        raise Mismatch(f"it is damaged: {key!r} was saved with {rows} rows, and has {sum(found)}")
+
+
 def check_same_checkpoint(path: StrPath, saved: SavedFolder, ranks: Communicator | None) -> None:
     if ranks and len(set(ranks.gather(saved.manifest["files"]["model"]["name"]))) > 1:
         raise CheckpointError(f"cannot load {path}: the ranks have found different checkpoints there")
@@ -228,11 +234,13 @@ class LoadPlan:
             tables = trainer.tables
             module = self._modules.get(path) or ModuleEntry(seed=0, noise=0, tables=[])
             init_keys = {one["name"]: one.get("init_key") for one in module["tables"]}
+            sizes = {one["name"]: one["rows"] for one in module["tables"]}
             for table, key in enumerate(self._names.table_keys[path]):
                 storage = tables.storage(table)
                 self._init_keys[storage] = init_keys.get(storage.table.name)
                 if key in encoded and (not tables.sharding or table in tables.sharding.shards):
                     weights = self._saved.lazy(encoded[key], "model")
+                    check_whole(key, weights, sizes.get(storage.table.name))
                     start = getattr(shards_of(weights)[0], "start", None)
                     if self._init_keys[storage] is not None and isinstance(start, InitSpec):
                         self._init_keys[storage] = start.key  # the manifest's writer may not have had that store

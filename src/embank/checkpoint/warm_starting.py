@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from embank._util.communicator import together
 from embank._util.threads import between_calls
-from embank.checkpoint.loading import StateLoad, as_partial_load, check_same_checkpoint, dense_state
+from embank.checkpoint.loading import StateLoad, as_partial_load, check_same_checkpoint, check_whole, dense_state
 from embank.checkpoint.matching import Entry, checked_names, match
 from embank.checkpoint.reading import SavedFolder, open_folder
 from embank.checkpoint.resharding import Resharder
@@ -140,6 +140,8 @@ class _Plan:
         self.tables: dict[str, _TableStart] = {}
         self._model, self._optimizers = StateLoad(names.model, saved.files["model"], state), list[StateLoad]()
         for entry, source in pairs.items():
+            if source in theirs:
+                check_whole(source.key, saved.lazy(self._encoded[source.key], "model"), theirs[source]["rows"])
             if entry in live:
                 handle = f"{theirs[source]['module']}.{escape(theirs[source]['name'])}" if source in theirs else ""
                 found = self._states.get(f"{handle.removeprefix('.')}_handle") or self._states.get(source.key)
