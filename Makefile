@@ -25,8 +25,9 @@ lint: .venv/tests
 	$(BIN)/mypy
 
 benchmarks: .venv/tests
-	$(BIN)/python -m benchmarks.cpu
-	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m benchmarks.cpu --no-torch
+	$(BIN)/python -m benchmarks.cpu --seeds 1000 1024
+	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m benchmarks.cpu --seeds 1000 1024
+	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m benchmarks.dlrm
 	$(BIN)/python -m benchmarks.optimizers
 	$(BIN)/python -m benchmarks.convert
 	$(BIN)/python -m benchmarks.startup

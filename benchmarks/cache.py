@@ -1,4 +1,4 @@
-"""Times training through the cache on a CPU: `python -m benchmarks.cache [hits] [disk] [hiding] [large]`."""
+"""Times training through the cache on a CPU: `python -m benchmarks.cache [hits] [misses] [disk] [hiding] [large]`."""
 
 import argparse
 import re
@@ -17,7 +17,7 @@ from benchmarks.stores import evict
 from benchmarks.timing import Timing, output_gradients, print_header, print_row, race, stepper, touch_memory
 from benchmarks.workloads import Shape, per_table
 from embank import Batch, Cache, EmbeddingBags, Table, optim
-from embank.stores import Disk
+from embank.stores import Disk, Host
 
 MAIN = Shape("8 tables", 8, 2_000_000, (64,), 2048, 10)
 HITS = [
@@ -37,7 +37,7 @@ def touched(shape, batches):
 
 def stored(shape, store, rows, share):
     tables = [Table(f"t{n}", shape.rows, 64, storage=store) for n in range(shape.tables)]
-    bags = EmbeddingBags(tables, cache=Cache(int(share * sum(map(len, rows))) * ROW_BYTES))
+    bags = EmbeddingBags(tables, cache=Cache(int(share * sum(map(len, rows))) * ROW_BYTES), seed=0)
     return bags, optim.RowwiseAdagrad(bags, lr=1e-3)
 
 
@@ -84,6 +84,43 @@ def hits(root):
         memory, cache = race(dict(enumerate(calls))).values()
         assert cached.cache_stats().total.hit_rate == 1
         print_row(shape.name, memory, cache, f"{cache.median / memory.median:.2f}x")
+
+
+def misses(root, rounds=4):
+    """Each cache is as large as makes half of the distinct rows miss. Times are means, so that compaction counts."""
+    print_header("half miss", "store", "hit rate", "in memory ms", "cached ms", "ratio")
+    for shape in HITS:
+        batches = shape.batches(40)
+        rows = touched(shape, batches)
+        share = share_for_half(shape, batches, rows)
+        for store in Host(), Disk(root / shape.name):
+            plain = shape.module()
+            pairs = (plain, optim.RowwiseAdagrad(plain, lr=1e-3)), stored(shape, store, rows, share)
+            for pair in 3 * pairs:  # until the store has every row, and compacts
+                steps(*pair, batches)
+            (cached := pairs[1][0]).reset_cache_stats()
+            assert torch.equal(plain.read("t0", rows[0]), cached.read("t0", rows[0]))
+            touch_memory(0.5)
+            memory, cache = map(
+                Timing.of, np.transpose([[steps(*p, batches).mean() for p in pairs] for _ in range(rounds)])
+            )
+            rate, ratio = cached.cache_stats().total.hit_rate, cache.median / memory.median
+            print_row(shape.name, type(store).__name__, f"{rate:.0%}", memory, cache, f"{ratio:.1f}x")
+            cached.close(commit=False)
+
+
+def share_for_half(shape, batches, rows):
+    low, high, tables = 0, 1, [Table(f"t{n}", shape.rows, 4, storage=Host()) for n in range(shape.tables)]
+    for _ in range(7):
+        share = (low + high) / 2
+        bags = EmbeddingBags(tables, cache=Cache(int(share * sum(map(len, rows))) * 16))
+        with torch.no_grad():
+            for number, batch in enumerate(3 * batches):
+                if number == 2 * len(batches):
+                    bags.reset_cache_stats()
+                bags(batch)
+        low, high = (share, high) if bags.cache_stats().total.hit_rate < 0.5 else (low, share)
+    return low
 
 
 def disk(root):
@@ -166,7 +203,7 @@ def large(root, gigabytes=20, count=200_000):
 
 
 def main():
-    parts = {part.__name__: part for part in (large, hits, disk, hiding)}  # the first needs a fresh process
+    parts = {part.__name__: part for part in (large, hits, misses, disk, hiding)}  # the first needs a fresh process
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
     parser.add_argument("--folder", type=Path, default=Path(), help="on the disk to measure, with 45 GB free")

@@ -1,16 +1,21 @@
-"""Lookups and row-wise Adagrad steps beside FBGEMM and `nn.EmbeddingBag(sparse=True)`.
+"""Lookups and row-wise Adagrad steps beside FBGEMM, torch's own bags and, if it is installed, zentorch.
 
-python -m benchmarks.cpu [WORD...]                         # only shapes whose name has a WORD
-THP_MEM_ALLOC_ENABLE=1 python -m benchmarks.cpu --no-torch  # FBGEMM's tables get huge pages too
+python -m benchmarks.cpu --seeds 1000 1024   # shapes drawn from the seeds 1000 to 1023
+python -m benchmarks.cpu [WORD...]           # the named shapes, or those whose name has a WORD
+
+With THP_MEM_ALLOC_ENABLE=1, all that the peers allocate lies on huge pages too.
 """
 
 import argparse
+from importlib import import_module
+from importlib.util import find_spec
 
 import fbgemm_gpu.split_table_batched_embeddings_ops_training as fbgemm
 import torch
+from torch.nn import functional
 
 from benchmarks.timing import geometric_mean, looker, output_gradients, print_header, print_row, race, stepper
-from benchmarks.workloads import CPU_SHAPES, TorchTables, per_table
+from benchmarks.workloads import CPU_SHAPES, drawn_shape, per_table
 from embank import Batch, optim
 
 
@@ -27,28 +32,66 @@ def fbgemm_like(shape, bags):
     return lambda arrays: peer(*arrays[:3], batch_size_per_feature_per_rank=arrays[3])
 
 
-def measure(shape, with_torch):
-    bags = shape.module()
-    batches = shape.batches()
+def torch_like(shape, weights):
+    """One call for each table, on embank's own memory, with the outputs joined."""
+
+    def look_up(parts):
+        if shape.unpooled:
+            return torch.cat([functional.embedding(part[0], rows) for rows, part in zip(weights, parts, strict=True)])
+        outputs = [
+            functional.embedding_bag(ids, rows, offsets, mode="sum", per_sample_weights=w, include_last_offset=True)
+            for rows, (ids, offsets, w) in zip(weights, parts, strict=True)
+        ]
+        if len(outputs) == 1:
+            return outputs[0]
+        return torch.cat([out.flatten() for out in outputs]) if shape.variable else torch.cat(outputs, 1)
+
+    return look_up
+
+
+def zentorch_like(weights):
+    """Its one call for a group of tables, on the same memory."""
+    import_module("zentorch")
+    zeros, count = [0] * len(weights), len(weights)
+
+    def look_up(parts):
+        ids, offsets, per_id = map(list, zip(*parts, strict=True))
+        outputs = torch.ops.zentorch.zentorch_horizontal_embedding_bag_group(
+            weights, ids, offsets, zeros, zeros, zeros, per_id, [1] * count, [-1] * count
+        )
+        return torch.cat(outputs, 1) if count > 1 else outputs[0]
+
+    return look_up
+
+
+def measure(shape):
+    """The timings of lookups and of steps, by contender, each with the bytes that must move."""
+    bags, batches = shape.module(), shape.batches()
     arrays = [(b.ids, b.offsets, b.weights, b.batch_sizes and list(map(list, b.batch_sizes))) for b in batches]
+    weights, parts = list(bags.state_dict().values()), [per_table(batch, shape.tables) for batch in batches]
 
     def ours(arrays):  # from the same raw tensors that FBGEMM gets
         return bags(Batch(*arrays[:3], batch_sizes=arrays[3]))
 
-    runs = {"embank": (ours, optim.RowwiseAdagrad(bags), arrays), "FBGEMM": (fbgemm_like(shape, bags), None, arrays)}
-    if with_torch:
-        peer, parts = TorchTables(shape, bags, torch.float32), [per_table(batch, shape.tables) for batch in batches]
-        torch.testing.assert_close(peer(parts[0]), ours(arrays[0]))
-        runs["torch"] = peer, torch.optim.Adagrad(peer.parameters()), parts
-    gradients = output_gradients(bags, batches)
-    steps = {name: stepper(*run, gradients) for name, run in runs.items()}
-    steps["embank"](), steps["FBGEMM"]()
-    tolerance = 1e-4 if shape.dtype == torch.float32 else 1e-3
-    torch.testing.assert_close(ours(arrays[0]), runs["FBGEMM"][0](arrays[0]), rtol=0, atol=tolerance)
+    gradients, peer = output_gradients(bags, batches), fbgemm_like(shape, bags)
+    steps = {
+        "embank": stepper(ours, optim.RowwiseAdagrad(bags), arrays, gradients),
+        "FBGEMM": stepper(peer, None, arrays, gradients),
+    }
+    for step in steps.values():
+        step()
+    lookups = {"embank": looker(ours, arrays), "FBGEMM": looker(peer, arrays)}
+    if shape.dtype == torch.float32:
+        lookups["torch"] = looker(torch_like(shape, weights), parts)
+        if find_spec("zentorch") and not (shape.unpooled or shape.variable):
+            lookups["zentorch"] = looker(zentorch_like(weights), parts)
     with torch.no_grad():
-        lookups = race({name: looker(forward, inputs) for name, (forward, _, inputs) in runs.items()})
+        first, *others = (look_up() for look_up in lookups.values())
+        for other in others:
+            torch.testing.assert_close(other, first, rtol=0, atol=1e-4 if shape.dtype == torch.float32 else 1e-3)
+        looked_up = race(lookups, rounds=5, turn=0.05)
     read, written = shape.least_bytes(batches[0])
-    return {"lookup": (lookups, read), "step": (race(steps), read + written)}
+    return {"lookup": (looked_up, read), "step": (race(steps, rounds=5), read + written)}
 
 
 def bandwidth():
@@ -58,26 +101,35 @@ def bandwidth():
     return source.nbytes / taken["read"].median / 1e9, 2 * source.nbytes / taken["copy"].median / 1e9
 
 
+def report(kind, results):
+    """FBGEMM's CPU kernels are very slow for any but plain bags in fp32, so the means leave the others out."""
+    peers = [*dict.fromkeys(name for result in results.values() for name in result[kind][0])][1:]
+    print_header(kind, "embank ms", "GB/s", *peers, "the best of them")
+    plain = []
+    for shape, result in results.items():
+        taken, least = result[kind]
+        ratios = [taken[peer].median / taken["embank"].median if peer in taken else None for peer in peers]
+        ratios.append(min(filter(None, ratios)))
+        rate = f"{least / taken['embank'].median / 1e9:.1f}"
+        print_row(shape.name, taken["embank"], rate, *(f"{ratio:.1f}x" if ratio else "" for ratio in ratios))
+        if not (shape.weighted or shape.unpooled or shape.variable) and shape.dtype == torch.float32:
+            plain.append(ratios)
+    for name, summary in (("geometric mean", geometric_mean), ("least", min)) if plain else ():
+        print_row(name, "", "", *(f"{summary(column):.1f}x" for column in zip(*plain, strict=True)))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
-    parser.add_argument("--no-torch", action="store_true")
+    parser.add_argument("--seeds", type=int, nargs=2, metavar=("FIRST", "END"))
     options = parser.parse_args()
-    torch.sparse.check_sparse_tensor_invariants.disable()
     shapes = [shape for shape in CPU_SHAPES if any(word in shape.name for word in options.words or [""])]
-    results = {shape.name: measure(shape, not options.no_torch) for shape in shapes}
+    if options.seeds:
+        shapes = map(drawn_shape, range(*options.seeds))
+    results = {shape: measure(shape) for shape in shapes}
     print(f"{torch.get_num_threads()} threads read memory at %.0f GB/s and copy it at %.0f GB/s" % bandwidth())
     for kind in ("lookup", "step"):
-        print_header(kind, "embank ms", "GB/s", "FBGEMM ms", "speed-up", "torch ms")
-        ratios = []
-        for name, result in results.items():
-            taken, least = result[kind]
-            ratios.append(taken["FBGEMM"].median / taken["embank"].median)
-            rate = f"{least / taken['embank'].median / 1e9:.1f}"
-            print_row(name, taken["embank"], rate, taken["FBGEMM"], f"{ratios[-1]:.1f}x", taken.get("torch", ""))
-        fixed = [ratio for ratio, shape in zip(ratios, shapes, strict=True) if not shape.variable]
-        for name, chosen in (("geometric mean", ratios), ("the same without variable batch", fixed)):
-            print_row(name, "", "", "", f"{geometric_mean(chosen):.1f}x", "")
+        report(kind, results)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ class Shape:
 
     def module(self, device="cpu"):
         tables = [Table(f"t{n}", self.rows, dim, dtype=self.dtype) for n, dim in enumerate(self.table_dims)]
-        return (Embeddings if self.unpooled else EmbeddingBags)(tables, device=device)
+        return (Embeddings if self.unpooled else EmbeddingBags)(tables, device=device, seed=0)
 
     def batches(self, count=16):
         """Variable batches come in more sizes than embank keeps layouts for, so each call works one out."""
@@ -68,6 +68,21 @@ class Shape:
             lookup += inputs + output + elements * self.dtype.itemsize
             update += inputs + output + 2 * elements * (self.dtype.itemsize + 4 * state_columns)
         return lookup, update
+
+
+def drawn_shape(seed):
+    """A shape that nobody chose. Its tables take 32 MB to 1.5 GB, and a batch has at most 400,000 ids."""
+    rng = np.random.default_rng(seed)
+
+    def between(low, high):
+        return round(np.exp(rng.uniform(np.log(low), np.log(high))))
+
+    while True:
+        tables, dim, batch, bag = between(1, 64), between(8, 512), between(64, 8192), between(1, 64)
+        rows, zipf = between(32e6, 1.5e9) // (4 * dim * tables), float(rng.choice([0, 0.8, 1.05, 1.2]))
+        if tables * batch * bag <= 400_000 and tables * batch * dim <= 8e6:
+            name = f"{tables} x {rows:,} x {dim}, {batch} bags of {bag}, {f'Zipf {zipf}' if zipf else 'uniform'}"
+            return Shape(name, tables, rows, (dim,), batch, bag, zipf)
 
 
 def per_table(batch, tables):

@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md, checked against the source."""
 
 import ast
+import math
 import re
 import sys
 from collections import defaultdict
@@ -13,6 +14,7 @@ from embank import Batch, Cache, EmbeddingBags, Table, optim
 from embank.engine.engine import Engine
 from embank.engine.trainer import Trainer
 from embank.ids import Dynamic
+from embank.kernels.huge_pages import HUGE_PAGES
 from embank.stores import Disk
 from embank.tables.row_source import RowSource
 from embank.tables.table_set import TableSet
@@ -140,6 +142,7 @@ def files_entered(bags, ids):
         bags(next(batches)).sum().backward()
         optimizer.step()
 
+    HUGE_PAGES.due = math.inf  # as if no earlier test had forked
     batches = iter([Batch.from_dict({"t": ids()}) for _ in range(80)])
     for _ in range(64):
         step()

@@ -85,7 +85,18 @@ def test_lru_keeps_recent_rows_and_lfu_frequent_ones(device, store):
         assert misses(bags, kept) == 0
 
 
-@pytest.mark.parametrize("policy", ["lru", "lfu"])
+def test_by_default_a_scan_leaves_hot_rows_cached_and_rows_that_were_once_hot_leave(device):
+    def after_scan(cache, length):
+        bags = Twins(Host(), cache, device, ONE).cached
+        for id in [0] * 3 + list(range(1, length)):
+            misses(bags, [id])
+        return misses(bags, [0])
+
+    assert [after_scan(cache, 10) for cache in (Cache(4 * ROW), Cache(4 * ROW, "lru"))] == [0, 1]
+    assert after_scan(Cache(4 * ROW), 40) == 1
+
+
+@pytest.mark.parametrize("policy", ["lrfu", "lru", "lfu"])
 @pytest.mark.native
 def test_a_large_cache_is_nearly_as_good_as_exact_lru(device, policy):
     rng, slots, exact, exact_misses = np.random.default_rng(0), 20_000, {}, 0

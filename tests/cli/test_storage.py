@@ -84,7 +84,7 @@ def test_a_url_is_no_folder_to_save_in(command, options, arguments):
         ("--cache 1MiB", "--cache needs --storage"),
         ("--storage host --cache big", "size must be"),
         ("--storage host --cache-policy lfu", "--cache-policy needs --cache"),
-        ("--storage host --cache 1MiB --cache-policy mru", "must be 'lru' or 'lfu'"),
+        ("--storage host --cache 1MiB --cache-policy mru", "must be 'lrfu', 'lru' or 'lfu'"),
         ("--storage log.csv", "--storage must be a folder, but log.csv is a file"),
         ("--checkpoint log.csv", "--checkpoint must be a folder, but log.csv is a file"),
         ("--publish-every 3", "need --publish"),

@@ -58,7 +58,7 @@ LASTING = ["disk", "other disk", "redis"]
 seeds = st.integers(0, 2**16)
 tables = st.lists(st.tuples(*map(st.sampled_from, (KERNELS, MAPS, POOLINGS))), min_size=1, max_size=3)
 places = st.tuples(*[st.sampled_from([*LASTING, "host", None])] * 3)
-caches = st.builds(Cache, st.sampled_from([400, 1, 1500, 1 << 20]), st.sampled_from(["lru", "lfu"])) | st.none()
+caches = st.builds(Cache, st.sampled_from([400, 1, 1500, 1 << 20]), st.sampled_from(["lrfu", "lru", "lfu"])) | st.none()
 publishers = st.fixed_dictionaries(
     {
         "precision": st.sampled_from(["fp32", "int8"]),

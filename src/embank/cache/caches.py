@@ -4,7 +4,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from embank._util.threads import new_lock
 from embank.cache.lease import MAX_DEPTH, Lease, PrefetchQueue, RowCache
-from embank.cache.settings import Cache, CacheStats, Counters
+from embank.cache.settings import Cache, CacheStats, Counters, Policy
 from embank.cache.stored import StoreCache
 from embank.errors import UsageError
 from embank.kernels import Backend
@@ -67,6 +67,7 @@ class CacheSet:
         stats: CacheStats | None = None,
     ) -> None:
         self._settings, self._backend, self._device, self._sizes = settings, backend, device, sizes
+        self._is_on_gpu = device.type == "cuda"
         self.stored, self._lock, self._on_move = stored, lock, on_move
         self.host_columns: Mapping[int, Sequence[Tensor]] = {}
         self.memory_lock = new_lock()
@@ -115,32 +116,47 @@ class CacheSet:
                 over_stores.append((self.stored[members[0]][0], {t: stored[t] for t in members}, capacity))
             else:
                 over_host.append(({table: self.host_columns[table] for table in members}, capacity))
-        rows, by_uses = [rows for rows, _ in self._sizes], self._settings.policy == "lfu"
+        rows, policy = [rows for rows, _ in self._sizes], get_args(Policy).index(self._settings.policy)
         if over_host:
             from embank.cache import device  # which imports Triton
 
-            self.over_host = device.DeviceCache(self._device, rows, over_host, by_uses)
+            self.over_host = device.DeviceCache(self._device, rows, over_host, policy)
         if over_stores:
             locks = self._lock, self.memory_lock
-            self.over_stores = StoreCache(self._backend, self._device, rows, over_stores, by_uses, locks, self._on_move)
+            self.over_stores = StoreCache(self._backend, self._device, rows, over_stores, policy, locks, self._on_move)
             self.record_changes(self._recording)
         return [cache for cache in (self.over_host, self.over_stores) if cache]
 
-    def fetch(self, layout: Layout, rows: Tensor, offsets: Tensor, strict: bool, background: bool = False) -> Lease:
+    def fetch(
+        self,
+        layout: Layout,
+        rows: Tensor,
+        offsets: Tensor,
+        strict: bool,
+        background: bool = False,
+        is_brief: bool = False,
+    ) -> Lease:
         """Starts to bring a batch's rows in. With `background`, nobody may change `rows` and `offsets` afterwards."""
-        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if self._is_on_gpu and torch.cuda.is_current_stream_capturing():
             raise UsageError("a CUDA graph cannot hold a lookup through a cache")
-        caches, lease = self._caches or self.built(), Lease(rows)
+        caches, lease = self._caches or self.built(), Lease(rows, is_brief)
         with self._counting:
-            self._total.calls += 1
-            self._total.requested += rows.numel()
             self._last, self._last_ids = lease.counters, rows.numel()
+            self._total.calls += 1
+            self._total.requested += self._last_ids
         for cache in caches:
             cache.fetch(lease, layout, rows, offsets, strict, background)
         return lease
 
     def acquire(
-        self, token: PrefetchToken | None, key: Hashable, layout: Layout, rows: Tensor, offsets: Tensor, strict: bool
+        self,
+        token: PrefetchToken | None,
+        key: Hashable,
+        layout: Layout,
+        rows: Tensor,
+        offsets: Tensor,
+        strict: bool,
+        is_brief: bool,
     ) -> Lease:
         """A lease for a batch's lookup. It waits for the batch's prefetch, or else fetches the rows now."""
         prefetched = None
@@ -152,7 +168,9 @@ class CacheSet:
             if prefetched.is_current:
                 return prefetched.lease
         # An outdated prefetch still holds its rows here, so only the others are fetched.
-        self._wait(lease := self.fetch(layout, rows, offsets, strict))
+        lease = self.fetch(layout, rows, offsets, strict, False, is_brief)
+        if self.over_host:
+            self.over_host.wait(lease)
         return lease
 
     def _wait(self, lease: Lease) -> None:

@@ -37,7 +37,7 @@ class DeviceCache:
     Args:
         rows: How many every table of the module has.
         pools: For each pool, the columns of its tables, and how many of their rows may be on the device.
-        by_uses: Evicts the least frequently used rows, and not the least recently used.
+        policy: `LRU`, `LFU` or `LRFU`.
     """
 
     def __init__(
@@ -45,9 +45,9 @@ class DeviceCache:
         device: torch.device,
         rows: Sequence[int],
         pools: Sequence[tuple[Mapping[int, Sequence[Tensor]], int]],
-        by_uses: bool,
+        policy: int,
     ) -> None:
-        self._device, self._by_uses, self._streams = device, by_uses, Streams(device)
+        self._device, self._policy, self._streams = device, policy, Streams(device)
         self._records, self._held = np.zeros(len(rows), TABLE), list[object]([pools])
         self._records["rows"], self._records["first_key"] = rows, np.arange(len(rows)) << ID_BITS
         with torch.inference_mode(False):
@@ -96,7 +96,7 @@ class DeviceCache:
                 kernels.probe(blocks(count, _IDS), arrays, integers, _IDS)
                 programs, lists = min(_PROGRAMS, blocks(count, _MISSES)), (moves, cells, listed, self._tables, counts)
                 with signals_deferred():  # the directory changes before the rows do
-                    kernels.admit(programs, lists, (self._number, oldest), self._by_uses, _MISSES, warps=1)
+                    kernels.admit(programs, lists, (self._number, oldest), self._policy, _MISSES, warps=1)
                     self._move(moves, counts[kernels.MISSES.value :], counts)
                 kernels.resolve(blocks(count, _IDS), (keys, addresses, self._tables, counts), (count,), True, _IDS)
                 self._total.add_(counts)

@@ -27,12 +27,14 @@ class Lease:
 
     Attributes:
         slots: What kernels take as the batch's ids: its rows, with slots in place of those of tables in stores.
+        is_brief: Whether only the lookup needs the rows, as no backward pass follows.
         addresses: Under a GPU's cache over host memory, the address of each id's weights.
         bad_input: What is wrong with the batch, if a cache has refused it.
         trained: The tables of each step that has updated these rows, and so made their slots dirty.
     """
 
     slots: Tensor
+    is_brief: bool = False
     addresses: Tensor | None = None
     counters: Counters = field(default_factory=Counters)
     bad_input: BadInput | None = None

@@ -1,18 +1,19 @@
 """The slots of the cache over stores: a fully associative pool for each store's tables of one shape."""
 
+import weakref
 from array import array
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from embank._util.threads import thread_count
+from embank._util.threads import new_lock, thread_count
 from embank.cache.id_set import IdSet
 from embank.cache.settings import Counters
 from embank.kernels import Backend, allocate, cpu
-from embank.kernels.arrays import HALF_LIFE_BITS, ID_MASK
+from embank.kernels.arrays import ID_MASK, MAX_COLUMNS, data_ptr
 from embank.stores.metadata import Field, StoredTable, chunks, spans, width_of
 from embank.stores.record_store import RecordStore
 
@@ -24,20 +25,49 @@ _KEEP_SCRATCH = 64  # fetches for which empty scratch slots are kept
 Pinned = list[tuple["Pool", np.ndarray]]
 
 
-class Misses(NamedTuple):
-    """The position and key of each id whose row was not in `pool`, and its count of `admissions` at the time."""
+class Clock:
+    """Numbers a cache's fetches, and knows which are under way. No slot that one of those has stamped is evicted.
+
+    So a lookup that leaves nothing for a backward pass needs no pins. Fetches that overlap may overwrite each other's
+    stamps, so each holds on to the stamps of all that were under way when it began.
+    """
+
+    def __init__(self) -> None:
+        self.now, self._lock = 0, new_lock()
+        self._under_way: dict[Any, tuple[int, int]] = {}  # the oldest stamp that it holds on to, and its own
+
+    def begin(self, holder: object) -> int:
+        """Returns the stamp of a new fetch, which lasts until `end`, or until `holder` is gone."""
+        with self._lock:
+            self.now = stamp = self.now + 1
+            others = [*self._under_way.values()]
+            oldest = min(own for _, own in others) if others else stamp
+            self._under_way[weakref.ref(holder, self._under_way.pop)] = oldest, stamp
+        return stamp
+
+    def end(self, holder: object) -> None:
+        self._under_way.pop(weakref.ref(holder), None)
+
+    def oldest(self) -> int:
+        """Slots with this stamp or a later one may be in use."""
+        return min([*self._under_way.values()], default=(self.now + 1,))[0]
+
+
+class Search(NamedTuple):
+    """A batch's search of one pool, which some ids have missed. `job` has its `CALL` and `SEARCH` records."""
 
     pool: "Pool"
-    positions: np.ndarray
-    keys: np.ndarray
-    admissions: int
+    job: array
+    keys: np.ndarray  # of the distinct rows that are wanted, grouped by table. It keeps the list of misses alive
+    admissions: int  # the pool's count at the time
 
 
 class Pool:
     """Cache slots for tables of one store and shape, with the directory from a row's key to its slot.
 
-    Slots from `capacity` on are scratch: they hold rows only while every other slot is pinned.
-    Calls must come one at a time. One that fails leaves every row either here or in the store.
+    Slots from `capacity` on are scratch: they hold rows only while every other slot is in use.
+    Calls must come one at a time, except a `search` that pins nothing. One that fails leaves every row either here or
+    in the store.
     """
 
     def __init__(
@@ -46,55 +76,86 @@ class Pool:
         members: dict[int, StoredTable],
         table_count: int,
         capacity: int,
-        by_uses: bool,
+        policy: int,
         backend: Backend,
+        clock: Clock,
         moving: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self.store, self.members, self.capacity = store, members, capacity
         self.fields = next(iter(members.values())).fields
-        self.width, self._by_uses, self._backend, self._moving = width_of(self.fields), by_uses, backend, moving
+        self.width, self._policy, self._clock, self._moving = width_of(self.fields), policy, clock, moving
         self._members = np.zeros(table_count, cpu.slots.MEMBER)
         for table, member in members.items():
-            self._members["rows"][table], self._members["first_key"][table] = member.rows, member.first_key
-        self._index, self._stamp, self._filled, self._hand, self.in_scratch = cpu.Index(), 0, 0, 0, 0
+            self._members[table] = member.rows, member.first_key
+        self._in_order = np.array(sorted(members, key=lambda table: members[table].number))
+        self._index, self._filled, self._hand, self.in_scratch = cpu.Index(), 0, 0, 0
         self.memory = SlotMemory(backend, self.fields, max(capacity, 1))
         self._states, self._keys = _directory(self.memory.slots)
         self._keys[capacity:] = -1
-        self._missed, self._tables = np.empty((2, 0), np.int64), frozenset(members)
-        self._scratch_until, self.admissions = _NEVER, 0
+        self._tables, self._scratch_until, self.admissions = frozenset(members), _NEVER, 0
+        self._search, self._part_words = cpu.entry(cpu.slots.search), cpu.slots.PART_WORDS * len(members)
         self.changed: IdSet | None = None  # if changes are recorded: the keys of trained rows that have left
+        self._describe()
 
-    def pin_hits(self, call: array, id_count: int, pinned: Pinned, counters: Counters) -> tuple[int, Misses | None]:
-        """Finds and pins the rows that are here. Returns the count of bad ids or `BAD_OFFSETS`, and the misses."""
-        if id_count > self._missed.shape[1]:
-            self._missed = np.empty((2, id_count + id_count // 4), np.int64)
-        hits, missed = np.empty(id_count + 2, np.int32), self._missed
-        hits[0], self._stamp = 0, self._stamp + 1
-        pinned.append((self, hits))  # before the kernel fills it, so that no interrupt can come between pin and record
-        directory = self._index.address, self._index.buckets, self._states.ctypes.data, self._stamp
-        results = hits.ctypes.data, (first := missed.ctypes.data), first + missed.strides[0]
-        job = array("q", (*directory, self._members.ctypes.data, len(self._members), *results, 0, 0))
-        bad = cpu.entry(cpu.slots.acquire)(call.buffer_info()[0], job.buffer_info()[0], thread_count())
-        counters.unique += job[-2]
-        if not (count := job[-1]):
-            return bad, None
-        return bad, Misses(self, missed[0, :count].copy(), missed[1, :count].copy(), self.admissions)
+    def _describe(self) -> None:
+        """Makes a new `POOL` record, which keeps its memory alive for a search that is still using it."""
+        memory, index, record = self.memory, self._index, np.zeros((), cpu.slots.POOL)
+        held = index.memory, self._states, self._keys, memory, record
+        directory = index.address, index.buckets, memory.slots, *map(data_ptr, held[1:3]), self._policy
+        tables = data_ptr(self._members), data_ptr(self._in_order), len(self._in_order)
+        columns = [*memory.arrays.values()] if memory.rows.is_cpu else []
+        unused = [0] * (MAX_COLUMNS - len(columns))
+        addresses, sizes = [one.data_ptr() for one in columns], [one.shape[1] for one in columns]
+        record[()] = *directory, *tables, memory.rows.data_ptr() if columns else 0, addresses + unused, sizes + unused
+        self._record = record.ctypes.data, held
 
-    def pin(self, keys: np.ndarray, pinned: Pinned) -> np.ndarray:
-        """The slot of each of distinct `keys`, or -1. It pins those that it finds."""
-        slots = self._index.find(keys)
-        self._pin_slots(slots[slots >= 0], pinned)
-        return slots
+    def search(
+        self, call: tuple[int, ...], id_count: int, stamp: int, pinned: Pinned | None
+    ) -> tuple[int, int, Search | None]:
+        """Finds and stamps the rows that are here, and pins them if there is a list to add them to.
 
-    def admit(self, keys: np.ndarray, rows: np.ndarray, pinned: Pinned, counters: Counters) -> np.ndarray:
-        """Takes in rows from the store, pins them, and returns their slots."""
-        slots = self._choose(len(keys))
-        self._write_back(slots[slots < self._filled], counters)
-        self.memory.put(slots, rows, keys & ID_MASK)
-        self._enter(keys, slots, counters)
-        self._pin_slots(slots, pinned)
+        Returns the count of bad ids or `BAD_OFFSETS`, that of the distinct rows found, and the misses.
+        """
+        hits_at, admissions, record = 0, self.admissions, self._record
+        if pinned is not None:
+            hits = np.empty(id_count + 2, np.int32)
+            hits[0], hits_at = 0, data_ptr(hits)
+            pinned.append((self, hits))  # before the kernel fills it, so no interrupt can come between pin and record
+        scratch = np.empty(cpu.slots.MISS_WORDS * id_count + self._part_words, np.int64)
+        job = array("q", (*call, stamp, hits_at, data_ptr(scratch), 0, 0, 0))
+        bad = self._search(job.buffer_info()[0], record[0], thread_count())
+        return bad, job[-3], Search(self, job, scratch[: job[-1]], admissions) if job[-1] else None
+
+    def resolve(self, search: Search, slots: np.ndarray, counters: Counters) -> None:
+        """Completes a search, given the slot of each key that it wants."""
+        job_at = search.job.buffer_info()[0]
+        counters.conflict_misses += cpu.entry(cpu.slots.resolve)(job_at, data_ptr(slots), self.capacity)
+
+    def admit(
+        self, keys: np.ndarray, rows: np.ndarray, since: int, stamp: int, pinned: Pinned | None, counters: Counters
+    ) -> np.ndarray:
+        """Takes in rows from the store that were not here after `since` admissions. Returns their slots."""
+        found = None
+        if since != self.admissions:  # another fetch has come in between, and may have brought some
+            found = self._index.find(keys)
+            here = found[found >= 0]
+            self._states["stamp"][here] = stamp
+            if pinned is not None:
+                pinned.append((self, _listed(here)))
+                self._states["pins"][here] += 1
+            if len(here):
+                keys, rows = keys[found < 0], rows[found < 0]
+        slots = self._make_room(len(keys), counters)
+        self._put(slots, rows, keys)
+        if pinned is not None:
+            pinned.append((self, _listed(slots)))
+        counters.conflict_unique_misses += self._enter(keys, slots, stamp, pinned is not None, counters)
+        counters.unique_misses += len(keys)
         counters.bytes_read += len(keys) * self.width
-        return slots
+        if found is None or len(found) == len(slots):
+            return slots
+        found[found < 0] = slots
+        return found
 
     def release(self, slots: np.ndarray, unpin: bool, trained: frozenset[int]) -> None:
         """Marks the listed slots of `trained` tables as dirty and, with `unpin`, unpins the whole list."""
@@ -102,23 +163,25 @@ class Pool:
         if (dirty := not trained.isdisjoint(self.members)) and not trained >= self._tables:
             numbers = np.zeros(len(self.store.tables), np.uint8)
             numbers[[self.members[table].number for table in trained & self._tables]] = 1
-        arrays = (0, 0) if numbers is None else (self._keys.ctypes.data, numbers.ctypes.data)
-        threads = min(thread_count(), len(self.members))  # as in `pin_hits`, so that each core finds its own lines
-        cpu.entry(cpu.slots.release)(self._states.ctypes.data, slots.ctypes.data, unpin, dirty, *arrays, threads)
+        arrays = (0, 0) if numbers is None else (data_ptr(self._keys), data_ptr(numbers))
+        threads = min(thread_count(), len(self.members))  # as in `search`, so that each core finds its own lines
+        cpu.entry(cpu.slots.release)(data_ptr(self._states), data_ptr(slots), unpin, dirty, *arrays, threads)
 
     @property
     def wants_tidying(self) -> bool:
-        return bool(self.in_scratch) or self._stamp > self._scratch_until
+        return self.in_scratch > 0 or self._clock.now > self._scratch_until
 
     def tidy(self, counters: Counters) -> None:
-        """Sends scratch rows that are no longer pinned to the store, and frees scratch that has long been empty."""
+        """Sends scratch rows that are no longer in use to the store, and frees scratch that has long been empty."""
         if self.in_scratch:
-            scratch = slice(self.capacity, None)
-            idle = self.capacity + np.flatnonzero((self._keys[scratch] >= 0) & (self._states["pins"][scratch] == 0))
+            states, keys = self._states[self.capacity :], self._keys[self.capacity :]
+            is_idle = (keys >= 0) & (states["pins"] == 0) & (states["stamp"] < self._clock.oldest())
+            idle = self.capacity + np.flatnonzero(is_idle)
             self._write_back(idle, counters)
-            self._forget(idle)
+            self._note_changed(idle)
+            self._index.remove(self._keys[idle])
             self._keys[idle], self.in_scratch = -1, self.in_scratch - len(idle)
-        elif self._stamp > self._scratch_until:
+        elif self._clock.now > self._scratch_until:
             self._resize(max(self.capacity, 1))
             self._scratch_until = _NEVER
 
@@ -132,7 +195,7 @@ class Pool:
         slots, rows = self._index.find(keys), np.empty((len(keys), self.width), np.uint8)
         here, away = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
         if len(here):
-            cpu.copy_rows(rows, here, self.memory.get(slots[here], np.empty((len(here), self.width), np.uint8)), None)
+            cpu.copy_rows(rows, here, self._get(slots[here], np.empty((len(here), self.width), np.uint8)), None)
         if len(away):
             cpu.copy_rows(rows, away, self.store.read(keys[away]), None)
         return rows
@@ -146,7 +209,7 @@ class Pool:
             cpu.copy_rows(room, None, rows, away)
             self.store.write(keys[away], records)
         if len(here):
-            self.memory.put(slots[here], rows[here], keys[here] & ID_MASK)
+            self._put(slots[here], rows[here], keys[here])
             self._states["dirty"][slots[here]] = True
 
     def prepare_write(self, keys: np.ndarray, rows: np.ndarray, counters: Counters) -> Callable[[], None]:
@@ -155,14 +218,13 @@ class Pool:
         here, away = slots[slots >= 0], np.flatnonzero(slots < 0)
         self._states["pins"][here] += 1
         try:
-            slots[away] = new = self._choose(len(away))
+            slots[away] = new = self._make_room(len(away), counters)
         finally:
             self._states["pins"][here] -= 1
-        self._write_back(new[new < self._filled], counters)
 
         def finish() -> None:
-            self.memory.put(slots, rows, keys & ID_MASK)
-            self._enter(keys[away], new, counters)
+            self._put(slots, np.ascontiguousarray(rows), keys)
+            self._enter(keys[away], new, self._clock.now, False, counters)
             self._states["dirty"][slots] = True
 
         return finish
@@ -181,65 +243,85 @@ class Pool:
             self.changed.add(self._keys[slots[self._states["changed"][slots]]])
         self._states["changed"][slots] = False
 
-    def _enter(self, keys: np.ndarray, slots: np.ndarray, counters: Counters) -> None:
-        """Gives `keys` the slots that `_choose` found, whose rows are clean."""
-        victims, scratch = slots[slots < self._filled], int(np.count_nonzero(slots >= self.capacity))
-        self._forget(victims)
-        self._index.put(keys, slots)
-        self._keys[slots], self._states[slots] = keys, np.array((self._stamp, 0, 1, False, False), cpu.slots.SLOT)
-        self._filled += len(keys) - len(victims) - scratch
-        self.in_scratch += scratch
+    def _get(self, slots: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Fills `rows` with the bytes of these slots, and returns it."""
+        if self.memory.is_on_host:
+            self._move(slots, rows, 0)
+        else:
+            self.memory.download(slots, rows)
+        return rows
+
+    def _put(self, slots: np.ndarray, rows: np.ndarray, keys: np.ndarray) -> None:
+        if self.memory.is_on_host:
+            self._move(slots, rows, data_ptr(keys))
+        else:
+            self.memory.upload(slots, rows, keys & ID_MASK)
+
+    def _move(self, slots: np.ndarray, rows: np.ndarray, keys_at: int) -> None:
+        matrix = rows.ctypes.data, rows.strides[0]
+        cpu.entry(cpu.slots.move)(self._record[0], data_ptr(slots), len(slots), *matrix, keys_at, thread_count())
+
+    def _enter(self, keys: np.ndarray, slots: np.ndarray, stamp: int, pin: bool, counters: Counters) -> int:
+        """Gives `keys` the slots that `_make_room` found. Returns how many of those are scratch."""
+        count, filled = len(keys), self._filled
+        unused = min(count, self.capacity - filled)
+        scratch = int(np.count_nonzero(slots >= self.capacity)) if count and slots[-1] >= self.capacity else 0
+        if self.changed is not None:
+            self._note_changed(slots[unused : count - scratch])
+        cpu.entry(cpu.slots.enter)(self._record[0], data_ptr(keys), data_ptr(slots), count, filled, stamp, pin)
+        self._filled, self.in_scratch = filled + unused, self.in_scratch + scratch
+        self._index.count += unused + scratch
         self.admissions += 1
-        counters.evictions += len(victims)
+        counters.evictions += count - unused - scratch
+        return scratch
 
-    def _pin_slots(self, slots: np.ndarray, pinned: Pinned) -> None:
-        pinned.append((self, np.concatenate([[len(slots)], slots], dtype=np.int32)))
-        self._states["pins"][slots] += 1
-
-    def _forget(self, slots: np.ndarray) -> None:
-        self._note_changed(slots)
-        self._index.remove(self._keys[slots])
-
-    def _write_back(self, slots: np.ndarray, counters: Counters) -> None:
-        slots = slots[self._states["dirty"][slots]]
+    def _write_back(self, slots: np.ndarray, counters: Counters, all_are_dirty: bool = False) -> None:
+        dirty = self._states["dirty"]
+        slots = slots if all_are_dirty else slots[dirty[slots]]
         for span in chunks(len(slots), self.width):
             records, rows = self.store.blank(span.stop - span.start, self.width)
-            self.memory.get(slots[span], rows)
-            self.store.write(self._keys[slots[span]], records)
-            self._states["dirty"][slots[span]] = False
+            self._get(slots[span], rows)
+            self.store.write(self._keys.take(slots[span]), records)
+            dirty[slots[span]] = False
             counters.bytes_written += len(rows) * self.width
 
-    def _choose(self, count: int) -> np.ndarray:
-        """Slots for `count` new rows: unused ones, then victims', then scratch."""
-        unused = np.arange(self._filled, min(self._filled + count, self.capacity))
-        victims = self._victims(count - len(unused)) if count > len(unused) else unused[:0]
-        left = count - len(unused) - len(victims)
-        self._index.reserve(int(1.6 * (self._index.count + len(unused) + left)))  # at half load, few keys are passed on
-        return np.concatenate([unused, victims, self._scratch(left) if left else unused[:0]])
+    def _make_room(self, count: int, counters: Counters) -> np.ndarray:
+        """Clean slots for `count` new rows: unused ones, then victims', then scratch."""
+        slots, unused = np.empty(count, np.int64), min(count, self.capacity - self._filled)
+        if unused:
+            slots[:unused] = np.arange(self._filled, self._filled + unused)
+        victims, dirty = self._choose(slots[unused:]) if count > unused else (0, 0)
+        if (added := count - victims) and self._index.reserve(int(1.6 * (self._index.count + added))):
+            self._describe()  # at half load, few keys are passed on
+        if added > unused:
+            slots[unused + victims :] = self._scratch(added - unused)
+        if dirty:
+            self._write_back(slots[unused : unused + victims], counters, dirty == victims)
+        return slots
 
-    def _victims(self, count: int) -> np.ndarray:
-        """Up to `count` unpinned slots to evict: the coldest of a sample, which moves round the pool as in CLOCK."""
-        size = max(_SAMPLE * count, _LEAST_SAMPLE)
+    def _choose(self, victims: np.ndarray) -> tuple[int, int]:
+        """Fills `victims` with the coldest slots of a sample, which moves round the pool as in CLOCK.
+
+        Returns how many slots that are not in use it has found, and how many of those are dirty.
+        """
+        size, clock = max(_SAMPLE * len(victims), _LEAST_SAMPLE), self._clock
         while True:
             size = min(size, self._filled)
-            start = self._hand if self._hand + size <= self._filled else self._filled - size
-            states = self._states[start : start + size]
-            ranks = states["stamp"].copy()
-            if self._by_uses:  # a count halves for each long spell without use, so that once-hot rows leave too
-                ranks |= (states["uses"] >> ((self._stamp - ranks) >> HALF_LIFE_BITS)) << 46
-            ranks[states["pins"] > 0] = _NEVER
-            coldest = np.argpartition(ranks, count - 1)[:count] if count < size else np.arange(size)
-            coldest = coldest[ranks[coldest] < _NEVER]
-            if len(coldest) == count or size == self._filled:
+            start, ranks = min(self._hand, self._filled - size), np.empty(size + 1, np.int32)
+            sample = array("q", (start, size, clock.now, clock.oldest(), data_ptr(ranks), 0))
+            found = cpu.entry(cpu.slots.choose)(
+                self._record[0], sample.buffer_info()[0], len(victims), data_ptr(victims)
+            )
+            if found == len(victims) or size == self._filled:
                 self._hand = start + size if start + size < self._filled else 0
-                return start + coldest
+                return found, sample[-1]
             size *= 2
 
     def _scratch(self, count: int) -> np.ndarray:
         if (needed := self.in_scratch + count) > self.memory.slots - self.capacity:
-            # Copying costs no more than the fetch does, since here the pinned rows outnumber the cache's own.
+            # Copying costs no more than the fetch does, since here the rows in use outnumber the cache's own.
             self._resize(self.capacity + needed + needed // 2)
-        self._scratch_until = self._stamp + _KEEP_SCRATCH
+        self._scratch_until = self._clock.now + _KEEP_SCRATCH
         return self.capacity + np.flatnonzero(self._keys[self.capacity :] < 0)[:count]
 
     def _resize(self, slots: int) -> None:
@@ -247,10 +329,15 @@ class Pool:
         states[:kept], keys[:kept], keys[kept:] = self._states[:kept], self._keys[:kept], -1
         with self._moving():
             self.memory, self._states, self._keys = self.memory.resized(slots), states, keys
+            self._describe()
 
 
 def _directory(slots: int) -> tuple[np.ndarray, np.ndarray]:
     return cpu.zeros(slots * cpu.slots.SLOT.itemsize).view(cpu.slots.SLOT), cpu.zeros(slots * 8).view(np.int64)
+
+
+def _listed(slots: np.ndarray) -> np.ndarray:
+    return np.concatenate([[len(slots)], slots], dtype=np.int32)
 
 
 class SlotMemory:
@@ -260,37 +347,26 @@ class SlotMemory:
         self.slots, self._backend, self._fields, self._spans = slots, backend, fields, spans(fields)
         shapes = [((slots, field.size), torch.uint8) for field in fields]
         *arrays, self.rows = allocate(backend, [*shapes, ((slots,), torch.int64)])
-        self.arrays = dict(zip(self._spans, arrays, strict=True))
-        self._on_host = [column.numpy() for column in arrays] if self.rows.is_cpu else None
+        self.arrays, self.is_on_host = dict(zip(self._spans, arrays, strict=True)), self.rows.is_cpu
 
-    def get(self, slots: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Fills `values` with the bytes of these slots, and returns it."""
-        if self._on_host:
-            for column, span in zip(self._on_host, self._spans.values(), strict=True):
-                cpu.copy_rows(values[:, span], None, column, slots)
-        else:
-            indices = torch.from_numpy(slots).to(self.rows.device)
-            joined = torch.cat([column.index_select(0, indices) for column in self.arrays.values()], 1)
-            cpu.copy_rows(values, None, self._staging(values).copy_(joined).numpy(), None)
-        return values
+    def download(self, slots: np.ndarray, values: np.ndarray) -> None:
+        """Fills `values` with the bytes of these slots of a GPU."""
+        indices = torch.from_numpy(slots).to(self.rows.device)
+        joined = torch.cat([column.index_select(0, indices) for column in self.arrays.values()], 1)
+        cpu.copy_rows(values, None, self._staging(values).copy_(joined).numpy(), None)
 
-    def put(self, slots: np.ndarray, values: np.ndarray, rows: np.ndarray) -> None:
-        if self._on_host:
-            for column, span in zip(self._on_host, self._spans.values(), strict=True):
-                cpu.copy_rows(column, slots, values[:, span], None)
-            self.rows.numpy()[slots] = rows
-        else:
-            device, staged = self.rows.device, self._staging(values)
-            cpu.copy_rows(staged.numpy(), None, values, None)
-            (indices, there), joined = torch.from_numpy(np.stack([slots, rows])).to(device), staged.to(device)
-            for name, tensor in self.arrays.items():
-                tensor.index_copy_(0, indices, joined[:, self._spans[name]])
-            self.rows.index_copy_(0, indices, there)
+    def upload(self, slots: np.ndarray, values: np.ndarray, rows: np.ndarray) -> None:
+        device, staged = self.rows.device, self._staging(values)
+        cpu.copy_rows(staged.numpy(), None, values, None)
+        (indices, there), joined = torch.from_numpy(np.stack([slots, rows])).to(device), staged.to(device)
+        for name, tensor in self.arrays.items():
+            tensor.index_copy_(0, indices, joined[:, self._spans[name]])
+        self.rows.index_copy_(0, indices, there)
 
     def resized(self, slots: int) -> "SlotMemory":
         new, kept = SlotMemory(self._backend, self._fields, slots), min(slots, self.slots)
         for target, source in zip([*new.arrays.values(), new.rows], [*self.arrays.values(), self.rows], strict=True):
-            if self._on_host:
+            if self.is_on_host:
                 target.numpy()[:kept] = source.numpy()[:kept]  # torch would start a second team of threads
             else:
                 target[:kept] = source[:kept]

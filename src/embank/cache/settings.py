@@ -4,9 +4,11 @@ import operator
 import re
 from dataclasses import dataclass, fields
 from fractions import Fraction
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from embank.errors import ConfigError
+
+Policy = Literal["lru", "lfu", "lrfu"]  # in the order of their numbers in kernels
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b|b)?\s*", re.IGNORECASE | re.ASCII)
 
@@ -17,7 +19,8 @@ class Cache:
 
     Args:
         size: Bytes of weights and optimizer state, for all tables together: a number, or text such as `"2GiB"`.
-        policy: `"lru"` evicts the rows that were used longest ago, `"lfu"` those that the fewest batches used.
+        policy: `"lru"` evicts the rows that were used longest ago, and `"lfu"` those that the fewest batches used.
+            `"lrfu"` weighs both, so that ids which are seen once do not push out hot ones.
 
     Example:
         >>> table = embank.Table("item", 10**9, 16, storage=embank.stores.Host())
@@ -25,11 +28,11 @@ class Cache:
     """
 
     size: int
-    policy: Literal["lru", "lfu"]
+    policy: Policy
 
-    def __init__(self, size: int | str, policy: Literal["lru", "lfu"] = "lru") -> None:
-        if policy not in ("lru", "lfu"):
-            raise ConfigError(f"a cache's policy must be 'lru' or 'lfu', not {policy!r}")
+    def __init__(self, size: int | str, policy: Policy = "lrfu") -> None:
+        if policy not in get_args(Policy):
+            raise ConfigError(f"a cache's policy must be 'lrfu', 'lru' or 'lfu', not {policy!r}")
         object.__setattr__(self, "size", _bytes(size))
         object.__setattr__(self, "policy", policy)
 

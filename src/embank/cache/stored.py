@@ -3,7 +3,6 @@
 import contextlib
 import time
 import weakref
-from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -16,13 +15,15 @@ from torch import Tensor
 from embank._util.threads import Owner, Worker, new_lock, signals_deferred
 from embank.cache.id_set import IdSet
 from embank.cache.lease import Lease
-from embank.cache.pool import Misses, Pinned, Pool
+from embank.cache.pool import Clock, Pinned, Pool, Search
 from embank.cache.settings import CacheStats, Counters
 from embank.errors import StoreError, UsageError
 from embank.kernels import Backend, cpu
 from embank.kernels.arrays import Layout, Problem
 from embank.stores.metadata import Field, StoredTable, chunks
 from embank.stores.record_store import RecordStore
+
+_NOTHING = contextlib.nullcontext()
 
 
 class StoreCache:
@@ -34,10 +35,12 @@ class StoreCache:
     - the directory's is all that a batch without misses needs;
     - the memory lock keeps the pools' memory from moving.
 
+    A brief lease searches with no lock at all, and again with one only if the cached rows have changed meanwhile.
+
     Args:
         rows: How many every table of the module has.
         pools: For each pool, its store, its tables and its capacity in rows.
-        by_uses: Evicts the least frequently used rows, and not the least recently used.
+        policy: `LRU`, `LFU` or `LRFU`.
         locks: The first and the last of those three.
     """
 
@@ -47,14 +50,15 @@ class StoreCache:
         device: torch.device,
         rows: Sequence[int],
         pools: Sequence[tuple[RecordStore, dict[int, StoredTable], int]],
-        by_uses: bool,
+        policy: int,
         locks: tuple[Any, Any],
         on_move: Callable[[], object],
     ) -> None:
         self._device, self._rows, self._owner = device, np.array(rows), Owner()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._lock, self._memory_lock = locks
-        self._directory = new_lock()
+        self._directory, self._clock = new_lock(), Clock()
+        self._changes_begun = self._changes_ended = 0  # how often the stores' lock was taken, and given back
         self._leases, self._worker, self._closed = _LiveLeases(), Worker("embank-prefetch"), False
         self._failures, self._failure = 0, ""  # how often a store has failed, and the last message
         self._total, self._counting = Counters(), new_lock()
@@ -63,32 +67,41 @@ class StoreCache:
         self._follow()
         with self._on_stream():
             self._pools = [
-                Pool(store, members, len(rows), capacity, by_uses, backend, moving)
+                Pool(store, members, len(rows), capacity, policy, backend, self._clock, moving)
                 for store, members, capacity in pools
             ]
         self._pool_of = {table: pool for pool in self._pools for table in pool.members}
+        self._has_all_tables, self._has_cpu_kernels = (
+            len(self._pool_of) == len(rows),
+            isinstance(backend, cpu.CpuBackend),
+        )
 
     def fetch(
         self, lease: Lease, layout: Layout, rows: Tensor, offsets: Tensor, strict: bool, background: bool
     ) -> None:
         self._check_process()
-        if rows.is_cuda or not background:
+        if self._stream and (rows.is_cuda or not background):
             self._follow()
         if background:
             lease.job = self._worker.submit(
                 partial(self._prefetch, lease, layout, rows, offsets, strict, self._failures)
             )
             return
-        start = time.perf_counter()
+        counters, start = lease.counters, time.perf_counter()
         try:
-            self._pin(lease, layout, rows, offsets, strict, self._failures)
+            self._acquire(lease, layout, rows, offsets, strict, self._failures)
         finally:
-            lease.counters.stalled = time.perf_counter() - start
-            self._count(lease.counters)
+            counters.stalled = time.perf_counter() - start
+            with self._counting:
+                if counters.unique_misses or counters.bytes_written:
+                    self._total += counters
+                else:  # a small request would feel the whole sum
+                    self._total.unique += counters.unique
+                    self._total.stalled += counters.stalled
 
     def _prefetch(self, lease: Lease, *batch: Any) -> None:
         try:
-            self._pin(lease, *batch)
+            self._acquire(lease, *batch)
         finally:
             self._count(lease.counters)
 
@@ -103,75 +116,91 @@ class StoreCache:
 
     def looked_up(self, lease: Lease) -> None:
         self._follow()
+        self._clock.end(lease)
 
     def fetch_again(self, lease: Lease, layout: Layout, rows: Tensor, offsets: Tensor) -> None:
         """`fetch` for a batch that was counted already, so only its traffic counts."""
         self._check_process()
         self._follow()
-        self._pin(lease, layout, rows, offsets, False, self._failures)
+        self._acquire(lease, layout, rows, offsets, False, self._failures)
         self._count(lease.counters.traffic())
 
     def _count(self, counters: Counters) -> None:
         with self._counting:
             self._total += counters
 
-    def _pin(self, lease: Lease, layout: Layout, rows: Tensor, offsets: Tensor, strict: bool, failures: int) -> None:
-        """Pins a batch's rows, and reads those that miss. It fails at once if a store has since `failures`."""
+    def _acquire(
+        self, lease: Lease, layout: Layout, rows: Tensor, offsets: Tensor, strict: bool, failures: int
+    ) -> None:
+        """Finds a batch's slots, and reads the rows that miss. It fails at once if a store has since `failures`."""
         if self._stream:
             with self._on_stream():
                 rows, offsets = rows.cpu(), offsets.cpu()
+        if not self._has_cpu_kernels:
+            layout = Layout(layout.segments, layout.bags, layout.shape)  # without what a GPU has prepared in it
         for pool in self._pools:
             if pool.wants_tidying:
                 self._with_stores(partial(self._tidy, pool, lease.counters), failures)
-        only_ours = len(self._pool_of) == len(self._rows)
-        slots = np.empty(len(rows), np.int64) if only_ours else np.from_dlpack(rows).astype(np.int64)
-        layout = Layout(layout.segments, layout.bags, layout.shape)  # without what a GPU has prepared in it
-        with self._directory:
-            if self._closed:  # a prefetch that was dropped with its cache
-                return
-            self._leases.add(lease)
-            self._leases.unpin_ended()
-            lease.slots = torch.from_numpy(slots)
-            call = array("q", cpu.call_fields(cpu.Arrays(layout, rows, offsets, None, False), lease.slots))
-            found = [pool.pin_hits(call, len(slots), lease.pinned, lease.counters) for pool in self._pools]
+        if self._closed:  # a prefetch that was dropped with its cache
+            return
+        slots = np.empty(rows.numel(), np.int64) if self._has_all_tables else np.from_dlpack(rows).astype(np.int64)
+        lease.slots = torch.from_numpy(slots)
+        call = cpu.call_fields((layout, rows, offsets, None, 0), lease.slots)
         try:
-            if any(bad == cpu.BAD_OFFSETS or (bad and strict) for bad, _ in found):
-                lease.bad_input = cpu.first_bad_input(layout, self._rows, rows, offsets, Problem.ID if strict else None)
-            elif misses := [one for _, one in found if one]:
-                self._with_stores(partial(self._read_misses, misses, slots, lease), failures)
+            stamp, found = self._search(lease, call, len(slots))
+            for bad, hits, _ in found:
+                lease.counters.unique += hits
+                if bad == cpu.BAD_OFFSETS or (bad and strict):
+                    problem = Problem.ID if strict else None
+                    lease.bad_input = cpu.first_bad_input(layout, self._rows, rows, offsets, problem)
+                    return self._unpin(lease)
+            for _, _, search in found:
+                if search:
+                    self._read_misses(search, lease, stamp, failures)
         except BaseException:
-            self._unpin(lease)  # a traceback that someone keeps must not keep rows pinned
+            self._unpin(lease)  # a traceback that someone keeps must not keep rows in use
             raise
-        if lease.bad_input:
-            self._unpin(lease)
-        elif self._stream:
+        if not lease.is_brief:
+            self._clock.end(lease)
+        if self._stream:
             with self._on_stream():
                 lease.slots = lease.slots.to(self._device)
 
-    def _read_misses(self, misses: list[Misses], slots: np.ndarray, lease: Lease) -> None:
-        if self._closed:
-            return
-        counters = lease.counters
-        for pool, positions, keys, admissions in misses:
-            keys, which = np.unique(keys, return_inverse=True)
-            found = np.full(len(keys), -1)
-            if admissions != pool.admissions:  # another fetch has come in between, and may have brought some
-                with self._directory:
-                    found = pool.pin(keys, lease.pinned)
-            wanted = np.flatnonzero(found < 0)
-            counters.unique += len(keys)
-            counters.unique_misses += len(wanted)
-            for part in (wanted[span] for span in chunks(len(wanted), pool.width)):
-                rows = pool.store.read(keys[part])
+    def _search(self, lease: Lease, call: tuple[int, ...], ids: int) -> tuple[int, list[tuple[int, int, Any]]]:
+        """The lease's stamp, and what `Pool.search` gives for each pool."""
+        if lease.is_brief and (changes := self._changes_ended) == self._changes_begun:
+            stamp = self._clock.begin(lease)
+            found = [pool.search(call, ids, stamp, None) for pool in self._pools]
+            if changes == self._changes_begun:
+                return stamp, found
+            self._clock.end(lease)
+        with self._directory:
+            if not lease.is_brief:
+                self._leases.add(lease)
+                self._leases.unpin_ended()
+            stamp, pinned = self._clock.begin(lease), None if lease.is_brief else lease.pinned
+            return stamp, [pool.search(call, ids, stamp, pinned) for pool in self._pools]
+
+    def _read_misses(self, search: Search, lease: Lease, stamp: int, failures: int) -> None:
+        pool, counters, since = search.pool, lease.counters, search.admissions
+        slots, pinned = np.empty(len(search.keys), np.int64), None if lease.is_brief else lease.pinned
+
+        def admit(span: slice, rows: np.ndarray | None) -> None:
+            nonlocal since
+            if not self._closed:
+                rows = pool.store.read(search.keys[span]) if rows is None else rows
                 with self._directory:
                     self._leases.unpin_ended()
-                    found[part] = pool.admit(keys[part], rows, lease.pinned, counters)
-            slots[positions] = found[which]
-            if pool.in_scratch:
-                in_scratch = np.zeros(len(keys), bool)
-                in_scratch[wanted] = found[wanted] >= pool.capacity
-                counters.conflict_unique_misses += int(np.count_nonzero(in_scratch))
-                counters.conflict_misses += int(np.count_nonzero(in_scratch[which]))
+                    slots[span] = pool.admit(search.keys[span], rows, since, stamp, pinned, counters)
+                since += 1
+
+        for span in chunks(len(slots), pool.width):
+            # No served row changes while a lookup is under way, so its read needs no lock if the store allows that.
+            rows = pool.store.read_served(search.keys[span]) if lease.is_brief else None
+            self._with_stores(partial(admit, span, rows), failures)
+        if not self._closed:
+            counters.unique += len(slots)
+            pool.resolve(search, slots, counters)
 
     def _tidy(self, pool: Pool, counters: Counters) -> None:
         with self._directory:
@@ -180,6 +209,7 @@ class StoreCache:
                 pool.tidy(counters)
 
     def _unpin(self, lease: Lease) -> None:
+        self._clock.end(lease)
         with self._directory:
             _release(lease.pinned, lease.trained, unpin=True)
 
@@ -316,26 +346,30 @@ class StoreCache:
             if failures not in (None, self._failures):
                 raise StoreError(f"a store failed while this batch waited for it: {self._failure}")
             try:
+                self._changes_begun += 1
                 with self._on_stream():
                     job()
             except Exception as error:
                 self._failures, self._failure = self._failures + 1, str(error)
                 raise
-
-    @contextlib.contextmanager
-    def _on_stream(self) -> Iterator[None]:
-        if not self._stream:
-            yield
-            return
-        with torch.cuda.stream(self._stream):
-            try:
-                yield
             finally:
-                self._stream.synchronize()
+                self._changes_ended += 1
+
+    def _on_stream(self) -> contextlib.AbstractContextManager[None]:
+        return _on(self._stream) if self._stream else _NOTHING
 
     def _check_process(self) -> None:
         if self._owner.is_forked:
             raise UsageError("a table in a store belongs to the process that opened it, and cannot be used in a fork")
+
+
+@contextlib.contextmanager
+def _on(stream: torch.cuda.Stream) -> Iterator[None]:
+    with torch.cuda.stream(stream):
+        try:
+            yield
+        finally:
+            stream.synchronize()
 
 
 @contextlib.contextmanager

@@ -56,7 +56,7 @@ class StorageOptions:
     def parse(cls, text: str | None, size: str | None, policy: Any) -> Self:
         if policy is not None and size is None:
             raise ConfigError("--cache-policy needs --cache")
-        cache = None if size is None else Cache(size, "lru" if policy is None else policy)
+        cache = None if size is None else Cache(size) if policy is None else Cache(size, policy)
         if text is None:
             if cache:
                 raise ConfigError("--cache needs --storage: without it, the tables lie in the device's own memory")

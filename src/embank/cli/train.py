@@ -77,7 +77,7 @@ def train(
     ] = None,
     storage: Annotated[str | None, _tables("host, a folder, or a redis:// URL.", metavar="WHERE")] = None,
     cache: Annotated[str | None, _tables("Over --storage, as in 2GiB.", metavar="SIZE")] = None,
-    cache_policy: Annotated[str | None, _tables("lru or lfu.", show_default="lru")] = None,
+    cache_policy: Annotated[str | None, _tables("lrfu, lru or lfu.", show_default="lrfu")] = None,
     publish: Annotated[str | None, _publishing("A folder, or a redis:// URL.", metavar="LOG")] = None,
     publish_every: Annotated[int | None, _publishing("Steps between versions.", min=1, show_default="10")] = None,
     publish_precision: Annotated[str | None, _publishing(f"{', '.join(PRECISIONS)}.", show_default="fp32")] = None,

@@ -107,7 +107,7 @@ class Engine:
             out = backend.empty(size if size[0] >= 0 else (ids.shape[0], size[1]), dtype)
 
             rows = tables.map_ids(layout, ids, offsets, observe, repeats)  # id -> row
-            slots, lease = tables.acquire(layout, rows, offsets, given)  # row -> slot
+            slots, lease = tables.acquire(layout, rows, offsets, given, not save)  # row -> slot
             generation, addresses = tables.generation, lease.addresses if lease else None
             batch = tables.kernels[dtype].lookup(layout, slots, offsets, weights, out, save, 0, addresses, private)
 

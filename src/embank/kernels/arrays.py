@@ -4,6 +4,7 @@ Kernels read NumPy records (`TABLE`, `SEGMENT`, `MAP`) by address. Every field o
 """
 
 import contextlib
+import ctypes
 import math
 import mmap
 from collections.abc import Callable, Sequence
@@ -16,13 +17,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank.kernels.huge_pages import HUGE_PAGE, HUGE_PAGES
+
 Shape = tuple[tuple[int, ...], torch.dtype]  # of a tensor to allocate
 
 MAX_COLUMNS = 6  # the weights and five states
 MAX_IDS = 2**30  # in one step: positions, and sums of two, are int32
 ID_BITS = 47  # of a row's key in a store or cache; the bits above say which table it is
 ID_MASK = (1 << ID_BITS) - 1
-HALF_LIFE_BITS = 10  # an LFU cache halves a row's count for every 1,024 batches without it
+
+# A cache's policies. LRFU evicts by the batches that a row has sat idle, divided by `4 * uses - 3`.
+LRU, LFU, LRFU = range(3)
+MOST_WEIGHED_USES = 8  # by LRFU, so that a row which was once hot leaves in good time
+HALF_LIFE_BITS = 10  # LFU halves a row's count for every 1,024 batches without it
 
 SUM, MEAN, UNPOOLED = range(3)
 
@@ -40,6 +47,14 @@ def prefix_sums(values: np.ndarray) -> np.ndarray:
     sums = np.zeros(values.size + 1, np.int64)
     values.cumsum(out=sums[1:])
     return sums
+
+
+_no_bytes, _address = (ctypes.c_char * 0).from_buffer, ctypes.addressof
+
+
+def data_ptr(array: Any) -> int:
+    """The address of an array that must be contiguous and writable. `array.ctypes.data` takes four times as long."""
+    return _address(_no_bytes(array))
 
 
 def record(*names: str, **arrays: int) -> np.dtype:
@@ -208,16 +223,13 @@ class RowIndex(Protocol):
     def clear(self) -> None: ...
 
 
-_HUGE_PAGE = 2 << 20
-
-
 def zeros(size: int) -> np.ndarray:
     """Allocates `size` zero bytes, which take no memory until they are touched.
 
     Large blocks lie on huge pages: with 4 KiB pages, nearly every row read would also miss the TLB.
     """
     private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
-    slack = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else 0
+    slack = HUGE_PAGE if size >= HUGE_PAGE // 2 else 0
     try:
         pages = mmap.mmap(-1, size + 2 * slack + 1, **private)
     except (OSError, OverflowError) as error:
@@ -227,7 +239,8 @@ def zeros(size: int) -> np.ndarray:
         return block[:size]
     with contextlib.suppress(AttributeError, OSError):  # Linux only, and not in every kernel
         pages.madvise(mmap.MADV_HUGEPAGE)
-    return block[-block.ctypes.data % _HUGE_PAGE :][:size]
+        HUGE_PAGES.add(block)
+    return block[-block.ctypes.data % HUGE_PAGE :][:size]
 
 
 def give_back(part: np.ndarray) -> None:

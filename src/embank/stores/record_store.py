@@ -37,7 +37,7 @@ _MAX_TABLES = 1 << (63 - ID_BITS)
 class RecordStore:
     """An open store of any type, with the metadata of its tables.
 
-    Calls must come one at a time. The keys in one call are sorted, and belong to tables of one `kind`.
+    Calls must come one at a time. The keys in one call belong to tables of one `kind`, in the order of their numbers.
 
     Attributes:
         store: The store itself, or whatever names it in messages.
@@ -136,8 +136,20 @@ class RecordStore:
 
     def read(self, keys: np.ndarray) -> np.ndarray:
         """Reads a uint8 row, in the current layout, for each key. There must be at least one key."""
-        if self._initializer is None:
-            self._index()
+        return self._read(keys, self._initializer or self._index())
+
+    def read_served(self, keys: np.ndarray) -> np.ndarray | None:
+        """`read` beside other calls, none of which writes these keys. None unless the rows and the store allow that."""
+        initializer = self._initializer
+        if (
+            initializer
+            and self._by_number[keys[0] >> ID_BITS].quantized
+            and getattr(self.records, "reads_overlap", False)
+        ):
+            return self._read(keys, initializer)
+        return None
+
+    def _read(self, keys: np.ndarray, initializer: RowInitializer) -> np.ndarray:
         numbers = keys >> ID_BITS
         fields = self._by_number[numbers[0]].fields
         records = np.empty((len(keys), TAG + self._widest[numbers].max()), np.uint8)
@@ -151,18 +163,17 @@ class RecordStore:
         if len(incomplete):
             older = incomplete[found[incomplete]]
             old_records = records[older]
-            self._initialize(records[:, TAG:], incomplete, keys[incomplete], fields)
+            self._initialize(records[:, TAG:], incomplete, keys[incomplete], fields, initializer)
             if len(older):
                 self._upgrade(records[:, TAG:], older, old_records, numbers[older], fields)
         return records[:, TAG : TAG + width_of(fields)]
 
     def unwritten(self, keys: np.ndarray) -> np.ndarray:
         """What `read` would give for keys of one table, if they had no record."""
-        if self._initializer is None:
-            self._index()
+        initializer = self._initializer or self._index()
         fields = self._by_number[keys[0] >> ID_BITS].fields
         rows = np.empty((len(keys), width_of(fields)), np.uint8)
-        self._initialize(rows, np.arange(len(keys)), keys, fields)
+        self._initialize(rows, np.arange(len(keys)), keys, fields, initializer)
         return rows
 
     def blank(self, count: int, width: int) -> tuple[np.ndarray, np.ndarray]:
@@ -274,21 +285,23 @@ class RecordStore:
         if self._poison:
             raise StoreError(f"{self._poison}. Use embank.load to go back to a checkpoint")
 
-    def _index(self) -> None:
+    def _index(self) -> RowInitializer:
         """Builds what reads and writes look up by a table's number."""
         self.check()
         self._by_number = sorted(self.tables.values(), key=lambda stored: stored.number)
         self._tags = np.array([len(stored.layouts) - 1 for stored in self._by_number], np.uint32)
         self._widest = np.array([max(map(width_of, stored.layouts)) for stored in self._by_number])
         self._initializer = RowInitializer([stored.init for stored in self._by_number])
+        return self._initializer
 
-    def _initialize(self, rows: np.ndarray, at: np.ndarray, keys: np.ndarray, fields: tuple[Field, ...]) -> None:
+    def _initialize(
+        self, rows: np.ndarray, at: np.ndarray, keys: np.ndarray, fields: tuple[Field, ...], initializer: RowInitializer
+    ) -> None:
         """Fills `rows[at]` with the initial weights and optimizer state of `keys`."""
-        assert self._initializer
         stored = self._by_number[keys[0] >> ID_BITS]
         if stored.quantized and stored.quantized.complete:
             raise LostRowsError(f"{self.store} has lost rows that were written to it: open or quantize them again")
-        weights = self._initializer.weights(keys >> ID_BITS, keys & ID_MASK)
+        weights = initializer.weights(keys >> ID_BITS, keys & ID_MASK)
         if stored.quantized:
             weights = quantize_weights(weights, stored.init, stored.quantized.precision)
         cpu.copy_rows(rows, at, weights, None)

@@ -184,7 +184,7 @@ class TableSet:
         return rows
 
     def acquire(
-        self, layout: Layout, rows: Tensor, offsets: Tensor, given: tuple[Any, Tensor, Tensor]
+        self, layout: Layout, rows: Tensor, offsets: Tensor, given: tuple[Any, Tensor, Tensor], is_brief: bool
     ) -> tuple[Tensor, Lease | None]:
         """Each row's slot, and the lease that keeps it there. A row that no cache holds is its own slot.
 
@@ -198,7 +198,7 @@ class TableSet:
             return rows, None
         token = token_of(*given[1:]) if caches.prefetches.waiting else None
         key, strict = token and given[0].prefetch_key, self.settings.strict and not self.is_mapped
-        lease = caches.acquire(token, key, layout, rows, offsets, strict)
+        lease = caches.acquire(token, key, layout, rows, offsets, strict, is_brief)
         if lease.bad_input:
             raise self._error(lease.bad_input, is_late=False)
         return lease.slots if caches.stored else rows, lease  # a prefetch's own rows may be on the host

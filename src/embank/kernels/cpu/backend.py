@@ -29,6 +29,7 @@ from embank.kernels.cpu.lookup import (
     weight_gradient_kernel,
 )
 from embank.kernels.cpu.update import apply_kernel, count_ids, fill, reinitializer, sum_exactly, update
+from embank.kernels.huge_pages import HUGE_PAGES
 from embank.kernels.rules import GRADIENT, SQUARE, Program
 from embank.table import DTYPES
 
@@ -104,8 +105,10 @@ class Arrays(NamedTuple):
     dropping: int
 
 
-def call_fields(batch: Arrays, values: Tensor, scales: int = 0, live: int = 0) -> tuple[int, ...]:
-    """Returns the fields of a `CALL` record, in order."""
+def call_fields(
+    batch: tuple[Layout, Tensor, Tensor, Tensor | None, int], values: Tensor, scales: int = 0, live: int = 0
+) -> tuple[int, ...]:
+    """Returns the fields of a `CALL` record, in order. `batch` has those of `Arrays`."""
     layout, ids, offsets, weights, dropping = batch
     if layout.prepared is None:
         layout.prepared = layout.segments.ctypes.data
@@ -312,6 +315,9 @@ def _update(
 ) -> None:
     if skip is None or not skip.item():
         _CallRecords(gradients, tables, len(kernels.records)).run(kernels, base)
+        HUGE_PAGES.updates += 1
+        if HUGE_PAGES.updates >= HUGE_PAGES.due:
+            HUGE_PAGES.collapse()
 
 
 def first_bad_input(

@@ -11,7 +11,7 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from embank._util.threads import signals_deferred
+from embank._util.threads import signals_deferred, thread_count
 from embank.kernels.arrays import (
     ANY_ID,
     BAD_ROW,
@@ -58,6 +58,7 @@ _WAYS, _BUCKET = 5, 64  # a bucket has five keys, inverted so that 0 is empty, t
 _VALUES, _PASSED = 8 * _WAYS, 12 * _WAYS
 _COUNT = 2**32 - 1  # the bits of `buckets` that count them
 _AHEAD = 24  # keys to prefetch
+_TASK = 4096  # fewer keys are not worth another thread
 _FULLEST, _AFTER_GROWING = 0.85, 0.7
 _CHUNK = 1 << 18  # buckets that are moved or listed at once
 
@@ -81,15 +82,15 @@ class Index:
 
     def _use(self, buckets: int) -> None:
         memory, self._room = zeros(buckets * _BUCKET), _FULLEST * _WAYS * buckets
-        self._memory, self.address, self.buckets = memory, memory.ctypes.data, self._salt << 32 | buckets
+        self.memory, self.address, self.buckets = memory, memory.ctypes.data, self._salt << 32 | buckets
 
     @property
     def nbytes(self) -> int:
-        return self._memory.nbytes
+        return self.memory.nbytes
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """Each key's value, or `MISSING`."""
-        return self._run(_find_all, keys, np.empty(len(keys), np.int64))[0]
+        return self._run(_find_all, keys, np.empty(len(keys), np.int64), thread_count())[0]
 
     def put(self, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Sets the keys' values, in order. Returns what each had before."""
@@ -105,23 +106,25 @@ class Index:
     def remove(self, keys: np.ndarray) -> None:
         self.count -= self._run(_remove_all, keys, keys)[1]
 
-    def reserve(self, count: int) -> None:
-        """Makes room for `count` keys in all. The old memory is given back as it is read."""
-        if count > self._room:
-            old = self._memory
+    def reserve(self, count: int) -> bool:
+        """Makes room for `count` keys in all, and says whether it moved. The old memory is given back as it is read."""
+        if moves := count > self._room:
+            old = self.memory
             with signals_deferred():  # Ctrl-C must not lose keys, as a commit may follow it
                 self._use(int(count / _AFTER_GROWING / _WAYS) + 1)
                 for chunk in _chunks(old):
                     self._run(_put_all, *_entries(chunk))
                     give_back(chunk)
+        return moves
 
     def items(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """All keys and their values, in batches."""
-        return map(_entries, _chunks(self._memory))
+        return map(_entries, _chunks(self.memory))
 
-    def _run(self, kernel: Any, keys: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, int]:
+    def _run(self, kernel: Any, keys: np.ndarray, values: np.ndarray, *more: int) -> tuple[np.ndarray, int]:
         keys = np.ascontiguousarray(keys, np.int64)
-        return values, entry(kernel)(self.address, self.buckets, keys.ctypes.data, values.ctypes.data, len(keys))
+        arrays = keys.ctypes.data, values.ctypes.data
+        return values, entry(kernel)(self.address, self.buckets, *arrays, len(keys), *more)
 
 
 def _chunks(memory: np.ndarray) -> Iterator[np.ndarray]:
@@ -201,7 +204,7 @@ def add(memory: int, buckets: int, bucket: int, key: int, value: int) -> None:
 
 
 @helper
-def _remove(memory: int, buckets: int, bucket: int, key: int) -> None:
+def remove(memory: int, buckets: int, bucket: int, key: int) -> None:
     """Removes a key that is there, starting from its home."""
     while _way_of(bucket, ~key) == _WAYS:
         pointer(bucket + _PASSED, np.uint32)[0] -= 1
@@ -229,8 +232,14 @@ def visit(memory: int, buckets: int, keys: int, at: int, count: int) -> tuple[in
     return key, home_of(memory, buckets, key)
 
 
-def _find_all(memory: int, buckets: int, keys: int, values: int, count: int) -> int:
-    for at in range(count):
+def _find_all(memory: int, buckets: int, keys: int, values: int, count: int, threads: int) -> int:
+    tasks = least(threads, count // _TASK + 1)
+    return parallel_for(tasks, tasks, _find_some, (count // tasks + 1, memory, buckets, keys, values, count))
+
+
+@helper
+def _find_some(task: int, share: int, memory: int, buckets: int, keys: int, values: int, count: int) -> int:
+    for at in range(task * share, least((task + 1) * share, count)):
         key, home = visit(memory, buckets, keys, at, count)
         pointer(values, np.int64)[at] = find(memory, buckets, home, key)
     return 0
@@ -250,7 +259,7 @@ def _remove_all(memory: int, buckets: int, keys: int, _: int, count: int) -> int
     for at in range(count):
         key, home = visit(memory, buckets, keys, at, count)
         if _value_address(memory, buckets, home, key):
-            _remove(memory, buckets, home, key)
+            remove(memory, buckets, home, key)
             removed += 1
     return removed
 
@@ -321,7 +330,7 @@ def _remove_row(header: Any, key: int) -> None:
     if key == _SPECIAL_ID:
         header.special = NO_ROW
     else:
-        _remove(header.memory, header.buckets, home_of(header.memory, header.buckets, key), key)
+        remove(header.memory, header.buckets, home_of(header.memory, header.buckets, key), key)
 
 
 _REMAP_AHEAD = 160  # ids to prefetch
@@ -402,7 +411,6 @@ def _from_index(ids: int, wide: int, rows: Any, start: int, end: int, header: An
 
 
 _OBSERVE_AHEAD = 128  # ids to prefetch
-_TASK = 4096  # fewer ids are not worth another thread
 
 
 def observe(call_at: int, tables: int, table_count: int, chosen: int, copies: int, cells: int, threads: int) -> int:

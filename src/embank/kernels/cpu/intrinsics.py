@@ -108,6 +108,18 @@ def most(_: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
+def choice(_: Any, condition: Any, if_true: Any, otherwise: Any) -> Any:
+    """One of two integers, without a branch, for a condition that would mispredict."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result = builder.select(*args)
+        result.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return result
+
+    return types.int64(types.boolean, types.int64, types.int64), emit
+
+
+@intrinsic
 def high_product(_: Any, a: Any, b: Any) -> Any:
     """The upper 64 bits of the unsigned product."""
 

@@ -4,11 +4,13 @@ A batch arrives as a `CALL` record. `read_rows` splits it among threads, and run
 for its dim and dtype.
 """
 
+from array import array
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from embank._util.threads import thread_count
 from embank.kernels import precisions
 from embank.kernels.arrays import MEAN, NO_ROW, PADDING, SEGMENT, TABLE, UNPOOLED, record
 from embank.kernels.cpu.intrinsics import (
@@ -267,6 +269,8 @@ def _item_at(call: Any, segment: Any, units: int) -> int:
 
 _AHEAD = 8  # rows to prefetch
 _LINE, _HEAD = 64, 512  # past a row's first bytes, the hardware prefetches by itself
+_TASK_BYTES = 256 << 10
+_SIDE = record("matrix", "stride", "size", "rows")  # of a copy
 
 
 def copy_rows(
@@ -275,7 +279,7 @@ def copy_rows(
     """Does `target[target_rows] = source[source_rows]` without the GIL, for as many bytes as the narrower has.
 
     Both are uint8 matrices whose rows are contiguous, at any stride. None stands for 0, 1, 2 and so on. A pair with
-    a negative row is skipped.
+    a negative row is skipped. A target row that repeats may get a mixture of its sources.
     """
     if target_rows is not None:
         target_rows = np.ascontiguousarray(target_rows, np.int64)
@@ -284,8 +288,9 @@ def copy_rows(
     count = len(source_rows if source_rows is not None else target_rows if target_rows is not None else source)
     if target_rows is not None and len(target_rows) != count:
         raise IndexError(f"cannot copy {count} rows to {len(target_rows)} places")
+    job = array("q", (*_side(target, target_rows), *_side(source, source_rows)))
     width = min(target.shape[1], source.shape[1])
-    if count and entry(_copy_all)(*_side(target, target_rows), *_side(source, source_rows), count, width):
+    if count and entry(_copy_all)(job.buffer_info()[0], count, width, thread_count()):
         raise IndexError("a row to copy lies outside its matrix")
 
 
@@ -294,37 +299,38 @@ def _side(matrix: np.ndarray, rows: np.ndarray | None) -> tuple[int, int, int, i
 
 
 @helper
-def _row(rows: int, at: int) -> int:
-    return pointer(rows, np.int64)[at] if rows else at
+def copy_tasks(rows: int, width: int, threads: int) -> int:
+    """How many tasks share the copying of scattered rows."""
+    return least(rows * (width + _LINE) // _TASK_BYTES + 1, 4 * threads)
 
 
 @helper
-def _prefetch_row(matrix: int, stride: int, rows: int, at: int, width: int) -> None:
-    if rows and _row(rows, at) >= 0:
-        start = matrix + _row(rows, at) * stride
-        for line in range(start & -_LINE, start + least(width, _HEAD), _LINE):
-            prefetch(line, _LINE)
+def prefetch_row(start: int, width: int) -> None:
+    for line in range(start & -_LINE, start + least(width, _HEAD), _LINE):
+        prefetch(line, _LINE)
 
 
-def _copy_all(
-    target: int,
-    target_stride: int,
-    target_size: int,
-    target_rows: int,
-    source: int,
-    source_stride: int,
-    source_size: int,
-    source_rows: int,
-    count: int,
-    width: int,
-) -> int:
-    for at in range(count):
-        later = least(at + _AHEAD, count - 1)
-        _prefetch_row(target, target_stride, target_rows, later, width)
-        _prefetch_row(source, source_stride, source_rows, later, width)
-        target_row, source_row = _row(target_rows, at), _row(source_rows, at)
-        if inside(target_row, target_size) and inside(source_row, source_size):
-            copy(target + target_row * target_stride, source + source_row * source_stride, width)
-        elif target_row >= 0 and source_row >= 0:
+def _copy_all(sides: int, count: int, width: int, threads: int) -> int:
+    tasks = copy_tasks(count, width, threads)
+    return parallel_for(least(threads, tasks), tasks, _copy_share, (count // tasks + 1, sides, count, width))
+
+
+@helper
+def _copy_share(task: int, share: int, sides: int, count: int, width: int) -> int:
+    target, source, end = item(sides, _SIDE, 0), item(sides, _SIDE, 1), least((task + 1) * share, count)
+    for at in range(task * share, end):
+        for side in (target, source):
+            later = _row(side, least(at + _AHEAD, end - 1))
+            if side.rows and later >= 0:
+                prefetch_row(side.matrix + later * side.stride, width)
+        to, row = _row(target, at), _row(source, at)
+        if inside(to, target.size) and inside(row, source.size):
+            copy(target.matrix + to * target.stride, source.matrix + row * source.stride, width)
+        elif to >= 0 and row >= 0:
             return 1
     return 0
+
+
+@helper
+def _row(side: Any, at: int) -> int:
+    return pointer(side.rows, np.int64)[at] if side.rows else at

@@ -156,7 +156,8 @@ def _swap(
 
 COUNTERS = 7  # those of `Counters` from `unique` to `bytes_written`
 _UNIQUE, MISSES, _CONFLICTS, _CONFLICT_IDS, _EVICTIONS, TRAFFIC = map(tl.constexpr, range(6))
-_HALF_LIFE_BITS = tl.constexpr(arrays.HALF_LIFE_BITS)
+_LRU, _LFU = tl.constexpr(arrays.LRU), tl.constexpr(arrays.LFU)
+_HALF_LIFE_BITS, _MOST_WEIGHED_USES = tl.constexpr(arrays.HALF_LIFE_BITS), tl.constexpr(arrays.MOST_WEIGHED_USES)
 _TAKEN = tl.constexpr(2**63 - 1)
 
 
@@ -236,7 +237,7 @@ def admit(
     counts: tl.tensor,
     number: tl.int64,
     oldest: tl.int64,
-    BY_USES: tl.constexpr,
+    POLICY: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """Gives each listed key the coldest slot of its set that no lease from `oldest` on has used, if there is one."""
@@ -250,9 +251,15 @@ def admit(
         directory, plane, first = set_of(table_of(tables, key), key, live)
         rank = tl.load(directory + first + STAMP * plane + way, live, other=0)
         free = live & (rank < oldest)
-        if BY_USES:
+        if POLICY != _LRU:
             uses = tl.minimum(tl.load(directory + first + USES * plane + way, free, other=0), 0xFFFF)
-            rank |= uses >> tl.minimum(tl.maximum(number - rank, 0) >> _HALF_LIFE_BITS, 16) << 42
+            idle = tl.maximum(number - rank, 0)
+            if POLICY == _LFU:
+                rank |= uses >> tl.minimum(idle >> _HALF_LIFE_BITS, 16) << 42
+            else:  # an empty slot has no uses, and goes first
+                weight = 4 * tl.minimum(tl.maximum(uses, 1), _MOST_WEIGHED_USES).to(tl.int32) - 3
+                coldness = 16 * tl.minimum(idle, 2**26).to(tl.int32) // weight
+                rank = tl.where(uses == 0, 0, 2**30 + 1 - coldness.to(tl.int64))
         rank = tl.where(free, rank * WAYS + way, _TAKEN)
         slot, best = tl.full([TILE, 1], -1, tl.int64), tl.min(rank, 1, keep_dims=True)
         while tl.min(best) < _TAKEN:  # other keys may want the same slots

@@ -14,10 +14,23 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
+from embank.kernels.arrays import record
 from embank.kernels.cpu.index import MISSING, find, swap, visit
-from embank.kernels.cpu.intrinsics import I32, I64, copy, declare, free, item, least, malloc, most, pointer
+from embank.kernels.cpu.intrinsics import (
+    I32,
+    I64,
+    copy,
+    declare,
+    free,
+    item,
+    least,
+    malloc,
+    most,
+    parallel_for,
+    pointer,
+)
 from embank.kernels.cpu.jit import helper
-from embank.kernels.cpu.simd import prefetch
+from embank.kernels.cpu.lookup import copy_tasks, prefetch_row
 from embank.stores.checksum import checksum
 
 # An entry's location is a 32-bit number. A segment has a run of whole zones of them.
@@ -37,7 +50,7 @@ MAX_MISS_SCORE, _READ_AHEAD_SCORE = 1024, 256
 _SCORE_PER_DISK_READ = 96  # about as many needless requests as one wait for the disk costs
 _STEP, _DEPTH = 64, 256  # rows between looks at the disk's counters, and rows requested ahead
 _LONGEST_REQUEST = 128 << 10  # Linux cuts a request down to the device's read-ahead size, which is this by default
-_AHEAD, _PREFETCHED = 12, 512  # rows, and bytes of each
+_AHEAD = 12  # rows to prefetch
 _BUFFER = 512 << 10
 _PAGE, _WILLNEED, _EINTR, _EINVAL, _ENOMEM = mmap.PAGESIZE, mmap.MADV_WILLNEED, errno.EINTR, errno.EINVAL, errno.ENOMEM
 
@@ -113,34 +126,46 @@ def enter(index: int, buckets: int, zones: int, keys: int, count: int, first: in
     return added
 
 
-def read(
-    index: int, buckets: int, zones: int, keys: int, count: int, found: int, out: int, room: int, score: int
-) -> int:
-    """Fills `out`, and `found` with locations. Returns the new miss score, or a damaged location inverted."""
-    locations = pointer(found, np.int64)
-    for at in range(count):
-        key, home = visit(index, buckets, keys, at, count)
+# The arguments of `read`. It fills `out`, with rows of `room` bytes, and `found`, with locations. It updates the miss
+# `score`, and sets `damaged` to the location of an entry whose checksum is wrong.
+READ = record("index", "buckets", "zones", "keys", "count", "found", "out", "room", "score", "damaged")
+
+
+def read(job_at: int, threads: int) -> int:
+    job = item(job_at, READ, 0)
+    tasks = copy_tasks(job.count, job.room, threads)
+    return parallel_for(least(threads, tasks), tasks, _read_share, (job.count // tasks + 1, job_at))
+
+
+@helper
+def _read_share(task: int, share: int, job_at: int) -> int:
+    job, low = item(job_at, READ, 0), task * share
+    index, buckets, zones, keys, out, room = job.index, job.buckets, job.zones, job.keys, job.out, job.room
+    locations, high, score = pointer(job.found, np.int64), least(low + share, job.count), job.score
+    for at in range(low, high):
+        key, home = visit(index, buckets, keys, at, high)
         locations[at] = find(index, buckets, home, key) if key >= 0 else MISSING
     requested, disk_reads = 0, _disk_reads()
-    for first in range(0, count, _STEP):
-        end = least(first + _STEP, count)
+    for first in range(low, high, _STEP):
+        end = least(first + _STEP, high)
         if score > _READ_AHEAD_SCORE:
-            start, requested = most(requested, first), least(end + _DEPTH, count)
-            _request(zones, found, start, requested)
+            start, requested = most(requested, first), least(end + _DEPTH, high)
+            _request(zones, job.found, start, requested)
         for at in range(first, end):
-            if at + _AHEAD < count and locations[at + _AHEAD] != MISSING:
+            if at + _AHEAD < high and locations[at + _AHEAD] != MISSING:
                 entry, size = _entry_at(zones, locations[at + _AHEAD])
-                for line in range(entry & -64, entry + least(size, _PREFETCHED), 64):
-                    prefetch(line, 64)
+                prefetch_row(entry, size)
             if locations[at] != MISSING:
                 zone, entry = item(zones, ZONE, locations[at] >> ZONE_BITS), _entry_at(zones, locations[at])[0]
                 if not _is_intact(entry, zone.width, pointer(keys, np.int64)[at], zone.salt):
-                    return ~locations[at]
+                    job.damaged = locations[at]
+                    return 0
                 copy(out + at * room, entry, least(zone.width, room))
                 score -= 1
         before, disk_reads = disk_reads, _disk_reads()
         score = most(0, least(score + (disk_reads - before) * _SCORE_PER_DISK_READ, MAX_MISS_SCORE))
-    return score
+    job.score = score
+    return 0
 
 
 @helper

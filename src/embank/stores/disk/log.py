@@ -11,6 +11,7 @@ import mmap
 import os
 import struct
 import weakref
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from ctypes import c_int, c_int64, c_size_t, c_ssize_t
@@ -23,10 +24,10 @@ import numpy as np
 import xxhash
 
 from embank._util.files import explained, open_regular
-from embank._util.threads import Owner
+from embank._util.threads import Owner, SharedLock, thread_count
 from embank.errors import StoreError, UsageError
 from embank.formats.manifest import SegmentEntry
-from embank.kernels.arrays import zeros
+from embank.kernels.arrays import data_ptr, zeros
 from embank.kernels.cpu.index import MISSING, Index
 from embank.kernels.cpu.jit import entry as kernel
 from embank.stores.disk import VERSION, check_version, damaged, is_segment_entry, kernels
@@ -205,11 +206,12 @@ class SegmentLog:
     """A map from keys to records, over segment files.
 
     It opens the sealed segments `entries`, oldest first. Only a log that is `inherited` can be read in a forked child.
+    Any number of threads may `read`, also beside the one that makes the other calls.
     """
 
     def __init__(self, folder: Path, entries: Iterable[SegmentEntry], inherited: bool = False) -> None:
         self.folder, self.segments = folder, list[Segment]()
-        self._index = Index()
+        self._index, self._readers = Index(), SharedLock()
         self._inherited = inherited
         self._miss_score = kernels.MAX_MISS_SCORE
         self._zones = zeros(_ZONES * ZONE.itemsize).view(ZONE)
@@ -230,11 +232,13 @@ class SegmentLog:
         if not out.flags.carray:
             raise UsageError("records can only be read into a contiguous, writable matrix")
         found = np.empty(len(keys), np.int64)
-        lookup = index.address, index.buckets, self._zones_address, keys.ctypes.data, len(keys), found.ctypes.data
-        result = self._read(*lookup, out.ctypes.data, out.shape[1], self._miss_score)
-        if result < 0:
-            raise damaged(self.segment_at(~result >> ZONE_BITS).path, "the checksum of a row is wrong")
-        self._miss_score = result
+        arrays = keys.ctypes.data, len(keys), data_ptr(found), data_ptr(out), out.shape[1]
+        with self._readers:
+            job = array("q", (index.address, index.buckets, self._zones_address, *arrays, self._miss_score, MISSING))
+            self._read(job.buffer_info()[0], thread_count())
+            if job[-1] != MISSING:
+                raise damaged(self.segment_at(job[-1] >> ZONE_BITS).path, "the checksum of a row is wrong")
+        self._miss_score = job[-2]
         return found != MISSING
 
     def keys(self) -> Iterator[np.ndarray]:
@@ -266,8 +270,9 @@ class SegmentLog:
         """Forgets a segment that the index no longer points to, and frees its locations."""
         if self._filling.get(segment.width) is segment:
             del self._filling[segment.width]
-        self._zones[segment.zones] = 0
-        self.segments.remove(segment)
+        with self._readers.exclusive():
+            self._zones[segment.zones] = 0
+            self.segments.remove(segment)
         _delete_unless_committed(segment)
 
     def abandon(self) -> None:
@@ -304,10 +309,11 @@ class SegmentLog:
     def _enter(self, keys: np.ndarray, first: int) -> None:
         # One kernel moves the index and the live counts together, so that Ctrl-C cannot part them.
         index = self._index
-        index.make_room(keys)
-        count, index.count = index.count, index.count + len(keys)
-        table = index.address, index.buckets, self._zones_address
-        index.count = count + kernel(kernels.enter)(*table, keys.ctypes.data, len(keys), first)
+        with self._readers.exclusive():
+            index.make_room(keys)
+            count, index.count = index.count, index.count + len(keys)
+            table = index.address, index.buckets, self._zones_address
+            index.count = count + kernel(kernels.enter)(*table, keys.ctypes.data, len(keys), first)
 
     def _start(self, width: int) -> Segment:
         size = min(max(int(self.usage()[0].sum()) // _SHARES, LEAST_BYTES), MOST_BYTES)

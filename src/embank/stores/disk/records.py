@@ -43,6 +43,11 @@ class DiskRecords:
     def read(self, keys: np.ndarray, out: np.ndarray) -> np.ndarray:
         return self._opened().read(keys, out)
 
+    @property
+    def reads_overlap(self) -> bool:
+        """Whether any number of threads may `read` now, also beside a `write` of other keys."""
+        return self._log is not None
+
     def write(self, keys: np.ndarray, records: np.ndarray) -> None:
         log = self._opened()
         keys = checked_keys(keys, records)
