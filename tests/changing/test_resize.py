@@ -1,5 +1,10 @@
 """`resize`, against tables that had their size from the start, and against a dict of rows by id."""
 
+import gc
+import mmap
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +13,7 @@ import embank
 from embank import Batch, Cache, EmbeddingBags, Publisher, Replica, Table
 from embank.errors import CheckpointError, ConfigError, UsageError
 from embank.ids import Dynamic, Hashed, Pruned
-from embank.init import FromFile
+from embank.init import Constant, FromFile
 from embank.stores import Disk, Host
 from tests.support.changing import MAPS, build, by_id, train
 from tests.support.id_maps import everything, first_values
@@ -202,3 +207,18 @@ def test_a_pretrained_table_grows_into_its_file(tmp_path, new_storage):
         assert_same_bits(one.read("t", range(30)), torch.from_numpy(vectors))
         assert 0 < one.read("t", range(30, 40)).abs().max() <= 0.01
         one.close()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_old_rows_give_their_memory_back_once_no_view_has_them():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    bags = EmbeddingBags([Table(name, 1 << 20, 16, init=Constant()) for name in "tu"])  # in one block
+    view, other = (weights.fill_(1) for weights in bags.state_dict().values())
+    bags.resize("t", (1 << 20) + 1)
+    gc.collect()
+    assert view.min() == 1
+    before = resident()
+    del view
+    assert resident() < before - (48 << 20) and other.min() == 1

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import math
 import mmap
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -259,7 +260,9 @@ def allocate_host(shapes: Sequence[Shape], source: Callable[[int], np.ndarray] =
     # The odd line staggers the columns. Were they a power of two apart, one row of each would share a cache set.
     starts = [0, *accumulate((-(-size // line) + 17) * line for size in sizes)]
     block = source(starts[-1])
-    return [
-        torch.from_numpy(block[start : start + size]).view(dtype).view(shape)
-        for start, size, (shape, dtype) in zip(starts, sizes, shapes, strict=False)
-    ]
+    parts = [block[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+    for start, part in zip(starts, parts, strict=False):
+        if source is zeros and len(part) >= 2 * _HUGE_PAGE:  # the others may keep the block, as after a table's resize
+            pages = block[start + -start % _HUGE_PAGE : (start + len(part)) // _HUGE_PAGE * _HUGE_PAGE]
+            weakref.finalize(part, give_back, pages).atexit = False
+    return [torch.from_numpy(part).view(dtype).view(shape) for part, (shape, dtype) in zip(parts, shapes, strict=True)]
