@@ -262,7 +262,7 @@ def allocate_host(shapes: Sequence[Shape], source: Callable[[int], np.ndarray] =
     block = source(starts[-1])
     parts = [block[start : start + size] for start, size in zip(starts, sizes, strict=False)]
     for start, part in zip(starts, parts, strict=False):
-        if source is zeros and len(part) >= 2 * _HUGE_PAGE:  # the others may keep the block, as after a table's resize
-            pages = block[start + -start % _HUGE_PAGE : (start + len(part)) // _HUGE_PAGE * _HUGE_PAGE]
+        if source is zeros and len(part) >= 2 * HUGE_PAGE:  # the others may keep the block, as after a table's resize
+            pages = block[start + -start % HUGE_PAGE : (start + len(part)) // HUGE_PAGE * HUGE_PAGE]
             weakref.finalize(part, give_back, pages).atexit = False
     return [torch.from_numpy(part).view(dtype).view(shape) for part, (shape, dtype) in zip(parts, shapes, strict=True)]
