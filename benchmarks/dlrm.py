@@ -2,7 +2,7 @@
 
 python -m benchmarks.dlrm [--check]   # --check compares the losses at a small size, and times nothing
 
-The dense layers are TorchRec's in every contender. The tables' share is what a step saves when their output is a constant.
+All contenders have TorchRec's dense layers. The tables' share is what a step saves if their output is a constant.
 """
 
 import argparse

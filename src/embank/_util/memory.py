@@ -13,7 +13,7 @@ _VERSIONS = (
 
 
 def memory_limits() -> tuple[int, int]:
-    """The bytes in all, and those still available, under the tightest of the machine's and the control groups' limits."""
+    """The bytes in all, and those still available, within the limits of the machine and of its control groups."""
     try:
         machine, groups = Path("/proc/meminfo").read_text(), Path("/proc/self/cgroup").read_text()
     except OSError:

@@ -13,7 +13,7 @@ from embank._util.threads import new_lock, thread_count
 from embank.cache.id_set import IdSet
 from embank.cache.settings import Counters
 from embank.kernels import Backend, allocate, cpu
-from embank.kernels.arrays import ID_MASK, MAX_COLUMNS, data_ptr
+from embank.kernels.arrays import ID_MASK, MAX_COLUMNS
 from embank.stores.metadata import Field, StoredTable, chunks, spans, width_of
 from embank.stores.record_store import RecordStore
 
@@ -53,7 +53,7 @@ class Clock:
         return min([*self._under_way.values()], default=(self.now + 1,))[0]
 
 
-class Search(NamedTuple):
+class Misses(NamedTuple):
     """A batch's search of one pool, which some ids have missed. `job` has its `CALL` and `SEARCH` records."""
 
     pool: "Pool"
@@ -101,8 +101,8 @@ class Pool:
         """Makes a new `POOL` record, which keeps its memory alive for a search that is still using it."""
         memory, index, record = self.memory, self._index, np.zeros((), cpu.slots.POOL)
         held = index.memory, self._states, self._keys, memory, record
-        directory = index.address, index.buckets, memory.slots, *map(data_ptr, held[1:3]), self._policy
-        tables = data_ptr(self._members), data_ptr(self._in_order), len(self._in_order)
+        directory = index.address, index.buckets, memory.slots, *map(cpu.data_ptr, held[1:3]), self._policy
+        tables = cpu.data_ptr(self._members), cpu.data_ptr(self._in_order), len(self._in_order)
         columns = [*memory.arrays.values()] if memory.rows.is_cpu else []
         unused = [0] * (MAX_COLUMNS - len(columns))
         addresses, sizes = [one.data_ptr() for one in columns], [one.shape[1] for one in columns]
@@ -111,7 +111,7 @@ class Pool:
 
     def search(
         self, call: tuple[int, ...], id_count: int, stamp: int, pinned: Pinned | None
-    ) -> tuple[int, int, Search | None]:
+    ) -> tuple[int, int, Misses | None]:
         """Finds and stamps the rows that are here, and pins them if there is a list to add them to.
 
         Returns the count of bad ids or `BAD_OFFSETS`, that of the distinct rows found, and the misses.
@@ -119,17 +119,17 @@ class Pool:
         hits_at, admissions, record = 0, self.admissions, self._record
         if pinned is not None:
             hits = np.empty(id_count + 2, np.int32)
-            hits[0], hits_at = 0, data_ptr(hits)
+            hits[0], hits_at = 0, cpu.data_ptr(hits)
             pinned.append((self, hits))  # before the kernel fills it, so no interrupt can come between pin and record
         scratch = np.empty(cpu.slots.MISS_WORDS * id_count + self._part_words, np.int64)
-        job = array("q", (*call, stamp, hits_at, data_ptr(scratch), 0, 0, 0))
+        job = array("q", (*call, stamp, hits_at, cpu.data_ptr(scratch), 0, 0, 0))
         bad = self._search(job.buffer_info()[0], record[0], thread_count())
-        return bad, job[-3], Search(self, job, scratch[: job[-1]], admissions) if job[-1] else None
+        return bad, job[-3], Misses(self, job, scratch[: job[-1]], admissions) if job[-1] else None
 
-    def resolve(self, search: Search, slots: np.ndarray, counters: Counters) -> None:
+    def resolve(self, search: Misses, slots: np.ndarray, counters: Counters) -> None:
         """Completes a search, given the slot of each key that it wants."""
         job_at = search.job.buffer_info()[0]
-        counters.conflict_misses += cpu.entry(cpu.slots.resolve)(job_at, data_ptr(slots), self.capacity)
+        counters.conflict_misses += cpu.entry(cpu.slots.resolve)(job_at, cpu.data_ptr(slots), self.capacity)
 
     def admit(
         self, keys: np.ndarray, rows: np.ndarray, since: int, stamp: int, pinned: Pinned | None, counters: Counters
@@ -163,9 +163,9 @@ class Pool:
         if (dirty := not trained.isdisjoint(self.members)) and not trained >= self._tables:
             numbers = np.zeros(len(self.store.tables), np.uint8)
             numbers[[self.members[table].number for table in trained & self._tables]] = 1
-        arrays = (0, 0) if numbers is None else (data_ptr(self._keys), data_ptr(numbers))
+        arrays = (0, 0) if numbers is None else (cpu.data_ptr(self._keys), cpu.data_ptr(numbers))
         threads = min(thread_count(), len(self.members))  # as in `search`, so that each core finds its own lines
-        cpu.entry(cpu.slots.release)(data_ptr(self._states), data_ptr(slots), unpin, dirty, *arrays, threads)
+        cpu.entry(cpu.slots.release)(cpu.data_ptr(self._states), cpu.data_ptr(slots), unpin, dirty, *arrays, threads)
 
     @property
     def wants_tidying(self) -> bool:
@@ -253,13 +253,13 @@ class Pool:
 
     def _put(self, slots: np.ndarray, rows: np.ndarray, keys: np.ndarray) -> None:
         if self.memory.is_on_host:
-            self._move(slots, rows, data_ptr(keys))
+            self._move(slots, rows, cpu.data_ptr(keys))
         else:
             self.memory.upload(slots, rows, keys & ID_MASK)
 
     def _move(self, slots: np.ndarray, rows: np.ndarray, keys_at: int) -> None:
         matrix = rows.ctypes.data, rows.strides[0]
-        cpu.entry(cpu.slots.move)(self._record[0], data_ptr(slots), len(slots), *matrix, keys_at, thread_count())
+        cpu.entry(cpu.slots.move)(self._record[0], cpu.data_ptr(slots), len(slots), *matrix, keys_at, thread_count())
 
     def _enter(self, keys: np.ndarray, slots: np.ndarray, stamp: int, pin: bool, counters: Counters) -> int:
         """Gives `keys` the slots that `_make_room` found. Returns how many of those are scratch."""
@@ -268,7 +268,7 @@ class Pool:
         scratch = int(np.count_nonzero(slots >= self.capacity)) if count and slots[-1] >= self.capacity else 0
         if self.changed is not None:
             self._note_changed(slots[unused : count - scratch])
-        cpu.entry(cpu.slots.enter)(self._record[0], data_ptr(keys), data_ptr(slots), count, filled, stamp, pin)
+        cpu.entry(cpu.slots.enter)(self._record[0], cpu.data_ptr(keys), cpu.data_ptr(slots), count, filled, stamp, pin)
         self._filled, self.in_scratch = filled + unused, self.in_scratch + scratch
         self._index.count += unused + scratch
         self.admissions += 1
@@ -308,9 +308,9 @@ class Pool:
         while True:
             size = min(size, self._filled)
             start, ranks = min(self._hand, self._filled - size), np.empty(size + 1, np.int32)
-            sample = array("q", (start, size, clock.now, clock.oldest(), data_ptr(ranks), 0))
+            sample = array("q", (start, size, clock.now, clock.oldest(), cpu.data_ptr(ranks), 0))
             found = cpu.entry(cpu.slots.choose)(
-                self._record[0], sample.buffer_info()[0], len(victims), data_ptr(victims)
+                self._record[0], sample.buffer_info()[0], len(victims), cpu.data_ptr(victims)
             )
             if found == len(victims) or size == self._filled:
                 self._hand = start + size if start + size < self._filled else 0

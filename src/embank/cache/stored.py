@@ -15,7 +15,7 @@ from torch import Tensor
 from embank._util.threads import Owner, Worker, new_lock, signals_deferred
 from embank.cache.id_set import IdSet
 from embank.cache.lease import Lease
-from embank.cache.pool import Clock, Pinned, Pool, Search
+from embank.cache.pool import Clock, Misses, Pinned, Pool
 from embank.cache.settings import CacheStats, Counters
 from embank.errors import StoreError, UsageError
 from embank.kernels import Backend, cpu
@@ -181,7 +181,7 @@ class StoreCache:
             stamp, pinned = self._clock.begin(lease), None if lease.is_brief else lease.pinned
             return stamp, [pool.search(call, ids, stamp, pinned) for pool in self._pools]
 
-    def _read_misses(self, search: Search, lease: Lease, stamp: int, failures: int) -> None:
+    def _read_misses(self, search: Misses, lease: Lease, stamp: int, failures: int) -> None:
         pool, counters, since = search.pool, lease.counters, search.admissions
         slots, pinned = np.empty(len(search.keys), np.int64), None if lease.is_brief else lease.pinned
 

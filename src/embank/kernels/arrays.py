@@ -4,7 +4,6 @@ Kernels read NumPy records (`TABLE`, `SEGMENT`, `MAP`) by address. Every field o
 """
 
 import contextlib
-import ctypes
 import math
 import mmap
 import weakref
@@ -48,14 +47,6 @@ def prefix_sums(values: np.ndarray) -> np.ndarray:
     sums = np.zeros(values.size + 1, np.int64)
     values.cumsum(out=sums[1:])
     return sums
-
-
-_no_bytes, _address = (ctypes.c_char * 0).from_buffer, ctypes.addressof
-
-
-def data_ptr(array: Any) -> int:
-    """The address of an array that must be contiguous and writable. `array.ctypes.data` takes four times as long."""
-    return _address(_no_bytes(array))
 
 
 def record(*names: str, **arrays: int) -> np.dtype:

@@ -40,7 +40,7 @@ class HugePages:
         self.updates, self.due = 0, 1
 
     def collapse(self) -> None:
-        """Joins the pages that were split. That copies what a child still shares, so it leaves a quarter of memory free."""
+        """Joins split pages. That copies what a child still shares, so it leaves a quarter of memory free."""
         self.due = 2 * self.updates
         room = 0
         for reference in self._blocks.valuerefs():

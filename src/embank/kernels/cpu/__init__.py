@@ -14,7 +14,7 @@ _EXPORTS = {
     "backend": ("Arrays", "CpuBackend", "call_fields", "first_bad_input"),
     "index": ("MAX_VALUE", "MISSING", "Index"),
     "jit": ("entry",),
-    "lookup": ("BAD_OFFSETS", "copy_rows"),
+    "lookup": ("BAD_OFFSETS", "copy_rows", "data_ptr"),
     "quantized": ("encode_rows",),
     "update": ("fill",),
 }
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from embank.kernels.cpu.backend import Arrays, CpuBackend, call_fields, first_bad_input
     from embank.kernels.cpu.index import MAX_VALUE, MISSING, Index
     from embank.kernels.cpu.jit import entry
-    from embank.kernels.cpu.lookup import BAD_OFFSETS, copy_rows
+    from embank.kernels.cpu.lookup import BAD_OFFSETS, copy_rows, data_ptr
     from embank.kernels.cpu.quantized import encode_rows
     from embank.kernels.cpu.update import fill
 else:  # hidden from type checkers, which would otherwise accept any name

@@ -4,6 +4,7 @@ A batch arrives as a `CALL` record. `read_rows` splits it among threads, and run
 for its dim and dtype.
 """
 
+import ctypes
 from array import array
 from functools import cache
 from typing import Any
@@ -271,6 +272,14 @@ _AHEAD = 8  # rows to prefetch
 _LINE, _HEAD = 64, 512  # past a row's first bytes, the hardware prefetches by itself
 _TASK_BYTES = 256 << 10
 _SIDE = record("matrix", "stride", "size", "rows")  # of a copy
+
+
+_no_bytes, _address = (ctypes.c_char * 0).from_buffer, ctypes.addressof
+
+
+def data_ptr(array: Any) -> int:
+    """The address of an array that must be contiguous and writable. `array.ctypes.data` takes four times as long."""
+    return _address(_no_bytes(array))
 
 
 def copy_rows(

@@ -27,9 +27,10 @@ from embank._util.files import explained, open_regular
 from embank._util.threads import Owner, SharedLock, thread_count
 from embank.errors import StoreError, UsageError
 from embank.formats.manifest import SegmentEntry
-from embank.kernels.arrays import data_ptr, zeros
+from embank.kernels.arrays import zeros
 from embank.kernels.cpu.index import MISSING, Index
 from embank.kernels.cpu.jit import entry as kernel
+from embank.kernels.cpu.lookup import data_ptr
 from embank.stores.disk import VERSION, check_version, damaged, is_segment_entry, kernels
 from embank.stores.disk.kernels import ZONE, ZONE_BITS, stride_of
 
