@@ -126,25 +126,25 @@ class Pool:
         bad = self._search(job.buffer_info()[0], record[0], thread_count())
         return bad, job[-3], Misses(self, job, scratch[: job[-1]], admissions) if job[-1] else None
 
-    def resolve(self, search: Misses, slots: np.ndarray, counters: Counters) -> None:
+    def resolve(self, misses: Misses, slots: np.ndarray, counters: Counters) -> None:
         """Completes a search, given the slot of each key that it wants."""
-        job_at = search.job.buffer_info()[0]
-        counters.conflict_misses += cpu.entry(cpu.slots.resolve)(job_at, cpu.data_ptr(slots), self.capacity)
+        kernel = cpu.entries(cpu.slots.resolve)[len(slots) <= cpu.FEW]
+        counters.conflict_misses += kernel(misses.job.buffer_info()[0], cpu.data_ptr(slots), self.capacity)
 
     def admit(
         self, keys: np.ndarray, rows: np.ndarray, since: int, stamp: int, pinned: Pinned | None, counters: Counters
     ) -> np.ndarray:
-        """Takes in rows from the store that were not here after `since` admissions. Returns their slots."""
+        """Takes in rows that were not here after `since` admissions, and returns their slots. It may overwrite both."""
         found = None
         if since != self.admissions:  # another fetch has come in between, and may have brought some
-            found = self._index.find(keys)
-            here = found[found >= 0]
-            self._states["stamp"][here] = stamp
+            found, matrix = np.empty(len(keys), np.int64), (rows.ctypes.data, rows.strides[0], self.width)
+            left = self._run(
+                cpu.slots.find_again, len(keys), cpu.data_ptr(keys), len(keys), *matrix, cpu.data_ptr(found), stamp
+            )
             if pinned is not None:
-                pinned.append((self, _listed(here)))
+                pinned.append((self, _listed(here := found[found >= 0])))
                 self._states["pins"][here] += 1
-            if len(here):
-                keys, rows = keys[found < 0], rows[found < 0]
+            keys, rows = keys[:left], rows[:left]
         slots = self._make_room(len(keys), counters)
         self._put(slots, rows, keys)
         if pinned is not None:
@@ -152,10 +152,14 @@ class Pool:
         counters.conflict_unique_misses += self._enter(keys, slots, stamp, pinned is not None, counters)
         counters.unique_misses += len(keys)
         counters.bytes_read += len(keys) * self.width
-        if found is None or len(found) == len(slots):
+        if found is None:
             return slots
-        found[found < 0] = slots
+        self._run(cpu.slots.fill_in, len(found), cpu.data_ptr(found), len(found), cpu.data_ptr(slots))
         return found
+
+    def _run(self, kernel: Any, rows: int, *arguments: int) -> int:
+        """Runs a kernel that works on `rows` rows of this pool."""
+        return cpu.entries(kernel)[rows <= cpu.FEW](self._record[0], *arguments)
 
     def release(self, slots: np.ndarray, unpin: bool, trained: frozenset[int]) -> None:
         """Marks the listed slots of `trained` tables as dirty and, with `unpin`, unpins the whole list."""
@@ -259,7 +263,7 @@ class Pool:
 
     def _move(self, slots: np.ndarray, rows: np.ndarray, keys_at: int) -> None:
         matrix = rows.ctypes.data, rows.strides[0]
-        cpu.entry(cpu.slots.move)(self._record[0], cpu.data_ptr(slots), len(slots), *matrix, keys_at, thread_count())
+        self._run(cpu.slots.move, len(slots), cpu.data_ptr(slots), len(slots), *matrix, keys_at, thread_count())
 
     def _enter(self, keys: np.ndarray, slots: np.ndarray, stamp: int, pin: bool, counters: Counters) -> int:
         """Gives `keys` the slots that `_make_room` found. Returns how many of those are scratch."""
@@ -268,7 +272,7 @@ class Pool:
         scratch = int(np.count_nonzero(slots >= self.capacity)) if count and slots[-1] >= self.capacity else 0
         if self.changed is not None:
             self._note_changed(slots[unused : count - scratch])
-        cpu.entry(cpu.slots.enter)(self._record[0], cpu.data_ptr(keys), cpu.data_ptr(slots), count, filled, stamp, pin)
+        self._run(cpu.slots.enter, count, cpu.data_ptr(keys), cpu.data_ptr(slots), count, filled, stamp, pin)
         self._filled, self.in_scratch = filled + unused, self.in_scratch + scratch
         self._index.count += unused + scratch
         self.admissions += 1
@@ -309,8 +313,8 @@ class Pool:
             size = min(size, self._filled)
             start, ranks = min(self._hand, self._filled - size), np.empty(size + 1, np.int32)
             sample = array("q", (start, size, clock.now, clock.oldest(), cpu.data_ptr(ranks), 0))
-            found = cpu.entry(cpu.slots.choose)(
-                self._record[0], sample.buffer_info()[0], len(victims), cpu.data_ptr(victims)
+            found = self._run(
+                cpu.slots.choose, size // _SAMPLE, sample.buffer_info()[0], len(victims), cpu.data_ptr(victims)
             )
             if found == len(victims) or size == self._filled:
                 self._hand = start + size if start + size < self._filled else 0

@@ -154,9 +154,9 @@ class StoreCache:
                     problem = Problem.ID if strict else None
                     lease.bad_input = cpu.first_bad_input(layout, self._rows, rows, offsets, problem)
                     return self._unpin(lease)
-            for _, _, search in found:
-                if search:
-                    self._read_misses(search, lease, stamp, failures)
+            for _, _, misses in found:
+                if misses:
+                    self._read_misses(misses, lease, stamp, failures)
         except BaseException:
             self._unpin(lease)  # a traceback that someone keeps must not keep rows in use
             raise
@@ -181,26 +181,24 @@ class StoreCache:
             stamp, pinned = self._clock.begin(lease), None if lease.is_brief else lease.pinned
             return stamp, [pool.search(call, ids, stamp, pinned) for pool in self._pools]
 
-    def _read_misses(self, search: Misses, lease: Lease, stamp: int, failures: int) -> None:
-        pool, counters, since = search.pool, lease.counters, search.admissions
-        slots, pinned = np.empty(len(search.keys), np.int64), None if lease.is_brief else lease.pinned
+    def _read_misses(self, misses: Misses, lease: Lease, stamp: int, failures: int) -> None:
+        pool, counters, pinned = misses.pool, lease.counters, None if lease.is_brief else lease.pinned
+        parts: list[np.ndarray] = []  # of the slots
 
-        def admit(span: slice, rows: np.ndarray | None) -> None:
-            nonlocal since
+        def admit(keys: np.ndarray, rows: np.ndarray | None) -> None:
             if not self._closed:
-                rows = pool.store.read(search.keys[span]) if rows is None else rows
+                rows = pool.store.read(keys) if rows is None else rows
                 with self._directory:
                     self._leases.unpin_ended()
-                    slots[span] = pool.admit(search.keys[span], rows, since, stamp, pinned, counters)
-                since += 1
+                    parts.append(pool.admit(keys, rows, misses.admissions + len(parts), stamp, pinned, counters))
 
-        for span in chunks(len(slots), pool.width):
+        for span in chunks(len(misses.keys), pool.width):
             # No served row changes while a lookup is under way, so its read needs no lock if the store allows that.
-            rows = pool.store.read_served(search.keys[span]) if lease.is_brief else None
-            self._with_stores(partial(admit, span, rows), failures)
+            rows = pool.store.read_served(misses.keys[span]) if lease.is_brief else None
+            self._with_stores(partial(admit, misses.keys[span], rows), failures)
         if not self._closed:
-            counters.unique += len(slots)
-            pool.resolve(search, slots, counters)
+            counters.unique += len(misses.keys)
+            pool.resolve(misses, parts[0] if len(parts) == 1 else np.concatenate(parts), counters)
 
     def _tidy(self, pool: Pool, counters: Counters) -> None:
         with self._directory:

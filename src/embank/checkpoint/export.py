@@ -106,8 +106,8 @@ def _write_parquet(file: FileIO, tables: Tables) -> None:
     # Always float32, which holds the 16-bit types exactly: Parquet has no bfloat16, and few readers know its float16.
     vector = pa.list_(pa.field("element", pa.float32(), nullable=False), items.table.dim)
     schema = pa.schema([pa.field("id", pa.int64(), False), pa.field("vector", vector, False)], _metadata(tables))
-    # Trained values neither repeat nor compress.
-    with ParquetWriter(file, schema, compression="none", use_dictionary=False, write_statistics=["id"]) as writer:
+    plain = {"compression": "none", "use_dictionary": False}  # trained values neither repeat nor compress
+    with ParquetWriter(file, schema, write_statistics=["id"], write_batch_size=1 << 16, **plain) as writer:
         for ids, rows in items:
             vectors = pa.FixedSizeListArray.from_arrays(pa.array(rows.float().numpy().ravel()), type=vector)
             writer.write_batch(pa.record_batch([pa.array(ids.numpy()), vectors], schema))

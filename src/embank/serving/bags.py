@@ -14,7 +14,8 @@ from embank.errors import BatchError, ConfigError, UsageError
 from embank.formats.folder import StrPath
 from embank.ids import Dynamic
 from embank.ids.declarations import declaration_of
-from embank.kernels.precisions import PRECISIONS
+from embank.kernels import cpu
+from embank.kernels.precisions import PRECISIONS, has_codes
 from embank.modules import ops
 from embank.modules.base import LookupModule, TorchModules, check_assigns, settings_with
 from embank.serving import files, interop
@@ -208,8 +209,8 @@ class QuantizedBags(LookupModule):
         return _decoded(tables, table, rows)
 
     def _chunks(self, name: str, size: int, copy: bool) -> Iterator[tuple[Tensor, Tensor]]:
-        # A quarter, so that a chunk is decoded in one piece, and is still in cache when it is used.
-        return iter(LiveItems(lambda: self.engine.tables, name, size // 4, copy, _decoded))
+        # Half, so that a decoded chunk is still in cache when it is used.
+        return iter(LiveItems(lambda: self.engine.tables, name, size // 2, copy, _decoded))
 
     @uninterrupted
     def write(self, name: str, ids: Ids, values: Tensor) -> None:
@@ -321,6 +322,9 @@ class _Served:
 
 def _decoded(tables: TableSet, table: int, rows: Tensor) -> Tensor:
     dim, precision = tables.declared[table].dim, PRECISIONS[tables.storage(table).precision]
+    if rows.is_cpu and has_codes(code := tables.storage(table).precision):
+        cpu.decode_rows(rows.contiguous(), code, values := tables.new_result((len(rows), dim), torch.float32))
+        return values
     if len(spans := list(chunks(len(rows), 16 * dim))) == 1:  # small, so that their temporaries stay in cache
         return decode(rows, dim, precision)
     values = tables.new_result((len(rows), dim), torch.float32)

@@ -150,22 +150,21 @@ class RecordStore:
         return None
 
     def _read(self, keys: np.ndarray, initializer: RowInitializer) -> np.ndarray:
-        numbers = keys >> ID_BITS
-        fields = self._by_number[numbers[0]].fields
-        records = np.empty((len(keys), TAG + self._widest[numbers].max()), np.uint8)
+        first, count, tags = int(keys[0]) >> ID_BITS, len(keys), self._tags
+        fields = self._by_number[first].fields
+        records = np.empty((count, TAG + self._widest[first]), np.uint8)
         try:
-            found, tags = np.asarray(self.records.read(keys, records), bool), _tags(records)
+            found = np.ascontiguousarray(self.records.read(keys, records), bool).reshape(count)
         except LostRowsError:
-            self.suspects.update(np.unique(numbers).tolist())
+            self.suspects.update(np.unique(keys >> ID_BITS).tolist())
             raise
-        self.rows_read += len(keys)
-        incomplete = np.flatnonzero(~found | (tags != self._tags[numbers]))
-        if len(incomplete):
+        self.rows_read += count
+        if len(incomplete := cpu.slots.outdated(keys, found, records, tags)):
             older = incomplete[found[incomplete]]
             old_records = records[older]
             self._initialize(records[:, TAG:], incomplete, keys[incomplete], fields, initializer)
             if len(older):
-                self._upgrade(records[:, TAG:], older, old_records, numbers[older], fields)
+                self._upgrade(records[:, TAG:], older, old_records, keys[older] >> ID_BITS, fields)
         return records[:, TAG : TAG + width_of(fields)]
 
     def unwritten(self, keys: np.ndarray) -> np.ndarray:
@@ -290,7 +289,10 @@ class RecordStore:
         self.check()
         self._by_number = sorted(self.tables.values(), key=lambda stored: stored.number)
         self._tags = np.array([len(stored.layouts) - 1 for stored in self._by_number], np.uint32)
-        self._widest = np.array([max(map(width_of, stored.layouts)) for stored in self._by_number])
+        widest: dict[Any, int] = {}  # record, of each kind of table
+        for stored in self._by_number:
+            widest[stored.kind] = max(widest.get(stored.kind, 0), *map(width_of, stored.layouts))
+        self._widest = [widest[stored.kind] for stored in self._by_number]
         self._initializer = RowInitializer([stored.init for stored in self._by_number])
         return self._initializer
 

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from embank.errors import BatchError, UsageError
 from embank.ids import Hashed
+from embank.kernels import cpu
 from embank.table import MAX_STORED_ROWS, Table, checked_size
 from embank.tables.items import CHUNK, Chunk
 
 _GROUP = 16  # scores that are passed over together if the best of them is too low
 _QUERIES = 256  # in one matrix product
+_FEW_QUERIES = 16  # for which BLAS is slow
 
 
 class Search:
@@ -67,8 +69,11 @@ class Search:
         count, groups = len(queries), len(rows) // _GROUP
         if len(self._scores) < count * len(rows):
             self._scores = queries.new_empty(count * len(rows))
-        # BLAS is faster with the rows on the left. Autocast leaves a call with `out` alone.
-        scores = torch.mm(rows, queries.T, out=self._scores[: count * len(rows)].view(-1, count))
+        scores = self._scores[: count * len(rows)].view(-1, count)
+        if rows.is_cpu and count <= _FEW_QUERIES:
+            cpu.inner_products(rows.contiguous(), queries.contiguous(), scores)
+        else:  # BLAS is faster with the rows on the left. Autocast leaves a call with `out` alone
+            torch.mm(rows, queries.T, out=scores)
         places = torch.arange(groups * _GROUP, len(rows), device=rows.device).expand(count, -1)
         if groups:
             # A group is every `groups`-th score, so that the maximum is taken across vector registers, not within one.

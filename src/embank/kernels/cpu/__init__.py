@@ -13,9 +13,10 @@ _SUBMODULES = ("bucketize", "slots")
 _EXPORTS = {
     "backend": ("Arrays", "CpuBackend", "call_fields", "first_bad_input"),
     "index": ("MAX_VALUE", "MISSING", "Index"),
-    "jit": ("entry",),
+    "jit": ("FEW", "entries", "entry"),
     "lookup": ("BAD_OFFSETS", "copy_rows", "data_ptr"),
     "quantized": ("encode_rows",),
+    "scans": ("decode_rows", "inner_products"),
     "update": ("fill",),
 }
 
@@ -23,9 +24,10 @@ if TYPE_CHECKING:
     from embank.kernels.cpu import bucketize, slots
     from embank.kernels.cpu.backend import Arrays, CpuBackend, call_fields, first_bad_input
     from embank.kernels.cpu.index import MAX_VALUE, MISSING, Index
-    from embank.kernels.cpu.jit import entry
+    from embank.kernels.cpu.jit import FEW, entries, entry
     from embank.kernels.cpu.lookup import BAD_OFFSETS, copy_rows, data_ptr
     from embank.kernels.cpu.quantized import encode_rows
+    from embank.kernels.cpu.scans import decode_rows, inner_products
     from embank.kernels.cpu.update import fill
 else:  # hidden from type checkers, which would otherwise accept any name
 

@@ -1,5 +1,6 @@
 """Compilation of Numba kernels, with a cache on disk where a folder can be written."""
 
+import ctypes
 import hashlib
 from collections.abc import Callable
 from functools import cache
@@ -17,6 +18,8 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 # For functions that only kernels call. They are compiled into their callers.
 helper: Callable[[Callable[..., Any]], Any] = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+FEW = 4096  # rows, whose handling is short enough to keep the GIL
 
 _loaded: list[Any] = []  # the code behind an address lives as long as its Numba object
 
@@ -41,6 +44,21 @@ def address_of(function: Callable[..., Any], *variant: Any) -> int:
 def entry(function: Callable[..., Any]) -> Callable[..., int]:
     """Compiles `function` to be called from Python with integers. It runs without the GIL."""
     return _compile(numba.njit, function, (), nogil=True, no_cfunc_wrapper=True)
+
+
+@cache
+def entries(function: Callable[..., Any]) -> tuple[Callable[..., int], Callable[..., int]]:
+    """Like `entry`, and a second way in that keeps the GIL.
+
+    That is for work on `FEW` rows: among busy threads, to hand the GIL over and wait for it again takes longer.
+    """
+    address, integers = address_of(function), [ctypes.c_int64] * (1 + function.__code__.co_argcount)
+    return ctypes.CFUNCTYPE(*integers)(address), ctypes.PYFUNCTYPE(*integers)(address)
+
+
+@cache
+def has_avx512() -> bool:
+    return "+avx512f" in get_host_cpu_features()
 
 
 @global_compiler_lock

@@ -27,9 +27,9 @@ from embank.kernels.cpu.intrinsics import (
     parallel_for,
     pointer,
 )
-from embank.kernels.cpu.jit import address_of, entry, helper
+from embank.kernels.cpu.jit import address_of, entry, has_avx512, helper
 from embank.kernels.cpu.quantized import add_codes, put_codes
-from embank.kernels.cpu.simd import ITEM_SIZE, add, clear, dot, new_row, prefetch, put
+from embank.kernels.cpu.simd import ITEM_SIZE, UNROLLED, add, clear, dot, new_row, prefetch, put
 
 # Which ids a mean leaves out: none, those outside their table or, where ids were mapped, bad ones and padding.
 NOTHING, OUTSIDE, MARKED = range(3)
@@ -108,6 +108,17 @@ def weight_at(weights: int, at: int) -> np.float32:
     return pointer(weights, np.float32)[at] if weights else np.float32(1)
 
 
+@helper
+def _without_rows(call: Any, table: Any, start: int, end: int) -> tuple[int, int]:
+    """How many of a bag's ids a mean leaves out, and how many are bad. Apart, so that the usual loop stays short."""
+    left_out, bad, is_raw = 0, 0, table.id_space == 0
+    for at in range(start, end):
+        row = index_at(call.ids, call.wide_ids, at)
+        is_left_out = not inside(row, table.rows) and (is_raw or row != NO_ROW)
+        left_out, bad = left_out + is_left_out, bad + (is_left_out and (is_raw or row != PADDING))
+    return left_out, bad
+
+
 BAD_OFFSETS = -1
 
 _ROW_COST = 16  # the fixed cost of touching a row, in elements
@@ -117,7 +128,13 @@ _TASKS_PER_THREAD = 16
 
 def _look_ahead(row_bytes: int) -> int:
     """Rows to prefetch. Hot rows are cached already, so it takes many to keep enough misses in flight."""
-    return max(2, min(160, 24_576 // row_bytes))
+    return max(2, min(160 if has_avx512() else 24, 24_576 // row_bytes))  # older cores keep fewer in flight
+
+
+def _column_blocks(dim: int) -> tuple[int, int]:
+    """How many passes over a bag a row takes, so that each sums in registers, and their width. The last may overlap."""
+    blocks = 1 if dim <= UNROLLED else -(-dim // (UNROLLED if has_avx512() else 96))
+    return blocks, min(dim, -(-dim // (8 * blocks)) * 8)
 
 
 @cache
@@ -129,7 +146,9 @@ def pool_kernel(dim: int, dtype: int, out_dtype: int) -> int:
     """
     row_bytes, out_size = precisions.row_bytes(dim, dtype), ITEM_SIZE[out_dtype]
     coded, bits = precisions.has_codes(dtype), precisions.BITS[dtype]
-    out_bytes, ahead, out_ahead = dim * out_size, _look_ahead(row_bytes), max(1, min(16, 1024 // dim))
+    blocks, width = (1, dim) if coded else _column_blocks(dim)
+    block_bytes, out_bytes = precisions.row_bytes(width, dtype), width * out_size
+    ahead, out_ahead = _look_ahead(row_bytes), max(1, min(16, 1024 // dim))
 
     def pool(call_at: int, segment_at: int, table_at: int, base: int, first: int, last: int) -> int:
         call, segment, table = item(call_at, CALL, 0), item(segment_at, SEGMENT, 0), item(table_at, TABLE, 0)
@@ -139,7 +158,7 @@ def pool_kernel(dim: int, dtype: int, out_dtype: int) -> int:
         pooled, step = pooling != UNPOOLED, segment.stride * out_size
         out = call.values + segment.start * out_size
         out += (first - (segment.first_bag if pooled else segment.first_id)) * step
-        total, bad = new_row(dim), 0
+        total, bad = new_row(width), 0
         at = index_at(offsets, wide_offsets, first) if pooled else first
         coming, final = at, (index_at(offsets, wide_offsets, last) if pooled else last) - 1
         while coming < least(at + ahead, final + 1):
@@ -148,26 +167,30 @@ def pool_kernel(dim: int, dtype: int, out_dtype: int) -> int:
         while first < last:
             first += 1
             start, end = at, index_at(offsets, wide_offsets, first) if pooled else first
-            prefetch(out + least(out_ahead, last - first) * step, out_bytes)
-            clear(total)
-            left_out, bias = 0, np.float32(0)
-            while at < end:
-                prefetch(rows + index_at(ids, wide, least(at + ahead, final)) * stride, row_bytes)
-                row = index_at(ids, wide, at)
-                if not inside(row, count):
-                    is_raw = table.id_space == 0
-                    left_out += is_raw | (row != NO_ROW)
-                    bad += is_raw | ((row != NO_ROW) & (row != PADDING))
-                elif coded:
-                    bias += add_codes(total, rows + row * stride, bits, weight_at(weights, at))
+            for block in range(blocks):
+                column = least(block * width, dim - width)
+                source, target = rows + column * bits // 8, out + column * out_size
+                prefetch(target + least(out_ahead, last - first) * step, out_bytes)
+                clear(total)
+                at, left_out, bias = start, 0, np.float32(0)
+                while at < end:
+                    prefetch(source + index_at(ids, wide, least(at + ahead, final)) * stride, block_bytes)
+                    row = index_at(ids, wide, at)
+                    if not inside(row, count):
+                        left_out += 1
+                    elif coded:
+                        bias += add_codes(total, source + row * stride, bits, weight_at(weights, at))
+                    else:
+                        add(total, source + row * stride, dtype, weight_at(weights, at))
+                    at += 1
+                if left_out:
+                    left_out, refused = _without_rows(call, table, start, end)
+                    bad += refused * (block == 0)
+                factor = pooling_factor(pooling, end - start - left_out)
+                if coded:
+                    put_codes(total, bias, bits, target, out_dtype, factor)
                 else:
-                    add(total, rows + row * stride, dtype, weight_at(weights, at))
-                at += 1
-            factor = pooling_factor(pooling, end - start - left_out)
-            if coded:
-                put_codes(total, bias, bits, out, out_dtype, factor)
-            else:
-                put(total, out, out_dtype, factor)
+                    put(total, target, out_dtype, factor)
             out += step
         return bad
 

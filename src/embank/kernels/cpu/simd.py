@@ -1,6 +1,6 @@
 """Vector intrinsics that load, add and store whole rows. LLVM fits them to AVX-512, AVX2 or NEON.
 
-A row lives on the stack. Up to `_UNROLLED` elements, every access has a fixed offset, so LLVM keeps the whole
+A row lives on the stack. Up to `UNROLLED` elements, every access has a fixed offset, so LLVM keeps the whole
 row in registers; a wider one is walked in a loop. A dim that is no multiple of 16 ends in shorter vectors,
 so nothing is masked and nothing is read past a row's end.
 """
@@ -20,7 +20,7 @@ from embank.kernels.precisions import BF16, FP8, FP16, FP32
 LANES = 16
 ITEM_SIZE = (4, 2, 2, 1)
 
-_UNROLLED = 128
+UNROLLED = 128
 _I16 = ir.IntType(16)
 
 
@@ -47,7 +47,7 @@ class Piece(NamedTuple):
 
 def each_piece(builder: Any, dim: int, emit: Callable[[Piece], Any]) -> None:
     done = 0
-    if dim > _UNROLLED:
+    if dim > UNROLLED:
         done = dim - dim % LANES
         with cgutils.for_range_slice(builder, I64(0), I64(done), I64(LANES)) as (start, _):
             emit(Piece(start, LANES))

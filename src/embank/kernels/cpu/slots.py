@@ -31,11 +31,12 @@ from embank.kernels.cpu.intrinsics import (
     parallel_for,
     pointer,
 )
-from embank.kernels.cpu.jit import helper
+from embank.kernels.cpu.jit import FEW, entries, helper
 from embank.kernels.cpu.lookup import (
     BAD_OFFSETS,
     CALL,
     copy_tasks,
+    data_ptr,
     first_segment,
     id_range,
     offsets_are_valid,
@@ -239,6 +240,47 @@ def resolve(call_at: int, found: int, capacity: int) -> int:
         pointer(call.values, np.int64)[miss.position] = slot = pointer(found, np.int64)[miss.wanted]
         in_scratch += slot >= capacity
     return in_scratch
+
+
+def outdated(keys: np.ndarray, found: np.ndarray, records: np.ndarray, tags: np.ndarray) -> np.ndarray:
+    """The positions of the records that were not `found`, or that do not start with their table's uint32 in `tags`."""
+    keys, listed = np.ascontiguousarray(keys), np.empty(len(keys), np.int64)
+    arrays = keys.ctypes.data, found.ctypes.data, data_ptr(records), data_ptr(tags), data_ptr(listed)
+    return listed[: entries(_list_outdated)[len(keys) <= FEW](*arrays, records.shape[1], len(keys))]
+
+
+def _list_outdated(keys: int, found: int, records: int, tags: int, listed: int, stride: int, count: int) -> int:
+    length = 0
+    for at in range(count):
+        tag, pointer(listed, np.int64)[length] = pointer(tags, np.uint32)[pointer(keys, np.int64)[at] >> ID_BITS], at
+        length += (pointer(found, np.uint8)[at] == 0) | (pointer(records + at * stride, np.uint32)[0] != tag)
+    return length
+
+
+def find_again(
+    pool_at: int, keys_at: int, count: int, rows: int, stride: int, width: int, found_at: int, stamp: int
+) -> int:
+    """Lists each key's slot or `MISSING`, and stamps it. Only the missing keep their key and row. Returns how many."""
+    pool, keys, found, left = item(pool_at, POOL, 0), pointer(keys_at, np.int64), pointer(found_at, np.int64), 0
+    for at in range(count):
+        key, home = visit(pool.index, pool.buckets, keys_at, at, count)
+        found[at] = slot = find(pool.index, pool.buckets, home, key)
+        if slot != MISSING:
+            item(pool.states, SLOT, slot).stamp = stamp
+        elif left < at:
+            keys[left] = key
+            copy(rows + left * stride, rows + at * stride, width)
+        left += slot == MISSING
+    return left
+
+
+def fill_in(_: int, found_at: int, count: int, slots: int) -> int:
+    """Replaces each `MISSING` that `find_again` has listed by the next of `slots`."""
+    found = pointer(found_at, np.int64)
+    for at in range(count):
+        if found[at] == MISSING:
+            found[at], slots = pointer(slots, np.int64)[0], slots + 8
+    return 0
 
 
 # The search for victims among `size` slots from `start`. `ranks` is scratch memory of an int32 for each.

@@ -126,9 +126,9 @@ def enter(index: int, buckets: int, zones: int, keys: int, count: int, first: in
     return added
 
 
-# The arguments of `read`. It fills `out`, with rows of `room` bytes, and `found`, with locations. It updates the miss
-# `score`, and sets `damaged` to the location of an entry whose checksum is wrong.
-READ = record("index", "buckets", "zones", "keys", "count", "found", "out", "room", "score", "damaged")
+# The arguments of `read`. It fills `out`, with rows of `room` bytes, `locations`, and the booleans `found`. It
+# updates the miss `score`, and sets `damaged` to the location of an entry whose checksum is wrong.
+READ = record("index", "buckets", "zones", "keys", "count", "locations", "found", "out", "room", "score", "damaged")
 
 
 def read(job_at: int, threads: int) -> int:
@@ -141,16 +141,17 @@ def read(job_at: int, threads: int) -> int:
 def _read_share(task: int, share: int, job_at: int) -> int:
     job, low = item(job_at, READ, 0), task * share
     index, buckets, zones, keys, out, room = job.index, job.buckets, job.zones, job.keys, job.out, job.room
-    locations, high, score = pointer(job.found, np.int64), least(low + share, job.count), job.score
+    locations, high, score = pointer(job.locations, np.int64), least(low + share, job.count), job.score
     for at in range(low, high):
         key, home = visit(index, buckets, keys, at, high)
         locations[at] = find(index, buckets, home, key) if key >= 0 else MISSING
+        pointer(job.found, np.uint8)[at] = locations[at] != MISSING
     requested, disk_reads = 0, _disk_reads()
     for first in range(low, high, _STEP):
         end = least(first + _STEP, high)
         if score > _READ_AHEAD_SCORE:
             start, requested = most(requested, first), least(end + _DEPTH, high)
-            _request(zones, job.found, start, requested)
+            _request(zones, job.locations, start, requested)
         for at in range(first, end):
             if at + _AHEAD < high and locations[at + _AHEAD] != MISSING:
                 entry, size = _entry_at(zones, locations[at + _AHEAD])

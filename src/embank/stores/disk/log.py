@@ -232,15 +232,15 @@ class SegmentLog:
         keys, index = checked_keys(keys, out), self._index
         if not out.flags.carray:
             raise UsageError("records can only be read into a contiguous, writable matrix")
-        found = np.empty(len(keys), np.int64)
-        arrays = keys.ctypes.data, len(keys), data_ptr(found), data_ptr(out), out.shape[1]
+        locations, found = np.empty(len(keys), np.int64), np.empty(len(keys), bool)
+        arrays = keys.ctypes.data, len(keys), data_ptr(locations), data_ptr(found), data_ptr(out), out.shape[1]
         with self._readers:
             job = array("q", (index.address, index.buckets, self._zones_address, *arrays, self._miss_score, MISSING))
             self._read(job.buffer_info()[0], thread_count())
             if job[-1] != MISSING:
                 raise damaged(self.segment_at(job[-1] >> ZONE_BITS).path, "the checksum of a row is wrong")
         self._miss_score = job[-2]
-        return found != MISSING
+        return found
 
     def keys(self) -> Iterator[np.ndarray]:
         return (keys for keys, _ in self._index.items() if len(keys))
