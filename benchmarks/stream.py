@@ -19,6 +19,7 @@ import torch
 from benchmarks.timing import Timing, output_gradients, print_header, print_row, race, stepper
 from benchmarks.workloads import Shape
 from embank import Batch, EmbeddingBags, Publisher, Replica, Table, optim, quantize
+from embank._util.files import sync_file
 from embank.stores import Redis
 
 DIM, DELTA_ROWS, DELTAS_PER_SECOND = 64, 10_000, 50
@@ -52,13 +53,15 @@ class Trainer:
 
 def throughput(options, logs):
     """Rates are of all rounds together, so they bear the snapshots that fall due."""
-    columns = "Published (target: 3)", "With a sync of each to the disk", "Applied (target: 5)"
+    columns = "Published (target: 4)", "With a sync of each to the disk", "Applied (target: 5)"
     print_header("Million rows/s", "Precision", *columns)
     count, rounds = options.rows // 20, 48
     trainer = Trainer(options.rows, count)
     for kind, precision in ((kind, precision) for kind in logs for precision in ("fp32", "int8")):
         seconds = np.zeros(3)
         with Publisher(trainer.bags, log := logs[kind](), precision=precision, every=None) as publisher:
+            trainer.step()
+            publisher.flush()  # which loads the kernels
             replica = Replica(log)
             for synced in [False] * rounds + [True] * rounds:
                 trainer.step()
@@ -73,19 +76,25 @@ def throughput(options, logs):
         print_row(kind, precision, *(f"{rate:.1f}" for rate in count * rounds / seconds / 1e6))
         if (kind, precision) == ("folder", "fp32"):
             plain = plain_writes(log)
-    print(f"\nPlain files take {plain / 1e9:.2f} GB/s: {plain / (4 * DIM + 8) / 1e6:.1f} million fp32 rows a second")
+    cached, synced = (rate / (4 * DIM + 8) / 1e6 for rate in plain)
+    print(
+        f"\nPlain files take {cached:.1f} million fp32 rows a second into the page cache, and {synced:.1f} to the disk"
+    )
 
 
 def plain_writes(folder):
-    """What bounds a folder's rate: bytes a second into new files of 4 MiB."""
+    """What bounds a folder's rate: bytes a second into new files of 4 MiB, without and with a sync at the end."""
     time.sleep(20)  # a virtual machine gives freed memory back to its host, and new pages then cost far more
     block, start = np.ones(4 << 20, np.uint8), time.perf_counter()
     for number in range(300):
         block.tofile(Path(folder, f"plain-{number}"))
-    rate = 300 * len(block) / (time.perf_counter() - start)
-    for path in Path(folder).glob("plain-*"):
+    written, paths = time.perf_counter(), list(Path(folder).glob("plain-*"))
+    for path in paths:
+        sync_file(path)
+    rates = [300 * len(block) / (end - start) for end in (written, time.perf_counter())]
+    for path in paths:
         path.unlink()
-    return rate
+    return rates
 
 
 def train_steadily(rows, log, done):

@@ -184,14 +184,14 @@ def _request(zones: int, locations: int, first: int, last: int) -> None:
         if location != MISSING:
             entry, size = _entry_at(zones, location)
             if not start <= entry & -_PAGE <= end + _PAGE - 1:
-                _will_need(start, end)
+                will_need(start, end)
                 start = end = entry & -_PAGE
             end = most(end, entry + size)
-    _will_need(start, end)
+    will_need(start, end)
 
 
 @helper
-def _will_need(start: int, end: int) -> None:
+def will_need(start: int, end: int) -> None:
     for at in range(start, end, _LONGEST_REQUEST):
         _madvise(at, least(end - at, _LONGEST_REQUEST), _WILLNEED)
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import xxhash
 
+from embank._util.threads import thread_count
 from embank.errors import ConfigError, PretrainedFileError, RangeError
 from embank.formats.matrix_files import MappedMatrix, map_matrices
 from embank.init import FromFile
@@ -24,7 +25,7 @@ SEARCH_PATH = "EMBANK_PRETRAINED_PATH"
 
 # Part of the format: a larger table's fingerprint is of evenly spaced rows, which take about `_SAMPLE_BYTES`.
 HASHED_WHOLE, _SAMPLE_BYTES, _MAX_SAMPLES = 128 << 20, 4 << 20, 1024
-_WARM_STEP, _COLD_STEP = 256, 4096  # rows between looks at the disk's counters
+_WARM_STEP, _COLD_STEP = 1024, 4096  # rows between looks at the disk's counters
 _ROWS_PER_DISK_READ = 96  # about as many needless requests as one wait for the disk costs
 
 _last_seen: dict[str, tuple[str, tuple[str, ...]]] = {}  # by fingerprint, where this process has opened it
@@ -70,7 +71,7 @@ class FileMatrix:
         kernel, source, target = cpu.entry(gather), addresses.ctypes.data, values.ctypes.data
         done, disk_reads = 0, _disk_reads()
         while count := min(len(rows) - done, _COLD_STEP if self._is_cold else _WARM_STEP):
-            kernel(source + 8 * done, count, width, target + width * done, int(self._is_cold))
+            kernel(source + 8 * done, count, width, target + width * done, int(self._is_cold), thread_count())
             done, before, disk_reads = done + count, disk_reads, _disk_reads()
             self._is_cold = (disk_reads - before) * _ROWS_PER_DISK_READ > count
         return values

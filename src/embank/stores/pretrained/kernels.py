@@ -3,39 +3,32 @@
 import mmap
 
 import numpy as np
-from numba import types
 
-from embank.kernels.cpu.intrinsics import copy, least, pointer
+from embank.kernels.cpu.intrinsics import copy, least, parallel_for, pointer
 from embank.kernels.cpu.jit import helper
-from embank.kernels.cpu.simd import prefetch
+from embank.kernels.cpu.lookup import copy_tasks, prefetch_row
+from embank.stores.disk.kernels import will_need
 
-_PAGE, _WILLNEED = mmap.PAGESIZE, mmap.MADV_WILLNEED
-_LONGEST_REQUEST = 128 << 10  # Linux cuts a request down to the device's read-ahead size, which is this by default
-_AHEAD, _PREFETCHED = 12, 512  # rows, and bytes of each
-
-_madvise = types.ExternalFunction("madvise", types.int32(types.int64, types.int64, types.int32))
+_PAGE, _AHEAD = mmap.PAGESIZE, 12  # rows to prefetch
 
 
-def gather(addresses: int, count: int, width: int, out: int, is_cold: int) -> int:
-    """Copies `width` bytes from each address. If `is_cold`, it first asks for all pages, so that reads overlap."""
-    rows = pointer(addresses, np.int64)
-    if is_cold:
-        start = end = 0
-        for at in range(count):
-            if not start <= rows[at] & -_PAGE <= end + _PAGE - 1:
-                _will_need(start, end)
-                start = rows[at] & -_PAGE
-            end = rows[at] + width
-        _will_need(start, end)
-    for at in range(count):
-        later = rows[least(at + _AHEAD, count - 1)]
-        for line in range(later & -64, later + least(width, _PREFETCHED), 64):
-            prefetch(line, 64)
-        copy(out + at * width, rows[at], width)
-    return 0
+def gather(addresses: int, count: int, width: int, out: int, is_cold: int, threads: int) -> int:
+    """Copies `width` bytes from each address. If `is_cold`, it first asks for the pages, so that reads overlap."""
+    tasks = least(copy_tasks(count, width, threads), threads)
+    return parallel_for(tasks, tasks, _gather_share, (count // tasks + 1, addresses, count, width, out, is_cold))
 
 
 @helper
-def _will_need(start: int, end: int) -> None:
-    for at in range(start, end, _LONGEST_REQUEST):
-        _madvise(at, least(end - at, _LONGEST_REQUEST), _WILLNEED)
+def _gather_share(task: int, share: int, addresses: int, count: int, width: int, out: int, is_cold: int) -> int:
+    rows, low, high = pointer(addresses, np.int64), task * share, least((task + 1) * share, count)
+    start = end = 0
+    for at in range(low, high if is_cold else low):
+        if not start <= rows[at] & -_PAGE <= end + _PAGE - 1:
+            will_need(start, end)
+            start = rows[at] & -_PAGE
+        end = rows[at] + width
+    will_need(start, end)
+    for at in range(low, high):
+        prefetch_row(rows[least(at + _AHEAD, high - 1)], width)
+        copy(out + at * width, rows[at], width)
+    return 0
