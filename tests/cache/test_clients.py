@@ -9,6 +9,7 @@ import torch
 
 import embank
 from embank import Batch, Cache, EmbeddingBags, Prefetcher, Table
+from embank.cache.stored import StoreCache
 from embank.kernels.cpu.backend import CpuKernels
 from embank.stores import Disk
 from embank.stores.disk.log import SegmentLog
@@ -65,6 +66,22 @@ def test_a_failed_request_that_is_kept_holds_no_rows(served):
     bags, _ = served
     with pytest.raises(IndexError) as kept:
         look_up(bags, [1, ROWS])
+    for first in range(0, 600, 60):
+        look_up(bags, range(first, first + 60))
+    assert bags.cache_stats().total.conflict_unique_misses == 0 and kept.traceback
+
+
+@pytest.mark.parametrize("place", [(StoreCache, "fetch"), (CpuKernels, "lookup")], ids=["after_fetch", "after_lookup"])
+def test_an_interrupted_request_that_is_kept_lets_the_cache_evict(served, monkeypatch, place):
+    bags, original = served[0], getattr(*place)
+
+    def interrupted(*args):
+        original(*args)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as kept:
+        patch.setattr(*place, interrupted)
+        look_up(bags, [1])
     for first in range(0, 600, 60):
         look_up(bags, range(first, first + 60))
     assert bags.cache_stats().total.conflict_unique_misses == 0 and kept.traceback

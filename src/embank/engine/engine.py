@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from traceback import clear_frames
 from typing import Any
 
 import numpy as np
@@ -107,12 +108,18 @@ class Engine:
             out = backend.empty(size if size[0] >= 0 else (ids.shape[0], size[1]), dtype)
 
             rows = tables.map_ids(layout, ids, offsets, observe, repeats)  # id -> row
-            slots, lease = tables.acquire(layout, rows, offsets, given, not save)  # row -> slot
-            generation, addresses = tables.generation, lease.addresses if lease else None
-            batch = tables.kernels[dtype].lookup(layout, slots, offsets, weights, out, save, 0, addresses, private)
+            try:
+                slots, lease = tables.acquire(layout, rows, offsets, given, not save)  # row -> slot
+                generation, addresses = tables.generation, lease.addresses if lease else None
+                batch = tables.kernels[dtype].lookup(layout, slots, offsets, weights, out, save, 0, addresses, private)
+                if lease:
+                    tables.looked_up(lease)
+            except BaseException as error:
+                # A notebook keeps the frames after Ctrl-C, and a lease in them would stop the cache from evicting.
+                lease = None
+                clear_frames(error.__traceback__)
+                raise
 
-            if lease:
-                tables.looked_up(lease)
             tables.check()
             saved = (
                 SavedBatch(backend, layout, ids.shape[0], batch, generation, tables.version, lease) if save else None
