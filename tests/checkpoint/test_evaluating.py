@@ -53,6 +53,18 @@ def test_evaluating_leaves_the_later_commit(store, tmp_path, from_memory):
     assert_same_bits(job(None, store, train=[3]), job(None, None, train=[0, 1, 2, 3]))
 
 
+@pytest.mark.parametrize("ids", [[3, 5, 4, 6], [1, 9, 3]])
+def test_rows_come_from_the_checkpoint_in_any_order(tmp_path, ids):
+    saved = embank.EmbeddingBags([embank.Table("t", 10, 16)])
+    embank.save(tmp_path, saved)
+    store = DictStore()
+    with closing(embank.EmbeddingBags([embank.Table("t", 10, 16, storage=store)])) as bags:
+        bags.write("t", [0], torch.ones(1, 16))
+    with closing(embank.EmbeddingBags([embank.Table("t", 10, 16, storage=store)])) as bags:
+        embank.load(tmp_path, bags)
+        assert torch.equal(bags(Batch.from_dict({"t": ids})), saved.read("t", ids))
+
+
 @pytest.mark.parametrize("then", ["train", "write", "save"])
 def test_a_load_lasts_once_the_job_goes_on(store, tmp_path, then):
     job(None, store, train=[0], save=tmp_path / "older")

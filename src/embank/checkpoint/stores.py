@@ -214,8 +214,10 @@ class PendingRecords:
     def read(self, keys: np.ndarray, out: np.ndarray) -> np.ndarray:
         numbers = keys >> ID_BITS
         for number in np.unique(numbers[numbers < len(self._tables)]).tolist():
-            records = self._tables[number].read(keys[numbers == number] & ID_MASK)
-            out[numbers == number, : records.shape[1]] = records
+            at = np.flatnonzero(numbers == number)
+            at = at[keys[at].argsort()]  # a `RowSource` needs sorted rows
+            records = self._tables[number].read(keys[at] & ID_MASK)
+            out[at, : records.shape[1]] = records
         return numbers < len(self._tables)
 
     def keys(self) -> Iterator[np.ndarray]:
