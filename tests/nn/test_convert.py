@@ -63,6 +63,29 @@ def test_shared_tables_are_copied_and_saved(tmp_path):
     assert_train_alike((original, copy.deepcopy(other)), loss_of)
 
 
+@pytest.mark.parametrize("load", [embank.load, embank.warm_start])
+@pytest.mark.parametrize("order", [1, -1], ids=["table_first", "softmax_first"])
+def test_a_tied_table_loads_into_a_larger_one(tmp_path, load, order):
+    def built(rows):
+        layers = dict(item=nn.Embedding(rows, 8), target=nn.Embedding(rows, 8), out=nn.Linear(8, rows, bias=False))
+        layers["out"].weight = layers["target"].weight = layers["item"].weight
+        model = embank.convert(nn.ModuleDict([*layers.items()][::order]), min_size=0)
+        return model, optim.Adam(model)
+
+    def step(model, optimizer):
+        model.out(model.item(torch.tensor([1, 2])))[:, :30].square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    old, new = built(30), built(40)
+    step(*old)
+    embank.save(tmp_path, *old)
+    load(tmp_path, *new)
+    for one in old, new:
+        step(*one)
+    torch.testing.assert_close(new[0].out.weight[:30], old[0].out.weight[:])
+
+
 def mixed_model():
     hooked = nn.Embedding(2**17, 4)
     hooked.weight.register_hook(lambda gradient: gradient)

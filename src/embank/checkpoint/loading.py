@@ -106,6 +106,14 @@ def check_whole(key: str, weights: Any, rows: int | None) -> None:
         raise Mismatch(f"it is damaged: {key!r} was saved with {rows} rows, and has {sum(found)}")
 
 
+def is_tied_to_resized(saved: Any, live: Any, tables: Iterable[tuple[Any, Any]]) -> bool:
+    """Whether a value is filled by the load of a table that has another size now. `tables` are such pairs too."""
+    if not (isinstance(saved, FileTensor) and isinstance(live, Tensor)) or saved.shape == live.shape:
+        return False
+    ties = ((one, own) for one, own in tables if isinstance(one, FileTensor) and isinstance(own, Tensor))
+    return any(one.checksum == saved.checksum and identity(own) == identity(live) for one, own in ties)
+
+
 def check_same_checkpoint(path: StrPath, saved: SavedFolder, ranks: Communicator | None) -> None:
     if ranks and len(set(ranks.gather(saved.manifest["files"]["model"]["name"]))) > 1:
         raise CheckpointError(f"cannot load {path}: the ranks have found different checkpoints there")
@@ -201,6 +209,7 @@ class LoadPlan:
         _check_same("state", encoded, keys)
         result, of_tables = StateLoad(model, self._saved.files["model"], state), self._match_tables()
         weights = {key for own in self._names.table_keys.values() for key in own}
+        tables = [(self._saved.lazy(encoded[n], "model"), state[keys[n]]) for n in weights & of_tables.keys()]
         for name, key in keys.items():
             live = _local(state[key])
             if live is None and isinstance(state[key], Part):
@@ -210,6 +219,8 @@ class LoadPlan:
                 state[key] = self._saved.value(encoded[name], "model")
                 continue
             saved = of_tables[name] if name in of_tables else self._saved.lazy(encoded[name], "model")
+            if name not in of_tables and is_tied_to_resized(saved, live, tables):
+                continue
             other_kind = RowSource if name in weights else Tensor if name in of_tables else ChunkedTensor
             _check_fits(name, saved, live, other_kind)
             if isinstance(live, StoredColumn):

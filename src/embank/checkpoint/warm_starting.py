@@ -11,7 +11,14 @@ from torch.optim import Optimizer
 
 from embank._util.communicator import together
 from embank._util.threads import between_calls
-from embank.checkpoint.loading import StateLoad, as_partial_load, check_same_checkpoint, check_whole, dense_state
+from embank.checkpoint.loading import (
+    StateLoad,
+    as_partial_load,
+    check_same_checkpoint,
+    check_whole,
+    dense_state,
+    is_tied_to_resized,
+)
 from embank.checkpoint.matching import Entry, checked_names, match
 from embank.checkpoint.reading import SavedFolder, open_folder
 from embank.checkpoint.resharding import Resharder
@@ -139,13 +146,18 @@ class _Plan:
         self._states = self._saved_states() if optimizers else {}
         self.tables: dict[str, _TableStart] = {}
         self._model, self._optimizers = StateLoad(names.model, saved.files["model"], state), list[StateLoad]()
+        first_names = {one: names.unwrapped(key) for key, one in names.model.named_parameters()}
+        self._weights: list[tuple[Any, Any]] = []  # of the tables that are loaded: the saved and the live ones
         for entry, source in pairs.items():
             if source in theirs:
                 check_whole(source.key, saved.lazy(self._encoded[source.key], "model"), theirs[source]["rows"])
             if entry in live:
                 handle = f"{theirs[source]['module']}.{escape(theirs[source]['name'])}" if source in theirs else ""
                 found = self._states.get(f"{handle.removeprefix('.')}_handle") or self._states.get(source.key)
-                self._match_table(entry, source, *live[entry], found, optimizers)
+                trainer, number = live[entry]
+                if (tied := first_names.get(trainer.handles[number], "")) in keys and tied != entry.key:
+                    found = found or self._states.get(tied)  # a tied layer that comes first has given it its name
+                self._match_table(entry, source, trainer, number, found, optimizers)
             else:
                 self._match_dense(entry, source, keys[entry.key])
         dense = {keys[entry.key]: (entry, source) for entry, source in pairs.items() if entry not in live}
@@ -219,6 +231,7 @@ class _Plan:
             else:
                 self._without_state.append(entry.name)
         self._read += columns.values()
+        self._weights.append((weights, storage.weight))
         self.tables[entry.name] = _TableStart(trainer, table, columns, id_map, step)
 
     def _match_dense(self, entry: Entry, source: Entry, key: str) -> None:
@@ -231,6 +244,8 @@ class _Plan:
             return
         if live.is_meta:
             raise Mismatch(f"{entry.name!r} is on the meta device. Call model.to_empty(device=...) first")
+        if is_tied_to_resized(saved, live, self._weights):
+            return
         if (shape := tuple(getattr(saved, "shape", ()))) != live.shape or not hasattr(saved, "dtype"):
             raise _differs(entry, f"has shape {shape} in the checkpoint, and {tuple(live.shape)} in the model")
         self._read.append(saved)
