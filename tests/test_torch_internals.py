@@ -84,6 +84,24 @@ def test_shared_memory_is_counted():
     assert internals.shares_memory(tensor) and internals.shares_memory(other)
 
 
+def test_every_kind_of_view_is_counted():
+    tensor = torch.zeros(4).view(2, 2)
+    for view_of in Tensor.detach, Tensor.numpy, torch.from_dlpack, lambda one: one[0], lambda one: leaf() * one:
+        assert internals.is_unshared(tensor)
+        view = view_of(tensor)
+        assert not internals.is_unshared(tensor)
+        del view
+
+
+def test_a_conversion_reads_gradients_in_its_own_frame():
+    class Asking(nn.Parameter):
+        grad = property(lambda _: asked.append(internals.is_called_by_conversion()))
+
+    asked, module = [], nn.ParameterList([Asking(torch.ones(1))])
+    module.float(), module.zero_grad()
+    assert (asked[0], asked[-1]) == (True, False)
+
+
 def test_a_wrapper_subclass_has_a_shape_and_gets_the_operators():
     class Wrapper(Tensor):
         __torch_function__ = internals.no_torch_function

@@ -3,6 +3,7 @@
 import gc
 import mmap
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +16,13 @@ from embank.errors import CheckpointError, ConfigError, UsageError
 from embank.ids import Dynamic, Hashed, Pruned
 from embank.init import Constant, FromFile
 from embank.stores import Disk, Host
+from embank.stream.source import Source
 from tests.support.changing import MAPS, build, by_id, train
 from tests.support.id_maps import everything, first_values
 from tests.support.reference import assert_same_bits
 from tests.support.stores import Watched
+
+needs_huge_pages = pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="it needs Linux's huge pages")
 
 
 def check_growth(ids, storage, device="cpu"):
@@ -222,3 +226,75 @@ def test_the_old_rows_give_their_memory_back_once_no_view_has_them():
     before = resident()
     del view
     assert resident() < before - (48 << 20) and other.min() == 1
+
+
+def extra_memory(call):
+    """The most bytes that the process holds during `call`, beyond those that it holds afterwards."""
+    Path("/proc/self/clear_refs").write_text("5")
+    call()
+    fields = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    return (int(fields["VmHWM"].split()[0]) - int(fields["VmRSS"].split()[0])) << 10
+
+
+@needs_huge_pages
+def test_growing_holds_no_second_copy_unless_a_view_needs_it():
+    rows = (1 << 20) + 3  # 64 MiB
+    bags, module = EmbeddingBags([Table("weight", rows, 16, init=Constant())]), embank.nn.Embedding(1, 16)
+    module.resize("weight", rows)
+    numbers = torch.arange(1.0, rows + 1)[:, None]
+    for one in bags, module:
+        view = one.state_dict()["weight.weight"] if one is bags else one.weight[1:]
+        next(iter(one.state_dict().values())).copy_(numbers)
+        one.resize("weight", rows + 1)
+        assert view[:, 0].equal(numbers[-len(view) :, 0])
+        del view
+        assert extra_memory(lambda one=one: one.resize("weight", rows + 2)) < 32 << 20
+        assert (next(iter(one.state_dict().values()))[:rows] == numbers).all()
+
+
+@needs_huge_pages
+def test_a_snapshot_under_way_keeps_the_old_rows(tmp_path, monkeypatch):
+    def held_up(*args):
+        started.set(), resized.wait()
+        encode(*args)
+
+    bags = EmbeddingBags([Table("t", 1 << 17, 16, init=Constant())])
+    started, resized, freed, encode = threading.Event(), threading.Event(), [], Source._encode
+    monkeypatch.setattr("embank.tables.resizing.give_back", freed.append)
+    with Publisher(bags, tmp_path) as publisher:
+        monkeypatch.setattr(Source, "_encode", held_up)
+        publisher.publish(whole=True)
+        try:
+            assert started.wait(30)
+            bags.resize("t", (1 << 17) + 1)
+        finally:
+            resized.set()
+    assert not freed
+    bags.resize("t", (1 << 17) + 2)
+    assert freed
+
+
+def test_counts_of_sightings_survive_growth_or_it_is_refused(tmp_path):
+    default, remedy = Dynamic(admit_after=2), Dynamic(admit_after=2, sightings=65536)
+    small = build(12, default, Disk(tmp_path / "store"))
+    train(*small, range(10))
+    before, refusal = everything(*small), r"Dynamic\(sightings=65536"
+    with pytest.raises(ConfigError, match=refusal):
+        small[0].resize("t", 40_000)
+    assert_same_bits(everything(*small), before)
+    embank.save(tmp_path / "saved", *small)
+    small[0].close()
+    with pytest.raises(ConfigError, match=refusal):
+        build(40_000, default, Disk(tmp_path / "store"))
+    with pytest.raises(CheckpointError, match=refusal):
+        embank.load(tmp_path / "saved", *build(40_000, default))
+
+    large, loaded, grown = build(40_000, remedy), build(40_000, remedy), build(12, remedy)
+    train(*large, range(10)), train(*grown, range(10)), embank.load(tmp_path / "saved", *loaded)
+    grown[0].resize("t", 40_000)
+    opened = build(40_000, remedy, Disk(tmp_path / "store"))
+    for one in large, loaded, grown, opened:
+        train(*one, range(5, 30))
+        assert one[0].ids_of("t").tolist() == [5, 6, 7, 8, 9]
+        assert_same_bits(by_id(*one, "t"), by_id(*large, "t"))
+    opened[0].close()

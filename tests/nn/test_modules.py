@@ -120,11 +120,36 @@ def test_a_stored_table_trains_as_torchs_does_and_opens_again(kind, tmp_path):
     again.close()
 
 
+def test_first_values_do_not_replace_what_was_published(tmp_path):
+    def served():
+        with embank.Replica(tmp_path) as replica:
+            return replica.read("weight", range(20))
+
+    with embank.Publisher(earlier := embank.nn.Embedding(20, 4), tmp_path):
+        pass
+    converted, initialized = embank.convert(nn.Embedding(20, 4), min_size=0), embank.nn.Embedding(20, 4)
+    nn.init.xavier_uniform_(initialized.weight), initialized.weight.data.normal_(), initialized.weight[0].sum()
+    initialized.weight.data = torch.ones(20, 4)
+    initialized.resize("weight", 30)
+    copied = embank.EmbeddingBags.from_torch({"weight": nn.EmbeddingBag(20, 4)})
+    for module in embank.nn.EmbeddingBag(20, 4, padding_idx=0), converted, initialized, copied:
+        with pytest.warns(UserWarning, match="never trained"):
+            embank.Publisher(module, tmp_path).close()
+    assert torch.equal(served(), earlier.weight)
+    with embank.Publisher(converted, tmp_path):
+        converted.weight.data.fill_(2)
+    assert (served() == 2).all()
+    with embank.Publisher(initialized, tmp_path):
+        initialized.load_state_dict({"weight": torch.full((30, 4), 3.0)})
+    assert (served() == 3).all()
+
+
 def test_a_new_store_with_padding_does_not_replace_what_was_published(tmp_path):
     with embank.Publisher(trained := embank.nn.Embedding(20, 4, padding_idx=0), tmp_path / "log"):
         pass
     module = embank.nn.Embedding(20, 4, padding_idx=0, storage=Disk(tmp_path / "store"), cache=CACHE)
-    with embank.Publisher(module, tmp_path / "log"), embank.Replica(tmp_path / "log") as replica:
+    warns = pytest.warns(UserWarning, match="never trained")
+    with warns, embank.Publisher(module, tmp_path / "log"), embank.Replica(tmp_path / "log") as replica:
         assert torch.equal(replica(embank.Batch.from_dict({"weight": torch.arange(20)})), trained.weight)
     module.close()
 

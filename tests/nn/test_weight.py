@@ -289,3 +289,16 @@ def test_a_compiled_model_trains_alike(tied):
 
     assert_train_alike((original, model), lambda one: calls[one](ids_for(one)).square().mean(), before_step=note_rows)
     assert len(rows) == 3 and all((count == 20) == tied for count in rows)
+
+
+def test_a_conversion_that_changes_nothing_keeps_the_gradient():
+    def loss(model):
+        model(ids := ids_for(model)).sum().backward()
+        model.to("cpu").float().cpu()
+        return model(ids).square().sum()
+
+    original, model = twins(Tied())
+    assert_train_alike((original, model), loss)
+    softmax(model).backward()
+    with pytest.raises(UsageError, match="zero_grad"):
+        model.half()

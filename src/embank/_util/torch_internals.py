@@ -48,6 +48,11 @@ def shares_memory(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > own
 
 
+def is_unshared(tensor: Tensor) -> bool:
+    """Whether its memory can be reached only through this Python object, and by no view, array, graph or DLPack."""
+    return tensor._use_count() == 1 and not shares_memory(tensor)
+
+
 def keep_hook(leaf: Tensor, hook: Callable[[Any], None]) -> None:
     """`register_hook`, but also for a frozen leaf or after `swap_contents`. A second call replaces the first."""
     leaf._backward_hooks = hooks = leaf._backward_hooks or OrderedDict()
@@ -177,6 +182,12 @@ def is_called_by(package: str, frames: int = 1) -> bool:
 
 
 # Modules and optimizers
+
+
+def is_called_by_conversion() -> bool:
+    """Whether the caller was called by the loop that converts a module's parameters, as in `to` and `half`."""
+    frame: Any = inspect.currentframe()
+    return getattr(frame.f_back.f_back, "f_code", None) is nn.Module._apply.__code__
 
 
 def load_pre_hooks(module: nn.Module) -> Iterable[Callable[..., Any]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from embank.checkpoint.shards import FileRows, Mismatch, ShardedRows, saved_rows, shards_of
 from embank.ids import Dynamic, Hashed, Pruned
-from embank.ids.resizing import Fitted, HeldIds, RowMoves, adopted, held_in, resized
+from embank.ids.resizing import Fitted, HeldIds, RowMoves, adopted, check_sightings, held_in, resized
 from embank.ids.state import SavedMap
 from embank.ids.trainable import NEW_ROW, UNUSED_ROW, TrainableIdIndex
 from embank.kernels.arrays import CONTIGUOUS
@@ -180,7 +180,10 @@ class Resharder:
                 return self._by_ids()
             if self._count == spec.count:
                 [arrays] = self._id_map.values()
-                fitted = resized(index, {name: shards_of(one)[self._shard].read() for name, one in arrays.items()})
+                saved = {name: shards_of(one)[self._shard].read() for name, one in arrays.items()}
+                if not self._by_id:
+                    check_sightings(self._own, saved, spec.count)
+                fitted = resized(index, saved)
                 return fitted.without_free_end() if self._by_id else fitted
             sources, state, ids = index.reshard(self._saved_map.states(), self._localize, self._share)
             rows = np.flatnonzero(sources != UNUSED_ROW)

@@ -79,6 +79,7 @@ class Trainer:
         self.has_lasting_stores = any(outlasts_module(table.storage) for table in tables.whole_tables)
         self.linked = weakref.WeakSet([self])
         self.on_step: Callable[[], object] | None = None  # see `Weight`
+        self.on_resize: Callable[[Trainer], object] | None = None  # likewise
         tables.on_bad_input = weakly(self.pending.drop_all)
         install_hooks()
 
@@ -424,10 +425,14 @@ class Trainer:
                 if (shard := sharding.shards.get(table)) is not None:
                     declared = spec.shard(shard, features=declared.features, storage=declared.storage)
             with signals_deferred():
-                new, dropped = resizing.with_size(old, table, declared, spec)
-                new.has_edits, self._pickled = True, []
-                self.engine.use(new)
+                _, dropped = resizing.with_size(old, table, declared, spec, self._use_resized)
         return sum(ranks.gather(dropped)) if ranks else dropped
+
+    def _use_resized(self, tables: TableSet) -> None:
+        tables.has_edits, self._pickled = True, []
+        self.engine.use(tables)
+        if self.on_resize:
+            self.on_resize(self)
 
     def abandon(self) -> None:
         """Gives up all that the stores have not committed."""

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial, wraps
 from typing import Any, NoReturn
 
@@ -10,7 +11,16 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
 from embank._util.threads import uninterrupted, weakly
-from embank._util.torch_internals import after_backward, eager, is_called_by, keep_hook, keep_post_hook, swap_contents
+from embank._util.torch_internals import (
+    after_backward,
+    eager,
+    is_called_by,
+    is_called_by_conversion,
+    keep_hook,
+    keep_post_hook,
+    swap_contents,
+    untraced,
+)
 from embank.engine.data_parallel import before_lookup, has_ranks, on_gradient
 from embank.engine.gradients import new_parameter
 from embank.engine.handles import Handle
@@ -52,7 +62,7 @@ class Weight(Handle):
         keep_hook(weight, _allow)
         keep_post_hook(weight, _pass_gradient_on)
         trainer.pending.note_version()
-        trainer.on_step = weakly(weight._note_step)
+        trainer.on_step, trainer.on_resize = weakly(weight._note_step), Weight.over
 
     def release(self, *_: Any) -> None:
         """Makes it an ordinary Parameter, for a tied layer that outlives the table."""
@@ -78,7 +88,12 @@ class Weight(Handle):
             trainer.zero_grad()
             trainer.pending.add_tensor(0, value.detach().clone())
 
-    grad = property(_handle_gradient.fget, _set_gradient, _handle_gradient.fdel)
+    @untraced
+    def _get_gradient(self) -> Tensor | None:
+        # A tied layer's `to` would convert it. There is nothing to convert, as a table with a gradient refuses to move.
+        return None if is_called_by_conversion() else _handle_gradient.fget(self)
+
+    grad = property(_get_gradient, _set_gradient, _handle_gradient.fdel)
 
     def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
         if is_called_by("torch.distributed.fsdp._fully_shard"):  # which is about to give a tied layer a shard of it
@@ -89,13 +104,14 @@ class Weight(Handle):
         return super().is_contiguous(*args, **kwargs)
 
     def check_write(self) -> None:
-        with self.trainer().lock:
-            self.trainer().tables.before_change([0])
+        with (trainer := self.trainer()).lock, _through_weight(trainer):
+            trainer.tables.before_change([0])
 
     def detach(self) -> Tensor:
         if torch.compiler.is_compiling() or self.is_meta or is_called_by("torch._", 2):
             return Tensor.detach(self)
-        return self.trainer().tables.live_column(0)
+        with _through_weight(trainer := self.trainer()):
+            return trainer.tables.live_column(0)
 
     def __getitem__(self, index: Any) -> Tensor:
         # A publisher must see a write through the result.
@@ -122,12 +138,13 @@ class Weight(Handle):
             if not is_alike:  # as when `to` comes to a tied layer first
                 trainer.move(value.device, {self.dtype: value.dtype})
             tables = trainer.tables
-            tables.before_change([0])
-            if is_alike:  # as in torch, an earlier `.data` keeps the old values
-                with tables.no_lookups():
-                    tables.adopt_weights([_copy_for(trainer, value)])
-            elif not value.is_meta:
-                tables.column(0).copy_(value.detach())
+            with _through_weight(trainer):
+                tables.before_change([0])
+                if is_alike:  # as in torch, an earlier `.data` keeps the old values
+                    with tables.no_lookups():
+                        tables.adopt_weights([_copy_for(trainer, value)])
+                elif not value.is_meta:
+                    tables.column(0).copy_(value.detach())
             Weight.over(trainer)
 
     def _attributes(self) -> dict[str, Any]:
@@ -153,6 +170,11 @@ def handle_in_place_of(parameter: nn.Parameter, device: torch.device) -> nn.Para
     """Empties `parameter` for use as a handle. It stays the same object, which tied layers and optimizers hold."""
     swap_contents(parameter, new_parameter(device, parameter.requires_grad))
     return parameter
+
+
+def _through_weight(trainer: Trainer) -> AbstractContextManager[None]:
+    """Models give a weight its first values by writing to it. So a write counts only once a publisher follows it."""
+    return nullcontext() if trainer.tables.cursors else trainer.tables.initializing()
 
 
 def _copy_for(trainer: Trainer, value: Tensor) -> Tensor:

@@ -75,6 +75,7 @@ class Dynamic(IdMap):
         interval: Steps between sweeps, which evict by age and ahead of need. By default 16, or 1 under 64 rows.
         spare: The share of rows that a full table frees at once.
         sightings: How many counters track the ids that await admission. By default 2 per row, and at least 65,536.
+            With `admit_after`, a table needs it to grow beyond 32,768 rows.
 
     Example:
         >>> table = embank.Table("user", rows=100_000, dim=16, ids=embank.ids.Dynamic(admit_after=2))

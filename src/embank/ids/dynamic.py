@@ -10,7 +10,7 @@ from torch import Tensor
 
 from embank.errors import UsageError
 from embank.ids.index import MAX_INT32, Device, HashIndex, KeyIndex, State
-from embank.ids.trainable import Localize, Progress, TrainableIdIndex, decayed, highest, smallest
+from embank.ids.trainable import Localize, Progress, TrainableIdIndex, decayed, highest, pieces, smallest
 from embank.kernels import Backend
 from embank.kernels.arrays import IDLE_STEPS, NO_RANK, NO_ROW, SECOND_HASH
 
@@ -21,6 +21,11 @@ _INTERVAL = 16  # by default
 _TINY = 64  # rows. By default, a smaller table has a sweep in every step
 _LEAST_COUNTERS = 1 << 16
 _FULLEST_SKETCH = 1 / 4  # then a new id meets two used counters once in 16 times
+
+
+def counters_of(options: "Dynamic", rows: int) -> int:
+    """The size of a table's sketch."""
+    return (options.sightings or max(2 * rows, _LEAST_COUNTERS)) if options.admit_after > 1 else 0
 
 
 class DynamicIndex(TrainableIdIndex, KeyIndex):
@@ -44,7 +49,7 @@ class DynamicIndex(TrainableIdIndex, KeyIndex):
             self._listed = torch.empty_like(self._stamps)
         self._least_free = 0  # rows, as far as the host knows without asking a GPU
         self._uses = self._new(self.rows, torch.int32) if options.evict == "lfu" else None
-        counters = (options.sightings or max(2 * self.rows, _LEAST_COUNTERS)) if options.admit_after > 1 else 0
+        counters = counters_of(options, self.rows)
         self._sketch = self._new(counters, torch.int32) if counters else None
         arrays = {"stamps": self._stamps, "uses": self._uses, "sketch": self._sketch}
         self._set(**{field: array.data_ptr() for field, array in arrays.items() if array is not None})
@@ -100,8 +105,11 @@ class DynamicIndex(TrainableIdIndex, KeyIndex):
         if self._backend:
             self._states.zero_()
             self._hash_table.clear()
-            rows = self._stamps.nonzero()[:, 0]
-            self._give(rows, self._row_ids[rows])
+            first = 0
+            for piece in pieces(self._stamps):
+                rows = piece.nonzero()[:, 0].add_(first)
+                self._give(rows, self._row_ids[rows])
+                first += len(piece)
             self._set(clock=progress.steps + 1)
             self._list_free()
 

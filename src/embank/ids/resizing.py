@@ -6,9 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank.errors import ConfigError
+from embank.ids.declarations import Dynamic
+from embank.ids.dynamic import counters_of
 from embank.ids.index import State
 from embank.ids.trainable import NEW_ROW, Progress, TrainableIdIndex, smallest
 from embank.kernels.arrays import NO_ROW, ONE_USE
+from embank.table import Table
 
 _NONE = np.empty(0, np.int64)
 
@@ -74,13 +78,28 @@ def _is_held(state: State) -> Tensor:
     return state["stamps"] != 0 if "stamps" in state else state["owners"] >= 0
 
 
-def resized(index: TrainableIdIndex, saved: State) -> Fitted:
+def check_sightings(table: Table, saved: State, shards: int) -> None:
+    """Refuses to grow a table, or one of `shards`, if that alone would give it more counters than `saved` has.
+
+    No id's count can be recovered from them, so it would admit other ids than a table that was large from the start.
+    """
+    ids, before = table.ids, len(saved.get("sightings", ()))
+    if isinstance(ids, Dynamic) and not ids.sightings and 0 < before < counters_of(ids, table.rows):
+        raise ConfigError(
+            f"table {table.name!r} counts the ids that await admission in {before * shards:,} counters. With more "
+            f"rows it would get more of them, and lose those counts. Declare it with Dynamic(sightings="
+            f"{before * shards}, ...) to keep them, or with a larger number to count anew"
+        )
+
+
+def resized(index: TrainableIdIndex, saved: State, in_place: bool = False) -> Fitted:
     """Fits the state of a map of the same kind and id space, in which as few rows move as can.
 
     If there are too few rows, the strongest ids keep theirs. If `Pruned` has more, the most used other ids get them.
+    With `in_place`, the state has the arrays of `index`, which must be new and on the device of `saved`.
     """
     device = saved["owners"].device
-    state = {name: torch.zeros_like(array, device=device) for name, array in index.state().items()}
+    state = {name: one if in_place else torch.zeros_like(one, device=device) for name, one in index.state().items()}
     for name in {"entries", "sightings"} & state.keys() & saved.keys():
         if state[name].shape == saved[name].shape:  # sightings are found by a hash that depends on their number
             state[name].copy_(saved[name])

@@ -36,6 +36,14 @@ class HugePages:
     def add(self, block: np.ndarray) -> None:
         self._blocks[id(block)] = block
 
+    def stretches(self, address: int, size: int, most: int) -> list[np.ndarray]:
+        """The whole huge pages within some bytes, in parts of `most` bytes. There are none outside its blocks."""
+        for reference in self._blocks.valuerefs():
+            if (block := reference()) is not None and 0 <= (start := address - block.ctypes.data) < block.nbytes:
+                first, end = start + -address % HUGE_PAGE, start + size - (address + size) % HUGE_PAGE
+                return [block[at : min(at + most, end)] for at in range(first, end, most)]
+        return []
+
     def after_fork(self) -> None:
         self.updates, self.due = 0, 1
 

@@ -158,8 +158,9 @@ class EmbeddingBags(LookupModule):
         tables, weights = _tables_like(by_name(modules))
         bags = cls(tables, **{"device": weights[0].device if weights else None, **options})
         if bags.device.type != "meta":
-            bags.load_state_dict(dict(zip(bags.state_keys(), weights, strict=True)))
-            bags.engine.tables.mark_loaded(range(len(tables)), False)  # torch's may be first values too
+            with bags.engine.tables.initializing():  # torch's may be first values too
+                bags.load_state_dict(dict(zip(bags.state_keys(), weights, strict=True)))
+            bags.engine.tables.mark_loaded(range(len(tables)), False)
         for handle, weight in zip(bags.trainer.handles, weights, strict=True):
             handle.requires_grad_(weight.requires_grad)
         return bags

@@ -98,7 +98,8 @@ class TableModule(EmbeddingBags):
         with torch.random.fork_rng([], enabled=first == Constant() or not values.is_meta):
             self._open([table], device, cache, None, "raise", values.dtype)
         if not values.is_meta:
-            load_column(self.engine.tables.column(0), values)
+            with self.engine.tables.initializing():  # torch's may be first values too
+                load_column(self.engine.tables.column(0), values)
         elif is_whole and not init:
             self.stock.reset_parameters(self)
         else:
@@ -136,11 +137,13 @@ class TableModule(EmbeddingBags):
         table, tables = self._table, self.engine.tables
         is_due = isinstance(table, FrozenRowTable) and not isinstance(table.init, FromFile)
         if is_due and self.device.type != "meta" and not tables.is_restored(counting_stores=True):
-            self.write("weight", [self._padding], torch.zeros(1, table.dim))
+            with tables.initializing():
+                self.write("weight", [self._padding], torch.zeros(1, table.dim))
 
     def reset_parameters(self) -> None:
         if self._is_whole and self._table.init == Constant():
-            self.stock.reset_parameters(self)
+            with self.engine.tables.initializing():
+                self.stock.reset_parameters(self)
         else:
             super().reset_parameters()
             self.engine.tables.mark_loaded([0], False)

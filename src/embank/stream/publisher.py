@@ -344,6 +344,7 @@ class Copier:
     def __init__(self, engine: Engine, precisions: Sequence[str], writer: LogWriter, *hooks: Hook) -> None:
         self._engine, self._precisions, self._state = engine, precisions, writer.state
         self.cursor = Cursor(self._before_change, *hooks)
+        self.cursor.is_reading = lambda: writer.state.scan is not None
         self.owner = Owner()
         self._source: Source | None = None  # of the current run
         self._streams: dict[torch.device, torch.cuda.Stream] = {}

@@ -28,6 +28,9 @@ class Cursor:
         before_backward: Called before a lookup's gradient is kept, and so before any optimizer's next step.
         before_close: Called when the rows are about to be freed, and can still be read.
         purge: Called to have it remove all that it has kept of earlier rows.
+
+    Attributes:
+        is_reading: Says whether it may go on reading rows after `before_change`, as a snapshot's scan does.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class Cursor:
     ) -> None:
         self.before_change, self.after_step = before_change, after_step
         self.before_close, self.before_backward, self.purge = before_close, before_backward, purge
+        self.is_reading: Callable[[], bool] = lambda: False
         self.rows: dict[int, IdSet | None] = {}  # by table; None stands for all of its rows
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from embank.errors import ConfigError
-from embank.stores.metadata import chunks, width_of
+from embank.stores.metadata import chunks
 from embank.tables.padding import without_padding
 from embank.tables.storage import Location
 from embank.tables.table_set import TableSet, check_has_rows
@@ -65,20 +65,15 @@ def purge_stores(tables: TableSet) -> None:
 
 def _reset(tables: TableSet, table: int, rows: np.ndarray) -> None:
     """Makes sorted, distinct rows as they are in a new table."""
-    storage, was_touched = tables.storages[table], tables.is_touched
-    if storage.location is Location.STORE:
-        for span in chunks(len(rows), width_of(storage.in_store.stored.fields)):
-            _reset_in_store(tables, table, rows[span])
-        return
-    for span in chunks(len(rows), 4 * storage.table.dim):
-        some = torch.from_numpy(rows[span]).to(storage.weight.device)
-        weights = torch.from_numpy(storage.init.weights(rows[span])).view(storage.table.dtype)
-        tables.write_rows(table, some, weights.to(some.device))
-        for name, column in storage.state.items():
-            assert isinstance(column, Tensor)
-            fresh = column.new_full((len(some), *column.shape[1:]), storage.initials[name])
-            tables.write_rows(table, some, fresh, column)
-    tables.is_touched = was_touched  # a publisher must not take first values for a model worth serving
+    storage = tables.storages[table]
+    with tables.initializing():
+        for some in (rows[span] for span in chunks(len(rows), storage.width)):
+            if storage.location is Location.STORE:
+                _reset_in_store(tables, table, some)
+                continue
+            for column, values in storage.by_column(storage.first_rows(some)):
+                state = None if column is storage.weight else column
+                tables.write_rows(table, torch.from_numpy(some).to(column.device), values, state)
 
 
 def _reset_in_store(tables: TableSet, table: int, rows: np.ndarray) -> None:

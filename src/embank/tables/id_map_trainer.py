@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -190,14 +190,12 @@ class IdMapTrainer:
     def _initialize_from_file(self, table: int) -> None:
         index, storage = self.indexes[table], self._storages[table]
         if len(listed := index.uninitialized_rows()):
-            ids, weight = index.row_ids(listed, latest=True)[0].cpu().numpy(), cast(Tensor, storage.weight)
-            rows, is_on_host = listed.to(weight.device, torch.int64), storage.location is Location.HOST
+            ids = index.row_ids(listed, latest=True)[0].cpu().numpy()
+            rows, is_on_host = listed.to(storage.weight.device, torch.int64), storage.location is Location.HOST
             with self._on_host(table, rows, True) if is_on_host else contextlib.nullcontext():
-                for span in chunks(len(rows), weight[0].nbytes):
-                    values = torch.from_numpy(storage.init.weights(ids[span])).view(weight.dtype)
-                    weight.index_copy_(0, rows[span], values.to(weight.device))
-                for name, column in storage.state.items():
-                    cast(Tensor, column).index_fill_(0, rows, storage.initials[name])
+                for span in chunks(len(rows), storage.width):
+                    for column, values in storage.by_column(storage.first_rows(ids[span])):
+                        column.index_copy_(0, rows[span], values)
             index.mark_initialized()
 
     def _initialize_in_store(self, table: int) -> None:

@@ -1,32 +1,36 @@
 """Rewrites one table of a set: with another number of rows, or with other contents.
 
 A resize makes a new `TableSet`, which shares all the other tables with the old one. In memory the table is copied, so
-an error leaves it as it was. In a store only the rows that get another number are rewritten, and that lasts from the
-next commit, together with the new size and id map.
+an error leaves it as it was. A growing table's rows are copied last, when nothing can fail any more, and so they can
+give their memory back as they go. In a store only the rows that get another number are rewritten, and that lasts from
+the next commit, together with the new size and id map.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from embank._util.communicator import together
+from embank._util.torch_internals import is_unshared
 from embank.errors import ConfigError, UsageError
 from embank.ids import Hashed
 from embank.ids.index import State
-from embank.ids.resizing import Fitted, RowMoves, resized
+from embank.ids.resizing import Fitted, RowMoves, check_sightings, resized
 from embank.ids.trainable import NEW_ROW, TrainableIdIndex
-from embank.kernels.arrays import CONTIGUOUS
-from embank.stores.metadata import WEIGHT, InitSpec, StoredTable, chunks, fresh_state, width_of
+from embank.kernels.arrays import CONTIGUOUS, give_back
+from embank.kernels.huge_pages import HUGE_PAGE, HUGE_PAGES
+from embank.stores.metadata import WEIGHT, StoredTable, chunks
 from embank.table import MAX_ROWS, Table
 from embank.tables.row_source import RowSource, StoreRows, TensorRows
 from embank.tables.sharding import ShardSpec
 from embank.tables.storage import ColumnRequest, Location, TableStorage
 from embank.tables.table_set import TableSet, check_has_rows
+
+_STRETCH = 8 * HUGE_PAGE  # bytes that are copied before they are given back
 
 
 def division(tables: TableSet, name: str, rows: int) -> tuple[int, ShardSpec]:
@@ -61,16 +65,24 @@ def division(tables: TableSet, name: str, rows: int) -> tuple[int, ShardSpec]:
     return table, new.holding_most([used[rank] for rank in sharding.shard_ranks[table]])
 
 
-def with_size(old: TableSet, table: int, declared: Table, spec: ShardSpec | None = None) -> tuple[TableSet, int]:
+def with_size(
+    old: TableSet,
+    table: int,
+    declared: Table,
+    spec: ShardSpec | None = None,
+    use: Callable[[TableSet], None] = lambda _: None,
+) -> tuple[TableSet, int]:
     """A set to replace `old`, whose `table` is as `declared`, and the number of ids that it has no row for.
 
-    With `spec`, the whole table's new division, it is collective. Hold `no_lookups` until the new set is in use.
+    With `spec`, the whole table's new division, it is collective. `use` puts the new set in the place of `old`, which
+    must not be read afterwards. Hold `no_lookups`, and for a table in memory defer signals.
     """
     before, sharding = old.storages[table], old.sharding if spec else None
     ranks = sharding.communicator if sharding else None
     shifts = bool(spec and spec.rule == CONTIGUOUS and spec.count > 1)
-    with contextlib.ExitStack() as stack:
+    with old.initializing(), contextlib.ExitStack() as stack:
         with together(ranks):
+            check_sightings(declared, before.index.state() if before.index else {}, spec.count if spec else 1)
             old.record_new_rows()
             old.before_change([table])
             stack.enter_context(old.without_caches())
@@ -88,7 +100,16 @@ def with_size(old: TableSet, table: int, declared: Table, spec: ShardSpec | None
         store.rekey(stored, stored.init.key)
     if sharding and spec:
         sharding.divide(table, spec)
-    return old.successor([after if one is before else one for one in old.storages]), fitted.dropped
+    new = old.successor([after if one is before else one for one in old.storages])
+    may_free = False
+    try:
+        use(new)
+        may_free = not any(cursor.is_reading() for cursor in new.cursors)
+    finally:
+        if after.location is not Location.STORE and declared.rows > before.table.rows and not shifts:
+            _take_over(before, after, fitted.moves.kept, may_free)
+            new.wait_for_device()
+    return new, fitted.dropped
 
 
 def refill(tables: TableSet, table: int, columns: Mapping[str, RowSource], id_map: State | None, step: int) -> None:
@@ -106,9 +127,9 @@ def refill(tables: TableSet, table: int, columns: Mapping[str, RowSource], id_ma
             _refill_in_store(storage, columns, step)
         elif columns:
             for name, source in columns.items():
-                source.copy_into(_tensor(storage, name))
+                source.copy_into(storage.tensors()[name])
             for name in storage.state.keys() - columns.keys():
-                _tensor(storage, name).fill_(storage.initials[name])
+                storage.tensors()[name].fill_(storage.initials[name])
         tables.load_index(table, id_map)
 
 
@@ -131,7 +152,7 @@ def _refill_in_store(storage: TableStorage, columns: Mapping[str, RowSource], st
 
 
 def _allocated(old: TableSet, before: TableStorage, declared: Table, shifts: bool) -> tuple[TableStorage, Fitted]:
-    """The new table with its id map. In memory, it has the rows that keep their numbers, and then first values."""
+    """The new table with its id map. In memory, the rows that a growing one keeps are left for `_take_over`."""
     backend = old.backend
     shapes = {name: (declared.rows, *before.column(name).shape[1:]) for name in (WEIGHT, *before.state)}
     columns: dict[str, Any] = {}
@@ -150,30 +171,48 @@ def _allocated(old: TableSet, before: TableStorage, declared: Table, shifts: boo
 
     fitted = Fitted({}, RowMoves(min(before.table.rows, declared.rows)), 0)
     if before.index and isinstance(index, TrainableIdIndex):
-        fitted = resized(index, before.index.state())
+        fitted = resized(index, before.index.state(), in_place=True)
         index.load(fitted.state)
     if after.location is not Location.STORE:
         kept = 0 if shifts else fitted.moves.kept
         after.fill(backend, old.device, first=kept)
         old.wait_for_device()
-        for name in shapes:
-            _tensor(after, name)[:kept].copy_(_tensor(before, name)[:kept])
-        for name in after.state:
-            _tensor(after, name)[kept:].fill_(initials[name])
+        for name, column in after.tensors().items():
+            if declared.rows <= before.table.rows:
+                column[:kept].copy_(before.tensors()[name][:kept])
+            if name != WEIGHT:
+                column[kept:].fill_(initials[name])
     return after, fitted
+
+
+def _take_over(before: TableStorage, after: TableStorage, rows: int, may_free: bool) -> None:
+    """Copies the first `rows` rows. If `may_free`, each column that nobody else can see is freed as it is read."""
+    sources, targets = before.tensors(), after.tensors()
+    if may_free:  # for another thread that has the old set, and is just about to make a view
+        before.weight, before.state = after.weight, after.state
+    for name, column in sources.items():
+        is_freed = may_free and column.is_cpu and before.location is Location.DEVICE and is_unshared(column)
+        source, target = (one[:rows].view(-1).view(torch.uint8) for one in (column, targets[name]))
+        done = 0
+        for pages in HUGE_PAGES.stretches(source.data_ptr(), len(source), _STRETCH) if is_freed else ():
+            end = pages.ctypes.data + len(pages) - source.data_ptr()
+            target[done:end].copy_(source[done:end])
+            give_back(pages)
+            done = end
+        target[done:].copy_(source[done:])
 
 
 def _move_rows(before: TableStorage, after: TableStorage, moves: RowMoves) -> None:
     """The sources all lie beyond the new table's end, so in a store no row is overwritten before it is read."""
-    for span in chunks(len(moves.rows), _width(after)):
+    for span in chunks(len(moves.rows), after.width):
         sources, ids = moves.sources[span], moves.ids[span]
         is_new = sources[0] == NEW_ROW  # a table either grows or shrinks
-        _write(after, moves.rows[span], _first(after, after.init, ids) if is_new else _read(before, sources))
+        _write(after, moves.rows[span], after.first_rows(ids) if is_new else _read(before, sources))
     if after.location is Location.STORE and after.table.rows < before.table.rows:
         # So that they hold no copy of a row that is later deleted, should the table grow again.
         beyond = [rows[rows >= after.table.rows] for rows in before.in_store.written_rows()]
         for rows in filter(len, beyond):
-            _write(after, rows, _first(after, after.in_store.stored.init, rows))
+            _write(after, rows, after.first_rows(rows, after.in_store.stored.init))
 
 
 def _shift_rows(old: TableSet, table: int, after: TableStorage, spec: ShardSpec) -> None:
@@ -189,7 +228,7 @@ def _shift_rows(old: TableSet, table: int, after: TableStorage, spec: ShardSpec)
             batches: Iterator[np.ndarray] = iter(())
             if sender == ranks.rank:
                 own = old.written_rows()[table] if is_stored else range(before.table.rows)
-                batches = (np.asarray(own[span]) for span in chunks(len(own), _width(before)))
+                batches = (np.asarray(own[span]) for span in chunks(len(own), before.width))
         while True:
             leaving, sent = np.zeros(ranks.size, np.int64), np.empty((0, 0), np.uint8)
             with ranks.together():
@@ -198,9 +237,8 @@ def _shift_rows(old: TableSet, table: int, after: TableStorage, spec: ShardSpec)
                     sent = np.concatenate([ids[:, None].view(np.uint8), _read(before, rows)], axis=1)
                     leaving[list(shard_ranks)] = np.diff(ids.searchsorted(spec.bounds)) * sent.shape[1]
                     if is_stored:
-                        _write(
-                            after, rows, _first(after, before.in_store.stored.init._replace(first_id=first_id), rows)
-                        )
+                        init = before.in_store.stored.init._replace(first_id=first_id)
+                        _write(after, rows, after.first_rows(rows, init))
             if not any(sizes := ranks.gather(leaving.tolist())[sender]):
                 break
             arriving = [sizes[ranks.rank] * (rank == sender) for rank in range(ranks.size)]
@@ -208,7 +246,7 @@ def _shift_rows(old: TableSet, table: int, after: TableStorage, spec: ShardSpec)
             ranks.all_to_all(received, torch.from_numpy(sent.ravel()), arriving, leaving.tolist())
             with ranks.together():
                 if len(received):
-                    records = received.numpy().reshape(-1, 8 + _width(after))
+                    records = received.numpy().reshape(-1, 8 + after.width)
                     _write(after, records[:, :8].copy().view(np.int64)[:, 0] - first_id, records[:, 8:])
 
 
@@ -235,43 +273,14 @@ def _awaits_load(storage: TableStorage) -> bool:
 def _read(storage: TableStorage, rows: np.ndarray) -> np.ndarray:
     if isinstance(weight := storage.weight, StoreRows):
         return weight.store.read(rows + weight.stored.first_key)
-    return np.concatenate([TensorRows(column).read(rows) for column in _tensors(storage)], axis=1)
+    return np.concatenate([TensorRows(column).read(rows) for column in storage.tensors().values()], axis=1)
 
 
 def _write(storage: TableStorage, rows: np.ndarray, *parts: np.ndarray) -> None:
     if isinstance(weight := storage.weight, StoreRows):
-        records, room = weight.store.blank(len(rows), _width(storage))
+        records, room = weight.store.blank(len(rows), storage.width)
         np.concatenate(parts, axis=1, out=room)
         weight.store.write(rows + weight.stored.first_key, records)
         return
-    values = np.concatenate(parts, axis=1)
-    for column in _tensors(storage):
-        own, values = np.hsplit(values, [column[0].nbytes])
-        typed = torch.from_numpy(own.copy()).view(column.dtype).view(-1, *column.shape[1:])
-        column.index_copy_(0, torch.from_numpy(rows).to(column.device), typed.to(column.device))
-
-
-def _first(storage: TableStorage, init: InitSpec, ids: np.ndarray) -> np.ndarray:
-    if isinstance(weight := storage.weight, StoreRows):
-        state = fresh_state(weight.stored.fields)
-    else:
-        names = sorted(storage.state)
-        sizes = [_tensor(storage, name)[0].numel() for name in names]
-        state = np.array([storage.initials[name] for name in names], np.float32).repeat(sizes).view(np.uint8)
-    return np.concatenate([init.weights(ids), np.broadcast_to(state, (len(ids), len(state)))], axis=1)
-
-
-def _width(storage: TableStorage) -> int:
-    if isinstance(weight := storage.weight, StoreRows):
-        return width_of(weight.stored.fields)
-    return sum(column[0].nbytes for column in _tensors(storage))
-
-
-def _tensors(storage: TableStorage) -> list[Tensor]:
-    return [_tensor(storage, name) for name in (WEIGHT, *sorted(storage.state))]
-
-
-def _tensor(storage: TableStorage, name: str) -> Tensor:
-    column = storage.column(name)
-    assert isinstance(column, Tensor)
-    return column
+    for column, values in storage.by_column(np.concatenate(parts, axis=1)):
+        column.index_copy_(0, torch.from_numpy(rows).to(column.device), values)

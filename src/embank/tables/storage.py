@@ -3,7 +3,7 @@
 import contextlib
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -24,7 +24,7 @@ from embank.kernels.precisions import FP32
 from embank.kernels.rng import table_key
 from embank.kernels.rules import LAST_STEP, Program, Rule, initializer
 from embank.stores import Host
-from embank.stores.metadata import WEIGHT, Field, InitSpec
+from embank.stores.metadata import WEIGHT, Field, InitSpec, fresh_state, width_of
 from embank.table import Table
 from embank.tables.padding import describe_padding
 from embank.tables.row_source import FirstRows, StoreRows
@@ -208,6 +208,37 @@ class TableStorage:
         record["rows"], record["columns"][0, 0] = len(rows), rows.data_ptr()
         record["first_id"] += first * self.table.numbering[1]
         backend.fill(record, rule.program(self.precision))
+
+    # Whole rows as bytes, with all columns side by side
+
+    def tensors(self) -> dict[str, Any]:
+        """The columns of a table in memory, in that order."""
+        return {name: self.column(name) for name in (WEIGHT, *sorted(self.state))}
+
+    @property
+    def width(self) -> int:
+        if isinstance(self.weight, StoreRows):
+            return width_of(self.weight.stored.fields)
+        return sum(column[0].nbytes for column in self.tensors().values())
+
+    def first_rows(self, ids: np.ndarray, init: InitSpec | None = None) -> np.ndarray:
+        """The ids' first weights, by `init` or else its own, and a fresh optimizer state."""
+        if isinstance(self.weight, StoreRows):
+            state = fresh_state(self.weight.stored.fields)
+        else:
+            _, *columns = self.tensors().items()
+            initials = np.array([self.initials[name] for name, _ in columns], np.float32)
+            state = initials.repeat([column[0].numel() for _, column in columns]).view(np.uint8)
+        weights = (init or self.init).weights(ids)
+        return np.concatenate([weights, np.broadcast_to(state, (len(ids), len(state)))], axis=1)
+
+    def by_column(self, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each column of a table in memory, and its values in these whole rows, on its device."""
+        for column in self.tensors().values():
+            own, rows = np.hsplit(rows, [column[0].nbytes])
+            yield column, torch.from_numpy(own.copy()).view(column.dtype).view(-1, *column.shape[1:]).to(column.device)
+
+    # In a store
 
     def lay_out(self, update: Update) -> int | None:
         """Gives its store the columns of `update`. If that is a new one, returns the count of steps to go on from."""

@@ -547,6 +547,15 @@ class TableSet:
                 self.load_index(table, None)
         self.is_touched = False
 
+    @contextlib.contextmanager
+    def initializing(self) -> Iterator[None]:
+        """A context whose writes are first values, which a publisher must not take for a model worth serving."""
+        was_touched = self.is_touched
+        try:
+            yield
+        finally:
+            self.is_touched = was_touched
+
     def mark_loaded(self, tables: Iterable[int], is_loaded: bool = True) -> None:
         for table in tables:
             self.storages[table].is_loaded = is_loaded
