@@ -22,7 +22,9 @@ from tests.support.id_maps import everything, first_values
 from tests.support.reference import assert_same_bits
 from tests.support.stores import Watched
 
-needs_huge_pages = pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="it needs Linux's huge pages")
+needs_huge_pages = pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="it needs Linux's huge pages"
+)
 
 
 def check_growth(ids, storage, device="cpu"):

@@ -50,7 +50,7 @@ def shares_memory(tensor: Tensor) -> bool:
 
 def is_unshared(tensor: Tensor) -> bool:
     """Whether its memory can be reached only through this Python object, and by no view, array, graph or DLPack."""
-    return tensor._use_count() == 1 and not shares_memory(tensor)
+    return tensor._use_count() == 1 and not shares_memory(tensor)  # type: ignore[attr-defined]
 
 
 def keep_hook(leaf: Tensor, hook: Callable[[Any], None]) -> None:
