@@ -162,6 +162,18 @@ def test_writes_reach_the_rows_and_a_replica(tmp_path):
     assert_train_alike((original, model), softmax)
 
 
+def test_a_publisher_sees_a_slice_initialized_outside_no_grad(tmp_path):
+    original, model = twins(Tied())
+    with embank.Publisher(model.item, tmp_path) as publisher:
+        publisher.flush()
+        for one in original, model:
+            nn.init.ones_(one.item.weight[7])
+        publisher.flush()
+        with embank.Replica(tmp_path) as replica:
+            assert torch.equal(replica.read("weight", [7]), torch.ones(1, 4))
+        assert_train_alike((original, model), lambda one: (one.item.weight[2:9].T @ one.item.weight[:7]).sum())
+
+
 def test_a_graph_that_saved_the_old_rows_is_refused():
     _, model = twins(Tied())
     optimizer, stale = optim.SGD(model), model.item.weight.square().sum()

@@ -28,7 +28,7 @@ from embank.engine.trainer import Trainer
 from embank.errors import UsageError
 from embank.table import DTYPES
 from embank.tables.storage import alias
-from embank.tables.watched import unwatched, writes_in_place
+from embank.tables.watched import unwatched, watch_like, writes_in_place
 
 _accumulated: Any = Tensor.grad  # autograd's own `.grad`, which a handle hides
 _handle_gradient: Any = Handle.grad
@@ -115,8 +115,12 @@ class Weight(Handle):
 
     def __getitem__(self, index: Any) -> Tensor:
         # A publisher must see a write through the result.
-        is_tracked = (self.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_compiling()
-        return Tensor.__getitem__(self, index) if is_tracked or torch.jit.is_tracing() else self.detach()[index]
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return Tensor.__getitem__(self, index)
+        if not (self.requires_grad and torch.is_grad_enabled()):
+            return self.detach()[index]
+        part = Tensor.__getitem__(self, index)  # which `nn.init` may still write to
+        return watch_like(part, self.detach()) if self.trainer().tables.cursors else part
 
     @property
     def data(self) -> Tensor:

@@ -109,6 +109,12 @@ def watch(tensor: Any, watcher: Watcher) -> Tensor:
     return tensor
 
 
+def watch_like(tensor: Tensor, whole: Tensor) -> Tensor:
+    """Has a plain tensor watched as `whole` is, if it lies in the same memory."""
+    is_part = isinstance(whole, WatchedTensor) and tensor.untyped_storage().data_ptr() == whole.data_ptr()
+    return watch(tensor, whole._watcher) if is_part else tensor  # type: ignore[attr-defined]
+
+
 def watch_views(watchers: Mapping[UntypedStorage, Watcher]) -> None:
     """Turns every plain tensor over one of these storages into a `WatchedTensor`."""
     for tensor in gc.get_referrers(Tensor) if watchers else ():  # torch keeps no list of a storage's views
