@@ -25,8 +25,8 @@ lint: .venv/tests
 	$(BIN)/mypy
 
 benchmarks: .venv/tests
-	$(BIN)/python -m benchmarks.cpu --seeds 1000 1024
-	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m benchmarks.cpu --seeds 1000 1024
+	$(BIN)/python -m benchmarks.cpu --seeds 1000 1016
+	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m benchmarks.cpu --seeds 1000 1016
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m benchmarks.dlrm
 	$(BIN)/python -m benchmarks.optimizers
 	$(BIN)/python -m benchmarks.convert

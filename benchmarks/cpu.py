@@ -1,6 +1,6 @@
 """Lookups and row-wise Adagrad steps beside FBGEMM, torch's own bags and, if it is installed, zentorch.
 
-python -m benchmarks.cpu --seeds 1000 1024   # shapes drawn from the seeds 1000 to 1023
+python -m benchmarks.cpu --seeds 1000 1016   # shapes drawn from the seeds 1000 to 1015
 python -m benchmarks.cpu [WORD...]           # the named shapes, or those whose name has a WORD
 
 With THP_MEM_ALLOC_ENABLE=1, all that the peers allocate lies on huge pages too.
