@@ -13,6 +13,7 @@ LOOKUP = """
 """
 
 
+@pytest.mark.long
 def test_the_wheel_is_pure_python_and_runs_outside_the_checkout(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)

@@ -85,6 +85,7 @@ def test_lru_keeps_recent_rows_and_lfu_frequent_ones(device, store):
         assert misses(bags, kept) == 0
 
 
+@pytest.mark.long_in_interpreter
 def test_by_default_a_scan_leaves_hot_rows_cached_and_rows_that_were_once_hot_leave(device):
     def after_scan(cache, length):
         bags = Twins(Host(), cache, device, ONE).cached
@@ -141,6 +142,7 @@ def test_a_step_runs_while_the_next_batch_is_fetched():
     twins.check()
 
 
+@pytest.mark.long_in_interpreter
 def test_skipped_reordered_and_evaluated_batches_leak_nothing(device, interpreted, store):
     twins = Twins(store, Cache(16 * ROW), device, ONE).optimize(optim.Adagrad)
     bags, rng, held = twins.cached, np.random.default_rng(0), []

@@ -41,6 +41,7 @@ def train_then_prefetch(twins, batches):
 
 
 @pytest.mark.parametrize("cache", [Cache(0), TINY, Cache(3000, "lfu"), WHOLE], ids=["none", "tiny", "lfu", "whole"])
+@pytest.mark.long_in_interpreter
 def test_any_cache_size(device, interpreted, store, cache):
     twins = Twins(store, cache, device).optimize(optim.Adam)
     total = train_then_prefetch(twins, batches(twins, 4 if interpreted else 12))
@@ -105,6 +106,7 @@ def test_unwritten_rows_are_those_of_a_table_in_memory(device, init, dtype):
     Twins(DictStore(), None, device, [Table("t", 20_000, 19, init=init, dtype=dtype)], seed=5).check()
 
 
+@pytest.mark.long_in_interpreter
 def test_prefetch_under_accumulation(device, store):
     twins = Twins(store, Cache(1024), device, ONE).optimize(optim.Adagrad)
     for number, batch in enumerate(embank.prefetching(batches(twins, 9, sizes=8), twins.cached)):

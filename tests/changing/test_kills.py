@@ -9,9 +9,9 @@ import embank
 from embank import Cache, EmbeddingBags, Table, optim
 from embank.ids import Dynamic
 from embank.init import Normal
-from tests.checkpoint.test_joint_commits import die_at, server, stores_of, was_killed  # noqa: F401 (a fixture)
 from tests.support.changing import by_id, train
 from tests.support.forks import forkable  # noqa: F401 (a fixture)
+from tests.support.kills import die_at, server, stores_of, was_killed  # noqa: F401 (a fixture)
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore:.*use of fork")]
 

@@ -2,12 +2,9 @@
 
 import itertools
 import os
-import pickle
 import shutil
 import signal
-import socket
 import sys
-import threading
 from contextlib import closing
 
 import pytest
@@ -19,30 +16,12 @@ from embank import Batch, EmbeddingBags, Table, optim
 from embank.distributed import ShardedBags
 from embank.errors import StoreError
 from embank.init import Constant
-from embank.stores import Disk, Redis
-from embank.stores.redis import namespace
 from tests.support.forks import child, forkable  # noqa: F401 (a fixture)
+from tests.support.kills import FileStore, die_at, server, stores_of, was_killed  # noqa: F401 (a fixture)
 from tests.support.ranks import run
-from tests.support.stores import DictStore
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 IDS = [0, 3, 7]
-
-
-class FileStore(DictStore):
-    """A user's store that lasts, and cannot go back."""
-
-    def __init__(self, path):
-        self.path = path
-
-    def open(self):
-        self.rows, self.last_note = pickle.loads(self.path.read_bytes()) if self.path.exists() else ({}, None)
-        return self
-
-    def commit(self, note):
-        self.last_note = note
-        self.path.with_suffix(".new").write_bytes(pickle.dumps((self.rows, note)))
-        os.replace(self.path.with_suffix(".new"), self.path)
 
 
 class Model(nn.ModuleList):
@@ -76,39 +55,7 @@ def steps_in(layout, group=None, plans=(None, None)):
         return model.steps()
 
 
-def die_at(fatal, requests=True):
-    """Kills this process before its `fatal`th rename, or request to a server."""
-    calls, send = itertools.count(), socket.socket.sendall
-
-    def count():
-        if threading.current_thread() is threading.main_thread() and next(calls) == fatal:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    if requests:
-        socket.socket.sendall = lambda self, data: (count(), send(self, data))
-    sys.setprofile(lambda _, event, function: event == "c_call" and function is os.replace and count())
-
-
-def was_killed(job):
-    with child(job) as process:
-        pass
-    assert process.exitcode in (0, -signal.SIGKILL)
-    return process.exitcode != 0
-
-
-def stores_of(kinds, folder, server=None):
-    """`kinds` has a word for each module, and a letter for each store."""
-    numbers = itertools.count()
-    makers = {
-        "d": lambda name: Disk(folder / name),
-        "r": lambda name: Redis(server.url, namespace=f"{folder}/{name}"),
-        "u": lambda name: FileStore(folder / name),
-    }
-    folder.mkdir()
-    return [[makers[kind](f"store{next(numbers)}") for kind in word] for word in kinds.split()]
-
-
-def outcomes(kinds, folder, server, start, end):
+def outcomes(kinds, folder, server, start, end):  # noqa: F811
     """What is found after a kill at each point of `end`, without repeats. That follows two steps from `start`."""
     found = []
     for fatal in itertools.count():
@@ -128,12 +75,6 @@ def outcomes(kinds, folder, server, start, end):
             return [outcome for outcome, _ in itertools.groupby(found)]
 
 
-@pytest.fixture
-def server(redis_server, monkeypatch):
-    monkeypatch.setattr(namespace, "MISSED_BEATS", 0)  # so that nobody waits for a killed job's lease
-    return redis_server
-
-
 def long(*values):
     return pytest.param(*values, marks=pytest.mark.long)
 
@@ -148,7 +89,7 @@ def long(*values):
         long("r r", 0, "close"),
     ],
 )
-def test_a_kill_at_each_point_of_a_commit(tmp_path, server, kinds, start, end):
+def test_a_kill_at_each_point_of_a_commit(tmp_path, server, kinds, start, end):  # noqa: F811
     ends = {"close": Model.close, "save": lambda model: embank.save(tmp_path / "saved", model)}
     assert outcomes(kinds, tmp_path, server, start, ends[end]) == [start, start + 2]
 
@@ -175,7 +116,7 @@ def killed_between_commits(layout):
 
 
 @pytest.mark.long
-def test_a_kill_at_each_point_of_going_back(tmp_path, server):
+def test_a_kill_at_each_point_of_going_back(tmp_path, server):  # noqa: F811
     def train():
         model, replace = Model(layout).step(2), os.replace
         os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
@@ -263,7 +204,7 @@ def on_each_rank(group, layout, plans, count, victim=None):
     ("kinds", "plans"),
     [("dd", [{"t0": 0, "t1": 1}]), long("r d", [None, None]), long("d d", [{"t0": 1}, {"t0": 0}])],
 )
-def test_ranks_go_back_from_a_commit_that_one_has_not_made(tmp_path, server, kinds, plans):
+def test_ranks_go_back_from_a_commit_that_one_has_not_made(tmp_path, server, kinds, plans):  # noqa: F811
     job = dict(layout=stores_of(kinds, tmp_path / "stores", server), plans=plans)
     found = [run(2, on_each_rank, **job, count=2, victim=victim) for victim in (1, None, 1, None, None)]
     assert found == [[steps] * 2 for steps in (0, 0, 2, 2, 4)]

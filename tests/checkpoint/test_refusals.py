@@ -130,7 +130,7 @@ def test_swapped_blocks(tmp_path):
     assert_refused(tmp_path, model, None, "checksum of 'weight'")
 
 
-@pytest.mark.parametrize(("field", "match"), [({"version": 4}, "format version 4"), ({"kind": "log"}, "kind 'log'")])
+@pytest.mark.parametrize(("field", "match"), [({"version": 99}, "format version 99"), ({"kind": "log"}, "kind 'log'")])
 def test_later_formats_are_neither_read_nor_overwritten(saved, target, field, match):
     rewrite_manifest(saved, lambda fields: fields.update(field))
     assert_refused(saved, *target, match)

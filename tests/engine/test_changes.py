@@ -17,6 +17,7 @@ def watched(bags, log=None):
 
 
 @pytest.mark.parametrize("store", [type(None), Host, DictStore])
+@pytest.mark.long_in_interpreter
 def test_trained_and_written_rows_are_recorded_once(device, store):
     storage = store()
     tables = [Table(name, 99, 4, storage=storage) for name in ("a", "frozen")]

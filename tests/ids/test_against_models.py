@@ -11,6 +11,7 @@ from tests.support.id_maps import Checked, draw, mixed_tables
 SHUFFLED = ["b", "lfu", "d", "other", "a", "hashed", "c", "plain"]
 
 
+@pytest.mark.long_in_interpreter
 def test_mixed_tables_under_every_form_of_batch(device):
     run = Checked(mixed_tables(), device)
     for step, options in enumerate([{}, {"names": SHUFFLED, "weighted": True}, {"deduplicated": True}, {}]):

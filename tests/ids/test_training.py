@@ -240,6 +240,7 @@ def test_many_accumulated_gradients_are_folded():
     assert (gradient.indices().tolist(), gradient.values().unique().tolist()) == ([[-7, 3]], [70])
 
 
+@pytest.mark.long_in_interpreter
 def test_read_and_write_go_by_id(device):
     tables = [
         Table("d", 3, 2, ids=Dynamic(admit_after=5)),

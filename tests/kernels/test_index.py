@@ -38,5 +38,5 @@ def test_the_keys_that_one_lists_do_not_crowd_another():
     source, target = Index(), Index()
     source.put(keys := np.arange(200_000), keys)
     target.put(*(array[:20_000] for array in next(source.items())))
-    passed_on = target._memory.view(np.uint32)[15::16]
+    passed_on = target.memory.view(np.uint32)[15::16]
     assert passed_on.max() < 200

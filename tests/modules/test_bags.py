@@ -99,6 +99,7 @@ def test_output_gradients_in_any_layout(device, kind, loss):
         assert_near(gradient.to_dense(), reference.weights[name].grad)
 
 
+@pytest.mark.long_in_interpreter
 def test_runs_of_every_length(device):
     tables = [Table("t", 40, 16, pooling=None, init=Normal()), Table("u", 40, 3, pooling=None, init=Normal())]
     bags = EmbeddingBags(tables, device=device)

@@ -108,6 +108,7 @@ def test_same_arguments_give_torchs_result(device, kind, options):
         (lambda bags, lr: custom(whole_vocabulary)(bags, {"lr": lr}), whole_vocabulary_formula, dict()),
     ],
 )
+@pytest.mark.long_in_interpreter
 def test_formula_on_the_touched_rows_of_variable_batches(device, kind, formula, options):
     tables = [Table("a", 12, 10, features=["a", "c"], pooling="mean", init=Normal()), Table("b", 9, 130, init=Normal())]
     bags = EmbeddingBags(tables, device=device)

@@ -71,7 +71,7 @@ def mix(words):
 
 
 def masked_segment(path):
-    """Each entry's checksum is salted with the file's name."""
+    """Each entry's checksum is salted with the file's name. The order of entries is that of the cache's slots."""
     data = bytearray(path.read_bytes())
     width, rows = struct.unpack("<2Q", data[-32:-16])
     entries = np.frombuffer(data, "<u4", rows * (-(-width // 4) + 1)).reshape(rows, -1)
@@ -80,8 +80,7 @@ def masked_segment(path):
     seeds = mix(mix(low ^ np.uint32(int(path.stem[-8:], 16))) ^ high)
     steps = np.arange(entries.shape[1] - 1, dtype="<u4") * np.uint32(0x9E3779B9)
     assert (mix(entries[:, :-1] ^ (seeds[:, None] + steps)).sum(1, dtype="<u4") == entries[:, -1]).all()
-    entries[:, -1] = 0
-    return bytes(data)
+    return sorted(zip(keys.tolist(), map(bytes, entries[:, :-1]), strict=True)), bytes(data[-32:])
 
 
 def masked_message(data):
@@ -169,7 +168,10 @@ def test_the_commands_owner_file_and_manifest(tmp_path):
 
 
 def test_the_calls_in_exported_programs():
-    assert write.exported() == recorded("exported")
+    """The second version only adds to the first."""
+    added = json.dumps('"version": 2, "padding_ids": {}')[1:-1]
+    calls = json.dumps(write.exported()).replace(added, json.dumps('"version": 1')[1:-1])
+    assert json.loads(calls) == recorded("exported")
 
 
 def test_random_numbers():

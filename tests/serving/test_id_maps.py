@@ -87,6 +87,7 @@ def test_ids_that_a_pending_step_has_admitted_are_served():
     optimizer.step()
 
 
+@pytest.mark.long_in_interpreter
 def test_writes_go_by_id(device):
     bags = trained()
     served = quantize(bags, "fp32", device=device)

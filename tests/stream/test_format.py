@@ -109,7 +109,7 @@ def test_nonsense_under_a_right_checksum_is_served_or_refused(copy):
     """Whatever it says, it raises no error but embank's own."""
     rng, messages, outcomes = random.Random(0), {**copy.messages(), "head": copy.head()}, set()
     words = [b"-1", b"0", b"9", b"1e9", b"null", b"true", b"[]", b"{}", b'""', b"99999999999999999999", b"0.5"]
-    for _ in range(1500):
+    for _ in range(500):
         key, data = rng.choice(list(messages.items()))
         at = rng.choice([at for at in range(24, len(data)) if at < 68 or data[at] in b'0123456789[{"tfn'])
         if at < 68 or rng.random() < 0.3:

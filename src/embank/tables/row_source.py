@@ -77,7 +77,7 @@ class RowSource:
         tensor = tensor.detach()
         for rows, values in self.chunks(self.all_rows()):
             part = tensor[rows[0] : rows[-1] + 1]
-            if part.is_cpu and part.dtype == self.dtype and part.is_contiguous():
+            if type(part) is Tensor and part.is_cpu and part.dtype == self.dtype and part.is_contiguous():
                 bytes_of(part)[:] = values  # torch would start a team of threads, which a background thread must not
             else:
                 part.copy_(torch.from_numpy(values.copy()).view(self.dtype).view(part.shape))
