@@ -4,6 +4,8 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.support.reference import ROOT, run_python
 
 LOOKUP = """
