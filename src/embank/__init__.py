@@ -1,6 +1,7 @@
 """Batched embedding tables for PyTorch."""
 
-from embank import checkpoint, distributed, errors, ids, init, metrics, nn, optim, serving, stores
+from embank import checkpoint, distributed, errors, ids, init, metrics, optim, serving, stores
+from embank import nn as nn  # not in `__all__`, where it would hide torch's
 from embank.batch import Batch
 from embank.cache.settings import Cache, CacheStats
 from embank.checkpoint import load, save, warm_start
@@ -33,7 +34,6 @@ __all__ = [
     "init",
     "load",
     "metrics",
-    "nn",
     "optim",
     "prefetching",
     "quantize",

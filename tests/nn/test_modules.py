@@ -202,3 +202,8 @@ def test_a_table_of_any_ids_trains_copies_and_is_saved(wrap, tmp_path):
         torch.testing.assert_close(one.eval()(ids), expected)
     with pytest.raises(UsageError, match="has ids="):
         embank.to_torch(model)
+
+
+def test_topk_never_gives_the_padding():
+    module = embank.nn.Embedding.from_pretrained(-torch.arange(6.0)[:, None].repeat(1, 4), padding_idx=0)
+    assert module.topk("weight", torch.ones(4), 2)[1].tolist() == [1, 2]

@@ -140,6 +140,8 @@ WRITES = [
     lambda weight: nn.init.ones_(weight[2]),
     lambda weight: weight.__setitem__(4, 7.0),
     lambda weight: torch._foreach_mul_([weight], 2),
+    lambda weight: weight.T.mul_(3),
+    lambda weight: torch.narrow(weight, 0, 7, 1).fill_(1),
     swap_and_restore,
 ]
 
@@ -171,6 +173,11 @@ def test_a_publisher_sees_a_slice_initialized_outside_no_grad(tmp_path):
         publisher.flush()
         with embank.Replica(tmp_path) as replica:
             assert torch.equal(replica.read("weight", [7]), torch.ones(1, 4))
+            for one in original, model:
+                nn.init.ones_(one.item.weight.T[:, 8])
+            publisher.flush()
+            replica.poll()
+            assert torch.equal(replica.read("weight", [8]), torch.ones(1, 4))
         assert_train_alike((original, model), lambda one: (one.item.weight[2:9].T @ one.item.weight[:7]).sum())
 
 

@@ -171,6 +171,7 @@ class Publisher:
         With `whole`, replicas load all rows anew. That is for changes made through a table's raw memory.
         """
         self._check_open()
+        self._trainer.check_handles()
         tables = self._engine.tables
         tables.record_new_rows()
         if whole:
@@ -198,6 +199,7 @@ class Publisher:
                 stacklevel=4,  # past the two wrappers
             )
             return
+        self._trainer.check_handles()
         self._engine.tables.record_new_rows()
         with record_function("embank.publish.flush"):
             is_stale = self._on_any_rank(self._state.begin_flush()) or self._has_new_dense_weights()

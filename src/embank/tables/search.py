@@ -9,7 +9,7 @@ from torch import Tensor
 from embank.errors import BatchError, UsageError
 from embank.ids import Hashed
 from embank.kernels import cpu
-from embank.table import MAX_STORED_ROWS, Table, checked_size
+from embank.table import MAX_STORED_ROWS, FrozenRowTable, Table, checked_size
 from embank.tables.items import CHUNK, Chunk
 
 _GROUP = 16  # scores that are passed over together if the best of them is too low
@@ -42,6 +42,7 @@ class Search:
             found = f"{queries.dtype} of shape {tuple(queries.shape)}"
             raise BatchError(f"table {table.name!r} needs real queries of shape (..., {table.dim}), not {found}")
         self.k, self._shape = checked_size("k", k, MAX_STORED_ROWS), queries.shape[:-1]
+        self._padding = table.frozen_row if isinstance(table, FrozenRowTable) else None  # chunks have this kind
         self.size = CHUNK if device.type == "cpu" else 8 * CHUNK  # a GPU is waited for once per product
         self.queries = queries.to(device, torch.float32).reshape(-1, table.dim)
         self._queries = self.queries.split(_QUERIES)
@@ -53,6 +54,8 @@ class Search:
         """The scores and the ids, highest first."""
         width = max(self.size // (4 * max(len(self._queries[0]), 1)), self.k)
         for ids, rows in chunks:
+            if self._padding is not None and not (kept := ids != self._padding).all():
+                ids, rows = ids[kept], rows[kept]
             for start in range(0, len(ids) if len(self.queries) else 0, width):
                 block = ids[start : start + width], rows[start : start + width].float()
                 for part, queries in enumerate(self._queries):
