@@ -44,7 +44,8 @@ def test_kernels_compile(target):
     assert {kernel["name"] for kernel in kernels} == names
     assert not any(kernel.get("narrow_offsets") for kernel in kernels)
     for kernel in kernels if "cuda" in target else ():
-        assert kernel["spilled"] == kernel["float_atomics"] == 0, kernel
+        # For an A100, the assembler may spill one value to fit more warps.
+        assert kernel["spilled"] <= (8 if "80" in target else 0) and not kernel["float_atomics"], kernel
         if kernel["precision"] == INT8:  # its rows lie on 4 bytes
             assert kernel["byte_loads"] == 0, kernel
         elif kernel["precision"] not in (INT4, INT2):

@@ -150,11 +150,10 @@ def test_opening_reads_no_row_and_pages_are_shared(large, tmp_path):
             return int(re.search(field + r": *(\\d+)", part)[1])
         bags = embank.QuantizedBags.open(sys.argv[1])
         print(kibibytes("Rss"))
-        bags.verify()
+        other = embank.QuantizedBags.open(sys.argv[1])  # now, as the OS may reclaim pages that have long been idle
+        bags.verify(), other.verify()
         print(kibibytes("Shared_Clean"), kibibytes("Anonymous"))
     """
-    here = QuantizedBags.open(tmp_path)
-    here.verify()
     at_first, shared, private = map(int, run_python(code, tmp_path).split())
     assert (at_first, private) == (0, 0)
     assert shared >= 70_000 * 68 // 1024

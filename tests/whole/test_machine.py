@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -185,9 +185,9 @@ class Machine(RuleBasedStateMachine):
             if name not in self.frozen:
                 one.gradient = grad_of(rows[name]) + (0 if one.gradient is None else one.gradient)
         for own in outputs:
-            self.graphs.append((own, gradients))
+            self.graphs.append((own, gradients, weights is not None))
             if at_once:
-                backward(*self.graphs.pop())
+                backward(*self.graphs.pop()[:2])
             if at_once and weights is not None:
                 assert_near(grad_of(batch.weights) + 1, grad_of(weights) + 1)
                 batch.weights.grad = None
@@ -195,7 +195,7 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def backward(self):
         while self.graphs:
-            backward(*self.graphs.pop(0))
+            backward(*self.graphs.pop(0)[:2])
 
     @rule(batches=st.lists(forms, min_size=1, max_size=5), depth=st.sampled_from([2, 1, 0]))
     def train(self, batches, depth):
@@ -249,6 +249,8 @@ class Machine(RuleBasedStateMachine):
 
     @rule(number=seeds, ranks=st.lists(st.integers(0, SPAN - 1), max_size=4))
     def write(self, number, ranks):
+        if any(has_weights for *_, has_weights in self.graphs):  # their gradient needs the rows as they were
+            self.backward()
         table = self.tables[number % len(self.tables)]
         ids, values = ids_for(table, ranks), torch.randn(len(ranks), table.dim, generator=torch.manual_seed(number))
         error = self.model.tables[table.name].write(ids, values)
@@ -455,5 +457,6 @@ def test_every_feature_at_once(tmp_path, redis_server, where):
         (folder := tmp_path / str(next(numbers))).mkdir(parents=True)
         return folder
 
-    chosen = settings(max_examples=examples or 8, stateful_step_count=20, derandomize=not examples)
+    phases = list(Phase) if examples else [Phase.generate]  # shrinking takes minutes
+    chosen = settings(max_examples=examples or 8, stateful_step_count=20, derandomize=not examples, phases=phases)
     run_state_machine_as_test(lambda: Machine(new_folder, redis_server.url, where), settings=chosen)
