@@ -111,6 +111,7 @@ def _write_parquet(file: FileIO, tables: Tables) -> None:
         for ids, rows in items:
             vectors = pa.FixedSizeListArray.from_arrays(pa.array(rows.float().numpy().ravel()), type=vector)
             writer.write_batch(pa.record_batch([pa.array(ids.numpy()), vectors], schema))
+            _start_writeback(file)
 
 
 def _write_safetensors(file: FileIO, tables: Tables) -> None:
@@ -125,6 +126,13 @@ def _write_safetensors(file: FileIO, tables: Tables) -> None:
             for key, tensor in zip((f"{name}.ids", f"{name}.weight"), chunk, strict=True):
                 shared.write(bytes_of(tensor).ravel(), offsets[key])
                 offsets[key] += tensor.nbytes
+            _start_writeback(file)
+
+
+def _start_writeback(file: FileIO) -> None:
+    """Has the disk work while the next chunk is encoded. Linux starts to write the pages that it is asked to drop."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 FORMATS: dict[str, Callable[[FileIO, Tables], None]] = {"parquet": _write_parquet, "safetensors": _write_safetensors}
