@@ -121,7 +121,7 @@ def main():
     parser.add_argument("--only", choices=["steps", "pass", "find"])
     parser.add_argument("--rows", type=int, help="in each table of a step")
     parser.add_argument("--step-batch", type=int, help="samples in a step")
-    parser.add_argument("--interval", type=int, default=1000, help="steps between pruning sweeps")
+    parser.add_argument("--interval", type=int, default=250, help="steps between pruning sweeps")
     parser.add_argument("--id-space", type=int, default=100_000_000, help="of the pruning sweep")
     parser.add_argument("--keys", type=int, default=10_000_000, help="to find ids among")
     parser.add_argument("--batch", type=int, default=1_000_000, help="ids to find at once")
