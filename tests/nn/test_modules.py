@@ -207,3 +207,10 @@ def test_a_table_of_any_ids_trains_copies_and_is_saved(wrap, tmp_path):
 def test_topk_never_gives_the_padding():
     module = embank.nn.Embedding.from_pretrained(-torch.arange(6.0)[:, None].repeat(1, 4), padding_idx=0)
     assert module.topk("weight", torch.ones(4), 2)[1].tolist() == [1, 2]
+
+
+def test_a_warm_start_leaves_added_rows_as_the_model_made_them(tmp_path):
+    embank.save(tmp_path, old := embank.nn.Embedding(20, 4))
+    first_values = (new := embank.nn.Embedding(30, 4)).weight.detach().clone()
+    embank.warm_start(tmp_path, new)
+    assert torch.equal(new(torch.arange(30)), torch.cat([old.weight, first_values[20:]]))

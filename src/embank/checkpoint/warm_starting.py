@@ -1,7 +1,7 @@
 """`embank.warm_start`: loads the parts of a checkpoint that a changed model still has."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +26,7 @@ from embank.checkpoint.saving import ModelNames, class_name, optimizers_in
 from embank.checkpoint.shards import ChunkedTensor, Mismatch, shards_of
 from embank.checkpoint.stores import SavedStore
 from embank.engine.trainer import Trainer, between_steps
+from embank.engine.weight import Weight
 from embank.errors import CheckpointError
 from embank.formats.folder import StrPath
 from embank.formats.tensor_file import FileTensor, TensorFile, identity
@@ -297,12 +298,24 @@ class _TableStart:
                 self._resharder = self._new_resharder()
         with together(ranks):
             sources, fitted = self._sources or self._own_columns(), self._resharder and self._resharder.fitted
-            refill(trainer.tables, table, sources, (fitted and fitted.state) or None, self._step)
+            with self._keeping_added_rows():
+                refill(trainer.tables, table, sources, (fitted and fitted.state) or None, self._step)
             if len(sources) == 1:
                 trainer.follow_write(table, sources[WEIGHT].written())
         dropped = fitted.dropped if fitted and not (sharding and table in sharding.copies) else 0
         self._resharder, self._sources = None, {}
         return sum(ranks.gather(dropped)) if ranks else dropped
+
+    @contextlib.contextmanager
+    def _keeping_added_rows(self) -> Iterator[None]:
+        """A model gives a `Weight` its first values itself, so the table's initializer would give only zeros."""
+        if not isinstance(self._trainer.handles[self._table], Weight) or self._id_map:
+            yield
+            return
+        added = self._trainer.tables.column(self._table)[self._columns[WEIGHT].shape[0] :]
+        values = added.clone()
+        yield
+        added.copy_(values)
 
     def _new_resharder(self) -> Resharder | None:
         tables, table = self._trainer.tables, self._table
