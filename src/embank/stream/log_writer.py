@@ -147,21 +147,17 @@ class LogWriter:
     def _purge(self) -> None:
         """Follows a new run that all ranks have. The first one also empties the logs that a larger job has left."""
         self._make_room()
-        rank = self._ranks
-        while self._rank == 0 and self._retry(partial(self._empty_log_of, rank), may_be_slow=True):
-            rank += 1
+        for rank in self._retry(self.log.other_ranks, may_be_slow=True) if self._rank == 0 else ():
+            if rank >= self._ranks:
+                self._retry(partial(self._empty_log_of, rank), may_be_slow=True)
         self.state.end_purge()
 
-    def _empty_log_of(self, rank: int) -> bool:
-        """Returns whether that rank has ever published."""
+    def _empty_log_of(self, rank: int) -> None:
         with contextlib.closing(self._first_log.of_rank(rank)) as log:
-            if not log.pointer():
-                return False
             log.acquire()
             for partition in log.partitions():
                 log.trim(partition)
             log.sync(0)
-        return True
 
     def _needed_snapshot(self) -> Label | None:
         """This rank's snapshot that must stay: that of the newest version which all ranks have, or else its oldest."""

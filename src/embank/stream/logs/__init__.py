@@ -31,6 +31,9 @@ class StreamLog(Protocol):
     def of_rank(self, rank: int) -> "StreamLog":
         """The log to which a trainer's rank publishes, with a connection of its own. Rank 0's is this same log."""
 
+    def other_ranks(self) -> set[int]:
+        """For rank 0's log: all other ranks whose logs may hold messages, those of earlier jobs too."""
+
     def pointer(self) -> bytes:
         """The commit pointer's bytes, which are empty if there is none."""
 

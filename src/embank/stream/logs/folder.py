@@ -21,6 +21,7 @@ from embank.stream.message import MAX_BYTES
 HEAD, LOCK, ASKED, PREFIX = "embank-log.head", "embank-log.lock", "embank-log.asked", "embank-"
 
 _MESSAGE = re.compile(r"([0-9]{20})-[0-9]{10}")
+_RANK = re.compile(f"{PREFIX}rank-([1-9][0-9]*)")
 _LONGEST_POINTER = 4096
 _PAUSE = 0.004  # seconds between looks at the commit pointer
 
@@ -39,6 +40,9 @@ class FolderLog:
 
     def of_rank(self, rank: int) -> "FolderLog":
         return FolderLog(self._path / f"{PREFIX}rank-{rank}" if rank else self._path)
+
+    def other_ranks(self) -> set[int]:
+        return {int(found[1]) for found in map(_RANK.fullmatch, os.listdir(self._path)) if found}
 
     def pointer(self) -> bytes:
         with contextlib.suppress(FileNotFoundError), _opened(self._path / HEAD) as file:

@@ -57,6 +57,15 @@ class RedisLog:
     def of_rank(self, rank: int) -> "RedisLog":
         return RedisLog(self._server.part(f"rank-{rank}") if rank else self._server)
 
+    def other_ranks(self) -> set[int]:
+        # The prefix is percent-encoded, so no character of the user's counts as a wildcard.
+        start = Namespace(self._server.part("rank-").namespace, "", kind="log").prefix
+        cursor, ranks = None, set[int]()
+        while cursor != b"0":
+            cursor, keys = self._call(command("SCAN", cursor or 0, "MATCH", f"{start}*:lanes", "COUNT", 10_000))
+            ranks.update(int(rank) for key in keys if (rank := key[len(start) :].partition(b":")[0]).isdigit())
+        return ranks
+
     def pointer(self) -> bytes:
         entries = self._call(command("XREVRANGE", self._pointer_key, "+", "-", "COUNT", 1))
         self._seen = entries[0][0] if entries else b"0-0"
