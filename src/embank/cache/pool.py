@@ -26,10 +26,11 @@ Pinned = list[tuple["Pool", np.ndarray]]
 
 
 class Clock:
-    """Numbers a cache's fetches, and knows which are under way. No slot that one of those has stamped is evicted.
+    """A counter that numbers a cache's fetches, and knows which are under way.
 
-    So a lookup that leaves nothing for a backward pass needs no pins. Fetches that overlap may overwrite each other's
-    stamps, so each holds on to the stamps of all that were under way when it began.
+    A fetch writes its number, the stamp, to each slot that it uses. No slot with such a stamp is evicted, so a lookup
+    that no backward pass follows needs no pins. Fetches that overlap may overwrite each other's stamps, so each also
+    protects the stamps of all that were under way when it began.
     """
 
     def __init__(self) -> None:

@@ -35,7 +35,8 @@ class StoreCache:
     - the directory's is all that a batch without misses needs;
     - the memory lock keeps the pools' memory from moving.
 
-    A brief lease searches with no lock at all, and again with one only if the cached rows have changed meanwhile.
+    A lookup that no backward pass follows searches without a lock. It searches again, with the directory's, only if
+    rows have come or gone meanwhile.
 
     Args:
         rows: How many every table of the module has.
@@ -71,10 +72,8 @@ class StoreCache:
                 for store, members, capacity in pools
             ]
         self._pool_of = {table: pool for pool in self._pools for table in pool.members}
-        self._has_all_tables, self._has_cpu_kernels = (
-            len(self._pool_of) == len(rows),
-            isinstance(backend, cpu.CpuBackend),
-        )
+        self._has_all_tables = len(self._pool_of) == len(rows)
+        self._has_cpu_kernels = isinstance(backend, cpu.CpuBackend)
 
     def fetch(
         self, lease: Lease, layout: Layout, rows: Tensor, offsets: Tensor, strict: bool, background: bool

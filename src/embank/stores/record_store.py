@@ -139,7 +139,10 @@ class RecordStore:
         return self._read(keys, self._initializer or self._index())
 
     def read_served(self, keys: np.ndarray) -> np.ndarray | None:
-        """`read` beside other calls, none of which writes these keys. None unless the rows and the store allow that."""
+        """`read` without the stores' lock, for quantized rows that nobody writes meanwhile.
+
+        Returns None if the rows are not quantized, or the store takes only one call at a time.
+        """
         initializer = self._initializer
         if (
             initializer
